@@ -1,0 +1,51 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
+INSTALL := $(BIN)/python -m pip install --quiet -c constraints.txt
+PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal
+
+.PHONY: demo test test-all test-gpu lint benchmarks models-table
+
+demo: $(VENV)/.all
+	$(BIN)/rlzoo list
+	$(BIN)/rlzoo inspect vision --obs 84x84x4
+	$(BIN)/rlzoo forward vision --env ALE/Pong-v5 --steps 200
+	$(BIN)/rlzoo bench lstm
+
+test: $(VENV)/.dev
+	$(PYTEST)
+
+# Also compiles every model.
+test-all: $(VENV)/.dev
+	$(PYTEST) --exhaustive
+
+# The sweep comes first: without a GPU it fails and says why, where the tests would only skip.
+test-gpu: $(VENV)/.dev
+	$(BIN)/rlzoo bench mlp lstm vision --device cpu,cuda --mode act,train --batch 1,32,512 --threads 1
+	$(PYTEST) -m cuda
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+benchmarks: $(VENV)/.dev
+	$(BIN)/python benchmarks/versus.py
+	$(BIN)/python benchmarks/startup.py
+	$(BIN)/python benchmarks/trust.py
+	$(BIN)/python benchmarks/scaling.py
+
+models-table: $(VENV)/.all
+	$(BIN)/rlzoo list --markdown > docs/model-table.md
+
+$(VENV)/pyvenv.cfg:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.all: pyproject.toml constraints.txt | $(VENV)/pyvenv.cfg
+	$(INSTALL) -e ".[all]"
+	touch $@
+
+$(VENV)/.dev: pyproject.toml constraints.txt | $(VENV)/pyvenv.cfg
+	$(INSTALL) -e ".[all,sb3,rllib,dev]"
+	touch $@

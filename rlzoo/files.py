@@ -1,0 +1,97 @@
+"""Reading text as people save it, and writing files whole or not at all."""
+
+import codecs
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from rlzoo import limits
+from rlzoo.errors import RlzooError
+
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def read_bytes(path: Path, limit: int) -> bytes:
+    """The content of a regular file of at most `limit` bytes."""
+    require_file(path, limit)
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise RlzooError(f"cannot read {path}: {error.strerror}.") from error
+
+
+def require_file(path: Path, limit: int) -> None:
+    """Refuse anything but a regular file of at most `limit` bytes; a pipe would block forever."""
+    try:
+        size = path.stat().st_size
+    except (OSError, ValueError) as error:
+        raise RlzooError(f"cannot read {path}: {getattr(error, 'strerror', error)}.") from error
+    if not path.is_file():
+        raise RlzooError(f"cannot read {path}: it is not a regular file.")
+    limits.within(size, limit, f"the size of {path} in bytes")
+
+
+def read_text(path: Path, limit: int) -> str:
+    """A file in UTF-8, UTF-16, UTF-32 or Windows-1252, with any line ends, as text with `\\n`."""
+    data = read_bytes(path, limit)
+    encoding = _encoding(data)
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data[: error.start].count(b"\n") + 1
+        raise RlzooError(
+            f"{path}, line {line}: this is not text that rlzoo can decode. Save it as UTF-8."
+        ) from error
+    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
+
+
+def _encoding(data: bytes) -> str:
+    for mark, encoding in _MARKS:
+        if data.startswith(mark):
+            return encoding
+    if b"\0" in data[:2]:
+        return "utf-16-be" if data[0] == 0 else "utf-16-le"
+    # Windows-1252 only when no accent reads as UTF-8: a mix of the two is ambiguous.
+    return "cp1252" if data.decode("utf-8", "ignore").isascii() else "utf-8"
+
+
+def require_writable(path: Path) -> None:
+    """Refuse now a destination that could not be written later."""
+    with _scratch_beside(path):
+        pass
+
+
+@contextmanager
+def atomic_write(path: Path) -> Iterator[Path]:
+    """Yield a scratch path that takes the name `path` only if the block ends without error."""
+    with _scratch_beside(path) as scratch:
+        yield scratch
+        with scratch.open("rb+") as written:
+            os.fsync(written.fileno())
+        scratch.replace(path.resolve())
+
+
+@contextmanager
+def _scratch_beside(path: Path) -> Iterator[Path]:
+    try:
+        target = path.resolve()
+        if not target.parent.is_dir():
+            raise RlzooError(f"cannot write {path}: the folder {path.parent} does not exist.")
+        if target.exists() and not target.is_file():
+            raise RlzooError(f"cannot write {path}: it exists and is not a regular file.")
+        # A folder, not a file: writers keep the real name, and their side files go with it.
+        folder = Path(tempfile.mkdtemp(prefix=".rlzoo-", dir=target.parent))
+        try:
+            yield folder / path.name
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+    except OSError as error:
+        raise RlzooError(f"cannot write {path}: {error.strerror or error}.") from error

@@ -1,0 +1,40 @@
+"""Bounds on input, far above real use. docs/limits.md lists them, and a test holds it to these."""
+
+from numbers import Integral
+
+from rlzoo.errors import RlzooError
+
+SPACE_TEXT = 1_000_000
+SPACE_DEPTH = 32
+SPACE_LEAVES = 1_000
+SPACE_AXES = 16
+SPACE_VALUES = 2**26
+OPTION_TEXT = 100_000
+OPTION_DEPTH = 16
+LAYERS = 1_000
+TENSORS = 20_000
+WIDTH = 2**24
+BATCH = 2**24
+SEQUENCE = 100_000
+THREADS = 1_024
+EXTENDS_DEPTH = 100
+CONFIG_BYTES = 4 * 2**20
+RESULTS_BYTES = 64 * 2**20
+METADATA_BYTES = 64 * 2**20
+CHECKPOINT_BYTES = 2 * 2**30
+PICKLE_STEPS = 1_000_000
+ONNX_BYTES = 2**31 - 2**24
+
+
+def within(value: int, limit: int, what: str) -> None:
+    """Refuse a `value` past its limit."""
+    if value > limit:
+        shown = f"{value:,}" if value < 10**30 else "more than 10^30"
+        raise RlzooError(f"{what} is {shown}; the limit is {limit:,}.")
+
+
+def count(name: str, value: int, limit: int) -> int:
+    """`value`, if it is a whole number from 1 to `limit`."""
+    if not isinstance(value, Integral) or isinstance(value, bool) or not 1 <= value <= limit:
+        raise RlzooError(f"{name} must be a whole number from 1 to {limit:,}, not {value!r}.")
+    return int(value)

@@ -1,0 +1,30 @@
+"""Figures and cells as text, for tables, files and messages alike."""
+
+import re
+from typing import Any
+
+
+def size_text(size: float) -> str:
+    """Bytes in binary units: 3.8 MiB."""
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if size < 1024:
+            return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
+        size /= 1024
+    return f"{size:,.1f} TiB"
+
+
+def duration_text(seconds: float) -> str:
+    """Three significant digits, in a unit that suits."""
+    unit, size = (
+        ("µs", 1e-6) if seconds < 999.5e-6 else ("ms", 1e-3) if seconds < 0.9995 else ("s", 1)
+    )
+    value = seconds / size
+    return f"{value:.{0 if value >= 99.95 else 1 if value >= 9.995 else 2}f} {unit}"
+
+
+def markdown_cell(value: Any) -> str:
+    """A value that stays one cell of plain text."""
+    if isinstance(value, float):
+        return f"{value:,.0f}" if value >= 1000 else f"{value:.3g}"
+    text = "" if value is None else " ".join(str(value).split())
+    return re.sub(r"([\\`*\[\]<>|~&$]|\b_|_\b)", r"\\\1", text)
