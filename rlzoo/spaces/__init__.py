@@ -1,0 +1,1 @@
+"""Gymnasium spaces: reading and printing them, their leaves, image layout and environments."""

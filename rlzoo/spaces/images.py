@@ -1,0 +1,76 @@
+"""Which leaves are images, and where their channels are."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from gymnasium import Space
+
+from rlzoo.spaces.leaves import Leaf, leaves_of
+
+Order = Literal["hwc", "chw"]
+
+# Below this, a matrix is more likely a table of features than a picture.
+_SMALLEST_PLAIN_IMAGE = 16
+
+
+@dataclass(frozen=True)
+class Layout:
+    """An image of `frames` stacked pictures. Frames fold into channels, frame by frame."""
+
+    order: Order
+    height: int
+    width: int
+    colours: int
+    frames: int = 1
+
+    @property
+    def channels(self) -> int:
+        return self.frames * self.colours
+
+
+def could_be_image(leaf: Leaf) -> bool:
+    return (leaf.continuous or leaf.binary) and 2 <= len(leaf.shape) <= 4 and not leaf.is_mask
+
+
+def is_image(leaf: Leaf) -> bool:
+    """Three or four axes; or two, when it holds pixels or is large."""
+    return could_be_image(leaf) and (
+        len(leaf.shape) > 2 or holds_pixels(leaf) or min(leaf.shape) >= _SMALLEST_PLAIN_IMAGE
+    )
+
+
+def has_image(space: Space[Any]) -> bool:
+    return any(map(is_image, leaves_of(space)))
+
+
+def holds_pixels(leaf: Leaf) -> bool:
+    """Whether it is shaped like an image and bounded 0..255, in any dtype."""
+    if not could_be_image(leaf):
+        return False
+    low, high = leaf.bounds
+    return bool((low == 0).all() and (high == 255).all())
+
+
+def guess_order(shape: Sequence[int]) -> Order:
+    """Two equal neighbours are height and width; otherwise the smaller end is the channels."""
+    if len(shape) == 2:
+        return "hwc"
+    first, middle, last = shape[-3:]
+    if first == middle != last:
+        return "hwc"
+    if first != middle == last:
+        return "chw"
+    return "chw" if first < last else "hwc"
+
+
+def layout_of(shape: Sequence[int], order: Order | None = None) -> Layout:
+    if len(shape) == 2:
+        return Layout("hwc", shape[0], shape[1], 1)
+    order = order or guess_order(shape)
+    first, middle, last = shape[-3:]
+    frames = math.prod(shape[:-3])
+    if order == "hwc":
+        return Layout(order, first, middle, last, frames)
+    return Layout(order, middle, last, first, frames)
