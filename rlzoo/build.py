@@ -1,0 +1,231 @@
+"""An entry and two spaces -> a Model."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from gymnasium import Space
+
+from rlzoo import memory
+from rlzoo.catalog.factories import FACTORIES
+from rlzoo.catalog.fields import recording_reads
+from rlzoo.catalog.references import anchored, builtin, is_reference, require_source
+from rlzoo.catalog.registry import BUILT_IN, Catalog, Entry, StrPath, load_catalog
+from rlzoo.catalog.settings import Layer, OptionError, canonical, resolve
+from rlzoo.catalog.values import flatten
+from rlzoo.errors import RlzooError, TooLargeError, UnfitSpaceError, shorten
+from rlzoo.nn.budget import Budget, OverBudget, count_parameters, weight_bytes
+from rlzoo.nn.foreign import as_model, call_factory
+from rlzoo.nn.model import Model, Recipe
+from rlzoo.nn.site import Site
+from rlzoo.spaces.describe import describe
+from rlzoo.spaces.images import has_image
+from rlzoo.spaces.parse import Role, SpaceLike, read_space
+from rlzoo.text import size_text
+
+# Smaller models are built at once. A trial on the meta device would double their start-up.
+_SMALL = 256 * 2**20
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A model that has not been built yet."""
+
+    name: str
+    factory: str
+    obs_space: Space[Any]
+    act_space: Space[Any]
+    inherited: list[Layer] = field(default_factory=list)
+    #: The caller's own options, which must all be known and take effect.
+    options: Layer = field(default_factory=dict)
+    #: Keys of a user's entry that must take effect too.
+    insisted: tuple[str, ...] = ()
+    inference_only: bool = False
+    notes: tuple[str, ...] = ()
+
+    @property
+    def runs_user_code(self) -> bool:
+        kinds = [layer.get("encoder.kind") for layer in (*self.inherited, self.options)]
+        return self.factory not in FACTORIES or any(map(is_reference, kinds))
+
+    def build(self, seed: int | None = None, *, shapes_suffice: bool = False) -> Model:
+        """The model. With `shapes_suffice`, a large one stays on the meta device."""
+        try:
+            with _seeded(seed), Budget(_SMALL):
+                return self._construct()
+        except OverBudget:
+            pass
+        try:
+            outline = self.outline()
+        except RlzooError:
+            if not self.runs_user_code:
+                raise
+            return self._build_unseen(seed)
+        if shapes_suffice:
+            return outline
+        memory.require(
+            # Some initialisers hold a second copy of a layer.
+            int(1.5 * weight_bytes(outline)),
+            f"{self.name}, with {count_parameters(outline):,} parameters,",
+            "Make it or its spaces smaller. `rlzoo inspect` works at any size.",
+        )
+        with _seeded(seed):
+            return self._construct()
+
+    def outline(self) -> Model:
+        """The model on the meta device: all its shapes, and no memory."""
+        try:
+            with torch.device("meta"), Budget(math.inf):
+                return self._construct()
+        except RuntimeError as error:
+            raise RlzooError(
+                f"{self.name} is too large even to describe: {shorten(error)}"
+            ) from error
+
+    def _build_unseen(self, seed: int | None) -> Model:
+        """For a user's model that does not run on the meta device, so that its size is unknown."""
+        room = memory.available()
+        try:
+            with _seeded(seed), Budget(room / 1.5):
+                return self._construct()
+        except OverBudget:
+            raise TooLargeError(
+                f"{self.name} needs more than the {size_text(room)} of memory that is "
+                "available, and it does not run on the meta device, which needs none."
+            ) from None
+
+    def _construct(self) -> Model:
+        site = Site(self.name, self.obs_space, self.act_space, self.inference_only)
+        site.notes.extend(self.notes)
+        model = self._built_in(site) if self.factory in FACTORIES else self._from_user(site)
+        model.name = self.name
+        model.notes = list(dict.fromkeys(site.notes + model.notes))
+        return model
+
+    def _built_in(self, site: Site) -> Model:
+        factory = FACTORIES[self.factory]
+        options = canonical(self.options)
+        settings = resolve(factory, self.inherited, options)
+        with recording_reads() as reads:
+            model: Model = builtin(factory.builder)(settings, site)
+        model.options = settings.values(reads)
+        every = settings.values()
+        settings.require_effect(
+            [*options, *(k for k in self.insisted if k in every)], model.options
+        )
+        model.recipe = Recipe(self.factory, every | site.settled(), self.inference_only)
+        return model
+
+    def _from_user(self, site: Site) -> Model:
+        options = {k: v for layer in (*self.inherited, self.options) for k, v in layer.items()}
+        model = as_model(call_factory(self.factory, options, site), site)
+        model = model.for_inference() if self.inference_only else model
+        model.options = options
+        model.recipe = Recipe(self.factory, options, self.inference_only)
+        return model
+
+
+def plan_model(
+    entry: Entry,
+    obs_space: SpaceLike | None = None,
+    act_space: SpaceLike | None = None,
+    options: Mapping[str, Any] | None = None,
+    inference_only: bool = False,
+) -> Plan:
+    if entry.config and (file := entry.factory.rpartition(":")[0]).endswith(".py"):
+        try:
+            require_source(file)
+        except RlzooError as error:
+            raise RlzooError(f"{entry.where('factory')}: {error}") from None
+    notes: list[str] = []
+    obs = _space(entry, "obs", obs_space, notes)
+    act = _space(entry, "act", act_space, notes)
+    if not isinstance(options or {}, Mapping):
+        raise RlzooError('options must be a dict such as {"core.size": 128}.')
+    own = {
+        key: anchored(value, Path.cwd()) if key == "encoder.kind" and is_reference(value) else value
+        for key, value in flatten(options or {}).items()
+    }
+    layers = entry.layers(has_image(obs))
+    # An entry is written for its own spaces; on others, some of its options may well not apply.
+    as_written = entry.origin != BUILT_IN and obs_space is None and act_space is None and not own
+    insisted = tuple(key for layer in layers[-2:] for key in layer) if as_written else ()
+    return Plan(
+        entry.name, entry.factory, obs, act, layers, own, insisted, inference_only, tuple(notes)
+    )
+
+
+def _space(entry: Entry, role: Role, given: SpaceLike | None, notes: list[str]) -> Space[Any]:
+    if given is not None:
+        return read_space(given, role, notes)
+    try:
+        return read_space(getattr(entry, role), role, notes)
+    except RlzooError as error:
+        raise RlzooError(f"{entry.where(role)}: {error}") from None
+
+
+def fitting(
+    catalog: Catalog, obs_space: SpaceLike | None, act_space: SpaceLike | None
+) -> Iterator[str]:
+    """Names of the built-in policies that can be built for these spaces."""
+    for entry in catalog:
+        if entry.origin == BUILT_IN and entry.factory == "policy":
+            try:
+                plan_model(entry, obs_space, act_space, inference_only=True).outline()
+            except RlzooError:
+                continue
+            yield entry.name
+
+
+def build_or_advise(plan: Plan, catalog: Catalog, build: Callable[[Plan], Model]) -> Model:
+    """`build(plan)`; if the spaces do not suit the model, the error names models that they do."""
+    try:
+        return build(plan)
+    except UnfitSpaceError as error:
+        names = list(fitting(catalog, plan.obs_space, plan.act_space))
+        if not names:
+            raise
+        family = catalog.get(plan.name).family
+        names.sort(key=lambda name: catalog.get(name).family != family)
+        obs, act = describe(plan.obs_space), describe(plan.act_space)
+        flags = f'--obs "{obs}" --act "{act}"' if len(obs + act) < 80 else "--obs ... --act ..."
+        raise UnfitSpaceError(
+            f"{error}\nModels for these spaces: {', '.join(names)} (rlzoo list {flags})"
+        ) from None
+    except OptionError as error:
+        if error.key not in plan.insisted:
+            raise
+        place = catalog.get(plan.name).where(*error.key.split("."))
+        raise OptionError(f"{place}: {error}", error.key) from None
+
+
+def create_model(
+    name: str,
+    obs_space: SpaceLike | None = None,
+    act_space: SpaceLike | None = None,
+    *,
+    options: Mapping[str, Any] | None = None,
+    inference_only: bool = False,
+    seed: int | None = None,
+    config: StrPath | None = None,
+) -> Model:
+    """Build a catalogue model, or `file.py:factory`, for spaces given as objects or as text.
+
+    `options` look like {"core.size": 128}. A `seed` fixes the weights and leaves torch's own
+    generator as it was. `config` names a zoo.toml to use in place of the nearest one.
+    """
+    catalog = load_catalog(config)
+    plan = plan_model(catalog.get(str(name)), obs_space, act_space, options, inference_only)
+    return build_or_advise(plan, catalog, lambda plan: plan.build(seed))
+
+
+@contextmanager
+def _seeded(seed: int | None) -> Iterator[None]:
+    with torch.random.fork_rng(devices=[], enabled=seed is not None):
+        if seed is not None:
+            torch.default_generator.manual_seed(int(seed) % 2**63)
+        yield

@@ -1,0 +1,148 @@
+"""A policy from its options."""
+
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import Any
+
+import torch
+from gymnasium import spaces
+
+from rlzoo.catalog.core_options import CoreOptions, MemoryOptions
+from rlzoo.catalog.factories import PolicyOptions
+from rlzoo.catalog.fields import StackOptions
+from rlzoo.catalog.head_options import CriticOptions, QOptions, StochasticOptions
+from rlzoo.catalog.references import builtin
+from rlzoo.catalog.settings import Settings
+from rlzoo.errors import RlzooError, UnfitSpaceError, shorten
+from rlzoo.nn.feedback import Feedback
+from rlzoo.nn.heads import output_widths, stochastic_layout
+from rlzoo.nn.layers import Stack, StackMaker, unless_empty
+from rlzoo.nn.policy import Critic, Policy, Trunk
+from rlzoo.nn.readers import named_leaves
+from rlzoo.nn.site import Site
+from rlzoo.spaces.describe import describe
+from rlzoo.spaces.images import holds_pixels
+from rlzoo.spaces.leaves import MASK, Leaf, leaves_of
+
+
+def build_policy(settings: Settings, site: Site) -> Policy:
+    options = settings.group("", PolicyOptions)
+    masks = options.mask is True
+    site = with_encoder_leaves(site, masks)
+    transposable = _transposable(site, options)
+    site = replace(site, leaves=tuple(transposable.get(leaf, leaf) for leaf in site.leaves))
+
+    encoder = build_part(
+        settings, "encoder", site=replace(site, final_width=_final_width(settings, site))
+    )
+    trunk = _trunk(encoder, encoder.width, settings, site)
+    head = build_part(settings, "head", trunk.width, site=site)
+    # Left out, the critic is still built without memory, so that its options are checked the same.
+    with torch.device("meta") if site.inference_only else nullcontext():
+        critic = _critic(trunk, encoder.width, settings, site)
+    policy = Policy(site, trunk, head, None if site.inference_only else critic)
+
+    policy.transposable = {leaf.key("obs"): leaf.shape for leaf in transposable.values()}
+    policy.mask_leaves = [leaf for leaf in policy.obs_leaves if masks and leaf.is_mask]
+    policy.always_masks = options.mask == "input" or bool(policy.mask_leaves)
+    _check_masks(policy, site)
+    return policy
+
+
+def build_part(settings: Settings, name: str, *features: int, site: Site | None) -> Any:
+    """The part that a group of options describes; None where its kind is `none`."""
+    options = settings.groups[name]
+    if not options.builder:
+        return None
+    return builtin(options.builder)(*features, options, *([site] if site else []))
+
+
+def with_encoder_leaves(site: Site, masks: bool) -> Site:
+    """The site with the leaves that feed the encoder, noting those that are left out."""
+    leaves = []
+    for leaf in leaves_of(site.obs_space):
+        if not leaf.readable:
+            site.note(
+                f"{leaf.key('obs')} is left out, since no network can read "
+                f"{shorten(describe(leaf.space), 40)}."
+            )
+        elif masks and leaf.is_mask:
+            site.note(f"{leaf.key('obs')} masks the actions and does not feed the encoder.")
+        else:
+            leaves.append(leaf)
+    if not leaves:
+        raise RlzooError(
+            f"the observation {shorten(describe(site.obs_space))} leaves the encoder nothing to "
+            "read. It needs a Box, Discrete, MultiDiscrete or MultiBinary besides any mask."
+        )
+    return replace(site, leaves=tuple(leaves))
+
+
+def _trunk(encoder: Any, width: int, settings: Settings, site: Site, memory: bool = True) -> Trunk:
+    options = settings.group("core", CoreOptions)
+    feedback = Feedback(width, options, site)
+    maker = StackMaker(settings.group("neck", StackOptions))
+    core, stand_in = None, []
+    width = feedback.width
+    if isinstance(options, MemoryOptions):
+        if memory:
+            core = build_part(settings, "core", width, site=None)
+        else:
+            stand_in = [torch.nn.Linear(width, options.size)]
+        width = options.size
+    neck = maker.stack(width)
+    neck = Stack.of([*stand_in, *neck], neck.width)
+    return Trunk(
+        neck.width, encoder, feedback if feedback.reads else None, core, unless_empty(neck)
+    )
+
+
+def _critic(actor: Trunk, encoded: int, settings: Settings, site: Site) -> Critic | None:
+    options = settings.groups["critic"]
+    if not isinstance(options, CriticOptions):
+        return None
+    if isinstance(settings.groups["head"], QOptions) and settings.kinds["critic"] == "q":
+        raise RlzooError("a Q head and a Q(s, a) critic would both give `q`. Set critic.kind=none.")
+    shared = settings.group("", PolicyOptions).shared
+    trunk = None
+    if shared is not True:
+        encoder = None
+        if shared is False:
+            encoder = build_part(settings, "encoder", site=replace(site, for_critic=True))
+            encoded = encoder.width
+        trunk = _trunk(encoder, encoded, settings, site, actor.core is None or options.memory)
+    return Critic(trunk, build_part(settings, "critic", (trunk or actor).width, site=site))
+
+
+def _final_width(settings: Settings, site: Site) -> int | None:
+    head = settings.groups["head"]
+    if isinstance(head, StochasticOptions) and not head.final_linear:
+        return sum(output_widths(stochastic_layout(head, site), head))
+    return None
+
+
+def _transposable(site: Site, options: PolicyOptions) -> dict[Leaf, Leaf]:
+    """For either_layout: each image, and the same with its smallest axis (the channels) first."""
+    images = [leaf for leaf in site.leaves if holds_pixels(leaf) and len(leaf.shape) == 3]
+    found = {}
+    for leaf in named_leaves("either_layout", options.either_layout or [], images):
+        first, middle, last = leaf.shape
+        shape = leaf.shape if first == min(leaf.shape) else (last, first, middle)
+        found[leaf] = Leaf(leaf.path, spaces.Box(0, 255, shape, leaf.dtype.type))
+        site.note(f"{leaf.key('obs')} may come channels first or last; it is read as {shape}.")
+    return found
+
+
+def _check_masks(policy: Policy, site: Site) -> None:
+    entries = sum(leaf.size for leaf in policy.mask_leaves)
+    if policy.always_masks and policy.acts and not policy.layout.logits:
+        raise UnfitSpaceError(
+            f"a mask needs discrete actions, but the action is {shorten(describe(site.act_space))}."
+            f"\nSet mask=false to feed {MASK} to the encoder instead."
+        )
+    if entries and policy.acts and entries != policy.layout.logits:
+        raise RlzooError(
+            f"the observation's {MASK} has {entries} entries, but the action "
+            f"{shorten(describe(site.act_space), 40)} needs {policy.layout.logits}.\n"
+            "Give the matching --act, or set mask=false to feed it to the encoder instead."
+        )

@@ -1,0 +1,175 @@
+"""Plain nn.Modules from users, as models and as encoders."""
+
+import inspect
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from gymnasium import Space
+from torch import Tensor, nn
+
+from rlzoo.catalog.encoder_options import CustomEncoderOptions
+from rlzoo.catalog.references import import_factory, user_code
+from rlzoo.catalog.values import nest
+from rlzoo.errors import RlzooError, first_line, nearest
+from rlzoo.nn.model import Model
+from rlzoo.nn.modes import in_mode
+from rlzoo.nn.roles import Roles, tensors_in
+from rlzoo.nn.site import Site
+from rlzoo.nn.tensors import Inputs, Tensors, at_least_float32, float_reference
+from rlzoo.spaces.leaves import Leaf, assemble
+
+# Unlike any usual width, so that a batch axis can be told from the others.
+PROBE_BATCH = 7
+
+
+class Feed:
+    """Calls a module on observations nested as their space is, with a single batch axis.
+
+    Discrete leaves arrive as int64, and all others as unscaled floats.
+    """
+
+    def __init__(self, obs_space: Space[Any], leaves: list[Leaf]) -> None:
+        self.obs_space = obs_space
+        self.leaves = leaves
+
+    def __call__(self, module: nn.Module, inputs: Inputs) -> tuple[Any, torch.Size]:
+        """The module's own result, and the leading axes that were merged to get it."""
+        floating = float_reference(module).dtype
+        values = {}
+        for leaf in self.leaves:
+            x = inputs[leaf.key("obs")]
+            leading = x.shape[: x.dim() - len(leaf.shape)]
+            x = x.flatten(0, len(leading) - 1)
+            values[leaf.path] = x.to(torch.int64 if leaf.categorical else floating)
+        return module(assemble(self.obs_space, values.get)), leading
+
+
+class PlainModel(Model):
+    """A module that maps a batch of observations to tensors, under the model contract."""
+
+    exploration = 0.1
+
+    def __init__(self, module: nn.Module, site: Site) -> None:
+        super().__init__(site.obs_space, site.act_space)
+        if type(module).forward is nn.Module.forward:
+            raise RlzooError(
+                f"{type(module).__name__} has no forward. Add one that returns the logits (or the "
+                "mean and log-std) and the value, and does not sample."
+            )
+        self.module = module
+        self.feed = Feed(site.obs_space, self.obs_leaves)
+        with probing(self, site.name):
+            result, _ = self.feed(module, self.example_inputs(PROBE_BATCH, 1))
+        self.roles = Roles(tensors_in(result), PROBE_BATCH, self.layout, site)
+        self.acts = self.roles.acts
+        self.assumptions = (self.roles.doubt,) if self.roles.doubt else ()
+
+    def forward(
+        self, inputs: Inputs, state: Inputs | None = None, reset: Tensor | None = None
+    ) -> tuple[Tensors, Tensors]:
+        return self.one_step(*self.validated(inputs, state, reset), reset)
+
+    def one_step(
+        self, inputs: Inputs, state: Inputs, reset: Tensor | None
+    ) -> tuple[Tensors, Tensors]:
+        result, leading = self.feed(self.module, inputs)
+        outputs = self.roles.name(tensors_in(result), leading)
+        for name in ("logits", "q") if self.acts and self.layout.logits else ():
+            if name in outputs:
+                scores = at_least_float32(outputs[name])
+                outputs[name] = self.layout.masked(scores, self.action_mask(inputs))
+        return outputs, {}
+
+
+class CustomEncoder(nn.Module):
+    """The observation's leaves -> [..., width], through a user's module."""
+
+    def __init__(self, module: nn.Module, site: Site) -> None:
+        super().__init__()
+        self.module = module
+        self.feed = Feed(site.obs_space, list(site.leaves))
+        probe = Model(site.obs_space, site.act_space)
+        probe.module = module
+        with probing(probe, "the encoder"):
+            result, _ = self.feed(module, probe.example_inputs(PROBE_BATCH, 1))
+        if not isinstance(result, Tensor) or result.dim() < 2 or len(result) != PROBE_BATCH:
+            found = tuple(result.shape) if isinstance(result, Tensor) else type(result).__name__
+            raise RlzooError(
+                f"an encoder must return one tensor of [batch, features], but for a batch of "
+                f"{PROBE_BATCH} it returned {found}."
+            )
+        self.width = result[0].numel()
+
+    def forward(self, inputs: Inputs) -> Tensor:
+        result, leading = self.feed(self.module, inputs)
+        return result.reshape(*leading, self.width)  # type: ignore[no-any-return]
+
+
+def custom_encoder(options: CustomEncoderOptions, site: Site) -> CustomEncoder:
+    return CustomEncoder(call_factory(options.kind, options.model_extra or {}, site), site)
+
+
+def call_factory(reference: str, options: Mapping[str, Any], site: Site) -> nn.Module:
+    """`factory(obs_space, act_space, **options)`, with dotted keys as nested dicts."""
+    factory = import_factory(reference)
+    arguments = nest(options)
+    name = reference.rpartition(":")[2]
+    try:
+        signature = inspect.signature(factory)
+    except ValueError:
+        signature = inspect.signature(lambda *spaces, **options: None)
+    try:
+        signature.bind(site.obs_space, site.act_space, **arguments)
+    except TypeError as error:
+        known = list(signature.parameters)[2:]
+        hint = "".join(nearest(key, known) for key in arguments if key not in known)
+        raise RlzooError(
+            f"cannot call {name}({', '.join(signature.parameters)}) as "
+            f"factory(obs_space, act_space, **options): {error}.{hint}"
+        ) from None
+    with running(name):
+        module = factory(site.obs_space, site.act_space, **arguments)
+    if not isinstance(module, nn.Module):
+        raise RlzooError(
+            f"{name} returned {type(module).__name__}, not an nn.Module or an rlzoo.Model."
+        )
+    return module
+
+
+def as_model(module: nn.Module, site: Site) -> Model:
+    """A user's module as a Model that has run once, so that its faults show when it is built."""
+    if not isinstance(module, Model):
+        return PlainModel(module, site)
+    if not hasattr(module, "obs_space"):
+        module.bind(site.obs_space, site.act_space)
+    with probing(module, site.name):
+        result = module(module.example_inputs(2, 1), module.initial_state(2), None)
+    if not isinstance(result, tuple) or [isinstance(r, Mapping) for r in result] != [True, True]:
+        raise RlzooError(
+            f"{site.name}.forward must return (outputs, state), two dicts of tensors; a model "
+            "without memory returns {} as its state."
+        )
+    module.acts = module.acts and not result[0].keys().isdisjoint(("logits", "mean", "q"))
+    if module.acts:
+        module.distribution(result[0])
+    return module
+
+
+@contextmanager
+def running(name: str) -> Iterator[None]:
+    """Report a failure by the user's line or, if none of their code was running, by `name`."""
+    try:
+        with user_code():
+            yield
+    except RlzooError:
+        raise
+    except Exception as error:
+        raise RlzooError(f"{name} fails on these spaces: {first_line(error)}") from error
+
+
+@contextmanager
+def probing(module: nn.Module, name: str) -> Iterator[None]:
+    with running(name), in_mode(module, training=False), torch.no_grad():
+        yield
