@@ -1,0 +1,189 @@
+"""Zoo models as RLlib RLModules. It needs the `rllib` extra."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import Space, spaces
+from torch import Tensor
+
+from rlzoo.build import create_model
+from rlzoo.catalog.registry import load_catalog
+from rlzoo.errors import RlzooError, require_extra
+from rlzoo.nn.model import Model
+from rlzoo.nn.tensors import Inputs, Tensors, split
+from rlzoo.spaces.leaves import assemble, leaves_of, size_of
+
+require_extra("rllib", "rlzoo.interop.rllib", "ray")
+
+from ray.rllib.connectors.env_to_module.observation_preprocessor import (  # noqa: E402
+    SingleAgentObservationPreprocessor,
+)
+from ray.rllib.core.columns import Columns  # noqa: E402
+from ray.rllib.core.models.catalog import Catalog  # noqa: E402
+from ray.rllib.core.rl_module.apis import SelfSupervisedLossAPI, ValueFunctionAPI  # noqa: E402
+from ray.rllib.core.rl_module.rl_module import RLModuleSpec  # noqa: E402
+from ray.rllib.core.rl_module.torch import TorchRLModule  # noqa: E402
+
+Batch = Mapping[str, Any]
+_FEEDBACK_KEYS = {"obs", "prev_action", "prev_reward"}
+
+
+def module_spec(
+    model: str, options: Mapping[str, Any] | None = None, *, max_seq_len: int = 20, **spec: Any
+) -> RLModuleSpec:
+    """An RLModuleSpec for a zoo actor-critic or curiosity model. `spec` goes to RLModuleSpec."""
+    config = {"model": model, "options": dict(options or {}), "max_seq_len": max_seq_len}
+    if load_catalog().get(model).factory in ("icm", "rnd"):
+        spec = {"learner_only": True, **spec}
+        return RLModuleSpec(module_class=ZooCuriosityModule, model_config=config, **spec)
+    return RLModuleSpec(module_class=ZooModule, model_config=config, **spec)
+
+
+class AddFeedback(SingleAgentObservationPreprocessor):  # type: ignore[misc]
+    """An env-to-module connector for models that read the previous action or reward."""
+
+    def recompute_output_observation_space(
+        self, input_observation_space: Space[Any], input_action_space: Space[Any]
+    ) -> Space[Any]:
+        # Episodes hold actions before RLlib clips them, so a Box loses its bounds here.
+        free = {
+            leaf.path: spaces.Box(-np.inf, np.inf, leaf.shape) if leaf.continuous else leaf.space
+            for leaf in leaves_of(input_action_space)
+        }
+        return spaces.Dict(
+            obs=input_observation_space,
+            prev_action=_nested_space(assemble(input_action_space, free.__getitem__)),
+            prev_reward=spaces.Box(-np.inf, np.inf, ()),
+        )
+
+    def preprocess(self, observation: Any, episode: Any) -> dict[str, Any]:
+        space = self.input_action_space
+        zeros = {leaf.path: np.zeros(leaf.shape, leaf.dtype) for leaf in leaves_of(space)}
+        started = episode.t > 0
+        return {
+            "obs": observation,
+            "prev_action": episode.get_actions(-1)
+            if started
+            else assemble(space, zeros.__getitem__),
+            "prev_reward": np.array(episode.get_rewards(-1) if started else 0, np.float32),
+        }
+
+
+class _Wrapper(TorchRLModule):  # type: ignore[misc]
+    model: Model
+
+    def setup(self) -> None:
+        space = self.observation_space
+        self.with_feedback = isinstance(space, spaces.Dict) and set(space) == _FEEDBACK_KEYS
+        self.model = create_model(
+            self.model_config["model"],
+            space["obs"] if self.with_feedback else space,
+            self.action_space,
+            options=self.model_config.get("options"),
+        )
+        if not self.with_feedback and any(name.startswith("prev_") for name in self.model.reads):
+            raise RlzooError(
+                f"{self.model.name} reads the previous action or reward. Add the connector: "
+                "config.env_runners(env_to_module_connector=lambda *_: AddFeedback())"
+            )
+
+    def run(self, batch: Batch, model: Model) -> tuple[Tensors, Tensors]:
+        """RLlib has a time axis only for modules with a state."""
+        values = {"obs": batch[Columns.OBS]}
+        values |= {"next_obs": batch.get(Columns.NEXT_OBS), "action": batch.get(Columns.ACTIONS)}
+        if self.with_feedback:
+            values |= values["obs"]
+            values["next_obs"] = values["next_obs"] and values["next_obs"]["obs"]
+        inputs = {
+            name: leaf.pick(values[name.partition(".")[0]])
+            for name, leaf in model.input_leaves().items()
+        }
+        if "prev_reward" in model.reads:
+            inputs["prev_reward"] = values["prev_reward"]
+        first = model.obs_leaves[0]
+        if inputs[first.key("obs")].dim() == len(first.shape) + 2:
+            return model(inputs, batch.get(Columns.STATE_IN), None)  # type: ignore[no-any-return]
+        return model.one_step(inputs, {}, None)
+
+
+class ZooModule(_Wrapper, ValueFunctionAPI):  # type: ignore[misc]
+    """`model_config` holds `model`, `options` and, for a model with memory, `max_seq_len`."""
+
+    def setup(self) -> None:
+        super().setup()
+        model = self.model
+        with torch.no_grad():
+            outputs, _ = model(model.example_inputs(2, 1), model.initial_state(2), None)
+        gaussian = "log_std" in outputs and model.layout.units == "action"
+        if "value" not in outputs or not (gaussian if model.layout.means else "logits" in outputs):
+            raise RlzooError(
+                f"{model.name} is not an actor-critic with logits or a plain Gaussian and a state "
+                "value, which is what RLlib's PPO, APPO and IMPALA train."
+            )
+        if any(f.binary or (f.categorical and f.bounds[0].any()) for f in model.layout.leaves):
+            raise RlzooError("RLlib has no distribution for MultiBinary actions or a `start`.")
+        self.action_dist_cls = Catalog._get_dist_cls_from_action_space(
+            self.action_space, framework="torch"
+        )
+
+    def get_initial_state(self) -> dict[str, Any]:
+        return {
+            name: x[0].detach().cpu().numpy() for name, x in self.model.initial_state(1).items()
+        }
+
+    def compute_values(self, batch: Batch, embeddings: Any = None) -> Tensor:
+        return self.run(batch, self.model)[0]["value"] if embeddings is None else embeddings[..., 0]
+
+    def _forward(self, batch: Batch, **kwargs: Any) -> dict[str, Any]:
+        # A critic with a state of its own must see every step, since training starts from it.
+        lean = self.model.for_inference()
+        model = lean if lean.state_shapes() == self.model.state_shapes() else self.model
+        return self._columns(*self.run(batch, model))
+
+    def _forward_train(self, batch: Batch, **kwargs: Any) -> dict[str, Any]:
+        outputs, state = self.run(batch, self.model)
+        # RLlib hands the embeddings back to compute_values, so the values travel as those.
+        return self._columns(outputs, state) | {Columns.EMBEDDINGS: outputs["value"].unsqueeze(-1)}
+
+    def _columns(self, outputs: Inputs, state: Tensors) -> dict[str, Any]:
+        """RLlib takes the outputs leaf by leaf: its logits, or its means and then its log-stds."""
+        leaves = self.model.layout.leaves
+        parts: dict[Any, list[Tensor]] = {leaf: [] for leaf in leaves}
+        for name in ("logits", "mean", "log_std"):
+            if own := [leaf for leaf in leaves if leaf.continuous == (name != "logits")]:
+                pieces = split(outputs[name], [size_of(leaf.space) for leaf in own])
+                for leaf, piece in zip(own, pieces, strict=True):
+                    parts[leaf].append(piece)
+        joined = torch.cat([piece for pieces in parts.values() for piece in pieces], -1)
+        return {Columns.ACTION_DIST_INPUTS: joined} | ({Columns.STATE_OUT: state} if state else {})
+
+
+class ZooCuriosityModule(_Wrapper, SelfSupervisedLossAPI):  # type: ignore[misc]
+    """`icm` or `rnd`, for RLlib's curiosity learners."""
+
+    def compute_self_supervised_loss(
+        self, *, learner: Any, module_id: str, config: Any, fwd_out: Batch, **kwargs: Any
+    ) -> Tensor:
+        terms = {name: fwd_out[name].mean() for name in fwd_out if name.endswith("_loss")}
+        terms["mean_intrinsic_rewards"] = fwd_out[Columns.INTRINSIC_REWARDS].mean()
+        learner.metrics.log_dict(terms, key=module_id, window=1)
+        # RLlib's learner insists on a weight of its own, which must then be the one that counts.
+        beta = config.learner_config_dict.get("forward_loss_weight")
+        if beta is not None and "inverse_loss" in terms:
+            return beta * terms["forward_loss"] + (1 - beta) * terms["inverse_loss"]  # type: ignore[no-any-return]
+        return fwd_out["loss"].mean()  # type: ignore[no-any-return]
+
+    def _forward_train(self, batch: Batch, **kwargs: Any) -> dict[str, Any]:
+        outputs, _ = self.run(batch, self.model)
+        return {Columns.INTRINSIC_REWARDS: outputs.pop("intrinsic_reward"), **outputs}
+
+    def _forward(self, batch: Batch, **kwargs: Any) -> dict[str, Any]:
+        raise RlzooError(f"{self.model.name} chooses no action. Only a learner runs it.")
+
+
+def _nested_space(value: Any) -> Space[Any]:
+    if isinstance(value, dict):
+        return spaces.Dict({key: _nested_space(child) for key, child in value.items()})
+    return spaces.Tuple(map(_nested_space, value)) if isinstance(value, tuple) else value

@@ -1,0 +1,82 @@
+"""Any zoo encoder as a Stable-Baselines3 features extractor. It needs the `sb3` extra."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from gymnasium import Space
+from torch import Tensor
+
+from rlzoo.build import create_model
+from rlzoo.catalog.registry import load_catalog
+from rlzoo.catalog.values import flatten
+from rlzoo.errors import RlzooError, require_extra
+from rlzoo.interop.sb3_policies import is_sb3_image
+from rlzoo.spaces.leaves import Leaf, leaves_of
+
+require_extra("sb3", "rlzoo.interop.sb3", "stable_baselines3")
+
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor  # noqa: E402
+
+
+class ZooExtractor(BaseFeaturesExtractor):
+    """The encoder of a zoo model. Pass `normalize_images=False` here if the policy has it."""
+
+    def __init__(
+        self,
+        observation_space: Space[Any],
+        model: str = "mlp",
+        options: Mapping[str, Any] | None = None,
+        normalize_images: bool = True,
+    ) -> None:
+        if load_catalog().get(model).factory != "policy":
+            raise RlzooError(
+                f"{model} is not a policy with an encoder. To use your own module as one, "
+                "pass model='mlp' and options={'encoder.kind': 'file.py:factory'}."
+            )
+        options = flatten(options or {})
+        if other := [key for key in options if not key.lower().startswith("encoder.")]:
+            raise RlzooError(f"{other[0]} has no effect: SB3 takes only the model's encoder.")
+        # SB3 masks by itself, so a leaf called action_mask is an input like any other.
+        options = {"mask": False, **options}
+        policy = create_model(model, observation_space, options=options, inference_only=True)
+        if policy.state_shapes():
+            warnings.warn(
+                f"SB3 takes only the encoder of {model}, without its memory. "
+                "sb3-contrib's RecurrentPPO adds an LSTM after any extractor.",
+                stacklevel=2,
+            )
+        encoder: Any = policy.encoder
+        super().__init__(observation_space, encoder.width)
+        self.encoder = encoder
+        self.leaves = leaves_of(observation_space)
+        self.divided = [leaf for leaf in self.leaves if normalize_images and is_sb3_image(leaf)]
+
+    def forward(self, observations: Any) -> Tensor:
+        inputs = {leaf.key("obs"): self._raw(leaf, leaf.pick(observations)) for leaf in self.leaves}
+        return self.encoder(inputs)  # type: ignore[no-any-return]
+
+    def _raw(self, leaf: Leaf, x: Tensor) -> Tensor:
+        """Undo SB3's preprocessing, since the encoder has its own."""
+        if leaf.categorical:
+            low, high = (bound.ravel() for bound in leaf.bounds)
+            groups = x.reshape(len(x), -1).split((high - low + 1).tolist(), -1)
+            choices = [
+                flags.argmax(-1) + int(first) for flags, first in zip(groups, low, strict=True)
+            ]
+            return torch.stack(choices, -1).reshape(len(x), *leaf.shape)
+        return x * 255 if leaf in self.divided else x
+
+
+def policy_kwargs(model: str, options: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """`policy_kwargs` that give an SB3 policy the encoder of this zoo model."""
+    return {
+        "features_extractor_class": ZooExtractor,
+        "features_extractor_kwargs": {
+            "model": model,
+            "options": options,
+            "normalize_images": False,
+        },
+        "normalize_images": False,
+    }
