@@ -1,0 +1,1 @@
+"""The Actor, its back ends, and export."""

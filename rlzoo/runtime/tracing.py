@@ -1,0 +1,184 @@
+"""A Step as a torch.export program or an ONNX graph."""
+
+import contextlib
+import io
+import logging
+import tempfile
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from rlzoo import limits
+from rlzoo.catalog.references import blame
+from rlzoo.errors import RlzooError, first_line, require_extra
+from rlzoo.nn.budget import weight_bytes
+from rlzoo.nn.tensors import Inputs
+from rlzoo.runtime.step import Step
+
+if TYPE_CHECKING:
+    import onnx
+
+ONNX_MODULES = ("onnx", "onnxruntime", "onnxscript")
+# How the Step's tensors are named among a graph's initialisers.
+WEIGHT_PREFIX = "step."
+
+
+class _Positional(nn.Module):
+    """ONNX has lists of inputs and outputs where a Step has dicts."""
+
+    def __init__(self, step: Step, inputs: list[str], outputs: list[str]) -> None:
+        super().__init__()
+        self.step = step
+        self.inputs = inputs
+        self.outputs = outputs
+
+    def forward(self, values: list[Tensor]) -> list[Tensor]:
+        result = self.step(dict(zip(self.inputs, values, strict=True)))
+        return [result[name] for name in self.outputs]
+
+
+def to_program(step: Step, feeds: Inputs) -> torch.export.ExportedProgram:
+    """With a free batch axis. The example batch must be above 1, or that axis would be fixed."""
+    batch = torch.export.Dim("batch")
+    with _tracing(step, "torch.export"):
+        return torch.export.export(
+            step, (dict(feeds),), dynamic_shapes=({name: {0: batch} for name in feeds},)
+        )
+
+
+def to_onnx(step: Step, feeds: Inputs, *, portable: bool) -> "onnx.ModelProto":
+    """A `portable` graph has a free batch axis. Any other has a fixed one, and keeps each weight
+    as an initialiser under its own name, so that it can be replaced.
+    """
+    require_extra("onnx", "ONNX", *ONNX_MODULES)
+    limits.within(weight_bytes(step), limits.ONNX_BYTES, "the size of an ONNX graph in bytes")
+    with torch.no_grad():
+        outputs = list(step(feeds))
+    shapes = ([{0: "batch"} for _ in feeds],) if portable else None
+    with _tracing(step, "ONNX export"):
+        program = torch.onnx.export(
+            _Positional(step, list(feeds), outputs).eval(),
+            (list(feeds.values()),),
+            input_names=list(feeds),
+            output_names=outputs,
+            dynamic_shapes=shapes,
+            dynamo=True,
+            optimize=portable,
+            verbose=False,
+        )
+        assert program is not None
+        if not portable:
+            _simplify_around_weights(program.model)
+        graph: onnx.ModelProto = program.model_proto
+    for node in graph.graph.node:
+        # These hold stack traces, with the paths of the exporting machine.
+        del node.metadata_props[:]
+    return graph
+
+
+def _simplify_around_weights(model: Any) -> None:
+    """The optimiser would fold weights and merge equal ones, so it sees them as inputs."""
+    import onnxscript.optimizer
+
+    graph = model.graph
+    weights = [
+        (v, v.const_value) for n, v in graph.initializers.items() if n.startswith(WEIGHT_PREFIX)
+    ]
+    for value, _ in weights:
+        del graph.initializers[value.name]
+        value.const_value = None
+        graph.inputs.append(value)
+    onnxscript.optimizer.optimize(model)
+    for value, tensor in weights:
+        graph.inputs.remove(value)
+        value.const_value = tensor
+        graph.register_initializer(value)
+
+
+def quantised(graph: "onnx.ModelProto") -> "onnx.ModelProto":
+    """Dense weights as int8, with activations quantised as they come.
+
+    Convs stay float: ONNX Runtime's dynamic int8 conv is slower than its float one.
+    """
+    import onnx
+    import onnxscript.optimizer
+    from onnxruntime import quantization
+
+    with _quiet(), tempfile.TemporaryDirectory() as folder:
+        graph = onnxscript.optimizer.optimize(
+            graph, input_size_limit=2**31, output_size_limit=2**31
+        )
+        # The quantiser transposes weights and then trips over their recorded shapes.
+        del graph.graph.value_info[:]
+        path = Path(folder, "int8.onnx")
+        quantization.quantize_dynamic(
+            graph,
+            path,
+            op_types_to_quantize=["MatMul"],
+            per_channel=True,
+            # Full-range weights overflow the 16-bit sums of CPUs without VNNI.
+            reduce_range=True,
+            extra_options={"DefaultTensorType": onnx.TensorProto.FLOAT},
+        )
+        return onnx.load(path)
+
+
+def session(graph: bytes | str, threads: int | None = None) -> Any:
+    """An ONNX Runtime session on the CPU. Without `threads`, it uses as many as torch does."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads or torch.get_num_threads()
+    options.log_severity_level = 4
+    # Between calls the cores belong to the environment.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    try:
+        return onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
+    except Exception as error:
+        raise RlzooError(f"ONNX Runtime cannot run this model: {first_line(error)}") from error
+
+
+@contextlib.contextmanager
+def _tracing(step: Step, what: str) -> Iterator[None]:
+    try:
+        with _quiet(), _traceable():
+            yield
+    except Exception as error:
+        cause: BaseException = error
+        while cause.__cause__ is not None:
+            cause = cause.__cause__
+        raise RlzooError(
+            f"{what} failed for {step.model.name}: {blame(cause) or first_line(cause)}\n"
+            "A step must not branch on tensor values or call NumPy, and must use x.shape[0] for "
+            "the batch size, not len(x)."
+        ) from error
+
+
+@contextlib.contextmanager
+def _traceable() -> Iterator[None]:
+    """Turn off what torch's own modules do that cannot be exported."""
+    distribution, attention = torch.distributions.Distribution, torch.backends.mha
+    validating, fused = distribution._validate_args, attention.get_fastpath_enabled()
+    distribution.set_default_validate_args(False)
+    attention.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        distribution.set_default_validate_args(validating)
+        attention.set_fastpath_enabled(fused)
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporters warn, log and print about their own internals."""
+    before = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(before)
