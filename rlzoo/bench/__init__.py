@@ -1,0 +1,1 @@
+"""Workloads, timing, results, comparison and plots."""

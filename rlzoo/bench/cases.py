@@ -1,0 +1,129 @@
+"""From the lists on a command line to the cases of a sweep."""
+
+import itertools
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+
+from rlzoo import limits
+from rlzoo.bench.results import MODES, Case
+from rlzoo.catalog.registry import Catalog
+from rlzoo.errors import RlzooError, choose, shorten
+from rlzoo.runtime import selection
+from rlzoo.runtime.devices import present_devices, resolve_device, thread_count
+from rlzoo.runtime.step import dtype_name
+
+T = TypeVar("T")
+
+DEFAULT_BATCHES = (1, 32, 256)
+_ONLY_FOR_ACTING = ("onnx", "cudagraph", "auto")
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """An empty list stands for the default, which may depend on the device and the mode."""
+
+    devices: list[str]
+    modes: list[str]
+    backends: list[str]
+    dtypes: list[str]
+    threads: list[int]
+    batches: list[int]
+    seq: int
+
+    @classmethod
+    def parse(cls, flags: Mapping[str, str], seq: int | None, catalog: Catalog) -> "Sweep":
+        """From comma-separated values by flag name, and `[bench]` for the flags not given."""
+        lists: list[Any] = []
+        for name, read in _READERS.items():
+            text = flags.get(name, getattr(catalog.bench, name))
+            try:
+                lists.append(_unique(list(map(read, _items(text)))))
+            except RlzooError as error:
+                place = f"--{name}" if name in flags else catalog.where_bench(name)
+                raise RlzooError(f"{place}: {error}") from None
+        devices, modes, backends, dtypes, threads, batches = lists
+        if modes == ["act"] and seq not in (None, 1):
+            raise RlzooError("--seq has no effect on the mode act, which is one step at a time.")
+        steps = limits.count(
+            "--seq", (catalog.bench.seq or 1) if seq is None else seq, limits.SEQUENCE
+        )
+        return cls(devices, modes, backends, dtypes, sorted(threads), sorted(batches), steps)
+
+    def cases(self, model: str, acts: bool) -> Iterator[Case]:
+        modes = self.modes or [mode for mode in MODES if acts or mode != "act"]
+        dtypes = self.dtypes or ["float32"]
+        for device, mode, dtype in itertools.product(
+            self.devices or present_devices(), modes, dtypes
+        ):
+            backends, threads = (
+                self._backends(device, mode, dtype, acts),
+                self._threads(device, mode),
+            )
+            for backend, count, batch in itertools.product(
+                backends, threads, self.batches or DEFAULT_BATCHES
+            ):
+                seq = 1 if mode == "act" else self.seq
+                yield Case(
+                    model=model,
+                    device=device,
+                    backend=backend,
+                    mode=mode,
+                    dtype=dtype,
+                    threads=count,
+                    batch=batch,
+                    seq=seq,
+                )
+
+    def _backends(self, device: str, mode: str, dtype: str, acts: bool) -> list[str]:
+        if mode == "act":
+            return self.backends or selection.candidates(torch.device(device), dtype)
+        # A pair that cannot work gets a row with its reason only if its mode was asked for.
+        backends = self.backends or ["eager"]
+        return [b for b in backends if self.modes or not acts or not why_only_acting(b, dtype)]
+
+    def _threads(self, device: str, mode: str) -> list[int]:
+        # Small steps are often faster on one thread than on all, so acting tries both.
+        both = mode == "act" and device == "cpu"
+        return self.threads or _unique([*([1] if both else []), torch.get_num_threads()])
+
+
+def why_only_acting(backend: str, dtype: str) -> str | None:
+    if backend in _ONLY_FOR_ACTING:
+        return f"the {backend} back end only acts"
+    return "int8 only acts" if dtype == "int8" else None
+
+
+def _items(text: str | None) -> list[str]:
+    items = (text or "").strip("[]() ").replace(",", " ").split()
+    if text is not None and not items:
+        raise RlzooError("give at least one value.")
+    return items
+
+
+def _device(name: str) -> str:
+    return "cpu" if resolve_device(name).type == "cpu" else name.lower()
+
+
+def _count(text: str, limit: int) -> int:
+    # A leading zero is the sign of 1,024 meant as one number.
+    if not re.fullmatch(r"0|[1-9][0-9]{0,18}", text):
+        raise RlzooError(f"give whole numbers such as 1,32,1024, not {shorten(text)!r}.")
+    return limits.count("each value", int(text), limit)
+
+
+_READERS: dict[str, Callable[[str], Any]] = {
+    "device": _device,
+    "mode": lambda text: choose("mode", text, MODES),
+    "backend": selection.backend_name,
+    "dtype": dtype_name,
+    "threads": lambda text: thread_count(_count(text, limits.THREADS)),
+    "batch": lambda text: _count(text, limits.BATCH),
+}
+
+
+def _unique(items: list[T]) -> list[T]:
+    return list(dict.fromkeys(items))

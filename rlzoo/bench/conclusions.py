@@ -1,0 +1,105 @@
+"""What a run's numbers mean, in plain sentences."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from rlzoo.bench.results import Result
+from rlzoo.text import duration_text
+
+_WIDE_SPREAD = 0.25
+_DOING = {"act": "acting", "forward": "a forward pass", "train": "training"}
+
+
+@dataclass(frozen=True)
+class Crossover:
+    #: The batch sizes at which both devices were measured.
+    batches: list[int]
+    #: From this one on, CUDA is faster at each of them; None if it loses at the largest.
+    batch: int | None
+
+
+def crossover(results: Sequence[Result], model: str, mode: str) -> Crossover | None:
+    """Each device at its best back end and thread count. None unless both were measured."""
+    own = [r for r in results if r.measured and (r.model, r.mode) == (model, mode)]
+    # Float32 against a lower precision would compare more than the devices.
+    own = [r for r in own if r.dtype == "float32"] or own
+    best: dict[bool, dict[int, float]] = {False: {}, True: {}}
+    for result in sorted(own, key=_seconds, reverse=True):
+        best[result.device != "cpu"][result.batch] = _seconds(result)
+    batches = sorted(best[False].keys() & best[True].keys())
+    first = None
+    for batch in reversed(batches):
+        if best[True][batch] >= best[False][batch]:
+            break
+        first = batch
+    return Crossover(batches, first) if batches else None
+
+
+def conclude(results: Sequence[Result], environment: dict[str, Any]) -> list[str]:
+    measured = [result for result in results if result.measured]
+    sentences: list[str] = []
+    compared = False
+    for model in dict.fromkeys(result.model for result in measured):
+        sentences += _fastest([result for result in measured if result.model == model])
+        for mode, doing in _DOING.items():
+            if found := crossover(measured, model, mode):
+                compared = True
+                sentences.append(f"{model}: for {doing}, CUDA {_verdict(found)}.")
+    if measured and not compared:
+        if reason := environment.get("no_cuda_reason"):
+            sentences.append(f"There is no GPU to compare with: {reason}.")
+        else:
+            sentences.append(
+                "CPU and CUDA were not both measured; --device cpu,cuda compares them."
+            )
+    return sentences
+
+
+def warn(results: Sequence[Result]) -> list[str]:
+    wide = [r for r in results if r.measured and (r.iqr_s or 0) > _WIDE_SPREAD * _seconds(r)]
+    if not wide:
+        return []
+    return [
+        f"The spread is wide (IQR above {_WIDE_SPREAD:.0%} of the median) in {len(wide)} of "
+        f"{len(results)} rows. Close whatever else uses the machine, or raise --seconds."
+    ]
+
+
+def _seconds(result: Result) -> float:
+    return result.median_s or 0.0
+
+
+def _verdict(found: Crossover) -> str:
+    if found.batch is None:
+        return f"never beats the CPU up to batch {found.batches[-1]:,}"
+    if found.batch == found.batches[0]:
+        return f"beats the CPU from batch {found.batch:,} on, the smallest measured"
+    return f"beats the CPU from batch {found.batch:,} on"
+
+
+def _fastest(results: list[Result]) -> Iterator[str]:
+    mode = next(mode for mode in _DOING if any(result.mode == mode for result in results))
+    own = [result for result in results if result.mode == mode]
+    batches = sorted({result.batch for result in own})
+    for batch in dict.fromkeys((batches[0], batches[-1])):
+        best, *others = sorted((result for result in own if result.batch == batch), key=_seconds)
+        sentence = (
+            f"{best.model}: {_DOING[mode]} at batch {batch:,} is "
+            f"fastest with {_way(best)}, at {duration_text(_seconds(best))} a call"
+        )
+        if others:
+            rival = next((other for other in others if other.backend != best.backend), others[0])
+            ratio = _seconds(rival) / _seconds(best)
+            error = ratio * math.hypot(*((r.iqr_s or 0) / 2 / _seconds(r) for r in (best, rival)))
+            sentence += f", {ratio:.2f} ± {error:.2f} times as fast as {_way(rival)}"
+        yield sentence + "."
+
+
+def _way(result: Result) -> str:
+    way = result.chosen_backend or result.backend
+    way += "" if result.dtype == "float32" else f" in {result.dtype}"
+    if result.device != "cpu":
+        return f"{way} on {result.device}"
+    return f"{way} on {result.threads} CPU thread{'s' * (result.threads > 1)}"

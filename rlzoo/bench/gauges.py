@@ -1,0 +1,79 @@
+"""Measurements beside the time of a call: peak memory, and the device's matmul rate."""
+
+import time
+import weakref
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from rlzoo.bench.workloads import Workload
+from rlzoo.nn.roles import tensors_in
+from rlzoo.runtime.devices import synchronize
+
+
+class _LiveBytes(TorchDispatchMode):
+    """The most bytes that the tensors made in a block hold at one time."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.sizes: dict[int, int] = {}
+        self.now = 0
+        self.peak: int = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        # In inference mode a composite such as lstm_cell arrives whole, hiding its temporaries.
+        with self:
+            result = func.decompose(*args, **kwargs)
+        if result is NotImplemented:
+            result = func(*args, **kwargs)
+        given = {id(storage) for storage in _storages([args, kwargs])}
+        for storage in _storages(result):
+            if id(storage) not in given and id(storage) not in self.sizes:
+                self.sizes[id(storage)] = storage.nbytes()
+                self.now += storage.nbytes()
+                weakref.finalize(storage, self._release, id(storage))
+        self.peak = max(self.peak, self.now)
+        return result
+
+    def _release(self, key: int) -> None:
+        self.now -= self.sizes.pop(key)
+
+
+def _storages(value: Any) -> list[torch.UntypedStorage]:
+    return [x.untyped_storage() for x in tensors_in(value).values() if x.layout == torch.strided]
+
+
+def peak_bytes(workload: Workload, device: torch.device) -> int | None:
+    """Weights, inputs and the most that one call adds. None where torch does not see the memory."""
+    if device.type == "cuda" and workload.backend != "cudagraph":
+        before = torch.cuda.memory_allocated(device)
+        torch.cuda.reset_peak_memory_stats(device)
+        workload.call()
+        return workload.held_bytes + torch.cuda.max_memory_allocated(device) - before
+    if workload.backend != "eager":
+        return None
+    live = _LiveBytes()
+    with live:
+        workload.call()
+    return workload.held_bytes + live.peak
+
+
+def matmul_gflops(device: torch.device, dtype: torch.dtype) -> float:
+    """The best rate of a square matrix product, grown until one takes ten milliseconds."""
+    best = 0.0
+    for size in (2**power for power in range(7, 14)):
+        matrix = torch.rand(size, size, device=device, dtype=dtype)
+        result = torch.empty_like(matrix)
+        fastest = float("inf")
+        for _ in range(5):
+            synchronize(device)
+            start = time.perf_counter()
+            torch.mm(matrix, matrix, out=result)
+            synchronize(device)
+            fastest = min(fastest, time.perf_counter() - start)
+        best = max(best, 2 * size**3 / fastest / 1e9)
+        if fastest > 0.01:
+            break
+    return best

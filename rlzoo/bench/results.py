@@ -1,0 +1,77 @@
+"""What a benchmark run gives. This is also the schema of its JSON file."""
+
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field
+
+SCHEMA = 1
+OK = "ok"
+# A case that has used its time stops early, but not before it has this many calls.
+LEAST_CALLS = 5
+MODES = ("act", "forward", "train")
+
+_Seconds = Annotated[float, Field(ge=0, le=1e9)]
+
+
+class _Record(BaseModel):
+    # Later releases may add keys, so unknown ones are no error.
+    model_config = ConfigDict(frozen=True, extra="ignore", allow_inf_nan=False, defer_build=True)
+
+
+class Case(_Record):
+    """One thing to measure."""
+
+    model: str
+    device: str
+    backend: str
+    mode: str
+    dtype: str
+    threads: int
+    batch: int
+    seq: int
+
+    def title(self) -> str:
+        """The heading of the rows that differ only in back end, threads and batch."""
+        steps = f", {self.seq:,} steps" * (self.seq > 1)
+        return f"{self.model}: {self.mode} on {self.device}, {self.dtype}{steps}"
+
+    def key(self, *without: str) -> tuple[Any, ...]:
+        """What tells this case from the others, apart from some fields."""
+        return tuple(getattr(self, name) for name in Case.model_fields if name not in without)
+
+
+class Result(Case):
+    #: "ok", or the reason that there are no figures.
+    status: str
+    #: Of single calls, pooled over the rounds.
+    median_s: _Seconds | None = None
+    iqr_s: _Seconds | None = None
+    p99_s: _Seconds | None = None
+    calls: int = 0
+    samples_per_s: float | None = None
+    setup_s: _Seconds | None = None
+    peak_bytes: int | None = None
+    gflops: float | None = None
+    #: `gflops` over the rate of a large matrix product on the same device, dtype and threads.
+    matmul_share: float | None = None
+    #: The largest change in the policy's outputs against float32.
+    drift: float | None = None
+    #: What `auto` chose.
+    chosen_backend: str | None = None
+
+    @property
+    def measured(self) -> bool:
+        return self.status == OK and bool(self.median_s)
+
+
+class Run(_Record):
+    environment: dict[str, Any] = {}
+    #: The spaces, options and counts of each model, by name.
+    models: dict[str, dict[str, Any]] = {}
+    results: list[Result]
+    warnings: list[str] = []
+    conclusions: list[str] = []
+    interrupted: bool = False
+
+    def document(self) -> dict[str, Any]:
+        return {"schema": SCHEMA, **self.model_dump()}

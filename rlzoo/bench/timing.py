@@ -1,0 +1,160 @@
+"""Timing many cases in interleaved rounds, so that a slow spell of the machine hits them all."""
+
+import gc
+import time
+from array import array
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+
+import numpy as np
+import torch
+
+from rlzoo.bench import gauges
+from rlzoo.bench.results import LEAST_CALLS, OK, Case, Result
+from rlzoo.bench.workloads import Subject, Workload, prepare
+from rlzoo.catalog.references import blame
+from rlzoo.errors import RlzooError, first_line, is_interrupt, is_out_of_memory, shorten
+from rlzoo.runtime.devices import exact_float32, resolve_device, torch_threads
+from rlzoo.runtime.step import DTYPES
+
+ROUNDS = 10
+_SECONDS_IN_ALL, _MOST_PER_CASE, _LEAST_PER_CASE = 12.0, 1.0, 0.2
+_QUICK_CALL = 0.01
+
+# Called with the steps done, the steps in all, and the case that is next.
+Progress = Callable[[int, int, Case], None]
+
+
+class _Timer:
+    """One case: its workload, and the time of each call so far."""
+
+    def __init__(self, subject: Subject, case: Case, seconds: float) -> None:
+        self.subject = subject
+        self.case = case
+        self.seconds = seconds
+        self.device = resolve_device(case.device)
+        self.workload: Workload | None = None
+        self.failure: str | None = None
+        self.times = array("d")
+        self.setup_s: float | None = None
+        self.peak: int | None = None
+
+    def set_up(self, rates: dict[tuple[object, ...], float]) -> None:
+        with self._guarded():
+            start = time.perf_counter()
+            with self._settings(exact=False):
+                workload = prepare(self.subject, self.case)
+            with self._settings():
+                # The first call compiles, picks kernels and allocates, so it belongs to the set-up.
+                workload.call()
+                self.setup_s = time.perf_counter() - start
+                # Watching the allocations can send a call to a kernel that this CPU lacks.
+                with suppress(RuntimeError):
+                    self.peak = gauges.peak_bytes(workload, self.device)
+                if self._rate_key not in rates and self.case.dtype != "int8":
+                    rates[self._rate_key] = gauges.matmul_gflops(
+                        self.device, DTYPES[self.case.dtype]
+                    )
+            self.workload = workload
+
+    def round(self) -> None:
+        spent = len(self.times) >= LEAST_CALLS and sum(self.times) >= self.seconds
+        if self.workload is None or spent:
+            return
+        call, times, clock = self.workload.call, self.times, time.perf_counter
+        with self._guarded(), self._settings(), _without_collection():
+            # The other cases have emptied the caches since its last round.
+            if not times or times[-1] < _QUICK_CALL:
+                call()
+            now = clock()
+            end = now + self.seconds / ROUNDS
+            while now < end:
+                start = clock()
+                call()
+                now = clock()
+                times.append(now - start)
+
+    def result(self, rates: Mapping[tuple[object, ...], float]) -> Result:
+        case = self.case
+        if self.failure or self.workload is None or not self.times:
+            return Result(**dict(case), status=self.failure or "interrupted before it was measured")
+        low, median, high, p99 = map(float, np.percentile(self.times, [25, 50, 75, 99]))
+        gflops = self.workload.flops / median / 1e9
+        rate = rates.get(self._rate_key)
+        return Result(
+            **dict(case),
+            status=OK,
+            median_s=median,
+            iqr_s=high - low,
+            p99_s=p99 if case.mode == "act" else None,
+            calls=len(self.times),
+            samples_per_s=case.batch * case.seq / median,
+            setup_s=self.setup_s,
+            peak_bytes=self.peak,
+            gflops=gflops,
+            matmul_share=gflops / rate if rate else None,
+            drift=None if self.workload.drift is None else min(self.workload.drift, 1e30),
+            chosen_backend=self.workload.backend if case.backend == "auto" else None,
+        )
+
+    @property
+    def _rate_key(self) -> tuple[object, ...]:
+        return self.case.device, self.case.dtype, self.case.threads
+
+    @contextmanager
+    def _settings(self, exact: bool = True) -> Iterator[None]:
+        precision = exact_float32() if exact and self.device.type == "cuda" else nullcontext()
+        with torch_threads(self.case.threads), precision:
+            yield
+
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
+        """A failure becomes this case's status, and the sweep goes on."""
+        try:
+            yield
+        except Exception as error:
+            if is_interrupt(error):
+                raise KeyboardInterrupt from None
+            self.workload = None
+            if isinstance(error, RlzooError):
+                self.failure = shorten(error, 300)
+            elif is_out_of_memory(error):
+                self.failure = "out of memory"
+            else:
+                self.failure = shorten(blame(error) or first_line(error), 300)
+        if self.failure and self.device.type == "cuda":
+            torch.cuda.empty_cache()
+
+
+def measure(
+    subjects: Mapping[str, Subject],
+    cases: Sequence[Case],
+    seconds: float | None,
+    progress: Progress,
+) -> tuple[list[Result], bool]:
+    """A result for each case, and whether Ctrl-C cut the run short. `seconds` is for each case."""
+    seconds = seconds or min(max(_SECONDS_IN_ALL / len(cases), _LEAST_PER_CASE), _MOST_PER_CASE)
+    timers = [_Timer(subjects[case.model], case, seconds) for case in cases]
+    rates: dict[tuple[object, ...], float] = {}
+    interrupted = False
+    try:
+        for step, timer in enumerate(timers * ROUNDS):
+            progress(step, ROUNDS * len(timers), timer.case)
+            if step < len(timers):
+                timer.set_up(rates)
+            timer.round()
+    except KeyboardInterrupt:
+        interrupted = True
+    return [timer.result(rates) for timer in timers], interrupted
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """As timeit does: a collection of torch's many objects would land on one unlucky call."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()

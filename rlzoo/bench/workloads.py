@@ -1,0 +1,112 @@
+"""The call that each mode times."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlzoo import memory
+from rlzoo.bench.cases import why_only_acting
+from rlzoo.bench.results import Case
+from rlzoo.errors import RlzooError
+from rlzoo.nn.budget import weight_bytes
+from rlzoo.nn.model import Model
+from rlzoo.nn.tensors import Inputs, at_least_float32
+from rlzoo.runtime.actor import Actor
+from rlzoo.runtime.backends import compiled
+from rlzoo.runtime.devices import free_memory, resolve_device, synchronize
+from rlzoo.runtime.drift import model_drift
+from rlzoo.runtime.step import DTYPES, snapshot
+from rlzoo.spaces.leaves import assemble
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A model with its costs for one observation."""
+
+    model: Model
+    macs: int
+    inference_macs: int
+    #: Inputs and activations.
+    sample_bytes: int
+
+
+@dataclass(frozen=True)
+class Workload:
+    #: Returns when the work is done, on a GPU too.
+    call: Callable[[], object]
+    flops: int
+    #: The weights and inputs, which stay allocated between calls.
+    held_bytes: int
+    backend: str
+    drift: float | None = None
+
+
+def prepare(subject: Subject, case: Case) -> Workload:
+    device = resolve_device(case.device)
+    # Backward keeps the activations and makes a gradient for each, and for each weight.
+    copies = 2 if case.mode == "train" else 1
+    needed = copies * (weight_bytes(subject.model) + case.batch * case.seq * subject.sample_bytes)
+    memory.require(needed, "out of memory: it", "", free_memory(device))
+    if case.mode == "act":
+        return _acting(subject, case, device)
+    if reason := why_only_acting(case.backend, case.dtype):
+        raise RlzooError(reason)
+    return _passing(subject, case, device)
+
+
+def _acting(subject: Subject, case: Case, device: torch.device) -> Workload:
+    """NumPy observations to sampled NumPy actions, copies included."""
+    model = subject.model
+    actor = Actor(
+        model, num_envs=case.batch, backend=case.backend, device=device, dtype=case.dtype, seed=0
+    )
+    inputs = model.example_inputs(case.batch, 1)
+    rows = {leaf.path: inputs[leaf.key("obs")][:, 0].numpy() for leaf in model.obs_leaves}
+    obs = assemble(model.obs_space, rows.get)
+    weights = weight_bytes(model.for_inference()) * DTYPES[case.dtype].itemsize // 4
+    return Workload(
+        lambda: actor(obs),
+        2 * subject.inference_macs * case.batch,
+        weights + sum(row.nbytes for row in rows.values()),
+        actor.backend,
+        actor.drift.max_abs if actor.drift else None,
+    )
+
+
+def _passing(subject: Subject, case: Case, device: torch.device) -> Workload:
+    """The whole model on inputs that are already on the device."""
+    model = snapshot(subject.model, device, case.dtype)
+    inputs, state = model.example_inputs(case.batch, case.seq), model.initial_state(case.batch)
+    run: Callable[..., Any] = compiled(model) if case.backend == "compile" else model
+    lowered = case.dtype != "float32" and model.acts
+    drift = model_drift(subject.model, model).max_abs if lowered else None
+    flops = 2 * subject.macs * case.batch * case.seq
+    held = weight_bytes(model) + sum(x.nbytes for x in (*inputs.values(), *state.values()))
+
+    def forward() -> None:
+        with torch.inference_mode():
+            run(inputs, state, None)
+        synchronize(device)
+
+    def train() -> None:
+        _loss(run(inputs, state, None)[0]).backward()
+        synchronize(device)
+        for parameter in trainable:
+            parameter.grad = None
+
+    if case.mode == "forward":
+        return Workload(forward, flops, held, case.backend, drift)
+    pairs = zip(model.train().parameters(), subject.model.parameters(), strict=True)
+    trainable = [ours.requires_grad_() for ours, theirs in pairs if theirs.requires_grad]
+    # Backward takes two products for each of forward's.
+    return Workload(train, 3 * flops, held, case.backend, drift)
+
+
+def _loss(outputs: Inputs) -> Tensor:
+    terms = [at_least_float32(value).mean() for value in outputs.values() if value.requires_grad]
+    if not terms:
+        raise RlzooError("no output depends on a trainable parameter")
+    return sum(terms[1:], terms[0])
