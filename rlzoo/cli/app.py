@@ -1,0 +1,47 @@
+"""The `rlzoo` command."""
+
+from typing import Annotated
+
+import typer
+
+from rlzoo.cli import bench, check, compare, export, forward, info, inspect, listing
+from rlzoo.cli.command import command
+from rlzoo.version import __version__
+
+app = typer.Typer(
+    help="A model zoo and inspection tool for reinforcement-learning networks.",
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+for name, module in {
+    "list": listing,
+    "info": info,
+    "inspect": inspect,
+    "forward": forward,
+    "bench": bench,
+    "compare": compare,
+    "check": check,
+    "export": export,
+}.items():
+    app.command(name)(command(module.run))
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"rlzoo {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _top(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Print the version."
+        ),
+    ] = False,
+) -> None:
+    pass

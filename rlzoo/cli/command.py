@@ -1,0 +1,99 @@
+"""What every command gets: the shared flags, an Output, and errors turned into exit statuses."""
+
+import dataclasses
+import functools
+import inspect
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stdout, suppress
+from typing import TYPE_CHECKING, Any
+
+import typer
+
+from rlzoo.cli.entry import CLOSED_PIPE, INTERRUPTED, WRONG_REQUEST, interrupts
+from rlzoo.cli.flags import Common
+from rlzoo.cli.output import Output
+from rlzoo.errors import RlzooError, first_line, is_interrupt, is_out_of_memory
+
+if TYPE_CHECKING:
+    from rlzoo.catalog.registry import Catalog
+
+
+@dataclasses.dataclass(frozen=True)
+class Context:
+    out: Output
+    common: Common
+
+    @functools.cached_property
+    def catalog(self) -> "Catalog":
+        from rlzoo.catalog.registry import load_catalog
+
+        return load_catalog(self.common.config)
+
+
+def command(function: Callable[..., int | None]) -> Callable[..., None]:
+    """A Typer command from `function(context, ...)`, which returns its exit status.
+
+    A parameter whose type is a dataclass of flags is shown to Typer as those flags.
+    """
+    _, *own = inspect.signature(function).parameters.values()
+    groups: dict[str, Any] = {
+        p.name: p.annotation for p in own if dataclasses.is_dataclass(p.annotation)
+    }
+    groups["common"] = Common
+    parameters = [
+        flag.replace(kind=inspect.Parameter.KEYWORD_ONLY)
+        for name, parameter in [*((p.name, p) for p in own), ("common", None)]
+        for flag in (
+            inspect.signature(groups[name]).parameters.values() if name in groups else [parameter]
+        )
+        if flag is not None
+    ]
+
+    def run(**values: Any) -> None:
+        for name, group in groups.items():
+            values[name] = group(**{f.name: values.pop(f.name) for f in dataclasses.fields(group)})
+        common = values.pop("common")
+        out = Output(sys.stdout, common.as_json)
+        # Whatever a user's code or a library prints must not end up among the results.
+        with _reported(out, common.debug), redirect_stdout(sys.stderr):
+            status = function(Context(out, common), **values)
+        raise typer.Exit(status or 0)
+
+    run.__doc__ = function.__doc__
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return run
+
+
+@contextmanager
+def _reported(out: Output, debug: bool) -> Iterator[None]:
+    try:
+        yield
+    except BrokenPipeError:
+        raise typer.Exit(CLOSED_PIPE) from None
+    except (KeyboardInterrupt, Exception) as error:
+        if debug:
+            traceback.print_exc()
+        # Native code may keep no trace of an interrupt in its error. A foreseen one, such as a
+        # failure to save what an interrupted run measured, must still be told.
+        foreseen = isinstance(error, RlzooError | OSError) or is_out_of_memory(error)
+        if is_interrupt(error) or (interrupts.pressed and not foreseen):
+            out.message("interrupted")
+            raise typer.Exit(INTERRUPTED) from None
+        with suppress(OSError):
+            out.message(_explain(error), "error", "bold red")
+        raise typer.Exit(WRONG_REQUEST) from None
+
+
+def _explain(error: BaseException) -> str:
+    from rlzoo.catalog.references import blame
+
+    if isinstance(error, RlzooError):
+        return str(error)
+    if is_out_of_memory(error):
+        return "out of memory. Use a smaller model, --batch or --seq."
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename or 'cannot write the output'}: {error.strerror}."
+    return blame(error) or f"{first_line(error)}\nThis was not foreseen; --debug shows where."

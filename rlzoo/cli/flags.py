@@ -1,0 +1,70 @@
+"""The flags that several commands share. A command takes a whole group as one parameter."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from rlzoo import limits
+from rlzoo.errors import RlzooError, fold
+
+
+def complete_model(incomplete: str) -> list[str]:
+    from rlzoo.catalog.registry import list_models
+
+    with suppress(RlzooError):
+        return [name for name in list_models() if fold(name).startswith(fold(incomplete))]
+    return []
+
+
+MODEL_HELP = "A catalogue name, file.py:factory, package.module:factory or a checkpoint."
+ModelName = Annotated[
+    str, Argument(metavar="MODEL", help=MODEL_HELP, autocompletion=complete_model)
+]
+Batch = Annotated[int, Option(metavar="N", min=1, max=limits.BATCH, help="Batch size.")]
+Seq = Annotated[int, Option(metavar="N", min=1, max=limits.SEQUENCE, help="Steps in a sequence.")]
+Seed = Annotated[int, Option(metavar="N", min=0, max=2**32 - 1, help="Seed of all that is random.")]
+
+
+@dataclass(frozen=True)
+class Spaces:
+    obs: Annotated[
+        str | None,
+        Option(metavar="SPACE", help="Observation space: 17, 84x84x4, or as Gymnasium prints it."),
+    ] = None
+    act: Annotated[
+        str | None,
+        Option(metavar="SPACE", help="Action space: 6, box:6, or as Gymnasium prints it."),
+    ] = None
+    env: Annotated[
+        str | None, Option(metavar="ID", help="Take the spaces from this Gymnasium environment.")
+    ] = None
+
+
+@dataclass(frozen=True)
+class Source:
+    settings: Annotated[
+        list[str] | None,
+        Option("--set", metavar="KEY=VALUE", help="Change an option; `rlzoo info` lists them."),
+    ] = None
+    normalize: Annotated[
+        Path | None, Option(metavar="FILE", help="SB3 archive: fold in this VecNormalize file.")
+    ] = None
+    module: Annotated[
+        str | None, Option(metavar="ID", help="RLlib checkpoint: which of its modules to read.")
+    ] = None
+    factory: Annotated[
+        str | None,
+        Option(metavar="FILE.py:NAME", help="File saved from your own code: name that code again."),
+    ] = None
+
+
+@dataclass(frozen=True)
+class Common:
+    as_json: Annotated[bool, Option("--json", help="Print one JSON document.")] = False
+    config: Annotated[
+        Path | None, Option(metavar="FILE", help="A zoo.toml to use in place of the nearest one.")
+    ] = None
+    debug: Annotated[bool, Option("--debug", help="Show the traceback of an error.")] = False

@@ -1,0 +1,162 @@
+"""Printing. Results go to stdout and all else to stderr. A user's text is never markup."""
+
+import dataclasses
+import json
+import math
+import re
+import sys
+import textwrap
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TextIO
+
+from rich.cells import cell_len
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+Cell = str | tuple[str, str]
+
+_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
+
+
+@dataclass(frozen=True)
+class Column:
+    """Only a column that `wraps` gives way in a narrow terminal, and only between words."""
+
+    header: str
+    right: bool = False
+    wraps: bool = False
+
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        # Rich would exit with 1, which here means a failed check.
+        raise BrokenPipeError
+
+
+class Output:
+    def __init__(self, stdout: TextIO, as_json: bool) -> None:
+        self.as_json = as_json
+        self._stdout = stdout
+        self._results = _Console(file=stdout, highlight=False)
+        self._messages = _Console(file=sys.stderr, highlight=False)
+
+    def json(self, document: Mapping[str, Any]) -> None:
+        self.raw(json.dumps({"schema": 1, **_jsonable(document)}, indent=2) + "\n")
+
+    def raw(self, text: str) -> None:
+        self._stdout.write(text)
+
+    def line(self, text: str = "", style: str = "") -> None:
+        """Never wrapped, so that it can be copied."""
+        self._results.print(_text((text, style)), soft_wrap=True)
+
+    def heading(self, text: str) -> None:
+        self.line()
+        self.line(text, "bold")
+
+    def paragraph(self, text: str, prefix: str = "", style: str = "") -> None:
+        """Wrapped between words, with `prefix` as a hanging indent."""
+        wrapper = textwrap.TextWrapper(
+            max(self._results.width, 40),
+            initial_indent=prefix,
+            subsequent_indent=" " * len(prefix),
+            break_long_words=False,
+            break_on_hyphens=False,
+        )
+        self.line(wrapper.fill(text), style)
+
+    def facts(self, facts: Mapping[str, str]) -> None:
+        width = max(map(len, facts)) + 2
+        for name, value in facts.items():
+            self._results.print(
+                _text((name.ljust(width), "bold")), _text(value), sep="", soft_wrap=True
+            )
+
+    def table(self, columns: Sequence[Column], rows: Sequence[Sequence[Cell]]) -> None:
+        """A table that grows past the terminal rather than cut a number or a name."""
+        cells = [[_text(cell) for cell in row] for row in rows]
+        least, most = [], []
+        for number, column in enumerate(columns):
+            texts = [column.header, *(row[number].plain for row in cells)]
+            most.append(max(map(cell_len, texts)))
+            words = (cell_len(word) for text in texts for word in text.split())
+            least.append(max(min(24, most[-1]), *words, 0) if column.wraps else most[-1])
+        gap = 2 if sum(least) + 2 * (len(columns) - 1) <= self._results.width else 1
+        room = max(self._results.width - sum(least) - gap * (len(columns) - 1), 0)
+        table = Table(box=None, padding=(0, gap, 0, 0), pad_edge=False, header_style="bold")
+        table.show_header = any(column.header for column in columns)
+        total = gap * (len(columns) - 1)
+        for column, width, wanted in zip(columns, least, most, strict=True):
+            extra = min(room, wanted - width)
+            room, total = room - extra, total + width + extra
+            justify: Any = "right" if column.right else "left"
+            table.add_column(Text(column.header), justify=justify, width=width + extra)
+        for row in cells:
+            table.add_row(*row)
+        options = self._results.options.update(width=total)
+        for segments in self._results.render_lines(table, options, pad=False):
+            line = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
+            line.rstrip()
+            self._results.print(line, soft_wrap=True)
+
+    def message(self, text: str, label: str = "", style: str = "") -> None:
+        prefix = (f"{label}: " if label else "", style)
+        self._messages.print(_text(prefix), _text(text), sep="", soft_wrap=True)
+
+    @contextmanager
+    def progress(self) -> Iterator[Callable[[int, int, str], None]]:
+        """Yields update(done, total, label). It draws only then, so that it disturbs no timing."""
+        from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
+        columns = (
+            BarColumn(20),
+            TimeElapsedColumn(),
+            TextColumn("{task.description}", markup=False),
+        )
+        hidden = not self._messages.is_terminal
+        with Progress(
+            *columns, console=self._messages, transient=True, auto_refresh=False, disable=hidden
+        ) as bar:
+            task = bar.add_task("")
+            yield lambda done, total, label: bar.update(
+                task, completed=done, total=total, description=_text(label).plain, refresh=True
+            )
+
+
+def shape_text(shape: Sequence[int | str] | None) -> str:
+    return "" if shape is None else "x".join(map(str, shape)) or "-"
+
+
+def share_text(part: float, whole: float) -> str:
+    return "" if not part else "<1%" if part < 0.005 * whole else f"{part / whole:.0%}"
+
+
+def value_text(value: Any) -> str:
+    """An option's value as --set takes it."""
+    if isinstance(value, list):
+        return f"[{','.join(map(value_text, value))}]"
+    if isinstance(value, bool):
+        return str(value).lower()
+    text = f"{value:g}" if isinstance(value, float) else "unset" if value is None else str(value)
+    return re.sub(r"(\.\d{4})\d+\)", r"\1)", text).replace(", ", ",")
+
+
+def _text(cell: Cell) -> Text:
+    content, style = (cell, "") if isinstance(cell, str) else cell
+    return Text(_CONTROL.sub(lambda found: repr(found[0])[1:-1], content), style)
+
+
+def _jsonable(value: Any) -> Any:
+    """JSON has no NaN or infinity, so those become null."""
+    if dataclasses.is_dataclass(value):
+        value = vars(value)
+    if isinstance(value, Mapping):
+        return {str(key): _jsonable(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_jsonable, value))
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    return value if value is None or isinstance(value, str | int) else str(value)
