@@ -1,0 +1,23 @@
+"""Whole processes against `python -c "import torch"`, in interleaved rounds."""
+
+import subprocess
+import sys
+
+from race import duration, header, race, row, speedup
+
+COMMANDS = {
+    "import torch": ["-c", "import torch"],
+    "rlzoo list": ["-m", "rlzoo", "list"],
+    "rlzoo inspect vision": ["-m", "rlzoo", "inspect", "vision"],
+}
+
+
+def process(arguments):
+    return lambda: subprocess.run([sys.executable, *arguments], check=True, capture_output=True)
+
+
+if __name__ == "__main__":
+    times = race({name: process(arguments) for name, arguments in COMMANDS.items()}, rounds=5)
+    header("Process", "Time", "Against import torch")
+    for name in COMMANDS:
+        row(name, duration(times[name]), f"{speedup(times, name, 'import torch'):.2f}x")
