@@ -1,0 +1,126 @@
+"""Each check on a planted fault that it must catch."""
+
+import pytest
+import torch
+from torch import nn
+
+import rlzoo
+from tests.support import Calls, plain
+
+
+class Faulty(rlzoo.Model):
+    """A sound recurrent model, with its arguments changed before the call or its results after."""
+
+    def __init__(self, before=None, after=None, act="3"):
+        inner = rlzoo.create_model("gru", "4", act, options={"core.size": 8}, seed=0)
+        super().__init__(inner.obs_space, inner.act_space)
+        self.inner, self.before, self.after = inner, before, after
+
+    def initial_state(self, batch):
+        return self.inner.initial_state(batch)
+
+    def forward(self, inputs, state, reset):
+        if self.before:
+            inputs, state, reset = self.before(inputs, state, reset)
+        outputs, state = self.inner(inputs, state, reset)
+        return (self.after(self, outputs) if self.after else outputs), state
+
+
+def on_obs(function):
+    return Faulty(lambda x, s, r: (x | {"obs": function(x["obs"])}, s, r))
+
+
+def keeping(model, outputs):
+    model.last_value = outputs["value"].detach()
+    return outputs
+
+
+class OffByOne(Faulty):
+    def distribution(self, outputs):
+        dist = super().distribution(outputs)
+        dist.to_action = lambda sample: sample + 1
+        return dist
+
+
+def huge(module):
+    for parameter in module.parameters():
+        parameter.data *= 100
+    return module
+
+
+FAULTS = [
+    ("shapes", Faulty(after=lambda _, o: o | {"value": o["value"][..., None]}), "(4, 6, 1)"),
+    ("finite", plain(Calls(lambda x, m: m(x.exp()), nn.Linear(4, 2))), "at the upper bounds"),
+    (
+        "finite",
+        plain(Calls(lambda x, m: m(x / x.norm(dim=-1, keepdim=True)), nn.Linear(4, 2))),
+        "at zero",
+    ),
+    ("repeatable", on_obs(lambda x: nn.functional.dropout(x)), "differs by"),
+    ("inputs-unchanged", plain(Calls(lambda x, m: m(x.div_(2)), nn.Linear(4, 2))), "obs differs"),
+    ("inputs-unchanged", Faulty(lambda x, s, r: (x, {"h": s["h"].mul_(0.5)}, r)), "given state"),
+    ("module-unchanged", Faulty(after=keeping), "last_value"),
+    ("module-unchanged", plain(nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 2))), "train mode"),
+    ("independent-rows", on_obs(lambda x: x - x.mean(0)), "other rows"),
+    ("independent-rows", Faulty(after=lambda _, o: o | {"value": o["value"].squeeze()}), "alone"),
+    ("causal", on_obs(lambda x: x + x.mean(1, keepdim=True)), "only steps from"),
+    ("sequence-equals-steps", Faulty(lambda x, s, r: (x, {"h": s["h"] * 0}, r)), "step 1"),
+    ("reset", Faulty(lambda x, s, r: (x, s, None)), "fresh start"),
+    (
+        "reset",
+        Faulty(lambda x, s, r: (x, s, None if r is None else r.any(0).expand_as(r))),
+        "other rows",
+    ),
+    (
+        "gradients",
+        plain(Calls(lambda x, a, b: b(a(x).tanh().detach()), nn.Linear(4, 4), nn.Linear(4, 2))),
+        "parts.0.weight",
+    ),
+    (
+        "gradients",
+        plain(Calls(lambda x, a, b: b(a(x).round()), nn.Linear(4, 4), nn.Linear(4, 2))),
+        "20 parameters",
+    ),
+    ("actions-in-space", OffByOne(), "outside the space"),
+    ("masks", Faulty(lambda x, s, r: ({"obs": x["obs"]}, s, r)), "action_mask"),
+    ("not-saturated", plain(huge(nn.Linear(4, 2))), "entropy"),
+    ("not-saturated", plain(huge(nn.Linear(4, 2)), act="box:2"), "stuck at a bound"),
+    pytest.param(
+        "cuda-agrees", on_obs(lambda x: x + x.is_cuda), "between CUDA", marks=pytest.mark.cuda
+    ),
+]
+
+
+@pytest.mark.parametrize(("name", "model", "says"), FAULTS)
+def test_planted_faults(name, model, says):
+    (check,) = (c for c in rlzoo.check_model(model, raise_on_failure=False) if c.name == name)
+    assert check.status == "fail" and says in check.message
+    with pytest.raises(AssertionError, match=name):
+        rlzoo.check_model(model)
+
+
+def test_sound_models_pass_and_are_left_alone():
+    zero_start = nn.Sequential(nn.Linear(4, 8), nn.Dropout(), nn.Tanh(), nn.Linear(8, 2))
+    nn.init.zeros_(zero_start[-1].weight)
+    for model in (Faulty(), Faulty(act="box:2"), plain(zero_start)):
+        before = {name: value.clone() for name, value in model.state_dict().items()}
+        checks = rlzoo.check_model(model)
+        assert all(check.message for check in checks) and model.training
+        torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
+    assert {check.name: check.status for check in checks}["reset"] == "skip"
+
+
+class LearnedStart(Faulty):
+    def __init__(self):
+        super().__init__()
+        self.first = nn.Parameter(torch.ones(1, 1, 8))
+
+    def initial_state(self, batch):
+        return {"h": self.first.expand(batch, 1, 8)}
+
+
+def test_a_learned_first_state_counts_as_used():
+    summary = rlzoo.summarize(LearnedStart())
+    assert summary.findings == [] and summary.params.inference == summary.params.total - 129
+    checks = rlzoo.check_model(LearnedStart(), raise_on_failure=False)
+    assert {check.name: check.status for check in checks}["gradients"] == "pass"

@@ -1,0 +1,155 @@
+"""Each finding on a planted fault, and silence on its mended twin."""
+
+import pytest
+import torch
+from torch import nn
+
+import rlzoo
+from tests.support import Calls, plain
+
+S, L, C = nn.Sequential, nn.Linear, nn.Conv2d
+
+
+def image(prepare, *layers):
+    return Calls(lambda x, m: m(prepare(x)), S(*layers))
+
+
+def right(x):
+    return x.permute(0, 3, 1, 2) / 255
+
+
+@pytest.mark.parametrize(
+    ("code", "obs", "faulty", "mended", "says"),
+    [
+        (
+            "linear-chain",
+            "4",
+            S(L(4, 8), nn.Dropout(), L(8, 2)),
+            S(L(4, 8), nn.Tanh(), L(8, 2)),
+            "module.0 feeds module.2",
+        ),
+        (
+            "linear-chain",
+            "box:1x5x5",
+            S(C(1, 2, 3), nn.Flatten(), L(18, 2)),
+            S(C(1, 2, 3), nn.MaxPool2d(3), nn.Flatten(), L(2, 2)),
+            "module.0",
+        ),
+        (
+            "activation-on-logits",
+            "4",
+            S(L(4, 2), nn.Softmax(-1)),
+            S(L(4, 2), nn.LogSoftmax(-1)),
+            "softmax",
+        ),
+        (
+            "activation-on-logits",
+            "4",
+            S(L(4, 2), nn.ReLU(inplace=True)),
+            L(4, 2),
+            "module.1 applies relu",
+        ),
+        ("unread-pixels", "box:1x10x12", C(1, 2, 4, 4), C(1, 2, 2, 2), "2 of 10 rows of"),
+        (
+            "unread-pixels",
+            "box:1x12x12",
+            C(1, 2, 1, 4),
+            C(1, 2, 4, 4),
+            "9 of 12 rows and 9 of 12 columns",
+        ),
+        (
+            "unread-pixels",
+            "box:1x10x10",
+            S(C(1, 2, 2, 2), nn.ReLU(), C(2, 2, 2, 2)),
+            S(C(1, 2, 2, 2), nn.ReLU(), C(2, 2, 3, 2)),
+            "2 of 10",
+        ),
+        (
+            "mostly-padding",
+            "box:1x5x5",
+            S(nn.ZeroPad2d(3), C(1, 2, 7)),
+            C(1, 2, 3, padding=1),
+            "spends 57%",
+        ),
+        (
+            "unscaled-pixels",
+            "8x8x3",
+            image(lambda x: x.permute(0, 3, 1, 2), C(3, 2, 3)),
+            image(right, C(3, 2, 3)),
+            "up to 255",
+        ),
+        (
+            "unscaled-pixels",
+            "8x8x3",
+            S(nn.Flatten(), L(192, 2)),
+            S(nn.Flatten(), nn.LayerNorm(192), L(192, 2)),
+            "module.1",
+        ),
+        (
+            "channel-axis",
+            "8x8x3",
+            image(lambda x: x / 255, C(8, 2, 3)),
+            image(right, C(3, 2, 3)),
+            "8 channels of 8x3",
+        ),
+        (
+            "channel-axis",
+            "8x8x3",
+            image(lambda x: x.reshape(-1, 3, 8, 8) / 255, C(3, 2, 3)),
+            image(right, C(3, 2, 3)),
+            "scrambles",
+        ),
+        (
+            "unused-parameters",
+            "4",
+            Calls(lambda x, a, b: (b(x), a(x))[1], L(4, 2), L(4, 3)),
+            L(4, 2),
+            "15 parameters",
+        ),
+    ],
+)
+def test_planted_faults(code, obs, faulty, mended, says):
+    (finding,) = rlzoo.summarize(plain(faulty, obs)).findings
+    assert finding.code == code and says in finding.message
+    assert rlzoo.summarize(plain(mended, obs)).findings == []
+
+
+@pytest.mark.parametrize(
+    ("name", "obs", "options", "code"),
+    [
+        ("cnn", None, {}, "mostly-padding"),
+        ("mlp", None, {"encoder.activation": "none"}, "linear-chain"),
+        ("vision", None, {"encoder.scale": 1}, "unscaled-pixels"),
+        ("vision", None, {"head.final_linear": False}, "activation-on-logits"),
+        ("vision", "4x84x84", {"encoder.layout": "hwc"}, "channel-axis"),
+        ("nature-cnn", "64x64x3", {}, "unread-pixels"),
+    ],
+)
+def test_zoo_models(name, obs, options, code):
+    assert code in {
+        f.code for f in rlzoo.summarize(rlzoo.create_model(name, obs, options=options)).findings
+    }
+
+
+def test_a_softmax_passed_as_logits():
+    def found(argument):
+        def policy(x, layer):
+            return torch.distributions.Categorical(**{argument: layer(x).softmax(-1)})
+
+        return [f.code for f in rlzoo.summarize(plain(Calls(policy, L(4, 2)))).findings]
+
+    assert (found("logits"), found("probs")) == (["activation-on-logits"], [])
+
+
+def test_sound_networks_that_look_suspicious():
+    def routed(x, left, right):
+        if len(x) == 1:
+            return left(x)
+        return torch.where(x[:, :1] > 0, left(x), right(x))
+
+    def beta(x, layer):
+        return torch.distributions.Beta(*layer(x).exp().chunk(2, -1))
+
+    separable = plain(S(C(2, 2, 3, groups=2), C(2, 4, 1)), "box:2x5x5")
+    for model in (plain(Calls(routed, L(4, 2), L(4, 2))), plain(Calls(beta, L(4, 4))), separable):
+        assert rlzoo.summarize(model).findings == []

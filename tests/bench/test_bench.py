@@ -1,0 +1,277 @@
+"""What bench does and reports. How fast things are is the business of benchmarks/."""
+
+import contextlib
+import csv
+import itertools
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import rlzoo
+from rlzoo import RlzooError
+from rlzoo.bench import conclusions, plots, storage, timing
+from rlzoo.bench.environment import describe_environment
+from rlzoo.bench.results import Case, Result, Run
+from rlzoo.bench.workloads import Subject, Workload
+from tests.support import ROOT, write
+
+QUICK = ("--device", "cpu", "--threads", "1", "--seconds", "0.01")
+CASE = {
+    "model": "m",
+    "device": "cpu",
+    "backend": "eager",
+    "mode": "act",
+    "dtype": "float32",
+    "threads": 1,
+    "batch": 1,
+    "seq": 1,
+}
+
+
+def result(median=1.0, iqr=0.01, status="ok", **case):
+    return Result(
+        **CASE | case,
+        status=status,
+        median_s=median,
+        iqr_s=iqr,
+        samples_per_s=case.get("batch", 1) / (median or 1),
+    )
+
+
+def test_a_sweep_and_its_files(cli, tmp_path):
+    files = [tmp_path / f"run.{suffix}" for suffix in ("json", "csv", "md")]
+    saves = [word for file in files for word in ("--save", file)]
+    run = cli(
+        "bench",
+        "?l?",
+        "temperature",
+        *QUICK,
+        "--batch",
+        "1,4",
+        "--seq",
+        3,
+        *saves,
+        "--plot",
+        tmp_path / "a.png",
+        "--json",
+    ).json
+    assert len(run["results"]) == 2 * 4 * 2 and json.loads(files[0].read_text()) == run
+    for row in run["results"]:
+        steps = 1 if row["mode"] == "act" else 3
+        assert row["samples_per_s"] == pytest.approx(row["batch"] * steps / row["median_s"])
+        assert (row["p99_s"] is not None) == (row["mode"] == "act") and row["setup_s"] > 0
+    train = run["results"][7]
+    assert train["gflops"] == pytest.approx(3 * 2 * 67_328 * 4 * 3 / train["median_s"] / 1e9)
+    assert 2 * 4 * 67_843 < train["peak_bytes"] < 3 * 4 * 67_843
+    assert {"torch", "cpu", "threads", "tf32"} <= run["environment"].keys()
+    rows = list(csv.DictReader(files[1].open()))
+    assert [float(row["median_s"]) for row in rows] == [row["median_s"] for row in run["results"]]
+    assert files[2].read_text().count("\n| mlp |") == 8
+    assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
+    assert "16 same" in cli("compare", files[0], files[0], "--fail-slower", 0).out
+
+
+def test_what_cannot_run_is_a_row_and_the_sweep_goes_on(cli):
+    flags = ("--mode", "act", "--backend", "eager,cudagraph", "--dtype", "float32,bfloat16,int8")
+    rows = cli("bench", "vision", *QUICK, *flags, "--batch", "1,16000000", "--json").json["results"]
+    status = {(row["backend"], row["dtype"], row["batch"]): row["status"] for row in rows}
+    assert status["eager", "float32", 1] == status["eager", "bfloat16", 1] == "ok"
+    assert "out of memory" in status["eager", "float32", 16_000_000]
+    assert "CUDA" in status["cudagraph", "float32", 1] and "onnx" in status["eager", "int8", 1]
+    assert [row["dtype"] for row in rows if row["drift"]] == ["bfloat16"]
+    assert "not a policy" in cli("bench", "icm", *QUICK, "--mode", "act", status=1).out
+
+
+def test_defaults_from_zoo_toml_and_the_better_thread_count(cli, tmp_path):
+    config = write(
+        tmp_path,
+        "zoo.toml",
+        '[bench]\nbatch = [2]\nmode = "act"\nbackend = "eager"\n'
+        'threads = [1, 2]\nseconds = 0.01\ndevice = "cpu"',
+    )
+    run = cli("bench", "mlp", "--config", config, "--json").json
+    assert [(row["batch"], row["threads"]) for row in run["results"]] == [(2, 1), (2, 2)]
+    best = min(run["results"], key=lambda row: row["median_s"])
+    assert f"fastest with eager on {best['threads']} CPU thread" in run["conclusions"][0]
+
+
+def test_rounds_interleave_and_the_clock_is_read_around_each_call(monkeypatch):
+    now, order = [0.0], []
+
+    def prepare(_, case):
+        def call():
+            now[0] += case.batch * 1e-3
+            order.append(case.batch)
+
+        now[0] += 5
+        return Workload(call, 0, 0, "onnx")
+
+    monkeypatch.setattr(timing, "prepare", prepare)
+    monkeypatch.setattr(timing.time, "perf_counter", lambda: now[0])
+    monkeypatch.setattr(timing.gauges, "matmul_gflops", lambda *_: 1.0)
+    subject = Subject(rlzoo.create_model("mlp"), 0, 0, 0)
+    results, _ = timing.measure(
+        {"m": subject}, [Case(**CASE | {"batch": b}) for b in (1, 2)], 0.2, lambda *_: None
+    )
+    assert [(r.median_s, r.setup_s) for r in results] == [
+        pytest.approx((1e-3, 5.001)),
+        pytest.approx((2e-3, 5.002)),
+    ]
+    assert sum(a != b for a, b in itertools.pairwise(order)) == 2 * timing.ROUNDS - 1
+
+
+def test_ctrl_c_prints_and_saves_what_was_measured(cli, tmp_path, monkeypatch):
+    prepare = timing.prepare
+
+    def interrupted(subject, case):
+        if case.mode == "train":
+            raise KeyboardInterrupt
+        return prepare(subject, case)
+
+    monkeypatch.setattr(timing, "prepare", interrupted)
+    ran = cli(
+        "bench",
+        "mlp",
+        *QUICK,
+        "--mode",
+        "forward,train",
+        "--batch",
+        1,
+        "--save",
+        tmp_path / "a.json",
+        status=130,
+    )
+    assert "mlp: forward on cpu" in ran.out
+    assert [r.measured for r in storage.read_run(tmp_path / "a.json").results] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("gpu", "says"),
+    [
+        ((3, 3, 3), "from batch 64 on"),
+        ((0.5, 3, 3), "from batch 64 on"),
+        ((9, 9, 9), "never beats"),
+        ((0.5, 1, 1), "from batch 1 on"),
+    ],
+)
+def test_the_crossover_is_named_and_drawn(gpu, says, tmp_path):
+    results = [
+        result(t, batch=b, model="$a_^$") for b, t in zip((1, 8, 64), (1, 2, 8), strict=True)
+    ]
+    results += [
+        result(t, batch=b, model="$a_^$", device="cuda")
+        for b, t in zip((1, 8, 64), gpu, strict=True)
+    ]
+    assert says in conclusions.conclude(results, {})[-1]
+    plots.save_plot(Run(results=results, environment=describe_environment()), tmp_path / "a.svg")
+    drawn = (tmp_path / "a.svg").read_text()
+    assert "$a_^$: acting" in drawn and ("CUDA wins" in drawn) == ("never" not in says)
+
+
+@pytest.mark.cuda
+def test_both_devices_are_measured(cli):
+    run = cli("bench", "lstm", "--batch", "1,64", "--seconds", 0.05, "--json").json
+    assert {row["status"] for row in run["results"]} == {"ok"}
+    assert {("cuda", "cudagraph"), ("cpu", "onnx")} <= {
+        (row["device"], row["backend"]) for row in run["results"]
+    }
+    assert any("for training, CUDA" in sentence for sentence in run["conclusions"])
+
+
+def test_a_wide_spread_is_warned_of():
+    assert conclusions.warn([result(iqr=0.5)]) and not conclusions.warn([result()])
+
+
+def saved(folder, name, *results):
+    storage.save_run(Run(results=list(results)), folder / name)
+    return folder / name
+
+
+@pytest.mark.parametrize(
+    ("new", "verdict", "status"),
+    [
+        (result(1.5), "slower", 1),
+        (result(1.08), "slower", 0),
+        (result(1.5, iqr=0.6), "same", 0),
+        (result(0.5), "faster", 0),
+        (result(1.5, threads=64), "slower", 1),
+        (result(None, None, "out of memory"), "broken", 1),
+    ],
+)
+def test_compare(cli, tmp_path, new, verdict, status):
+    files = saved(tmp_path, "old.json", result()), saved(tmp_path, "new.json", new)
+    assert (
+        cli("compare", *files, "--fail-slower", 10, "--json", status=status).json["results"][0][
+            "verdict"
+        ]
+        == verdict
+    )
+
+
+def test_runs_with_nothing_in_common_do_not_pass(cli, tmp_path):
+    files = saved(tmp_path, "old.json", result()), saved(tmp_path, "new.json", result(batch=2))
+    assert "1 only in the old run" in cli("compare", *files, status=1).out
+
+
+def test_text_stays_text_in_csv_and_markdown(tmp_path):
+    row = result(model="=1+1|*x*,\n<b>")
+    assert next(csv.DictReader(saved(tmp_path, "a.csv", row).open()))["model"] == "'=1+1|*x*,\n<b>"
+    assert r"| =1+1\|\*x\*, \<b\> |" in saved(tmp_path, "a.md", row).read_text()
+
+
+SCHEMA_1 = ROOT / "tests/data/bench-1.json"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_saved_run_opens_whole_however_it_was_stored(tmp_path, encoding):
+    path = tmp_path / "résultats 1.json"
+    path.write_bytes(SCHEMA_1.read_text().replace("\n", "\r\n").encode(encoding))
+    stored, read = json.loads(SCHEMA_1.read_text()), storage.read_run(path).document()
+    assert all(
+        row.items() <= again.items()
+        for row, again in zip(stored.pop("results"), read["results"], strict=True)
+    )
+    assert stored.items() <= read.items()
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ('"batch": 1', '"batch": "one"', "batch"),
+        ('"batch": 1', '"batch" 1', "not valid JSON"),
+        ('"batch": 1', '"batch": 1, "batch": 2', "two values"),
+        ('"schema": 1', '"schema": 2', "schema 2"),
+    ],
+)
+def test_a_broken_run_is_named_with_line_and_cause(tmp_path, old, new, cause):
+    text = SCHEMA_1.read_text()
+    line = text[: text.index(old)].count("\n") + 1
+    with pytest.raises(RlzooError, match=f"a.json, line {line}: .*{cause}"):
+        storage.read_run(write(tmp_path, "a.json", text.replace(old, new, 1)))
+
+
+@settings(max_examples=300)
+@given(
+    st.integers(0, 3000),
+    st.integers(0, 9),
+    st.sampled_from(["", "null", "[]", "{", "-", '"', "1e999", "NaN"]),
+)
+def test_a_damaged_run_is_read_or_refused(tmp_path_factory, at, length, inserted):
+    text = SCHEMA_1.read_text()
+    with contextlib.suppress(RlzooError):
+        assert storage.read_run(
+            write(
+                tmp_path_factory.getbasetemp(),
+                "run.json",
+                text[:at] + inserted + text[at + length :],
+            )
+        ).results
+
+
+def test_list_flags_repeat_and_a_bad_default_has_its_line(cli, tmp_path):
+    flags = ("--mode", "forward", "--batch", 2, "--batch", 1, "--json")
+    assert [row["batch"] for row in cli("bench", "mlp", *QUICK, *flags).json["results"]] == [1, 2]
+    config = write(tmp_path, "zoo.toml", '[bench]\nmode = "fwd"')
+    assert "line 2: unknown mode" in cli("bench", "mlp", "--config", config, status=2).err

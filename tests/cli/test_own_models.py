@@ -1,0 +1,180 @@
+"""Users' factories, through every command."""
+
+import pytest
+import torch
+from torch import nn
+
+import rlzoo
+from tests.support import ROOT, Calls, close, plain, write
+
+EXAMPLES = [
+    ("examples/plain.py:Agent", "--set", "hidden=8"),
+    ("examples.recurrent:Elman", "--set", "size=8"),
+    (
+        "mlp-lstm",
+        "--obs",
+        "8x8x3",
+        "--set",
+        "encoder.kind=examples/encoder.py:Patches",
+        "--set",
+        "encoder.width=8",
+    ),
+]
+
+
+@pytest.mark.parametrize("model", EXAMPLES, ids=lambda model: model[0])
+def test_the_examples_work_in_every_command(cli, model, tmp_path, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    assert cli("inspect", *model, "--json").json["findings"] == []
+    assert cli("forward", *model, "--json").json["action"] in ([0], [1])
+    assert "fail" not in {
+        check["status"] for check in cli("check", *model, "--json").json["checks"]
+    }
+    results = cli("bench", *model, "--batch", 2, "--threads", 1, "--seconds", 0.01, "--json").json[
+        "results"
+    ]
+    assert {result["status"] for result in results} == {"ok"}
+    for suffix in ("onnx", "pt2", "safetensors"):
+        assert cli("export", *model, "-o", tmp_path / f"a.{suffix}", "--json").json["bytes"]
+
+
+NET = """from torch import nn
+from helper_beside import WIDTH
+from . import helper_beside
+
+def make(obs, act, body=None, fail=False):
+    print("chatter")
+    if fail:
+        raise KeyError("planted")
+    return nn.Sequential(nn.Linear(obs.shape[0], body["width"] if body else WIDTH))
+
+class Late(nn.Linear):
+    def __init__(self, obs, act):
+        super().__init__(9, 2)
+    def forward(self, x):
+        return super().forward(x)
+"""
+
+
+@pytest.fixture
+def net(tmp_path):
+    write(tmp_path, "my nets/helper_beside.py", "WIDTH = 2")
+    return write(tmp_path, "my nets/net.py", NET)
+
+
+def test_neighbours_nested_options_and_entries(cli, net):
+    assert (
+        cli("inspect", f"{net}:make", "--set", "body.width=7", "--json").json["params"]["total"]
+        == 35
+    )
+    config = write(
+        net.parent,
+        "zoo.toml",
+        '[models.mine]\nfactory = "net.py:make"\nobs = 9\noptions.body.width = 3',
+    )
+    assert cli("inspect", "mine", "--config", config, "--json").json["params"]["total"] == 30
+    assert [option["key"] for option in cli("info", f"{net}:make", "--json").json["options"]] == [
+        "body",
+        "fail",
+    ]
+
+
+def test_errors_show_the_users_line(cli, net):
+    assert (
+        "net.py, line 8: KeyError"
+        in cli("inspect", f"{net}:make", "--set", "fail=true", status=2).err
+    )
+    late = cli("check", f"{net}:Late", status=2).err
+    assert "net.py, line 15" in late and "site-packages" not in late
+    assert "Did you mean make" in cli("inspect", f"{net}:mkae", status=2).err
+    assert "Did you mean body" in cli("inspect", f"{net}:make", "--set", "bdy=1", status=2).err
+    assert (
+        "cannot act"
+        in cli("export", f"{net}:make", "--act", 5, "-o", net.with_suffix(".pt2"), status=2).err
+    )
+    assert (
+        "line 1: SyntaxError"
+        in cli("inspect", f"{write(net.parent, 'bad.py', 'def (')}:f", status=2).err
+    )
+
+
+def test_a_failed_check_exits_with_1(cli, tmp_path):
+    code = "from torch import nn\ndef net(o, a):\n"
+    code += "    return nn.Sequential(nn.Linear(4, 2), nn.Softmax(0))"
+    assert (
+        "fail  independent-rows"
+        in cli("check", f"{write(tmp_path, 'a.py', code)}:net", status=1).out
+    )
+
+
+@pytest.mark.parametrize(
+    ("function", "act", "wanted"),
+    [
+        (lambda x: x[:, :3], "3", {"logits": slice(0, 3)}),
+        (lambda x: (x[:, 3], x[:, :3]), "3", {"logits": slice(0, 3), "value": 3}),
+        (lambda x: {"v": x[:, 3:], "q_values": x[:, :3]}, "3", {"q": slice(0, 3), "value": 3}),
+        (lambda x: x, "box:2", {"mean": slice(0, 2), "log_std": slice(2, 4)}),
+        (
+            lambda x: (x[:, :1], x[:, 1:2], x[:, 2:3]),
+            "box:1",
+            {"mean": slice(0, 1), "log_std": slice(1, 2), "value": 2},
+        ),
+        (lambda x: (x[:, :1], x[:, 1:2]), "box:1", {"mean": slice(0, 1), "value": 1}),
+        (
+            lambda x: torch.distributions.Normal(x[:, :2], x[:, 2:].exp()),
+            "box:2",
+            {"mean": slice(0, 2), "log_std": slice(2, 4)},
+        ),
+        (
+            lambda x: {"mu": x[:, :2], "std": x[:, 2:].exp()},
+            "box:2",
+            {"mean": slice(0, 2), "log_std": slice(2, 4)},
+        ),
+        (lambda x: x, "3", {"features": slice(0, 4)}),
+    ],
+)
+def test_how_outputs_are_read(function, act, wanted):
+    model = plain(Calls(function), act=act)
+    inputs = model.example_inputs(2, 3)
+    close(model(inputs)[0], {name: inputs["obs"][..., where] for name, where in wanted.items()})
+    assert rlzoo.summarize(model).macs.total == 0
+
+
+def test_dict_observations_arrive_as_a_dict():
+    module = Calls(
+        lambda x, e, m: m(torch.cat([x["a"], e(x["b"][0])], -1)),
+        nn.Embedding(3, 2),
+        nn.Linear(6, 2),
+    )
+    assert rlzoo.summarize(plain(module, "Dict(a=4, b=Tuple(discrete:3))")).macs.total == 12
+
+
+def test_a_guess_between_outputs_of_one_shape_is_noted():
+    model = plain(Calls(lambda x: (x[:, :1], x[:, 1:2])), act="box:1")
+    assert "[0] policy, [1] value" in model.assumptions[0]
+
+
+def test_distributions_and_transformers_export(tmp_path):
+    def policy(x, attention, layer):
+        return torch.distributions.Categorical(logits=layer(attention(x).mean(1)))
+
+    attention = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True)
+    model = plain(Calls(policy, attention, nn.Linear(8, 2)), "box:3x8")
+    torch.distributions.Distribution.set_default_validate_args(True)
+    assert rlzoo.export(model, tmp_path / "a.onnx").max_error < 1e-4
+    assert torch.distributions.Distribution._validate_args
+
+
+def test_a_file_whose_code_is_built_differently_is_refused(tmp_path):
+    code = """import torch
+class Net(torch.nn.Linear):
+    def __init__(self, obs, act):
+        super().__init__(4, 2)
+        self.loose = torch.randn(4)
+    def forward(self, x):
+        return super().forward(x * self.loose)
+"""
+    factory = f"{write(tmp_path, 'loose.py', code)}:Net"
+    rlzoo.save(rlzoo.create_model(factory, seed=5), tmp_path / "a.safetensors")
+    with pytest.raises(rlzoo.RlzooError, match="state dict lacks"):
+        rlzoo.load(tmp_path / "a.safetensors", factory=factory)

@@ -1,0 +1,126 @@
+"""With the same weights, outputs equal those of SB3's own classes."""
+
+import pytest
+import torch
+from sb3_contrib.common.recurrent.policies import RecurrentActorCriticPolicy
+from sb3_contrib.common.recurrent.type_aliases import RNNStates
+from sb3_contrib.qrdqn import policies as qrdqn
+from stable_baselines3.common import policies
+from stable_baselines3.dqn import policies as dqn
+from stable_baselines3.sac import policies as sac
+from stable_baselines3.td3 import policies as td3
+
+from rlzoo import create_model
+from tests.support import close, copy_weights, shaken
+
+
+def pair(name, cls, obs=None, act=None):
+    """Both networks, our inputs, and our outputs to come, without their time axis."""
+    ours = create_model(name, obs, act)
+    theirs = shaken(cls(ours.obs_space, ours.act_space, lambda _: 0.0))
+    inputs = ours.example_inputs(3, 1)
+    obs = {key[4:]: value[:, 0] for key, value in inputs.items() if key.startswith("obs")}
+    return ours, theirs, inputs, obs.get("", obs)
+
+
+@pytest.mark.parametrize(
+    ("name", "cls", "obs", "act"),
+    [
+        ("nature-cnn", policies.ActorCriticCnnPolicy, "4x84x84", None),
+        ("sb3-mlp", policies.ActorCriticPolicy, None, None),
+        ("sb3-mlp", policies.ActorCriticPolicy, "discrete:16", "box:3"),
+        ("sb3-multi-input", policies.MultiInputActorCriticPolicy, None, None),
+        (
+            "sb3-multi-input",
+            policies.MultiInputActorCriticPolicy,
+            "Dict(a=3, b=discrete:2)",
+            "multibinary:3",
+        ),
+    ],
+)
+def test_actor_critics(name, cls, obs, act):
+    ours, theirs, inputs, x = pair(name, cls, obs, act)
+    free = [theirs.log_std] if ours.layout.means else []
+    towers = theirs.mlp_extractor
+    copy_weights(
+        ours,
+        [
+            theirs.features_extractor,
+            towers.policy_net,
+            theirs.action_net,
+            *free,
+            towers.value_net,
+            theirs.value_net,
+        ],
+    )
+    got = ours(inputs)[0]
+    dist = ours.distribution(got)
+    action = dist.sample()
+    value, log_prob, entropy = theirs.evaluate_actions(x, action[:, 0].float())
+    close(
+        (got["value"], dist.log_prob(action)[:, 0], dist.entropy()[:, 0]),
+        (value, log_prob, entropy),
+    )
+
+
+def test_recurrent_policy():
+    ours, theirs, _, _ = pair("sb3-lstm", RecurrentActorCriticPolicy)
+    towers = theirs.mlp_extractor
+    copy_weights(
+        ours,
+        [
+            theirs.lstm_actor,
+            towers.policy_net,
+            theirs.action_net,
+            theirs.lstm_critic,
+            towers.value_net,
+            theirs.value_net,
+        ],
+    )
+    x, reset, action = torch.randn(3, 9, 4), torch.rand(3, 9) < 0.2, torch.randint(2, (3, 9))
+    state = {name: torch.randn_like(value) for name, value in ours.initial_state(3).items()}
+    got = ours({"obs": x}, state, reset)[0]
+    h, c, critic_h, critic_c = (value.transpose(0, 1) for value in state.values())
+    states = RNNStates((h, c), (critic_h, critic_c))
+    value, log_prob, _ = theirs.evaluate_actions(
+        x.flatten(0, 1), action.flatten(), states, reset.flatten().float()
+    )
+    close(
+        (got["value"].flatten(), ours.distribution(got).log_prob(action).flatten()),
+        (value[:, 0], log_prob),
+    )
+
+
+@pytest.mark.parametrize(("obs", "policy"), [("4x84x84", "CnnPolicy"), ("4", "MlpPolicy")])
+def test_q_networks(obs, policy):
+    ours, theirs, inputs, x = pair("dqn", getattr(dqn, policy), obs)
+    copy_weights(ours, theirs.q_net)
+    close(ours(inputs)[0]["q"][:, 0], theirs.q_net(x))
+    ours, theirs, inputs, x = pair("qr-dqn", getattr(qrdqn, policy), obs)
+    copy_weights(ours, theirs.quantile_net)
+    close(ours(inputs)[0]["q_quantiles"][:, 0], theirs.quantile_net(x).transpose(1, 2))
+
+
+@pytest.mark.parametrize(("obs", "policy"), [("17", "MlpPolicy"), ("3x40x40", "CnnPolicy")])
+def test_continuous_control(obs, policy):
+    ours, theirs, inputs, x = pair("sac", getattr(sac, policy), obs)
+    actor = theirs.actor
+    last = [
+        torch.cat(tensors)
+        for tensors in zip(actor.mu.parameters(), actor.log_std.parameters(), strict=True)
+    ]
+    copy_weights(ours, [actor.features_extractor, actor.latent_pi, *last, theirs.critic])
+    got = {name: value[:, 0] for name, value in ours(inputs)[0].items()}
+    close((got["mean"], got["log_std"]), actor.get_action_dist_params(x)[:2])
+    close(got["q"], torch.cat(theirs.critic(x, inputs["action"][:, 0]), -1))
+
+    ours, theirs, inputs, x = pair("td3", getattr(td3, policy), obs)
+    if policy == "CnnPolicy":
+        # For pixels SB3 switches to 256-256, which is an option here.
+        ours = create_model(
+            "td3", obs, options={"head.hiddens": [256, 256], "critic.hiddens": [256, 256]}
+        )
+    copy_weights(ours, [theirs.actor, theirs.critic])
+    got = ours(inputs)[0]
+    close(got["mean"][:, 0], theirs.actor(x))
+    close(got["q"][:, 0], torch.cat(theirs.critic(x, inputs["action"][:, 0]), -1))

@@ -1,0 +1,108 @@
+"""One body holds every back end, for every policy, to the model's own forward."""
+
+import numpy as np
+import pytest
+import torch
+
+from rlzoo import Actor
+from tests.support import POLICIES, lively, observations, shaken
+
+ONE_FOR_EACH_CORE = ("mlp", "lstm", "gru", "mingru", "gtrxl")
+MIXED = """Dict(a=Discrete(3, start=10), b=MultiBinary([2, 2]),
+    c=Box(-2, 6, (2,), float64), d=MultiDiscrete([2 3]), e=Box(0, 9, (), uint8))"""
+
+
+def cases():
+    for name in POLICIES:
+        yield pytest.param(name, "onnx", "cpu")
+        yield pytest.param(
+            name,
+            "compile",
+            "cpu",
+            marks=[] if name in ONE_FOR_EACH_CORE else pytest.mark.exhaustive,
+        )
+        for backend in ("eager", "cudagraph"):
+            yield pytest.param(name, backend, "cuda", marks=pytest.mark.cuda)
+    yield pytest.param("lstm", "compile", "cuda", marks=pytest.mark.cuda)
+
+
+def same(got, wanted):
+    torch.testing.assert_close(got, wanted, atol=2e-4, rtol=1e-4)
+
+
+def hold_to_eager(model, backend, device="cpu", batch=3, steps=12, masked=False):
+    actors = [
+        Actor(model, num_envs=batch, backend=b, device=d, seed=1)
+        for b, d in ((backend, device), ("eager", "cpu"))
+    ]
+    rng = np.random.default_rng(0)
+    for step in range(steps):
+        if step == steps // 2:
+            shaken(model)
+            for actor in actors:
+                actor.load_weights(model)
+        given = {"reset": rng.random(batch) < 0.3, "reward": rng.normal(size=batch)}
+        given["mask"] = rng.random((batch, model.layout.logits)) < 0.6 if masked else None
+        obs = observations(model, batch, step)
+        got, wanted = (vars(actor.step(obs, **given)) for actor in actors)
+        same(got, wanted)
+        same(actors[0].state, actors[1].state)
+    same(*(actor(obs) for actor in actors))
+
+
+@pytest.mark.parametrize(("name", "backend", "device"), list(cases()))
+def test_back_ends_equal_eager(name, backend, device):
+    # Batch 1 has rewrites of its own, so half of the models take that path.
+    hold_to_eager(lively(name), backend, device, batch=1 + 2 * (POLICIES.index(name) % 2 == 1))
+
+
+@pytest.mark.parametrize(
+    ("name", "obs", "act", "options"),
+    [
+        (
+            "lstm",
+            "Dict(x=Tuple(discrete:3, multibinary:2), y=Box(0, 9, (2,), int16), t=Text(1, 3))",
+            MIXED,
+            {"core.prev_action": True},
+        ),
+        (
+            "vision",
+            "Dict(image=21x30x3, frames=2x9x9x3, n=multidiscrete:[2,3])",
+            "multidiscrete:3,3",
+            {"encoder.embedding": 3},
+        ),
+        ("rainbow", "Dict(action_mask=multibinary:5, obs=3)", "multidiscrete:2,3", {}),
+    ],
+)
+def test_onnx_on_odd_spaces_with_masks(name, obs, act, options):
+    hold_to_eager(lively(name, obs, act, options=options), "onnx", masked=True)
+
+
+@pytest.mark.parametrize("batch", [1, 3])
+@pytest.mark.parametrize("name", POLICIES)
+def test_the_eager_actor_equals_one_pass_over_the_sequence(name, batch):
+    model, time = lively(name), 5
+    actor = Actor(model, num_envs=batch, backend="eager", deterministic=True)
+    inputs, reset = model.example_inputs(batch, time), torch.rand(batch, time) < 0.3
+    reward = inputs.get("prev_reward", torch.zeros(batch, time))
+    records = []
+    for step in range(time):
+        obs = {
+            key[4:]: value[:, step].numpy()
+            for key, value in inputs.items()
+            if key.startswith("obs")
+        }
+        records.append(
+            actor.step(
+                obs.get("", obs), reset=reset[:, step].numpy(), reward=reward[:, step].numpy()
+            )
+        )
+    actions = torch.from_numpy(np.stack([record.action for record in records], 1))
+    if "prev_action" in inputs:
+        inputs["prev_action"] = torch.cat([torch.zeros_like(actions[:, :1]), actions[:, :-1]], 1)
+    outputs, state = model(inputs, None, reset)
+    dist = model.distribution(outputs)
+    same(actions, dist.to_action(dist.mode()))
+    same({name: torch.from_numpy(actor.state[name]) for name in state}, state)
+    if "value" in outputs:
+        same(torch.from_numpy(np.stack([record.value for record in records], 1)), outputs["value"])

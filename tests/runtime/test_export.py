@@ -1,0 +1,109 @@
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+
+import rlzoo
+from rlzoo import RlzooError, create_model
+from rlzoo.runtime import tracing
+from tests.support import POLICIES, ROOT, close, lively
+
+
+def runner(path):
+    if path.suffix == ".pt2":
+        return torch.export.load(path).module()
+    session = onnxruntime.InferenceSession(path)
+    names = [output.name for output in session.get_outputs()]
+    return lambda feeds: dict(
+        zip(
+            names,
+            map(torch.from_numpy, session.run(None, {k: v.numpy() for k, v in feeds.items()})),
+            strict=True,
+        )
+    )
+
+
+@pytest.mark.parametrize("suffix", [".onnx", ".pt2"])
+@pytest.mark.parametrize("name", POLICIES)
+def test_every_policy_exports_and_acts_the_same(name, suffix, tmp_path):
+    model = lively(name).for_inference()
+    rlzoo.export(model, path := tmp_path / f"policy{suffix}")
+    assert list(tmp_path.iterdir()) == [path]
+    run, inputs, reset = runner(path), model.example_inputs(2, 4, seed=7), torch.rand(2, 4) < 0.3
+    dist = model.distribution(model(inputs, None, reset)[0])
+    state = model.initial_state(2)
+    for time in range(4):
+        feeds = {name: value[:, time] for name, value in inputs.items()}
+        feeds |= {"reset": reset[:, time]} if state else {}
+        got = run(feeds | {f"state.{name}": value for name, value in state.items()})
+        close(got["action"], dist.to_action(dist.mode())[:, time], 1e-4)
+        state = {name: got[f"next_state.{name}"] for name in state}
+
+
+def test_names_of_inputs_and_outputs(tmp_path):
+    obs, act = (
+        "Dict(action_mask=multibinary:3, arm=Tuple(2, discrete:3), image=8x8x1)",
+        "Dict(fire=3, move=box:2)",
+    )
+    model = create_model(
+        "actor-critic-lstm", obs, act, options={"core.prev_action": True, "core.prev_reward": True}
+    )
+    rlzoo.export(model, tmp_path / "a.onnx")
+    session = onnxruntime.InferenceSession(tmp_path / "a.onnx")
+    assert {port.name for port in session.get_inputs()} == {
+        *("obs.arm.0", "obs.arm.1", "obs.image", "action_mask", "reset", "state.h", "state.c"),
+        *("prev_action.fire", "prev_action.move", "prev_reward"),
+    }
+    assert [port.name for port in session.get_outputs()] == [
+        "action.fire",
+        "action.move",
+        "next_state.h",
+        "next_state.c",
+    ]
+    assert all(port.shape[0] == "batch" for port in session.get_inputs())
+    assert bytes(ROOT) not in (tmp_path / "a.onnx").read_bytes()
+
+
+def test_a_mask_on_request(tmp_path):
+    rlzoo.export(create_model("mlp", "4", "5"), tmp_path / "a.onnx", mask=True)
+    got = runner(tmp_path / "a.onnx")(
+        {"obs": torch.randn(5, 4), "action_mask": torch.eye(5, dtype=torch.bool)}
+    )
+    assert got["action"].tolist() == [0, 1, 2, 3, 4]
+
+
+@pytest.mark.parametrize(
+    ("file", "dtype", "share"),
+    [
+        ("a.onnx", "int8", 0.3),
+        ("a.onnx", "float16", 0.55),
+        ("a.pt2", "bfloat16", 0.6),
+        ("a.safetensors", "float16", 0.55),
+    ],
+)
+def test_lower_precisions_are_smaller_and_report_their_drift(tmp_path, file, dtype, share):
+    model = lively("lstm")
+    written = rlzoo.export(model, tmp_path / file, dtype=dtype)
+    assert written.bytes < share * 4 * 339_845
+    assert 0 < written.drift.relative < 0.1
+
+
+def test_it_overwrites_only_with_force_and_a_wrong_file_never_takes_the_name(tmp_path, monkeypatch):
+    path = tmp_path / "a.onnx"
+    path.write_text("mine")
+    with pytest.raises(RlzooError, match="--force"):
+        rlzoo.export(create_model("lstm"), path)
+    export = tracing.to_onnx
+    monkeypatch.setattr(
+        tracing,
+        "to_onnx",
+        lambda step, feeds, **k: export(
+            type(step)(lively("lstm").for_inference(), sample=False), feeds, **k
+        ),
+    )
+    with pytest.raises(RlzooError, match="differs from the model"):
+        rlzoo.export(create_model("lstm"), path, force=True)
+    assert list(tmp_path.iterdir()) == [path] and path.read_text() == "mine"
+    monkeypatch.undo()
+    rlzoo.export(create_model("lstm"), path, force=True)
+    assert np.prod(onnxruntime.InferenceSession(path).get_inputs()[0].shape[1:]) == 25

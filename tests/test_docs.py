@@ -1,0 +1,70 @@
+"""The manual's commands and examples run, and its figures are current."""
+
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import rlzoo
+from rlzoo import limits
+from rlzoo.analysis.checks import PROPERTIES
+from rlzoo.errors import installed
+from tests.support import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+WITH_EXAMPLES = [
+    page for page in PAGES if re.search("```(console|python)", page.read_text("utf-8"))
+]
+
+
+@pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda page: page.name)
+def test_examples_run_and_show_real_output(page, cli, tmp_path, monkeypatch):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    for language, code in re.findall(r"(?s)```(\w+)\n(.*?)```", page.read_text("utf-8")):
+        if language == "toml":
+            (tmp_path / "zoo.toml").write_text(code, "utf-8")
+        elif language == "python" and ("rllib" not in code or installed("ray")):
+            exec(code, names)
+            if "onnxruntime" in code:
+                without_torch = f"import sys; sys.modules['torch'] = None\n{code}"
+                subprocess.run([sys.executable, "-c", without_torch], check=True)
+        elif language == "console":
+            for session in re.split(r"(?m)^\$ rlzoo ", code)[1:]:
+                command, *shown = session.splitlines()
+                brief = ["--seconds", "0.001"] * command.startswith("bench")
+                status = 2 if "cuda" in command and not torch.cuda.is_available() else 0
+                printed = cli(*shlex.split(command), *brief, status=status).out.splitlines()
+                assert set(shown) - {"..."} <= set(printed)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = page.parent / file if file else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text("utf-8"))
+            assert anchor in {re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings}
+
+
+def test_the_model_table_is_current(cli):
+    table = cli("list", "--markdown", "--config", ROOT / "zoo.toml").out
+    assert (ROOT / "docs/model-table.md").read_text("utf-8") == table, "run `make models-table`"
+
+
+def test_every_limit_check_and_public_name_is_documented():
+    stated = re.findall(r"\| ([\d,]+) \|", (ROOT / "docs/limits.md").read_text("utf-8"))
+    assert sorted(stated) == sorted(
+        f"{value:,}" for name, value in vars(limits).items() if name.isupper()
+    )
+    assert all(
+        f"`{name}`" in (ROOT / "docs/own-model.md").read_text("utf-8") for name in PROPERTIES
+    )
+    assert all(f"`{name}" in (ROOT / "docs/python.md").read_text("utf-8") for name in rlzoo.__all__)
+    assert all(callable(getattr(rlzoo, name)) for name in rlzoo.__all__)
