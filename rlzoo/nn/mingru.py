@@ -26,8 +26,7 @@ class MinGRULayer(nn.Module):
         if x.dim() == 2:
             output = h = (1 - gate) * h + new
         else:
-            h = cleared(h, None if reset is None else reset[:, 0])
-            output = _scan(cleared(1 - gate, reset), new, h)
+            output = _scan(1 - gate, new, h, reset)
             h = output[:, -1]
         return output if self.out is None else self.out(output), h
 
@@ -56,19 +55,32 @@ class MinGRUCore(Core):
         return x, {"h": stacked(after)}
 
 
-def _scan(keep: Tensor, new: Tensor, start: Tensor) -> Tensor:
-    """h[t] = keep[t] * h[t - 1] + new[t] along axis 1, in log2(T) rounds.
+def _scan(keep: Tensor, new: Tensor, start: Tensor, reset: Tensor | None) -> Tensor:
+    """h[t] = keep[t] * h[t - 1] + new[t] along axis 1, in log2(T) rounds; `reset` clears h[t - 1].
 
-    The paper's scan works on logarithms, which cannot take a reset (keep = 0) or a zero state.
-    This one merges neighbouring steps, solves that half as long problem, and fills in the rest.
+    The paper's scan works on logarithms, which cannot take a reset or a zero state. This one
+    merges neighbouring steps, solves that half as long problem, and fills in the rest. Resets
+    mask rather than multiply by 0, which would let a NaN through.
     """
     time = new.shape[1]
     if time == 1:
-        return keep * start.unsqueeze(1) + new
-    pairs = time // 2
-    keep_a, keep_b = keep[:, : 2 * pairs].unflatten(1, (pairs, 2)).unbind(2)
-    new_a, new_b = new[:, : 2 * pairs].unflatten(1, (pairs, 2)).unbind(2)
-    second = _scan(keep_a * keep_b, keep_b * new_a + new_b, start)
-    first = keep_a * torch.cat([start.unsqueeze(1), second[:, :-1]], 1) + new_a
+        return keep * cleared(start.unsqueeze(1), reset) + new
+    (keep_a, keep_b), (new_a, new_b) = _pairs(keep), _pairs(new)
+    reset_a = reset_b = either = None
+    if reset is not None:
+        reset_a, reset_b = _pairs(reset)
+        either = reset_a | reset_b
+    merged = cleared(keep_a, reset_b) * keep_b, keep_b * cleared(new_a, reset_b) + new_b
+    second = _scan(*merged, start, either)
+    first = keep_a * cleared(torch.cat([start.unsqueeze(1), second[:, :-1]], 1), reset_a) + new_a
     h = torch.stack([first, second], 2).flatten(1, 2)
-    return torch.cat([h, keep[:, -1:] * h[:, -1:] + new[:, -1:]], 1) if time % 2 else h
+    if time % 2 == 0:
+        return h
+    last = _scan(keep[:, -1:], new[:, -1:], h[:, -1], None if reset is None else reset[:, -1:])
+    return torch.cat([h, last], 1)
+
+
+def _pairs(x: Tensor) -> tuple[Tensor, ...]:
+    """The even steps and the odd ones, without a last step that has no partner."""
+    pairs = x.shape[1] // 2
+    return x[:, : 2 * pairs].unflatten(1, (pairs, 2)).unbind(2)

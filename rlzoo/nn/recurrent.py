@@ -53,7 +53,7 @@ class RecurrentCore(Core):
         first = None if reset is None else reset[:, 0]
         by_layer = zip(*[unstacked(cleared(state[n], first)) for n in self.names], strict=True)
         timeline = Timeline(reset) if reset is not None and reset[:, 1:].any() else None
-        after = []
+        given, after = x, []
         for cell, before in zip(self.cells, by_layer, strict=True):
             weights: list[Tensor] = [
                 getattr(cell, name) for name in _WEIGHTS[: 4 if cell.bias else 2]
@@ -66,6 +66,9 @@ class RecurrentCore(Core):
                 y, last = self._fused(timeline.spread(x), before, weights)
                 x = timeline.gather(y)
             after.append((x[:, -1], *last[1:]))
+        # A closed gate multiplies by 0, which lets a NaN through to the row's last step.
+        if timeline is not None and x[:, -1].isnan().any():
+            return self.step_by_step(given, state, reset)
         return x, self._state(after)
 
     def control_weights(self, cell: Any) -> Tensor:

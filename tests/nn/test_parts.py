@@ -161,6 +161,21 @@ def test_simba_and_bro_blocks():
     close(hidden(x), y + second_norm(second(first_norm(first(y)).relu())))
 
 
+@pytest.mark.parametrize("at", range(1, 7))
+@pytest.mark.parametrize("poison", [math.nan, math.inf])
+@pytest.mark.parametrize("kind", ["lstm", "gru", "mingru", "gtrxl"])
+def test_a_reset_ends_what_a_broken_observation_began(kind, poison, at):
+    model = create_model("lstm", "5", options={"core.kind": kind, "core.layers": 2})
+    obs, reset = torch.randn(2, 7, 5), torch.zeros(2, 7, dtype=torch.bool)
+    obs[0, at // 2], reset[0, at] = poison, True
+    outputs, state = model({"obs": obs}, None, reset)
+    fresh, fresh_state = model({"obs": obs[:1, at:]})
+    assert outputs["logits"][0, at - 1].isnan().all()
+    close(outputs["logits"][:1, at:], fresh["logits"])
+    close([value[:1] for value in state.values()], list(fresh_state.values()))
+    close(outputs["logits"][1:], model({"obs": obs[1:]})[0]["logits"])
+
+
 def test_feedback_is_clipped_encoded_and_zero_at_a_reset():
     feedback = create_model("r2d2", "4", "3", options={"core.reward_clip": 1}).feedback
     inputs = {"prev_reward": torch.tensor([5.0, 5.0]), "prev_action": torch.tensor([2, 2])}
