@@ -19,6 +19,14 @@ _MARKS = (
 )
 
 
+def user_path(path: str | os.PathLike[str]) -> Path:
+    """With `~` expanded, which no shell does in `--save=~/run.json` or in a script.
+
+    Path.expanduser would raise for a name such as `~old.zip`, which is nobody's home.
+    """
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
 def read_bytes(path: Path, limit: int) -> bytes:
     """The content of a regular file of at most `limit` bytes."""
     require_file(path, limit)

@@ -15,6 +15,7 @@ from types import ModuleType
 from typing import Any
 
 from rlzoo.errors import RlzooError, UserCodeError, first_line, nearest
+from rlzoo.files import user_path
 
 _REFERENCE = re.compile(r"(?:.+\.py|[^\W\d][\w.]*):[^\W\d][\w.]*")
 _PACKAGE = Path(__file__).resolve().parent.parent
@@ -30,7 +31,7 @@ def anchored(reference: str, folder: Path) -> str:
     target, _, attribute = reference.rpartition(":")
     if not target.endswith(".py"):
         return reference
-    return f"{(folder / Path(target).expanduser()).resolve()}:{attribute}"
+    return f"{(folder / user_path(target)).resolve()}:{attribute}"
 
 
 def builtin(reference: str) -> Any:
@@ -68,7 +69,7 @@ def _import_module(name: str) -> ModuleType:
 
 
 def require_source(target: str) -> Path:
-    path = Path(target).expanduser().resolve()
+    path = user_path(target).resolve()
     if not path.is_file():
         siblings = [file.name for file in path.parent.glob("*.py")]
         raise RlzooError(f"there is no file {target}.{nearest(path.name, siblings)}")

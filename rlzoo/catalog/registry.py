@@ -14,6 +14,7 @@ from rlzoo.catalog.plugins import plugin_configs
 from rlzoo.catalog.references import anchored, is_reference
 from rlzoo.catalog.settings import Layer, OptionError, canonical, resolve
 from rlzoo.errors import RlzooError, fold, nearest, shorten
+from rlzoo.files import user_path
 
 BUILT_IN = "built-in"
 StrPath = str | os.PathLike[str]
@@ -191,7 +192,7 @@ def load_catalog(config: StrPath | None = None) -> Catalog:
         candidates = (folder / "zoo.toml" for folder in (Path.cwd(), *Path.cwd().parents))
         config = next((path for path in candidates if os.path.isfile(path)), None)  # noqa: PTH113
     if config is not None and Path(config) != configs[0].path:
-        configs.append(read_config(Path(config).expanduser(), str(config)))
+        configs.append(read_config(user_path(config), str(config)))
     return Catalog(configs)
 
 

@@ -10,6 +10,7 @@ from rlzoo.cli.flags import ModelName, Seed, Source, Spaces
 from rlzoo.cli.models import Request, given_spaces, identity, warn_of_assumptions
 from rlzoo.cli.output import Column, shape_text
 from rlzoo.errors import RlzooError
+from rlzoo.files import user_path
 from rlzoo.text import size_text
 
 
@@ -34,7 +35,7 @@ def run(
     from rlzoo.runtime.step import dtype_name
 
     out = context.out
-    if output.resolve() == Path(model).resolve():
+    if output.resolve() == user_path(model).resolve():
         raise RlzooError(f"{output} is the input, which is never written to. Choose another name.")
     check_destination(output, dtype_name(dtype), force)
     built = Request(context, model, source).model(*given_spaces(spaces), seed=seed)

@@ -10,7 +10,7 @@ from torch import Tensor
 from rlzoo import limits
 from rlzoo.catalog.registry import StrPath
 from rlzoo.errors import RlzooError
-from rlzoo.files import read_bytes, require_file
+from rlzoo.files import read_bytes, require_file, user_path
 from rlzoo.interop import values
 from rlzoo.interop.checkpoint import Checkpoint, count_distinct
 from rlzoo.interop.native import read_native
@@ -54,7 +54,7 @@ def read_checkpoint(
     factory: str | None = None,
     config: StrPath | None = None,
 ) -> Checkpoint:
-    path = Path(path).expanduser()
+    path = user_path(path)
     # SB3's own load adds the suffix too.
     if not path.exists() and Path(f"{path}.zip").exists():
         path = Path(f"{path}.zip")
@@ -68,7 +68,7 @@ def read_checkpoint(
         if kind == "rllib":
             return read_rllib(path, module)
         if kind == "sb3":
-            return read_sb3(path, None if normalize is None else Path(normalize))
+            return read_sb3(path, None if normalize is None else user_path(normalize))
         if kind == "safetensors":
             return read_native(path, factory, config)
         return _read_state_dict(path)

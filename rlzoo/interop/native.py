@@ -16,7 +16,7 @@ from rlzoo.catalog.registry import StrPath, load_catalog
 from rlzoo.catalog.settings import resolve
 from rlzoo.catalog.values import plain
 from rlzoo.errors import RlzooError, choose, shorten
-from rlzoo.files import atomic_write
+from rlzoo.files import atomic_write, user_path
 from rlzoo.interop.checkpoint import Checkpoint, Translation, count_distinct
 from rlzoo.interop.values import checked_tensors
 from rlzoo.nn.budget import count_parameters, weight_bytes
@@ -47,7 +47,7 @@ class _Header(BaseModel):
 
 def save(model: Model, path: StrPath, *, dtype: str = "float32") -> None:
     """Write the weights, every option and the spaces, atomically. `dtype` rounds the parameters."""
-    path = Path(path)
+    path = user_path(path)
     if not isinstance(model, Model) or float_reference(model).is_meta:
         raise RlzooError("save takes an rlzoo.Model that has weights, as create_model returns.")
     if path.suffix.lower() != ".safetensors":

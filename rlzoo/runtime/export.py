@@ -11,7 +11,7 @@ import torch
 
 from rlzoo.catalog.registry import StrPath
 from rlzoo.errors import RlzooError
-from rlzoo.files import atomic_write, require_writable
+from rlzoo.files import atomic_write, require_writable, user_path
 from rlzoo.interop import native
 from rlzoo.nn.model import Model
 from rlzoo.nn.tensors import Inputs, Tensors
@@ -53,7 +53,7 @@ def export(
 
     The file takes its name only after it has been reloaded and checked.
     """
-    path, dtype = Path(path), dtype_name(dtype)
+    path, dtype = user_path(path), dtype_name(dtype)
     suffix = check_destination(path, dtype, force)
     if suffix == ".safetensors":
         return _weights(model, path, dtype, mask)

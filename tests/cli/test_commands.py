@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import rlzoo
 from tests.support import MODELS, write
 
 
@@ -286,3 +287,20 @@ def hook(event, arguments):
 sys.addaudithook(hook)"""
     ran = process("inspect", "mlp", prelude=prelude)
     assert ran.returncode == 130 and ran.stderr in ("", "interrupted\n")
+
+
+def test_a_tilde_means_home_in_every_path(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    home = tmp_path / "home"
+    home.mkdir()
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(home))
+    cli("export", "mlp", "--output=~/a.safetensors")
+    rlzoo.save(rlzoo.load("~/a.safetensors"), "~/b.safetensors")
+    cli("bench", "mlp", "--mode=forward", "--batch=1", "--seconds=0.01", "--save=~/run.json")
+    cli("compare", "~/run.json", "~/run.json")
+    assert {path.name for path in home.iterdir()} == {"a.safetensors", "b.safetensors", "run.json"}
+    same = cli("export", "~/a.safetensors", "-o", home / "a.safetensors", "--force", status=2)
+    assert "never written to" in " ".join(same.err.split())
+    cli("export", "mlp", "-o", "~no such user.safetensors")
+    assert cli("inspect", "~no such user.safetensors", "--json").json["params"]["total"] == 67_843
