@@ -83,4 +83,4 @@ def _scan(keep: Tensor, new: Tensor, start: Tensor, reset: Tensor | None) -> Ten
 def _pairs(x: Tensor) -> tuple[Tensor, ...]:
     """The even steps and the odd ones, without a last step that has no partner."""
     pairs = x.shape[1] // 2
-    return x[:, : 2 * pairs].unflatten(1, (pairs, 2)).unbind(2)
+    return torch.unflatten(x[:, : 2 * pairs], 1, (pairs, 2)).unbind(2)
