@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from rlzoo.bench.workloads import Workload
 from rlzoo.nn.roles import tensors_in
 from rlzoo.runtime.devices import synchronize
+from rlzoo.runtime.onnx_backend import Onnx
 
 
 class _LiveBytes(TorchDispatchMode):
@@ -46,7 +47,9 @@ def _storages(value: Any) -> list[torch.UntypedStorage]:
 
 
 def peak_bytes(workload: Workload, device: torch.device) -> int | None:
-    """Weights, inputs and the most that one call adds. None where torch does not see the memory."""
+    """Weights, inputs and the most that one call adds. None where that cannot be seen."""
+    if isinstance(workload.program, Onnx):
+        return workload.program.peak_bytes()
     if device.type == "cuda" and workload.backend != "cudagraph":
         before = torch.cuda.memory_allocated(device)
         torch.cuda.reset_peak_memory_stats(device)

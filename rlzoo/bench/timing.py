@@ -48,10 +48,11 @@ class _Timer:
                 # The first call compiles, picks kernels and allocates, so it belongs to the set-up.
                 workload.call()
                 self.setup_s = time.perf_counter() - start
-                # Watching the allocations can send a call to a kernel that this CPU lacks.
-                with suppress(RuntimeError):
+                # Watching the allocations can fail where the call does not: it may need a kernel
+                # that this CPU lacks, or room for a second copy of a graph.
+                with suppress(RuntimeError, RlzooError, OSError, MemoryError):
                     self.peak = gauges.peak_bytes(workload, self.device)
-                if self._rate_key not in rates and self.case.dtype != "int8":
+                if self._rate_key not in rates and self._has_rate(workload):
                     rates[self._rate_key] = gauges.matmul_gflops(
                         self.device, DTYPES[self.case.dtype]
                     )
@@ -80,7 +81,7 @@ class _Timer:
             return Result(**dict(case), status=self.failure or "interrupted before it was measured")
         low, median, high, p99 = map(float, np.percentile(self.times, [25, 50, 75, 99]))
         gflops = self.workload.flops / median / 1e9
-        rate = rates.get(self._rate_key)
+        rate = rates.get(self._rate_key) if self._has_rate(self.workload) else None
         return Result(
             **dict(case),
             status=OK,
@@ -96,6 +97,10 @@ class _Timer:
             drift=None if self.workload.drift is None else min(self.workload.drift, 1e30),
             chosen_backend=self.workload.backend if case.backend == "auto" else None,
         )
+
+    def _has_rate(self, workload: Workload) -> bool:
+        """ONNX Runtime chooses the arithmetic of lower dtypes, so torch's rate is no measure."""
+        return workload.backend != "onnx" or self.case.dtype == "float32"
 
     @property
     def _rate_key(self) -> tuple[object, ...]:

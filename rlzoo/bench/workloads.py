@@ -14,8 +14,8 @@ from rlzoo.errors import RlzooError
 from rlzoo.nn.budget import weight_bytes
 from rlzoo.nn.model import Model
 from rlzoo.nn.tensors import Inputs, at_least_float32
-from rlzoo.runtime.actor import Actor
-from rlzoo.runtime.backends import compiled
+from rlzoo.runtime.actor import Actor, acting_program
+from rlzoo.runtime.backends import Program, compiled
 from rlzoo.runtime.devices import free_memory, resolve_device, synchronize
 from rlzoo.runtime.drift import model_drift
 from rlzoo.runtime.step import DTYPES, snapshot
@@ -42,6 +42,8 @@ class Workload:
     held_bytes: int
     backend: str
     drift: float | None = None
+    #: What an Actor runs.
+    program: Program | None = None
 
 
 def prepare(subject: Subject, case: Case) -> Workload:
@@ -73,6 +75,7 @@ def _acting(subject: Subject, case: Case, device: torch.device) -> Workload:
         weights + sum(row.nbytes for row in rows.values()),
         actor.backend,
         actor.drift.max_abs if actor.drift else None,
+        acting_program(actor),
     )
 
 

@@ -315,6 +315,11 @@ class Actor:
             self.state = before
 
 
+def acting_program(actor: Actor) -> Program:
+    """What runs when `actor` is called without a mask."""
+    return actor._programs[False, False]
+
+
 def _exploration_of(outputs: Tensors) -> str:
     if "mean" in outputs:
         return "sampling" if "log_std" in outputs else "noise"

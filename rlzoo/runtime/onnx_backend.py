@@ -1,7 +1,10 @@
 """The back end that runs a Step in ONNX Runtime."""
 
 import itertools
+import json
+import tempfile
 from collections.abc import Sequence
+from pathlib import Path
 
 import torch
 
@@ -11,6 +14,8 @@ from rlzoo.runtime.buffers import Arrays, Buffers
 from rlzoo.runtime.devices import torch_threads
 from rlzoo.runtime.step import NEXT_STATE, STATE, Step
 from rlzoo.runtime.tracing import WEIGHT_PREFIX, quantised, session, to_onnx
+
+_IN_USE, _ADDED = "mem_bytes_requested_in_use", "mem_requested_in_use_delta"
 
 
 class Onnx:
@@ -56,11 +61,34 @@ class Onnx:
                 initialiser.raw_data = weights[initialiser.name].numpy().tobytes()
         self._start()
 
+    def peak_bytes(self) -> int | None:
+        """The weights, the inputs, and the most that a run's tensors hold at one time.
+
+        None for a release of ONNX Runtime whose profile says nothing of memory.
+        """
+        import onnx
+
+        with tempfile.TemporaryDirectory() as folder:
+            record = Path(folder, "optimised.onnx")
+            watched = session(self.running.SerializeToString(), self.threads, record)
+            feeds = {used.name: self.inputs[used.name] for used in watched.get_inputs()}
+            watched.run(None, feeds)
+            events = json.loads(Path(watched.end_profiling()).read_bytes())
+            # As optimised, since a CPU without float16 kernels keeps those weights as float32.
+            weights = sum(tensor.ByteSize() for tensor in onnx.load(record).graph.initializer)
+        nodes = [event["args"] for event in events if _IN_USE in event.get("args", ())]
+        if not nodes:
+            return None
+        # The allocator holds some of the weights and not others, so they are counted apart.
+        before = int(nodes[0][_IN_USE]) - int(nodes[0][_ADDED])
+        inputs = sum(array.nbytes for array in feeds.values())
+        return weights + inputs + max(int(node[_IN_USE]) for node in nodes) - before
+
     def _start(self) -> None:
         from onnxruntime import OrtValue
 
-        graph = quantised(self.graph) if self.int8 else self.graph
-        self.session = session(graph.SerializeToString(), self.threads)
+        self.running = quantised(self.graph) if self.int8 else self.graph
+        self.session = session(self.running.SerializeToString(), self.threads)
         self.binding = self.session.io_binding()
         for used in self.session.get_inputs():
             value = OrtValue.ortvalue_from_numpy(self.inputs[used.name])

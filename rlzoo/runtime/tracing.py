@@ -127,13 +127,19 @@ def quantised(graph: "onnx.ModelProto") -> "onnx.ModelProto":
         return onnx.load(path)
 
 
-def session(graph: bytes | str, threads: int | None = None) -> Any:
-    """An ONNX Runtime session on the CPU. Without `threads`, it uses as many as torch does."""
+def session(graph: bytes | str, threads: int | None = None, record: Path | None = None) -> Any:
+    """An ONNX Runtime session on the CPU. Without `threads`, it uses as many as torch does.
+
+    With `record`, it writes the graph as optimised to that file, and a profile beside it.
+    """
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads or torch.get_num_threads()
     options.log_severity_level = 4
+    if record is not None:
+        options.enable_profiling = True
+        options.optimized_model_filepath = options.profile_file_prefix = str(record)
     # Between calls the cores belong to the environment.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     try:

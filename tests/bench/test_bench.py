@@ -84,6 +84,23 @@ def test_what_cannot_run_is_a_row_and_the_sweep_goes_on(cli):
     assert "not a policy" in cli("bench", "icm", *QUICK, "--mode", "act", status=1).out
 
 
+def test_peak_memory_is_weights_inputs_and_the_layers_alive_together(cli):
+    flags = ("--mode", "act", "--backend", "eager,onnx", "--dtype", "float32,int8")
+    rows = cli("bench", "mlp", *QUICK, *flags, "--batch", "1,4096", "--json").json["results"]
+    peak = {(row["backend"], row["dtype"], row["batch"]): row["peak_bytes"] for row in rows}
+    weights, two_layers = 67_586, 2 * 4096 * 256
+    for backend in ("eager", "onnx"):
+        assert peak[backend, "float32", 1] == pytest.approx(4 * weights, rel=0.02)
+        assert peak[backend, "float32", 4096] == pytest.approx(4 * (weights + two_layers), rel=0.02)
+    assert weights < peak["onnx", "int8", 1] < 1.2 * weights
+
+
+def test_onnx_in_float16_is_not_held_against_the_rate_of_torch(cli):
+    flags = ("--mode", "act", "--backend", "eager,onnx", "--dtype", "float16", "--batch", 1)
+    eager, onnx = cli("bench", "mlp", *QUICK, *flags, "--json").json["results"]
+    assert eager["matmul_share"] > 0 and onnx["gflops"] > 0 and onnx["matmul_share"] is None
+
+
 def test_defaults_from_zoo_toml_and_the_better_thread_count(cli, tmp_path):
     config = write(
         tmp_path,
