@@ -61,10 +61,10 @@ class Plan:
             pass
         try:
             outline = self.outline()
-        except RlzooError:
+        except RlzooError as error:
             if not self.runs_user_code:
                 raise
-            return self._build_unseen(seed)
+            return self._build_unseen(seed, error)
         if shapes_suffice:
             return outline
         memory.require(
@@ -86,7 +86,7 @@ class Plan:
                 f"{self.name} is too large even to describe: {shorten(error)}"
             ) from error
 
-    def _build_unseen(self, seed: int | None) -> Model:
+    def _build_unseen(self, seed: int | None, on_meta: RlzooError) -> Model:
         """For a user's model that does not run on the meta device, so that its size is unknown."""
         room = memory.available()
         try:
@@ -95,7 +95,7 @@ class Plan:
         except OverBudget:
             raise TooLargeError(
                 f"{self.name} needs more than the {size_text(room)} of memory that is "
-                "available, and it does not run on the meta device, which needs none."
+                f"available. The meta device needs none, but there it fails:\n{on_meta}"
             ) from None
 
     def _construct(self) -> Model:

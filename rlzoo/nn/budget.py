@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -32,8 +32,8 @@ class Budget(TorchFunctionMode):
         kwargs = kwargs or {}
         if func in _ALLOCATORS:
             size = kwargs.get("size", args)
-            size = size[0] if size and not isinstance(size[0], int) else size
-            self.left -= 4 * math.prod(size)
+            size = size[0] if size and isinstance(size[0], Sequence) else size
+            self.left -= 4 * math.prod(map(int, size))
             self.tensors += 1
             limits.within(self.tensors, limits.TENSORS, "the number of tensors in the model")
             if self.left < 0:

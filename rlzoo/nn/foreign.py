@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from rlzoo.catalog.references import import_factory, user_code
 from rlzoo.catalog.values import nest
 from rlzoo.errors import RlzooError, first_line, nearest
 from rlzoo.nn.model import Model
-from rlzoo.nn.modes import in_mode
+from rlzoo.nn.modes import in_mode, without_validation
 from rlzoo.nn.roles import Roles, tensors_in
 from rlzoo.nn.site import Site
 from rlzoo.nn.tensors import Inputs, Tensors, at_least_float32, float_reference
@@ -60,9 +60,11 @@ class PlainModel(Model):
             )
         self.module = module
         self.feed = Feed(site.obs_space, self.obs_leaves)
+        # A free log-std as long as the batch would pass for the value.
+        batch = PROBE_BATCH + (self.layout.means == PROBE_BATCH)
         with probing(self, site.name):
-            result, _ = self.feed(module, self.example_inputs(PROBE_BATCH, 1))
-        self.roles = Roles(tensors_in(result), PROBE_BATCH, self.layout, site)
+            result, _ = self.feed(module, self.example_inputs(batch, 1))
+        self.roles = Roles(tensors_in(result), batch, self.layout, site)
         self.acts = self.roles.acts
         self.assumptions = (self.roles.doubt,) if self.roles.doubt else ()
 
@@ -135,7 +137,8 @@ def call_factory(reference: str, options: Mapping[str, Any], site: Site) -> nn.M
         raise RlzooError(
             f"{name} returned {type(module).__name__}, not an nn.Module or an rlzoo.Model."
         )
-    return module
+    # What torch.compile wrapped: the back ends compile for themselves, and counting cannot see in.
+    return getattr(module, "_orig_mod", module)
 
 
 def as_model(module: nn.Module, site: Site) -> Model:
@@ -171,5 +174,7 @@ def running(name: str) -> Iterator[None]:
 
 @contextmanager
 def probing(module: nn.Module, name: str) -> Iterator[None]:
-    with running(name), in_mode(module, training=False), torch.no_grad():
+    # Distributions validate by reading values, and the meta device has none.
+    lenient = without_validation() if float_reference(module).is_meta else nullcontext()
+    with running(name), in_mode(module, training=False), torch.no_grad(), lenient:
         yield

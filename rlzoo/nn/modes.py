@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from torch import nn
+from torch.distributions import Distribution
 
 
 @contextmanager
@@ -16,3 +17,14 @@ def in_mode(module: nn.Module, *, training: bool) -> Iterator[None]:
     finally:
         for part, was_training in before:
             part.training = was_training
+
+
+@contextmanager
+def without_validation() -> Iterator[None]:
+    """torch.distributions reads no tensor's values in the block."""
+    before = Distribution._validate_args
+    Distribution.set_default_validate_args(False)
+    try:
+        yield
+    finally:
+        Distribution.set_default_validate_args(before)

@@ -63,11 +63,12 @@ class Roles:
         self.roles: dict[str, str] = {}
         shapes = {key: tuple(value.shape) for key, value in tensors.items()}
         logits, means = layout.logits, layout.means
+        one_for_all = [(), (1,), (1, 1)] if means else []
         allowed: dict[str, list[tuple[int, ...]]] = {
             "policy": [(batch, logits + means), (batch, logits + 2 * means)],
             "q": [] if means else [(batch, logits)],
             "mean": [(batch, means)],
-            "log_std": [(batch, means), (1, means), (means,)],
+            "log_std": [(batch, means), (1, means), (means,), *one_for_all],
             "value": [(batch,), (batch, 1)],
         }
         allowed["std"] = allowed["log_std"]
@@ -116,9 +117,7 @@ class Roles:
                 outputs[role] = x.reshape(leading)
             elif role in ("log_std", "std"):
                 x = x.log() if role == "std" else x
-                outputs["log_std"] = (
-                    x.reshape(-1, means).expand(math.prod(leading), -1).reshape(*leading, means)
-                )
+                outputs["log_std"] = x.expand(math.prod(leading), means).reshape(*leading, means)
             elif role == "policy":
                 x = x.reshape(*leading, x.shape[-1])
                 ends = {"logits": (0, logits), "mean": (logits, logits + means)}

@@ -16,6 +16,7 @@ from rlzoo import limits
 from rlzoo.catalog.references import blame
 from rlzoo.errors import RlzooError, first_line, require_extra
 from rlzoo.nn.budget import weight_bytes
+from rlzoo.nn.modes import without_validation
 from rlzoo.nn.tensors import Inputs
 from rlzoo.runtime.step import Step
 
@@ -167,14 +168,13 @@ def _tracing(step: Step, what: str) -> Iterator[None]:
 @contextlib.contextmanager
 def _traceable() -> Iterator[None]:
     """Turn off what torch's own modules do that cannot be exported."""
-    distribution, attention = torch.distributions.Distribution, torch.backends.mha
-    validating, fused = distribution._validate_args, attention.get_fastpath_enabled()
-    distribution.set_default_validate_args(False)
+    attention = torch.backends.mha
+    fused = attention.get_fastpath_enabled()
     attention.set_fastpath_enabled(False)
     try:
-        yield
+        with without_validation():
+            yield
     finally:
-        distribution.set_default_validate_args(validating)
         attention.set_fastpath_enabled(fused)
 
 

@@ -178,3 +178,60 @@ class Net(torch.nn.Linear):
     rlzoo.save(rlzoo.create_model(factory, seed=5), tmp_path / "a.safetensors")
     with pytest.raises(rlzoo.RlzooError, match="state dict lacks"):
         rlzoo.load(tmp_path / "a.safetensors", factory=factory)
+
+
+USUAL = """import numpy as np, torch
+from torch import nn
+
+def linear(obs, act):
+    return nn.Linear(np.prod(obs.shape), act.n)
+
+def compiled(obs, act):
+    return torch.compile(linear(obs, act))
+
+class Made(nn.Module):
+    def __init__(self, obs, act, how):
+        super().__init__()
+        self.weight = nn.Parameter(getattr(torch, how)(act.n, 4))
+    def forward(self, x):
+        return x @ self.weight.T
+
+class Huge(nn.Sequential):
+    def __init__(self, obs, act, host=False):
+        super().__init__(nn.Linear(4, 10**6), nn.ReLU(), nn.Linear(10**6, 10**6))
+        self.host = host
+    def forward(self, x):
+        x = x * x.max().item() if self.host else x
+        return torch.distributions.Categorical(logits=super().forward(x)[:, :2])
+"""
+
+
+@pytest.mark.parametrize(
+    ("arguments", "params"),
+    [
+        (["linear"], 10),
+        (["compiled"], 10),
+        *[(["Made", f"--set=how={how}"], 8) for how in ("zeros", "ones", "rand", "randn")],
+        (["Huge"], 10**12 + 6 * 10**6),
+    ],
+)
+def test_factories_as_people_write_them(cli, tmp_path, arguments, params):
+    name, *flags = arguments
+    factory = f"{write(tmp_path, 'usual.py', USUAL)}:{name}"
+    shown = cli("inspect", factory, *flags, "--env", "CartPole-v1", "--json").json
+    assert shown["params"]["total"] == params
+
+
+def test_a_huge_model_says_why_it_fails_on_the_meta_device(cli, tmp_path):
+    factory = f"{write(tmp_path, 'usual.py', USUAL)}:Huge"
+    assert "usual.py, line 22" in cli("inspect", factory, "--set=host=true", status=2).err
+
+
+@pytest.mark.parametrize("width", range(1, 10))
+@pytest.mark.parametrize("shape", [(), (1,), (None,), (1, None)])
+def test_a_free_log_std_is_read_for_any_number_of_actions(width, shape):
+    log_std = torch.randn([size or width for size in shape])
+    model = plain(Calls(lambda x: (x[:, :width], log_std, x[:, -1])), "12", f"box:{width}")
+    obs = torch.randn(2, 3, 12)
+    wanted = {"mean": obs[..., :width], "log_std": log_std.expand(2, 3, width)}
+    close(model({"obs": obs})[0], wanted | {"value": obs[..., -1]})
