@@ -1,13 +1,18 @@
 """Things in a network that are legal but probably not meant."""
 
+import itertools
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
+
 from rlzoo.analysis import coverage
-from rlzoo.analysis.trace import Node, Trace
+from rlzoo.analysis.trace import Node, Trace, ancestors
 from rlzoo.nn.budget import count_values
 from rlzoo.nn.model import Model
 from rlzoo.spaces.images import holds_pixels
+from rlzoo.spaces.leaves import Leaf
 
 _CONVS = {"conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"}
 _LAYERS = _CONVS | {"linear", "addmm", "matmul", "mm"}
@@ -16,14 +21,8 @@ _SHAPING = {
     *("contiguous", "getitem", "clone", "to", "float", "movedim", "detach", "split", "chunk"),
 }
 _LINEAR = _SHAPING | {
-    "pad",
-    "cat",
-    "dropout",
-    "dropout2d",
-    "batch_norm",
-    "avg_pool2d",
-    "mean",
-    "adaptive_avg_pool2d",
+    *("pad", "cat", "dropout", "batch_norm", "mean"),
+    *(f"{kind}{n}d" for kind in ("dropout", "avg_pool", "adaptive_avg_pool") for n in (1, 2, 3)),
 }
 _SCALING = {"mul", "div", "truediv", "add", "sub", "rmul", "radd", "neg"}
 _ACTIVATIONS = {
@@ -64,6 +63,7 @@ def find(model: Model, trace: Trace, used: set[str]) -> list[Finding]:
         *_image_findings(model, trace),
         *_padding(trace),
         *_unused(model, used),
+        *_unregistered(trace),
         *_uncounted(trace),
     ]
     return list(dict.fromkeys(found))
@@ -97,13 +97,17 @@ def _linear_chains(trace: Trace) -> Iterator[Finding]:
     results = {
         node for name, node in (trace.outputs | trace.state_out).items() if name != "features"
     }
+    # An activation whose result is thrown away separates nothing.
+    live = ancestors((*trace.outputs.values(), *trace.state_out.values()))
     for node in filter(_is_layer, trace.nodes):
         # A grouped conv before a pointwise one is a deliberate factorisation.
         if node.name in _CONVS and node.call and node.call.arg(6, "groups", 1) > 1:
             continue
         following, waiting, seen = [], [node], {node}
         while waiting and not results.intersection(waiting):
-            users = [user for step in waiting for user in step.users if user not in seen]
+            users = [
+                user for step in waiting for user in step.users if user in live and user not in seen
+            ]
             seen.update(users)
             following += [user for user in users if not _is_linear(user)]
             waiting = list(filter(_is_linear, users))
@@ -141,25 +145,22 @@ def _image_findings(model: Model, trace: Trace) -> Iterator[Finding]:
     needs = coverage.needs(trace.nodes)
     for leaf in model.obs_leaves:
         name = leaf.key("obs")
-        for node, path in _first_layers(trace.inputs[name]):
+        readers = list(_first_layers(trace.inputs[name]))
+        for node, path in readers if holds_pixels(leaf) else ():
             assert node.call is not None
-            data = node.call.arg(0, "input")
-            raw = holds_pixels(leaf) and not data.is_meta and "norm" not in node.name
-            if (
-                raw
-                and data.is_floating_point()
-                and data.abs().max() > _RAW_PIXEL
-                and _keeps_pixels(path)
-            ):
+            measurable = node.call.out.is_floating_point() and not node.call.out.is_meta
+            if measurable and "norm" not in node.name and _keeps_pixels(path):
                 yield _finding(
                     "unscaled-pixels",
                     node,
                     f"gets {name} with values up to 255, which saturates a fresh network. Divide "
                     "by 255 first (encoder.scale), unless its weights were trained this way.",
                 )
-            if node.name == "conv2d" and len(leaf.shape) >= 2:
-                yield from _channel_axis(node, path, name)
-                yield from _unread(node, path, name, needs)
+        convs = [(n, path) for n, path in readers if n.name == "conv2d" and len(leaf.shape) >= 2]
+        for conv, path in convs:
+            yield from _channel_axis(conv, path, leaf)
+        if convs and len(convs) == len(readers):
+            yield from _unread(convs, name, needs)
 
 
 def _keeps_pixels(path: list[Node]) -> bool:
@@ -174,7 +175,7 @@ def _first_layers(source: Node) -> Iterator[tuple[Node, list[Node]]]:
     seen = {source}
     while waiting:
         node, path = waiting.pop()
-        for user in set(node.users) - seen:
+        for user in [user for user in dict.fromkeys(node.users) if user not in seen]:
             seen.add(user)
             if user.macs or "norm" in user.name:
                 yield user, path
@@ -182,13 +183,14 @@ def _first_layers(source: Node) -> Iterator[tuple[Node, list[Node]]]:
                 waiting.append((user, [*path, user]))
 
 
-def _channel_axis(conv: Node, path: list[Node], name: str) -> Iterator[Finding]:
+def _channel_axis(conv: Node, path: list[Node], leaf: Leaf) -> Iterator[Finding]:
     assert conv.call is not None
     first = path[-1].call if path and path[-1].name == "pad" else conv.call
     assert first is not None
     channels, height, width = shape = tuple(first.arg(0, "input").shape[-3:])
-    read = f"reads {name} as {channels} channels of {height}x{width}"
-    one_is_channels = height != width and channels in (height, width)
+    read = f"reads {leaf.key('obs')} as {channels} channels of {height}x{width}"
+    square = any(a == b for a, b in itertools.pairwise(leaf.shape))
+    one_is_channels = square and height != width and channels in (height, width)
     if channels > min(height, width) and (
         one_is_channels or min(height, width) <= 4 < max(height, width)
     ):
@@ -201,15 +203,23 @@ def _channel_axis(conv: Node, path: list[Node], name: str) -> Iterator[Finding]:
             yield _finding("channel-axis", conv, f"{read} {advice}")
 
 
-def _unread(
-    conv: Node, path: list[Node], name: str, needs: dict[Node, coverage.Need]
-) -> Iterator[Finding]:
+def _read_by(conv: Node, path: list[Node], needs: dict[Node, coverage.Need]) -> coverage.Need:
     reader = path[-1] if path and path[-1].name == "pad" else conv
     assert reader.call is not None
     shape = reader.call.arg(0, "input").shape
-    # The image may feed several convs, and then what matters is what all of them read.
+    # Whatever else uses the same map, such as a pool, reads it too.
     need = needs.get(path[-2 if reader is not conv else -1]) if len(path) > 1 else None
-    rows, columns = need or coverage.input_need(reader, needs.get(reader), shape)
+    return need or coverage.input_need(reader, needs.get(reader), shape)
+
+
+def _unread(
+    convs: list[tuple[Node, list[Node]]], name: str, needs: dict[Node, coverage.Need]
+) -> Iterator[Finding]:
+    """What none of an image's first convs reads."""
+    read = [_read_by(conv, path, needs) for conv, path in convs]
+    if len({(len(rows), len(columns)) for rows, columns in read}) > 1:
+        return
+    rows, columns = (np.any(flags, 0) for flags in zip(*read, strict=True))
     missed = [
         f"{(~flags).sum()} of {len(flags)} {axis}"
         for flags, axis in ((rows, "rows"), (columns, "columns"))
@@ -218,7 +228,7 @@ def _unread(
     if missed:
         yield _finding(
             "unread-pixels",
-            conv,
+            convs[0][0],
             f"and the convs after it never read {' and '.join(missed)} of {name}. Pad, or choose "
             "kernels and strides that reach every pixel.",
         )
@@ -249,6 +259,20 @@ def _unused(model: Model, used: set[str]) -> Iterator[Finding]:
             layer,
             f"{layer or 'The model'} has {sum(sizes.values()):,} parameters ({', '.join(sizes)}) "
             "that no output uses. Call it in forward, or remove it.",
+        )
+
+
+def _unregistered(trace: Trace) -> Iterator[Finding]:
+    counts: Counter[str] = Counter()
+    for layer, tensor in trace.unregistered:
+        counts[layer] += tensor.numel()
+    for layer, count in counts.items():
+        yield Finding(
+            "unregistered-parameters",
+            layer,
+            f"{layer or 'The model'} uses {count:,} trainable values that are not among its "
+            "parameters, so they are not trained, saved or counted. Make layers in __init__, keep "
+            "them in an nn.ModuleList or nn.ModuleDict, and wrap tensors in nn.Parameter.",
         )
 
 

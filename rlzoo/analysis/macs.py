@@ -140,7 +140,7 @@ _COUNTERS: dict[str, Callable[[Call], int | None]] = {
 _OTHER_PRODUCTS = re.compile(
     r"linalg_(?!.*norm|diagonal)|fft|stft|mm$|matmul|conv(?!ert)|attention|rnn|lstm|gru|(?<!bi)linear$"
     r"|dot$|^[cp]dist|matrix_|(^|_)solve|cholesky|inverse|^(svd|qr|lu|det|logdet|slogdet|cov|corrcoef)$"
-    r"|affine_grid|^(numpy|array)$"
+    r"|affine_grid|cosine_similarity|pairwise_distance|^(numpy|array)$"
 )
 
 

@@ -22,6 +22,7 @@ from rlzoo.analysis.probe import (
     state_of,
     steps,
 )
+from rlzoo.analysis.trace import trace
 from rlzoo.nn.roles import tensors_in
 from rlzoo.nn.tensors import Inputs, Tensors
 from rlzoo.runtime.devices import exact_float32, why_no_cuda
@@ -102,19 +103,25 @@ def module_unchanged(probe: Probe) -> str:
 
 
 def independent_rows(probe: Probe) -> str:
-    first = slice(0, 1)
-    changed = spliced(probe.inputs, probe.other, 1, 0), spliced(probe.state, probe.fresh, 1, 0)
-    wanted = rows(probe.run(probe.inputs), first)
-    require_same(rows(probe.run(*changed), first), wanted, "when only other rows change")
-    alone = probe.run(rows(probe.inputs, first), rows(probe.state, first))
-    require_same(alone, wanted, "when the row is run alone")
-    with probe.training():
-        wanted = rows(probe.run(probe.inputs), first)
-    with probe.training():
-        require_same(
-            rows(probe.run(*changed), first), wanted, "in train mode when only other rows change"
-        )
+    # The first row and the last, since a leak may run in one direction only.
+    pairs = ((probe.inputs, probe.other), (probe.state, probe.fresh))
+    _row_stands_alone(probe, 0, *(spliced(own, other, 1, 0) for own, other in pairs))
+    last = BATCH - 1
+    _row_stands_alone(probe, last, *(spliced(other, own, last, 0) for own, other in pairs))
     return "a row gives the same alone and among any others"
+
+
+def _row_stands_alone(probe: Probe, number: int, inputs: Inputs, state: Inputs) -> None:
+    """`inputs` and `state` are the probe's in that row, and differ in the others."""
+    row, when = slice(number, number + 1), f"in row {number} when only other rows change"
+    wanted = rows(probe.run(probe.inputs), row)
+    require_same(rows(probe.run(inputs, state), row), wanted, when)
+    alone = probe.run(rows(probe.inputs, row), rows(probe.state, row))
+    require_same(alone, wanted, f"when row {number} is run alone")
+    with probe.training():
+        wanted = rows(probe.run(probe.inputs), row)
+    with probe.training():
+        require_same(rows(probe.run(inputs, state), row), wanted, f"{when}, in train mode")
 
 
 def causal(probe: Probe) -> str:
@@ -161,6 +168,12 @@ def reset_restarts(probe: Probe) -> str:
 
 
 def gradients(probe: Probe) -> str:
+    if strays := trace(probe.model).unregistered:
+        raise Failure(
+            f"{strays[0][0] or 'the model'} uses trainable tensors that are not among the "
+            f"parameters ({sum(x.numel() for _, x in strays):,} values in all), so no optimiser "
+            "sees them. Use nn.ModuleList, nn.ModuleDict or nn.Parameter"
+        )
     trainable = {name: p for name, p in probe.model.named_parameters() if p.requires_grad}
     if not trainable:
         raise Skip("the model has no trainable parameter")

@@ -53,6 +53,8 @@ class Trace:
     state_out: dict[str, Node]
     #: The first output shape of each layer that ran.
     shapes: dict[str, list[int]]
+    #: Tensors that take gradients but are no parameters, each with the layer that read it.
+    unregistered: list[tuple[str, Tensor]]
 
     def needed_for(self, outputs: Iterable[str]) -> set[Node]:
         """What these outputs are computed from, in this step or through the state in later ones."""
@@ -104,7 +106,8 @@ def trace(model: Model, *, widest: bool = False) -> Trace:
             recorder.nodes.clear()
             outputs, after = model(inputs, state, reset)
     results = recorder.made(outputs), recorder.made(after)
-    return Trace(recorder.nodes, given, before, *results, recorder.shapes)
+    unregistered = list(recorder.unregistered.values())
+    return Trace(recorder.nodes, given, before, *results, recorder.shapes, unregistered)
 
 
 def _sharing_parameters(model: Model) -> Model:
@@ -118,6 +121,7 @@ class _Recorder(TorchFunctionMode):
         self.nodes: list[Node] = []
         self.shapes: dict[str, list[int]] = {}
         self.layers = [""]
+        self.unregistered: dict[int, tuple[str, Tensor]] = {}
         # Each tensor is kept beside its node, so that its id is not given to another.
         self.makers: dict[int, tuple[Tensor, Node]] = {}
 
@@ -169,6 +173,9 @@ class _Recorder(TorchFunctionMode):
             # Inside vmap the shapes hide an axis, and the graph breaks at its borders.
             node.name, node.macs = VMAP, None
         node.sources = [self.makers[id(x)][1] for x in given if id(x) in self.makers]
+        for x in given:
+            if id(x) not in self.makers and x.requires_grad and x.is_leaf:
+                self.unregistered.setdefault(id(x), (node.layer, x))
         if isinstance(func, torch.ScriptMethod):
             # What it reads cannot be seen, so every parameter below this layer may be read.
             weights = (n for _, n in self.makers.values() if n.parameter is not None)

@@ -18,6 +18,18 @@ def right(x):
     return x.permute(0, 3, 1, 2) / 255
 
 
+def product(function, shape):
+    """A faulty and a mended module that pass flat pixels and a weight to `function`."""
+    return [
+        Calls(lambda x, m, by=by: function(x.flatten(1) / by, m.weight), L(*shape, bias=False))
+        for by in (1, 255)
+    ]
+
+
+def listed(layer):
+    return Calls(lambda x, last: last(layer(x).relu()), L(8, 2))
+
+
 @pytest.mark.parametrize(
     ("code", "obs", "faulty", "mended", "says"),
     [
@@ -106,6 +118,49 @@ def right(x):
             L(4, 2),
             "15 parameters",
         ),
+        (
+            "unregistered-parameters",
+            "4",
+            listed(L(4, 8)),
+            listed(L(4, 8).requires_grad_(False)),
+            "uses 40 trainable values",
+        ),
+        (
+            "linear-chain",
+            "4",
+            Calls(lambda x, a, b: (h := a(x), h.relu(), b(h))[2], L(4, 8), L(8, 2)),
+            Calls(lambda x, a, b: (h := a(x), h.relu_(), b(h))[2], L(4, 8), L(8, 2)),
+            "parts.0 feeds",
+        ),
+        (
+            "linear-chain",
+            "box:4x8",
+            S(nn.Conv1d(4, 4, 3), nn.AvgPool1d(2), nn.Flatten(), L(12, 2)),
+            S(nn.Conv1d(4, 4, 3), nn.MaxPool1d(2), nn.Flatten(), L(12, 2)),
+            "module.0 feeds",
+        ),
+        (
+            "unread-pixels",
+            "8x8x3",
+            Calls(lambda x, a, b: a(right(x)) + b(right(x)), C(3, 2, 1, 2), C(3, 2, 1, 2)),
+            Calls(lambda x, a, b: a(right(x)) + b(right(x)), C(3, 2, 1, 2), C(3, 2, 2, 2)),
+            "4 of 8 rows",
+        ),
+        (
+            "uncounted-operation",
+            "4",
+            Calls(lambda x, m: torch.cosine_similarity(x[:, None], m.weight, -1), L(4, 2, False)),
+            L(4, 2),
+            "cosine_similarity",
+        ),
+        *[
+            ("unscaled-pixels", "4x4x3", *product(function, (48, 2)), "up to 255")
+            for function in (
+                lambda x, w: torch.einsum("bi,oi->bo", x, w),
+                lambda x, w: torch.addmm(torch.zeros(2), x, w.T),
+                lambda x, w: (w @ x.T).T,
+            )
+        ],
     ],
 )
 def test_planted_faults(code, obs, faulty, mended, says):
@@ -151,5 +206,7 @@ def test_sound_networks_that_look_suspicious():
         return torch.distributions.Beta(*layer(x).exp().chunk(2, -1))
 
     separable = plain(S(C(2, 2, 3, groups=2), C(2, 4, 1)), "box:2x5x5")
-    for model in (plain(Calls(routed, L(4, 2), L(4, 2))), plain(Calls(beta, L(4, 4))), separable):
+    board = plain(C(7, 4, 2), "box:7x6x7")
+    experts = plain(Calls(routed, L(4, 2), L(4, 2)))
+    for model in (experts, plain(Calls(beta, L(4, 4))), separable, board):
         assert rlzoo.summarize(model).findings == []
