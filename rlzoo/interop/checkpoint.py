@@ -12,7 +12,7 @@ from torch import Tensor
 from rlzoo.build import Plan
 from rlzoo.catalog.values import flatten
 from rlzoo.errors import Obstacle, RlzooError, TooLargeError, shorten
-from rlzoo.nn.foreign import probing
+from rlzoo.interop.samples import changed_output
 from rlzoo.nn.model import Model
 from rlzoo.nn.tensors import Tensors
 from rlzoo.spaces.describe import describe
@@ -33,7 +33,7 @@ class Translation:
     named: Tensors = field(default_factory=dict)
     factory: str = "policy"
     inference_only: bool = False
-    #: `in.<name>` and `out.<name>` of one call before it was saved, for a user's own code.
+    #: One call from before it was saved, for a user's own code.
     sample: Tensors = field(default_factory=dict)
 
 
@@ -132,18 +132,11 @@ class Checkpoint:
 
     def _require_sample(self, model: Model) -> None:
         assert self.translation is not None
-        sample = self.translation.sample
-        if inputs := {n[3:]: x.clone() for n, x in sample.items() if n.startswith("in.")}:
-            with probing(model, model.name):
-                outputs, _ = model(inputs, model.initial_state(1), None)
-            for name, value in outputs.items():
-                saved = sample.get(f"out.{name}", value).to(value.dtype)
-                # Wide enough for a file that was saved on a GPU, with TF32.
-                if saved.shape != value.shape or not torch.allclose(value, saved, 5e-3, 5e-3, True):
-                    raise self._blocked(
-                        f"the code now computes another {name} than when it was saved. It has "
-                        "changed, or depends on arguments or tensors that its state dict lacks"
-                    )
+        if name := changed_output(model, self.translation.sample):
+            raise self._blocked(
+                f"the code now computes another {name} than when it was saved. It has "
+                "changed, or depends on arguments or tensors that its state dict lacks"
+            )
 
     def _require_like(
         self, saved: Space[Any], given: Space[Any], what: str, turnable: list[str]

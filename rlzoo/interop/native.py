@@ -1,5 +1,6 @@
 """rlzoo's own format: one safetensors file, with the recipe in its metadata."""
 
+import copy
 import json
 from pathlib import Path
 from typing import Any
@@ -18,11 +19,11 @@ from rlzoo.catalog.values import plain
 from rlzoo.errors import RlzooError, choose, shorten
 from rlzoo.files import atomic_write, user_path
 from rlzoo.interop.checkpoint import Checkpoint, Translation, count_distinct
+from rlzoo.interop.samples import take_sample
 from rlzoo.interop.values import checked_tensors
 from rlzoo.nn.budget import count_parameters, weight_bytes
-from rlzoo.nn.foreign import probing
 from rlzoo.nn.model import Model, Recipe
-from rlzoo.nn.tensors import Tensors, float_reference
+from rlzoo.nn.tensors import float_reference
 from rlzoo.spaces.describe import describe
 from rlzoo.spaces.parse import read_space
 from rlzoo.version import __version__
@@ -64,8 +65,12 @@ def save(model: Model, path: StrPath, *, dtype: str = "float32") -> None:
         cast = dtype != "float32" and name in rounded and tensor.is_floating_point()
         # Copied, since safetensors refuses tied weights.
         tensors[name] = tensor.to("cpu", stored if cast else None, copy=True).contiguous()
-    if dtype == "float32" and _holds_user_code(model):
-        tensors |= {_SAMPLE + name: value.cpu() for name, value in _sample(model).items()}
+    if _holds_user_code(model):
+        as_loaded = model
+        if dtype != "float32":
+            as_loaded = copy.deepcopy(model)
+            as_loaded.load_state_dict(tensors)
+        tensors |= {_SAMPLE + name: value for name, value in take_sample(as_loaded).items()}
     metadata = {_VERSION_KEY: str(FORMAT_VERSION), _KEY: _header(model)}
     with atomic_write(path) as scratch:
         scratch.write_bytes(safetensors.torch.save(tensors, metadata))
@@ -136,17 +141,6 @@ def _holds_user_code(model: Model) -> bool:
     if recipe is None or recipe.factory not in FACTORIES:
         return True
     return is_reference(recipe.options.get("encoder.kind"))
-
-
-def _sample(model: Model) -> Tensors:
-    """One input and its outputs: the only way to tell whether the code is later built the same."""
-    inputs = model.example_inputs(1, 1)
-    with probing(model, model.name):
-        outputs, _ = model({n: x.clone() for n, x in inputs.items()}, model.initial_state(1), None)
-        again, _ = model({n: x.clone() for n, x in inputs.items()}, model.initial_state(1), None)
-    steady = {n: x for n, x in outputs.items() if torch.equal(x, again[n])}
-    named = {f"in.{n}": x for n, x in inputs.items()} | {f"out.{n}": x for n, x in steady.items()}
-    return {name: value.clone().contiguous() for name, value in named.items()}
 
 
 def _header(model: Model) -> str:

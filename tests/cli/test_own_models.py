@@ -165,7 +165,8 @@ def test_distributions_and_transformers_export(tmp_path):
     assert torch.distributions.Distribution._validate_args
 
 
-def test_a_file_whose_code_is_built_differently_is_refused(tmp_path):
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_file_whose_code_is_built_differently_is_refused(tmp_path, dtype):
     code = """import torch
 class Net(torch.nn.Linear):
     def __init__(self, obs, act):
@@ -175,9 +176,13 @@ class Net(torch.nn.Linear):
         return super().forward(x * self.loose)
 """
     factory = f"{write(tmp_path, 'loose.py', code)}:Net"
-    rlzoo.save(rlzoo.create_model(factory, seed=5), tmp_path / "a.safetensors")
+    rlzoo.save(rlzoo.create_model(factory, seed=5), tmp_path / "a.safetensors", dtype=dtype)
     with pytest.raises(rlzoo.RlzooError, match="state dict lacks"):
         rlzoo.load(tmp_path / "a.safetensors", factory=factory)
+    model = rlzoo.create_model(factory, seed=0)
+    rlzoo.save(model, tmp_path / "a.safetensors", dtype=dtype)
+    loaded = rlzoo.load(tmp_path / "a.safetensors", factory=factory)
+    close(loaded.module.weight, model.module.weight.to(getattr(torch, dtype)).float())
 
 
 USUAL = """import numpy as np, torch
