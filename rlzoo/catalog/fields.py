@@ -150,7 +150,11 @@ class StackOptions(Options):
         1e-3, "Epsilon of the layer norm.", needs="norm=true or residual blocks"
     )
     bias: bool = option(True, "Whether the layers have biases.", needs="a hidden layer")
-    init: Init = option("default", "Initialiser of the weights.", needs="a hidden layer")
+    init: Init = option(
+        "default",
+        "Initialiser of the weights; SimBa's blocks keep he_normal.",
+        needs="a hidden layer",
+    )
     bias_init: Init = option(
         "default", "Initialiser of the biases.", needs="a hidden layer with a bias"
     )

@@ -49,7 +49,8 @@ class Bounds:
         # The largest float32 is a common way to write "no bound".
         self.finite = bool((np.abs(low) < 1e30).all() and (np.abs(high) < 1e30).all())
         self.centre = Constant((low + high) / 2 if self.finite else 0.0)
-        self.radius = Constant(np.maximum((high - low) / 2, 1e-12) if self.finite else 1.0)
+        # A fixed entry has no width to divide by. It varies as one of -1..1 would, until `fit`.
+        self.radius = Constant(np.where(high > low, (high - low) / 2, 1) if self.finite else 1.0)
         self.whole = leaf.dtype.kind != "f"
         if self.whole:
             # Past this, a double rounds to a value outside int64.

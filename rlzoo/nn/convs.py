@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -22,6 +23,19 @@ class CoveringConv2d(nn.Conv2d):
     def forward(self, input: Tensor) -> Tensor:
         flat = functional.linear(input.flatten(1), self.weight.flatten(1), self.bias)
         return flat[:, :, None, None]
+
+
+class SkippingConv2d(nn.Conv2d):
+    """An unpadded 1x1 kernel with a stride.
+
+    With few channels, the backward pass of torch 2.13's CPU kernel for it corrupts the heap.
+    """
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not torch.is_grad_enabled():
+            return super().forward(input)
+        rows, columns = self.stride
+        return functional.conv2d(input[..., ::rows, ::columns], self.weight, self.bias)
 
 
 class ChannelNorm(nn.LayerNorm):
@@ -95,7 +109,11 @@ def _conv(channels: int, size: Pair, conv: Filter, options: ImageOptions) -> lis
     if top != bottom or left != right:
         layers.append(nn.ZeroPad2d((left, right, top, bottom)))
         inside = (0, 0)
-    kind = CoveringConv2d if conv.kernel == size and not bottom and not right else nn.Conv2d
+    kind: type[nn.Conv2d] = nn.Conv2d
+    if conv.kernel == size and not bottom and not right:
+        kind = CoveringConv2d
+    elif conv.kernel == (1, 1) != conv.stride and inside == (0, 0):
+        kind = SkippingConv2d
     layer = kind(channels, conv.channels, conv.kernel, conv.stride, inside, bias=options.bias)
     layers.append(initialised(layer, options.init, lambda: options.bias_init))
     return [*layers, ChannelNorm(conv.channels, options.norm_eps)] if options.norm else layers

@@ -133,6 +133,7 @@ def impala_encoder(options: ImpalaOptions, site: Site) -> Encoder:
 
 def multi_stream_encoder(options: MultiStreamOptions, site: Site) -> Encoder:
     images = _images(options, site) if any(map(could_be_image, site.leaves)) else []
+    site = replace(site, images=tuple(images))
     others = [leaf for leaf in site.leaves if leaf not in images]
     hiddens = dict(zip(others, _stream_hiddens(options, len(others)), strict=True))
     streams: list[Any] = []
@@ -163,8 +164,11 @@ def _image_encoder(convs: MakeConvs, options: ImageOptions, site: Site) -> Encod
             f"{site.name} needs an image, but the observation is "
             f"{shorten(describe(site.obs_space))}."
         )
+    if options.images is not None and not options.images:
+        raise RlzooError("encoder.images names no leaf. For no convs, set encoder.kind=dense.")
     # A small matrix, such as a board, counts as an image only when nothing else does.
     images = _images(options, site) or candidates
+    site = replace(site, images=tuple(images))
     ends_in_convs = not (_hiddens(options, site) or options.output_size or options.image_hiddens)
     inner = site if ends_in_convs else replace(site, final_width=None)
     streams = [

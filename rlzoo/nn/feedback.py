@@ -44,7 +44,9 @@ class ActionFeatures:
             unit = (flatten_last(value, len(box.shape)) - box.centre.on(value)) / box.radius.on(
                 value
             )
-            parts.append(unit.to(dtype))
+            # The zero that stands for no previous action may lie far outside the bounds.
+            past = box.finite and self.prefix == "prev_action"
+            parts.append((unit.clamp(-1, 1) if past else unit).to(dtype))
         return join(parts)
 
 

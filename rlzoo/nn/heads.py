@@ -69,11 +69,16 @@ class LogStd(nn.Module):
     def _start(self, options: GaussianOptions) -> float:
         """The weight that gives head.log_std_init once it has been bounded."""
         start = options.log_std_init
-        if not self.smooth or self.source != "free" or self.low is None or self.high is None:
+        if self.source != "free":
             return start
-        if not self.low < start < self.high:
-            raise RlzooError("head.log_std_init must lie between head.log_std_min and _max.")
-        return math.atanh(2 * (start - self.low) / (self.high - self.low) - 1)
+        low = -math.inf if self.low is None else self.low
+        high = math.inf if self.high is None else self.high
+        if not (low < start < high if self.smooth else low <= start <= high):
+            raise RlzooError(
+                f"head.log_std_init ({start:g}) must lie between head.log_std_min and _max, or no "
+                "gradient would reach it."
+            )
+        return math.atanh(2 * (start - low) / (high - low) - 1) if self.smooth else start
 
     def _from_sde(self, features: Tensor) -> Tensor:
         weight = at_least_float32(self.weight)

@@ -81,7 +81,8 @@ class ActionDistribution:
         return self._nested(self.fit_leaves(self._by_leaf(sample)))
 
     def log_prob(self, action: Any) -> Tensor:
-        return self.log_prob_of_leaves(self._by_leaf(action))
+        leaves = self._by_leaf(action).items()
+        return self.log_prob_of_leaves({leaf: self._aligned(leaf, x) for leaf, x in leaves})
 
     def entropy(self) -> Tensor:
         return self._total([piece.entropy() for piece in self._pieces])
@@ -170,6 +171,25 @@ class ActionDistribution:
     def _nested(self, leaves: ByLeaf) -> Any:
         by_path = {leaf.path: value for leaf, value in leaves.items()}
         return assemble(self.layout.space, by_path.__getitem__)
+
+    def _aligned(self, leaf: Leaf, value: Tensor) -> Tensor:
+        """Broadcast only axis for axis: [B, ...] actions against [B, 1] would give [B, B]."""
+        leading = (self.scores if self.discrete else self.mean).shape[:-1]
+        given = value.shape[: max(value.dim() - len(leaf.shape), 0)]
+        if value.shape == (*given, *leaf.shape):
+            if given.numel() == 1:
+                given = torch.Size([1] * len(leading))
+            # A density may be taken at many points at once.
+            pairs = zip(given, leading, strict=False)
+            if len(given) == len(leading) and all(
+                n in (1, m) or (m == 1 and not self.discrete) for n, m in pairs
+            ):
+                shape = map(max, given, leading)
+                return value.reshape((*given, *leaf.shape)).expand((*shape, *leaf.shape))
+        raise RlzooError(
+            f"{leaf.key('action')} has shape {tuple(value.shape)}, but this distribution's "
+            f"samples have {(*leading, *leaf.shape)}."
+        )
 
     def _by_leaf(self, action: Any) -> ByLeaf:
         device = (self.scores if self.discrete else self.mean).device

@@ -142,6 +142,10 @@ class Model(nn.Module):
 
     def update_statistics(self, inputs: Inputs) -> None:
         """Fold these observations into any running statistics. Nothing else changes those."""
+        inputs = self.channels_first(_require_dict(inputs))
+        for leaf in (leaf for leaf in self.obs_leaves if leaf not in self.mask_leaves):
+            name = leaf.key("obs")
+            _require_rows(name, inputs.get(name), self.transposable.get(name, leaf.shape))
         for module in self.modules():
             if module is not self and callable(observe := getattr(module, "observe_inputs", None)):
                 observe(inputs)
@@ -157,13 +161,9 @@ class Model(nn.Module):
         self, inputs: Inputs, state: Inputs | None, reset: Tensor | None
     ) -> tuple[Inputs, Inputs]:
         """The arguments of `forward`, after naming whatever is missing or of the wrong shape."""
-        if not isinstance(inputs, Mapping):
-            raise RlzooError(
-                f"inputs must be a dict such as {{'obs': tensor}}, not {type(inputs).__name__}."
-            )
         shapes = {name: leaf.shape for name, leaf in self.input_leaves().items()}
         shapes |= self.transposable
-        inputs = self.channels_first(inputs)
+        inputs = self.channels_first(_require_dict(inputs))
         first = next(name for name in (*shapes, "") if name in inputs or not name)
         leading = tuple(inputs[first].shape[:2]) if first else ()
         if "prev_reward" in self.reads:
@@ -227,6 +227,30 @@ def require_model(model: object) -> None:
             f"expected an rlzoo.Model with its spaces, not {type(model).__name__}. "
             "Build one with rlzoo.create_model, which also takes file.py:factory."
         )
+
+
+def _require_dict(inputs: Inputs) -> Inputs:
+    if not isinstance(inputs, Mapping):
+        raise RlzooError(
+            f"inputs must be a dict such as {{'obs': tensor}}, not {type(inputs).__name__}."
+        )
+    return inputs
+
+
+def _require_rows(name: str, value: Tensor | None, shape: tuple[int, ...]) -> None:
+    """Refuse what would spoil running statistics for good."""
+    if not isinstance(value, Tensor):
+        found = "missing" if value is None else f"of type {type(value).__name__}"
+    elif not value.numel() or value.shape[max(value.dim() - len(shape), 0) :] != shape:
+        found = f"of shape {tuple(value.shape)}"
+    elif not value.is_meta and not value.isfinite().all():
+        found = "not finite"
+    else:
+        return
+    raise RlzooError(
+        f"the input {name} is {found}. The statistics need a finite tensor of "
+        f"[{', '.join(map(str, ('...', *shape)))}] with at least one row, and are unchanged."
+    )
 
 
 def _require_shape(

@@ -10,7 +10,7 @@ from rlzoo.catalog.encoder_options import InputOptions
 from rlzoo.errors import RlzooError, nearest
 from rlzoo.nn.choices import one_hot, runs_of
 from rlzoo.nn.site import Site
-from rlzoo.nn.tensors import Constant, Typed, cast, flatten_last
+from rlzoo.nn.tensors import Constant, Typed, cast, cleared, flatten_last
 from rlzoo.spaces.images import Layout, holds_pixels, is_image
 from rlzoo.spaces.leaves import Leaf
 
@@ -147,13 +147,16 @@ class Embed(nn.Module):
         low, high = (bound.astype("int64").ravel() for bound in leaf.bounds)
         choices = high - low + 1
         self.axes = len(leaf.shape)
+        self.low, self.high = Constant(low, "int64"), Constant(high, "int64")
         self.shift = Constant(choices.cumsum() - choices - low, "int64")
         self.table = nn.Embedding(int(choices.sum()), size)
         self.width = leaf.size * size
 
     def forward(self, x: Tensor) -> Tensor:
-        rows = flatten_last(x.long(), self.axes) + self.shift.on(x)
-        return self.table(rows).flatten(-2)  # type: ignore[no-any-return]
+        x = flatten_last(x.long(), self.axes)
+        outside = (x < self.low.on(x)) | (x > self.high.on(x))
+        rows = cleared(x + self.shift.on(x), outside)
+        return cleared(self.table(rows), outside).flatten(-2)
 
 
 def flat_reader(leaf: Leaf, options: InputOptions, site: Site) -> Flat | OneHot | Embed:
@@ -194,12 +197,13 @@ def _boxes(site: Site) -> list[Leaf]:
 def _scaling(leaf: Leaf, options: InputOptions, site: Site) -> tuple[float, float]:
     if not leaf.continuous:
         return 1.0, 0.0
+    images = site.images or list(filter(is_image, site.leaves))
+    pixels = holds_pixels(leaf)
     if options.scaled is not None:
         if leaf not in named_leaves("encoder.scaled", options.scaled, _boxes(site)):
             return 1.0, 0.0
-    elif not is_image(leaf) and any(map(is_image, site.leaves)):
+    elif images and leaf not in images and not pixels:
         return 1.0, 0.0
-    pixels = holds_pixels(leaf)
     scale = options.scale if options.scale is not None else 1 / 255 if pixels else 1.0
     site.decide("encoder.scale", scale)
     name = leaf.key("obs")

@@ -18,6 +18,8 @@ class Site:
     inference_only: bool = False
     #: The leaves that feed the encoder.
     leaves: tuple[Leaf, ...] = ()
+    #: Those of them that get a conv stream.
+    images: tuple[Leaf, ...] = ()
     for_critic: bool = False
     #: The width that the encoder's last layer must take, when the head has no layer of its own.
     final_width: int | None = None

@@ -136,3 +136,21 @@ def test_exploration_follows_the_options():
     assert create_model("rainbow", "4", options={"head.noisy": False}).exploration == 0.05
     model = create_model("simba", options={"head.log_std": "free", "head.log_std_init": -1})
     close(model(model.example_inputs())[0]["log_std"], -torch.ones(1, 1, 6))
+
+
+@pytest.mark.parametrize("act", ["3", "box:2", "multidiscrete:2,3", "multibinary:4"])
+def test_log_prob_never_pairs_an_action_with_another_row(act):
+    model = lively("mlp", "4", act)
+    dist = model.distribution(model(model.example_inputs(4, 4))[0])
+    action = dist.sample()
+    with pytest.raises(RlzooError, match="samples have"):
+        dist.log_prob(action[:, 0])
+    for part in (action[:, :1], action[0, 0]):
+        close(dist.log_prob(part), dist.log_prob(part.expand_as(action)))
+
+
+def test_a_fixed_entry_counts_as_one_of_unit_radius():
+    fixed, _ = made("Box([0, 1], [1, 1], (2,), float32)", "squashed")
+    free, _ = made("Box([0, 0], [1, 2], (2,), float32)", "squashed")
+    close(fixed.entropy(), free.entropy())
+    assert (fixed.to_action(fixed.sample())[..., 1] == 1).all()

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from rlzoo import create_model
+from rlzoo import RlzooError, create_model
 from tests.support import close, copy_weights, lively
 
 
@@ -258,3 +258,72 @@ def test_other_initialisers():
     gru = create_model("gru", options={"core.init": "constant(2)", "core.bias_init": "ones_"})
     assert [parameter.unique().item() for parameter in gru.core.parameters()] == [2, 2, 1, 1]
     close(create_model("rainbow").head.value[0].weight_std.unique(), torch.tensor([0.5 / 56]))
+
+
+def test_statistics_take_images_in_either_layout():
+    options = {"encoder.normalize": True, "either_layout": ["obs"]}
+    model = create_model("nature-cnn", "40x40x3", "2", options=options)
+    red = torch.zeros(2, 2, 40, 40, 3, dtype=torch.uint8)
+    red[..., 0] = 255
+    model.update_statistics({"obs": red})
+    close(model.encoder.streams[0].pixels.standardize.mean.mean((1, 2)), torch.tensor([1.0, 0, 0]))
+
+
+@pytest.mark.parametrize(
+    "obs",
+    [torch.ones(2, 3, 34), torch.ones(0, 3, 17), torch.ones(2, 17) / 0, np.ones((2, 17)), None],
+)
+def test_statistics_refuse_what_would_spoil_them(obs):
+    model = create_model("simba")
+    with pytest.raises(RlzooError, match="the input obs is"):
+        model.update_statistics({"obs": obs})
+    assert model.encoder.streams[0].standardize.count == 0
+
+
+def test_no_previous_action_is_the_nearest_one_in_the_bounds():
+    act = "Box([290, 1, -2], [300, 1, 2], (3,), float32)"
+    feedback = create_model("mlp", "4", act, options={"core.prev_action": True}).feedback
+    inputs = {"prev_action": torch.tensor([[295.0, 1, 1]] * 2)}
+    joined = feedback(torch.zeros(2, 0), inputs, torch.tensor([False, True]))
+    assert joined.tolist() == [[0, 0, 0.5], [-1, -1, 0]]
+
+
+def test_a_choice_outside_its_space_is_embedded_as_zeros():
+    options = {"encoder.embedding": 2, "encoder.hiddens": []}
+    model = create_model("mlp", "multidiscrete:3,4", options=options)
+    table, zeros = model.encoder.streams[0].table.weight, torch.zeros(2)
+    features = model({"obs": torch.tensor([[[3, 0], [0, 4], [-1, 3]]])})[0]["features"]
+    wanted = [zeros, table[3], table[0], zeros, zeros, table[6]]
+    close(features.flatten(), torch.cat(wanted))
+
+
+@pytest.mark.parametrize("other", ["box:16x16", "3"])
+def test_scaling_goes_to_the_leaves_with_convs(other):
+    options = {"encoder.images": ["board"], "encoder.scale": 0.5}
+    model = create_model("nature-cnn", f"Dict(board=box:8x8, other={other})", options=options)
+    board, flat = model.encoder.streams
+    assert (board.pixels.scale, flat.scale) == (0.5, 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "says"),
+    [
+        ("nature-cnn", {"encoder.images": []}, "names no leaf"),
+        ("sac", {"head.log_std": "free", "head.log_std_max": -1}, "no gradient"),
+    ],
+)
+def test_options_that_would_defeat_themselves(name, options, says):
+    with pytest.raises(RlzooError, match=says):
+        create_model(name, options=options)
+
+
+@pytest.mark.parametrize("obs", ["16x16x3", "15x16x1"])
+def test_a_strided_pointwise_conv_trains(obs):
+    model = create_model("vision", obs, options={"encoder.filters": [[2, 1, 2]]})
+    inputs = model.example_inputs(24, 1)
+    with torch.no_grad():
+        wanted = model(inputs)[0]["logits"]
+    for _ in range(50):
+        logits = model(inputs)[0]["logits"]
+        logits.sum().backward()
+    close(logits, wanted)

@@ -124,3 +124,13 @@ def test_continuous_control(obs, policy):
     got = ours(inputs)[0]
     close(got["mean"][:, 0], theirs.actor(x))
     close(got["q"][:, 0], torch.cat(theirs.critic(x, inputs["action"][:, 0]), -1))
+
+
+def test_the_documented_options_give_the_multi_input_q_network():
+    options = {"encoder.image_hiddens": [256], "encoder.hiddens": [], "head.hiddens": [64, 64]}
+    ours = create_model("dqn", "Dict(im=3x48x64, v=5)", options=options)
+    theirs = shaken(dqn.MultiInputPolicy(ours.obs_space, ours.act_space, lambda _: 0.0))
+    copy_weights(ours, theirs.q_net)
+    inputs = ours.example_inputs(3, 1)
+    obs = {key[4:]: value[:, 0] for key, value in inputs.items()}
+    close(ours(inputs)[0]["q"][:, 0], theirs.q_net(obs))
