@@ -1,5 +1,6 @@
 """Zoo models as RLlib RLModules. It needs the `rllib` extra."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,8 +11,11 @@ from torch import Tensor
 
 from rlzoo.build import create_model
 from rlzoo.catalog.registry import load_catalog
+from rlzoo.catalog.settings import canonical
+from rlzoo.catalog.values import flatten
 from rlzoo.errors import RlzooError, require_extra
 from rlzoo.nn.model import Model
+from rlzoo.nn.readers import keeps_statistics
 from rlzoo.nn.tensors import Inputs, Tensors, split
 from rlzoo.spaces.leaves import assemble, leaves_of, size_of
 
@@ -28,6 +32,7 @@ from ray.rllib.core.rl_module.torch import TorchRLModule  # noqa: E402
 
 Batch = Mapping[str, Any]
 _FEEDBACK_KEYS = {"obs", "prev_action", "prev_reward"}
+_RESCALE = "head.rescale"
 
 
 def module_spec(
@@ -77,12 +82,22 @@ class _Wrapper(TorchRLModule):  # type: ignore[misc]
     def setup(self) -> None:
         space = self.observation_space
         self.with_feedback = isinstance(space, spaces.Dict) and set(space) == _FEEDBACK_KEYS
-        self.model = create_model(
+        request = (
             self.model_config["model"],
             space["obs"] if self.with_feedback else space,
             self.action_space,
-            options=self.model_config.get("options"),
         )
+        options = canonical(flatten(self.model_config.get("options") or {}))
+        self.model = create_model(*request, options=self.model_config.get("options"))
+        # RLlib maps Box actions from -1..1 to the bounds, and the model must do so without it.
+        if _RESCALE in self.model.options and _RESCALE not in options:
+            self.model = create_model(*request, options=options | {_RESCALE: True})
+        if keeps_statistics(self.model):
+            warnings.warn(
+                f"RLlib never updates the running statistics of {self.model.name}. Call "
+                "module.model.update_statistics on the learner's module, or use a connector.",
+                stacklevel=2,
+            )
         if not self.with_feedback and any(name.startswith("prev_") for name in self.model.reads):
             raise RlzooError(
                 f"{self.model.name} reads the previous action or reward. Add the connector: "
@@ -102,6 +117,13 @@ class _Wrapper(TorchRLModule):  # type: ignore[misc]
         }
         if "prev_reward" in model.reads:
             inputs["prev_reward"] = values["prev_reward"]
+        for box in model.layout.boxes if "prev_action" in model.reads else ():
+            # Episodes hold samples, and the model reads the actions that were taken.
+            sample = inputs[name := box.leaf.key("prev_action")]
+            if model.layout.units == "rescaled" and box.finite:
+                centre, radius = (c.on(sample).view(box.shape) for c in (box.centre, box.radius))
+                sample = centre + radius * sample
+            inputs[name] = box.fit(sample)
         first = model.obs_leaves[0]
         if inputs[first.key("obs")].dim() == len(first.shape) + 2:
             return model(inputs, batch.get(Columns.STATE_IN), None)  # type: ignore[no-any-return]
@@ -116,7 +138,7 @@ class ZooModule(_Wrapper, ValueFunctionAPI):  # type: ignore[misc]
         model = self.model
         with torch.no_grad():
             outputs, _ = model(model.example_inputs(2, 1), model.initial_state(2), None)
-        gaussian = "log_std" in outputs and model.layout.units == "action"
+        gaussian = "log_std" in outputs and model.layout.units != "squashed"
         if "value" not in outputs or not (gaussian if model.layout.means else "logits" in outputs):
             raise RlzooError(
                 f"{model.name} is not an actor-critic with logits or a plain Gaussian and a state "

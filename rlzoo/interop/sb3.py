@@ -13,6 +13,7 @@ from rlzoo.catalog.registry import load_catalog
 from rlzoo.catalog.values import flatten
 from rlzoo.errors import RlzooError, require_extra
 from rlzoo.interop.sb3_policies import is_sb3_image
+from rlzoo.nn.readers import keeps_statistics
 from rlzoo.spaces.leaves import Leaf, leaves_of
 
 require_extra("sb3", "rlzoo.interop.sb3", "stable_baselines3")
@@ -48,6 +49,12 @@ class ZooExtractor(BaseFeaturesExtractor):
                 stacklevel=2,
             )
         encoder: Any = policy.encoder
+        if keeps_statistics(encoder):
+            warnings.warn(
+                f"SB3 never updates the running statistics of {model}, so they standardise "
+                "nothing. Use VecNormalize, and set encoder.normalize to False.",
+                stacklevel=2,
+            )
         super().__init__(observation_space, encoder.width)
         self.encoder = encoder
         self.leaves = leaves_of(observation_space)

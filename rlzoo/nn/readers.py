@@ -57,6 +57,10 @@ class Standardize(nn.Module):
         self.count.add_(len(rows))
 
 
+def keeps_statistics(module: nn.Module) -> bool:
+    return any(isinstance(part, Standardize) for part in module.modules())
+
+
 class Values(Typed):
     """A Box or MultiBinary leaf as x * scale + offset, standardised if the options say so."""
 

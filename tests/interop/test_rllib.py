@@ -278,3 +278,30 @@ def test_values_are_the_models():
     wanted = module.model({"obs": batch["obs"][:, None]})[0]["value"][:, 0]
     close(module.compute_values(batch), wanted)
     close(module.compute_values(batch, module.forward_train(batch)["embeddings"]), wanted)
+
+
+@pytest.mark.parametrize("rescales", [True, False])
+def test_a_saved_module_acts_as_it_did_in_rllib(tmp_path, rescales):
+    act = Box(np.float32([-1, 0, 2]), np.float32([3, 1, 9]))
+    options = {"core.prev_action": True} | ({} if rescales else {"head.rescale": False})
+    seen = AddFeedback(VECTOR, act).recompute_output_observation_space(VECTOR, act)
+    module = shaken(module_spec("mlp", options, observation_space=seen, action_space=act).build())
+    rlzoo.save(module.model, tmp_path / "a.safetensors")
+    actor = rlzoo.Actor(rlzoo.load(tmp_path / "a.safetensors"), backend="eager", deterministic=True)
+    sample = torch.zeros(1, 3)
+    if rescales:
+        actor.state = {"prev_action": unsquash_action(sample[0].numpy(), act)[None]}
+    for obs in torch.randn(4, 1, 5):
+        batch = {"obs": {"obs": obs, "prev_action": sample, "prev_reward": torch.zeros(1)}}
+        sample = module.forward_inference(batch)["action_dist_inputs"][:, :3]
+        raw = sample[0].numpy()
+        wanted = unsquash_action(raw, act) if rescales else raw.clip(act.low, act.high)
+        np.testing.assert_allclose(actor(obs.numpy())[0], wanted, atol=1e-4)
+
+
+def test_statistics_that_nothing_updates_bring_a_warning():
+    made = module_spec(
+        "mlp", {"encoder.normalize": True}, observation_space=VECTOR, action_space=TORQUE
+    )
+    with pytest.warns(UserWarning, match="never updates"):
+        made.build()

@@ -303,3 +303,5 @@ def test_the_extractor_says_what_it_leaves_out():
         ZooExtractor(VECTOR, "mlp-lstm")
     with pytest.raises(RlzooError, match="no effect"):
         ZooExtractor(VECTOR, "mlp", {"head.hiddens": [8]})
+    with pytest.warns(UserWarning, match="VecNormalize"):
+        ZooExtractor(VECTOR, "simba")
