@@ -24,7 +24,9 @@ def user_path(path: str | os.PathLike[str]) -> Path:
 
     Path.expanduser would raise for a name such as `~old.zip`, which is nobody's home.
     """
-    return Path(os.path.expanduser(path))  # noqa: PTH111
+    expanded = Path(os.path.expanduser(path))  # noqa: PTH111
+    # A Path drops the dot of `./~/x`, and a second expansion would then take it for the home.
+    return expanded.absolute() if str(expanded).startswith("~") else expanded
 
 
 def read_bytes(path: Path, limit: int) -> bytes:

@@ -12,6 +12,7 @@ from rlzoo.cli.flags import MODEL_HELP, Source, Spaces, complete_model
 from rlzoo.cli.models import Request, given_spaces, identity, warn_of_assumptions
 from rlzoo.cli.output import Cell, Column, Output
 from rlzoo.errors import RlzooError, UnfitSpaceError, shorten
+from rlzoo.files import user_path
 from rlzoo.text import duration_text, size_text
 
 if TYPE_CHECKING:
@@ -54,9 +55,12 @@ def run(
         float | None, Option(metavar="S", min=0.001, max=3600, help="Time to spend on each row.")
     ] = None,
     save: Annotated[
-        list[Path] | None, Option(metavar="FILE", help="Write .json, .csv or .md.")
+        list[Path] | None,
+        Option(metavar="FILE", parser=user_path, help="Write .json, .csv or .md."),
     ] = None,
-    plot: Annotated[Path | None, Option(metavar="FILE", help="Draw .png or .svg.")] = None,
+    plot: Annotated[
+        Path | None, Option(metavar="FILE", parser=user_path, help="Draw .png or .svg.")
+    ] = None,
 ) -> int:
     """Time acting, forward passes and training, on the CPU and on CUDA."""
     from rlzoo.bench import conclusions, plots, storage
@@ -131,7 +135,7 @@ def _expand(context: Context, models: list[str]) -> dict[str, bool]:
 
     names: dict[str, bool] = {}
     for model in models:
-        if not is_glob(model) or ":" in model or Path(model).exists():
+        if not is_glob(model) or ":" in model or user_path(model).exists():
             names[model] = False
         elif entries := context.catalog.matching(model):
             names |= {entry.name: names.get(entry.name, True) for entry in entries}

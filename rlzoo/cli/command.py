@@ -7,7 +7,6 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import typer
@@ -16,7 +15,6 @@ from rlzoo.cli.entry import CLOSED_PIPE, INTERRUPTED, WRONG_REQUEST, interrupts
 from rlzoo.cli.flags import Common
 from rlzoo.cli.output import Output
 from rlzoo.errors import RlzooError, first_line, is_interrupt, is_out_of_memory
-from rlzoo.files import user_path
 
 if TYPE_CHECKING:
     from rlzoo.catalog.registry import Catalog
@@ -54,7 +52,6 @@ def command(function: Callable[..., int | None]) -> Callable[..., None]:
     ]
 
     def run(**values: Any) -> None:
-        values = {name: _expanded(value) for name, value in values.items()}
         for name, group in groups.items():
             values[name] = group(**{f.name: values.pop(f.name) for f in dataclasses.fields(group)})
         common = values.pop("common")
@@ -68,12 +65,6 @@ def command(function: Callable[..., int | None]) -> Callable[..., None]:
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return run
-
-
-def _expanded(value: Any) -> Any:
-    if isinstance(value, list):
-        return [_expanded(item) for item in value]
-    return user_path(value) if isinstance(value, Path) else value
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from rlzoo.cli.command import Context
 from rlzoo.cli.entry import FAILED
 from rlzoo.cli.output import Cell, Column, Output
 from rlzoo.errors import RlzooError
+from rlzoo.files import user_path
 from rlzoo.text import duration_text
 
 if TYPE_CHECKING:
@@ -23,8 +24,13 @@ _STYLES = {"slower": "red", "broken": "red", "faster": "green", "mended": "green
 def run(
     context: Context,
     *,
-    old: Annotated[Path, Argument(metavar="OLD.json", help="A file from `rlzoo bench --save`.")],
-    new: Annotated[Path, Argument(metavar="NEW.json", help="The run to hold against it.")],
+    old: Annotated[
+        Path,
+        Argument(metavar="OLD.json", parser=user_path, help="A file from `rlzoo bench --save`."),
+    ],
+    new: Annotated[
+        Path, Argument(metavar="NEW.json", parser=user_path, help="The run to hold against it.")
+    ],
     fail_slower: Annotated[
         str | None, Option(metavar="PERCENT", help="Exit with 1 if a row is really slower by more.")
     ] = None,

@@ -21,7 +21,14 @@ def run(
     spaces: Spaces,
     source: Source,
     output: Annotated[
-        Path, Option("--output", "-o", metavar="FILE", help="A .onnx, .pt2 or .safetensors file.")
+        Path,
+        Option(
+            "--output",
+            "-o",
+            metavar="FILE",
+            parser=user_path,
+            help="A .onnx, .pt2 or .safetensors file.",
+        ),
     ],
     dtype: Annotated[
         str, Option(metavar="D", help="float32, bfloat16, float16 or int8.")

@@ -9,6 +9,7 @@ from typer import Argument, Option
 
 from rlzoo import limits
 from rlzoo.errors import RlzooError, fold
+from rlzoo.files import user_path
 
 
 def complete_model(incomplete: str) -> list[str]:
@@ -50,7 +51,10 @@ class Source:
         Option("--set", metavar="KEY=VALUE", help="Change an option; `rlzoo info` lists them."),
     ] = None
     normalize: Annotated[
-        Path | None, Option(metavar="FILE", help="SB3 archive: fold in this VecNormalize file.")
+        Path | None,
+        Option(
+            metavar="FILE", parser=user_path, help="SB3 archive: fold in this VecNormalize file."
+        ),
     ] = None
     module: Annotated[
         str | None, Option(metavar="ID", help="RLlib checkpoint: which of its modules to read.")
@@ -65,6 +69,9 @@ class Source:
 class Common:
     as_json: Annotated[bool, Option("--json", help="Print one JSON document.")] = False
     config: Annotated[
-        Path | None, Option(metavar="FILE", help="A zoo.toml to use in place of the nearest one.")
+        Path | None,
+        Option(
+            metavar="FILE", parser=user_path, help="A zoo.toml to use in place of the nearest one."
+        ),
     ] = None
     debug: Annotated[bool, Option("--debug", help="Show the traceback of an error.")] = False

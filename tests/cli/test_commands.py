@@ -304,3 +304,6 @@ def test_a_tilde_means_home_in_every_path(cli, tmp_path, monkeypatch):
     assert "never written to" in " ".join(same.err.split())
     cli("export", "mlp", "-o", "~no such user.safetensors")
     assert cli("inspect", "~no such user.safetensors", "--json").json["params"]["total"] == 67_843
+    (tmp_path / "~").mkdir()
+    cli("export", "mlp", "-o", "./~/a.safetensors")
+    assert (tmp_path / "~" / "a.safetensors").exists()
