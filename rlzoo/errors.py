@@ -87,5 +87,11 @@ def is_interrupt(error: BaseException | None) -> bool:
 
 def is_out_of_memory(error: BaseException) -> bool:
     """torch reports a failed allocation on the CPU as a plain RuntimeError."""
-    signs = ("can't allocate memory", "not enough memory", "out of memory", "bad_alloc")
+    signs = (
+        "can't allocate memory",
+        "Failed to allocate memory",
+        "not enough memory",
+        "out of memory",
+        "bad_alloc",
+    )
     return isinstance(error, MemoryError) or any(sign in str(error) for sign in signs)

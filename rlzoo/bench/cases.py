@@ -105,7 +105,8 @@ def _items(text: str | None) -> list[str]:
 
 
 def _device(name: str) -> str:
-    return "cpu" if resolve_device(name).type == "cpu" else name.lower()
+    """One name for each device, so that runs on `cuda` and `cuda:0` compare."""
+    return str(resolve_device(name)).removesuffix(":0")
 
 
 def _count(text: str, limit: int) -> int:

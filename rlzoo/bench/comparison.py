@@ -33,7 +33,9 @@ class Pair:
     def verdict(self) -> Verdict:
         if (change := self.change) is not None:
             return "same" if abs(change) <= self.noise else "slower" if change > 0 else "faster"
-        if self.old.measured and not self.new.status.startswith("interrupted"):
+        if any(result.status.startswith("interrupted") for result in (self.old, self.new)):
+            return "unmeasured"
+        if self.old.measured:
             return "broken"
         return "mended" if self.new.measured else "unmeasured"
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from rlzoo import memory
 from rlzoo.bench.workloads import Workload
 from rlzoo.nn.roles import tensors_in
 from rlzoo.runtime.devices import synchronize
@@ -46,10 +47,11 @@ def _storages(value: Any) -> list[torch.UntypedStorage]:
     return [x.untyped_storage() for x in tensors_in(value).values() if x.layout == torch.strided]
 
 
-def peak_bytes(workload: Workload, device: torch.device) -> int | None:
+def peak_bytes(workload: Workload, device: torch.device, estimate: int) -> int | None:
     """Weights, inputs and the most that one call adds. None where that cannot be seen."""
     if isinstance(workload.program, Onnx):
-        return workload.program.peak_bytes()
+        # That takes a second session, and ONNX Runtime may end the process when memory runs out.
+        return workload.program.peak_bytes() if 4 * estimate < memory.available() else None
     if device.type == "cuda" and workload.backend != "cudagraph":
         before = torch.cuda.memory_allocated(device)
         torch.cuda.reset_peak_memory_stats(device)

@@ -49,9 +49,10 @@ class _Timer:
                 workload.call()
                 self.setup_s = time.perf_counter() - start
                 # Watching the allocations can fail where the call does not: it may need a kernel
-                # that this CPU lacks, or room for a second copy of a graph.
+                # that this CPU lacks, or a temporary file.
                 with suppress(RuntimeError, RlzooError, OSError, MemoryError):
-                    self.peak = gauges.peak_bytes(workload, self.device)
+                    estimate = self.subject.needed_bytes(self.case)
+                    self.peak = gauges.peak_bytes(workload, self.device, estimate)
                 if self._rate_key not in rates and self._has_rate(workload):
                     rates[self._rate_key] = gauges.matmul_gflops(
                         self.device, DTYPES[self.case.dtype]

@@ -32,13 +32,18 @@ class Subject:
     #: Inputs and activations.
     sample_bytes: int
 
+    def needed_bytes(self, case: Case) -> int:
+        # Backward keeps the activations and makes a gradient for each, and for each weight.
+        copies = 2 if case.mode == "train" else 1
+        return copies * (weight_bytes(self.model) + case.batch * case.seq * self.sample_bytes)
+
 
 @dataclass(frozen=True)
 class Workload:
     #: Returns when the work is done, on a GPU too.
     call: Callable[[], object]
     flops: int
-    #: The weights and inputs, which stay allocated between calls.
+    #: The weights, inputs and state, which stay allocated between calls.
     held_bytes: int
     backend: str
     drift: float | None = None
@@ -48,10 +53,7 @@ class Workload:
 
 def prepare(subject: Subject, case: Case) -> Workload:
     device = resolve_device(case.device)
-    # Backward keeps the activations and makes a gradient for each, and for each weight.
-    copies = 2 if case.mode == "train" else 1
-    needed = copies * (weight_bytes(subject.model) + case.batch * case.seq * subject.sample_bytes)
-    memory.require(needed, "out of memory: it", "", free_memory(device))
+    memory.require(subject.needed_bytes(case), "out of memory: it", "", free_memory(device))
     if case.mode == "act":
         return _acting(subject, case, device)
     if reason := why_only_acting(case.backend, case.dtype):
@@ -72,7 +74,7 @@ def _acting(subject: Subject, case: Case, device: torch.device) -> Workload:
     return Workload(
         lambda: actor(obs),
         2 * subject.inference_macs * case.batch,
-        weights + sum(row.nbytes for row in rows.values()),
+        weights + sum(array.nbytes for array in (*rows.values(), *actor.state.values())),
         actor.backend,
         actor.drift.max_abs if actor.drift else None,
         acting_program(actor),

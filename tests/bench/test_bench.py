@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rlzoo
-from rlzoo import RlzooError
+from rlzoo import RlzooError, memory
 from rlzoo.bench import conclusions, plots, storage, timing
 from rlzoo.bench.environment import describe_environment
 from rlzoo.bench.results import Case, Result, Run
@@ -93,6 +93,20 @@ def test_peak_memory_is_weights_inputs_and_the_layers_alive_together(cli):
         assert peak[backend, "float32", 1] == pytest.approx(4 * weights, rel=0.02)
         assert peak[backend, "float32", 4096] == pytest.approx(4 * (weights + two_layers), rel=0.02)
     assert weights < peak["onnx", "int8", 1] < 1.2 * weights
+
+
+def test_peak_memory_holds_the_state(cli):
+    flags = ("--mode", "act", "--backend", "eager", "--batch", 64, "--set", "core.layers=20")
+    (row,) = cli("bench", "gru", *QUICK, *flags, "--set", "core.size=8", "--json").json["results"]
+    # The state, each layer's new one, and those stacked.
+    assert row["peak_bytes"] > 3 * 4 * 64 * 20 * 8
+
+
+def test_a_row_is_timed_when_there_is_no_room_to_watch_its_memory(cli, monkeypatch):
+    monkeypatch.setattr(memory, "available", lambda: 2 * 4 * 67_843)
+    flags = ("--mode", "act", "--backend", "onnx", "--batch", 1)
+    (row,) = cli("bench", "mlp", *QUICK, *flags, "--json").json["results"]
+    assert (row["status"], row["peak_bytes"]) == ("ok", None)
 
 
 def test_onnx_in_float16_is_not_held_against_the_rate_of_torch(cli):
@@ -225,6 +239,16 @@ def test_compare(cli, tmp_path, new, verdict, status):
         ]
         == verdict
     )
+
+
+def test_an_interrupted_row_is_neither_broken_nor_mended(cli, tmp_path):
+    cut = result(None, None, "interrupted before it was measured")
+    files = (
+        saved(tmp_path, "a.json", cut, result(batch=2)),
+        saved(tmp_path, "b.json", result(), result(batch=2)),
+    )
+    for order in (files, files[::-1]):
+        assert cli("compare", *order, "--json").json["results"][0]["verdict"] == "unmeasured"
 
 
 def test_runs_with_nothing_in_common_do_not_pass(cli, tmp_path):
