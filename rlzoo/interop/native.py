@@ -65,6 +65,8 @@ def save(model: Model, path: StrPath, *, dtype: str = "float32") -> None:
         cast = dtype != "float32" and name in rounded and tensor.is_floating_point()
         # Copied, since safetensors refuses tied weights.
         tensors[name] = tensor.to("cpu", stored if cast else None, copy=True).contiguous()
+        if cast and tensors[name].isinf().sum() > tensor.isinf().sum().cpu():
+            raise RlzooError(f"{name} holds values too large for {dtype}. Save it as float32.")
     if _holds_user_code(model):
         as_loaded = model
         if dtype != "float32":

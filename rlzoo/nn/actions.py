@@ -17,6 +17,8 @@ from rlzoo.spaces.leaves import Leaf, leaves_of
 
 # What the Gaussian's numbers mean: the action itself, -1..1 for its bounds, or the same after tanh.
 Units = Literal["action", "rescaled", "squashed"]
+#: The largest float32 is a common way to write "no bound".
+NO_BOUND = 1e30
 
 
 @dataclass(frozen=True)
@@ -46,8 +48,7 @@ class Bounds:
         self.shape = leaf.shape
         self.dtype = torch_dtype(leaf.dtype)
         low, high = (bound.astype(np.float64).ravel() for bound in leaf.bounds)
-        # The largest float32 is a common way to write "no bound".
-        self.finite = bool((np.abs(low) < 1e30).all() and (np.abs(high) < 1e30).all())
+        self.finite = bool((np.abs(low) < NO_BOUND).all() and (np.abs(high) < NO_BOUND).all())
         self.centre = Constant((low + high) / 2 if self.finite else 0.0)
         # A fixed entry has no width to divide by. It varies as one of -1..1 would, until `fit`.
         self.radius = Constant(np.where(high > low, (high - low) / 2, 1) if self.finite else 1.0)

@@ -2,7 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -39,6 +40,22 @@ class Budget(TorchFunctionMode):
             if self.left < 0:
                 raise OverBudget
         return func(*args, **kwargs)
+
+
+@contextmanager
+def layer_widths(model: nn.Module, batch: int) -> Iterator[list[int]]:
+    """Collects how many values each layer gives for one row, in a call on this batch."""
+    widths: list[int] = []
+
+    def record(module: nn.Module, inputs: Any, result: Any) -> None:
+        if isinstance(result, torch.Tensor) and result.shape[:1] == (batch,):
+            widths.append(result.numel() // batch)
+
+    with ExitStack() as hooks:
+        for module in model.modules():
+            if not isinstance(module, torch.jit.ScriptModule):
+                hooks.enter_context(module.register_forward_hook(record))
+        yield widths
 
 
 def weight_bytes(module: nn.Module) -> int:

@@ -2,10 +2,11 @@
 
 import logging
 import math
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any, NoReturn
 
 import numpy as np
@@ -13,7 +14,7 @@ import torch
 
 from rlzoo import limits, memory
 from rlzoo.errors import RlzooError, is_interrupt, shorten
-from rlzoo.nn.budget import weight_bytes
+from rlzoo.nn.budget import layer_widths, weight_bytes
 from rlzoo.nn.model import Model
 from rlzoo.nn.tensors import Inputs, Tensors
 from rlzoo.runtime import selection
@@ -77,7 +78,9 @@ class Actor:
         self.device = resolve_device(device)
         self.dtype = dtype_name(dtype)
         self.deterministic = deterministic
-        backend = selection.backend_name(backend)
+        if seed is not None and not isinstance(seed, Integral):
+            raise RlzooError(f"seed must be a whole number, not {shorten(repr(seed))}.")
+        backend = selection.backend_name(str(backend))
         selection.require_usable(backend, self.device, self.dtype)
         with torch_threads(self.threads), torch.inference_mode(False):
             self._model = snapshot(model, self.device, self.dtype)
@@ -216,10 +219,11 @@ class Actor:
     def _allocate(self, seed: int | None) -> None:
         model, layout, count = self._model, self._model.layout, self.num_envs
         row = example_feeds(model, 1)
-        with torch.no_grad():
+        with torch.no_grad(), layer_widths(model, 2) as widths:
             outputs, _ = model(model.example_inputs(2, 1), model.initial_state(2), None)
         # Generous room for activations, which the back ends allocate as they please.
         row_bytes = 8 * sum(4 * value.numel() for value in row.values()) + 64 * layout.logits
+        row_bytes += 2 * 4 * max(widths, default=0)
         what = f"an Actor for {count:,} environments"
         memory.require(count * row_bytes + weight_bytes(model), what, "Use fewer environments.")
         self._has_value = "value" in outputs
@@ -303,6 +307,8 @@ class Actor:
         with self._keeping_state():
             drift = measure_drift(model, self.num_envs, policy, {} if self.deterministic else calm)
         self._optional["prev_reward"].fill(0)
+        if drift.overflows:
+            warnings.warn(f"In {self.dtype}, {model.name}'s {drift}.", stacklevel=3)
         return drift
 
     @contextmanager

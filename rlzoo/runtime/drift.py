@@ -3,14 +3,17 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from rlzoo.nn.actions import NO_BOUND
 from rlzoo.nn.model import Model
-from rlzoo.nn.tensors import Inputs, float_reference
+from rlzoo.nn.tensors import Inputs, Tensors, float_reference
 from rlzoo.runtime.step import POLICY, Step, example_feeds, snapshot
 
 BATCH = 16
+OVERFLOW = "they are not finite at the observation's bounds; scale it down with encoder.scale"
 _OBSERVATIONS, _MOST_CALLS = 64, 16
 
 
@@ -21,9 +24,12 @@ class Drift:
     max_abs: float
     #: `max_abs` as a share of the largest float32 output.
     relative: float
+    #: Whether outputs that float32 keeps finite are lost at the observation's bounds.
+    overflows: bool = False
 
     def __str__(self) -> str:
-        return f"outputs move by up to {self.max_abs:.2g} ({self.relative:.2%} of the largest)"
+        moved = f"outputs move by up to {self.max_abs:.2g} ({self.relative:.2%} of the largest)"
+        return f"{moved}, but {OVERFLOW}" if self.overflows else moved
 
 
 def measure_drift(
@@ -40,7 +46,22 @@ def measure_drift(
             wanted = reference({**feeds, **noise})[POLICY]
         gap = (policy(feeds) - wanted).abs().nan_to_num(float("inf"), float("inf"))
         error, size = max(error, float(gap.max())), max(size, float(wanted.abs().max()))
-    return Drift(error, error / size if size else 0.0)
+    # Random observations keep to usual sizes, however wide the space is.
+    feeds |= _farthest(model, feeds)
+    with torch.no_grad():
+        lost = reference({**feeds, **noise})[POLICY].isfinite() & ~policy(feeds).isfinite()
+    return Drift(error, error / size if size else 0.0, bool(lost.any()))
+
+
+def _farthest(model: Model, feeds: Inputs) -> Tensors:
+    """Each bounded Box leaf at whichever of its bounds is farther from 0."""
+    found = {}
+    for leaf in model.obs_leaves:
+        low, high = (bound.astype(np.float64) for bound in leaf.bounds)
+        if leaf.continuous and max(np.abs(low).max(), np.abs(high).max()) < NO_BOUND:
+            bound = torch.from_numpy(np.where(-low > high, *leaf.bounds))
+            found[leaf.key("obs")] = bound.expand_as(feeds[leaf.key("obs")]).contiguous()
+    return found
 
 
 def model_drift(model: Model, lowered: Model) -> Drift:

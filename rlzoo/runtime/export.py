@@ -108,6 +108,12 @@ def _onnx_runner(graph: bytes | str) -> Runner:
 
 
 def _write_program(step: Step, feeds: Inputs, path: Path, dtype: str) -> Runner:
+    # torch writes the names into source code, unescaped.
+    if unfit := [name for name in feeds if set(name) & set("'\"\\\n")]:
+        raise RlzooError(
+            f"a .pt2 file cannot have an input named {unfit[0]!r}. Rename the key so that it has "
+            "no quote, backslash or line break, or export to .onnx."
+        )
     # Through memory, since torch's own writer reports a full disk by aborting the process.
     content = io.BytesIO()
     torch.export.save(tracing.to_program(step, feeds), content)

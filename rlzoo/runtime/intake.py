@@ -7,11 +7,16 @@ import numpy as np
 import torch
 
 from rlzoo.catalog.factories import FACTORIES
-from rlzoo.errors import RlzooError
+from rlzoo.errors import RlzooError, shorten
 from rlzoo.nn.model import Model
 from rlzoo.runtime.buffers import Array
+from rlzoo.spaces.describe import describe
 
-_BEHAVIOUR = ("activation", "scale", "offset", "flatten", "layout", "temperature", "rescale")
+# How the keys end of options that change no tensor's shape.
+_BEHAVIOUR = (
+    *("activation", "scale", "scaled", "offset", "flatten", "layout", "temperature", "rescale"),
+    *("_min", "_max", "_bound", "_clip", "_eps", "expln", "head.kind", "core.memory", "filters"),
+)
 
 
 def conformed(name: str, value: Any, target: Array, transposable: bool = False) -> Array:
@@ -62,6 +67,11 @@ def require_same_weights(ours: Model, theirs: Model) -> Mapping[str, torch.Tenso
                 f"load_weights needs the Actor's architecture, but {name} is {shapes[0]} in the "
                 f"given model and {shapes[1]} in the Actor's. Nothing was loaded."
             )
+    if theirs.act_space != ours.act_space:
+        raise RlzooError(
+            f"load_weights needs the Actor's action space, {shorten(describe(ours.act_space))}, "
+            f"but the given model has {shorten(describe(theirs.act_space))}. Nothing was loaded."
+        )
     behaviour = _behaviour(ours)
     for key, value in _behaviour(theirs).items():
         if (expected := behaviour.get(key, value)) != value:

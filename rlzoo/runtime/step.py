@@ -26,7 +26,7 @@ _DTYPE_SPELLINGS = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "h
 
 
 def dtype_name(dtype: str | torch.dtype) -> str:
-    name = str(dtype).removeprefix("torch.")
+    name = str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
     return choose("dtype", _DTYPE_SPELLINGS.get(name.lower(), name), DTYPES)
 
 

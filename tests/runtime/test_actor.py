@@ -259,3 +259,40 @@ def test_a_graph_outlives_many_others():
     for _ in range(40):
         Actor(model, **settings)(OBS)
     np.testing.assert_array_equal(kept(OBS), wanted)
+
+
+@pytest.mark.parametrize(
+    ("name", "own", "act", "options"),
+    [
+        ("sac", "box:2", "Box(0, 100, (2,), float32)", {}),
+        ("mlp", "4", "box:2", {}),
+        ("mlp", "4", "multidiscrete:2,2", {}),
+        ("sac", "box:2", "box:2", {"head.log_std_max": -3}),
+        ("gtrxl", "2", "2", {"core.memory": 3}),
+    ],
+)
+def test_weights_that_would_act_differently_are_refused(name, own, act, options):
+    actor = Actor(create_model(name, "4", own), backend="eager")
+    with pytest.raises(RlzooError, match="Nothing was loaded"):
+        actor.load_weights(create_model(name, "4", act, options=options))
+
+
+def test_overflow_at_the_bounds_is_reported():
+    wide = "Box(0, 100000, (4,), float32)"
+    with pytest.warns(UserWarning, match="not finite at the observation's bounds"):
+        assert Actor(create_model("sac", wide), backend="eager", dtype="float16").drift.overflows
+    scaled = create_model("sac", wide, options={"encoder.scale": 1e-5})
+    assert not Actor(scaled, backend="eager", dtype=np.float16).drift.overflows
+
+
+def test_the_memory_estimate_counts_the_widest_layer(monkeypatch):
+    monkeypatch.setattr("rlzoo.memory.available", lambda: 2**30)
+    model = create_model("mlp", options={"encoder.hiddens": [2048]})
+    with pytest.raises(RlzooError, match=r"needs about 1\.\d GiB"):
+        Actor(model, num_envs=100_000, backend="eager")
+
+
+@pytest.mark.parametrize("argument", [{"seed": "a"}, {"seed": 0.5}, {"backend": None}])
+def test_arguments_of_the_wrong_type(argument):
+    with pytest.raises(RlzooError, match=r"seed|back end"):
+        Actor(create_model("mlp"), **argument)

@@ -107,3 +107,13 @@ def test_it_overwrites_only_with_force_and_a_wrong_file_never_takes_the_name(tmp
     monkeypatch.undo()
     rlzoo.export(create_model("lstm"), path, force=True)
     assert np.prod(onnxruntime.InferenceSession(path).get_inputs()[0].shape[1:]) == 25
+
+
+def test_what_a_format_cannot_hold_is_named(tmp_path):
+    with pytest.raises(RlzooError, match="it's"):
+        rlzoo.export(create_model("mlp", 'Dict("it\'s": 3)'), tmp_path / "a.pt2")
+    model = create_model("mlp")
+    model.head.out.weight.data[0, 0] = 1e5
+    with pytest.raises(RlzooError, match="too large for float16"):
+        rlzoo.export(model, tmp_path / "a.safetensors", dtype="float16")
+    assert not list(tmp_path.iterdir())
