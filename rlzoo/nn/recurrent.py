@@ -66,7 +66,7 @@ class RecurrentCore(Core):
                 y, last = self._fused(timeline.spread(x), before, weights)
                 x = timeline.gather(y)
             after.append((x[:, -1], *last[1:]))
-        # A closed gate multiplies by 0, which lets a NaN or an infinity through to the row's last step.
+        # A closed gate multiplies by 0, which lets a NaN or an infinity reach the last step.
         if timeline is not None and not all(h.isfinite().all() for h, *_ in after):
             return self.step_by_step(given, state, reset)
         return x, self._state(after)

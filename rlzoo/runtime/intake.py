@@ -14,8 +14,8 @@ from rlzoo.spaces.describe import describe
 
 # How the keys end of options that change no tensor's shape.
 _BEHAVIOUR = (
-    *("activation", "scale", "scaled", "offset", "flatten", "layout", "temperature", "rescale"),
-    *("_min", "_max", "_bound", "_clip", "_eps", "expln", "head.kind", "core.memory", "filters"),
+    *("activation", "scale", "offset", "flatten", "layout", "temperature", "rescale"),
+    *("_min", "_max", "_bound", "_clip", "_eps", "expln", "head.kind", "core.memory"),
 )
 
 
