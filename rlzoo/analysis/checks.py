@@ -13,6 +13,7 @@ from rlzoo.catalog.references import blame
 from rlzoo.errors import first_line, is_interrupt
 from rlzoo.nn.budget import weight_bytes
 from rlzoo.nn.model import Model, require_model
+from rlzoo.nn.modes import eagerly
 
 PROPERTIES: dict[str, Callable[[Probe], str]] = {
     "shapes": properties.shapes,
@@ -56,7 +57,8 @@ def _run(name: str, check: Callable[[Probe], str], model: Model) -> Check:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         try:
-            return Check(name, "pass", check(Probe(model)))
+            with eagerly():
+                return Check(name, "pass", check(Probe(model)))
         except Skip as skip:
             return Check(name, "skip", str(skip))
         except Failure as failure:

@@ -272,7 +272,7 @@ def _unregistered(trace: Trace) -> Iterator[Finding]:
             layer,
             f"{layer or 'The model'} uses {count:,} trainable values that are not among its "
             "parameters, so they are not trained, saved or counted. Make layers in __init__, keep "
-            "them in an nn.ModuleList or nn.ModuleDict, and wrap tensors in nn.Parameter.",
+            "them in an nn.ModuleList or nn.ModuleDict, and wrap a tensor in nn.Parameter last.",
         )
 
 

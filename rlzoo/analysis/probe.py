@@ -1,13 +1,12 @@
 """The tools of the checks: a private copy of a model, inputs for it, and comparisons."""
 
-import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
-from rlzoo.errors import RlzooError, first_line
+from rlzoo.nn.copies import copied
 from rlzoo.nn.model import Model
 from rlzoo.nn.tensors import ILLEGAL, Inputs, Tensors
 
@@ -29,10 +28,7 @@ class Probe:
     """A copy of the model on the CPU in eval mode, with inputs and a state from mid-episode."""
 
     def __init__(self, model: Model) -> None:
-        try:
-            self.model = copy.deepcopy(model).cpu().eval()
-        except (RuntimeError, TypeError) as error:
-            raise RlzooError(f"{model.name} cannot be copied: {first_line(error)}") from error
+        self.model = copied(model, model.name, live=True).cpu().eval()
         self.inputs = self.model.example_inputs(BATCH, TIME, seed=1)
         self.other = self.model.example_inputs(BATCH, TIME, seed=2)
         self.fresh = copies(self.model.initial_state(BATCH))

@@ -4,7 +4,6 @@ It uses a TorchFunctionMode: that sees nn.LSTM and functional calls alike, turns
 attention path, and unlike a dispatch mode does not import torch._dynamo.
 """
 
-import copy
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -15,6 +14,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from rlzoo.analysis.macs import Call, count_macs
+from rlzoo.nn.copies import attribute_tensors, copied
 from rlzoo.nn.foreign import probing
 from rlzoo.nn.model import Model
 from rlzoo.nn.roles import tensors_in
@@ -89,7 +89,8 @@ def trace(model: Model, *, widest: bool = False) -> Trace:
     inputs, device = model.example_inputs(batch, 1), float_reference(model).device
     reset = None
     if widest:
-        model = _sharing_parameters(model)
+        # Train mode may change the buffers.
+        model = copied(model, model.name, shared=True)
         reset = torch.arange(batch, device=device)[:, None] == 0
         shapes = model.noise_shapes().items()
         inputs |= {name: torch.ones(batch, 1, *shape, device=device) for name, shape in shapes}
@@ -106,13 +107,33 @@ def trace(model: Model, *, widest: bool = False) -> Trace:
             recorder.nodes.clear()
             outputs, after = model(inputs, state, reset)
     results = recorder.made(outputs), recorder.made(after)
-    unregistered = list(recorder.unregistered.values())
+    unregistered = _unregistered(model, recorder.strangers.values())
     return Trace(recorder.nodes, given, before, *results, recorder.shapes, unregistered)
 
 
-def _sharing_parameters(model: Model) -> Model:
-    """A copy whose buffers train mode may change."""
-    return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
+def _unregistered(
+    model: Model, strangers: Iterable[tuple[str, Tensor]]
+) -> list[tuple[str, Tensor]]:
+    """Those that are meant to be trained, and that no parameter stands behind."""
+    held = {id(x) for module in model.modules() for _, x in attribute_tensors(module)}
+    known = {id(parameter) for parameter in model.parameters()}
+    return [
+        (layer, x)
+        for layer, x in strangers
+        if (id(x) in held or isinstance(x, nn.Parameter)) and known.isdisjoint(map(id, _roots(x)))
+    ]
+
+
+def _roots(tensor: Tensor) -> Iterator[Tensor]:
+    """The tensors that would collect its gradient."""
+    waiting, seen = [tensor.grad_fn], set()
+    while waiting:
+        step: Any = waiting.pop()
+        if step is not None and step not in seen:
+            seen.add(step)
+            waiting += [before for before, _ in step.next_functions]
+            if hasattr(step, "variable"):
+                yield step.variable
 
 
 class _Recorder(TorchFunctionMode):
@@ -121,7 +142,8 @@ class _Recorder(TorchFunctionMode):
         self.nodes: list[Node] = []
         self.shapes: dict[str, list[int]] = {}
         self.layers = [""]
-        self.unregistered: dict[int, tuple[str, Tensor]] = {}
+        # Tensors that take gradients, and that neither the pass made nor the model declares.
+        self.strangers: dict[int, tuple[str, Tensor]] = {}
         # Each tensor is kept beside its node, so that its id is not given to another.
         self.makers: dict[int, tuple[Tensor, Node]] = {}
 
@@ -174,8 +196,8 @@ class _Recorder(TorchFunctionMode):
             node.name, node.macs = VMAP, None
         node.sources = [self.makers[id(x)][1] for x in given if id(x) in self.makers]
         for x in given:
-            if id(x) not in self.makers and x.requires_grad and x.is_leaf:
-                self.unregistered.setdefault(id(x), (node.layer, x))
+            if id(x) not in self.makers and x.requires_grad:
+                self.strangers.setdefault(id(x), (node.layer, x))
         if isinstance(func, torch.ScriptMethod):
             # What it reads cannot be seen, so every parameter below this layer may be read.
             weights = (n for _, n in self.makers.values() if n.parameter is not None)

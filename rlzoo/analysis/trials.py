@@ -1,6 +1,5 @@
 """Running a model once, or for some steps in an environment."""
 
-import copy
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor
 
 from rlzoo.errors import RlzooError, first_line
+from rlzoo.nn.copies import copied
 from rlzoo.nn.foreign import probing
 from rlzoo.nn.model import Model
 from rlzoo.nn.tensors import Inputs, Tensors
@@ -69,7 +69,7 @@ def run_pass(
     seed: int,
     deterministic: bool,
 ) -> Pass:
-    model = model if device.type == "cpu" else copy.deepcopy(model).to(device)
+    model = model if device.type == "cpu" else copied(model, model.name).to(device)
     inputs = {name: value.to(device) for name, value in inputs.items()}
     with probing(model, model.name), exact_float32():
         state = model.initial_state(len(next(iter(inputs.values()))))

@@ -1,6 +1,5 @@
 """rlzoo's own format: one safetensors file, with the recipe in its metadata."""
 
-import copy
 import json
 from pathlib import Path
 from typing import Any
@@ -22,6 +21,7 @@ from rlzoo.interop.checkpoint import Checkpoint, Translation, count_distinct
 from rlzoo.interop.samples import take_sample
 from rlzoo.interop.values import checked_tensors
 from rlzoo.nn.budget import count_parameters, weight_bytes
+from rlzoo.nn.copies import copied
 from rlzoo.nn.model import Model, Recipe
 from rlzoo.nn.tensors import float_reference
 from rlzoo.spaces.describe import describe
@@ -70,7 +70,7 @@ def save(model: Model, path: StrPath, *, dtype: str = "float32") -> None:
     if _holds_user_code(model):
         as_loaded = model
         if dtype != "float32":
-            as_loaded = copy.deepcopy(model)
+            as_loaded = copied(model, model.name)
             as_loaded.load_state_dict(tensors)
         tensors |= {_SAMPLE + name: value for name, value in take_sample(as_loaded).items()}
     metadata = {_VERSION_KEY: str(FORMAT_VERSION), _KEY: _header(model)}

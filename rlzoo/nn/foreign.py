@@ -14,7 +14,7 @@ from rlzoo.catalog.references import import_factory, user_code
 from rlzoo.catalog.values import nest
 from rlzoo.errors import RlzooError, first_line, nearest
 from rlzoo.nn.model import Model
-from rlzoo.nn.modes import in_mode, without_validation
+from rlzoo.nn.modes import eagerly, in_mode, without_validation
 from rlzoo.nn.roles import Roles, tensors_in
 from rlzoo.nn.site import Site
 from rlzoo.nn.tensors import Inputs, Tensors, at_least_float32, float_reference
@@ -156,6 +156,12 @@ def as_model(module: nn.Module, site: Site) -> Model:
         )
     module.acts = module.acts and not result[0].keys().isdisjoint(("logits", "mean", "q"))
     if module.acts:
+        misnamed = result[0].keys() & {"std", "sigma", "logstd"}
+        if misnamed and "mean" in result[0] and "log_std" not in result[0]:
+            raise RlzooError(
+                f"{site.name} returns {min(misnamed)}, which would be ignored. A Model gives the "
+                "logarithm of its std as log_std."
+            )
         module.distribution(result[0])
     return module
 
@@ -176,5 +182,5 @@ def running(name: str) -> Iterator[None]:
 def probing(module: nn.Module, name: str) -> Iterator[None]:
     # Distributions validate by reading values, and the meta device has none.
     lenient = without_validation() if float_reference(module).is_meta else nullcontext()
-    with running(name), in_mode(module, training=False), torch.no_grad(), lenient:
+    with running(name), in_mode(module, training=False), torch.no_grad(), lenient, eagerly():
         yield

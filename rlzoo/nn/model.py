@@ -95,6 +95,12 @@ class Model(nn.Module):
         outputs, after = self(timed, state, None if reset is None else reset.unsqueeze(1))
         # The caller may write the new state over the old, so the two must share no memory.
         after = {name: value.clone() for name, value in after.items()}
+        for name, value in outputs.items():
+            if value.shape[1:2] != (1,):
+                raise RlzooError(
+                    f"{self.name} returns {name} as {tuple(value.shape)} for a single step, but "
+                    "every output must be [B, T, ...]."
+                )
         return {name: value[:, 0] for name, value in outputs.items()}, after
 
     def distribution(self, outputs: Inputs) -> ActionDistribution:
@@ -143,7 +149,7 @@ class Model(nn.Module):
     def update_statistics(self, inputs: Inputs) -> None:
         """Fold these observations into any running statistics. Nothing else changes those."""
         inputs = self.channels_first(_require_dict(inputs))
-        for leaf in (leaf for leaf in self.obs_leaves if leaf not in self.mask_leaves):
+        for leaf in (leaf for leaf in self.obs_leaves if not (leaf.categorical or leaf.is_mask)):
             name = leaf.key("obs")
             _require_rows(name, inputs.get(name), self.transposable.get(name, leaf.shape))
         for module in self.modules():
@@ -156,6 +162,16 @@ class Model(nn.Module):
                 f"{self.name} is not a policy: it gives no logits, mean or Q-values for "
                 f"{shorten(describe(self.act_space))}, so it cannot act."
             )
+
+    def require_batch_first(self) -> None:
+        # Two sizes, since a number of layers may equal one.
+        for batch in (1, 2):
+            for name, value in self.initial_state(batch).items():
+                if value.shape[:1] != (batch,):
+                    raise RlzooError(
+                        f"the state entry {name!r} is {tuple(value.shape)} for a batch of {batch}, "
+                        "but the batch must come first. Transpose around nn.LSTM and nn.GRU."
+                    )
 
     def validated(
         self, inputs: Inputs, state: Inputs | None, reset: Tensor | None

@@ -1,8 +1,10 @@
 """Running a module in another mode, and leaving it as it was."""
 
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
+import torch
 from torch import nn
 from torch.distributions import Distribution
 
@@ -28,3 +30,9 @@ def without_validation() -> Iterator[None]:
         yield
     finally:
         Distribution.set_default_validate_args(before)
+
+
+def eagerly() -> AbstractContextManager[object]:
+    """Parts that a user compiled run as written. Without dynamo loaded there are none."""
+    compiling = "torch._dynamo" in sys.modules
+    return torch.compiler.set_stance("force_eager") if compiling else nullcontext()

@@ -1,7 +1,8 @@
 """Reading what a plain module returns as logits, a Gaussian and a value."""
 
+import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from rlzoo.nn.tensors import Tensors
 
 _NAMES = {
     "policy": ("logits", "policy", "pi", "policy_logits", "action_logits", "action_dist_inputs"),
+    "probs": ("probs", "action_probs"),
     "q": ("q", "q_values"),
     "mean": ("mean", "mu", "action"),
     "log_std": ("log_std", "logstd"),
@@ -25,6 +27,8 @@ _ROLE_OF_NAME = {name: role for role, names in _NAMES.items() for name in names}
 
 def tensors_in(result: Any, name: str = "") -> Tensors:
     """The tensors of a nested result, by their dotted position or key."""
+    if isinstance(result, list | tuple) and _all_categorical(result):
+        result = {"logits": torch.cat([part.logits for part in result], -1)}
     if isinstance(result, torch.distributions.Independent):
         result = result.base_dist
     if isinstance(result, torch.distributions.Categorical | torch.distributions.Bernoulli):
@@ -37,12 +41,19 @@ def tensors_in(result: Any, name: str = "") -> Tensors:
         return {name: result}
     if hasattr(result, "_asdict"):
         result = result._asdict()
+    elif dataclasses.is_dataclass(result) and not isinstance(result, type):
+        result = {field.name: getattr(result, field.name) for field in dataclasses.fields(result)}
     elif isinstance(result, list | tuple):
         result = dict(enumerate(result))
     found: Tensors = {}
     for key, value in result.items() if isinstance(result, Mapping) else ():
         found |= tensors_in(value, f"{name}.{key}" if name else str(key))
     return found
+
+
+def _all_categorical(parts: Sequence[Any]) -> bool:
+    """One for each entry of a MultiDiscrete action."""
+    return bool(parts) and all(isinstance(p, torch.distributions.Categorical) for p in parts)
 
 
 def _arguments(distribution: torch.distributions.Distribution) -> dict[str, Any]:
@@ -63,20 +74,24 @@ class Roles:
         self.roles: dict[str, str] = {}
         shapes = {key: tuple(value.shape) for key, value in tensors.items()}
         logits, means = layout.logits, layout.means
-        one_for_all = [(), (1,), (1, 1)] if means else []
         allowed: dict[str, list[tuple[int, ...]]] = {
             "policy": [(batch, logits + means), (batch, logits + 2 * means)],
             "q": [] if means else [(batch, logits)],
+            "probs": [] if means else [(batch, logits)],
             "mean": [(batch, means)],
-            "log_std": [(batch, means), (1, means), (means,), *one_for_all],
+            "log_std": [(batch, means), (1, means), (means,)],
             "value": [(batch,), (batch, 1)],
         }
         allowed["std"] = allowed["log_std"]
+        if any(group.choices is None for group in layout.groups):
+            allowed["probs"] = []
         if means:
             allowed["policy"].append((batch, logits))
         for key, shape in shapes.items():
             role = _ROLE_OF_NAME.get(key.rpartition(".")[2].lower())
-            if role and shape in allowed[role] and role not in self.roles.values():
+            # Only by name: an unnamed single number is more likely a loss.
+            for_all = role in ("log_std", "std") and means and shape in ((), (1,), (1, 1))
+            if role and (shape in allowed[role] or for_all) and role not in self.roles.values():
                 self.roles[key] = role
         positional = [k for k, x in tensors.items() if _is_position(k) and x.is_floating_point()]
         for role in ("policy", "value", "log_std"):
@@ -118,6 +133,8 @@ class Roles:
             elif role in ("log_std", "std"):
                 x = x.log() if role == "std" else x
                 outputs["log_std"] = x.expand(math.prod(leading), means).reshape(*leading, means)
+            elif role == "probs":
+                outputs["logits"] = x.clamp(min=1e-30).log().reshape(*leading, logits)
             elif role == "policy":
                 x = x.reshape(*leading, x.shape[-1])
                 ends = {"logits": (0, logits), "mean": (logits, logits + means)}
@@ -134,7 +151,7 @@ class Roles:
         return outputs
 
     def _decided(self) -> bool:
-        return any(role in ("policy", "q", "mean") for role in self.roles.values())
+        return any(role in ("policy", "probs", "q", "mean") for role in self.roles.values())
 
     def _explained(self, names: Tensors) -> str:
         read = f"The module's output is read as {', '.join(names)}."
@@ -142,7 +159,10 @@ class Roles:
             return read
         logits, means = self.layout.logits, self.layout.means
         widths = f"{logits + means} or {logits + 2 * means}" if means else logits
-        return f"{read} It cannot act: that needs a tensor of [batch, {widths}] for these actions."
+        return (
+            f"{read} It cannot act: that needs a tensor of [batch, {widths}] for these actions, "
+            "alone, in a tuple, or under a key such as logits, mean or q."
+        )
 
 
 def _is_position(key: str) -> bool:

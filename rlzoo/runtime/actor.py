@@ -22,7 +22,8 @@ from rlzoo.runtime.backends import Program
 from rlzoo.runtime.buffers import Array, Arrays, Buffers, noise_stream
 from rlzoo.runtime.devices import resolve_device, thread_count, torch_threads
 from rlzoo.runtime.drift import Drift, measure_drift
-from rlzoo.runtime.intake import conformed, require_same_weights, require_within
+from rlzoo.runtime.intake import conformed, require_within
+from rlzoo.runtime.reloading import require_same_weights, take_the_rest
 from rlzoo.runtime.step import (
     EXPLORATION,
     GUMBEL,
@@ -109,6 +110,7 @@ class Actor:
         """Take new weights of the same architecture. The state stays; nothing is exported again."""
         with torch_threads(self.threads):
             self._model.load_state_dict(require_same_weights(self._model, model))
+            take_the_rest(self._model, model)
         for program in self._programs.values():
             program.refresh()
 

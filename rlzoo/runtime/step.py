@@ -1,12 +1,12 @@
 """The one-step function that every back end and every exported file runs."""
 
-import copy
 from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
 
-from rlzoo.errors import RlzooError, choose, first_line
+from rlzoo.errors import RlzooError, choose
+from rlzoo.nn.copies import copied
 from rlzoo.nn.joint import scores_of
 from rlzoo.nn.model import Model, require_model
 from rlzoo.nn.tensors import Inputs, Tensors, at_least_float32, float_reference
@@ -35,11 +35,8 @@ def snapshot(model: Model, device: torch.device, dtype: str) -> Model:
     require_model(model)
     if float_reference(model).is_meta:
         raise RlzooError(f"{model.name} is on the meta device, so it has no weights to run.")
-    try:
-        twin = copy.deepcopy(model)
-    except (RuntimeError, TypeError) as error:
-        raise RlzooError(f"{model.name} cannot be copied: {first_line(error)}") from error
-    twin = twin.eval().requires_grad_(False).to(device)
+    model.require_batch_first()
+    twin = copied(model, model.name).eval().requires_grad_(False).to(device)
     # Casting only when it must leaves float64 statistics as they are.
     return twin if float_reference(twin).dtype == DTYPES[dtype] else twin.to(DTYPES[dtype])
 

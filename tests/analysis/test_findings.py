@@ -210,3 +210,20 @@ def test_sound_networks_that_look_suspicious():
     experts = plain(Calls(routed, L(4, 2), L(4, 2)))
     for model in (experts, plain(Calls(beta, L(4, 4))), separable, board):
         assert rlzoo.summarize(model).findings == []
+
+
+def test_a_parameter_lost_to_arithmetic_is_unregistered():
+    class Scaled(nn.Module):
+        def __init__(self, make):
+            super().__init__()
+            self.layer = L(4, 2)
+            self.gain = make(self)
+
+        def forward(self, x):
+            return self.layer(x) * self.gain + torch.autograd.Variable(torch.zeros(2), True)
+
+    lost = plain(Scaled(lambda _: nn.Parameter(torch.ones(2)) * 0.5))
+    assert [f.code for f in rlzoo.summarize(lost).findings] == ["unregistered-parameters"]
+    with pytest.raises(AssertionError, match="1 of its checks:\n  gradients"):
+        rlzoo.check_model(lost)
+    assert rlzoo.summarize(plain(Scaled(lambda self: self.layer.bias[None]))).findings == []

@@ -1,5 +1,8 @@
 """Users' factories, through every command."""
 
+from dataclasses import dataclass
+
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -107,6 +110,12 @@ def test_a_failed_check_exits_with_1(cli, tmp_path):
     )
 
 
+@dataclass
+class Returned:
+    value: torch.Tensor
+    logits: torch.Tensor
+
+
 @pytest.mark.parametrize(
     ("function", "act", "wanted"),
     [
@@ -130,6 +139,9 @@ def test_a_failed_check_exits_with_1(cli, tmp_path):
             "box:2",
             {"mean": slice(0, 2), "log_std": slice(2, 4)},
         ),
+        (lambda x: {"probs": x[:, :3].exp()}, "3", {"logits": slice(0, 3)}),
+        (lambda x: Returned(x[:, 3], x[:, :3]), "3", {"logits": slice(0, 3), "value": 3}),
+        (lambda x: (x[:, :2], x.sum()), "box:2", {"mean": slice(0, 2)}),
         (lambda x: x, "3", {"features": slice(0, 4)}),
     ],
 )
@@ -233,10 +245,89 @@ def test_a_huge_model_says_why_it_fails_on_the_meta_device(cli, tmp_path):
 
 
 @pytest.mark.parametrize("width", range(1, 10))
-@pytest.mark.parametrize("shape", [(), (1,), (None,), (1, None)])
+@pytest.mark.parametrize("shape", [(None,), (1, None)])
 def test_a_free_log_std_is_read_for_any_number_of_actions(width, shape):
     log_std = torch.randn([size or width for size in shape])
     model = plain(Calls(lambda x: (x[:, :width], log_std, x[:, -1])), "12", f"box:{width}")
     obs = torch.randn(2, 3, 12)
     wanted = {"mean": obs[..., :width], "log_std": log_std.expand(2, 3, width)}
     close(model({"obs": obs})[0], wanted | {"value": obs[..., -1]})
+
+
+def test_one_named_log_std_serves_every_action():
+    model = plain(Calls(lambda x: {"mean": x[:, :2], "std": torch.tensor(2.0)}), act="box:2")
+    close(model(model.example_inputs(2, 3))[0]["log_std"].exp(), torch.full((2, 3, 2), 2.0))
+
+
+def test_a_categorical_for_each_entry():
+    def policy(x):
+        return [torch.distributions.Categorical(logits=part) for part in x.split([2, 3], -1)]
+
+    actor = rlzoo.Actor(plain(Calls(policy), "5", "multidiscrete:2,3"), deterministic=True)
+    assert actor(np.float32([[0, 1, 0, 0, 1]])).tolist() == [[1, 2]]
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_weight_norm_works_after_training(tmp_path):
+    model = plain(nn.Sequential(nn.utils.weight_norm(nn.Linear(4, 2))), act="box:2")
+    obs = torch.rand(1, 1, 4) / 10
+    model({"obs": obs})[0]["mean"].sum().backward()
+    actor = rlzoo.Actor(model, backend="eager", deterministic=True)
+    torch.optim.SGD(model.parameters(), 0.1).step()
+    wanted = model({"obs": obs})[0]["mean"][0].detach().clamp(-1, 1)
+    actor.load_weights(model)
+    close(torch.from_numpy(actor(obs[0].numpy())), wanted)
+    rlzoo.save(model, tmp_path / "a.safetensors", dtype="float16")
+    rlzoo.check_model(model)
+
+
+@pytest.mark.parametrize("backend", ["eager", "onnx"])
+def test_load_weights_takes_every_buffer_and_warns_of_the_rest(backend):
+    class Shifted(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("shift", torch.full((2,), 0.125), persistent=False)
+            self.loose = torch.ones(2)
+
+        def forward(self, x):
+            return (x + self.shift) * self.loose
+
+    model = plain(Shifted(), "2", "box:2")
+    actor = rlzoo.Actor(model, backend=backend, deterministic=True)
+    model.module.shift += 0.125
+    actor.load_weights(model)
+    assert actor(np.zeros((1, 2), np.float32)).tolist() == [[0.25, 0.25]]
+    model.module.loose += 1
+    with pytest.warns(UserWarning, match="module.loose"):
+        actor.load_weights(model)
+
+
+def test_a_compiled_part_is_counted_and_checked():
+    model = plain(nn.Sequential(torch.compile(nn.Sequential(nn.Linear(4, 2)))))
+    assert rlzoo.summarize(model).macs.total == 8
+    rlzoo.check_model(model)
+
+
+BROKEN = """import torch, rlzoo
+class Net(rlzoo.Model):
+    def __init__(self, obs, act, fault):
+        super().__init__(obs, act)
+        self.fault = fault
+    def initial_state(self, batch):
+        return {"h": torch.zeros(1, batch, 3)} if self.fault == "state" else {}
+    def forward(self, inputs, state, reset):
+        x = inputs["obs"]
+        extra = {"std": x[..., :1]} if self.fault == "std" else {}
+        value = x[..., 0].squeeze() if self.fault == "squeeze" else x[..., 0]
+        return {"mean": x[..., :1], "value": value, **extra}, state
+"""
+
+
+@pytest.mark.parametrize(
+    ("fault", "says"), [("state", "must come first"), ("squeeze", "value as"), ("std", "log_std")]
+)
+def test_usual_breaches_of_the_contract_are_named(tmp_path, fault, says):
+    factory = f"{write(tmp_path, 'broken.py', BROKEN)}:Net"
+    with pytest.raises(rlzoo.RlzooError, match=says):
+        model = rlzoo.create_model(factory, "4", "box:1", options={"fault": fault})
+        rlzoo.Actor(model, backend="eager")(np.zeros((1, 4), np.float32))

@@ -296,3 +296,21 @@ def test_the_memory_estimate_counts_the_widest_layer(monkeypatch):
 def test_arguments_of_the_wrong_type(argument):
     with pytest.raises(RlzooError, match=r"seed|back end"):
         Actor(create_model("mlp"), **argument)
+
+
+@pytest.mark.parametrize(
+    ("name", "spaces", "options"),
+    [
+        ("mlp", ["multidiscrete:3,5", "multidiscrete:5,3"], [{}, {}]),
+        (
+            "mlp",
+            ["Dict(a=2, b=2)"] * 2,
+            [{"encoder.scaled": [k], "encoder.scale": 2} for k in "ab"],
+        ),
+        ("cnn", ["8x8x3"] * 2, [{"encoder.filters": [[4, 3, a], [4, 3, 3 - a]]} for a in (1, 2)]),
+    ],
+)
+def test_weights_for_inputs_that_are_read_differently_are_refused(name, spaces, options):
+    ours, theirs = (create_model(name, s, options=o) for s, o in zip(spaces, options, strict=True))
+    with pytest.raises(RlzooError, match="Nothing was loaded"):
+        Actor(ours, backend="eager").load_weights(theirs)
