@@ -17,6 +17,7 @@ from rlzoo.errors import RlzooError, require_extra
 from rlzoo.nn.model import Model
 from rlzoo.nn.readers import keeps_statistics
 from rlzoo.nn.tensors import Inputs, Tensors, split
+from rlzoo.spaces.images import has_image
 from rlzoo.spaces.leaves import assemble, leaves_of, size_of
 
 require_extra("rllib", "rlzoo.interop.rllib", "ray")
@@ -90,7 +91,9 @@ class _Wrapper(TorchRLModule):  # type: ignore[misc]
         options = canonical(flatten(self.model_config.get("options") or {}))
         self.model = create_model(*request, options=self.model_config.get("options"))
         # RLlib maps Box actions from -1..1 to the bounds, and the model must do so without it.
-        if _RESCALE in self.model.options and _RESCALE not in options:
+        entry = load_catalog().get(self.model_config["model"])
+        stated = (options, *entry.layers(has_image(self.model.obs_space)))
+        if _RESCALE in self.model.options and not any(_RESCALE in layer for layer in stated):
             self.model = create_model(*request, options=options | {_RESCALE: True})
         if keeps_statistics(self.model):
             warnings.warn(

@@ -89,6 +89,11 @@ class ActionDistribution:
 
     def kl(self, other: "ActionDistribution") -> Tensor:
         """KL(self || other)."""
+        shapes = self._leading, other._leading
+        if len(shapes[0]) != len(shapes[1]):
+            raise RlzooError(
+                f"kl needs the same leading axes on both sides, not {shapes[0]} and {shapes[1]}."
+            )
         return self._total([a.kl(b) for a, b in zip(self._pieces, other._pieces, strict=True)])
 
     def sample_leaves(self, gumbel: Tensor | None, normal: Tensor | None) -> ByLeaf:
@@ -138,6 +143,10 @@ class ActionDistribution:
         return gumbel, normal
 
     @property
+    def _leading(self) -> tuple[int, ...]:
+        return tuple((self.scores if self.discrete else self.mean).shape[:-1])
+
+    @property
     def _pieces(self) -> list[Piece]:
         return self.discrete + self.continuous
 
@@ -164,7 +173,7 @@ class ActionDistribution:
         return leaves
 
     def _total(self, terms: list[Tensor]) -> Tensor:
-        leading = (self.scores if self.discrete else self.mean).dim() - 1
+        leading = len(self._leading)
         sums = [t.flatten(leading).sum(-1) if t.dim() > leading else t for t in terms]
         return sum(sums[1:], sums[0])
 
@@ -174,7 +183,7 @@ class ActionDistribution:
 
     def _aligned(self, leaf: Leaf, value: Tensor) -> Tensor:
         """Broadcast only axis for axis: [B, ...] actions against [B, 1] would give [B, B]."""
-        leading = (self.scores if self.discrete else self.mean).shape[:-1]
+        leading = self._leading
         given = value.shape[: max(value.dim() - len(leaf.shape), 0)]
         if value.shape == (*given, *leaf.shape):
             if given.numel() == 1:

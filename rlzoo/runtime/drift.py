@@ -54,13 +54,13 @@ def measure_drift(
 
 
 def _farthest(model: Model, feeds: Inputs) -> Tensors:
-    """Each bounded Box leaf at whichever of its bounds is farther from 0."""
+    """Each bounded entry of a Box at whichever of its bounds is farther from 0."""
     found = {}
-    for leaf in model.obs_leaves:
-        low, high = (bound.astype(np.float64) for bound in leaf.bounds)
-        if leaf.continuous and max(np.abs(low).max(), np.abs(high).max()) < NO_BOUND:
-            bound = torch.from_numpy(np.where(-low > high, *leaf.bounds))
-            found[leaf.key("obs")] = bound.expand_as(feeds[leaf.key("obs")]).contiguous()
+    for leaf in (leaf for leaf in model.obs_leaves if leaf.continuous):
+        low, high = (np.abs(bound.astype(np.float64)) for bound in leaf.bounds)
+        bound, name = np.where(low > high, *leaf.bounds), leaf.key("obs")
+        bounded = np.maximum(low, high) < NO_BOUND
+        found[name] = torch.from_numpy(np.where(bounded, bound, feeds[name].numpy()))
     return found
 
 

@@ -11,7 +11,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Tuple
 
 import rlzoo
 from rlzoo import RlzooError
-from tests.support import SpacesOnly, close, count, observations, shaken
+from tests.support import SpacesOnly, close, count, observations, shaken, write
 
 pytest.importorskip("ray")
 pytestmark = pytest.mark.rllib
@@ -305,3 +305,10 @@ def test_statistics_that_nothing_updates_bring_a_warning():
     )
     with pytest.warns(UserWarning, match="never updates"):
         made.build()
+
+
+def test_an_entry_may_turn_rescaling_off(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write(tmp_path, "zoo.toml", '[models.mine]\nextends = "mlp"\noptions.head.rescale = false')
+    module = module_spec("mine", observation_space=VECTOR, action_space=TORQUE).build()
+    assert module.model.options["head.rescale"] is False

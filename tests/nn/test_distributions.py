@@ -141,7 +141,10 @@ def test_exploration_follows_the_options():
 @pytest.mark.parametrize("act", ["3", "box:2", "multidiscrete:2,3", "multibinary:4"])
 def test_log_prob_never_pairs_an_action_with_another_row(act):
     model = lively("mlp", "4", act)
-    dist = model.distribution(model(model.example_inputs(4, 4))[0])
+    outputs = model(model.example_inputs(4, 4))[0]
+    dist = model.distribution(outputs)
+    with pytest.raises(RlzooError, match="leading axes"):
+        dist.kl(model.distribution({name: value[:, 0] for name, value in outputs.items()}))
     action = dist.sample()
     with pytest.raises(RlzooError, match="samples have"):
         dist.log_prob(action[:, 0])

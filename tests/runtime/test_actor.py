@@ -278,7 +278,7 @@ def test_weights_that_would_act_differently_are_refused(name, own, act, options)
 
 
 def test_overflow_at_the_bounds_is_reported():
-    wide = "Box(0, 100000, (4,), float32)"
+    wide = "Box([0, -inf], [100000, inf], (2,), float32)"
     with pytest.warns(UserWarning, match="not finite at the observation's bounds"):
         assert Actor(create_model("sac", wide), backend="eager", dtype="float16").drift.overflows
     scaled = create_model("sac", wide, options={"encoder.scale": 1e-5})
