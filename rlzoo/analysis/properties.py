@@ -119,11 +119,11 @@ def _row_stands_alone(probe: Probe, number: int, inputs: Inputs, state: Inputs) 
     require_same(rows(probe.run(inputs, state), row), wanted, when)
     alone = probe.run(rows(probe.inputs, row), rows(probe.state, row))
     require_same(alone, wanted, f"when row {number} is run alone")
-    before = copies(probe.model.state_dict())
+    before = copies(dict(probe.model.named_buffers()))
     with probe.training():
         wanted = rows(probe.run(probe.inputs), row)
     # That a call moves a buffer, as spectral norm does, is another check's business.
-    probe.model.load_state_dict(before)
+    probe.model.load_state_dict(before, strict=False)
     with probe.training():
         require_same(rows(probe.run(inputs, state), row), wanted, f"{when}, in train mode")
 
