@@ -15,7 +15,7 @@ from rlzoo.catalog.settings import Settings
 from rlzoo.nn.assembly import build_part, with_encoder_leaves
 from rlzoo.nn.feedback import ActionFeatures
 from rlzoo.nn.layers import mlp
-from rlzoo.nn.model import Model
+from rlzoo.nn.model import Model, require_dict
 from rlzoo.nn.site import Site
 from rlzoo.nn.tensors import Inputs, Tensors, at_least_float32
 
@@ -29,7 +29,8 @@ class Curiosity(Model):
 
     def following(self, inputs: Inputs) -> Inputs:
         """`next_obs` under the names that an encoder reads."""
-        return {leaf.key("obs"): inputs[leaf.key("next_obs")] for leaf in self.obs_leaves}
+        names = {leaf.key("obs"): leaf.key("next_obs") for leaf in self.obs_leaves}
+        return {name: inputs[given] for name, given in names.items() if given in inputs}
 
 
 class ICM(Curiosity):
@@ -128,7 +129,7 @@ class RND(Curiosity):
         return {"intrinsic_reward": 0.5 * errors.sum(-1), "loss": errors.mean(-1)}, {}
 
     def update_statistics(self, inputs: Inputs) -> None:
-        super().update_statistics(self._seen(inputs))
+        super().update_statistics(self._seen(require_dict(inputs)))
 
     def _seen(self, inputs: Inputs) -> Inputs:
         return self.following(inputs) if self._has("next_obs", inputs) else inputs

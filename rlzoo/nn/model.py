@@ -148,7 +148,7 @@ class Model(nn.Module):
 
     def update_statistics(self, inputs: Inputs) -> None:
         """Fold these observations into any running statistics. Nothing else changes those."""
-        inputs = self.channels_first(_require_dict(inputs))
+        inputs = self.channels_first(require_dict(inputs))
         for leaf in (leaf for leaf in self.obs_leaves if not (leaf.categorical or leaf.is_mask)):
             name = leaf.key("obs")
             _require_rows(name, inputs.get(name), self.transposable.get(name, leaf.shape))
@@ -179,7 +179,7 @@ class Model(nn.Module):
         """The arguments of `forward`, after naming whatever is missing or of the wrong shape."""
         shapes = {name: leaf.shape for name, leaf in self.input_leaves().items()}
         shapes |= self.transposable
-        inputs = self.channels_first(_require_dict(inputs))
+        inputs = self.channels_first(require_dict(inputs))
         first = next(name for name in (*shapes, "") if name in inputs or not name)
         leading = tuple(inputs[first].shape[:2]) if first else ()
         if "prev_reward" in self.reads:
@@ -245,7 +245,7 @@ def require_model(model: object) -> None:
         )
 
 
-def _require_dict(inputs: Inputs) -> Inputs:
+def require_dict(inputs: Inputs) -> Inputs:
     if not isinstance(inputs, Mapping):
         raise RlzooError(
             f"inputs must be a dict such as {{'obs': tensor}}, not {type(inputs).__name__}."
@@ -261,6 +261,8 @@ def _require_rows(name: str, value: Tensor | None, shape: tuple[int, ...]) -> No
         found = f"of shape {tuple(value.shape)}"
     elif not value.is_meta and not value.isfinite().all():
         found = "not finite"
+    elif not value.is_meta and not (2.0 * value.float()).square().isfinite().all():
+        found = "too large for its variance to fit float32"
     else:
         return
     raise RlzooError(

@@ -271,13 +271,30 @@ def test_statistics_take_images_in_either_layout():
 
 @pytest.mark.parametrize(
     "obs",
-    [torch.ones(2, 3, 34), torch.ones(0, 3, 17), torch.ones(2, 17) / 0, np.ones((2, 17)), None],
+    [
+        torch.ones(2, 3, 34),
+        torch.ones(0, 3, 17),
+        torch.ones(2, 17) / 0,
+        torch.full((2, 17), 1e20),
+        np.ones((2, 17)),
+        None,
+    ],
 )
 def test_statistics_refuse_what_would_spoil_them(obs):
     model = create_model("simba")
     with pytest.raises(RlzooError, match="the input obs is"):
         model.update_statistics({"obs": obs})
     assert model.encoder.streams[0].standardize.count == 0
+
+
+@pytest.mark.parametrize(
+    ("inputs", "cause"),
+    [(torch.ones(2, 3), "must be a dict"), ({"next_obs.a": torch.ones(2, 3)}, "obs.b is missing")],
+)
+def test_rnd_names_what_is_wrong_with_its_statistics_input(inputs, cause):
+    model = create_model("rnd", "Dict(a=3, b=2)")
+    with pytest.raises(RlzooError, match=cause):
+        model.update_statistics(inputs)
 
 
 def test_no_previous_action_is_the_nearest_one_in_the_bounds():
