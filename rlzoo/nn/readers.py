@@ -80,8 +80,11 @@ class Values(Typed):
         if dtype.itemsize < 4 and x.dtype.itemsize > 1:
             # Raw values may not fit half precision, although scaled ones do.
             dtype = torch.float32
+        copied = x.dtype != dtype
         x = cast(x, dtype)
-        x = x if self.scale == 1 else x * self.scale
+        if self.scale != 1:
+            # A second batch of float images costs about as much as the first conv on them.
+            x = x.mul_(self.scale) if copied else x * self.scale
         return x + self.offset if self.offset else x
 
     def read(self, x: Tensor) -> Tensor:
