@@ -262,7 +262,7 @@ def test_text_stays_text_in_csv_and_markdown(tmp_path):
     assert r"| =1+1\|\*x\*, \<b\> |" in saved(tmp_path, "a.md", row).read_text()
 
 
-SCHEMA_1 = ROOT / "tests/data/bench-1.json"
+SCHEMA_1 = ROOT / "tests/released/files/bench-1.json"
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

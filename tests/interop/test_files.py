@@ -22,7 +22,7 @@ from rlzoo.interop import values
 from rlzoo.interop.pickles import read_pickle
 from tests.support import MODELS, ROOT, close, lively, write
 
-VERSION_1 = ROOT / "tests/data/version-1.safetensors"
+VERSION_1 = ROOT / "tests/released/files/version-1.safetensors"
 
 
 @pytest.mark.parametrize("name", MODELS)
