@@ -10,7 +10,7 @@ import torch
 from race import header, race, row, speedup
 
 import rlzoo
-from rlzoo.bench.gauges import peak_bytes
+from rlzoo.bench.peak_memory import peak_bytes
 from rlzoo.bench.workloads import Workload
 
 

@@ -8,14 +8,14 @@ from rlzoo.version import __version__ as __version__
 # Names load on first use, so that `rlzoo list` never pays for torch.
 _HOMES = {
     "Actor": "rlzoo.runtime.actor",
-    "Model": "rlzoo.nn.model",
+    "Model": "rlzoo.contract.model",
     "RlzooError": "rlzoo.errors",
-    "check_model": "rlzoo.analysis.checks",
+    "check_model": "rlzoo.analysis.checks.table",
     "create_model": "rlzoo.build",
-    "export": "rlzoo.runtime.export",
+    "export": "rlzoo.runtime.export.table",
     "list_models": "rlzoo.catalog.registry",
-    "load": "rlzoo.interop.checkpoints",
-    "save": "rlzoo.interop.native",
+    "load": "rlzoo.checkpoints.load",
+    "save": "rlzoo.checkpoints.zoo_format",
     "summarize": "rlzoo.analysis.summary",
 }
 
@@ -33,16 +33,16 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from rlzoo.analysis.checks import check_model
+    from rlzoo.analysis.checks.table import check_model
     from rlzoo.analysis.summary import summarize
     from rlzoo.build import create_model
     from rlzoo.catalog.registry import list_models
+    from rlzoo.checkpoints.load import load
+    from rlzoo.checkpoints.zoo_format import save
+    from rlzoo.contract.model import Model
     from rlzoo.errors import RlzooError
-    from rlzoo.interop.checkpoints import load
-    from rlzoo.interop.native import save
-    from rlzoo.nn.model import Model
     from rlzoo.runtime.actor import Actor
-    from rlzoo.runtime.export import export
+    from rlzoo.runtime.export.table import export
 else:
 
     def __getattr__(name: str) -> Any:

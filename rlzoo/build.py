@@ -11,21 +11,22 @@ import torch
 from gymnasium import Space
 
 from rlzoo import memory
-from rlzoo.catalog.factories import FACTORIES
-from rlzoo.catalog.fields import recording_reads
+from rlzoo.catalog.options.declaration import recording_reads
+from rlzoo.catalog.options.factories import FACTORIES
+from rlzoo.catalog.options.settings import Layer, OptionError, canonical, resolve
+from rlzoo.catalog.options.values import flatten
 from rlzoo.catalog.references import anchored, builtin, is_reference, require_source
 from rlzoo.catalog.registry import BUILT_IN, Catalog, Entry, StrPath, load_catalog
-from rlzoo.catalog.settings import Layer, OptionError, canonical, resolve
-from rlzoo.catalog.values import flatten
+from rlzoo.contract.model import Model, Recipe
+from rlzoo.custom.plain import as_model, call_factory
 from rlzoo.errors import RlzooError, TooLargeError, UnfitSpaceError, shorten
-from rlzoo.nn.budget import Budget, OverBudget, count_parameters, weight_bytes
-from rlzoo.nn.foreign import as_model, call_factory
-from rlzoo.nn.model import Model, Recipe
-from rlzoo.nn.site import Site
+from rlzoo.nn.context import BuildContext
 from rlzoo.spaces.describe import describe
 from rlzoo.spaces.images import has_image
 from rlzoo.spaces.parse import Role, SpaceLike, read_space
 from rlzoo.text import size_text
+from rlzoo.torch_tools.budget import Budget, OverBudget
+from rlzoo.torch_tools.sizes import count_parameters, weight_bytes
 
 # Smaller models are built at once. A trial on the meta device would double their start-up.
 _SMALL = 256 * 2**20
@@ -99,30 +100,30 @@ class Plan:
             ) from None
 
     def _construct(self) -> Model:
-        site = Site(self.name, self.obs_space, self.act_space, self.inference_only)
-        site.notes.extend(self.notes)
-        model = self._built_in(site) if self.factory in FACTORIES else self._from_user(site)
+        context = BuildContext(self.name, self.obs_space, self.act_space, self.inference_only)
+        context.notes.extend(self.notes)
+        model = self._built_in(context) if self.factory in FACTORIES else self._from_user(context)
         model.name = self.name
-        model.notes = list(dict.fromkeys(site.notes + model.notes))
+        model.notes = list(dict.fromkeys(context.notes + model.notes))
         return model
 
-    def _built_in(self, site: Site) -> Model:
+    def _built_in(self, context: BuildContext) -> Model:
         factory = FACTORIES[self.factory]
         options = canonical(self.options)
         settings = resolve(factory, self.inherited, options)
         with recording_reads() as reads:
-            model: Model = builtin(factory.builder)(settings, site)
+            model: Model = builtin(factory.builder)(settings, context)
         model.options = settings.values(reads)
         every = settings.values()
         settings.require_effect(
             [*options, *(k for k in self.insisted if k in every)], model.options
         )
-        model.recipe = Recipe(self.factory, every | site.settled(), self.inference_only)
+        model.recipe = Recipe(self.factory, every | context.settled(), self.inference_only)
         return model
 
-    def _from_user(self, site: Site) -> Model:
+    def _from_user(self, context: BuildContext) -> Model:
         options = {k: v for layer in (*self.inherited, self.options) for k, v in layer.items()}
-        model = as_model(call_factory(self.factory, options, site), site)
+        model = as_model(call_factory(self.factory, options, context), context)
         model = model.for_inference() if self.inference_only else model
         model.options = options
         model.recipe = Recipe(self.factory, options, self.inference_only)

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 import rlzoo
 from rlzoo.catalog.registry import load_catalog
-from rlzoo.nn.foreign import as_model
-from rlzoo.nn.site import Site
+from rlzoo.custom.plain import as_model
+from rlzoo.nn.context import BuildContext
 from rlzoo.spaces.leaves import assemble
 from rlzoo.spaces.parse import read_space
 
@@ -138,7 +138,7 @@ class Calls(torch.nn.Module):
 
 def plain(module, obs="4", act="2"):
     """A plain module as the Model that a user's factory would give."""
-    return as_model(module, Site("net", read_space(obs, "obs"), read_space(act, "act")))
+    return as_model(module, BuildContext("net", read_space(obs, "obs"), read_space(act, "act")))
 
 
 class SpacesOnly(gymnasium.Env):

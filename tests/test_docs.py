@@ -11,7 +11,7 @@ import torch
 
 import rlzoo
 from rlzoo import limits
-from rlzoo.analysis.checks import PROPERTIES
+from rlzoo.analysis.checks.table import PROPERTIES
 from rlzoo.errors import installed
 from tests.support import ROOT
 
@@ -63,8 +63,6 @@ def test_every_limit_check_and_public_name_is_documented():
     assert sorted(stated) == sorted(
         f"{value:,}" for name, value in vars(limits).items() if name.isupper()
     )
-    assert all(
-        f"`{name}`" in (ROOT / "docs/own-model.md").read_text("utf-8") for name in PROPERTIES
-    )
+    assert all(f"`{name}`" in (ROOT / "docs/checks.md").read_text("utf-8") for name in PROPERTIES)
     assert all(f"`{name}" in (ROOT / "docs/python.md").read_text("utf-8") for name in rlzoo.__all__)
     assert all(callable(getattr(rlzoo, name)) for name in rlzoo.__all__)

@@ -4,14 +4,14 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from rlzoo import limits
-from rlzoo.analysis.costs import Costs, Macs, Params
-from rlzoo.analysis.findings import Finding, find
-from rlzoo.analysis.layer_times import layer_times
-from rlzoo.analysis.layers import Layer, layer_rows, output_shapes
+from rlzoo.analysis.findings.table import Finding, find
+from rlzoo.analysis.graph.costs import Costs, Macs, Params
+from rlzoo.analysis.graph.layers import Layer, layer_rows, output_shapes
+from rlzoo.analysis.graph.times import layer_times
+from rlzoo.contract.model import Model, require_model
 from rlzoo.errors import RlzooError
-from rlzoo.nn.model import Model, require_model
-from rlzoo.nn.tensors import float_reference
 from rlzoo.spaces.describe import describe
+from rlzoo.torch_tools.tensors import float_reference
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from rlzoo import limits
 from rlzoo.bench.results import MODES, Case
 from rlzoo.catalog.registry import Catalog
 from rlzoo.errors import RlzooError, choose, shorten
-from rlzoo.runtime import selection
+from rlzoo.runtime.backends import table as selection
 from rlzoo.runtime.devices import present_devices, resolve_device, thread_count
 from rlzoo.runtime.step import dtype_name
 

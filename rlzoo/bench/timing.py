@@ -9,10 +9,11 @@ from contextlib import contextmanager, nullcontext, suppress
 import numpy as np
 import torch
 
-from rlzoo.bench import gauges
+from rlzoo.bench.matmul_rate import matmul_gflops
+from rlzoo.bench.peak_memory import peak_bytes
 from rlzoo.bench.results import LEAST_CALLS, OK, Case, Result
 from rlzoo.bench.workloads import Subject, Workload, prepare
-from rlzoo.catalog.references import blame
+from rlzoo.blame import blame
 from rlzoo.errors import RlzooError, first_line, is_interrupt, is_out_of_memory, shorten
 from rlzoo.runtime.devices import exact_float32, resolve_device, torch_threads
 from rlzoo.runtime.step import DTYPES
@@ -52,11 +53,9 @@ class _Timer:
                 # that this CPU lacks, or a temporary file.
                 with suppress(RuntimeError, RlzooError, OSError, MemoryError):
                     estimate = self.subject.needed_bytes(self.case)
-                    self.peak = gauges.peak_bytes(workload, self.device, estimate)
+                    self.peak = peak_bytes(workload, self.device, estimate)
                 if self._rate_key not in rates and self._has_rate(workload):
-                    rates[self._rate_key] = gauges.matmul_gflops(
-                        self.device, DTYPES[self.case.dtype]
-                    )
+                    rates[self._rate_key] = matmul_gflops(self.device, DTYPES[self.case.dtype])
             self.workload = workload
 
     def round(self) -> None:

@@ -10,16 +10,16 @@ from torch import Tensor
 from rlzoo import memory
 from rlzoo.bench.cases import why_only_acting
 from rlzoo.bench.results import Case
+from rlzoo.contract.model import Model
 from rlzoo.errors import RlzooError
-from rlzoo.nn.budget import weight_bytes
-from rlzoo.nn.model import Model
-from rlzoo.nn.tensors import Inputs, at_least_float32
 from rlzoo.runtime.actor import Actor, acting_program
-from rlzoo.runtime.backends import Program, compiled
+from rlzoo.runtime.backends.in_torch import Program, compiled
 from rlzoo.runtime.devices import free_memory, resolve_device, synchronize
 from rlzoo.runtime.drift import model_drift
 from rlzoo.runtime.step import DTYPES, snapshot
 from rlzoo.spaces.leaves import assemble
+from rlzoo.torch_tools.sizes import weight_bytes
+from rlzoo.torch_tools.tensors import Inputs, at_least_float32
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from typing import Annotated, Any
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from rlzoo import limits
+from rlzoo.catalog.options.values import flatten
 from rlzoo.catalog.references import anchored, is_reference
-from rlzoo.catalog.values import flatten
 from rlzoo.errors import RlzooError, fold, nearest, shorten
 from rlzoo.files import read_text
 

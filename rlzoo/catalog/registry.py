@@ -9,10 +9,10 @@ from pathlib import Path
 
 from rlzoo import limits
 from rlzoo.catalog.config import BenchDefaults, Config, Definition, read_config
-from rlzoo.catalog.factories import FACTORIES
+from rlzoo.catalog.options.factories import FACTORIES
+from rlzoo.catalog.options.settings import Layer, OptionError, canonical, resolve
 from rlzoo.catalog.plugins import plugin_configs
 from rlzoo.catalog.references import anchored, is_reference
-from rlzoo.catalog.settings import Layer, OptionError, canonical, resolve
 from rlzoo.errors import RlzooError, fold, nearest, shorten
 from rlzoo.files import user_path
 

@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
-from rlzoo.cli import bench, check, compare, export, forward, info, inspect, listing
 from rlzoo.cli.command import command
+from rlzoo.cli.commands import bench, check, compare, export, forward, info, inspect, listing
 from rlzoo.version import __version__
 
 app = typer.Typer(

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 import typer
 
-from rlzoo.cli.entry import CLOSED_PIPE, INTERRUPTED, WRONG_REQUEST, interrupts
 from rlzoo.cli.flags import Common
 from rlzoo.cli.output import Output
+from rlzoo.cli.status import CLOSED_PIPE, INTERRUPTED, WRONG_REQUEST, interrupts
 from rlzoo.errors import RlzooError, first_line, is_interrupt, is_out_of_memory
 
 if TYPE_CHECKING:
@@ -88,7 +88,7 @@ def _reported(out: Output, debug: bool) -> Iterator[None]:
 
 
 def _explain(error: BaseException) -> str:
-    from rlzoo.catalog.references import blame
+    from rlzoo.blame import blame
 
     if isinstance(error, RlzooError):
         return str(error)

@@ -1,1 +1,1 @@
-"""Checkpoints of rlzoo, Stable-Baselines3 and RLlib in; adapters for both libraries out."""
+"""Adapters that let Stable-Baselines3 and RLlib train zoo models."""

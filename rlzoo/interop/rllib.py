@@ -10,15 +10,15 @@ from gymnasium import Space, spaces
 from torch import Tensor
 
 from rlzoo.build import create_model
+from rlzoo.catalog.options.settings import canonical
+from rlzoo.catalog.options.values import flatten
 from rlzoo.catalog.registry import load_catalog
-from rlzoo.catalog.settings import canonical
-from rlzoo.catalog.values import flatten
+from rlzoo.contract.model import Model
 from rlzoo.errors import RlzooError, require_extra
-from rlzoo.nn.model import Model
-from rlzoo.nn.readers import keeps_statistics
-from rlzoo.nn.tensors import Inputs, Tensors, split
+from rlzoo.nn.encoders.inputs import keeps_statistics
 from rlzoo.spaces.images import has_image
 from rlzoo.spaces.leaves import assemble, leaves_of, size_of
+from rlzoo.torch_tools.tensors import Inputs, Tensors, split
 
 require_extra("rllib", "rlzoo.interop.rllib", "ray")
 

@@ -9,11 +9,11 @@ from gymnasium import Space
 from torch import Tensor
 
 from rlzoo.build import create_model
+from rlzoo.catalog.options.values import flatten
 from rlzoo.catalog.registry import load_catalog
-from rlzoo.catalog.values import flatten
+from rlzoo.checkpoints.sb3.policies import is_sb3_image
 from rlzoo.errors import RlzooError, require_extra
-from rlzoo.interop.sb3_policies import is_sb3_image
-from rlzoo.nn.readers import keeps_statistics
+from rlzoo.nn.encoders.inputs import keeps_statistics
 from rlzoo.spaces.leaves import Leaf, leaves_of
 
 require_extra("sb3", "rlzoo.interop.sb3", "stable_baselines3")

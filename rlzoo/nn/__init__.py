@@ -1,1 +1,1 @@
-"""The model contract, and the parts that models are made of."""
+"""The parts that models are made of."""

@@ -13,16 +13,14 @@ import numpy as np
 import torch
 
 from rlzoo import limits, memory
+from rlzoo.contract.model import Model
 from rlzoo.errors import RlzooError, is_interrupt, shorten
-from rlzoo.nn.budget import layer_widths, weight_bytes
-from rlzoo.nn.model import Model
-from rlzoo.nn.tensors import Inputs, Tensors
-from rlzoo.runtime import selection
-from rlzoo.runtime.backends import Program
+from rlzoo.runtime.arguments import conformed, require_within
+from rlzoo.runtime.backends import table as selection
+from rlzoo.runtime.backends.in_torch import Program
 from rlzoo.runtime.buffers import Array, Arrays, Buffers, noise_stream
 from rlzoo.runtime.devices import resolve_device, thread_count, torch_threads
 from rlzoo.runtime.drift import Drift, measure_drift
-from rlzoo.runtime.intake import conformed, require_within
 from rlzoo.runtime.reloading import require_same_weights, take_the_rest
 from rlzoo.runtime.step import (
     EXPLORATION,
@@ -36,6 +34,8 @@ from rlzoo.runtime.step import (
     snapshot,
 )
 from rlzoo.spaces.leaves import MASK, assemble
+from rlzoo.torch_tools.sizes import layer_widths, weight_bytes
+from rlzoo.torch_tools.tensors import Inputs, Tensors
 
 _log = logging.getLogger("rlzoo")
 
@@ -57,7 +57,7 @@ class Actor:
     """Runs a snapshot of a policy on a batch of environments, holding its state.
 
     `backend` is auto, eager, onnx, compile or cudagraph. Afterwards `actor.backend` names the
-    one in use and `actor.backend_note` says why. docs/python.md has the details.
+    one in use and `actor.backend_note` says why. docs/actor.md has the details.
     """
 
     _level: float

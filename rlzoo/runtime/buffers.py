@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlzoo.nn.tensors import Inputs
 from rlzoo.runtime.step import GUMBEL, STATE
+from rlzoo.torch_tools.tensors import Inputs
 
 Array = np.ndarray[Any, Any]
 Arrays = dict[str, Array]

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlzoo.nn.actions import NO_BOUND
-from rlzoo.nn.model import Model
-from rlzoo.nn.tensors import Inputs, Tensors, float_reference
+from rlzoo.contract.actions import NO_BOUND
+from rlzoo.contract.model import Model
 from rlzoo.runtime.step import POLICY, Step, example_feeds, snapshot
+from rlzoo.torch_tools.tensors import Inputs, Tensors, float_reference
 
 BATCH = 16
 OVERFLOW = "they are not finite at the observation's bounds; scale it down with encoder.scale"

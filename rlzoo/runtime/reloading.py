@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from rlzoo.catalog.factories import FACTORIES
+from rlzoo.catalog.options.factories import FACTORIES
+from rlzoo.contract.choices import Run, runs_of
+from rlzoo.contract.model import Model
 from rlzoo.errors import RlzooError, shorten
-from rlzoo.nn.choices import Run, runs_of
-from rlzoo.nn.copies import attribute_tensors
-from rlzoo.nn.model import Model
-from rlzoo.nn.readers import Values
+from rlzoo.nn.encoders.inputs import Values
 from rlzoo.spaces.describe import describe
+from rlzoo.torch_tools.copies import attribute_tensors
 
 # How the keys end of options that change no tensor's shape.
 _BEHAVIOUR = (

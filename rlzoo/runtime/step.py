@@ -5,11 +5,11 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
+from rlzoo.contract.action_distribution import scores_of
+from rlzoo.contract.model import Model, require_model
 from rlzoo.errors import RlzooError, choose
-from rlzoo.nn.copies import copied
-from rlzoo.nn.joint import scores_of
-from rlzoo.nn.model import Model, require_model
-from rlzoo.nn.tensors import Inputs, Tensors, at_least_float32, float_reference
+from rlzoo.torch_tools.copies import copied
+from rlzoo.torch_tools.tensors import Inputs, Tensors, at_least_float32, float_reference
 
 STATE, NEXT_STATE = "state.", "next_state."
 GUMBEL, NORMAL, EXPLORATION = "noise.gumbel", "noise.normal", "exploration"

@@ -13,12 +13,12 @@ import torch
 from torch import Tensor, nn
 
 from rlzoo import limits
-from rlzoo.catalog.references import blame
+from rlzoo.blame import blame
 from rlzoo.errors import RlzooError, first_line, require_extra
-from rlzoo.nn.budget import weight_bytes
-from rlzoo.nn.modes import without_validation
-from rlzoo.nn.tensors import Inputs
 from rlzoo.runtime.step import Step
+from rlzoo.torch_tools.modes import without_validation
+from rlzoo.torch_tools.sizes import weight_bytes
+from rlzoo.torch_tools.tensors import Inputs
 
 if TYPE_CHECKING:
     import onnx

@@ -141,7 +141,7 @@ def test_rounds_interleave_and_the_clock_is_read_around_each_call(monkeypatch):
 
     monkeypatch.setattr(timing, "prepare", prepare)
     monkeypatch.setattr(timing.time, "perf_counter", lambda: now[0])
-    monkeypatch.setattr(timing.gauges, "matmul_gflops", lambda *_: 1.0)
+    monkeypatch.setattr(timing, "matmul_gflops", lambda *_: 1.0)
     subject = Subject(rlzoo.create_model("mlp"), 0, 0, 0)
     results, _ = timing.measure(
         {"m": subject}, [Case(**CASE | {"batch": b}) for b in (1, 2)], 0.2, lambda *_: None

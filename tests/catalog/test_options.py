@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 
 from rlzoo import RlzooError, create_model
 from rlzoo.build import plan_model
-from rlzoo.catalog.factories import FACTORIES
-from rlzoo.catalog.manual import describe_options
-from rlzoo.catalog.settings import resolve
-from rlzoo.catalog.values import parse_settings, parse_value
+from rlzoo.catalog.options.factories import FACTORIES
+from rlzoo.catalog.options.listing import describe_options
+from rlzoo.catalog.options.settings import resolve
+from rlzoo.catalog.options.values import parse_settings, parse_value
 from tests.support import CATALOG, MODELS, count
 
 

@@ -18,8 +18,8 @@ from stable_baselines3 import PPO
 
 import rlzoo
 from rlzoo import RlzooError, limits
-from rlzoo.interop import values
-from rlzoo.interop.pickles import read_pickle
+from rlzoo.checkpoints import pickled_values as values
+from rlzoo.checkpoints.pickles import read_pickle
 from tests.support import MODELS, ROOT, close, lively, write
 
 VERSION_1 = ROOT / "tests/released/files/version-1.safetensors"

@@ -4,8 +4,8 @@ import torch
 from torch import distributions as D
 
 from rlzoo import RlzooError, create_model
-from rlzoo.nn.actions import ActionLayout
-from rlzoo.nn.joint import ActionDistribution
+from rlzoo.contract.action_distribution import ActionDistribution
+from rlzoo.contract.actions import ActionLayout
 from rlzoo.spaces.parse import read_space
 from tests.support import close, lively
 

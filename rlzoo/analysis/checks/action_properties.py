@@ -1,0 +1,112 @@
+"""What must hold of a policy's actions. Each returns what it saw, or raises Failure or Skip."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from rlzoo.analysis.checks.probe import BATCH, TIME, Failure, Probe, Skip, outputs_of, position
+from rlzoo.contract.action_features import ActionFeatures
+from rlzoo.spaces.leaves import MASK
+from rlzoo.torch_tools.tensors import Inputs, split, torch_dtype, unflatten_last
+
+_DRAWS = 25
+_LEAST_ENTROPY = 0.25
+
+
+def actions_in_space(probe: Probe) -> str:
+    probe.require_policy()
+    for action in _actions(probe, probe.inputs):
+        for leaf in probe.model.layout.leaves:
+            name, value = leaf.key("action"), leaf.pick(action)
+            wanted = ((BATCH, TIME, *leaf.shape), torch_dtype(leaf.dtype))
+            if (value.shape, value.dtype) != wanted:
+                raise Failure(f"{name} is {tuple(value.shape)} of {value.dtype}, not {wanted}")
+            low, high = (torch.tensor(bound).double() for bound in leaf.bounds)
+            if (outside := ~((low <= value.double()) & (value.double() <= high))).any():
+                raise Failure(
+                    f"{name} is {value[outside][0]} at {position(outside)}, outside the space"
+                )
+    return f"the mode and {_DRAWS} samples at each of {BATCH * TIME} steps"
+
+
+def masks_obeyed(probe: Probe) -> str:
+    probe.require_policy()
+    model, layout = probe.model, probe.model.layout
+    if not layout.logits:
+        raise Skip("the actions are continuous")
+    wanted = torch.rand(BATCH, TIME, layout.logits) < 0.5
+    # What the contract makes of that mask, in which a group with nothing legal is unmasked.
+    legal = layout.masked(torch.zeros(wanted.shape), wanted) == 0
+    inputs = probe.inputs | {MASK: legal}
+    if leaves := model.mask_leaves:
+        for leaf, flags in zip(leaves, split(legal, [leaf.size for leaf in leaves]), strict=True):
+            inputs[leaf.key("obs")] = unflatten_last(flags, leaf.shape).to(torch_dtype(leaf.dtype))
+    chosen = ActionFeatures(layout, "action")
+    for action in _actions(probe, inputs):
+        flat = {leaf.key("action"): leaf.pick(action) for leaf in layout.leaves}
+        if (illegal := chosen(flat, torch.float32)[..., : layout.logits].bool() & ~legal).any():
+            *place, choice = position(illegal)
+            raise Failure(
+                f"{int(illegal.sum())} choices break `action_mask`, the first being entry {choice} "
+                f"at {place}. Apply self.layout.masked(logits, self.action_mask(inputs))"
+            )
+    return "no illegal action under random masks"
+
+
+def not_saturated(probe: Probe) -> str:
+    probe.require_policy()
+    if probe.model.loaded:
+        raise Skip("the weights are from a file, and a trained policy may well be certain")
+    outputs = outputs_of(probe.run(probe.inputs, probe.fresh))
+    if not outputs.keys() & {"logits", "mean"}:
+        raise Skip("Q-values are not a distribution")
+    advice = "Scale the inputs, or start the last layer smaller"
+    seen = []
+    if "logits" in outputs and (share := _entropy_share(probe, outputs)) is not None:
+        seen.append(f"the entropy is {share:.0%} of a uniform policy's")
+        if not share >= _LEAST_ENTROPY:
+            raise Failure(
+                f"{seen[0]}, from logits up to {outputs['logits'].abs().max():.3g}. {advice}"
+            )
+    if "mean" in outputs:
+        share = _stuck_share(probe, outputs)
+        seen.append(f"{share:.0%} of the continuous actions are stuck at a bound or have no spread")
+        if share > 0.5:
+            raise Failure(f"{seen[-1]}. {advice}")
+    return "; ".join(seen) or "there is only one action"
+
+
+def _actions(probe: Probe, inputs: Inputs) -> Iterator[Any]:
+    outputs = outputs_of(probe.run(inputs))
+    dist = probe.model.distribution(outputs | {"exploration": torch.tensor(0.5)})
+    yield dist.to_action(dist.mode())
+    for _ in range(_DRAWS):
+        yield dist.to_action(dist.sample())
+
+
+def _entropy_share(probe: Probe, outputs: Inputs) -> float | None:
+    uniform = sum(group.count * math.log(group.choices or 2) for group in probe.model.layout.groups)
+    pieces = probe.model.distribution(outputs).discrete
+    entropy = sum(float(piece.entropy().sum()) for piece in pieces) / (BATCH * TIME)
+    return entropy / uniform if uniform else None
+
+
+def _stuck_share(probe: Probe, outputs: Inputs) -> float:
+    """Entries that give all but the same action for noise of 2.5 sigmas either way."""
+    layout, dist = probe.model.layout, probe.model.distribution(outputs)
+    gumbel = torch.zeros(BATCH, TIME, layout.logits) if layout.logits else None
+    low, high = (
+        dist.sample_leaves(gumbel, torch.full_like(outputs["mean"], z)) for z in (-2.5, 2.5)
+    )
+    stuck = []
+    for box in layout.boxes:
+        mode = dist.mode_leaves()[box.leaf].reshape(BATCH, TIME, -1)
+        bottom, top = (x[box.leaf].clamp(box.low.on(mode), box.high.on(mode)) for x in (low, high))
+        radius = box.radius.on(mode)
+        flags = (top - bottom).reshape(BATCH, TIME, -1) < 1e-3 * radius
+        if box.finite and "log_std" not in outputs:
+            flags = (mode - box.centre.on(mode)).abs() > 0.99 * radius
+        stuck.append(flags)
+    return float(torch.cat(stuck, -1).float().mean())

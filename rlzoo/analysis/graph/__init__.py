@@ -1,0 +1,1 @@
+"""One traced pass: its calls, layers, MACs and times."""

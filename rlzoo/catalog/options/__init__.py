@@ -1,0 +1,1 @@
+"""The options of every part: their declarations, and how given values are merged and checked."""

@@ -1,0 +1,80 @@
+"""The options of each kind of core (memory)."""
+
+from rlzoo.catalog.options.declaration import (
+    Depth,
+    Init,
+    InitOverride,
+    Maybe,
+    Options,
+    Positive,
+    Real,
+    Width,
+    option,
+)
+
+
+class CoreOptions(Options):
+    """No memory."""
+
+    prev_action: bool = option(False, "Append the previous action to the encoder's features.")
+    prev_reward: bool = option(False, "Append the previous reward to the encoder's features.")
+    reward_clip: Maybe[Positive] = option(
+        None, "Clip that reward to this size.", needs="core.prev_reward"
+    )
+
+
+class MemoryOptions(CoreOptions):
+    size: Width = option(256, "Width of the state.")
+    layers: Depth = option(1, "Stacked layers.")
+    init: Init = option("default", "Initialiser of the weights.")
+
+
+class GRUOptions(MemoryOptions):
+    """Gated recurrent units (Cho et al., 2014)."""
+
+    builder = "rlzoo.nn.cores.recurrent:GRUCore"
+
+    recurrent_init: InitOverride = option(
+        None, "Initialiser of the state-to-state weights. Auto: core.init."
+    )
+    bias: bool = option(True, "Whether the cells have biases.")
+    bias_init: Init = option("default", "Initialiser of both bias vectors.", needs="core.bias")
+
+
+class LSTMOptions(GRUOptions):
+    """Long short-term memory (Hochreiter and Schmidhuber, 1997)."""
+
+    builder = "rlzoo.nn.cores.recurrent:LSTMCore"
+
+    forget_bias: Real = option(0.0, "Added to the forget gate's first bias.", needs="core.bias")
+
+
+class MinGRUOptions(MemoryOptions):
+    """A GRU whose gates ignore the state, so that it runs in parallel over time."""
+
+    builder = "rlzoo.nn.cores.mingru:MinGRUCore"
+
+    expansion: Positive = option(1.0, "Inner width as a multiple of core.size.", le=64)
+
+
+class GTrXLOptions(MemoryOptions):
+    """Gated Transformer-XL over a sliding window."""
+
+    builder = "rlzoo.nn.cores.gtrxl:GTrXLCore"
+
+    size: Width = option(64, "Width of the stream.")
+    init: Init = option("xavier_uniform", "Initialiser of the weights.")
+    heads: Depth = option(2, "Attention heads.")
+    head_size: Width = option(32, "Width of each head.")
+    memory: int = option(50, "Past steps that each layer attends to.", ge=1, le=100_000)
+    feedforward: Width = option(32, "Hidden width of the feed-forward block.")
+    gate_bias: Real = option(2.0, "How far the gates start towards passing their input through.")
+
+
+CORES: dict[str, type[Options]] = {
+    "none": CoreOptions,
+    "lstm": LSTMOptions,
+    "gru": GRUOptions,
+    "mingru": MinGRUOptions,
+    "gtrxl": GTrXLOptions,
+}

@@ -1,0 +1,91 @@
+"""The built-in factories, and the groups of options that each takes."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from rlzoo.catalog.options.cores import CORES
+from rlzoo.catalog.options.declaration import Leaves, Maybe, Options, StackOptions, Width, option
+from rlzoo.catalog.options.encoders import ENCODERS, CustomEncoderOptions
+from rlzoo.catalog.options.heads import CRITICS, HEADS, OutputOptions
+
+Kinds = Mapping[str, str]
+
+
+class PolicyOptions(Options):
+    shared: Literal[True, False, "encoder"] = option(
+        True,
+        "Whether the critic reads the actor's tower, has its own, or shares only the encoder.",
+        needs="a critic",
+    )
+    mask: Literal[True, False, "input"] = option(
+        True,
+        "Whether a leaf called action_mask masks the actions; input: it does not, and exports "
+        "always take a mask.",
+    )
+    either_layout: Maybe[Leaves[list[str]]] = option(
+        None, "Images that may come channels-first or -last and are read channels-first, as in SB3."
+    )
+
+
+class ICMOptions(Options):
+    feature_size: Width = option(288, "Width of phi.")
+    beta: float = option(0.2, "Weight of the forward loss; the inverse has 1 - beta.", ge=0, le=1)
+    eta: float = option(1.0, "Factor on the intrinsic reward (not on the loss).", ge=0, le=1e30)
+    detach_target: bool = option(False, "Keep the forward loss from training next_phi.")
+
+
+class RNDOptions(Options):
+    feature_size: Width = option(512, "Width of the target's output.")
+
+
+@dataclass(frozen=True)
+class Part:
+    """A group of options whose `kind` chooses the rest."""
+
+    description: str
+    kinds: Mapping[str, type[Options]]
+    default: Callable[[Kinds], str]
+    custom: type[Options] | None = None
+
+
+@dataclass(frozen=True)
+class Factory:
+    """`groups` maps a key prefix to its options; "" holds the keys without a dot."""
+
+    builder: str
+    groups: Mapping[str, Part | type[Options]]
+
+
+_ENCODER = Part(
+    "What reads the observation; or file.py:factory for your own.",
+    ENCODERS,
+    lambda _: "dense",
+    CustomEncoderOptions,
+)
+
+FACTORIES = {
+    "policy": Factory(
+        "rlzoo.models.assembly:build_policy",
+        {
+            "": PolicyOptions,
+            "encoder": _ENCODER,
+            "core": Part("The memory.", CORES, lambda _: "none"),
+            "neck": StackOptions,
+            "head": Part("What chooses the action.", HEADS, lambda _: "stochastic"),
+            "critic": Part(
+                "What estimates the return. It follows head.kind unless set.",
+                CRITICS,
+                lambda kinds: str(getattr(HEADS[kinds["head"]], "critic")),  # noqa: B009
+            ),
+        },
+    ),
+    "icm": Factory(
+        "rlzoo.models.curiosity:ICM",
+        {"": ICMOptions, "encoder": _ENCODER, "inverse": OutputOptions, "forward": OutputOptions},
+    ),
+    "rnd": Factory(
+        "rlzoo.models.curiosity:RND",
+        {"": RNDOptions, "encoder": _ENCODER, "predictor": OutputOptions, "target": OutputOptions},
+    ),
+}

@@ -1,0 +1,183 @@
+"""The options of each kind of head and critic."""
+
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import Field
+
+from rlzoo.catalog.options.declaration import (
+    Depth,
+    Init,
+    Maybe,
+    Options,
+    Positive,
+    Real,
+    StackOptions,
+    Width,
+    Word,
+    option,
+)
+
+_BOX = "a Box action"
+
+
+class OutputOptions(StackOptions):
+    """Hidden layers, then a plain dense layer."""
+
+    projection: Maybe[Width] = option(
+        None, "Width of a first dense layer with layer norm and tanh, as in DrQ-v2."
+    )
+    output_init: Init = option("default", "Initialiser of the last layer's weights.")
+    output_bias_init: Init = option("default", "Initialiser of the last layer's bias.")
+
+
+class HeadOptions(OutputOptions):
+    # The kind of critic that goes with this head unless critic.kind is set.
+    critic: ClassVar[str] = "value"
+
+
+class GaussianOptions(HeadOptions):
+    log_std: Word[Literal["state", "free", "sde", "sde-shared"]] = option(
+        "state",
+        "Log-std from the features, a free vector, or gSDE's matrix (sde-shared: one column).",
+        needs=_BOX,
+    )
+    log_std_init: Real = option(0.0, "Starting log-std.", needs="head.log_std=free or sde")
+    log_std_gain: Positive = option(
+        1.0, "Scales the starting weights of the log-std outputs.", needs="head.log_std=state"
+    )
+    log_std_min: Maybe[Real] = option(-20.0, "Lower bound of the log-std.", needs=_BOX)
+    log_std_max: Maybe[Real] = option(20.0, "Upper bound of the log-std.", needs=_BOX)
+    log_std_bound: Word[Literal["clamp", "tanh"]] = option(
+        "clamp", "How the log-std is kept within its bounds.", needs=_BOX
+    )
+    expln: bool = option(
+        False, "Let gSDE's std grow logarithmically above 1.", needs="head.log_std=sde"
+    )
+    mean_clip: Maybe[Positive] = option(None, "Clip the mean to this size.", needs=_BOX)
+
+
+class StochasticOptions(GaussianOptions):
+    """Logits for discrete actions and a Gaussian for continuous ones."""
+
+    builder = "rlzoo.nn.heads.gaussian:StochasticHead"
+
+    temperature: float = option(
+        1.0, "Divides the logits.", needs="a discrete action", ge=1e-6, le=1e6
+    )
+    rescale: bool = option(
+        False, "Read the Gaussian in -1..1 units and map it to the bounds.", needs=_BOX
+    )
+    binary_pairs: bool = option(
+        False, "Two logits (off, on) for each switch.", needs="a MultiBinary action"
+    )
+    final_linear: bool = option(
+        True, "If false, the encoder's last layer is resized to be the head's output."
+    )
+
+
+class SquashedOptions(GaussianOptions):
+    """A Gaussian squashed by tanh into the action's bounds, as in SAC."""
+
+    builder = "rlzoo.nn.heads.gaussian:SquashedHead"
+    critic = "q"
+
+    log_std_max: Maybe[Real] = option(2.0, "Upper bound of the log-std.")
+
+
+class DeterministicOptions(HeadOptions):
+    """One action through tanh, as in TD3."""
+
+    builder = "rlzoo.nn.heads.gaussian:DeterministicHead"
+    critic = "q"
+
+    noise: float = option(0.1, "Std of the exploration noise, in -1..1 units.", ge=0, le=1e6)
+
+
+class QOptions(HeadOptions):
+    """One Q-value for each action."""
+
+    builder = "rlzoo.nn.heads.q:QHead"
+    critic = "none"
+
+    epsilon: Maybe[Annotated[float, Field(ge=0, le=1)]] = option(
+        None, "Chance of a random action when exploring. Auto: 0.05, or 0 with noisy layers."
+    )
+    dueling: bool = option(False, "Separate value and advantage streams.")
+    advantage_bias: bool = option(True, "Whether the advantages have a bias.", needs="head.dueling")
+    noisy: bool = option(False, "Dense layers with learned, factorised noise.")
+    noisy_std: Positive = option(0.5, "Starting scale of that noise.", needs="head.noisy")
+
+
+class CategoricalOptions(QOptions):
+    """A distribution over fixed returns for each action, as in C51."""
+
+    builder = "rlzoo.nn.heads.q:CategoricalHead"
+
+    atoms: int = option(51, "Points of the support.", ge=2, le=100_000)
+    v_min: Real = option(-10.0, "Lowest return.")
+    v_max: Real = option(10.0, "Highest return.")
+
+
+class QuantileOptions(QOptions):
+    """Fixed quantiles of the return for each action, as in QR-DQN."""
+
+    builder = "rlzoo.nn.heads.q:QuantileHead"
+
+    quantiles: Width = option(200, "Quantiles for each action.")
+
+
+class ImplicitOptions(QOptions):
+    """Quantiles at any fraction, as in IQN."""
+
+    builder = "rlzoo.nn.heads.q:ImplicitHead"
+
+    cosines: Width = option(64, "Size of the fractions' cosine basis.")
+    quantiles: Width = option(32, "Fractions when acting and in eval mode.")
+    train_quantiles: Width = option(8, "Fractions drawn in train mode.")
+
+
+class AbsentOptions(Options):
+    """Left out."""
+
+    critic: ClassVar[str] = "value"
+
+
+class CriticOptions(OutputOptions):
+    memory: bool = option(
+        True,
+        "If false, the critic's own tower has a dense layer in place of the core.",
+        needs="a core and a tower of the critic's own",
+    )
+
+
+class ValueOptions(CriticOptions):
+    """The state value V(s)."""
+
+    builder = "rlzoo.nn.heads.critics:ValueHead"
+
+
+class ActionValueOptions(CriticOptions):
+    """Independent estimates of Q(s, a)."""
+
+    builder = "rlzoo.nn.heads.critics:ActionValueHead"
+
+    count: Depth = option(2, "Number of critics.")
+    quantiles: Width = option(1, "Quantiles that each critic predicts.")
+
+
+HEADS: dict[str, type[Options]] = {
+    "stochastic": StochasticOptions,
+    "squashed": SquashedOptions,
+    "deterministic": DeterministicOptions,
+    "q": QOptions,
+    "c51": CategoricalOptions,
+    "quantile": QuantileOptions,
+    "iqn": ImplicitOptions,
+    "none": AbsentOptions,
+}
+
+CRITICS: dict[str, type[Options]] = {
+    "value": ValueOptions,
+    "q": ActionValueOptions,
+    "none": AbsentOptions,
+}

@@ -1,0 +1,1 @@
+"""Trained files in: one reader for each format."""

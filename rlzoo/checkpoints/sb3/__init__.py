@@ -1,0 +1,1 @@
+"""Archives of Stable-Baselines3 and sb3-contrib."""

@@ -1,0 +1,176 @@
+"""rlzoo's own format: one safetensors file, with the recipe in its metadata."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+from pydantic import BaseModel, ConfigDict
+
+from rlzoo import limits
+from rlzoo.catalog.options.factories import FACTORIES
+from rlzoo.catalog.options.settings import resolve
+from rlzoo.catalog.options.values import plain
+from rlzoo.catalog.references import is_reference
+from rlzoo.catalog.registry import StrPath, load_catalog
+from rlzoo.checkpoints.contents import Checkpoint, Translation, count_distinct
+from rlzoo.checkpoints.pickled_values import checked_tensors
+from rlzoo.checkpoints.saved_call import take_sample
+from rlzoo.contract.model import Model, Recipe
+from rlzoo.errors import RlzooError, choose, shorten
+from rlzoo.files import atomic_write, user_path
+from rlzoo.spaces.describe import describe
+from rlzoo.spaces.parse import read_space
+from rlzoo.torch_tools.copies import copied
+from rlzoo.torch_tools.sizes import count_parameters, weight_bytes
+from rlzoo.torch_tools.tensors import float_reference
+from rlzoo.version import __version__
+
+FORMAT_VERSION = 1
+_KEY, _VERSION_KEY = "rlzoo", "format_version"
+_SAMPLE = "rlzoo.sample."
+
+
+class _Header(BaseModel):
+    model_config = ConfigDict(frozen=True, strict=True, defer_build=True)
+
+    written_by: str
+    name: str
+    factory: str
+    options: dict[str, Any]
+    obs: str
+    act: str
+    inference_only: bool
+    params: int
+
+
+def save(model: Model, path: StrPath, *, dtype: str = "float32") -> None:
+    """Write the weights, every option and the spaces, atomically. `dtype` rounds the parameters."""
+    path = user_path(path)
+    if not isinstance(model, Model) or float_reference(model).is_meta:
+        raise RlzooError("save takes an rlzoo.Model that has weights, as create_model returns.")
+    if path.suffix.lower() != ".safetensors":
+        raise RlzooError(f"cannot save to {path}: the name must end in .safetensors.")
+    limits.within(
+        weight_bytes(model),
+        limits.CHECKPOINT_BYTES - limits.METADATA_BYTES,
+        "the model's size in bytes",
+    )
+    stored = getattr(torch, choose("dtype", dtype, ("float32", "bfloat16", "float16")))
+    rounded = {name for name, _ in model.named_parameters(remove_duplicate=False)}
+    tensors = {}
+    for name, tensor in model.state_dict().items():
+        cast = dtype != "float32" and name in rounded and tensor.is_floating_point()
+        # Copied, since safetensors refuses tied weights.
+        tensors[name] = tensor.to("cpu", stored if cast else None, copy=True).contiguous()
+        if cast and tensors[name].isinf().sum() > tensor.isinf().sum().cpu():
+            raise RlzooError(f"{name} holds values too large for {dtype}. Save it as float32.")
+    if _holds_user_code(model):
+        as_loaded = model
+        if dtype != "float32":
+            as_loaded = copied(model, model.name)
+            as_loaded.load_state_dict(tensors)
+        tensors |= {_SAMPLE + name: value for name, value in take_sample(as_loaded).items()}
+    metadata = {_VERSION_KEY: str(FORMAT_VERSION), _KEY: _header(model)}
+    with atomic_write(path) as scratch:
+        scratch.write_bytes(safetensors.torch.save(tensors, metadata))
+
+
+def read_native(path: Path, factory: str | None, config: StrPath | None) -> Checkpoint:
+    with safetensors.safe_open(path, "pt") as file:
+        metadata = file.metadata() or {}
+        limits.within(len(file.keys()), limits.TENSORS, "its number of tensors")
+        tensors = checked_tensors({name: file.get_tensor(name) for name in file.keys()})  # noqa: SIM118
+    if _KEY not in metadata:
+        obstacle = "it is a safetensors file that rlzoo did not write, so it names no network"
+        return Checkpoint(
+            path, "safetensors", tensors, count_distinct(tensors.values()), obstacle=obstacle
+        )
+    if (version := int(metadata[_VERSION_KEY])) != FORMAT_VERSION:
+        raise RlzooError(
+            f"it has format version {version}, and rlzoo {__version__} reads version "
+            f"{FORMAT_VERSION}. Upgrade rlzoo to open a newer file."
+        )
+    sample = {
+        n.removeprefix(_SAMPLE): tensors.pop(n) for n in list(tensors) if n.startswith(_SAMPLE)
+    }
+    header = _Header.model_validate_json(metadata[_KEY])
+    spaces = read_space(header.obs, "obs"), read_space(header.act, "act")
+    checkpoint = Checkpoint(
+        path, f"rlzoo's {shorten(header.name)}", tensors, header.params, *spaces
+    )
+    translation = Translation(
+        header.options, named=tensors, factory=header.factory, inference_only=header.inference_only
+    )
+    translation.sample = sample
+    own_code = (
+        header.factory if header.factory not in FACTORIES else header.options.get("encoder.kind")
+    )
+    if header.factory in FACTORIES:
+        resolve(FACTORIES[header.factory], [], header.options)
+    if header.factory in FACTORIES and not is_reference(own_code):
+        if factory is not None:
+            raise RlzooError("it holds a built-in network, so --factory would have no effect.")
+    elif factory is None:
+        checkpoint.obstacle = (
+            f"it was saved from your own code ({shorten(own_code)}), which rlzoo never imports on "
+            "a file's word. Name it again: --factory FILE.py:FACTORY, or factory= in rlzoo.load"
+        )
+        return checkpoint
+    else:
+        _name_code(translation, factory, config)
+    checkpoint.translation = translation
+    return checkpoint
+
+
+def _name_code(translation: Translation, factory: str, config: StrPath | None) -> None:
+    """Put the code that the user named where the file had its own reference."""
+    entry = load_catalog(config).get(factory)
+    kinds = [layer["encoder.kind"] for layer in entry.layers(True) if "encoder.kind" in layer]
+    reference = next(filter(is_reference, (entry.factory, *kinds[-1:])), None)
+    if reference is None:
+        raise RlzooError(f"--factory must name your own code, and {factory} is built in.")
+    if translation.factory in FACTORIES:
+        translation.options["encoder.kind"] = reference
+    else:
+        translation.factory = reference
+
+
+def _holds_user_code(model: Model) -> bool:
+    recipe = model.recipe
+    if recipe is None or recipe.factory not in FACTORIES:
+        return True
+    return is_reference(recipe.options.get("encoder.kind"))
+
+
+def _header(model: Model) -> str:
+    recipe = model.recipe or Recipe(f"{type(model).__module__}:{type(model).__qualname__}")
+    options = {key: plain(value) for key, value in recipe.options.items()}
+    if is_reference(options.get("encoder.kind")):
+        options["encoder.kind"] = _without_folder(options["encoder.kind"])
+    obs, act = describe(model.obs_space), describe(model.act_space)
+    limits.within(max(len(obs), len(act)), limits.SPACE_TEXT, "the length of a space as text")
+    header = _Header(
+        written_by=f"rlzoo {__version__}",
+        name=_without_folder(model.name),
+        factory=_without_folder(recipe.factory),
+        options=options,
+        obs=obs,
+        act=act,
+        inference_only=recipe.inference_only,
+        params=count_parameters(model),
+    )
+    try:
+        return json.dumps(dict(header))
+    except TypeError as error:
+        raise RlzooError(
+            f"the options of {model.name} cannot be saved: {error}. "
+            "A factory's options must be numbers, text, booleans or lists of those."
+        ) from error
+
+
+def _without_folder(reference: str) -> str:
+    """A file travels to other machines, and should not carry this one's paths."""
+    return reference.replace("\\", "/").rpartition("/")[2]

@@ -1,0 +1,75 @@
+"""rlzoo export"""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from rlzoo.cli.command import Context
+from rlzoo.cli.flags import ModelName, Seed, Source, Spaces
+from rlzoo.cli.output import Column, shape_text
+from rlzoo.cli.request import Request, given_spaces, identity, warn_of_assumptions
+from rlzoo.errors import RlzooError
+from rlzoo.files import user_path
+from rlzoo.text import size_text
+
+
+def run(
+    context: Context,
+    *,
+    model: ModelName,
+    spaces: Spaces,
+    source: Source,
+    output: Annotated[
+        Path,
+        Option(
+            "--output",
+            "-o",
+            metavar="FILE",
+            parser=user_path,
+            help="A .onnx, .pt2 or .safetensors file.",
+        ),
+    ],
+    dtype: Annotated[
+        str, Option(metavar="D", help="float32, bfloat16, float16 or int8.")
+    ] = "float32",
+    mask: Annotated[bool, Option("--mask", help="Add an action_mask input.")] = False,
+    force: Annotated[bool, Option("--force", help="Overwrite an existing file.")] = False,
+    seed: Seed = 0,
+) -> None:
+    """Write the deterministic one-step policy, or the weights, as one checked file."""
+    from rlzoo.runtime.export.table import check_destination, export
+    from rlzoo.runtime.step import dtype_name
+
+    out = context.out
+    if output.resolve() == user_path(model).resolve():
+        raise RlzooError(f"{output} is the input, which is never written to. Choose another name.")
+    check_destination(output, dtype_name(dtype), force)
+    built = Request(context, model, source).model(*given_spaces(spaces), seed=seed)
+    warn_of_assumptions(context, built)
+    written = export(built, output, dtype=dtype, mask=mask, force=force)
+    if not built.loaded:
+        out.message(
+            "the weights are untrained; export a checkpoint for trained ones.", "note", "yellow"
+        )
+    if out.as_json:
+        out.json(identity(built) | vars(written))
+        return
+    out.facts(
+        identity(built) | {"file": f"{written.path} ({size_text(written.bytes)}, {written.dtype})"}
+    )
+    rows = [
+        [side, name, port["dtype"], shape_text(["batch", *port["shape"]])]
+        for side, ports in (("input", written.inputs), ("output", written.outputs))
+        for name, port in ports.items()
+    ]
+    if rows:
+        out.line()
+        out.table([Column(""), Column("name"), Column("dtype"), Column("shape")], rows)
+        out.line()
+        out.paragraph(
+            "Reloaded and checked against eager over several steps and batch sizes: the largest "
+            f"difference is {written.max_error:.2g}."
+        )
+    if written.drift:
+        out.paragraph(f"Against float32, {written.drift}.")

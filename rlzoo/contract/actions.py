@@ -1,0 +1,137 @@
+"""How an action space maps onto a network's outputs, and back."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from gymnasium import Space
+from torch import Tensor
+
+from rlzoo.contract.choices import runs_of
+from rlzoo.errors import RlzooError, UnfitSpaceError, shorten
+from rlzoo.spaces.describe import describe
+from rlzoo.spaces.leaves import Leaf, leaves_of
+from rlzoo.torch_tools.tensors import (
+    ILLEGAL,
+    Constant,
+    cast,
+    join,
+    split,
+    torch_dtype,
+    unflatten_last,
+)
+
+# What the Gaussian's numbers mean: the action itself, -1..1 for its bounds, or the same after tanh.
+Units = Literal["action", "rescaled", "squashed"]
+#: The largest float32 is a common way to write "no bound".
+NO_BOUND = 1e30
+
+
+@dataclass(frozen=True)
+class Group:
+    """Neighbouring logits that decide `count` entries of one leaf. No `choices`: one logit each."""
+
+    leaf: Leaf
+    count: int
+    choices: int | None
+    start: int = 0
+
+    @property
+    def width(self) -> int:
+        return self.count * (self.choices or 1)
+
+    def shaped(self, logits: Tensor) -> Tensor:
+        """[..., width] -> [..., *entries, choices]; the entries are shaped as a whole leaf is."""
+        entries = self.leaf.shape if self.count == self.leaf.size else (self.count,)
+        return unflatten_last(logits, (*entries, self.choices) if self.choices else entries)
+
+
+class Bounds:
+    """The limits of one Box leaf, flattened."""
+
+    def __init__(self, leaf: Leaf) -> None:
+        self.leaf = leaf
+        self.shape = leaf.shape
+        self.dtype = torch_dtype(leaf.dtype)
+        low, high = (bound.astype(np.float64).ravel() for bound in leaf.bounds)
+        self.finite = bool((np.abs(low) < NO_BOUND).all() and (np.abs(high) < NO_BOUND).all())
+        self.centre = Constant((low + high) / 2 if self.finite else 0.0)
+        # A fixed entry has no width to divide by. It varies as one of -1..1 would, until `fit`.
+        self.radius = Constant(np.where(high > low, (high - low) / 2, 1) if self.finite else 1.0)
+        self.whole = leaf.dtype.kind != "f"
+        if self.whole:
+            # Past this, a double rounds to a value outside int64.
+            low, high = low.clip(-(2.0**62), 2.0**62), high.clip(-(2.0**62), 2.0**62)
+        exact = np.float32 if leaf.dtype in (np.float16, np.float32) else np.float64
+        self.low = Constant(low.reshape(leaf.shape), exact)
+        self.high = Constant(high.reshape(leaf.shape), exact)
+
+    def fit(self, sample: Tensor) -> Tensor:
+        """The nearest value in the space, in its dtype."""
+        low, high = self.low.on(sample), self.high.on(sample)
+        value = cast(sample, low.dtype)
+        value = value.round() if self.whole else value
+        return cast(value.clamp(low, high), self.dtype)
+
+
+class ActionLayout:
+    """The discrete leaves' logits and the continuous leaves' means, each joined in leaf order.
+
+    With `binary_pairs`, a switch has two logits (off, on) like any other choice of two.
+    """
+
+    def __init__(
+        self, space: Space[Any], units: Units = "action", binary_pairs: bool = False
+    ) -> None:
+        self.space = space
+        self.units = units
+        self.leaves = leaves_of(space)
+        for leaf in self.leaves:
+            if not leaf.readable:
+                raise RlzooError(
+                    f"no network can produce {leaf.key('action')}, which is "
+                    f"{shorten(describe(leaf.space))}. "
+                    "Use Box, Discrete, MultiDiscrete or MultiBinary, nested if need be."
+                )
+        if not self.leaves:
+            raise RlzooError("the action space is empty. Give one with --act.")
+        self.groups = [group for leaf in self.leaves for group in _groups(leaf, binary_pairs)]
+        self.boxes = [Bounds(leaf) for leaf in self.leaves if leaf.continuous]
+        self.dtypes = {leaf: torch_dtype(leaf.dtype) for leaf in self.leaves}
+        self.group_widths = [group.width for group in self.groups]
+        self.box_widths = [box.leaf.size for box in self.boxes]
+        self.logits = sum(self.group_widths)
+        self.means = sum(self.box_widths)
+
+    def require(self, kind: Literal["discrete", "bounded"], who: str) -> None:
+        """Refuse a space that is not all discrete, or not all bounded Boxes."""
+        if kind == "discrete" and self.boxes:
+            needs = "discrete actions"
+        elif kind == "bounded" and (self.groups or not all(box.finite for box in self.boxes)):
+            needs = "Box actions with finite bounds"
+        else:
+            return
+        raise UnfitSpaceError(
+            f"{who} needs {needs}, but the action is {shorten(describe(self.space))}."
+        )
+
+    def masked(self, scores: Tensor, mask: Tensor | None) -> Tensor:
+        """Logits or Q-values with the illegal ones out of reach."""
+        if mask is None:
+            return scores
+        legal = []
+        for group, flags in zip(self.groups, split(mask, self.group_widths), strict=True):
+            if group.choices:
+                flags = flags.unflatten(-1, (group.count, group.choices))
+                flags = (flags | ~flags.any(-1, keepdim=True)).flatten(-2)
+            legal.append(flags)
+        return torch.where(join(legal), scores, ILLEGAL)
+
+
+def _groups(leaf: Leaf, binary_pairs: bool) -> Iterator[Group]:
+    if leaf.binary:
+        yield Group(leaf, leaf.size, 2 if binary_pairs else None)
+    elif leaf.categorical:
+        yield from (Group(leaf, run.count, run.choices, run.start) for run in runs_of(leaf))

@@ -1,0 +1,1 @@
+"""A user's own code: importing it, constructing it and reading its results."""

@@ -1,0 +1,1 @@
+"""Cores: the memory between an encoder and the heads."""

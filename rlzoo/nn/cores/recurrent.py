@@ -1,0 +1,132 @@
+"""LSTM and GRU: a cell for steps and the fused kernel for sequences, on the same weights."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rlzoo.catalog.options.cores import GRUOptions, LSTMOptions
+from rlzoo.nn.cores.core import Core, stacked, unstacked
+from rlzoo.nn.cores.timeline import SATURATED, Timeline
+from rlzoo.nn.layers.init import initialise
+from rlzoo.torch_tools.tensors import Inputs, Tensors, cleared
+
+# Past about this, the CPU kernel's workspace is too large for malloc to keep, and each call pays
+# a quarter of its time in page faults.
+_STATES_PER_CALL = 300_000
+_WEIGHTS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
+
+
+class RecurrentCore(Core):
+    """Stacked cells. Each state entry is [B, layers, size]."""
+
+    cell: type[nn.LSTMCell] | type[nn.GRUCell]
+    names: tuple[str, ...]
+
+    def __init__(self, features: int, options: GRUOptions) -> None:
+        super().__init__()
+        self.width = options.size
+        self.shapes = dict.fromkeys(self.names, (options.layers, options.size))
+        # Cells rather than nn.LSTM, which torch.compile refuses even to look at.
+        self.cells = nn.ModuleList()
+        for layer in range(options.layers):
+            cell = self.cell(options.size if layer else features, options.size, options.bias)
+            initialise(cell.weight_ih, options.init)
+            initialise(cell.weight_hh, options.recurrent_init or options.init)
+            for bias in (cell.bias_ih, cell.bias_hh) if options.bias else ():
+                initialise(bias, options.bias_init)
+            self.cells.append(cell)
+
+    def step(self, x: Tensor, state: Inputs) -> tuple[Tensor, Tensors]:
+        after = []
+        by_layer = zip(*[unstacked(state[name]) for name in self.names], strict=True)
+        for cell, before in zip(self.cells, by_layer, strict=True):
+            after.append(cell(x, before) if len(before) > 1 else (cell(x, before[0]),))
+            x = after[-1][0]
+        return x, self._state(after)
+
+    def sequence(self, x: Tensor, state: Inputs, reset: Tensor | None) -> tuple[Tensor, Tensors]:
+        # Laying out episodes reads `reset` on the host, which these cannot do.
+        if torch.compiler.is_compiling() or x.is_meta:
+            return self.step_by_step(x, state, reset)
+        first = None if reset is None else reset[:, 0]
+        by_layer = zip(*[unstacked(cleared(state[n], first)) for n in self.names], strict=True)
+        timeline = Timeline(reset) if reset is not None and reset[:, 1:].any() else None
+        given, after = x, []
+        for cell, before in zip(self.cells, by_layer, strict=True):
+            weights: list[Tensor] = [
+                getattr(cell, name) for name in _WEIGHTS[: 4 if cell.bias else 2]
+            ]
+            if timeline is None:
+                y, last = self._fused(x.transpose(0, 1), before, weights)
+                x = y.transpose(0, 1).contiguous()
+            else:
+                weights[0] = torch.cat([weights[0], self.control_weights(cell)], 1)
+                y, last = self._fused(timeline.spread(x), before, weights)
+                x = timeline.gather(y)
+            after.append((x[:, -1], *last[1:]))
+        # A closed gate multiplies by 0, which lets a NaN or an infinity reach the last step.
+        if timeline is not None and not all(h.isfinite().all() for h, *_ in after):
+            return self.step_by_step(given, state, reset)
+        return x, self._state(after)
+
+    def control_weights(self, cell: Any) -> Tensor:
+        """[gates * size, 2]: the input weights of a Timeline's clear and hold controls."""
+        raise NotImplementedError
+
+    def _state(self, layers: Sequence[Sequence[Tensor]]) -> Tensors:
+        return {name: stacked([own[i] for own in layers]) for i, name in enumerate(self.names)}
+
+    def _fused(
+        self, x: Tensor, before: Sequence[Tensor], weights: list[Tensor]
+    ) -> tuple[Tensor, list[Tensor]]:
+        kernel: Any = torch.lstm if len(before) > 1 else torch.gru
+        hidden = [state[None].contiguous() for state in before]
+        # cuDNN keeps what backward needs only in train mode; without dropout it changes no value.
+        settings = (len(weights) > 2, 1, 0.0, torch.is_grad_enabled(), False, False)
+        weights = _packed(weights)
+        outputs = []
+        calls = -(-len(x) * hidden[0].numel() // _STATES_PER_CALL) if x.is_cpu else 1
+        for part in x.chunk(calls):
+            y, *hidden = kernel(part, hidden if len(hidden) > 1 else hidden[0], weights, *settings)
+            outputs.append(y)
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs), [h[0] for h in hidden]
+
+
+class LSTMCore(RecurrentCore):
+    cell = nn.LSTMCell
+    names = ("h", "c")
+
+    def __init__(self, features: int, options: LSTMOptions) -> None:
+        super().__init__(features, options)
+        if options.bias and options.forget_bias:
+            for name, bias in self.cells.named_parameters():
+                if name.endswith("bias_ih"):
+                    bias.data[options.size : 2 * options.size] += options.forget_bias
+
+    def control_weights(self, cell: Any) -> Tensor:
+        # Both close the input gate. Clearing closes the forget gate, so c = 0 and h = o * tanh(0).
+        gates = [[-SATURATED, -SATURATED], [-SATURATED, SATURATED], [0, 0], [0, 0]]
+        return cell.weight_ih.new_tensor(gates).repeat_interleave(self.width, 0)  # type: ignore[no-any-return]
+
+
+class GRUCore(RecurrentCore):
+    cell = nn.GRUCell
+    names = ("h",)
+
+    def control_weights(self, cell: Any) -> Tensor:
+        # Clearing closes both gates and cancels the candidate's bias, so h = tanh(0). Nothing
+        # needs holding, since the last state is read from the outputs.
+        closed = cell.weight_ih.new_full((2 * self.width,), -SATURATED)
+        cancel = -cell.bias_ih[2 * self.width :] if cell.bias else closed.new_zeros(self.width)
+        clear = torch.cat([closed, cancel])
+        return torch.stack([clear, torch.zeros_like(clear)], 1)
+
+
+def _packed(weights: list[Tensor]) -> list[Tensor]:
+    if not weights[0].is_cuda:
+        return weights
+    # cuDNN wants them in one block of memory; given separate tensors it copies and warns.
+    parts = torch.cat([weight.flatten() for weight in weights]).split([w.numel() for w in weights])
+    return [part.view_as(weight) for part, weight in zip(parts, weights, strict=True)]

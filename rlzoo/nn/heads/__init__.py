@@ -1,0 +1,1 @@
+"""Heads: features to logits, a Gaussian, Q-values or a value."""

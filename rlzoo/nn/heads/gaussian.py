@@ -1,0 +1,180 @@
+"""Heads that give logits, or the mean and log-std of a Gaussian."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from rlzoo.catalog.options.heads import (
+    DeterministicOptions,
+    GaussianOptions,
+    SquashedOptions,
+    StochasticOptions,
+)
+from rlzoo.contract.actions import ActionLayout
+from rlzoo.errors import RlzooError
+from rlzoo.nn.context import BuildContext
+from rlzoo.nn.layers.dense import hidden_layers, mlp, output_layer, unless_empty
+from rlzoo.torch_tools.tensors import Inputs, Tensors, at_least_float32
+
+
+class Head(nn.Module):
+    """[..., features] -> the outputs that choose an action. `mask` is bool [..., logits]."""
+
+    layout: ActionLayout
+    exploration = 0.0
+
+    def forward(self, x: Tensor, mask: Tensor | None, inputs: Inputs) -> Tensors:
+        raise NotImplementedError
+
+    def noise_shapes(self) -> dict[str, tuple[int, ...]]:
+        return {}
+
+
+class LogStd(nn.Module):
+    """The log-std of a Gaussian, within its bounds: given by the head, free, or from gSDE.
+
+    gSDE (Raffin et al., 2021) multiplies the features by a noisy matrix. This gives the std that
+    results for one step; it does not hold the noise fixed over several.
+    """
+
+    def __init__(self, features: int, means: int, options: GaussianOptions) -> None:
+        super().__init__()
+        self.source = options.log_std
+        self.low, self.high = options.log_std_min, options.log_std_max
+        self.smooth = options.log_std_bound == "tanh"
+        if self.low is None or self.high is None:
+            if self.smooth:
+                raise RlzooError("head.log_std_bound=tanh needs head.log_std_min and _max.")
+        elif self.low >= self.high:
+            raise RlzooError("head.log_std_min must be below head.log_std_max.")
+        if self.source != "state":
+            shapes = {"free": (means,), "sde": (features, means), "sde-shared": (features, 1)}
+            self.weight = nn.Parameter(torch.full(shapes[self.source], self._start(options)))
+        self.expln = self.source.startswith("sde") and options.expln
+
+    def forward(self, features: Tensor, mean: Tensor, given: Tensor) -> Tensor:
+        if self.source == "state":
+            log_std = given
+        elif self.source == "free":
+            log_std = at_least_float32(self.weight).expand_as(mean).clone()
+        else:
+            log_std = self._from_sde(features).expand_as(mean)
+        if self.smooth and self.low is not None and self.high is not None:
+            return self.low + (self.high - self.low) * 0.5 * (1 + log_std.tanh())
+        if self.low is None and self.high is None:
+            return log_std
+        return log_std.clamp(self.low, self.high)
+
+    def _start(self, options: GaussianOptions) -> float:
+        """The weight that gives head.log_std_init once it has been bounded."""
+        start = options.log_std_init
+        if self.source != "free":
+            return start
+        low = -math.inf if self.low is None else self.low
+        high = math.inf if self.high is None else self.high
+        if not (low < start < high if self.smooth else low <= start <= high):
+            raise RlzooError(
+                f"head.log_std_init ({start:g}) must lie between head.log_std_min and _max, or no "
+                "gradient would reach it."
+            )
+        return math.atanh(2 * (start - low) / (high - low) - 1) if self.smooth else start
+
+    def _from_sde(self, features: Tensor) -> Tensor:
+        weight = at_least_float32(self.weight)
+        std = weight.exp()
+        if self.expln:
+            std = torch.where(weight > 0, (weight.clamp(min=0) + 1).log() + 1, std)
+        return 0.5 * (at_least_float32(features).square() @ std.square() + 1e-6).log()
+
+
+class GaussianHead(Head):
+    """One last layer for everything: the logits, then the means, then any log-stds."""
+
+    temperature = 1.0
+
+    def __init__(
+        self, features: int, layout: ActionLayout, options: GaussianOptions, linear: bool = True
+    ) -> None:
+        super().__init__()
+        self.layout = layout
+        self.widths = output_widths(layout, options)
+        self.mean_clip = options.mean_clip if layout.means else None
+        self.hidden = self.out = None
+        if linear:
+            hidden = hidden_layers(features, options)
+            features = hidden.width
+            self.hidden = unless_empty(hidden)
+            self.out = output_layer(features, sum(self.widths), options)
+            if self.widths[2] and options.log_std_gain != 1:
+                self.out.weight.data[-layout.means :] *= options.log_std_gain
+        self.log_std = LogStd(features, layout.means, options) if layout.means else None
+
+    def forward(self, x: Tensor, mask: Tensor | None, inputs: Inputs) -> Tensors:
+        x = x if self.hidden is None else self.hidden(x)
+        logits = at_least_float32(x if self.out is None else self.out(x))
+        outputs = {}
+        if self.log_std is not None:
+            logits, mean, given = _thirds(logits, self.widths)
+            if self.mean_clip is not None:
+                mean = mean.clamp(-self.mean_clip, self.mean_clip)
+            outputs = {"mean": mean, "log_std": self.log_std(x, mean, given)}
+        if self.widths[0]:
+            logits = logits if self.temperature == 1 else logits / self.temperature
+            outputs["logits"] = self.layout.masked(logits, mask)
+        return outputs
+
+
+class StochasticHead(GaussianHead):
+    def __init__(self, features: int, options: StochasticOptions, context: BuildContext) -> None:
+        layout = stochastic_layout(options, context)
+        if not options.final_linear and features != sum(output_widths(layout, options)):
+            raise RlzooError(
+                f"with head.final_linear=false the head's {sum(output_widths(layout, options))} "
+                f"outputs come straight from the encoder, but {features:,} features arrive.\n"
+                "It needs no core or neck, and an encoder that ends in a dense layer or a 1x1 map."
+            )
+        super().__init__(features, layout, options, options.final_linear)
+        if layout.logits:
+            self.temperature = options.temperature
+
+
+class SquashedHead(GaussianHead):
+    """`mean` and `log_std` are those of the Gaussian before the tanh."""
+
+    def __init__(self, features: int, options: SquashedOptions, context: BuildContext) -> None:
+        layout = ActionLayout(context.act_space, "squashed")
+        layout.require("bounded", context.name)
+        super().__init__(features, layout, options)
+
+
+class DeterministicHead(Head):
+    """`mean` is the action in -1..1 units (Fujimoto et al., 2018)."""
+
+    def __init__(self, features: int, options: DeterministicOptions, context: BuildContext) -> None:
+        super().__init__()
+        self.layout = ActionLayout(context.act_space, "rescaled")
+        self.layout.require("bounded", context.name)
+        self.exploration = options.noise
+        self.layers = mlp(features, self.layout.means, options)
+
+    def forward(self, x: Tensor, mask: Tensor | None, inputs: Inputs) -> Tensors:
+        return {"mean": at_least_float32(self.layers(x)).tanh()}
+
+
+def stochastic_layout(options: StochasticOptions, context: BuildContext) -> ActionLayout:
+    plain = ActionLayout(context.act_space)
+    rescale = any(box.finite for box in plain.boxes) and options.rescale
+    pairs = any(leaf.binary for leaf in plain.leaves) and options.binary_pairs
+    return ActionLayout(context.act_space, "rescaled" if rescale else "action", pairs)
+
+
+def output_widths(layout: ActionLayout, options: GaussianOptions) -> tuple[int, int, int]:
+    """How many logits, means and log-stds the last layer gives."""
+    log_stds = layout.means if layout.means and options.log_std == "state" else 0
+    return layout.logits, layout.means, log_stds
+
+
+def _thirds(x: Tensor, widths: tuple[int, int, int]) -> tuple[Tensor, Tensor, Tensor]:
+    first, second = widths[0], widths[0] + widths[1]
+    return x[..., :first], x[..., first:second], x[..., second:]

@@ -1,0 +1,1 @@
+"""Dense and conv layers, and their initialisers."""

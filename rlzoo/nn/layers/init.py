@@ -1,0 +1,53 @@
+"""Initialisers by name."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from rlzoo.catalog.options.calls import INITIALISERS, parse_call
+from rlzoo.errors import RlzooError, first_line
+
+# The standard deviation of a unit normal cut at two sigmas.
+_TRUNCATED_STD = 0.87962566103423978
+
+
+def _normc(weight: Tensor, std: float = 1.0) -> Tensor:
+    """Normal rows, each rescaled to length `std`."""
+    weight.normal_()
+    lengths = weight.reshape(len(weight), -1).norm(dim=1)
+    return weight.mul_((std / lengths).reshape(-1, *[1] * (weight.dim() - 1)))
+
+
+def _variance_scaling(scale: float) -> Callable[[Tensor], Tensor]:
+    """Flax's truncated normal with variance scale / fan-in."""
+
+    def fill(weight: Tensor) -> Tensor:
+        std = math.sqrt(scale / weight[0].numel()) / _TRUNCATED_STD
+        return nn.init.trunc_normal_(weight, std=std, a=-2 * std, b=2 * std)
+
+    return fill
+
+
+_OWN: dict[str, Callable[..., Tensor]] = {
+    "normc": _normc,
+    "he_normal": _variance_scaling(2.0),
+    "lecun_normal": _variance_scaling(1.0),
+}
+
+
+def initialise(tensor: Tensor, spec: str) -> None:
+    """Overwrite `tensor` as `spec` says; "default" leaves torch's own values."""
+    call = parse_call(spec, INITIALISERS)
+    if call.name == "default" or tensor.is_meta:
+        return
+    fill = _OWN.get(call.name) or getattr(nn.init, f"{call.name}_")
+    try:
+        with torch.no_grad():
+            fill(tensor, **call.arguments)
+    except (ValueError, RuntimeError, ArithmeticError) as error:
+        raise RlzooError(
+            f"the initialiser {spec} cannot fill a tensor of shape {tuple(tensor.shape)} "
+            f"({first_line(error)}). Choose another; for biases: zeros, constant, normal, uniform."
+        ) from error

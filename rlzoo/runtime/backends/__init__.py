@@ -1,0 +1,1 @@
+"""The ways to run a Step: one file for each."""

@@ -1,0 +1,97 @@
+"""The back end that runs a Step in ONNX Runtime."""
+
+import itertools
+import json
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from rlzoo.errors import RlzooError, first_line
+from rlzoo.runtime.backends import tuning
+from rlzoo.runtime.buffers import Arrays, Buffers
+from rlzoo.runtime.devices import torch_threads
+from rlzoo.runtime.step import NEXT_STATE, STATE, Step
+from rlzoo.runtime.tracing import WEIGHT_PREFIX, quantised, session, to_onnx
+
+_IN_USE, _ADDED = "mem_bytes_requested_in_use", "mem_requested_in_use_delta"
+
+
+class Onnx:
+    """Exported once for a fixed batch, and bound to the buffers, so a call converts nothing."""
+
+    def __init__(
+        self, step: Step, buffers: Buffers, names: Sequence[str], threads: int | None, dtype: str
+    ) -> None:
+        self.threads = threads
+        self.int8 = dtype == "int8"
+        self.step = step = tuning.for_onnx(step, len(buffers.arrays[names[0]]), self.int8)
+        self.inputs = {name: buffers.arrays[name] for name in names}
+        feeds = {name: buffers.tensors[name].clone() for name in names}
+        with torch_threads(threads), torch.no_grad():
+            self.graph = to_onnx(step, feeds, portable=False)
+            self.outputs = {name: value.numpy().copy() for name, value in step(feeds).items()}
+        self.carried = [
+            (self.inputs[STATE + name], self.outputs[NEXT_STATE + name]) for name in step.state_keys
+        ]
+        self.results = [(n, a) for n, a in self.outputs.items() if not n.startswith(NEXT_STATE)]
+        self._start()
+        try:
+            self.run()
+        except RuntimeError as error:
+            raise RlzooError(f"ONNX Runtime cannot run this model: {first_line(error)}") from error
+
+    def run(self) -> Arrays:
+        self.session.run_with_iobinding(self.binding)
+        for state, after in self.carried:
+            state[...] = after
+        return {name: array.copy() for name, array in self.results}
+
+    def refresh(self) -> None:
+        """A new session on the same graph, since a session packs its weights for speed."""
+        tuning.refresh(self.step)
+        tensors = itertools.chain(
+            self.step.named_parameters(remove_duplicate=False),
+            self.step.named_buffers(remove_duplicate=False),
+        )
+        weights = {WEIGHT_PREFIX + name: tensor for name, tensor in tensors}
+        for initialiser in self.graph.graph.initializer:
+            if initialiser.name in weights:
+                initialiser.raw_data = weights[initialiser.name].numpy().tobytes()
+        self._start()
+
+    def peak_bytes(self) -> int | None:
+        """The weights, the inputs, and the most that a run's tensors hold at one time.
+
+        None for a release of ONNX Runtime whose profile says nothing of memory.
+        """
+        import onnx
+
+        with tempfile.TemporaryDirectory() as folder:
+            record = Path(folder, "optimised.onnx")
+            watched = session(self.running.SerializeToString(), self.threads, record)
+            feeds = {used.name: self.inputs[used.name] for used in watched.get_inputs()}
+            watched.run(None, feeds)
+            events = json.loads(Path(watched.end_profiling()).read_bytes())
+            # As optimised, since a CPU without float16 kernels keeps those weights as float32.
+            weights = sum(tensor.ByteSize() for tensor in onnx.load(record).graph.initializer)
+        nodes = [event["args"] for event in events if _IN_USE in event.get("args", ())]
+        if not nodes:
+            return None
+        # The allocator holds some of the weights and not others, so they are counted apart.
+        before = int(nodes[0][_IN_USE]) - int(nodes[0][_ADDED])
+        inputs = sum(array.nbytes for array in feeds.values())
+        return weights + inputs + max(int(node[_IN_USE]) for node in nodes) - before
+
+    def _start(self) -> None:
+        from onnxruntime import OrtValue
+
+        self.running = quantised(self.graph) if self.int8 else self.graph
+        self.session = session(self.running.SerializeToString(), self.threads)
+        self.binding = self.session.io_binding()
+        for used in self.session.get_inputs():
+            value = OrtValue.ortvalue_from_numpy(self.inputs[used.name])
+            self.binding.bind_ortvalue_input(used.name, value)
+        for name, array in self.outputs.items():
+            self.binding.bind_ortvalue_output(name, OrtValue.ortvalue_from_numpy(array))

@@ -1,0 +1,1 @@
+"""The formats that a policy is written in: one file for each."""

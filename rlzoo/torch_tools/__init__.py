@@ -1,0 +1,1 @@
+"""Tensors and modules in general. Nothing here knows of reinforcement learning."""

@@ -1,0 +1,62 @@
+"""Running a module in another mode, and leaving it as it was."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+
+import torch
+from torch import nn
+from torch.distributions import Distribution
+
+from rlzoo.blame import user_code
+from rlzoo.errors import RlzooError, first_line
+from rlzoo.torch_tools.tensors import float_reference
+
+
+@contextmanager
+def in_mode(module: nn.Module, *, training: bool) -> Iterator[None]:
+    """Train or eval mode for the block; afterwards each submodule has its own mode back."""
+    before = [(part, part.training) for part in module.modules()]
+    module.train(training)
+    try:
+        yield
+    finally:
+        for part, was_training in before:
+            part.training = was_training
+
+
+@contextmanager
+def without_validation() -> Iterator[None]:
+    """torch.distributions reads no tensor's values in the block."""
+    before = Distribution._validate_args
+    Distribution.set_default_validate_args(False)
+    try:
+        yield
+    finally:
+        Distribution.set_default_validate_args(before)
+
+
+def eagerly() -> AbstractContextManager[object]:
+    """Parts that a user compiled run as written. Without dynamo loaded there are none."""
+    compiling = "torch._dynamo" in sys.modules
+    return torch.compiler.set_stance("force_eager") if compiling else nullcontext()
+
+
+@contextmanager
+def running(name: str) -> Iterator[None]:
+    """Report a failure by the user's line or, if none of their code was running, by `name`."""
+    try:
+        with user_code():
+            yield
+    except RlzooError:
+        raise
+    except Exception as error:
+        raise RlzooError(f"{name} fails on these spaces: {first_line(error)}") from error
+
+
+@contextmanager
+def probing(module: nn.Module, name: str) -> Iterator[None]:
+    # Distributions validate by reading values, and the meta device has none.
+    lenient = without_validation() if float_reference(module).is_meta else nullcontext()
+    with running(name), in_mode(module, training=False), torch.no_grad(), lenient, eagerly():
+        yield
