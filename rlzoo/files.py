@@ -5,7 +5,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from rlzoo import limits
@@ -80,13 +80,30 @@ def require_writable(path: Path) -> None:
 
 
 @contextmanager
-def atomic_write(path: Path) -> Iterator[Path]:
-    """Yield a scratch path that takes the name `path` only if the block ends without error."""
+def atomic_write(path: Path, *, overwrite: bool = True) -> Iterator[Path]:
+    """Yield a scratch path that takes the name `path` only if the block ends without error.
+
+    A file that it replaces keeps its permissions. Without `overwrite`, none is replaced, not even
+    one that appears while the block runs.
+    """
     with _scratch_beside(path) as scratch:
         yield scratch
         with scratch.open("rb+") as written:
             os.fsync(written.fileno())
-        scratch.replace(path.resolve())
+        target = path.resolve()
+        if overwrite:
+            with suppress(FileNotFoundError):
+                shutil.copymode(target, scratch)
+        else:
+            try:
+                target.touch(exist_ok=False)
+            except FileExistsError:
+                raise already_exists(path) from None
+        scratch.replace(target)
+
+
+def already_exists(path: Path) -> RlzooError:
+    return RlzooError(f"{path} exists. Choose another name, or overwrite it with --force.")
 
 
 @contextmanager

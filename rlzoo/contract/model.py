@@ -1,7 +1,8 @@
 """The contract that every model keeps."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -9,19 +10,19 @@ import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
+from rlzoo.contract import validation
 from rlzoo.contract.action_distribution import ActionDistribution
 from rlzoo.contract.actions import ActionLayout
+from rlzoo.contract.ports import Port, Ports, Role, by_name, with_role
 from rlzoo.errors import RlzooError, UnfitSpaceError, shorten
 from rlzoo.spaces.describe import describe
 from rlzoo.spaces.leaves import MASK, Leaf, leaves_of, sample_leaf
-from rlzoo.torch_tools.tensors import (
-    Inputs,
-    Tensors,
-    flatten_last,
-    float_reference,
-    join,
-    torch_dtype,
-)
+from rlzoo.torch_tools.copies import shallow_copy
+from rlzoo.torch_tools.hooks import has_hooks
+from rlzoo.torch_tools.modes import probing
+from rlzoo.torch_tools.tensors import Inputs, Tensors, flatten_last, float_reference, join
+
+_PORTS = ("input_ports", "state_ports", "output_ports")
 
 
 @dataclass(frozen=True)
@@ -31,17 +32,21 @@ class Recipe:
     factory: str
     options: Mapping[str, Any] = field(default_factory=dict)
     inference_only: bool = False
+    #: The settings that decide what its weights compute, each in one spelling.
+    behaviour: Mapping[str, Any] = field(default_factory=dict)
 
 
 class Model(nn.Module):
     """A network with flat dicts of tensors in and out. docs/python.md has the whole contract.
 
-    A subclass writes `forward`, and `initial_state` if it has memory. `forward` must change
-    neither the module nor its arguments.
+    A subclass writes `forward`, or `compute` if its layers take any leading axes, and
+    `initial_state` if it has memory. Neither may change the module or its arguments.
     """
 
     #: Inputs besides the observation: any of prev_action, prev_reward, action and next_obs.
-    reads: tuple[str, ...] = ()
+    reads: tuple[Role, ...] = ()
+    #: The kinds of input that a caller may leave out.
+    optional_reads: tuple[Role, ...] = ()
     #: Whether its outputs choose an action.
     acts: bool = True
     #: Epsilon for Q-values; the noise's std for a mean without a log-std.
@@ -61,8 +66,6 @@ class Model(nn.Module):
         self.options: dict[str, Any] = {}
         self.notes: list[str] = []
         self.recipe: Recipe | None = None
-        #: Image inputs that may come in either layout, with their channels-first shape.
-        self.transposable: dict[str, tuple[int, ...]] = {}
         if obs_space is not None and act_space is not None:
             self.bind(obs_space, act_space)
 
@@ -82,22 +85,28 @@ class Model(nn.Module):
                 "Box, Discrete, MultiDiscrete or MultiBinary somewhere."
             )
 
+    # Computing
+
     def forward(
         self, inputs: Inputs, state: Inputs | None = None, reset: Tensor | None = None
     ) -> tuple[Tensors, Tensors]:
         """[B, T, ...] inputs -> [B, T, ...] outputs, and the state after the last step."""
+        return self.compute(*self.validated(inputs, state, reset), reset)
+
+    def compute(
+        self, inputs: Inputs, state: Inputs, reset: Tensor | None
+    ) -> tuple[Tensors, Tensors]:
+        """The network itself, on valid arguments that lead with [B, T] or with [B] alone."""
         raise NotImplementedError(
             f"{type(self).__name__} must define forward(inputs, state, reset)"
         )
 
-    def initial_state(self, batch: int) -> Tensors:
-        """The state at the start of an episode: batch-first tensors, none without memory."""
-        return {}
-
     def one_step(
         self, inputs: Inputs, state: Inputs, reset: Tensor | None
     ) -> tuple[Tensors, Tensors]:
-        """`forward` without the time axis, which is what the Actor and exported files run."""
+        """What a call gives for one step, without the time axis. The Actor and exports run this."""
+        if getattr(self.forward, "__func__", None) is Model.forward and not has_hooks(self):
+            return self.compute(inputs, state, reset)
         timed = {name: value.unsqueeze(1) for name, value in inputs.items()}
         outputs, after = self(timed, state, None if reset is None else reset.unsqueeze(1))
         # The caller may write the new state over the old, so the two must share no memory.
@@ -110,6 +119,10 @@ class Model(nn.Module):
                 )
         return {name: value[:, 0] for name, value in outputs.items()}, after
 
+    def initial_state(self, batch: int) -> Tensors:
+        """The state at the start of an episode: batch-first tensors, none without memory."""
+        return {}
+
     def distribution(self, outputs: Inputs) -> ActionDistribution:
         """The policy that `outputs` describe: sample, mode, log_prob, entropy and kl."""
         self.require_policy()
@@ -117,9 +130,91 @@ class Model(nn.Module):
             self.layout, outputs, outputs.get("exploration", self.exploration)
         )
 
+    def action_mask(self, inputs: Inputs) -> Tensor | None:
+        """What is legal by both the `action_mask` input and the observation's own mask leaves."""
+        mask = inputs[MASK].bool() if MASK in inputs else None
+        if self.mask_leaves and self.mask_leaves[0].key("obs") in inputs:
+            flags = [
+                flatten_last(inputs[leaf.key("obs")].bool(), len(leaf.shape))
+                for leaf in self.mask_leaves
+            ]
+            mask = join(flags) if mask is None else mask & join(flags)
+        return mask
+
+    def update_statistics(self, inputs: Inputs) -> None:
+        """Fold these observations into any running statistics. Nothing else changes those."""
+        rows = dict(validation.require_dict(inputs))
+        for port in with_role(self.input_ports, "obs"):
+            if port.leaf and not (port.leaf.categorical or port.leaf.is_mask):
+                rows[port.name] = validation.checked_rows(port, inputs)
+        self._observe(rows)
+
+    def _observe(self, rows: Inputs) -> None:
+        for module in self.modules():
+            if callable(observe := getattr(module, "observe_inputs", None)) and module is not self:
+                observe(rows)
+
     def for_inference(self) -> Self:
         """A model with only what acting needs, on the same tensors."""
         return self
+
+    def _without(self, part: str) -> Self:
+        """For `for_inference`: a model on the same parts, but for one that only training needs."""
+        lean = shallow_copy(self)
+        setattr(lean, part, None)
+        lean.recipe = self.recipe and replace(self.recipe, inference_only=True)
+        return lean
+
+    # Ports. A family overrides those that it can state without running.
+
+    @cached_property
+    def input_ports(self) -> Ports:
+        """The observation, what `reads` names, the mask, and what `noise_shapes` names."""
+        unread = [] if self.reads_mask_leaves else self.mask_leaves
+        roles: tuple[Role, ...] = ("obs", *(role for role in self.reads if role != "prev_reward"))
+        ports = [
+            Port.of_leaf(
+                leaf,
+                role,
+                acting=role in ("obs", "prev_action"),
+                required=role not in self.optional_reads and leaf not in unread,
+            )
+            for role in roles
+            for leaf in (self.obs_leaves if role in ("obs", "next_obs") else self.layout.leaves)
+        ]
+        if "prev_reward" in self.reads:
+            ports.append(Port("prev_reward", "prev_reward"))
+        if self.layout.logits:
+            ports.append(Port(MASK, "mask", (self.layout.logits,), torch.bool, required=False))
+        noise = self.noise_shapes().items()
+        return by_name([*ports, *(Port(n, "noise", shape, required=False) for n, shape in noise)])
+
+    @cached_property
+    def state_ports(self) -> Ports:
+        """The entries of `initial_state`. Acting needs those that `for_inference` keeps."""
+        state = self.initial_state(1)
+        kept = self.for_inference().initial_state(1) if state else {}
+        return by_name(_port_like(n, "state", x[0], n in kept) for n, x in state.items())
+
+    @cached_property
+    def output_ports(self) -> Ports:
+        """What a trial call in eval mode gives."""
+        with probing(self, self.name):
+            outputs, _ = self(self.example_inputs(2, 1), self.initial_state(2), None)
+        if self.acts:
+            deciding = outputs.keys() & {"logits", "mean", "log_std"} or {"q"}
+        else:
+            results = [name for name in ("intrinsic_reward", "features") if name in outputs]
+            deciding = results[:1] or outputs.keys()
+        return by_name(
+            _port_like(name, "output", x.new_empty(x.shape[2:]), name in deciding)
+            for name, x in outputs.items()
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy declares its ports anew, since it may go on to lose a part."""
+        state = super().__getstate__()  # type: ignore[no-untyped-call]
+        return {name: value for name, value in state.items() if name not in _PORTS}
 
     def noise_shapes(self) -> dict[str, tuple[int, ...]]:
         """Unit normal inputs that replace its own draws when exploring, by name."""
@@ -127,12 +222,11 @@ class Model(nn.Module):
 
     def input_leaves(self) -> dict[str, Leaf]:
         """Each input that comes from a space, by name."""
-        found = {leaf.key("obs"): leaf for leaf in self.obs_leaves}
-        for prefix in self.reads:
-            if prefix != "prev_reward":
-                leaves = self.obs_leaves if prefix == "next_obs" else self.layout.leaves
-                found |= {leaf.key(prefix): leaf for leaf in leaves}
-        return found
+        return {name: port.leaf for name, port in self.input_ports.items() if port.leaf}
+
+    def state_shapes(self) -> dict[str, tuple[int, ...]]:
+        """The shape of each state entry after the batch axis."""
+        return {name: port.shape for name, port in self.state_ports.items()}
 
     def example_inputs(self, batch: int = 1, time: int = 1, *, seed: int = 0) -> Tensors:
         """Random values in the spaces, on the model's device. Masks allow every action."""
@@ -141,27 +235,31 @@ class Model(nn.Module):
         rng = np.random.default_rng(seed)
         device = float_reference(self).device
         inputs = {}
-        for name, leaf in self.input_leaves().items():
+        for name, port in self.input_ports.items():
+            shape = (batch, time, *port.shape)
+            if port.role in ("mask", "noise"):
+                continue
             if device.type == "meta":
-                dtype = torch_dtype(leaf.dtype)
-                inputs[name] = torch.empty(batch, time, *leaf.shape, dtype=dtype, device=device)
-            elif leaf in self.mask_leaves:
-                inputs[name] = torch.from_numpy(np.ones((batch, time, *leaf.shape), leaf.dtype))
+                inputs[name] = torch.empty(shape, dtype=port.dtype, device=device)
+            elif port.leaf is None:
+                inputs[name] = torch.from_numpy(rng.standard_normal(shape, np.float32))
+            elif port.leaf in self.mask_leaves:
+                inputs[name] = torch.ones(shape, dtype=port.dtype)
             else:
-                inputs[name] = torch.from_numpy(sample_leaf(leaf, (batch, time), rng))
-        if "prev_reward" in self.reads:
-            inputs["prev_reward"] = torch.from_numpy(rng.standard_normal((batch, time), np.float32))
+                inputs[name] = torch.from_numpy(sample_leaf(port.leaf, (batch, time), rng))
         return {name: value.to(device) for name, value in inputs.items()}
 
-    def update_statistics(self, inputs: Inputs) -> None:
-        """Fold these observations into any running statistics. Nothing else changes those."""
-        inputs = self.channels_first(require_dict(inputs))
-        for leaf in (leaf for leaf in self.obs_leaves if not (leaf.categorical or leaf.is_mask)):
-            name = leaf.key("obs")
-            _require_rows(name, inputs.get(name), self.transposable.get(name, leaf.shape))
-        for module in self.modules():
-            if module is not self and callable(observe := getattr(module, "observe_inputs", None)):
-                observe(inputs)
+    # Refusals
+
+    def validated(
+        self, inputs: Inputs, state: Inputs | None, reset: Tensor | None
+    ) -> tuple[Inputs, Inputs]:
+        """The arguments of `forward`, after naming whatever is missing or of the wrong shape."""
+        inputs, (batch, _) = validation.checked_inputs(self.input_ports, inputs, reset)
+        if state is None:
+            return inputs, self.initial_state(batch)
+        validation.require_state(self.state_ports, state, batch)
+        return inputs, state
 
     def require_policy(self) -> None:
         if not self.acts:
@@ -180,69 +278,6 @@ class Model(nn.Module):
                         "but the batch must come first. Transpose around nn.LSTM and nn.GRU."
                     )
 
-    def validated(
-        self, inputs: Inputs, state: Inputs | None, reset: Tensor | None
-    ) -> tuple[Inputs, Inputs]:
-        """The arguments of `forward`, after naming whatever is missing or of the wrong shape."""
-        shapes = {name: leaf.shape for name, leaf in self.input_leaves().items()}
-        shapes |= self.transposable
-        inputs = self.channels_first(require_dict(inputs))
-        first = next(name for name in (*shapes, "") if name in inputs or not name)
-        leading = tuple(inputs[first].shape[:2]) if first else ()
-        if "prev_reward" in self.reads:
-            shapes["prev_reward"] = ()
-        for name, shape in (shapes | {MASK: (self.layout.logits,)}).items():
-            if name in inputs:
-                _require_shape(f"the input {name}", inputs[name], leading, shape)
-            elif not self._optional(name, inputs):
-                raise RlzooError(
-                    f"the input {name} is missing. The model reads {', '.join(shapes)}."
-                )
-        for name in inputs:
-            if name not in shapes and name != MASK and name.removesuffix("s").endswith("mask"):
-                raise RlzooError(f"the input {name} would be ignored. Masks go in as {MASK}.")
-        if reset is not None:
-            _require_shape("reset", reset, leading, ())
-            if reset.dtype != torch.bool:
-                raise RlzooError(f"reset must be bool, not {reset.dtype}. Pass reset.bool().")
-        if state is None:
-            return inputs, self.initial_state(leading[0])
-        for name, shape in self.state_shapes().items():
-            wanted = (leading[0], *shape)
-            if name not in state or state[name].shape != wanted:
-                found = f"has shape {tuple(state[name].shape)}" if name in state else "is missing"
-                raise RlzooError(
-                    f"the state entry {name!r} {found}, but these inputs need {wanted}. "
-                    f"Start from model.initial_state({leading[0]})."
-                )
-        return inputs, state
-
-    def channels_first(self, inputs: Inputs) -> Inputs:
-        for name, (channels, *size) in self.transposable.items():
-            shape = list(inputs[name].shape[-3:]) if name in inputs else []
-            if shape == [*size, channels] != [channels, *size]:
-                inputs = {**inputs, name: inputs[name].movedim(-1, -3)}
-        return inputs
-
-    def action_mask(self, inputs: Inputs) -> Tensor | None:
-        """What is legal by both the `action_mask` input and the observation's own mask leaves."""
-        mask = inputs[MASK].bool() if MASK in inputs else None
-        if self.mask_leaves and self.mask_leaves[0].key("obs") in inputs:
-            flags = [
-                flatten_last(inputs[leaf.key("obs")].bool(), len(leaf.shape))
-                for leaf in self.mask_leaves
-            ]
-            mask = join(flags) if mask is None else mask & join(flags)
-        return mask
-
-    def state_shapes(self) -> dict[str, tuple[int, ...]]:
-        """The shape of each state entry after the batch axis."""
-        return {name: tuple(value.shape[1:]) for name, value in self.initial_state(1).items()}
-
-    def _optional(self, name: str, inputs: Inputs) -> bool:
-        unread = [] if self.reads_mask_leaves else self.mask_leaves
-        return name == MASK or any(name == leaf.key("obs") for leaf in unread)
-
 
 def require_model(model: object) -> None:
     if not isinstance(model, Model) or not hasattr(model, "obs_space"):
@@ -252,40 +287,6 @@ def require_model(model: object) -> None:
         )
 
 
-def require_dict(inputs: Inputs) -> Inputs:
-    if not isinstance(inputs, Mapping):
-        raise RlzooError(
-            f"inputs must be a dict such as {{'obs': tensor}}, not {type(inputs).__name__}."
-        )
-    return inputs
-
-
-def _require_rows(name: str, value: Tensor | None, shape: tuple[int, ...]) -> None:
-    """Refuse what would spoil running statistics for good."""
-    if not isinstance(value, Tensor):
-        found = "missing" if value is None else f"of type {type(value).__name__}"
-    elif not value.numel() or value.shape[max(value.dim() - len(shape), 0) :] != shape:
-        found = f"of shape {tuple(value.shape)}"
-    elif not value.is_meta and not value.isfinite().all():
-        found = "not finite"
-    elif not value.is_meta and not (2.0 * value.float()).square().isfinite().all():
-        found = "too large for its variance to fit float32"
-    else:
-        return
-    raise RlzooError(
-        f"the input {name} is {found}. The statistics need a finite tensor of "
-        f"[{', '.join(map(str, ('...', *shape)))}] with at least one row, and are unchanged."
-    )
-
-
-def _require_shape(
-    what: str, value: Tensor, leading: tuple[int, ...], shape: tuple[int, ...]
-) -> None:
-    if not isinstance(value, Tensor):
-        raise RlzooError(f"{what} must be a tensor, not {type(value).__name__}.")
-    if len(leading) != 2 or 0 in leading or value.shape != (*leading, *shape):
-        wanted = ", ".join(map(str, ("B", "T", *shape)))
-        raise RlzooError(
-            f"{what} has shape {tuple(value.shape)}, but the model needs [{wanted}], with the "
-            "same batch B and time T, both at least 1, for every input."
-        )
+def _port_like(name: str, role: Role, row: Tensor, acting: bool) -> Port:
+    dtype = torch.float32 if row.is_floating_point() else row.dtype
+    return Port(name, role, tuple(row.shape), dtype, acting)

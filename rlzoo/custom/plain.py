@@ -68,12 +68,7 @@ class PlainModel(Model):
         self.acts = self.roles.acts
         self.assumptions = (self.roles.doubt,) if self.roles.doubt else ()
 
-    def forward(
-        self, inputs: Inputs, state: Inputs | None = None, reset: Tensor | None = None
-    ) -> tuple[Tensors, Tensors]:
-        return self.one_step(*self.validated(inputs, state, reset), reset)
-
-    def one_step(
+    def compute(
         self, inputs: Inputs, state: Inputs, reset: Tensor | None
     ) -> tuple[Tensors, Tensors]:
         result, leading = self.feed(self.module, inputs)

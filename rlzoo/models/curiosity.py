@@ -1,8 +1,6 @@
 """Models of intrinsic reward. They keep the contract, but choose no action."""
 
-import copy
 from contextlib import nullcontext
-from dataclasses import replace
 from typing import Self
 
 import torch
@@ -13,9 +11,9 @@ from rlzoo.catalog.options.factories import ICMOptions, RNDOptions
 from rlzoo.catalog.options.heads import OutputOptions
 from rlzoo.catalog.options.settings import Settings
 from rlzoo.contract.action_features import ActionFeatures
-from rlzoo.contract.model import Model, require_dict
-from rlzoo.models.assembly import build_part, with_encoder_leaves
-from rlzoo.nn.context import BuildContext
+from rlzoo.contract.model import Model
+from rlzoo.contract.validation import require_dict
+from rlzoo.nn.context import BuildContext, build_part, with_encoder_leaves
 from rlzoo.nn.layers.dense import mlp
 from rlzoo.torch_tools.tensors import Inputs, Tensors, at_least_float32
 
@@ -48,7 +46,7 @@ class ICM(Curiosity):
         self.beta, self.eta, self.detach_target = options.beta, options.eta, options.detach_target
         self.action = ActionFeatures(self.layout, "action")
         size, actions = options.feature_size, self.action.width
-        self.encoder = build_part(settings, "encoder", context=context)
+        self.encoder = build_part(settings.groups["encoder"], context)
         self.phi = nn.Linear(self.encoder.width, size)
         # Registered in RLlib's order, but drawn last, so that leaving it out changes no weight.
         self.inverse_net: nn.Module | None
@@ -58,10 +56,9 @@ class ICM(Curiosity):
             inverse = mlp(2 * size, actions, settings.group("inverse", OutputOptions))
         self.inverse_net = None if context.inference_only else inverse
 
-    def forward(
-        self, inputs: Inputs, state: Inputs | None = None, reset: Tensor | None = None
+    def compute(
+        self, inputs: Inputs, state: Inputs, reset: Tensor | None
     ) -> tuple[Tensors, Tensors]:
-        inputs, _ = self.validated(inputs, state, reset)
         phi = self.phi(self.encoder(inputs))
         next_phi = self.phi(self.encoder(self.following(inputs)))
         action = self.action(inputs, phi.dtype)
@@ -77,10 +74,7 @@ class ICM(Curiosity):
         return outputs, {}
 
     def for_inference(self) -> Self:
-        lean = copy.copy(self)
-        lean._modules = self._modules | {"inverse_net": None}
-        lean.recipe = self.recipe and replace(self.recipe, inference_only=True)
-        return lean
+        return self._without("inverse_net")
 
     def _inverse_loss(self, guess: Tensor, action: Tensor) -> Tensor:
         """Cross-entropy for discrete entries plus half the squared error for continuous ones."""
@@ -106,6 +100,7 @@ class RND(Curiosity):
     """
 
     reads = ("next_obs",)
+    optional_reads = ("obs", "next_obs")
 
     def __init__(self, settings: Settings, context: BuildContext) -> None:
         context = with_encoder_leaves(context, masks=True)
@@ -113,7 +108,7 @@ class RND(Curiosity):
         size = settings.group("", RNDOptions).feature_size
 
         def network(name: str) -> nn.Module:
-            encoder = build_part(settings, "encoder", context=context)
+            encoder = build_part(settings.groups["encoder"], context)
             return nn.Sequential(
                 encoder, mlp(encoder.width, size, settings.group(name, OutputOptions))
             )
@@ -121,10 +116,10 @@ class RND(Curiosity):
         self.predictor = network("predictor")
         self.target = network("target").requires_grad_(False)
 
-    def forward(
-        self, inputs: Inputs, state: Inputs | None = None, reset: Tensor | None = None
+    def compute(
+        self, inputs: Inputs, state: Inputs, reset: Tensor | None
     ) -> tuple[Tensors, Tensors]:
-        seen = self._seen(self.validated(inputs, state, reset)[0])
+        seen = self._seen(inputs)
         errors = at_least_float32(self.predictor(seen) - self.target(seen)).square()
         return {"intrinsic_reward": 0.5 * errors.sum(-1), "loss": errors.mean(-1)}, {}
 
@@ -132,11 +127,4 @@ class RND(Curiosity):
         super().update_statistics(self._seen(require_dict(inputs)))
 
     def _seen(self, inputs: Inputs) -> Inputs:
-        return self.following(inputs) if self._has("next_obs", inputs) else inputs
-
-    def _has(self, prefix: str, inputs: Inputs) -> bool:
-        return self.obs_leaves[0].key(prefix) in inputs
-
-    def _optional(self, name: str, inputs: Inputs) -> bool:
-        needed = "next_obs" if self._has("next_obs", inputs) else "obs"
-        return name.partition(".")[0] != needed
+        return self.following(inputs) or inputs

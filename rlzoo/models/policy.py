@@ -1,142 +1,121 @@
-"""A policy: encoder, core and heads, which share only a feature width."""
+"""A policy: encoder -> core -> neck -> head, and a critic. Parts share only a feature width."""
 
-import copy
-from dataclasses import dataclass, replace
-from typing import Self
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, Self
 
 from torch import Tensor, nn
 
+from rlzoo.catalog.options.factories import PolicyOptions
+from rlzoo.catalog.options.heads import CriticOptions, QOptions
+from rlzoo.catalog.options.settings import Settings
 from rlzoo.contract.model import Model
-from rlzoo.errors import RlzooError
-from rlzoo.nn.context import BuildContext
-from rlzoo.nn.cores.core import Core
-from rlzoo.nn.cores.feedback import Feedback
-from rlzoo.nn.heads.critics import CriticHead
-from rlzoo.nn.heads.gaussian import Head
-from rlzoo.torch_tools.tensors import Inputs, Tensors, cast, float_reference
-
-CRITIC_STATE = "critic."
+from rlzoo.contract.ports import Ports, by_name
+from rlzoo.errors import RlzooError, UnfitSpaceError, shorten
+from rlzoo.models.tower import Tower
+from rlzoo.nn.context import BuildContext, build_part
+from rlzoo.spaces.describe import describe
+from rlzoo.spaces.leaves import MASK
+from rlzoo.torch_tools.tensors import Inputs, Tensors, float_reference
 
 
-@dataclass(frozen=True)
-class Trunk:
-    """The parts between the observation and a head. A critic lacks those that it shares."""
+class Policy(Model, Tower):
+    optional_reads = ("action",)
+    reads_mask_leaves = False
 
-    width: int
-    encoder: nn.Module | None = None
-    feedback: Feedback | None = None
-    core: Core | None = None
-    neck: nn.Module | None = None
+    def __init__(self, settings: Settings, context: BuildContext) -> None:
+        super().__init__(context.obs_space, context.act_space)
+        self.encoder: Any = build_part(settings.groups["encoder"], context)
+        self.build_tower(self.encoder.width, settings, context)
+        self.head = build_part(settings.groups["head"], context, self.width)
+        has_critic = settings.kinds["critic"] != "none" and not context.inference_only
+        self.critic = Critic(self, settings, context) if has_critic else None
+
+        self.acts = self.head is not None
+        if self.acts:
+            self.layout, self.exploration = self.head.layout, self.head.exploration
+        self.reads = self.feedback_reads + (self.critic.head.reads if self.critic else ())
+        self._bind_masks(settings.group("", PolicyOptions))
+
+    def compute(
+        self, inputs: Inputs, state: Inputs, reset: Tensor | None
+    ) -> tuple[Tensors, Tensors]:
+        encoded = self.encoder(inputs)
+        features, after = self.after_encoder(encoded, inputs, state, reset)
+        results = {"features": features}
+        if (head := self.head) is not None:
+            results |= head(features, self.action_mask(inputs), inputs)
+        if (critic := self.critic) is not None:
+            estimates, critic_after = critic(encoded, features, inputs, state, reset)
+            results |= estimates
+            after |= critic_after
+        return results, after
+
+    def initial_state(self, batch: int) -> Tensors:
+        if batch < 1:
+            raise RlzooError(f"batch must be at least 1, not {batch}.")
+        like = float_reference(self)
+        return {name: like.new_zeros(batch, *p.shape) for name, p in self.state_ports.items()}
+
+    def for_inference(self) -> Self:
+        lean = self._without("critic")
+        lean.reads = self.feedback_reads
+        return lean
+
+    def noise_shapes(self) -> dict[str, tuple[int, ...]]:
+        return self.head.noise_shapes() if self.head else {}
+
+    @cached_property
+    def state_ports(self) -> Ports:
+        critics = self.critic.memory_ports(acting=False) if self.critic else []
+        return by_name([*self.memory_ports(acting=True), *critics])
+
+    def _bind_masks(self, options: PolicyOptions) -> None:
+        self.mask_leaves = [f for f in self.obs_leaves if f.is_mask and options.mask is True]
+        self.always_masks = options.mask == "input" or bool(self.mask_leaves)
+        entries = sum(leaf.size for leaf in self.mask_leaves)
+        if self.always_masks and self.acts and not self.layout.logits:
+            raise UnfitSpaceError(
+                "a mask needs discrete actions, but the action is "
+                f"{shorten(describe(self.act_space))}.\n"
+                f"Set mask=false to feed {MASK} to the encoder instead."
+            )
+        if entries and self.acts and entries != self.layout.logits:
+            raise RlzooError(
+                f"the observation's {MASK} has {entries} entries, but the action "
+                f"{shorten(describe(self.act_space), 40)} needs {self.layout.logits}.\n"
+                "Give the matching --act, or set mask=false to feed it to the encoder instead."
+            )
 
 
-class _Tower:
-    """A trunk's parts as attributes of the module that mixes this in."""
+class Critic(nn.Module, Tower):
+    """It reads the actor's features, or has a tower of its own, with or without an encoder."""
 
-    def attach(self, trunk: Trunk, prefix: str) -> None:
-        self.encoder = trunk.encoder
-        self.feedback = trunk.feedback
-        self.core = trunk.core
-        self.neck = trunk.neck
-        shapes = trunk.core.shapes if trunk.core else {}
-        self.names = {name: prefix + name for name in shapes}
-        self.shapes = {prefix + name: shape for name, shape in shapes.items()}
+    state_prefix = "critic."
 
-    def after_encoder(
-        self, x: Tensor, inputs: Inputs, state: Inputs, reset: Tensor | None
-    ) -> tuple[Tensor, Tensors]:
-        after: Tensors = {}
-        if self.feedback is not None:
-            x = self.feedback(x, inputs, reset)
-        if self.names and self.core is not None:
-            own = {name: cast(state[key], x.dtype) for name, key in self.names.items()}
-            x, own = self.core(x, own, reset)
-            after = {key: own[name] for name, key in self.names.items()}
-        return x if self.neck is None else self.neck(x), after
-
-
-class Critic(nn.Module, _Tower):
-    """Without a trunk, it reads the actor's features; without an encoder, the actor's encoding."""
-
-    def __init__(self, trunk: Trunk | None, head: CriticHead) -> None:
+    def __init__(self, actor: Policy, settings: Settings, context: BuildContext) -> None:
         super().__init__()
-        self.shared = trunk is None
-        self.attach(trunk or Trunk(0), CRITIC_STATE)
-        self.head = head
+        options = settings.group("critic", CriticOptions)
+        if isinstance(settings.groups["head"], QOptions) and settings.kinds["critic"] == "q":
+            raise RlzooError(
+                "a Q head and a Q(s, a) critic would both give `q`. Set critic.kind=none."
+            )
+        shared = settings.group("", PolicyOptions).shared
+        self.shared = shared is True
+        own = replace(context, for_critic=True, final_width=None)
+        self.encoder = build_part(settings.groups["encoder"], own) if shared is False else None
+        if not self.shared:
+            encoder = self.encoder or actor.encoder
+            self.build_tower(encoder.width, settings, context, memory=options.memory)
+        self.head = build_part(options, context, actor.width if self.shared else self.width)
 
     def forward(
         self, encoded: Tensor, features: Tensor, inputs: Inputs, state: Inputs, reset: Tensor | None
     ) -> tuple[Tensors, Tensors]:
         runs = self.head.can_run(inputs)
         after: Tensors = {}
-        if not self.shared and (runs or self.names):
+        # Its memory advances also on the steps for which no estimate can be made.
+        if not self.shared and (runs or self.state_keys):
             encoded = encoded if self.encoder is None else self.encoder(inputs)
             features, after = self.after_encoder(encoded, inputs, state, reset)
         return self.head(features, inputs) if runs else {}, after
-
-
-class Policy(Model, _Tower):
-    """Its parts take any leading axes, so one body serves sequences and single steps."""
-
-    reads_mask_leaves = False
-
-    def __init__(
-        self, context: BuildContext, trunk: Trunk, head: Head | None, critic: Critic | None
-    ) -> None:
-        super().__init__(context.obs_space, context.act_space)
-        self.attach(trunk, "")
-        self.head = head
-        self.acts = head is not None
-        if head is not None:
-            self.layout, self.exploration = head.layout, head.exploration
-        self._set_critic(critic)
-
-    def initial_state(self, batch: int) -> Tensors:
-        if batch < 1:
-            raise RlzooError(f"batch must be at least 1, not {batch}.")
-        like = float_reference(self)
-        return {name: like.new_zeros(batch, *shape) for name, shape in self.state_shapes().items()}
-
-    def state_shapes(self) -> dict[str, tuple[int, ...]]:
-        return self.shapes | (self.critic.shapes if self.critic else {})
-
-    def noise_shapes(self) -> dict[str, tuple[int, ...]]:
-        return self.head.noise_shapes() if self.head else {}
-
-    def forward(
-        self, inputs: Inputs, state: Inputs | None = None, reset: Tensor | None = None
-    ) -> tuple[Tensors, Tensors]:
-        return self.one_step(*self.validated(inputs, state, reset), reset)
-
-    def one_step(
-        self, inputs: Inputs, state: Inputs, reset: Tensor | None
-    ) -> tuple[Tensors, Tensors]:
-        inputs = self.channels_first(inputs)
-        encoded = self.encoder(inputs)  # type: ignore[misc]
-        features, after = self.after_encoder(encoded, inputs, state, reset)
-        outputs = {"features": features}
-        if (head := self.head) is not None:
-            outputs |= head(features, self.action_mask(inputs), inputs)
-        if (critic := self.critic) is not None:
-            estimates, critic_after = critic(encoded, features, inputs, state, reset)
-            outputs |= estimates
-            after |= critic_after
-        return outputs, after
-
-    def for_inference(self) -> Self:
-        lean = copy.copy(self)
-        lean._modules = dict(self._modules)
-        lean._set_critic(None)
-        lean.recipe = self.recipe and replace(self.recipe, inference_only=True)
-        return lean
-
-    def _set_critic(self, critic: Critic | None) -> None:
-        self.critic = critic
-        self.reads = (self.feedback.reads if self.feedback else ()) + (
-            critic.head.reads if critic else ()
-        )
-
-    def _optional(self, name: str, inputs: Inputs) -> bool:
-        is_action = name.partition(".")[0] == "action"
-        if is_action and not any(key.partition(".")[0] == "action" for key in inputs):
-            return True
-        return super()._optional(name, inputs)

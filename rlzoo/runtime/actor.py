@@ -170,7 +170,7 @@ class Actor:
                 ) from None
             usual = type(value) is np.ndarray and value.shape == target.shape
             if not usual or value.dtype != target.dtype:
-                value = conformed(name, value, target, name in self._model.transposable)
+                value = conformed(name, value, target, self._model.input_ports[name])
             target[...] = value
         for name, target, low, high in self._choices:
             require_within(name, target, low, high)

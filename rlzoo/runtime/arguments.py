@@ -5,11 +5,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from rlzoo.contract.ports import Port
 from rlzoo.errors import RlzooError
 from rlzoo.runtime.buffers import Array
 
 
-def conformed(name: str, value: Any, target: Array, transposable: bool = False) -> Array:
+def conformed(name: str, value: Any, target: Array, port: Port | None = None) -> Array:
     """`value` as an array that can be written to `target` with nothing broadcast or cut off."""
     try:
         array = np.asarray(value.detach().cpu() if isinstance(value, torch.Tensor) else value)
@@ -17,9 +18,8 @@ def conformed(name: str, value: Any, target: Array, transposable: bool = False) 
         array = np.asarray(None)
     if array.dtype.kind not in "biuf":
         raise RlzooError(f"{name} must be an array of numbers, not {type(value).__name__}.")
-    if transposable and array.shape != target.shape and array.ndim == 4:
-        turned = (np.moveaxis(array, -1, 1), np.moveaxis(array, 1, -1))
-        array = next((other for other in turned if other.shape == target.shape), array)
+    if port is not None and array.shape != target.shape:
+        array = port.arranged(torch.from_numpy(array.copy())).numpy()
     if array.shape != target.shape:
         unbatched = array.shape == target.shape[1:]
         raise RlzooError(

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from torch import Tensor, nn
 
@@ -19,6 +19,17 @@ def attribute_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
     for name, value in vars(module).items():
         if name not in _REGISTERS and isinstance(value, Tensor | list | tuple | dict):
             yield from tensors_in(value, name).items()
+
+
+def shallow_copy(module: M) -> M:
+    """A new module on the same children and tensors, whose children can be swapped on their own."""
+    twin: Any = copy.copy(module)
+    # Otherwise the two would share the dicts in which a module lists its children and hooks.
+    state = twin.__getstate__().items()
+    twin.__setstate__(
+        {name: value.copy() for name, value in state if isinstance(value, dict | set)}
+    )
+    return cast(M, twin)
 
 
 def copied(model: M, name: str, *, shared: bool = False, live: bool = False) -> M:

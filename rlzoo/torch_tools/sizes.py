@@ -2,11 +2,13 @@
 
 import itertools
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import nn
+
+from rlzoo.torch_tools.hooks import watching
 
 
 @contextmanager
@@ -14,14 +16,11 @@ def layer_widths(model: nn.Module, batch: int) -> Iterator[list[int]]:
     """Collects how many values each layer gives for one row, in a call on this batch."""
     widths: list[int] = []
 
-    def record(module: nn.Module, inputs: Any, result: Any) -> None:
+    def record(name: str, result: Any) -> None:
         if isinstance(result, torch.Tensor) and result.shape[:1] == (batch,):
             widths.append(result.numel() // batch)
 
-    with ExitStack() as hooks:
-        for module in model.modules():
-            if not isinstance(module, torch.jit.ScriptModule):
-                hooks.enter_context(module.register_forward_hook(record))
+    with watching(model, leave=record):
         yield widths
 
 

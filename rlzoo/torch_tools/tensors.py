@@ -65,6 +65,13 @@ def float_reference(module: nn.Module) -> Tensor:
     return torch.empty(0)
 
 
+def non_finite(tensors: Inputs) -> dict[str, int]:
+    """For each tensor that holds NaN or an infinity: how many of its values do."""
+    readable = {n: x for n, x in tensors.items() if x.is_floating_point() and not x.is_meta}
+    counts = {name: x.numel() - int(x.isfinite().sum()) for name, x in readable.items()}
+    return {name: count for name, count in counts.items() if count}
+
+
 class Constant:
     """A value from a space. Unlike a buffer, it keeps its precision when the model is cast."""
 

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from rlzoo.catalog.options.cores import CoreOptions
 from rlzoo.contract.action_features import ActionFeatures
 from rlzoo.contract.actions import ActionLayout
+from rlzoo.contract.ports import Role
 from rlzoo.nn.context import BuildContext
 from rlzoo.torch_tools.tensors import Inputs, cleared, join
 
@@ -21,7 +22,8 @@ class Feedback(nn.Module):
             if options.prev_action
             else None
         )
-        self.reads = ("prev_reward",) * self.reward + ("prev_action",) * options.prev_action
+        wanted: dict[Role, bool] = {"prev_reward": self.reward, "prev_action": options.prev_action}
+        self.reads = tuple(role for role, read in wanted.items() if read)
         self.width = features + self.reward + (self.action.width if self.action else 0)
 
     def forward(self, x: Tensor, inputs: Inputs, reset: Tensor | None) -> Tensor:

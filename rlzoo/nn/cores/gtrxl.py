@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from rlzoo.catalog.options.cores import GTrXLOptions
+from rlzoo.nn.context import BuildContext
 from rlzoo.nn.cores.core import Core, stacked, unstacked
 from rlzoo.nn.layers.init import initialise
 from rlzoo.torch_tools.tensors import Inputs, Tensors, cleared
@@ -137,7 +138,7 @@ class GTrXLLayer(nn.Module):
 class GTrXLCore(Core):
     """The state `memory` is [B, layers, memory, size]: each layer's last inputs, oldest first."""
 
-    def __init__(self, features: int, options: GTrXLOptions) -> None:
+    def __init__(self, features: int, options: GTrXLOptions, context: BuildContext) -> None:
         super().__init__()
         self.width = options.size
         self.window = options.memory

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from rlzoo.catalog.options.cores import MinGRUOptions
+from rlzoo.nn.context import BuildContext
 from rlzoo.nn.cores.core import Core, stacked, unstacked
 from rlzoo.nn.layers.init import initialise
 from rlzoo.torch_tools.tensors import Inputs, Tensors, cleared
@@ -34,7 +35,7 @@ class MinGRULayer(nn.Module):
 class MinGRUCore(Core):
     """The state `h` is [B, layers, size * expansion]."""
 
-    def __init__(self, features: int, options: MinGRUOptions) -> None:
+    def __init__(self, features: int, options: MinGRUOptions, context: BuildContext) -> None:
         super().__init__()
         inner = max(1, int(options.size * options.expansion))
         self.width = options.size

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from rlzoo.catalog.options.cores import GRUOptions, LSTMOptions
+from rlzoo.nn.context import BuildContext
 from rlzoo.nn.cores.core import Core, stacked, unstacked
 from rlzoo.nn.cores.timeline import SATURATED, Timeline
 from rlzoo.nn.layers.init import initialise
@@ -24,7 +25,7 @@ class RecurrentCore(Core):
     cell: type[nn.LSTMCell] | type[nn.GRUCell]
     names: tuple[str, ...]
 
-    def __init__(self, features: int, options: GRUOptions) -> None:
+    def __init__(self, features: int, options: GRUOptions, context: BuildContext) -> None:
         super().__init__()
         self.width = options.size
         self.shapes = dict.fromkeys(self.names, (options.layers, options.size))
@@ -98,8 +99,8 @@ class LSTMCore(RecurrentCore):
     cell = nn.LSTMCell
     names = ("h", "c")
 
-    def __init__(self, features: int, options: LSTMOptions) -> None:
-        super().__init__(features, options)
+    def __init__(self, features: int, options: LSTMOptions, context: BuildContext) -> None:
+        super().__init__(features, options, context)
         if options.bias and options.forget_bias:
             for name, bias in self.cells.named_parameters():
                 if name.endswith("bias_ih"):

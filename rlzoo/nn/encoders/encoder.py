@@ -17,12 +17,12 @@ from rlzoo.catalog.options.encoders import (
 )
 from rlzoo.errors import RlzooError, UnfitSpaceError, shorten
 from rlzoo.nn.context import BuildContext
-from rlzoo.nn.encoders.inputs import Pixels, Values, flat_reader, named_leaves
+from rlzoo.nn.encoders.inputs import Pixels, Values, flat_reader
 from rlzoo.nn.layers.conv import Convs, impala_convs, plain_convs
 from rlzoo.nn.layers.dense import Stack, StackMaker, activation, initialised, unless_empty
 from rlzoo.spaces.describe import describe
 from rlzoo.spaces.images import Layout, could_be_image, is_image, layout_of
-from rlzoo.spaces.leaves import Leaf
+from rlzoo.spaces.leaves import Leaf, named_leaves
 from rlzoo.torch_tools.tensors import Inputs, join
 
 MakeConvs = Callable[[str, Layout, Any, BuildContext], Convs]

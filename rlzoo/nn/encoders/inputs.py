@@ -1,6 +1,6 @@
 """From one leaf of the observation, in its own dtype, to floats."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Self
 
 import torch
@@ -8,10 +8,9 @@ from torch import Tensor, nn
 
 from rlzoo.catalog.options.encoders import InputOptions
 from rlzoo.contract.choices import one_hot, runs_of
-from rlzoo.errors import RlzooError, nearest
 from rlzoo.nn.context import BuildContext
 from rlzoo.spaces.images import Layout, holds_pixels, is_image
-from rlzoo.spaces.leaves import Leaf
+from rlzoo.spaces.leaves import Leaf, named_leaves
 from rlzoo.torch_tools.tensors import Constant, Typed, cast, cleared, flatten_last
 
 
@@ -179,18 +178,6 @@ def flat_reader(leaf: Leaf, options: InputOptions, context: BuildContext) -> Fla
     reader = OneHot(leaf)
     context.note(f"{leaf.key('obs')} becomes {reader.width:,} one-hot inputs.")
     return reader
-
-
-def named_leaves(key: str, names: Sequence[str], candidates: Sequence[Leaf]) -> list[Leaf]:
-    """The leaves that an option lists; a space that is a single leaf goes by `obs`."""
-    known = {leaf.name or "obs": leaf for leaf in candidates}
-    for name in names:
-        if name not in known:
-            raise RlzooError(
-                f"{key} names {name!r}, which is not among the leaves that it can apply to "
-                f"({', '.join(known) or 'none'}).{nearest(name, known)}"
-            )
-    return [leaf for name, leaf in known.items() if name in names]
 
 
 def _named(leaf: Leaf, options: InputOptions, context: BuildContext) -> bool:

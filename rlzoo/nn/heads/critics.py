@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from rlzoo.catalog.options.heads import ActionValueOptions, ValueOptions
 from rlzoo.contract.action_features import ActionFeatures
 from rlzoo.contract.actions import ActionLayout
+from rlzoo.contract.ports import Role
 from rlzoo.nn.context import BuildContext
 from rlzoo.nn.layers.dense import StackMaker, mlp, output_layer, projection, unless_empty
 from rlzoo.torch_tools.tensors import Inputs, Tensors, at_least_float32
@@ -14,7 +15,7 @@ from rlzoo.torch_tools.tensors import Inputs, Tensors, at_least_float32
 class CriticHead(nn.Module):
     """[..., features] -> estimates of the return."""
 
-    reads: tuple[str, ...] = ()
+    reads: tuple[Role, ...] = ()
 
     def can_run(self, inputs: Inputs) -> bool:
         return True

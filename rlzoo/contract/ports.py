@@ -1,0 +1,58 @@
+"""Ports: the declared inputs, outputs and state entries of a model."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Literal, Self
+
+import torch
+from torch import Tensor
+
+from rlzoo.spaces.leaves import Leaf
+from rlzoo.torch_tools.tensors import torch_dtype
+
+Role = Literal[
+    "obs", "next_obs", "action", "prev_action", "prev_reward", "mask", "noise", "state", "output"
+]
+#: The inputs that carry something over from the step before, and that a reset therefore clears.
+FEEDBACK: tuple[Role, ...] = ("prev_action", "prev_reward")
+
+
+@dataclass(frozen=True)
+class Port:
+    """One tensor. `shape` is without the batch axis, and without the time axis if it has one."""
+
+    name: str
+    role: Role
+    shape: tuple[int, ...] = ()
+    #: float32 stands for the model's own precision, wherever no space says otherwise.
+    dtype: torch.dtype = torch.float32
+    #: Whether acting reads it or, for an output, is decided by it. Only training needs the others.
+    acting: bool = True
+    #: Whether `forward` refuses to run without this input.
+    required: bool = True
+    #: The part of a space that it carries.
+    leaf: Leaf | None = None
+
+    @classmethod
+    def of_leaf(cls, leaf: Leaf, role: Role, *, acting: bool = True, required: bool = True) -> Self:
+        dtype = torch_dtype(leaf.dtype)
+        return cls(leaf.key(role), role, leaf.shape, dtype, acting, required, leaf)
+
+    def arranged(self, value: Tensor) -> Tensor:
+        """A value whose last axes are not `shape`, rearranged if this port takes that form too."""
+        return value
+
+
+Ports = Mapping[str, Port]
+
+
+def by_name(ports: Iterable[Port]) -> Ports:
+    return {port.name: port for port in ports}
+
+
+def with_role(ports: Ports, *roles: Role) -> list[Port]:
+    return [port for port in ports.values() if port.role in roles]
+
+
+def outputs(shapes: Mapping[str, tuple[int, ...]], *, acting: bool) -> list[Port]:
+    return [Port(name, "output", shape, acting=acting) for name, shape in shapes.items()]

@@ -1,0 +1,109 @@
+"""Holding the arguments of a model to its ports, and naming what is wrong."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from rlzoo.contract.ports import Port, Ports
+from rlzoo.errors import RlzooError
+from rlzoo.spaces.leaves import MASK
+from rlzoo.torch_tools.tensors import Inputs
+
+
+def checked_inputs(
+    ports: Ports, inputs: Inputs, reset: Tensor | None
+) -> tuple[Inputs, tuple[int, ...]]:
+    """The inputs as their ports have them, and their batch size and number of steps."""
+    checked = dict(require_dict(inputs))
+    given = [port for port in ports.values() if port.name in inputs and port.role != "noise"]
+    leading: tuple[int, ...] = ()
+    for port in given:
+        value = checked[port.name] = _arranged(port, inputs[port.name])
+        leading = leading or tuple(getattr(value, "shape", ())[:2])
+        _require_shape(f"the input {port.name}", value, leading, port.shape)
+    if len(given) < len(ports):
+        _require_present(ports, given)
+    for name in inputs:
+        if name == MASK and name not in ports:
+            raise RlzooError(f"the input {MASK} needs discrete actions, and this model has none.")
+        if name not in ports and name.removesuffix("s").endswith("mask"):
+            raise RlzooError(f"the input {name} would be ignored. Masks go in as {MASK}.")
+    if reset is not None:
+        _require_shape("reset", reset, leading, ())
+        if reset.dtype != torch.bool:
+            raise RlzooError(f"reset must be bool, not {reset.dtype}. Pass reset.bool().")
+    return checked, leading
+
+
+def require_state(ports: Ports, state: Inputs, batch: int) -> None:
+    for name, port in ports.items():
+        wanted = (batch, *port.shape)
+        if name not in state or state[name].shape != wanted:
+            found = f"has shape {tuple(state[name].shape)}" if name in state else "is missing"
+            raise RlzooError(
+                f"the state entry {name!r} {found}, but these inputs need {wanted}. "
+                f"Start from model.initial_state({batch})."
+            )
+
+
+def require_dict(inputs: Inputs) -> Inputs:
+    if not isinstance(inputs, Mapping):
+        raise RlzooError(
+            f"inputs must be a dict such as {{'obs': tensor}}, not {type(inputs).__name__}."
+        )
+    return inputs
+
+
+def checked_rows(port: Port, inputs: Inputs) -> Tensor:
+    """This port's input, unless it would spoil running statistics for good."""
+    value = _arranged(port, inputs[port.name]) if port.name in inputs else None
+    if not isinstance(value, Tensor):
+        found = "missing" if value is None else f"of type {type(value).__name__}"
+    elif not value.numel() or not _ends_in(value, port.shape):
+        found = f"of shape {tuple(value.shape)}"
+    elif not value.is_meta and not value.isfinite().all():
+        found = "not finite"
+    elif not value.is_meta and not (2.0 * value.float()).square().isfinite().all():
+        found = "too large for its variance to fit float32"
+    else:
+        return value
+    raise RlzooError(
+        f"the input {port.name} is {found}. The statistics need a finite tensor of "
+        f"[{', '.join(map(str, ('...', *port.shape)))}] with at least one row, and are unchanged."
+    )
+
+
+def _require_present(ports: Ports, given: list[Port]) -> None:
+    names = [port.name for port in given]
+    # The optional leaves of one space come together or not at all.
+    begun = [port.role for port in given if not port.required]
+    for port in ports.values():
+        if port.name not in names and (port.required or port.role in begun or not given):
+            read = [name for name, other in ports.items() if other.role not in ("mask", "noise")]
+            raise RlzooError(
+                f"the input {port.name} is missing. The model reads {', '.join(read)}."
+            )
+
+
+def _arranged(port: Port, value: Tensor) -> Tensor:
+    if isinstance(value, Tensor) and not _ends_in(value, port.shape):
+        return port.arranged(value)
+    return value
+
+
+def _ends_in(value: Tensor, shape: tuple[int, ...]) -> bool:
+    return value.shape[max(value.dim() - len(shape), 0) :] == shape
+
+
+def _require_shape(
+    what: str, value: Tensor, leading: tuple[int, ...], shape: tuple[int, ...]
+) -> None:
+    if not isinstance(value, Tensor):
+        raise RlzooError(f"{what} must be a tensor, not {type(value).__name__}.")
+    if len(leading) != 2 or 0 in leading or value.shape != (*leading, *shape):
+        wanted = ", ".join(map(str, ("B", "T", *shape)))
+        raise RlzooError(
+            f"{what} has shape {tuple(value.shape)}, but the model needs [{wanted}], with the "
+            "same batch B and time T, both at least 1, for every input."
+        )

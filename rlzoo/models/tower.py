@@ -1,0 +1,63 @@
+"""What lies between an encoder and a head. An actor has one, and a critic may."""
+
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any
+
+from torch import Tensor, nn
+
+from rlzoo.catalog.options.cores import CoreOptions, MemoryOptions
+from rlzoo.catalog.options.declaration import StackOptions
+from rlzoo.catalog.options.settings import Settings
+from rlzoo.contract.ports import Port, Role
+from rlzoo.nn.context import BuildContext, build_part
+from rlzoo.nn.cores.feedback import Feedback
+from rlzoo.nn.layers.dense import Stack, StackMaker, unless_empty
+from rlzoo.torch_tools.tensors import Inputs, Tensors, cast
+
+
+class Tower:
+    """[..., encoded] -> feedback -> core -> neck -> [..., width]
+
+    A mixin rather than a module, since state dicts name these parts directly: `core.cells.0`.
+    """
+
+    #: What sets its state entries apart from those of the model's other tower.
+    state_prefix = ""
+    #: The model's name for each of the core's state entries.
+    state_keys: Mapping[str, str] = MappingProxyType({})
+
+    def build_tower(
+        self, width: int, settings: Settings, context: BuildContext, memory: bool = True
+    ) -> None:
+        """Without `memory`, a dense layer as wide as the core takes the core's place."""
+        options = settings.group("core", CoreOptions)
+        feedback = Feedback(width, options, context)
+        self.feedback = feedback if feedback.reads else None
+        self.feedback_reads: tuple[Role, ...] = feedback.reads
+        self.core: Any = build_part(options, context, feedback.width) if memory else None
+        width, stand_in = feedback.width, []
+        if isinstance(options, MemoryOptions):
+            stand_in = [] if memory else [nn.Linear(width, options.size)]
+            width = options.size
+        neck = StackMaker(settings.group("neck", StackOptions)).stack(width)
+        self.neck = unless_empty(Stack.of([*stand_in, *neck], neck.width))
+        self.width = neck.width
+        if self.core is not None:
+            self.state_keys = {name: self.state_prefix + name for name in self.core.shapes}
+
+    def memory_ports(self, acting: bool) -> list[Port]:
+        keys = self.state_keys.items()
+        return [Port(key, "state", self.core.shapes[name], acting=acting) for name, key in keys]
+
+    def after_encoder(
+        self, x: Tensor, inputs: Inputs, state: Inputs, reset: Tensor | None
+    ) -> tuple[Tensor, Tensors]:
+        after: Tensors = {}
+        if self.feedback is not None:
+            x = self.feedback(x, inputs, reset)
+        if self.state_keys:
+            own = {name: cast(state[key], x.dtype) for name, key in self.state_keys.items()}
+            x, own = self.core(x, own, reset)
+            after = {key: own[name] for name, key in self.state_keys.items()}
+        return x if self.neck is None else self.neck(x), after
