@@ -53,8 +53,15 @@ class RecurrentCore(Core):
             return self.step_by_step(x, state, reset)
         first = None if reset is None else reset[:, 0]
         by_layer = zip(*[unstacked(cleared(state[n], first)) for n in self.names], strict=True)
-        timeline = Timeline(reset) if reset is not None and reset[:, 1:].any() else None
-        given, after = x, []
+        timeline = None
+        if reset is not None:
+            # The one wait for the device: the kernel's number of steps must be known on the host.
+            most = reset[:, 1:].sum(1).max()
+            inserted = int(torch.where(self._stays_finite(x, state), most, -most))
+            if inserted < 0:
+                return self.step_by_step(x, state, reset)
+            timeline = Timeline(reset, inserted) if inserted else None
+        after = []
         for cell, before in zip(self.cells, by_layer, strict=True):
             weights: list[Tensor] = [
                 getattr(cell, name) for name in _WEIGHTS[: 4 if cell.bias else 2]
@@ -67,10 +74,14 @@ class RecurrentCore(Core):
                 y, last = self._fused(timeline.spread(x), before, weights)
                 x = timeline.gather(y)
             after.append((x[:, -1], *last[1:]))
-        # A closed gate multiplies by 0, which lets a NaN or an infinity reach the last step.
-        if timeline is not None and not all(h.isfinite().all() for h, *_ in after):
-            return self.step_by_step(given, state, reset)
         return x, self._state(after)
+
+    @torch.no_grad()
+    def _stays_finite(self, x: Tensor, state: Inputs) -> Tensor:
+        """Whether no gate's sum can overflow: a closed gate multiplies by 0, and a NaN stays."""
+        largest = torch.stack([value.abs().amax() for value in (x, *state.values())]).amax()
+        gains = [weight.abs().sum(-1).amax() for weight in self.parameters() if weight.dim() == 2]
+        return ((1 + largest) * torch.stack(gains).sum()).isfinite()
 
     def control_weights(self, cell: Any) -> Tensor:
         """[gates * size, 2]: the input weights of a Timeline's clear and hold controls."""
@@ -84,9 +95,9 @@ class RecurrentCore(Core):
     ) -> tuple[Tensor, list[Tensor]]:
         kernel: Any = torch.lstm if len(before) > 1 else torch.gru
         hidden = [state[None].contiguous() for state in before]
+        weights = packed_for_cudnn(weights) if x.is_cuda else weights
         # cuDNN keeps what backward needs only in train mode; without dropout it changes no value.
         settings = (len(weights) > 2, 1, 0.0, torch.is_grad_enabled(), False, False)
-        weights = _packed(weights)
         outputs = []
         calls = -(-len(x) * hidden[0].numel() // _STATES_PER_CALL) if x.is_cpu else 1
         for part in x.chunk(calls):
@@ -108,8 +119,10 @@ class LSTMCore(RecurrentCore):
 
     def control_weights(self, cell: Any) -> Tensor:
         # Both close the input gate. Clearing closes the forget gate, so c = 0 and h = o * tanh(0).
-        gates = [[-SATURATED, -SATURATED], [-SATURATED, SATURATED], [0, 0], [0, 0]]
-        return cell.weight_ih.new_tensor(gates).repeat_interleave(self.width, 0)  # type: ignore[no-any-return]
+        gates: Tensor = cell.weight_ih.new_zeros(4, self.width, 2)
+        gates[:2].fill_(-SATURATED)
+        gates[1, :, 1].fill_(SATURATED)
+        return gates.flatten(0, 1)
 
 
 class GRUCore(RecurrentCore):
@@ -125,9 +138,12 @@ class GRUCore(RecurrentCore):
         return torch.stack([clear, torch.zeros_like(clear)], 1)
 
 
-def _packed(weights: list[Tensor]) -> list[Tensor]:
-    if not weights[0].is_cuda:
-        return weights
-    # cuDNN wants them in one block of memory; given separate tensors it copies and warns.
+def packed_for_cudnn(weights: list[Tensor]) -> list[Tensor]:
+    """One layer's weights as views of one block of memory; given others, cuDNN copies and warns.
+
+    Its block always ends in two bias vectors, so a cell without biases gets zeros.
+    """
+    zeros = weights[0].new_zeros(len(weights[0]))
+    weights = [*weights, zeros, zeros][:4]
     parts = torch.cat([weight.flatten() for weight in weights]).split([w.numel() for w in weights])
     return [part.view_as(weight) for part, weight in zip(parts, weights, strict=True)]

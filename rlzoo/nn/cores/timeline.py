@@ -16,14 +16,15 @@ class Timeline:
     """Where the steps of [B, T] lie among the kernel's time-major [length, B] steps.
 
     Resets at the first step are left to the caller, who can clear the initial state.
+    `most_inserted` is the largest number of later resets in one row.
     """
 
-    def __init__(self, reset: Tensor) -> None:
+    def __init__(self, reset: Tensor, most_inserted: int) -> None:
         batch, time = reset.shape
         inserted = reset.clone()
-        inserted[:, 0] = False
+        inserted[:, 0].fill_(False)
         slots = torch.arange(time, device=reset.device) + inserted.cumsum(1)
-        self.length = int(slots[:, -1].max()) + 1
+        self.length = time + most_inserted
         self.batch = batch
         self.index = (slots * batch + torch.arange(batch, device=reset.device)[:, None]).flatten()
         hold = torch.arange(self.length, device=reset.device)[:, None] > slots[:, -1]
