@@ -11,12 +11,13 @@ import torch
 from gymnasium import Space
 
 from rlzoo import memory
-from rlzoo.catalog.options.declaration import recording_reads
-from rlzoo.catalog.options.factories import FACTORIES
-from rlzoo.catalog.options.settings import Layer, OptionError, canonical, resolve
+from rlzoo.catalog.options.factories import FACTORIES, ModelOptions
+from rlzoo.catalog.options.scope import Scope
+from rlzoo.catalog.options.settings import Layer, OptionError, Settings, canonical, resolve
 from rlzoo.catalog.options.values import flatten
 from rlzoo.catalog.references import anchored, builtin, is_reference, require_source
 from rlzoo.catalog.registry import BUILT_IN, Catalog, Entry, StrPath, load_catalog
+from rlzoo.contract.actions import ActionLayout
 from rlzoo.contract.model import Model, Recipe
 from rlzoo.custom.plain import as_model, call_factory
 from rlzoo.errors import RlzooError, TooLargeError, UnfitSpaceError, shorten
@@ -111,14 +112,15 @@ class Plan:
         factory = FACTORIES[self.factory]
         options = canonical(self.options)
         settings = resolve(factory, self.inherited, options)
-        with recording_reads() as reads:
-            model: Model = builtin(factory.builder)(settings, context)
-        model.options = settings.values(reads)
-        every = settings.values()
-        settings.require_effect(
-            [*options, *(k for k in self.insisted if k in every)], model.options
+        context = context.with_encoder_leaves(settings.group("", ModelOptions).reads_masks())
+        every, in_effect = settings.values(), settings.in_effect(_scope(settings, context))
+        settings.require_effect([*options, *(k for k in self.insisted if k in every)], in_effect)
+        model: Model = builtin(factory.builder)(settings, context)
+        model.options = in_effect
+        behaviour = settings.changing_outputs(in_effect) | context.leaf_settings
+        model.recipe = Recipe(
+            self.factory, every | context.settled(), self.inference_only, behaviour
         )
-        model.recipe = Recipe(self.factory, every | context.settled(), self.inference_only)
         return model
 
     def _from_user(self, context: BuildContext) -> Model:
@@ -128,6 +130,22 @@ class Plan:
         model.options = options
         model.recipe = Recipe(self.factory, options, self.inference_only)
         return model
+
+
+def _scope(settings: Settings, context: BuildContext) -> Scope:
+    actions, kinds = ActionLayout(context.act_space), settings.kinds
+    critic, shared = kinds.get("critic", "none") != "none", settings.values().get("shared", True)
+    return Scope(
+        context.inputs,
+        box_action=bool(actions.means),
+        bounded_action=any(box.finite for box in actions.boxes),
+        discrete_action=bool(actions.logits),
+        binary_action=any(leaf.binary for leaf in actions.leaves),
+        core=kinds.get("core", "none") != "none",
+        critic=critic,
+        critic_tower=critic and shared is not True,
+        critic_encoder=critic and shared is False,
+    )
 
 
 def plan_model(

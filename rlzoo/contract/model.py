@@ -10,6 +10,7 @@ import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
+from rlzoo.catalog.references import is_reference
 from rlzoo.contract import validation
 from rlzoo.contract.action_distribution import ActionDistribution
 from rlzoo.contract.actions import ActionLayout
@@ -34,6 +35,10 @@ class Recipe:
     inference_only: bool = False
     #: The settings that decide what its weights compute, each in one spelling.
     behaviour: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def runs_user_code(self) -> bool:
+        return is_reference(self.factory) or is_reference(self.options.get("encoder.kind"))
 
 
 class Model(nn.Module):
@@ -105,7 +110,7 @@ class Model(nn.Module):
         self, inputs: Inputs, state: Inputs, reset: Tensor | None
     ) -> tuple[Tensors, Tensors]:
         """What a call gives for one step, without the time axis. The Actor and exports run this."""
-        if getattr(self.forward, "__func__", None) is Model.forward and not has_hooks(self):
+        if self._only_computes():
             return self.compute(inputs, state, reset)
         timed = {name: value.unsqueeze(1) for name, value in inputs.items()}
         outputs, after = self(timed, state, None if reset is None else reset.unsqueeze(1))
@@ -118,6 +123,10 @@ class Model(nn.Module):
                     "every output must be [B, T, ...]."
                 )
         return {name: value[:, 0] for name, value in outputs.items()}, after
+
+    def _only_computes(self) -> bool:
+        """Whether a call is `compute` and nothing else, with no other `forward` and no hook."""
+        return getattr(self.forward, "__func__", None) is Model.forward and not has_hooks(self)
 
     def initial_state(self, batch: int) -> Tensors:
         """The state at the start of an episode: batch-first tensors, none without memory."""
@@ -165,7 +174,7 @@ class Model(nn.Module):
         lean.recipe = self.recipe and replace(self.recipe, inference_only=True)
         return lean
 
-    # Ports. A family overrides those that it can state without running.
+    # Ports
 
     @cached_property
     def input_ports(self) -> Ports:
@@ -198,7 +207,12 @@ class Model(nn.Module):
 
     @cached_property
     def output_ports(self) -> Ports:
-        """What a trial call in eval mode gives."""
+        """The outputs in eval mode, given all inputs."""
+        declare = type(self).declare_outputs if self._only_computes() else Model.declare_outputs
+        return by_name(declare(self))
+
+    def declare_outputs(self) -> list[Port]:
+        """What `compute` gives. Unless a family states that, a trial call shows it."""
         with probing(self, self.name):
             outputs, _ = self(self.example_inputs(2, 1), self.initial_state(2), None)
         if self.acts:
@@ -206,10 +220,10 @@ class Model(nn.Module):
         else:
             results = [name for name in ("intrinsic_reward", "features") if name in outputs]
             deciding = results[:1] or outputs.keys()
-        return by_name(
+        return [
             _port_like(name, "output", x.new_empty(x.shape[2:]), name in deciding)
             for name, x in outputs.items()
-        )
+        ]
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy declares its ports anew, since it may go on to lose a part."""

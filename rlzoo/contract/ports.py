@@ -54,5 +54,5 @@ def with_role(ports: Ports, *roles: Role) -> list[Port]:
     return [port for port in ports.values() if port.role in roles]
 
 
-def outputs(shapes: Mapping[str, tuple[int, ...]], *, acting: bool) -> list[Port]:
-    return [Port(name, "output", shape, acting=acting) for name, shape in shapes.items()]
+def output(name: str, *shape: int, acting: bool = True) -> Port:
+    return Port(name, "output", shape, acting=acting)

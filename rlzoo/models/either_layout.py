@@ -6,13 +6,14 @@ from functools import cached_property
 from gymnasium import spaces
 from torch import Tensor
 
+from rlzoo.catalog.options.declaration import Options
 from rlzoo.catalog.options.factories import PolicyOptions
+from rlzoo.catalog.options.scope import named
 from rlzoo.catalog.options.settings import Settings
 from rlzoo.contract.ports import Port, Ports, by_name
 from rlzoo.models.policy import Policy
 from rlzoo.nn.context import BuildContext
-from rlzoo.spaces.images import holds_pixels
-from rlzoo.spaces.leaves import Leaf, named_leaves
+from rlzoo.spaces.leaves import Leaf
 from rlzoo.torch_tools.tensors import Inputs, Tensors
 
 
@@ -28,18 +29,13 @@ class EitherLayoutPort(Port):
 class EitherLayoutPolicy(Policy):
     """Its encoder reads the images that `either_layout` names with their smallest axis first."""
 
-    def __init__(self, settings: Settings, context: BuildContext) -> None:
+    def __init__(self, encoder: Options, settings: Settings, context: BuildContext) -> None:
+        super().__init__(encoder, settings, context)
         names = settings.group("", PolicyOptions).either_layout or []
-        images = [leaf for leaf in context.leaves if holds_pixels(leaf) and len(leaf.shape) == 3]
-        read = {leaf: _as_read(leaf) for leaf in named_leaves("either_layout", names, images)}
-        for leaf in read.values():
-            context.note(
-                f"{leaf.key('obs')} may come channels first or last; it is read as {leaf.shape}."
-            )
-        leaves = tuple(read.get(leaf, leaf) for leaf in context.leaves)
-        super().__init__(settings, replace(context, leaves=leaves))
-        self.images = [leaf.key("obs") for leaf in read]
-        self.channels_last = [a.key("obs") for a, b in read.items() if a.shape != b.shape]
+        read = {f.key("obs"): f.shape for f, found in context.leaves.items() if found.name in names}
+        self.images = list(read)
+        given = {leaf.key("obs"): leaf.shape for leaf in self.obs_leaves}
+        self.channels_last = [name for name, shape in read.items() if shape != given[name]]
 
     @cached_property
     def input_ports(self) -> Ports:
@@ -60,7 +56,17 @@ class EitherLayoutPolicy(Policy):
         return {**inputs, **{name: inputs[name].movedim(-1, -3) for name in self.channels_last}}
 
 
-def _as_read(leaf: Leaf) -> Leaf:
-    first, middle, last = leaf.shape
-    shape = leaf.shape if first == min(leaf.shape) else (last, first, middle)
-    return Leaf(leaf.path, spaces.Box(0, 255, shape, leaf.dtype.type))
+def read_channels_first(names: list[str], context: BuildContext) -> BuildContext:
+    """The context in which the encoder sees these images as the policy hands them to it."""
+    candidates = [found for found in context.inputs if found.pixels and found.axes == 3]
+    images, leaves = named("either_layout", names, candidates), {}
+    for leaf, found in context.leaves.items():
+        if found in images:
+            first, middle, last = leaf.shape
+            shape = leaf.shape if first == min(leaf.shape) else (last, first, middle)
+            leaf = Leaf(leaf.path, spaces.Box(0, 255, shape, leaf.dtype.type))
+            context.note(
+                f"{leaf.key('obs')} may come channels first or last; it is read as {shape}."
+            )
+        leaves[leaf] = found
+    return replace(context, leaves=leaves)

@@ -1,16 +1,16 @@
 """A policy: encoder -> core -> neck -> head, and a critic. Parts share only a feature width."""
 
-from dataclasses import replace
 from functools import cached_property
 from typing import Any, Self
 
 from torch import Tensor, nn
 
+from rlzoo.catalog.options.declaration import Options
 from rlzoo.catalog.options.factories import PolicyOptions
 from rlzoo.catalog.options.heads import CriticOptions, QOptions
 from rlzoo.catalog.options.settings import Settings
 from rlzoo.contract.model import Model
-from rlzoo.contract.ports import Ports, by_name
+from rlzoo.contract.ports import Port, Ports, by_name, output
 from rlzoo.errors import RlzooError, UnfitSpaceError, shorten
 from rlzoo.models.tower import Tower
 from rlzoo.nn.context import BuildContext, build_part
@@ -23,9 +23,9 @@ class Policy(Model, Tower):
     optional_reads = ("action",)
     reads_mask_leaves = False
 
-    def __init__(self, settings: Settings, context: BuildContext) -> None:
+    def __init__(self, encoder: Options, settings: Settings, context: BuildContext) -> None:
         super().__init__(context.obs_space, context.act_space)
-        self.encoder: Any = build_part(settings.groups["encoder"], context)
+        self.encoder: Any = build_part(encoder, context)
         self.build_tower(self.encoder.width, settings, context)
         self.head = build_part(settings.groups["head"], context, self.width)
         has_critic = settings.kinds["critic"] != "none" and not context.inference_only
@@ -70,8 +70,13 @@ class Policy(Model, Tower):
         critics = self.critic.memory_ports(acting=False) if self.critic else []
         return by_name([*self.memory_ports(acting=True), *critics])
 
+    def declare_outputs(self) -> list[Port]:
+        heads = (self.head, self.critic and self.critic.head)
+        features = output("features", self.width, acting=not self.acts)
+        return [features, *(port for head in heads if head for port in head.outputs)]
+
     def _bind_masks(self, options: PolicyOptions) -> None:
-        self.mask_leaves = [f for f in self.obs_leaves if f.is_mask and options.mask is True]
+        self.mask_leaves = [f for f in self.obs_leaves if f.is_mask and not options.reads_masks()]
         self.always_masks = options.mask == "input" or bool(self.mask_leaves)
         entries = sum(leaf.size for leaf in self.mask_leaves)
         if self.always_masks and self.acts and not self.layout.logits:
@@ -102,8 +107,8 @@ class Critic(nn.Module, Tower):
             )
         shared = settings.group("", PolicyOptions).shared
         self.shared = shared is True
-        own = replace(context, for_critic=True, final_width=None)
-        self.encoder = build_part(settings.groups["encoder"], own) if shared is False else None
+        own: Any = settings.groups["encoder"]
+        self.encoder = build_part(own.for_critic(), context) if shared is False else None
         if not self.shared:
             encoder = self.encoder or actor.encoder
             self.build_tower(encoder.width, settings, context, memory=options.memory)

@@ -7,12 +7,12 @@ from typing import Any
 from torch import Tensor, nn
 
 from rlzoo.catalog.options.cores import CoreOptions, MemoryOptions
-from rlzoo.catalog.options.declaration import StackOptions
 from rlzoo.catalog.options.settings import Settings
+from rlzoo.catalog.options.stacks import StackOptions
 from rlzoo.contract.ports import Port, Role
 from rlzoo.nn.context import BuildContext, build_part
 from rlzoo.nn.cores.feedback import Feedback
-from rlzoo.nn.layers.dense import Stack, StackMaker, unless_empty
+from rlzoo.nn.layers.dense import Stack, stack, unless_empty
 from rlzoo.torch_tools.tensors import Inputs, Tensors, cast
 
 
@@ -40,7 +40,7 @@ class Tower:
         if isinstance(options, MemoryOptions):
             stand_in = [] if memory else [nn.Linear(width, options.size)]
             width = options.size
-        neck = StackMaker(settings.group("neck", StackOptions)).stack(width)
+        neck = stack(width, settings.group("neck", StackOptions))
         self.neck = unless_empty(Stack.of([*stand_in, *neck], neck.width))
         self.width = neck.width
         if self.core is not None:

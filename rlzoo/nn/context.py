@@ -1,41 +1,45 @@
 """What a part needs to know about the model that it is built into."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Self
 
 from gymnasium import Space
 
 from rlzoo.catalog.options.declaration import Options
+from rlzoo.catalog.options.scope import Input
 from rlzoo.catalog.references import builtin
 from rlzoo.errors import RlzooError, shorten
 from rlzoo.spaces.describe import describe
+from rlzoo.spaces.images import could_be_image, holds_pixels, is_image
 from rlzoo.spaces.leaves import Leaf, leaves_of
 
 
 @dataclass(frozen=True)
 class BuildContext:
-    """The spaces, and a log of what the parts decide. Copies made with `replace` share the log."""
+    """The spaces, and logs of what the parts decide. Copies made with `replace` share the logs."""
 
     name: str
     obs_space: Space[Any]
     act_space: Space[Any]
     inference_only: bool = False
-    #: The leaves that feed the encoder.
-    leaves: tuple[Leaf, ...] = ()
-    #: Those of them that get a conv stream.
-    images: tuple[Leaf, ...] = ()
-    for_critic: bool = False
-    #: The width that the encoder's last layer must take, when the head has no layer of its own.
-    final_width: int | None = None
+    #: The leaves that feed the encoder, each with the description that options choose it by.
+    leaves: Mapping[Leaf, Input] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    #: What options left on auto came to, each time that one was needed.
     decisions: dict[str, list[Any]] = field(default_factory=dict)
+    #: What each leaf got of the options that have several spellings, such as its scale.
+    leaf_settings: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def inputs(self) -> list[Input]:
+        return list(self.leaves.values())
 
     def note(self, text: str) -> None:
         if text not in self.notes:
             self.notes.append(text)
 
     def decide(self, key: str, value: Any) -> None:
-        """Record what an option left on auto came to."""
         self.decisions.setdefault(key, []).append(value)
 
     def settled(self) -> dict[str, Any]:
@@ -46,28 +50,44 @@ class BuildContext:
             if all(value == values[0] for value in values)
         }
 
+    def read_with(self, leaf: Leaf, **settings: Any) -> None:
+        # By position, since weights do not depend on what a leaf is called.
+        place = f"the encoder's input {list(self.leaves).index(leaf) + 1}"
+        self.leaf_settings.update({f"the {name} of {place}": x for name, x in settings.items()})
 
-def with_encoder_leaves(context: BuildContext, masks: bool) -> BuildContext:
-    """The context with the leaves that feed the encoder, noting those that are left out."""
-    leaves = []
-    for leaf in leaves_of(context.obs_space):
-        if not leaf.readable:
-            context.note(
-                f"{leaf.key('obs')} is left out, since no network can read "
-                f"{shorten(describe(leaf.space), 40)}."
+    def with_encoder_leaves(self, reads_masks: bool) -> Self:
+        """With the leaves that feed the encoder, noting those that are left out."""
+        leaves = {}
+        for leaf in leaves_of(self.obs_space):
+            if not leaf.readable:
+                self.note(
+                    f"{leaf.key('obs')} is left out, since no network can read "
+                    f"{shorten(describe(leaf.space), 40)}."
+                )
+            elif leaf.is_mask and not reads_masks:
+                self.note(f"{leaf.key('obs')} masks the actions and does not feed the encoder.")
+            else:
+                leaves[leaf] = _described(leaf)
+        if not leaves:
+            raise RlzooError(
+                f"the observation {shorten(describe(self.obs_space))} leaves the encoder nothing "
+                "to read. It needs a Box, Discrete, MultiDiscrete or MultiBinary besides any mask."
             )
-        elif masks and leaf.is_mask:
-            context.note(f"{leaf.key('obs')} masks the actions and does not feed the encoder.")
-        else:
-            leaves.append(leaf)
-    if not leaves:
-        raise RlzooError(
-            f"the observation {shorten(describe(context.obs_space))} leaves the encoder nothing to "
-            "read. It needs a Box, Discrete, MultiDiscrete or MultiBinary besides any mask."
-        )
-    return replace(context, leaves=tuple(leaves))
+        return replace(self, leaves=leaves)
 
 
 def build_part(options: Options, context: BuildContext, *features: int) -> Any:
     """The part that a group of options describes; None where its kind is `none`."""
     return builtin(options.builder)(*features, options, context) if options.builder else None
+
+
+def _described(leaf: Leaf) -> Input:
+    return Input(
+        leaf.name or "obs",
+        len(leaf.shape),
+        box=leaf.continuous,
+        discrete=leaf.categorical,
+        could_be_image=could_be_image(leaf),
+        looks_like_image=is_image(leaf),
+        pixels=holds_pixels(leaf),
+    )

@@ -2,24 +2,20 @@
 
 import warnings
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch import nn
 
-from rlzoo.catalog.options.factories import FACTORIES
 from rlzoo.contract.choices import Run, runs_of
 from rlzoo.contract.model import Model
 from rlzoo.errors import RlzooError, shorten
-from rlzoo.nn.encoders.inputs import Values
 from rlzoo.spaces.describe import describe
-from rlzoo.torch_tools.copies import attribute_tensors
+from rlzoo.torch_tools.copies import attribute_tensors, copied
+from rlzoo.torch_tools.hooks import has_hooks
+from rlzoo.torch_tools.modes import probing
+from rlzoo.torch_tools.tensors import Inputs
 
-# How the keys end of options that change no tensor's shape.
-_BEHAVIOUR = (
-    *("activation", "scale", "offset", "flatten", "layout", "temperature", "rescale"),
-    *("_min", "_max", "_bound", "_clip", "_eps", "expln", "head.kind", "core.memory"),
-)
+_ROWS, _STEPS = 8, 2
 
 
 def require_same_weights(ours: Model, theirs: Model) -> Mapping[str, torch.Tensor]:
@@ -44,14 +40,17 @@ def require_same_weights(ours: Model, theirs: Model) -> Mapping[str, torch.Tenso
             f"load_weights needs the choices of {shorten(describe(ours.obs_space))}, but the "
             f"given model observes {shorten(describe(theirs.obs_space))}. Nothing was loaded."
         )
-    behaviour = _behaviour(ours)
-    for key, value in _behaviour(theirs).items():
-        if (expected := behaviour.get(key, value)) != value:
+    expected, behaviour = (m.recipe.behaviour if m.recipe else {} for m in (ours, theirs))
+    for key, value in behaviour.items():
+        if expected.get(key, value) != value:
             raise RlzooError(
                 f"load_weights needs the Actor's architecture, but {key} is {value} in the given "
-                f"model and {expected} in the Actor's. Nothing was loaded."
+                f"model and {expected[key]} in the Actor's. Nothing was loaded."
             )
-    return {name: given[name] for name in own}
+    weights = {name: given[name] for name in own}
+    if _undeclared(ours) != _undeclared(theirs):
+        _require_same_outputs(ours, theirs, weights)
+    return weights
 
 
 def take_the_rest(ours: Model, theirs: Model) -> None:
@@ -60,12 +59,12 @@ def take_the_rest(ours: Model, theirs: Model) -> None:
     for path, module in ours.named_modules():
         if (other := given.get(path)) is None or type(module).__module__.startswith("rlzoo."):
             continue
-        for name in module._non_persistent_buffers_set:
-            old, new = module._buffers.get(name), other._buffers.get(name)
-            if old is not None and new is not None and old.shape == new.shape:
-                old.copy_(new.detach())
+        buffers = dict(other.named_buffers(recurse=False))
+        for name, old in module.named_buffers(recurse=False):
+            if name in buffers and buffers[name].shape == old.shape:
+                old.copy_(buffers[name].detach())
         # Hooks such as weight_norm's compute their attribute anew in every call.
-        held = {} if module._forward_pre_hooks else dict(attribute_tensors(other))
+        held = {} if has_hooks(module) else dict(attribute_tensors(other))
         for name, old in attribute_tensors(module):
             new = held.get(name, old)
             if not isinstance(new, nn.Parameter) and not torch.equal(new.to(old), old):
@@ -80,15 +79,31 @@ def _choices(model: Model) -> list[list[Run]]:
     return [runs_of(leaf) for leaf in model.obs_leaves if leaf.categorical]
 
 
-def _behaviour(model: Model) -> dict[str, Any]:
-    """The built-in options and settings of layers that change what the same weights compute."""
-    if model.recipe is None or model.recipe.factory not in FACTORIES:
-        return {}
-    stated = model.recipe.options
-    found = {key: stated[key] for key in model.options if key.endswith(_BEHAVIOUR)}
-    for name, module in model.named_modules():
-        if isinstance(module, nn.Conv2d):
-            found[f"(stride, padding) of {name}"] = module.stride, module.padding
-        elif isinstance(module, Values):
-            found[f"(scale, offset) of {name}"] = module.scale, module.offset
-    return found
+def _undeclared(model: Model) -> tuple[object, ...]:
+    """What may change its outputs although no declaration says so: a user's code and options."""
+    recipe = model.recipe
+    if recipe is None:
+        return (type(model),)
+    return type(model), recipe.factory, repr(model.options) if recipe.runs_user_code else None
+
+
+def _require_same_outputs(ours: Model, theirs: Model, weights: Inputs) -> None:
+    """Try the weights in a copy of each model."""
+    loaded, given = (copied(model, model.name).cpu().float() for model in (ours, theirs))
+    loaded.load_state_dict(weights)
+    with warnings.catch_warnings(action="ignore"):
+        take_the_rest(loaded, given)
+    loaded, given = loaded.for_inference(), given.for_inference()
+    with probing(loaded, ours.name), probing(given, theirs.name):
+        got, wanted = (
+            model(loaded.example_inputs(_ROWS, _STEPS), model.initial_state(_ROWS), None)[0]
+            for model in (loaded, given)
+        )
+    for name, port in loaded.output_ports.items():
+        same = name in wanted and torch.allclose(got[name], wanted[name], 1e-4, 1e-5, True)
+        if port.acting and not same:
+            raise RlzooError(
+                f"load_weights needs the Actor's architecture, but the given model computes "
+                f"another {name} from the same weights: its code or options differ. "
+                "Nothing was loaded."
+            )

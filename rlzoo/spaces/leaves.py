@@ -2,14 +2,14 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 from gymnasium import Space, spaces
 
 from rlzoo import limits
-from rlzoo.errors import RlzooError, nearest, shorten
+from rlzoo.errors import RlzooError, shorten
 
 MASK = "action_mask"
 Path = tuple[Any, ...]
@@ -131,15 +131,3 @@ def _sorted(keys: Mapping[Any, Any]) -> list[Any]:
         return sorted(keys)
     except TypeError:
         return sorted(keys, key=str)
-
-
-def named_leaves(key: str, names: Sequence[str], candidates: Sequence[Leaf]) -> list[Leaf]:
-    """The leaves that an option lists; a space that is a single leaf goes by `obs`."""
-    known = {leaf.name or "obs": leaf for leaf in candidates}
-    for name in names:
-        if name not in known:
-            raise RlzooError(
-                f"{key} names {name!r}, which is not among the leaves that it can apply to "
-                f"({', '.join(known) or 'none'}).{nearest(name, known)}"
-            )
-    return [leaf for name, leaf in known.items() if name in names]

@@ -1,16 +1,7 @@
 """The options of each kind of core (memory)."""
 
-from rlzoo.catalog.options.declaration import (
-    Depth,
-    Init,
-    InitOverride,
-    Maybe,
-    Options,
-    Positive,
-    Real,
-    Width,
-    option,
-)
+from rlzoo.catalog.options.declaration import Need, Options, option
+from rlzoo.catalog.options.types import Depth, Init, InitOverride, Maybe, Positive, Real, Width
 
 
 class CoreOptions(Options):
@@ -19,14 +10,16 @@ class CoreOptions(Options):
     prev_action: bool = option(False, "Append the previous action to the encoder's features.")
     prev_reward: bool = option(False, "Append the previous reward to the encoder's features.")
     reward_clip: Maybe[Positive] = option(
-        None, "Clip that reward to this size.", needs="core.prev_reward"
+        None,
+        "Clip that reward to this size.",
+        needs=Need("core.prev_reward", lambda o, s: o.prev_reward),
     )
 
 
 class MemoryOptions(CoreOptions):
     size: Width = option(256, "Width of the state.")
     layers: Depth = option(1, "Stacked layers.")
-    init: Init = option("default", "Initialiser of the weights.")
+    init: Init = option("default", "Initialiser of the weights.", changes="training")
 
 
 class GRUOptions(MemoryOptions):
@@ -35,10 +28,15 @@ class GRUOptions(MemoryOptions):
     builder = "rlzoo.nn.cores.recurrent:GRUCore"
 
     recurrent_init: InitOverride = option(
-        None, "Initialiser of the state-to-state weights. Auto: core.init."
+        None, "Initialiser of the state-to-state weights. Auto: core.init.", changes="training"
     )
     bias: bool = option(True, "Whether the cells have biases.")
-    bias_init: Init = option("default", "Initialiser of both bias vectors.", needs="core.bias")
+    bias_init: Init = option(
+        "default",
+        "Initialiser of both bias vectors.",
+        needs=Need("core.bias", lambda o, s: o.bias),
+        changes="training",
+    )
 
 
 class LSTMOptions(GRUOptions):
@@ -46,7 +44,12 @@ class LSTMOptions(GRUOptions):
 
     builder = "rlzoo.nn.cores.recurrent:LSTMCore"
 
-    forget_bias: Real = option(0.0, "Added to the forget gate's first bias.", needs="core.bias")
+    forget_bias: Real = option(
+        0.0,
+        "Added to the forget gate's first bias.",
+        needs=Need("core.bias", lambda o, s: o.bias),
+        changes="training",
+    )
 
 
 class MinGRUOptions(MemoryOptions):
@@ -54,7 +57,9 @@ class MinGRUOptions(MemoryOptions):
 
     builder = "rlzoo.nn.cores.mingru:MinGRUCore"
 
-    expansion: Positive = option(1.0, "Inner width as a multiple of core.size.", le=64)
+    expansion: Positive = option(
+        1.0, "Inner width as a multiple of core.size.", le=64, changes="tensors"
+    )
 
 
 class GTrXLOptions(MemoryOptions):
@@ -63,12 +68,14 @@ class GTrXLOptions(MemoryOptions):
     builder = "rlzoo.nn.cores.gtrxl:GTrXLCore"
 
     size: Width = option(64, "Width of the stream.")
-    init: Init = option("xavier_uniform", "Initialiser of the weights.")
+    init: Init = option("xavier_uniform", "Initialiser of the weights.", changes="training")
     heads: Depth = option(2, "Attention heads.")
     head_size: Width = option(32, "Width of each head.")
     memory: int = option(50, "Past steps that each layer attends to.", ge=1, le=100_000)
     feedforward: Width = option(32, "Hidden width of the feed-forward block.")
-    gate_bias: Real = option(2.0, "How far the gates start towards passing their input through.")
+    gate_bias: Real = option(
+        2.0, "How far the gates start towards passing their input through.", changes="training"
+    )
 
 
 CORES: dict[str, type[Options]] = {

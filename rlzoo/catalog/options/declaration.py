@@ -1,22 +1,50 @@
-"""What an option is: its declaration, the shared value types, and the record of which were read."""
+"""Declaring an option: its meaning, when it takes effect, and what it changes."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, TypeVar
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field
 
-from rlzoo import limits
-from rlzoo.catalog.options.calls import ACTIVATIONS, INITIALISERS, Table, parse_call
+from rlzoo.catalog.options.scope import Scope
 
-T = TypeVar("T")
+#: What an option changes, which tells whether two models act alike on the same weights.
+#:   outputs   what those weights compute, so the two values must be equal
+#:   leaves    the same, but it has several spellings, so what each leaf gets is compared instead
+#:   tensors   the state dict's names or shapes and nothing else, so comparing those is enough
+#:   training  only the starting weights, a loss, or the default exploration
+#:   unknown   it goes to a user's code, so only running the two models can tell
+Change = Literal["outputs", "leaves", "tensors", "training", "unknown"]
 
-_reads: ContextVar[set[tuple[int, str]] | None] = ContextVar("reads", default=None)
+
+@dataclass(frozen=True)
+class Need:
+    """What a model must have for an option to take effect: in words, and as a test."""
+
+    text: str
+    #: Called with the option's own group.
+    met: Callable[[Any, Scope], object]
+
+
+ALWAYS = Need("", lambda options, scope: True)
+
+
+@dataclass(frozen=True)
+class Effect:
+    needs: Need = ALWAYS
+    changes: Change = "outputs"
+
+
+def option(
+    default: Any, meaning: str, *, needs: Need = ALWAYS, changes: Change = "outputs", **bounds: Any
+) -> Any:
+    field = Field(default, description=meaning, **bounds)
+    field.metadata.append(Effect(needs, changes))
+    return field
 
 
 class Options(BaseModel):
-    """A group of options. Parts read them only while they are built, and only those they need."""
+    """The options of one part."""
 
     model_config = ConfigDict(
         frozen=True, extra="forbid", strict=True, allow_inf_nan=False, defer_build=True
@@ -30,137 +58,8 @@ class Options(BaseModel):
         """Whether a value set for another kind of this part carries over to this kind."""
         return key in cls.model_fields
 
-    if not TYPE_CHECKING:
-
-        def __getattribute__(self, name):
-            if (reads := _reads.get()) is not None:
-                reads.add((id(self), name))
-            return super().__getattribute__(name)
-
-
-@contextmanager
-def recording_reads() -> Iterator[set[tuple[int, str]]]:
-    """Collect (id of the group, field) for each option read.
-
-    An option that a build never reads has no effect, whatever the reason: this finds all of
-    them without a list of special cases.
-    """
-    reads: set[tuple[int, str]] = set()
-    token = _reads.set(reads)
-    try:
-        yield reads
-    finally:
-        _reads.reset(token)
-
-
-def option(default: Any, description: str, *, needs: str = "", **bounds: Any) -> Any:
-    """Declare an option. `needs` says what a model must have for it to take effect."""
-    return Field(default, description=description, json_schema_extra={"needs": needs}, **bounds)
-
-
-def _listed(value: Any) -> Any:
-    return [value] if type(value) is int else value
-
-
-def _unset(value: Any) -> Any:
-    return None if isinstance(value, str) and value.lower() in ("none", "auto", "unset") else value
-
-
-def _word(value: Any) -> Any:
-    return value.lower().replace("_", "-") if isinstance(value, str) else value
-
-
-def _call(table: Table, absent: str) -> Callable[[Any], Any]:
-    def canonical(value: Any) -> Any:
-        # torch's own classes and functions (nn.Tanh, nn.init.zeros_) stand for their names.
-        if callable(value) and getattr(value, "__module__", "").startswith("torch.nn"):
-            value = getattr(value, "__name__", value)
-        value = absent if value is None else value
-        return str(parse_call(value, table)) if isinstance(value, str) else value
-
-    return canonical
-
-
-def _or_inherit(validator: Callable[[Any], Any]) -> BeforeValidator:
-    return BeforeValidator(
-        lambda value: None if value in (None, "auto", "unset") else validator(value)
-    )
-
-
-def _filters(value: Any) -> Any:
-    if not isinstance(value, list):
-        return value
-    rows = [value] if value and type(value[0]) is int else value
-    if not 0 < len(rows) <= limits.LAYERS:
-        raise ValueError(f"give between 1 and {limits.LAYERS:,} filters")
-    for number, row in enumerate(rows, 1):
-        if not _is_filter(row):
-            raise ValueError(
-                f"filter {number} must be [channels, kernel, stride] with an optional padding. "
-                "Kernel and stride are positive integers or [rows, columns]; padding is same, "
-                "valid or a number."
-            )
-    return [[_word(item) for item in row] for row in rows]
-
-
-def _is_filter(row: Any) -> bool:
-    def size(item: Any, least: int = 1) -> bool:
-        return type(item) is int and least <= item <= limits.WIDTH
-
-    def sizes(item: Any) -> bool:
-        return size(item) or (isinstance(item, list) and len(item) == 2 and all(map(size, item)))
-
-    return (
-        isinstance(row, list)
-        and len(row) in (3, 4)
-        and size(row[0])
-        and all(map(sizes, row[1:3]))
-        and all(_word(pad) in ("same", "valid") or size(pad, 0) for pad in row[3:])
-    )
-
-
-def _names(value: Any) -> Any:
-    if isinstance(value, bool) or value is None:
-        return value
-    return [str(item) for item in (value if isinstance(value, list) else [value])]
-
-
-Width = Annotated[int, Field(ge=1, le=limits.WIDTH)]
-Depth = Annotated[int, Field(ge=1, le=limits.LAYERS)]
-Real = Annotated[float, Field(ge=-1e30, le=1e30)]
-Positive = Annotated[float, Field(ge=1e-30, le=1e30)]
-Widths = Annotated[list[Width], Field(max_length=limits.LAYERS), BeforeValidator(_listed)]
-Maybe = Annotated[T | None, BeforeValidator(_unset)]
-Word = Annotated[T, BeforeValidator(_word)]
-Leaves = Annotated[T, BeforeValidator(_names)]
-Filters = Annotated[list[list[Any]], BeforeValidator(_filters)]
-Activation = Annotated[str, BeforeValidator(_call(ACTIVATIONS, "none"))]
-Init = Annotated[str, BeforeValidator(_call(INITIALISERS, "default"))]
-ActivationOverride = Annotated[str | None, _or_inherit(_call(ACTIVATIONS, "none"))]
-InitOverride = Annotated[str | None, _or_inherit(_call(INITIALISERS, "default"))]
-
-
-class StackOptions(Options):
-    """A stack of dense layers. Encoders, necks, heads and critics all have one."""
-
-    hiddens: Widths = option([], "Widths of the dense layers.")
-    activation: Activation = option("relu", "Activation after each layer.", needs="a hidden layer")
-    norm: bool = option(False, "Layer norm before each activation.", needs="a plain hidden layer")
-    norm_eps: Positive = option(
-        1e-3, "Epsilon of the layer norm.", needs="norm=true or residual blocks"
-    )
-    bias: bool = option(True, "Whether the layers have biases.", needs="a hidden layer")
-    init: Init = option(
-        "default",
-        "Initialiser of the weights; SimBa's blocks keep he_normal.",
-        needs="a hidden layer",
-    )
-    bias_init: Init = option(
-        "default", "Initialiser of the biases.", needs="a hidden layer with a bias"
-    )
-    block: Word[Literal["dense", "simba", "bro"]] = option(
-        "dense",
-        "Plain layers, or a stem and residual blocks as in SimBa or BRO for each width.",
-        needs="a dense hidden layer",
-    )
-    blocks: Depth = option(1, "Residual blocks for each width.", needs="block=simba or bro")
+    @classmethod
+    def effect(cls, key: str) -> Effect:
+        if key not in cls.model_fields:
+            return Effect(changes="unknown")
+        return next(item for item in cls.model_fields[key].metadata if isinstance(item, Effect))

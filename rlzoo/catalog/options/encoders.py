@@ -1,10 +1,15 @@
 """The options of each kind of encoder."""
 
-from typing import ClassVar, Literal
+from collections.abc import Sequence
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import ConfigDict
 
-from rlzoo.catalog.options.declaration import (
+from rlzoo.catalog.options.declaration import Need, Options, option
+from rlzoo.catalog.options.inputs import InputOptions
+from rlzoo.catalog.options.scope import Input, Scope, named
+from rlzoo.catalog.options.stacks import StackOptions
+from rlzoo.catalog.options.types import (
     Activation,
     ActivationOverride,
     Filters,
@@ -12,61 +17,35 @@ from rlzoo.catalog.options.declaration import (
     InitOverride,
     Leaves,
     Maybe,
-    Options,
     Positive,
-    Real,
-    StackOptions,
     Width,
     Widths,
     Word,
-    option,
 )
 
-_OUTPUT = "encoder.output_size"
-
-
-class InputOptions(Options):
-    """How observations become floats, which is the same for every kind of encoder."""
-
-    scale: Maybe[Real] = option(
-        None,
-        "Factor on images (without one, on Box leaves). Auto: 1/255 for images in 0..255, else 1.",
-        needs="a Box observation",
-    )
-    offset: Real = option(0.0, "Added after the scale.", needs="a Box observation")
-    scaled: Maybe[Leaves[list[str]]] = option(
-        None, "The leaves that scale and offset apply to.", needs="a Box observation"
-    )
-    embedding: Maybe[Width] = option(
-        None, "Embed discrete leaves this wide in place of one-hot.", needs="a discrete leaf"
-    )
-    normalize: Leaves[bool | list[str]] = option(
-        False,
-        "Standardise Box leaves (all, or those named) by running statistics.",
-        needs="a Box observation",
-    )
-    normalize_clip: Maybe[Positive] = option(
-        None, "Clip standardised values to this size.", needs="encoder.normalize"
-    )
-    normalize_eps: Positive = option(1e-8, "Added to the variance.", needs="encoder.normalize")
-    normalize_double: bool = option(
-        False, "Standardise in float64, as SB3's VecNormalize does.", needs="encoder.normalize"
-    )
+_OUTPUT = Need("encoder.output_size", lambda o, s: o.output_size)
+_IMAGE = Need("an image", lambda o, s: o.has_convs(s))
 
 
 class EncoderOptions(InputOptions, StackOptions):
     critic_hiddens: Maybe[Widths] = option(
         None,
         "Dense layers in the critic's own encoder. Auto: as encoder.hiddens.",
-        needs="a critic and shared=false",
+        needs=Need("a critic and shared=false", lambda o, s: s.critic_encoder),
+        changes="tensors",
     )
     output_size: Maybe[Width] = option(None, "Width of one more dense layer at the end.")
     output_activation: Activation = option("none", "Activation of that layer.", needs=_OUTPUT)
     output_norm: bool = option(False, "Layer norm in that layer.", needs=_OUTPUT)
     output_bias: bool = option(True, "Whether that layer has a bias.", needs=_OUTPUT)
-    output_init: Init = option("default", "Initialiser of its weights.", needs=_OUTPUT)
+    output_init: Init = option(
+        "default", "Initialiser of its weights.", needs=_OUTPUT, changes="training"
+    )
     output_bias_init: Init = option(
-        "default", "Initialiser of its bias.", needs=f"{_OUTPUT} with a bias"
+        "default",
+        "Initialiser of its bias.",
+        needs=Need("encoder.output_size with a bias", lambda o, s: o.output_size and o.output_bias),
+        changes="training",
     )
 
     @classmethod
@@ -74,87 +53,187 @@ class EncoderOptions(InputOptions, StackOptions):
         # Sizes and activations chosen for one architecture say nothing about another.
         return key in InputOptions.model_fields
 
+    def for_critic(self) -> Self:
+        own = self.critic_hiddens
+        return self if own is None else self.model_copy(update={"hiddens": own})
+
+    def has_joined_layers(self, scope: Scope) -> bool:
+        """Whether dense layers follow the join of the streams, for the actor or the critic."""
+        return bool(self.hiddens or (scope.critic_encoder and self.critic_hiddens))
+
+    def has_dense_layers(self, scope: Scope) -> bool:
+        return self.has_joined_layers(scope)
+
+    def has_norms(self, scope: Scope) -> bool:
+        return super().has_norms(scope) or bool(self.output_size and self.output_norm)
+
 
 class DenseOptions(EncoderOptions):
     """Every leaf flattened and joined, then dense layers."""
 
-    builder = "rlzoo.nn.encoders.encoder:dense_encoder"
+    builder = "rlzoo.nn.encoders.dense:dense_encoder"
 
-    hiddens: Widths = option([256, 256], "Widths of the dense layers.")
+    hiddens: Widths = option([256, 256], "Widths of the dense layers.", changes="tensors")
 
 
 class ImageOptions(EncoderOptions):
     layout: Maybe[Word[Literal["hwc", "chw"]]] = option(
         None,
         "Where the channels are. Auto: read from the shape.",
-        needs="an image with a channel axis",
+        needs=Need(
+            "an image with a channel axis",
+            lambda o, s: any(image.axes > 2 for image in o.images_among(s.inputs)),
+        ),
+        changes="leaves",
     )
     images: Maybe[Leaves[list[str]]] = option(
-        None, "The leaves that get a conv stream. Auto: those shaped like images."
+        None,
+        "The leaves that get a conv stream. Auto: those shaped like images.",
+        needs=Need("an image", lambda o, s: any(found.could_be_image for found in s.inputs)),
+        changes="tensors",
     )
-    width: Positive = option(1.0, "Multiplies the conv channels.", needs="an image", le=1024)
+    width: Positive = option(
+        1.0, "Multiplies the conv channels.", needs=_IMAGE, changes="tensors", le=1024
+    )
     flatten: Word[Literal["hwc", "chw", "mean"]] = option(
-        "hwc", "Order in which the last map is flattened, or its spatial mean.", needs="an image"
+        "hwc", "Order in which the last map is flattened, or its spatial mean.", needs=_IMAGE
     )
     image_hiddens: Widths = option(
-        [], "Dense layers in each image's stream, before the join.", needs="an image"
+        [], "Dense layers in each image's stream, before the join.", needs=_IMAGE
     )
     dense_activation: ActivationOverride = option(
-        None, "Activation of the dense layers. Auto: encoder.activation.", needs="a dense layer"
+        None,
+        "Activation of the dense layers. Auto: encoder.activation.",
+        needs=Need("a dense layer", lambda o, s: o.uses_dense_activation(s)),
     )
     dense_init: InitOverride = option(
-        None, "Initialiser of the dense layers. Auto: encoder.init.", needs="a dense layer"
+        None,
+        "Initialiser of the dense layers. Auto: encoder.init.",
+        needs=Need("a dense layer", lambda o, s: o.has_dense_layers(s)),
+        changes="training",
     )
+
+    def for_dense_layers(self, **changed: Any) -> Self:
+        """These options as the dense layers take them, with any further changes."""
+        activation, init = self.dense_activation or self.activation, self.dense_init or self.init
+        return self.model_copy(update={"activation": activation, "init": init} | changed)
+
+    def images_among(self, inputs: Sequence[Input]) -> list[Input]:
+        # A small matrix, such as a board, counts as an image only when nothing else does.
+        return self._named_or_likely(inputs) or [i for i in inputs if i.could_be_image]
+
+    def _named_or_likely(self, inputs: Sequence[Input]) -> list[Input]:
+        candidates = [found for found in inputs if found.could_be_image]
+        if self.images is not None and candidates:
+            return named("encoder.images", self.images, candidates)
+        return [found for found in candidates if found.looks_like_image]
+
+    def has_convs(self, scope: Scope) -> bool:
+        return True
+
+    def uses_dense_activation(self, scope: Scope) -> bool:
+        return self.has_joined_layers(scope) or (self.has_convs(scope) and bool(self.image_hiddens))
+
+    def has_dense_layers(self, scope: Scope) -> bool:
+        return self.uses_dense_activation(scope)
+
+    def has_layers(self, scope: Scope) -> bool:
+        return self.has_convs(scope) or self.has_dense_layers(scope)
+
+    def has_plain_layers(self, scope: Scope) -> bool:
+        return self.has_convs(scope) or super().has_plain_layers(scope)
+
+    def uses_activation(self, scope: Scope) -> bool:
+        inherited = self.uses_dense_activation(scope) and not self.dense_activation
+        return self.has_convs(scope) or inherited
+
+    def uses_init(self, scope: Scope) -> bool:
+        return self.has_convs(scope) or (self.has_dense_layers(scope) and not self.dense_init)
 
 
 class ConvOptions(ImageOptions):
     """A conv stream for each image, joined with the other leaves, then dense layers."""
 
-    builder = "rlzoo.nn.encoders.encoder:conv_encoder"
+    builder = "rlzoo.nn.encoders.conv:conv_encoder"
 
     filters: Maybe[Filters] = option(
         None,
         "[channels, kernel, stride] for each conv, with an optional padding. Auto: the preset's.",
-        needs="an image",
+        needs=_IMAGE,
+        changes="leaves",
     )
     preset: Word[Literal["rllib", "nature", "drq"]] = option(
         "rllib",
         "The default filters, which are adapted to the image.",
-        needs="an image, and encoder.filters left on auto",
+        needs=Need(
+            "an image, and encoder.filters left on auto",
+            lambda o, s: o.has_convs(s) and o.filters is None,
+        ),
+        changes="leaves",
     )
     padding: Word[Literal["same", "valid", "last-valid"]] = option(
         "same",
         "Padding of filters that name none; last-valid pads all but the last.",
-        needs="a filter that names no padding",
+        needs=Need(
+            "a filter that names no padding",
+            lambda o, s: o.has_convs(s) and (o.filters is None or 3 in map(len, o.filters)),
+        ),
+        changes="leaves",
     )
 
 
 class MultiStreamOptions(ConvOptions):
     """An encoder for each leaf, fused by dense layers that each see the streams again."""
 
-    builder = "rlzoo.nn.encoders.encoder:multi_stream_encoder"
+    builder = "rlzoo.nn.encoders.multi_stream:multi_stream_encoder"
 
-    hiddens: Widths = option([256, 256, 256], "Widths of the fusion layers.")
+    hiddens: Widths = option([256, 256, 256], "Widths of the fusion layers.", changes="tensors")
     fusion_bias: bool = option(
-        True, "If false, the fusion layers alone lose their biases.", needs="a fusion layer"
+        True,
+        "If false, the fusion layers alone lose their biases.",
+        needs=Need("a fusion layer", lambda o, s: o.bias and o.has_joined_layers(s)),
     )
     stream_hiddens: Widths | list[Widths] = option(
         [256],
         "Dense layers of each leaf that is no image, or one list for each such leaf.",
-        needs="a leaf that is no image",
+        needs=Need("a leaf that is no image", lambda o, s: o.has_other_leaves(s)),
+        changes="tensors",
     )
     stream_activation: Activation = option(
-        "relu", "Activation of those layers.", needs="a dense stream"
+        "relu",
+        "Activation of those layers.",
+        needs=Need("a dense stream", lambda o, s: o.has_dense_streams(s)),
     )
+
+    def images_among(self, inputs: Sequence[Input]) -> list[Input]:
+        return self._named_or_likely(inputs)
+
+    def has_convs(self, scope: Scope) -> bool:
+        return bool(self.images_among(scope.inputs))
+
+    def has_other_leaves(self, scope: Scope) -> bool:
+        return len(self.images_among(scope.inputs)) < len(scope.inputs)
+
+    def has_dense_streams(self, scope: Scope) -> bool:
+        return self.has_other_leaves(scope) and any(self.stream_hiddens)
+
+    def has_dense_layers(self, scope: Scope) -> bool:
+        return super().has_dense_layers(scope) or self.has_dense_streams(scope)
+
+    def has_biases(self, scope: Scope) -> bool:
+        in_streams = self.has_convs(scope) or self.has_dense_streams(scope)
+        return super().has_biases(scope) and (self.fusion_bias or in_streams)
 
 
 class ImpalaOptions(ImageOptions):
     """IMPALA's residual convs for each image, joined with the other leaves, then dense layers."""
 
-    builder = "rlzoo.nn.encoders.encoder:impala_encoder"
+    builder = "rlzoo.nn.encoders.impala:impala_encoder"
 
-    hiddens: Widths = option([256], "Widths of the dense layers.")
-    channels: Widths = option([16, 32, 32], "Channels of each stage.", min_length=1)
+    hiddens: Widths = option([256], "Widths of the dense layers.", changes="tensors")
+    channels: Widths = option(
+        [16, 32, 32], "Channels of each stage.", changes="tensors", min_length=1
+    )
     stage_blocks: int = option(2, "Residual blocks in each stage.", ge=0, le=100)
 
 
@@ -165,6 +244,9 @@ class CustomEncoderOptions(Options):
     builder: ClassVar[str] = "rlzoo.custom.plain:custom_encoder"
 
     kind: str = option("", "file.py:factory or package.module:factory.")
+
+    def for_critic(self) -> Self:
+        return self
 
 
 ENCODERS: dict[str, type[Options]] = {

@@ -5,37 +5,58 @@ from dataclasses import dataclass
 from typing import Literal
 
 from rlzoo.catalog.options.cores import CORES
-from rlzoo.catalog.options.declaration import Leaves, Maybe, Options, StackOptions, Width, option
+from rlzoo.catalog.options.declaration import Change, Need, Options, option
 from rlzoo.catalog.options.encoders import ENCODERS, CustomEncoderOptions
-from rlzoo.catalog.options.heads import CRITICS, HEADS, OutputOptions
+from rlzoo.catalog.options.heads import CRITICS, HEADS
+from rlzoo.catalog.options.stacks import OutputOptions, StackOptions
+from rlzoo.catalog.options.types import Leaves, Maybe, Width
 
 Kinds = Mapping[str, str]
 
 
-class PolicyOptions(Options):
+class ModelOptions(Options):
+    """The options without a dot, which belong to a model as a whole."""
+
+    def reads_masks(self) -> bool:
+        """Whether a leaf called action_mask feeds the encoder."""
+        return False
+
+
+class PolicyOptions(ModelOptions):
     shared: Literal[True, False, "encoder"] = option(
         True,
         "Whether the critic reads the actor's tower, has its own, or shares only the encoder.",
-        needs="a critic",
+        needs=Need("a critic", lambda o, s: s.critic),
+        changes="tensors",
     )
     mask: Literal[True, False, "input"] = option(
         True,
         "Whether a leaf called action_mask masks the actions; input: it does not, and exports "
         "always take a mask.",
+        changes="tensors",
     )
     either_layout: Maybe[Leaves[list[str]]] = option(
-        None, "Images that may come channels-first or -last and are read channels-first, as in SB3."
+        None,
+        "Images that may come channels-first or -last and are read channels-first, as in SB3.",
+        changes="leaves",
+    )
+
+    def reads_masks(self) -> bool:
+        return self.mask is not True
+
+
+class ICMOptions(ModelOptions):
+    feature_size: Width = option(288, "Width of phi.")
+    beta: float = option(
+        0.2, "Weight of the forward loss; the inverse has 1 - beta.", ge=0, le=1, changes="training"
+    )
+    eta: float = option(1.0, "Factor on the intrinsic reward (not on the loss).", ge=0, le=1e30)
+    detach_target: bool = option(
+        False, "Keep the forward loss from training next_phi.", changes="training"
     )
 
 
-class ICMOptions(Options):
-    feature_size: Width = option(288, "Width of phi.")
-    beta: float = option(0.2, "Weight of the forward loss; the inverse has 1 - beta.", ge=0, le=1)
-    eta: float = option(1.0, "Factor on the intrinsic reward (not on the loss).", ge=0, le=1e30)
-    detach_target: bool = option(False, "Keep the forward loss from training next_phi.")
-
-
-class RNDOptions(Options):
+class RNDOptions(ModelOptions):
     feature_size: Width = option(512, "Width of the target's output.")
 
 
@@ -47,6 +68,8 @@ class Part:
     kinds: Mapping[str, type[Options]]
     default: Callable[[Kinds], str]
     custom: type[Options] | None = None
+    #: What another kind changes.
+    changes: Change = "tensors"
 
 
 @dataclass(frozen=True)
@@ -66,13 +89,15 @@ _ENCODER = Part(
 
 FACTORIES = {
     "policy": Factory(
-        "rlzoo.models.assembly:build_policy",
+        "rlzoo.models.variants:build_policy",
         {
             "": PolicyOptions,
             "encoder": _ENCODER,
             "core": Part("The memory.", CORES, lambda _: "none"),
             "neck": StackOptions,
-            "head": Part("What chooses the action.", HEADS, lambda _: "stochastic"),
+            "head": Part(
+                "What chooses the action.", HEADS, lambda _: "stochastic", changes="outputs"
+            ),
             "critic": Part(
                 "What estimates the return. It follows head.kind unless set.",
                 CRITICS,
@@ -81,11 +106,11 @@ FACTORIES = {
         },
     ),
     "icm": Factory(
-        "rlzoo.models.curiosity:ICM",
+        "rlzoo.models.icm:ICM",
         {"": ICMOptions, "encoder": _ENCODER, "inverse": OutputOptions, "forward": OutputOptions},
     ),
     "rnd": Factory(
-        "rlzoo.models.curiosity:RND",
+        "rlzoo.models.rnd:RND",
         {"": RNDOptions, "encoder": _ENCODER, "predictor": OutputOptions, "target": OutputOptions},
     ),
 }

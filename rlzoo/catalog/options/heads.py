@@ -4,30 +4,12 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
-from rlzoo.catalog.options.declaration import (
-    Depth,
-    Init,
-    Maybe,
-    Options,
-    Positive,
-    Real,
-    StackOptions,
-    Width,
-    Word,
-    option,
-)
+from rlzoo.catalog.options.declaration import Need, Options, option
+from rlzoo.catalog.options.stacks import OutputOptions
+from rlzoo.catalog.options.types import Depth, Maybe, Positive, Real, Width, Word
 
-_BOX = "a Box action"
-
-
-class OutputOptions(StackOptions):
-    """Hidden layers, then a plain dense layer."""
-
-    projection: Maybe[Width] = option(
-        None, "Width of a first dense layer with layer norm and tanh, as in DrQ-v2."
-    )
-    output_init: Init = option("default", "Initialiser of the last layer's weights.")
-    output_bias_init: Init = option("default", "Initialiser of the last layer's bias.")
+_BOX = Need("a Box action", lambda o, s: s.box_action)
+_BOUNDED = Need("a Box action with bounds", lambda o, s: s.bounded_action)
 
 
 class HeadOptions(OutputOptions):
@@ -41,9 +23,20 @@ class GaussianOptions(HeadOptions):
         "Log-std from the features, a free vector, or gSDE's matrix (sde-shared: one column).",
         needs=_BOX,
     )
-    log_std_init: Real = option(0.0, "Starting log-std.", needs="head.log_std=free or sde")
+    log_std_init: Real = option(
+        0.0,
+        "Starting log-std.",
+        needs=Need("head.log_std=free or sde", lambda o, s: s.box_action and o.log_std != "state"),
+        changes="training",
+    )
     log_std_gain: Positive = option(
-        1.0, "Scales the starting weights of the log-std outputs.", needs="head.log_std=state"
+        1.0,
+        "Scales the starting weights of the log-std outputs.",
+        needs=Need(
+            "head.log_std=state",
+            lambda o, s: s.box_action and o.log_std == "state" and o.is_built(),
+        ),
+        changes="training",
     )
     log_std_min: Maybe[Real] = option(-20.0, "Lower bound of the log-std.", needs=_BOX)
     log_std_max: Maybe[Real] = option(20.0, "Upper bound of the log-std.", needs=_BOX)
@@ -51,7 +44,11 @@ class GaussianOptions(HeadOptions):
         "clamp", "How the log-std is kept within its bounds.", needs=_BOX
     )
     expln: bool = option(
-        False, "Let gSDE's std grow logarithmically above 1.", needs="head.log_std=sde"
+        False,
+        "Let gSDE's std grow logarithmically above 1.",
+        needs=Need(
+            "head.log_std=sde", lambda o, s: s.box_action and o.log_std in ("sde", "sde-shared")
+        ),
     )
     mean_clip: Maybe[Positive] = option(None, "Clip the mean to this size.", needs=_BOX)
 
@@ -62,17 +59,26 @@ class StochasticOptions(GaussianOptions):
     builder = "rlzoo.nn.heads.gaussian:StochasticHead"
 
     temperature: float = option(
-        1.0, "Divides the logits.", needs="a discrete action", ge=1e-6, le=1e6
+        1.0,
+        "Divides the logits.",
+        needs=Need("a discrete action", lambda o, s: s.discrete_action),
+        ge=1e-6,
+        le=1e6,
     )
     rescale: bool = option(
-        False, "Read the Gaussian in -1..1 units and map it to the bounds.", needs=_BOX
+        False, "Read the Gaussian in -1..1 units and map it to the bounds.", needs=_BOUNDED
     )
     binary_pairs: bool = option(
-        False, "Two logits (off, on) for each switch.", needs="a MultiBinary action"
+        False,
+        "Two logits (off, on) for each switch.",
+        needs=Need("a MultiBinary action", lambda o, s: s.binary_action),
     )
     final_linear: bool = option(
         True, "If false, the encoder's last layer is resized to be the head's output."
     )
+
+    def is_built(self) -> bool:
+        return self.final_linear
 
 
 class SquashedOptions(GaussianOptions):
@@ -87,10 +93,12 @@ class SquashedOptions(GaussianOptions):
 class DeterministicOptions(HeadOptions):
     """One action through tanh, as in TD3."""
 
-    builder = "rlzoo.nn.heads.gaussian:DeterministicHead"
+    builder = "rlzoo.nn.heads.deterministic:DeterministicHead"
     critic = "q"
 
-    noise: float = option(0.1, "Std of the exploration noise, in -1..1 units.", ge=0, le=1e6)
+    noise: float = option(
+        0.1, "Std of the exploration noise, in -1..1 units.", ge=0, le=1e6, changes="training"
+    )
 
 
 class QOptions(HeadOptions):
@@ -100,12 +108,23 @@ class QOptions(HeadOptions):
     critic = "none"
 
     epsilon: Maybe[Annotated[float, Field(ge=0, le=1)]] = option(
-        None, "Chance of a random action when exploring. Auto: 0.05, or 0 with noisy layers."
+        None,
+        "Chance of a random action when exploring. Auto: 0.05, or 0 with noisy layers.",
+        changes="training",
     )
     dueling: bool = option(False, "Separate value and advantage streams.")
-    advantage_bias: bool = option(True, "Whether the advantages have a bias.", needs="head.dueling")
+    advantage_bias: bool = option(
+        True,
+        "Whether the advantages have a bias.",
+        needs=Need("head.dueling", lambda o, s: o.dueling),
+    )
     noisy: bool = option(False, "Dense layers with learned, factorised noise.")
-    noisy_std: Positive = option(0.5, "Starting scale of that noise.", needs="head.noisy")
+    noisy_std: Positive = option(
+        0.5,
+        "Starting scale of that noise.",
+        needs=Need("head.noisy", lambda o, s: o.noisy),
+        changes="training",
+    )
 
 
 class CategoricalOptions(QOptions):
@@ -133,7 +152,7 @@ class ImplicitOptions(QOptions):
 
     cosines: Width = option(64, "Size of the fractions' cosine basis.")
     quantiles: Width = option(32, "Fractions when acting and in eval mode.")
-    train_quantiles: Width = option(8, "Fractions drawn in train mode.")
+    train_quantiles: Width = option(8, "Fractions drawn in train mode.", changes="training")
 
 
 class AbsentOptions(Options):
@@ -146,7 +165,9 @@ class CriticOptions(OutputOptions):
     memory: bool = option(
         True,
         "If false, the critic's own tower has a dense layer in place of the core.",
-        needs="a core and a tower of the critic's own",
+        needs=Need(
+            "a core and a tower of the critic's own", lambda o, s: s.core and s.critic_tower
+        ),
     )
 
 

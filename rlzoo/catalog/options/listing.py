@@ -48,11 +48,12 @@ def describe_options(factory: str, inherited: Sequence[Layer], own: Layer) -> li
         schemas = type(group).model_json_schema()["properties"]
         for field, value in group:
             if field != "kind":
-                found.append(_info(dotted(name, field), value, schemas.get(field, {})))
+                needs = group.effect(field).needs.text
+                found.append(_info(dotted(name, field), value, schemas.get(field, {}), needs))
     return found
 
 
-def _info(key: str, value: Any, schema: dict[str, Any]) -> OptionInfo:
+def _info(key: str, value: Any, schema: dict[str, Any], needs: str) -> OptionInfo:
     forms = [form for form in schema.get("anyOf", [schema]) if form.get("type") != "null"]
     first = forms[0]
     allowed = ", ".join(str(choice).lower() for choice in first.get("enum", ()))
@@ -62,8 +63,8 @@ def _info(key: str, value: Any, schema: dict[str, Any]) -> OptionInfo:
         allowed = f"{low if low > 1e-20 or low == 0 else 'above 0, up'} to {high:,.0f}"
     kinds = " or ".join(dict.fromkeys(form.get("type", "choice") for form in forms))
     default = schema.get("default")
-    texts = schema.get("description", ""), schema.get("needs", "")
-    return OptionInfo(key, value, default, value != default, kinds, allowed, *texts)
+    meaning = schema.get("description", "")
+    return OptionInfo(key, value, default, value != default, kinds, allowed, meaning, needs)
 
 
 def _declared_in_file(reference: str) -> dict[str, Any]:

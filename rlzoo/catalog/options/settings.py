@@ -1,13 +1,14 @@
 """Merging layers of options (an entry's ancestors, the entry, the user) into validated groups."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from rlzoo.catalog.options.declaration import Options
+from rlzoo.catalog.options.declaration import Effect, Options
 from rlzoo.catalog.options.factories import Factory, Part
+from rlzoo.catalog.options.scope import Scope
 from rlzoo.catalog.options.values import plain
 from rlzoo.catalog.references import is_reference
 from rlzoo.errors import RlzooError, choose, nearest, shorten
@@ -37,28 +38,40 @@ class Settings:
         assert isinstance(group, expected)
         return group
 
-    def values(self, reads: Collection[tuple[int, str]] | None = None) -> dict[str, Any]:
-        """Dotted keys and their values: all, or only those in `reads` (see `recording_reads`)."""
-        flat: dict[str, Any] = {}
-        for name, group in self.groups.items():
-            if name in self.kinds:
-                flat[f"{name}.kind"] = self.kinds[name]
-            for field, value in group:
-                if reads is None or (id(group), field) in reads or group.model_extra is not None:
-                    flat[dotted(name, field)] = value
-        return flat
+    def values(self) -> dict[str, Any]:
+        """Every option by its dotted key."""
+        return {key: value for key, value, _, _ in self._declared()}
 
-    def require_effect(self, keys: Collection[str], effective: Collection[str]) -> None:
-        """Refuse the first of `keys` that the build did not read."""
+    def in_effect(self, scope: Scope) -> dict[str, Any]:
+        """The options whose needs are met."""
+        return {k: v for k, v, group, effect in self._declared() if effect.needs.met(group, scope)}
+
+    def changing_outputs(self, keys: Collection[str]) -> dict[str, Any]:
+        """Those of `keys` in which two models must agree to act alike on the same weights."""
+        return {
+            k: v
+            for k, v, _, effect in self._declared()
+            if k in keys and effect.changes == "outputs"
+        }
+
+    def require_effect(self, keys: Collection[str], in_effect: Collection[str]) -> None:
         for key in keys:
-            if key not in effective:
+            if key not in in_effect:
                 name, field = _split(key)
-                extra = type(self.groups[name]).model_fields[field].json_schema_extra
-                needs = extra.get("needs") if isinstance(extra, dict) else None
-                reason = f"it needs {needs}" if needs else "other options override it"
-                others = [other for other in effective if _split(other)[1] == field]
+                needs = self.groups[name].effect(field).needs.text
+                others = [other for other in in_effect if _split(other)[1] == field]
                 hint = f"Did you mean {' or '.join(others)}?" if others else "Leave it out."
-                raise OptionError(f"{key} has no effect on this model: {reason}. {hint}", key)
+                raise OptionError(
+                    f"{key} has no effect on this model: it needs {needs}. {hint}", key
+                )
+
+    def _declared(self) -> Iterator[tuple[str, Any, Options, Effect]]:
+        for name, group in self.groups.items():
+            if isinstance(part := self.factory.groups[name], Part):
+                yield f"{name}.kind", self.kinds[name], group, Effect(changes=part.changes)
+            for field, value in group:
+                if field != "kind":
+                    yield dotted(name, field), value, group, group.effect(field)
 
 
 def dotted(group: str, field: str) -> str:

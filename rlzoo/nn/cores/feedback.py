@@ -16,7 +16,7 @@ class Feedback(nn.Module):
     def __init__(self, features: int, options: CoreOptions, context: BuildContext) -> None:
         super().__init__()
         self.reward = options.prev_reward
-        self.clip = options.reward_clip if self.reward else None
+        self.clip = options.reward_clip
         self.action = (
             ActionFeatures(ActionLayout(context.act_space), "prev_action")
             if options.prev_action

@@ -1,59 +1,18 @@
 """From one leaf of the observation, in its own dtype, to floats."""
 
-from collections.abc import Callable
-from typing import Self
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from rlzoo.catalog.options.encoders import InputOptions
+from rlzoo.catalog.options.inputs import InputOptions
+from rlzoo.catalog.options.scope import Input
 from rlzoo.contract.choices import one_hot, runs_of
 from rlzoo.nn.context import BuildContext
-from rlzoo.spaces.images import Layout, holds_pixels, is_image
-from rlzoo.spaces.leaves import Leaf, named_leaves
+from rlzoo.nn.layers.standardize import Standardize
+from rlzoo.spaces.images import Layout
+from rlzoo.spaces.leaves import Leaf
 from rlzoo.torch_tools.tensors import Constant, Typed, cast, cleared, flatten_last
-
-
-class Standardize(nn.Module):
-    """(x - mean) / std by running statistics, which only `update` changes."""
-
-    mean: Tensor
-    var: Tensor
-    count: Tensor
-
-    def __init__(self, shape: tuple[int, ...], options: InputOptions) -> None:
-        super().__init__()
-        self.clip = options.normalize_clip
-        self.eps = options.normalize_eps
-        dtype = torch.float64 if options.normalize_double else None
-        self.register_buffer("mean", torch.zeros(shape, dtype=dtype))
-        self.register_buffer("var", torch.ones(shape, dtype=dtype))
-        self.register_buffer("count", torch.zeros((), dtype=torch.int64))
-
-    def forward(self, x: Tensor) -> Tensor:
-        # The floor is for the ONNX exporter, which drops the addition of a tiny epsilon.
-        floor = max(self.eps, torch.finfo(x.dtype).tiny)
-        x = (x - self.mean) * (self.var + self.eps).clamp(min=floor).rsqrt()
-        return x if self.clip is None else x.clamp(-self.clip, self.clip)
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Statistics follow the model's device, but a variance would not fit its half precision."""
-
-        def moved(tensor: Tensor) -> Tensor:
-            result = fn(tensor)
-            return tensor.to(result.device) if result.dtype.itemsize < 4 else result
-
-        return super()._apply(moved, recurse)  # type: ignore[no-any-return, no-untyped-call]
-
-    @torch.no_grad()
-    def update(self, x: Tensor) -> None:
-        """Merge the moments of these rows with those so far (Chan et al., 1979)."""
-        rows = x.reshape(-1, *self.mean.shape)
-        share = len(rows) / (self.count + len(rows))
-        shift = rows.mean(0) - self.mean
-        self.var.lerp_(rows.var(0, correction=0), share).add_(shift * shift * share * (1 - share))
-        self.mean.add_(shift * share)
-        self.count.add_(len(rows))
 
 
 def keeps_statistics(module: nn.Module) -> bool:
@@ -63,18 +22,14 @@ def keeps_statistics(module: nn.Module) -> bool:
 class Values(Typed):
     """A Box or MultiBinary leaf as x * scale + offset, standardised if the options say so."""
 
-    def __init__(self, leaf: Leaf, options: InputOptions, context: BuildContext) -> None:
+    def __init__(
+        self, leaf: Leaf, scale: float, offset: float, standardize: Standardize | None
+    ) -> None:
         super().__init__()
         self.axes = len(leaf.shape)
-        self.scale, self.offset = _scaling(leaf, options, context)
-        self.standardize = (
-            Standardize(leaf.shape, options) if _named(leaf, options, context) else None
-        )
-        if self.standardize is not None:
-            context.note(
-                f"{leaf.key('obs')} is standardised by running statistics, which change only "
-                "through model.update_statistics."
-            )
+        self.width = leaf.size
+        self.scale, self.offset = scale, offset
+        self.standardize = standardize
 
     def scaled(self, x: Tensor) -> Tensor:
         dtype = (self.like if self.standardize is None else self.standardize.mean).dtype
@@ -100,12 +55,6 @@ class Values(Typed):
 class Flat(Values):
     """[..., *shape] -> [..., size]"""
 
-    def __init__(self, leaf: Leaf, options: InputOptions, context: BuildContext) -> None:
-        super().__init__(leaf, options, context)
-        self.width = leaf.size
-        if len(leaf.shape) > 1:
-            context.note(f"{leaf.key('obs')} {leaf.shape} is flattened to {leaf.size:,} values.")
-
     def forward(self, x: Tensor) -> Tensor:
         return flatten_last(self.read(x), self.axes)
 
@@ -113,10 +62,8 @@ class Flat(Values):
 class Pixels(Values):
     """[..., *shape] -> [N, channels, height, width], channels-last in memory."""
 
-    def __init__(
-        self, leaf: Leaf, layout: Layout, options: InputOptions, context: BuildContext
-    ) -> None:
-        super().__init__(leaf, options, context)
+    def __init__(self, layout: Layout, *values: Any) -> None:
+        super().__init__(*values)
         self.layout = layout
 
     def forward(self, x: Tensor) -> Tensor:
@@ -169,50 +116,65 @@ class Embed(nn.Module):
         return cleared(self.table(rows), outside).flatten(-2)
 
 
-def flat_reader(leaf: Leaf, options: InputOptions, context: BuildContext) -> Flat | OneHot | Embed:
-    if not leaf.categorical:
-        return Flat(leaf, options, context)
-    if options.embedding is not None:
-        context.note(f"{leaf.key('obs')} is embedded, {options.embedding} wide for each entry.")
-        return Embed(leaf, options.embedding)
-    reader = OneHot(leaf)
-    context.note(f"{leaf.key('obs')} becomes {reader.width:,} one-hot inputs.")
-    return reader
+class InputLayers:
+    """Makes the first layer of each leaf's stream, and notes what that does to the leaf."""
+
+    def __init__(self, options: InputOptions, context: BuildContext) -> None:
+        self.options, self.context = options, context
+        inputs, leaf_of = context.inputs, {found: leaf for leaf, found in context.leaves.items()}
+        self.images = {leaf_of[found] for found in options.images_among(inputs)}
+        self.scaled = {leaf_of[found] for found in options.scaled_among(inputs)}
+        self.standardised = {leaf_of[found] for found in options.standardised_among(inputs)}
+
+    def flat(self, leaf: Leaf) -> Flat | OneHot | Embed:
+        name, note = leaf.key("obs"), self.context.note
+        if not leaf.categorical:
+            flat = Flat(leaf, *self._scaling(leaf), self._standardize(leaf))
+            if len(leaf.shape) > 1:
+                note(f"{name} {leaf.shape} is flattened to {leaf.size:,} values.")
+                self.context.read_with(leaf, shape=leaf.shape)
+            return flat
+        if (size := self.options.embedding) is not None:
+            note(f"{name} is embedded, {size} wide for each entry.")
+            return Embed(leaf, size)
+        flags = OneHot(leaf)
+        note(f"{name} becomes {flags.width:,} one-hot inputs.")
+        return flags
+
+    def pixels(self, leaf: Leaf, layout: Layout) -> Pixels:
+        return Pixels(layout, leaf, *self._scaling(leaf), self._standardize(leaf))
+
+    def _standardize(self, leaf: Leaf) -> Standardize | None:
+        if leaf not in self.standardised:
+            return None
+        self.context.note(
+            f"{leaf.key('obs')} is standardised by running statistics, which change only "
+            "through model.update_statistics."
+        )
+        return Standardize(leaf.shape, self.options)
+
+    def _scaling(self, leaf: Leaf) -> tuple[float, float]:
+        options, context, found = self.options, self.context, self.context.leaves[leaf]
+        scale, offset = 1.0, 0.0
+        if leaf in self.scaled:
+            usual = 1 / 255 if found.pixels else 1.0
+            scale, offset = usual if options.scale is None else options.scale, options.offset
+            context.decide("encoder.scale", scale)
+            if note := _scaling_note(leaf, found, scale, offset):
+                context.note(f"{leaf.key('obs')} {note}.")
+        context.read_with(leaf, scale=scale, offset=offset)
+        return scale, offset
 
 
-def _named(leaf: Leaf, options: InputOptions, context: BuildContext) -> bool:
-    if not leaf.continuous:
-        return False
-    if isinstance(options.normalize, bool):
-        return options.normalize
-    return leaf in named_leaves("encoder.normalize", options.normalize, _boxes(context))
-
-
-def _boxes(context: BuildContext) -> list[Leaf]:
-    return [leaf for leaf in context.leaves if leaf.continuous]
-
-
-def _scaling(leaf: Leaf, options: InputOptions, context: BuildContext) -> tuple[float, float]:
-    if not leaf.continuous:
-        return 1.0, 0.0
-    images = context.images or list(filter(is_image, context.leaves))
-    pixels = holds_pixels(leaf)
-    if options.scaled is not None:
-        if leaf not in named_leaves("encoder.scaled", options.scaled, _boxes(context)):
-            return 1.0, 0.0
-    elif images and leaf not in images and not pixels:
-        return 1.0, 0.0
-    scale = options.scale if options.scale is not None else 1 / 255 if pixels else 1.0
-    context.decide("encoder.scale", scale)
-    name = leaf.key("obs")
-    if scale != 1 or options.offset:
+def _scaling_note(leaf: Leaf, found: Input, scale: float, offset: float) -> str | None:
+    if scale != 1 or offset:
         factor = "/ 255" if scale == 1 / 255 else f"* {scale:g}"
-        shift = f" {'+-'[options.offset < 0]} {abs(options.offset):g}" if options.offset else ""
-        held = f"holds {leaf.dtype} pixels in 0..255, and " if pixels else ""
-        context.note(f"{name} {held}is scaled in the network: x {factor}{shift} (encoder.scale).")
-    elif leaf.dtype == "uint8" and not is_image(leaf) and leaf.bounds[1].max() == 255:
-        context.note(f"{name} holds bytes but is no image, so it is not scaled (encoder.scale).")
-    elif is_image(leaf):
-        reason = "encoder.scale is 1" if pixels else "its bounds are not 0..255"
-        context.note(f"{name} is not scaled, since {reason}.")
-    return scale, options.offset
+        shift = f" {'+-'[offset < 0]} {abs(offset):g}" if offset else ""
+        held = f"holds {leaf.dtype} pixels in 0..255, and " if found.pixels else ""
+        return f"{held}is scaled in the network: x {factor}{shift} (encoder.scale)"
+    if found.looks_like_image:
+        reason = "encoder.scale is 1" if found.pixels else "its bounds are not 0..255"
+        return f"is not scaled, since {reason}"
+    if leaf.dtype == "uint8" and leaf.bounds[1].max() == 255:
+        return "holds bytes but is no image, so it is not scaled (encoder.scale)"
+    return None

@@ -6,29 +6,17 @@ import torch
 from torch import Tensor, nn
 
 from rlzoo.catalog.options.heads import (
-    DeterministicOptions,
     GaussianOptions,
     SquashedOptions,
     StochasticOptions,
 )
 from rlzoo.contract.actions import ActionLayout
+from rlzoo.contract.ports import output
 from rlzoo.errors import RlzooError
 from rlzoo.nn.context import BuildContext
-from rlzoo.nn.layers.dense import hidden_layers, mlp, output_layer, unless_empty
+from rlzoo.nn.heads.head import Head
+from rlzoo.nn.layers.dense import hidden_layers, output_layer, unless_empty
 from rlzoo.torch_tools.tensors import Inputs, Tensors, at_least_float32
-
-
-class Head(nn.Module):
-    """[..., features] -> the outputs that choose an action. `mask` is bool [..., logits]."""
-
-    layout: ActionLayout
-    exploration = 0.0
-
-    def forward(self, x: Tensor, mask: Tensor | None, inputs: Inputs) -> Tensors:
-        raise NotImplementedError
-
-    def noise_shapes(self) -> dict[str, tuple[int, ...]]:
-        return {}
 
 
 class LogStd(nn.Module):
@@ -51,7 +39,7 @@ class LogStd(nn.Module):
         if self.source != "state":
             shapes = {"free": (means,), "sde": (features, means), "sde-shared": (features, 1)}
             self.weight = nn.Parameter(torch.full(shapes[self.source], self._start(options)))
-        self.expln = self.source.startswith("sde") and options.expln
+        self.expln = options.expln
 
     def forward(self, features: Tensor, mean: Tensor, given: Tensor) -> Tensor:
         if self.source == "state":
@@ -99,7 +87,9 @@ class GaussianHead(Head):
         super().__init__()
         self.layout = layout
         self.widths = output_widths(layout, options)
-        self.mean_clip = options.mean_clip if layout.means else None
+        self.mean_clip = options.mean_clip
+        widths = {"mean": layout.means, "log_std": layout.means, "logits": layout.logits}
+        self.outputs = [output(name, width) for name, width in widths.items() if width]
         self.hidden = self.out = None
         if linear:
             hidden = hidden_layers(features, options)
@@ -135,8 +125,7 @@ class StochasticHead(GaussianHead):
                 "It needs no core or neck, and an encoder that ends in a dense layer or a 1x1 map."
             )
         super().__init__(features, layout, options, options.final_linear)
-        if layout.logits:
-            self.temperature = options.temperature
+        self.temperature = options.temperature
 
 
 class SquashedHead(GaussianHead):
@@ -148,25 +137,11 @@ class SquashedHead(GaussianHead):
         super().__init__(features, layout, options)
 
 
-class DeterministicHead(Head):
-    """`mean` is the action in -1..1 units (Fujimoto et al., 2018)."""
-
-    def __init__(self, features: int, options: DeterministicOptions, context: BuildContext) -> None:
-        super().__init__()
-        self.layout = ActionLayout(context.act_space, "rescaled")
-        self.layout.require("bounded", context.name)
-        self.exploration = options.noise
-        self.layers = mlp(features, self.layout.means, options)
-
-    def forward(self, x: Tensor, mask: Tensor | None, inputs: Inputs) -> Tensors:
-        return {"mean": at_least_float32(self.layers(x)).tanh()}
-
-
 def stochastic_layout(options: StochasticOptions, context: BuildContext) -> ActionLayout:
-    plain = ActionLayout(context.act_space)
-    rescale = any(box.finite for box in plain.boxes) and options.rescale
-    pairs = any(leaf.binary for leaf in plain.leaves) and options.binary_pairs
-    return ActionLayout(context.act_space, "rescaled" if rescale else "action", pairs)
+    rescale = options.rescale and any(box.finite for box in ActionLayout(context.act_space).boxes)
+    return ActionLayout(
+        context.act_space, "rescaled" if rescale else "action", options.binary_pairs
+    )
 
 
 def output_widths(layout: ActionLayout, options: GaussianOptions) -> tuple[int, int, int]:

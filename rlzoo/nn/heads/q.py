@@ -13,10 +13,13 @@ from rlzoo.catalog.options.heads import (
     QuantileOptions,
 )
 from rlzoo.contract.actions import ActionLayout
+from rlzoo.contract.ports import output
 from rlzoo.errors import RlzooError
 from rlzoo.nn.context import BuildContext
-from rlzoo.nn.heads.gaussian import Head
-from rlzoo.nn.layers.dense import NoisyLinear, StackMaker, output_layer, projection, unless_empty
+from rlzoo.nn.heads.head import Head
+from rlzoo.nn.layers.dense import projection, stack, unless_empty
+from rlzoo.nn.layers.init import initialised
+from rlzoo.nn.layers.noisy import NoisyLinear
 from rlzoo.torch_tools.tensors import Constant, Inputs, Tensors, at_least_float32, join, split
 
 WEIGHT_NOISE = "noise.weights"
@@ -34,8 +37,9 @@ class QStream(nn.Sequential):
 
         if options.noisy and options.hiddens and options.block != "dense":
             raise RlzooError("head.noisy needs head.block=dense. Use the blocks in the encoder.")
-        hidden = StackMaker(options, linear).stack(features)
-        super().__init__(*hidden, output_layer(hidden.width, width, options, linear, bias))
+        hidden = stack(features, options, linear)
+        last = linear(hidden.width, width, bias)
+        super().__init__(*hidden, initialised(last, options.output_init, options.output_bias_init))
         self.noise_widths = [
             layer.in_features + layer.out_features
             for layer in self
@@ -66,6 +70,7 @@ class QHead(Head):
         self.exploration = usual if options.epsilon is None else options.epsilon
         context.decide("head.epsilon", self.exploration)
         self.points = points
+        self.outputs = [output("q", self.layout.logits)]
         first = projection(features, options)
         self.projection = unless_empty(first)
         bias = options.advantage_bias if options.dueling else True
@@ -114,6 +119,7 @@ class CategoricalHead(QHead):
             raise RlzooError("head.v_min must be below head.v_max.")
         super().__init__(features, options, context, options.atoms)
         self.support = Constant(np.linspace(options.v_min, options.v_max, options.atoms))
+        self.outputs.append(output("q_atoms", self.layout.logits, options.atoms, acting=False))
 
     def forward(self, x: Tensor, mask: Tensor | None, inputs: Inputs) -> Tensors:
         atoms = self.estimate(x, inputs.get(WEIGHT_NOISE)).softmax(-1)
@@ -126,6 +132,7 @@ class QuantileHead(QHead):
 
     def __init__(self, features: int, options: QuantileOptions, context: BuildContext) -> None:
         super().__init__(features, options, context, options.quantiles)
+        self.outputs.append(output("q_quantiles", self.layout.logits, self.points, acting=False))
 
     def arranged(self, flat: Tensor) -> Tensor:
         # Quantile by quantile, as sb3-contrib orders the rows of its last layer.
@@ -148,6 +155,10 @@ class ImplicitHead(QHead):
         self.frequencies = Constant(math.pi * np.arange(1, options.cosines + 1))
         self.midpoints = Constant((np.arange(options.quantiles) + 0.5) / options.quantiles)
         self.embed = nn.Sequential(nn.Linear(options.cosines, features), nn.ReLU())
+        self.outputs += [
+            output("q_fractions", options.quantiles, acting=False),
+            output("q_quantiles", self.layout.logits, options.quantiles, acting=False),
+        ]
 
     def noise_shapes(self) -> dict[str, tuple[int, ...]]:
         return super().noise_shapes() | {FRACTION_NOISE: (self.counts[0],)}

@@ -2,12 +2,15 @@
 
 import math
 from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from rlzoo.catalog.options.calls import INITIALISERS, parse_call
 from rlzoo.errors import RlzooError, first_line
+
+Layer = TypeVar("Layer", bound=nn.Linear | nn.Conv2d)
 
 # The standard deviation of a unit normal cut at two sigmas.
 _TRUNCATED_STD = 0.87962566103423978
@@ -51,3 +54,10 @@ def initialise(tensor: Tensor, spec: str) -> None:
             f"the initialiser {spec} cannot fill a tensor of shape {tuple(tensor.shape)} "
             f"({first_line(error)}). Choose another; for biases: zeros, constant, normal, uniform."
         ) from error
+
+
+def initialised(layer: Layer, init: str, bias_init: str) -> Layer:
+    initialise(layer.weight, init)
+    if layer.bias is not None:
+        initialise(layer.bias, bias_init)
+    return layer

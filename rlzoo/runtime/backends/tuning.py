@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from rlzoo.nn.encoders.encoder import ImageStream
+from rlzoo.nn.encoders.images import ImageStream
 from rlzoo.nn.encoders.inputs import Pixels
 from rlzoo.nn.layers.conv import CoveringConv2d
 from rlzoo.runtime.step import Step

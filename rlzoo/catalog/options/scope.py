@@ -1,0 +1,49 @@
+"""What decides whether an option takes effect, besides the other options of its own part."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from rlzoo.errors import RlzooError, nearest
+
+
+@dataclass(frozen=True)
+class Input:
+    """One leaf that feeds the encoder, in the terms that options choose leaves by."""
+
+    #: As options name it. An observation that is a single leaf goes by `obs`.
+    name: str
+    axes: int
+    box: bool
+    discrete: bool
+    could_be_image: bool
+    looks_like_image: bool
+    #: Whether it could be an image and is bounded 0..255.
+    pixels: bool
+
+
+@dataclass(frozen=True)
+class Scope:
+    """The spaces, and which other parts the model has."""
+
+    inputs: Sequence[Input]
+    box_action: bool
+    bounded_action: bool
+    discrete_action: bool
+    binary_action: bool
+    core: bool
+    critic: bool
+    #: Whether the critic has its own core and neck, and whether its own encoder too.
+    critic_tower: bool
+    critic_encoder: bool
+
+
+def named(key: str, names: Iterable[str], candidates: Iterable[Input]) -> list[Input]:
+    """The inputs that the option `key` lists, each of which must be among the candidates."""
+    known, wanted = {found.name: found for found in candidates}, dict.fromkeys(names)
+    for name in wanted:
+        if name not in known:
+            raise RlzooError(
+                f"{key} names {name!r}, which is not among the leaves that it can apply to "
+                f"({', '.join(known) or 'none'}).{nearest(name, known)}"
+            )
+    return [found for name, found in known.items() if name in wanted]

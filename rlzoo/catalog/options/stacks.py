@@ -1,0 +1,110 @@
+"""The options of a stack of dense layers. Encoders, necks, heads and critics all have one."""
+
+from typing import Literal
+
+from rlzoo.catalog.options.declaration import Need, Options, option
+from rlzoo.catalog.options.scope import Scope
+from rlzoo.catalog.options.types import (
+    Activation,
+    Depth,
+    Init,
+    Maybe,
+    Positive,
+    Width,
+    Widths,
+    Word,
+)
+
+_BUILT = Need("layers of its own", lambda o, s: o.is_built())
+
+
+class StackOptions(Options):
+    hiddens: Widths = option([], "Widths of the dense layers.", needs=_BUILT, changes="tensors")
+    activation: Activation = option(
+        "relu",
+        "Activation after each layer.",
+        needs=Need("a hidden layer", lambda o, s: o.uses_activation(s)),
+    )
+    norm: bool = option(
+        False,
+        "Layer norm before each activation.",
+        needs=Need("a plain hidden layer", lambda o, s: o.has_plain_layers(s)),
+    )
+    norm_eps: Positive = option(
+        1e-3,
+        "Epsilon of the layer norm.",
+        needs=Need("norm=true or residual blocks", lambda o, s: o.has_norms(s)),
+    )
+    bias: bool = option(
+        True,
+        "Whether the layers have biases.",
+        needs=Need("a hidden layer", lambda o, s: o.has_layers(s)),
+    )
+    init: Init = option(
+        "default",
+        "Initialiser of the weights; SimBa's blocks keep he_normal.",
+        needs=Need("a hidden layer", lambda o, s: o.uses_init(s)),
+        changes="training",
+    )
+    bias_init: Init = option(
+        "default",
+        "Initialiser of the biases.",
+        needs=Need("a hidden layer with a bias", lambda o, s: o.has_biases(s)),
+        changes="training",
+    )
+    block: Word[Literal["dense", "simba", "bro"]] = option(
+        "dense",
+        "Plain layers, or a stem and residual blocks as in SimBa or BRO for each width.",
+        needs=Need("a dense hidden layer", lambda o, s: o.has_dense_layers(s)),
+    )
+    blocks: Depth = option(
+        1,
+        "Residual blocks for each width.",
+        needs=Need("block=simba or bro", lambda o, s: o.has_residual_blocks(s)),
+    )
+
+    # Which layers these options describe. A part with more kinds of layer overrides some.
+
+    def is_built(self) -> bool:
+        return True
+
+    def has_dense_layers(self, scope: Scope) -> bool:
+        return self.is_built() and bool(self.hiddens)
+
+    def has_layers(self, scope: Scope) -> bool:
+        return self.has_dense_layers(scope)
+
+    def has_plain_layers(self, scope: Scope) -> bool:
+        return self.has_dense_layers(scope) and self.block == "dense"
+
+    def has_residual_blocks(self, scope: Scope) -> bool:
+        return self.has_dense_layers(scope) and self.block != "dense"
+
+    def has_norms(self, scope: Scope) -> bool:
+        return (self.norm and self.has_plain_layers(scope)) or self.has_residual_blocks(scope)
+
+    def has_biases(self, scope: Scope) -> bool:
+        return self.bias and self.has_layers(scope)
+
+    def uses_activation(self, scope: Scope) -> bool:
+        return self.has_dense_layers(scope)
+
+    def uses_init(self, scope: Scope) -> bool:
+        return self.has_layers(scope)
+
+
+class OutputOptions(StackOptions):
+    """Hidden layers, then a plain dense layer."""
+
+    projection: Maybe[Width] = option(
+        None, "Width of a first dense layer with layer norm and tanh, as in DrQ-v2.", needs=_BUILT
+    )
+    output_init: Init = option(
+        "default", "Initialiser of the last layer's weights.", needs=_BUILT, changes="training"
+    )
+    output_bias_init: Init = option(
+        "default", "Initialiser of the last layer's bias.", needs=_BUILT, changes="training"
+    )
+
+    def has_layers(self, scope: Scope) -> bool:
+        return self.has_dense_layers(scope) or (self.is_built() and self.projection is not None)

@@ -1,0 +1,68 @@
+"""RLlib's multi-stream encoder: a network for each leaf, fused with skip connections."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rlzoo.catalog.options.encoders import MultiStreamOptions
+from rlzoo.errors import RlzooError
+from rlzoo.nn.context import BuildContext
+from rlzoo.nn.encoders.conv import plain_convs
+from rlzoo.nn.encoders.encoder import Encoder, last_layer
+from rlzoo.nn.encoders.images import image_stream
+from rlzoo.nn.encoders.inputs import InputLayers
+from rlzoo.nn.layers.dense import Stack, stack
+
+
+def multi_stream_encoder(options: MultiStreamOptions, context: BuildContext) -> Encoder:
+    inputs = InputLayers(options, context)
+    hiddens = _stream_hiddens(options, len(context.leaves) - len(inputs.images))
+    streams: list[Any] = []
+    for leaf in context.leaves:
+        if leaf in inputs.images:
+            streams.append(image_stream(leaf, plain_convs, options, inputs))
+        else:
+            flat = inputs.flat(leaf)
+            own = options.for_dense_layers(
+                hiddens=next(hiddens), activation=options.stream_activation
+            )
+            dense = stack(flat.width, own)
+            streams.append(Stack.of([flat, *dense], dense.width))
+    return Encoder(context.leaves, streams, Fusion(sum(s.width for s in streams), options))
+
+
+class Fusion(nn.ModuleList):
+    """Dense blocks of which each after the first reads [the one before, the joined streams]."""
+
+    def __init__(self, joined: int, options: MultiStreamOptions) -> None:
+        blocks, features = [], joined
+        for width in options.hiddens:
+            own = options.for_dense_layers(
+                hiddens=[width], bias=options.bias and options.fusion_bias
+            )
+            blocks.append(stack(features, own))
+            features = width + joined
+        if last := last_layer(features, options):
+            blocks.append(last)
+        super().__init__(blocks)
+        self.width = blocks[-1].width if blocks else joined
+
+    def forward(self, joined: Tensor) -> Tensor:
+        x = joined
+        for number, block in enumerate(self):
+            x = block(torch.cat([x, joined], -1) if number else joined)
+        return x
+
+
+def _stream_hiddens(options: MultiStreamOptions, count: int) -> Iterator[Any]:
+    given = options.stream_hiddens
+    if not count or not given or isinstance(given[0], int):
+        return iter([given] * count)
+    if len(given) != count:
+        raise RlzooError(
+            f"encoder.stream_hiddens has {len(given)} lists, but {count} leaves are no images. "
+            "Give one list for each, in sorted key order, or a single list for all."
+        )
+    return iter(given)

@@ -1,0 +1,51 @@
+"""Running statistics of an input."""
+
+from collections.abc import Callable
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+from rlzoo.catalog.options.inputs import InputOptions
+
+
+class Standardize(nn.Module):
+    """(x - mean) / std by running statistics, which only `update` changes."""
+
+    mean: Tensor
+    var: Tensor
+    count: Tensor
+
+    def __init__(self, shape: tuple[int, ...], options: InputOptions) -> None:
+        super().__init__()
+        self.clip = options.normalize_clip
+        self.eps = options.normalize_eps
+        dtype = torch.float64 if options.normalize_double else None
+        self.register_buffer("mean", torch.zeros(shape, dtype=dtype))
+        self.register_buffer("var", torch.ones(shape, dtype=dtype))
+        self.register_buffer("count", torch.zeros((), dtype=torch.int64))
+
+    def forward(self, x: Tensor) -> Tensor:
+        # The floor is for the ONNX exporter, which drops the addition of a tiny epsilon.
+        floor = max(self.eps, torch.finfo(x.dtype).tiny)
+        x = (x - self.mean) * (self.var + self.eps).clamp(min=floor).rsqrt()
+        return x if self.clip is None else x.clamp(-self.clip, self.clip)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Statistics follow the model's device, but a variance would not fit its half precision."""
+
+        def moved(tensor: Tensor) -> Tensor:
+            result = fn(tensor)
+            return tensor.to(result.device) if result.dtype.itemsize < 4 else result
+
+        return super()._apply(moved, recurse)  # type: ignore[no-any-return, no-untyped-call]
+
+    @torch.no_grad()
+    def update(self, x: Tensor) -> None:
+        """Merge the moments of these rows with those so far (Chan et al., 1979)."""
+        rows = x.reshape(-1, *self.mean.shape)
+        share = len(rows) / (self.count + len(rows))
+        shift = rows.mean(0) - self.mean
+        self.var.lerp_(rows.var(0, correction=0), share).add_(shift * shift * share * (1 - share))
+        self.mean.add_(shift * share)
+        self.count.add_(len(rows))
