@@ -1,6 +1,6 @@
 """Reading text as people save it, and writing files whole or not at all."""
 
-import codecs
+import math
 import os
 import shutil
 import tempfile
@@ -8,15 +8,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from charset_normalizer import from_bytes
+
 from rlzoo import limits
 from rlzoo.errors import RlzooError
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 
 
 def user_path(path: str | os.PathLike[str]) -> Path:
@@ -51,26 +48,16 @@ def require_file(path: Path, limit: int) -> None:
 
 def read_text(path: Path, limit: int) -> str:
     """A file in UTF-8, UTF-16, UTF-32 or Windows-1252, with any line ends, as text with `\\n`."""
-    data = read_bytes(path, limit)
-    encoding = _encoding(data)
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = data[: error.start].count(b"\n") + 1
-        raise RlzooError(
-            f"{path}, line {line}: this is not text that rlzoo can decode. Save it as UTF-8."
-        ) from error
-    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
-
-
-def _encoding(data: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return encoding
-    if b"\0" in data[:2]:
-        return "utf-16-be" if data[0] == 0 else "utf-16-le"
-    # Windows-1252 only when no accent reads as UTF-8: a mix of the two is ambiguous.
-    return "cp1252" if data.decode("utf-8", "ignore").isascii() else "utf-8"
+    readings = from_bytes(read_bytes(path, limit), cp_isolation=_ENCODINGS, threshold=math.inf)
+    # The library ranks them as prose, and would take a few Chinese words in UTF-8 for Windows-1252.
+    text = max(
+        readings,
+        key=lambda found: ("\n" in str(found), "\0" not in str(found), found.encoding == "utf_8"),
+        default=None,
+    )
+    if text is None:
+        raise RlzooError(f"{path} is not text that rlzoo can decode. Save it as UTF-8.")
+    return str(text).lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
 
 
 def require_writable(path: Path) -> None:
@@ -114,7 +101,8 @@ def _scratch_beside(path: Path) -> Iterator[Path]:
             raise RlzooError(f"cannot write {path}: the folder {path.parent} does not exist.")
         if target.exists() and not target.is_file():
             raise RlzooError(f"cannot write {path}: it exists and is not a regular file.")
-        # A folder, not a file: writers keep the real name, and their side files go with it.
+        # A folder, not a file: writers keep the real name, their side files go with it, and only
+        # the owner can enter it, whatever permissions they give their files.
         folder = Path(tempfile.mkdtemp(prefix=".rlzoo-", dir=target.parent))
         try:
             yield folder / path.name

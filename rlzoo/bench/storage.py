@@ -2,20 +2,22 @@
 
 import csv
 import io
-import itertools
 import json
-import re
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
 from rlzoo import limits
-from rlzoo.bench.results import SCHEMA, Result, Run
+from rlzoo.bench.results import OK, SCHEMA, Result, Run
 from rlzoo.errors import RlzooError, shorten
 from rlzoo.files import atomic_write, read_text, require_writable
+from rlzoo.key_lines import json_entries
 from rlzoo.text import markdown_cell
+
+_WAY_OUT = "compare reads the files of `rlzoo bench --save FILE.json`."
 
 
 def check_destination(path: Path) -> None:
@@ -31,65 +33,77 @@ def save_run(run: Run, path: Path) -> None:
 
 def read_run(path: Path) -> Run:
     text = read_text(path, limits.RESULTS_BYTES)
-    way_out = "compare reads the files of `rlzoo bench --save FILE.json`."
-    try:
-        document = json.loads(text, object_pairs_hook=lambda pairs: _unique(pairs, path, text))
-    except json.JSONDecodeError as error:
-        raise RlzooError(
-            f"{path}, line {error.lineno}: not valid JSON: {error.msg}.\n{way_out}"
-        ) from None
-    except RlzooError:
-        raise
-    except (RecursionError, ValueError):
-        raise RlzooError(f"{path}: a value is too deeply nested or too long.\n{way_out}") from None
+
+    def fault(keys: tuple[str | int, ...], cause: str) -> RlzooError:
+        """At the key's line or, if it is missing, at that of the object that lacks it."""
+        lines = {e.path: e.line for e in json_entries(text) if e.path == keys[: len(e.path)]}
+        return RlzooError(f"{path}, line {max(lines.values(), default=1)}: {cause}")
+
+    document = _parse(path, text)
     if not isinstance(document, dict) or not isinstance(document.get("results"), list):
-        raise RlzooError(f"{path}, line 1: it has no list of `results`.\n{way_out}")
-    if (schema := document.get("schema")) != SCHEMA:
-        raise RlzooError(
-            f"{path}, line {_line(text, 'schema')}: it has schema {shorten(repr(schema))}, "
-            f"and this rlzoo reads {SCHEMA}. A higher number needs a newer rlzoo."
-        )
+        raise RlzooError(f"{path}: it has no list of `results`.\n{_WAY_OUT}")
+    if document.get("schema") != SCHEMA:
+        raise fault(("schema",), _schema_problem(document.get("schema")))
     try:
         run = Run.model_validate(document)
     except ValidationError as error:
         problem = error.errors()[0]
-        place = problem["loc"]
-        row = int(place[1]) if place[0] == "results" else 0
-        line = _line(text, str(place[0 if place[0] != "results" else -1]), row)
-        raise RlzooError(
-            f"{path}, line {line}: {shorten('.'.join(map(str, place)))}: {problem['msg']}."
-        ) from None
+        raise fault(problem["loc"], f"{_dotted(problem['loc'])}: {problem['msg']}.") from None
     seen = set()
     for row, result in enumerate(run.results):
-        if result.key() in seen or (result.status == "ok" and not result.measured):
-            cause = (
-                "repeats an earlier case" if result.key() in seen else "is ok but has no median_s"
-            )
-            raise RlzooError(
-                f"{path}, line {_line(text, 'status', row)}: result {row + 1} {cause}."
-            )
+        if result.key() in seen:
+            raise fault(("results", row), f"results.{row} repeats an earlier case.")
+        if result.status == OK and not result.measured:
+            raise fault(("results", row, "median_s"), f"results.{row} is ok but has no median_s.")
         seen.add(result.key())
     return run
 
 
-def _unique(pairs: list[tuple[str, Any]], path: Path, text: str) -> dict[str, Any]:
+def _parse(path: Path, text: str) -> Any:
+    try:
+        return json.loads(text, object_pairs_hook=_without_conflict)
+    except json.JSONDecodeError as error:
+        raise RlzooError(
+            f"{path}, line {error.lineno}: not valid JSON: {error.msg}.\n{_WAY_OUT}"
+        ) from None
+    except KeyError as error:
+        first: dict[tuple[str | int, ...], Any] = {}
+        place, key = str(path), shorten(error.args[0])
+        # The text after the two values has not been parsed yet, and may be invalid.
+        with suppress(ValueError, IndexError, RecursionError):
+            for entry in json_entries(text):
+                if _differ(first.setdefault(entry.path, entry.value), entry.value):
+                    place, key = f"{path}, line {entry.line}", _dotted(entry.path)
+                    break
+        raise RlzooError(f"{place}: the key {key} has two values.") from None
+    except (RecursionError, ValueError):
+        raise RlzooError(f"{path}: a value is too deeply nested or too long.\n{_WAY_OUT}") from None
+
+
+def _without_conflict(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for key, value in pairs:
-        if found.setdefault(key, value) != value and value == value:
-            twice = re.search(rf'"{re.escape(key)}"\s*:[^{{}}]*?"{re.escape(key)}"\s*:', text)
-            line = text.count("\n", 0, twice.end()) + 1 if twice else _line(text, key, 1)
-            raise RlzooError(f"{path}, line {line}: the key {shorten(key)!r} has two values.")
+        if _differ(found.setdefault(key, value), value):
+            raise KeyError(key)
     return found
 
 
-def _line(text: str, key: str, row: int = 0) -> int:
-    """The line of a key, in the result of that row. JSON parsers keep no positions."""
-    start = max(text.find('"results"'), 0) if key not in Run.model_fields and key != "schema" else 0
-    for wanted in (key, "status"):
-        places = re.compile(rf'"{re.escape(wanted)}"\s*:').finditer(text, start)
-        if found := next(itertools.islice(places, row, None), None):
-            return text.count("\n", 0, found.start()) + 1
-    return 1
+def _differ(first: Any, second: Any) -> bool:
+    """NaN differs even from itself."""
+    return first is not second and first != second
+
+
+def _dotted(keys: tuple[str | int, ...]) -> str:
+    return shorten(".".join(map(str, keys)))
+
+
+def _schema_problem(schema: Any) -> str:
+    if schema is None:
+        return f'it has no "schema".\n{_WAY_OUT}'
+    if isinstance(schema, int) and schema > SCHEMA:
+        return f"it has schema {shorten(schema)}, and this rlzoo reads {SCHEMA}. Upgrade rlzoo."
+    quoted = ", which is text in quotes" if isinstance(schema, str) else ""
+    return f'"schema" is {shorten(json.dumps(schema))}{quoted}. It must be the number {SCHEMA}.'
 
 
 def _json(run: Run) -> str:

@@ -13,6 +13,7 @@ from rlzoo.catalog.options.values import flatten
 from rlzoo.catalog.references import anchored, is_reference
 from rlzoo.errors import RlzooError, fold, nearest, shorten
 from rlzoo.files import read_text
+from rlzoo.key_lines import toml_line
 
 _NAME = re.compile(r"\w[\w.+ -]*")
 
@@ -76,10 +77,11 @@ class Config:
     text: str = ""
 
     def where(self, *keys: str) -> str:
-        """'file, line N' of the key at this path, or of its nearest parent that can be found."""
+        """'models.mine.obs in zoo.toml, line 3', for the key at this path."""
         if self.path is None:
             return self.origin
-        return f"{self.path}, line {_line_of(self.text, keys)}"
+        line = toml_line(self.text, keys)
+        return f"{shorten('.'.join(keys), 200)} in {self.path}" + f", line {line}" * bool(line)
 
 
 def read_config(path: Path, origin: str) -> Config:
@@ -156,19 +158,7 @@ def _explain(config: Config, error: ValidationError) -> RlzooError:
             hint = f' A name with a dot needs quotes: [models."{keys[1]}.{keys[2]}"].'
         cause = f"unknown key {shorten(keys[-1])!r}.{hint}"
     elif problem["type"] in ("model_type", "dict_type"):
-        cause = f"{shorten('.'.join(keys))} must be a table."
+        cause = "it must be a table."
     else:
-        cause = f"{shorten('.'.join(keys))} {problem['msg'].replace('Input should', 'must')}."
+        cause = f"{problem['msg'].replace('Input should', 'it must')}."
     return RlzooError(f"{config.where(*keys)}: {cause}")
-
-
-def _line_of(text: str, keys: tuple[str, ...]) -> int:
-    """tomllib keeps no positions, so this looks for each key in turn after the one before."""
-    position = 0
-    text = re.sub(r"(?m)^[ \t]*#.*", "", text)
-    for key in keys:
-        word = rf"""(?<![\w-]){re.escape(key)}["']?[ \t]*[.=\]]"""
-        exact, folded = (re.compile(word, flags) for flags in (0, re.IGNORECASE))
-        if found := exact.search(text, position) or folded.search(text, position):
-            position = found.start()
-    return text.count("\n", 0, position) + 1

@@ -37,8 +37,26 @@ class Entry:
     config: Config | None = field(default=None, repr=False, compare=False)
 
     def where(self, *keys: str) -> str:
-        """'file, line N' of a key in its own definition."""
-        return self.config.where("models", self.name, *keys) if self.config else self.origin
+        """The place of a key of its own definition, or of an option given by its dotted parts."""
+        if keys and keys[0] not in Definition.model_fields:
+            return self.where_option(".".join(keys))
+        if self.config is None:
+            return self.origin
+        inherited = keys and getattr(self.lineage[-1], keys[0]) is None
+        return self.config.where("models", self.name, *(() if inherited else keys))
+
+    def where_option(self, key: str, image: bool | None = None) -> str:
+        """The place of the value that holds with or without an image, or else the entry's."""
+        tables = {
+            True: ("with_image", "options"),
+            False: ("without_image", "options"),
+            None: ("options", "with_image", "without_image"),
+        }
+        for table in tables[image] if self.lineage else ():
+            for written, value in reversed(getattr(self.lineage[-1], table).items()):
+                if key == written or key in canonical({written: value}):
+                    return self.where(table, written)
+        return self.where()
 
     def layers(self, image: bool) -> list[Layer]:
         """The options of the lineage in order, for observations with or without an image."""
@@ -94,7 +112,7 @@ class Catalog:
         return found + [entry for entry in family if entry not in found]
 
     def where_bench(self, key: str) -> str:
-        """'file, line N' of the `[bench]` default that is in force."""
+        """The place of the `[bench]` default that is in force."""
         config = next(c for c in reversed(self._configs) if getattr(c.bench, key) is not None)
         return config.where("bench", key)
 
@@ -165,12 +183,11 @@ def _check_options(entry: Entry) -> None:
             if not (own.with_image or own.without_image):
                 return
         except OptionError as error:
-            problems.append(error)
+            problems.append((error, image))
     conditional = canonical({**own.with_image, **own.without_image})
-    for problem in problems:
+    for problem, image in problems:
         if len(problems) == 2 or problem.key in conditional:
-            place = entry.where(*problem.key.split("."))
-            raise RlzooError(f"{place}: {problem}")
+            raise RlzooError(f"{entry.where_option(problem.key, image)}: {problem}")
 
 
 def is_glob(text: str) -> bool:

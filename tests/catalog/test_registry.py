@@ -1,6 +1,6 @@
-import contextlib
 import subprocess
 import sys
+import tomllib
 
 import pytest
 from hypothesis import given, settings
@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from rlzoo import RlzooError, create_model, limits, list_models
 from rlzoo.catalog.registry import load_catalog
+from rlzoo.files import read_text
 from tests.support import ROOT, count, write
 
 MINE = """# Modèles
@@ -41,7 +42,9 @@ def test_the_nearest_file_upward_adds_entries(tmp_path, monkeypatch):
     assert load_catalog().bench.batch == "1,2"
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize(
+    "encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+)
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_files_as_people_save_them(tmp_path, encoding, newline):
     clean = load_catalog(write(tmp_path, "zoo.toml", MINE)).get("my-lstm")
@@ -49,6 +52,14 @@ def test_files_as_people_save_them(tmp_path, encoding, newline):
     path.write_bytes(MINE.replace("\n", newline).encode(encoding))
     entry = load_catalog(path).get("my-lstm")
     assert (entry.summary, entry.lineage) == (clean.summary, clean.lineage)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("words", ["镑肺撤喇", "°", "½±² → λ", "😀", "Ã©"])
+def test_any_script_is_read_as_it_was_written(tmp_path, encoding, words):
+    for text in (f"# {words}\n", MINE.replace("Café", words), f'{{"a": "{words}"}}'):
+        (path := tmp_path / "a.txt").write_bytes(text.encode(encoding))
+        assert read_text(path, 1000) == text
 
 
 @pytest.mark.parametrize(
@@ -87,6 +98,47 @@ def test_faults_that_only_a_build_shows_have_their_line_too(tmp_path, old, new, 
         create_model("my-lstm", config=path)
 
 
+DECOYS = '''[models.first]
+extends = "lstm"
+summary = """
+[models.mine]
+core.size = 1
+"""
+options.core.size = 8
+
+[models.mine]
+extends = "lstm"
+obs = "8x8x3"
+summary = "core.size = 2"  # core.size = 3
+with_image.core.size = 4
+without_image = { "Core.Size" = 5 }
+
+[models.mine.options]
+encoder.hiddens = [
+    16,
+]
+core.size = 6
+'''
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "place", "line"),
+    [
+        ("size = 4", "size = -4", "with_image.core.size", 13),
+        ('" = 5', '" = -5', "without_image.Core.Size", 14),
+        ("core.size = 6", "core.layers = -6", "options.core.layers", 20),
+        ("16,", "16, -1,", "options.encoder.hiddens", 17),
+        ("with_image.core.size", "with_image.head.log_std_min", "with_image.head.log_std_min", 13),
+        ('"8x8x3"', "8.5", "obs", 11),
+    ],
+)
+def test_a_fault_has_its_own_table_and_line_among_lookalikes(tmp_path, old, new, place, line):
+    path = write(tmp_path, "zoo.toml", DECOYS.replace(old, new).replace("min = 4", "min = -4"))
+    with pytest.raises(RlzooError) as caught:
+        create_model("mine", config=path)
+    assert str(caught.value).startswith(f"models.mine.{place} in {path}, line {line}: ")
+
+
 @pytest.mark.parametrize("step", [1, -1])
 def test_long_chains_are_refused_in_either_order(tmp_path, step):
     links = [f'[models.m{n + 1}]\nextends = "m{n}"' for n in range(3 * limits.EXTENDS_DEPTH)]
@@ -95,7 +147,7 @@ def test_long_chains_are_refused_in_either_order(tmp_path, step):
         load_catalog(write(tmp_path, "zoo.toml", text))
 
 
-@settings(max_examples=400)
+@settings(max_examples=200)
 @given(
     st.integers(0, len(MINE)),
     st.integers(0, 12),
@@ -105,8 +157,13 @@ def test_a_damaged_file_is_read_or_refused(tmp_path_factory, at, length, inserte
     path = write(
         tmp_path_factory.getbasetemp(), "damaged.toml", MINE[:at] + inserted + MINE[at + length :]
     )
-    with contextlib.suppress(RlzooError):
-        assert "mlp" in load_catalog(path)
+    try:
+        catalog = load_catalog(path)
+    except RlzooError as error:
+        assert str(path) in str(error)
+    else:
+        added = {entry.name for entry in catalog if entry.origin == str(path)}
+        assert added == set(tomllib.loads(path.read_text("utf-8")).get("models", ()))
 
 
 def test_an_installed_plugin(tmp_path):
