@@ -1,7 +1,7 @@
 """What a run's numbers mean, in plain sentences."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,9 +14,11 @@ _DOING = {"act": "acting", "forward": "a forward pass", "train": "training"}
 
 @dataclass(frozen=True)
 class Crossover:
+    #: The kind of GPU that was held against the CPU: CUDA, MPS or XPU.
+    gpu: str
     #: The batch sizes at which both devices were measured.
     batches: list[int]
-    #: From this one on, CUDA is faster at each of them; None if it loses at the largest.
+    #: From this one on, the GPU is faster at each of them; None if it loses at the largest.
     batch: int | None
 
 
@@ -34,7 +36,7 @@ def crossover(results: Sequence[Result], model: str, mode: str) -> Crossover | N
         if best[True][batch] >= best[False][batch]:
             break
         first = batch
-    return Crossover(batches, first) if batches else None
+    return Crossover(_gpu(own), batches, first) if batches else None
 
 
 def conclude(results: Sequence[Result], environment: dict[str, Any]) -> list[str]:
@@ -46,25 +48,46 @@ def conclude(results: Sequence[Result], environment: dict[str, Any]) -> list[str
         for mode, doing in _DOING.items():
             if found := crossover(measured, model, mode):
                 compared = True
-                sentences.append(f"{model}: for {doing}, CUDA {_verdict(found)}.")
+                sentences.append(f"{model}: for {doing}, {found.gpu} {_verdict(found)}.")
     if measured and not compared:
-        if reason := environment.get("no_cuda_reason"):
+        gpu, reason = _gpu(measured), environment.get("no_cuda_reason")
+        if reason and not gpu:
             sentences.append(f"There is no GPU to compare with: {reason}.")
         else:
+            gpu = gpu or "CUDA"
             sentences.append(
-                "CPU and CUDA were not both measured; --device cpu,cuda compares them."
+                f"CPU and {gpu} were not both measured; --device cpu,{gpu.lower()} compares them."
             )
     return sentences
 
 
-def warn(results: Sequence[Result]) -> list[str]:
-    wide = [r for r in results if r.measured and (r.iqr_s or 0) > _WIDE_SPREAD * _seconds(r)]
-    if not wide:
-        return []
-    return [
-        f"The spread is wide (IQR above {_WIDE_SPREAD:.0%} of the median) in {len(wide)} of "
-        f"{len(results)} rows. Close whatever else uses the machine, or raise --seconds."
-    ]
+def warn(results: Sequence[Result], with_memory: Collection[str] = ()) -> list[str]:
+    """Why some figures may mislead. `with_memory` names the models that carry a state."""
+    measured, sentences = [result for result in results if result.measured], []
+    if wide := [r for r in measured if (r.iqr_s or 0) > _WIDE_SPREAD * _seconds(r)]:
+        sentences.append(
+            f"The spread is wide (IQR above {_WIDE_SPREAD:.0%} of the median) in {len(wide)} of "
+            f"{len(results)} rows. Close whatever else uses the machine, or raise --seconds."
+        )
+    stepwise = [r.model for r in measured if r.mode != "act" and r.seq == 1]
+    if names := [name for name in dict.fromkeys(stepwise) if name in with_memory]:
+        sentences.append(
+            f"{', '.join(names)}: with memory, forward and train at --seq 1 take a single step, "
+            "which never reaches a fused sequence kernel such as cuDNN's for an LSTM or GRU. Pass "
+            "the length that you train on, such as --seq 32."
+        )
+    if beyond := [result for result in measured if result.beats_matmul]:
+        sentences.append(
+            f"In {len(beyond)} of {len(results)} rows the counted rate is above the fastest matrix "
+            "product's, and `of mm` is held at 100%. A kernel may do fewer products than are "
+            "counted, as a conv does that skips its padding, or the machine's speed has changed."
+        )
+    return sentences
+
+
+def _gpu(results: Sequence[Result]) -> str:
+    """The kind of GPU among them, if any. One build of torch drives only one kind."""
+    return next((r.device.partition(":")[0].upper() for r in results if r.device != "cpu"), "")
 
 
 def _seconds(result: Result) -> float:

@@ -68,7 +68,7 @@ def _draw(axes: Any, results: list[Result], model: str, mode: str, colours: dict
         )
     if (found := crossover(results, model, mode)) and found.batch is not None:
         axes.axvline(
-            found.batch, color="0.3", linestyle="--", label=f"CUDA wins from {found.batch:,}"
+            found.batch, color="0.3", linestyle="--", label=f"{found.gpu} wins from {found.batch:,}"
         )
     batches = sorted({batch for points in lines.values() for batch, _ in points})
     axes.set_xticks(batches, [f"{batch:,}" for batch in batches])

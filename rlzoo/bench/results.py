@@ -1,6 +1,6 @@
 """What a benchmark run gives. This is also the schema of its JSON file."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -52,7 +52,7 @@ class Result(Case):
     setup_s: _Seconds | None = None
     peak_bytes: int | None = None
     gflops: float | None = None
-    #: `gflops` over the rate of a large matrix product on the same device, dtype and threads.
+    #: `gflops` over the rate of the fastest matrix product on the same device, dtype and threads.
     matmul_share: float | None = None
     #: The largest change in the policy's outputs against float32.
     drift: float | None = None
@@ -62,6 +62,14 @@ class Result(Case):
     @property
     def measured(self) -> bool:
         return self.status == OK and bool(self.median_s)
+
+    @property
+    def beats_matmul(self) -> bool:
+        """Possible only by doing fewer products than were counted, or in a luckier moment."""
+        return (self.matmul_share or 0) > 1
+
+    def capped(self) -> Self:
+        return self.model_copy(update={"matmul_share": 1.0}) if self.beats_matmul else self
 
 
 class Run(_Record):
