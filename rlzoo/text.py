@@ -1,7 +1,25 @@
 """Figures and cells as text, for tables, files and messages alike."""
 
 import re
+import unicodedata
 from typing import Any
+
+# Controls, invisible formatting such as a change of direction, surrogates and line separators.
+_UNPRINTABLE = ("Cc", "Cf", "Cs", "Zl", "Zp")
+# Several scripts, and emoji, are spelt with these.
+_JOINERS = "\u200c\u200d"
+
+
+def printable(text: str, keep: str = "") -> str:
+    """With Python's escape for each character that a terminal would obey, but those in `keep`."""
+    if text.isprintable():
+        return text
+    return "".join(
+        ascii(char)[1:-1]
+        if unicodedata.category(char) in _UNPRINTABLE and char not in keep + _JOINERS
+        else char
+        for char in text
+    )
 
 
 def size_text(size: float) -> str:
@@ -26,5 +44,5 @@ def markdown_cell(value: Any) -> str:
     """A value that stays one cell of plain text."""
     if isinstance(value, float):
         return f"{value:,.0f}" if value >= 1000 else f"{value:.3g}"
-    text = "" if value is None else " ".join(str(value).split())
+    text = "" if value is None else printable(" ".join(str(value).split()))
     return re.sub(r"([\\`*\[\]<>|~&$]|\b_|_\b)", r"\\\1", text)

@@ -1,7 +1,7 @@
 """Reading a pickle as data. Nothing that it names is imported, and nothing is called.
 
 Even a restricted `pickle.Unpickler` allocates, hashes and recurses as the file tells it to, so
-this follows the opcodes itself and builds only plain values, `Name` and `Made`.
+this follows the opcodes itself and builds only plain values, `PickledName` and `PickledObject`.
 """
 
 import pickletools
@@ -18,7 +18,7 @@ _IGNORED = ("PROTO", "FRAME", "READONLY_BUFFER")
 
 
 @dataclass(frozen=True)
-class Name:
+class PickledName:
     """A class or function that the pickle would import."""
 
     module: str
@@ -29,7 +29,7 @@ class Name:
 
 
 @dataclass(eq=False, repr=False)
-class Made:
+class PickledObject:
     """An object that the pickle would make: what it calls, and what it puts into the result."""
 
     maker: Any
@@ -39,7 +39,7 @@ class Made:
 
     @property
     def kind(self) -> str:
-        return self.maker.name if isinstance(self.maker, Name) else ""
+        return self.maker.name if isinstance(self.maker, PickledName) else ""
 
 
 def read_pickle(data: bytes) -> Any:
@@ -57,9 +57,9 @@ def read_pickle(data: bytes) -> Any:
         raise RlzooError(f"its pickle is cut short or damaged ({shorten(error, 60)}).") from error
 
 
-def mapping(value: Any) -> dict[Any, Any]:
+def as_dict(value: Any) -> dict[Any, Any]:
     """A dict, an OrderedDict or an object's attributes, as a dict."""
-    if isinstance(value, Made):
+    if isinstance(value, PickledObject):
         if value.kind == "OrderedDict":
             return value.items
         value = value.state
@@ -95,7 +95,7 @@ class _Machine:
             case "SETITEM" | "SETITEMS":
                 pairs = _pairs(self._taken(2) if name == "SETITEM" else self._marked())
                 target = self.stack[-1]
-                (target.items if isinstance(target, Made) else target).update(pairs)
+                (target.items if isinstance(target, PickledObject) else target).update(pairs)
             case "BUILD":
                 state = stack.pop()
                 stack[-1].state = state
@@ -119,10 +119,10 @@ class _Machine:
                 module, attribute = argument.split(" ", 1) if argument else self._taken(2)
                 if not isinstance(module, str) or not isinstance(attribute, str):
                     raise TypeError("a name is not text")
-                return Name(module, attribute)
+                return PickledName(module, attribute)
             case "REDUCE" | "NEWOBJ" | "NEWOBJ_EX":
                 maker, args, *_ = self._taken(3 if name == "NEWOBJ_EX" else 2)
-                return Made(maker, args)
+                return PickledObject(maker, args)
         if name in _CONSTANTS:
             return _CONSTANTS[name]
         if name in _EMPTY:

@@ -15,9 +15,12 @@ from rlzoo.catalog.options.settings import resolve
 from rlzoo.catalog.options.values import plain
 from rlzoo.catalog.references import is_reference
 from rlzoo.catalog.registry import StrPath, load_catalog
-from rlzoo.checkpoints.contents import Checkpoint, Translation, count_distinct
-from rlzoo.checkpoints.pickled_values import checked_tensors
+from rlzoo.checkpoints.containers import checked_tensors
+from rlzoo.checkpoints.contents import Checkpoint
+from rlzoo.checkpoints.counting import count_saved
+from rlzoo.checkpoints.reader import Flags, Reader, Signature
 from rlzoo.checkpoints.saved_call import take_sample
+from rlzoo.checkpoints.translation import Translation
 from rlzoo.contract.model import Model, Recipe
 from rlzoo.errors import RlzooError, choose, shorten
 from rlzoo.files import atomic_write, user_path
@@ -78,16 +81,20 @@ def save(model: Model, path: StrPath, *, dtype: str = "float32") -> None:
         scratch.write_bytes(safetensors.torch.save(tensors, metadata))
 
 
-def read_native(path: Path, factory: str | None, config: StrPath | None) -> Checkpoint:
+def _recognises(found: Signature) -> bool:
+    """A safetensors file starts with the length of its JSON header, and then the header."""
+    length, brace = found.first_bytes[:8], found.first_bytes[8:9]
+    return brace == b"{" and int.from_bytes(length, "little") < limits.METADATA_BYTES
+
+
+def _read(path: Path, flags: Flags) -> Checkpoint:
     with safetensors.safe_open(path, "pt") as file:
         metadata = file.metadata() or {}
         limits.within(len(file.keys()), limits.TENSORS, "its number of tensors")
         tensors = checked_tensors({name: file.get_tensor(name) for name in file.keys()})  # noqa: SIM118
     if _KEY not in metadata:
         obstacle = "it is a safetensors file that rlzoo did not write, so it names no network"
-        return Checkpoint(
-            path, "safetensors", tensors, count_distinct(tensors.values()), obstacle=obstacle
-        )
+        return Checkpoint(path, "safetensors", tensors, *count_saved(tensors), obstacle=obstacle)
     if (version := int(metadata[_VERSION_KEY])) != FORMAT_VERSION:
         raise RlzooError(
             f"it has format version {version}, and rlzoo {__version__} reads version "
@@ -98,9 +105,8 @@ def read_native(path: Path, factory: str | None, config: StrPath | None) -> Chec
     }
     header = _Header.model_validate_json(metadata[_KEY])
     spaces = read_space(header.obs, "obs"), read_space(header.act, "act")
-    checkpoint = Checkpoint(
-        path, f"rlzoo's {shorten(header.name)}", tensors, header.params, *spaces
-    )
+    source, note = f"rlzoo's {shorten(header.name)}", "The parameters were counted at saving."
+    checkpoint = Checkpoint(path, source, tensors, header.params, note, *spaces)
     translation = Translation(
         header.options, named=tensors, factory=header.factory, inference_only=header.inference_only
     )
@@ -111,16 +117,16 @@ def read_native(path: Path, factory: str | None, config: StrPath | None) -> Chec
     if header.factory in FACTORIES:
         resolve(FACTORIES[header.factory], [], header.options)
     if header.factory in FACTORIES and not is_reference(own_code):
-        if factory is not None:
+        if flags.factory is not None:
             raise RlzooError("it holds a built-in network, so --factory would have no effect.")
-    elif factory is None:
+    elif flags.factory is None:
         checkpoint.obstacle = (
             f"it was saved from your own code ({shorten(own_code)}), which rlzoo never imports on "
             "a file's word. Name it again: --factory FILE.py:FACTORY, or factory= in rlzoo.load"
         )
         return checkpoint
     else:
-        _name_code(translation, factory, config)
+        _name_code(translation, flags.factory, flags.config)
     checkpoint.translation = translation
     return checkpoint
 
@@ -174,3 +180,6 @@ def _header(model: Model) -> str:
 def _without_folder(reference: str) -> str:
     """A file travels to other machines, and should not carry this one's paths."""
     return reference.replace("\\", "/").rpartition("/")[2]
+
+
+READER = Reader("rlzoo's .safetensors files", _recognises, _read, ("factory",))

@@ -6,6 +6,7 @@ import typer
 
 from rlzoo.cli.command import command
 from rlzoo.cli.commands import bench, check, compare, export, forward, info, inspect, listing
+from rlzoo.cli.repeats import RepeatAwareCommand
 from rlzoo.version import __version__
 
 app = typer.Typer(
@@ -26,7 +27,7 @@ for name, module in {
     "check": check,
     "export": export,
 }.items():
-    app.command(name)(command(module.run))
+    app.command(name, cls=RepeatAwareCommand)(command(module.run))
 
 
 def _print_version(asked: bool) -> None:

@@ -13,7 +13,7 @@ import typer
 
 from rlzoo.cli.flags import Common
 from rlzoo.cli.output import Output
-from rlzoo.cli.status import CLOSED_PIPE, INTERRUPTED, WRONG_REQUEST, interrupts
+from rlzoo.cli.status import CLOSED_PIPE, WRONG_REQUEST, interrupts
 from rlzoo.errors import RlzooError, first_line, is_interrupt, is_out_of_memory
 
 if TYPE_CHECKING:
@@ -75,19 +75,19 @@ def _reported(out: Output, debug: bool) -> Iterator[None]:
         raise typer.Exit(CLOSED_PIPE) from None
     except (KeyboardInterrupt, Exception) as error:
         if debug:
-            traceback.print_exc()
+            out.message(traceback.format_exc().rstrip())
         # Native code may keep no trace of an interrupt in its error. A foreseen one, such as a
         # failure to save what an interrupted run measured, must still be told.
         foreseen = isinstance(error, RlzooError | OSError) or is_out_of_memory(error)
-        if is_interrupt(error) or (interrupts.pressed and not foreseen):
+        if is_interrupt(error) or (interrupts.received and not foreseen):
             out.message("interrupted")
-            raise typer.Exit(INTERRUPTED) from None
+            raise typer.Exit(interrupts.status) from None
         with suppress(OSError):
-            out.message(_explain(error), "error", "bold red")
+            out.message(explain(error), "error", "bold red")
         raise typer.Exit(WRONG_REQUEST) from None
 
 
-def _explain(error: BaseException) -> str:
+def explain(error: BaseException) -> str:
     from rlzoo.blame import blame
 
     if isinstance(error, RlzooError):

@@ -1,4 +1,4 @@
-"""The process: its streams, Ctrl-C, and the exit status when either gets in the way.
+"""The process: its streams, its signals, and the exit status when either gets in the way.
 
 It imports only the standard library, so that it is in charge from the first moment.
 """
@@ -6,20 +6,14 @@ It imports only the standard library, so that it is in charge from the first mom
 import gc
 import io
 import os
-import signal
 import sys
 from contextlib import suppress
 
-from rlzoo.cli.status import (
-    CLOSED_PIPE,
-    INTERRUPTED,
-    WRONG_REQUEST,
-    interrupts,
-)
+from rlzoo.cli.status import CLOSED_PIPE, WRONG_REQUEST, interrupts
 
 
 def main() -> None:
-    signal.signal(signal.SIGINT, interrupts)
+    interrupts.catch()
     for name in ("stdout", "stderr"):
         if (stream := getattr(sys, name)) is None:
             setattr(sys, name, io.StringIO())
@@ -31,9 +25,9 @@ def main() -> None:
     try:
         status = _run(sys.argv[1:])
         sys.stdout.flush()
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        interrupts.ignore()
     except KeyboardInterrupt:
-        status = INTERRUPTED
+        status = interrupts.status
     except BrokenPipeError:
         status = CLOSED_PIPE
     except OSError as error:
@@ -41,13 +35,13 @@ def main() -> None:
         with suppress(OSError):
             print(f"error: cannot write the output: {error.strerror}.", file=sys.stderr)
     except Exception:
-        if not interrupts.pressed:
+        if not interrupts.received:
             raise
-        status = INTERRUPTED
+        status = interrupts.status
     _drop_failed_streams()
     # Spares the interpreter a last search through all of torch's objects.
     gc.freeze()
-    sys.exit(INTERRUPTED if interrupts.pressed else status)
+    sys.exit(interrupts.status if interrupts.received else status)
 
 
 def _run(arguments: list[str]) -> int:

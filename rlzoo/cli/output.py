@@ -7,7 +7,7 @@ import re
 import sys
 import textwrap
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, TextIO
 
@@ -16,9 +16,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-Cell = str | tuple[str, str]
+from rlzoo.text import printable
 
-_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
+Cell = str | tuple[str, str]
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,7 @@ class Output:
         self._stdout = stdout
         self._results = _Console(file=stdout, highlight=False)
         self._messages = _Console(file=sys.stderr, highlight=False)
+        self._warned: set[str] = set()
 
     def json(self, document: Mapping[str, Any]) -> None:
         self.raw(json.dumps({"schema": 1, **_jsonable(document)}, indent=2) + "\n")
@@ -66,7 +67,8 @@ class Output:
             break_long_words=False,
             break_on_hyphens=False,
         )
-        self.line(wrapper.fill(text), style)
+        for line in wrapper.wrap(text) or [""]:
+            self.line(line, style)
 
     def facts(self, facts: Mapping[str, str]) -> None:
         width = max(map(len, facts)) + 2
@@ -77,7 +79,9 @@ class Output:
 
     def table(self, columns: Sequence[Column], rows: Sequence[Sequence[Cell]]) -> None:
         """A table that grows past the terminal rather than cut a number or a name."""
-        cells = [[_text(cell) for cell in row] for row in rows]
+        cells = [
+            [_text(cell, c.wraps) for cell, c in zip(row, columns, strict=True)] for row in rows
+        ]
         least, most = [], []
         for number, column in enumerate(columns):
             texts = [column.header, *(row[number].plain for row in cells)]
@@ -93,7 +97,7 @@ class Output:
             extra = min(room, wanted - width)
             room, total = room - extra, total + width + extra
             justify: Any = "right" if column.right else "left"
-            table.add_column(Text(column.header), justify=justify, width=width + extra)
+            table.add_column(_text(column.header), justify=justify, width=width + extra)
         for row in cells:
             table.add_row(*row)
         options = self._results.options.update(width=total)
@@ -104,7 +108,13 @@ class Output:
 
     def message(self, text: str, label: str = "", style: str = "") -> None:
         prefix = (f"{label}: " if label else "", style)
-        self._messages.print(_text(prefix), _text(text), sep="", soft_wrap=True)
+        self._messages.print(_text(prefix), _text(text, multiline=True), sep="", soft_wrap=True)
+
+    def warn(self, text: str) -> None:
+        """Once, however many of a command's models it is true of."""
+        if text not in self._warned:
+            self._warned.add(text)
+            self.message(text, "warning", "bold yellow")
 
     @contextmanager
     def progress(self) -> Iterator[Callable[[int, int, str], None]]:
@@ -117,13 +127,19 @@ class Output:
             TextColumn("{task.description}", markup=False),
         )
         hidden = not self._messages.is_terminal
-        with Progress(
+        bar = Progress(
             *columns, console=self._messages, transient=True, auto_refresh=False, disable=hidden
-        ) as bar:
-            task = bar.add_task("")
+        )
+        task = bar.add_task("")
+        bar.start()
+        try:
             yield lambda done, total, label: bar.update(
-                task, completed=done, total=total, description=_text(label).plain, refresh=True
+                task, completed=done, total=total, description=printable(label), refresh=True
             )
+        finally:
+            # A terminal that has hung up must not keep the results from being saved.
+            with suppress(OSError):
+                bar.stop()
 
 
 def shape_text(shape: Sequence[int | str] | None) -> str:
@@ -144,9 +160,9 @@ def value_text(value: Any) -> str:
     return re.sub(r"(\.\d{4})\d+\)", r"\1)", text).replace(", ", ",")
 
 
-def _text(cell: Cell) -> Text:
+def _text(cell: Cell, multiline: bool = False) -> Text:
     content, style = (cell, "") if isinstance(cell, str) else cell
-    return Text(_CONTROL.sub(lambda found: repr(found[0])[1:-1], content), style)
+    return Text(printable(content, keep="\n" * multiline), style)
 
 
 def _jsonable(value: Any) -> Any:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from rlzoo.cli.command import Context
 from rlzoo.cli.flags import Source, Spaces
+from rlzoo.cli.repeats import warn_if_repeated
 from rlzoo.errors import RlzooError
 
 if TYPE_CHECKING:
@@ -38,21 +39,38 @@ class Request:
         on_disk = any(os.path.exists(name + suffix) for suffix in ("", ".zip"))  # noqa: PTH110
         is_code = is_reference(name) or name.endswith(".py")
         like_path = bool(Path(name).suffix) or Path(name).name != name
+        flags = {flag: value for flag, value in vars(source).items() if flag != "settings"}
         if name in self.context.catalog or is_code or not name or not (on_disk or like_path):
-            for flag in ("normalize", "module", "factory"):
-                if getattr(source, flag) is not None:
+            for flag, value in flags.items():
+                if value is not None:
                     raise RlzooError(f"--{flag} has no effect on {name}: it is for checkpoints.")
             return None
         from rlzoo.checkpoints.load import read_checkpoint
+        from rlzoo.checkpoints.reader import Flags
 
-        config = self.context.common.config
-        return read_checkpoint(
-            name,
-            normalize=source.normalize,
-            module=source.module,
-            factory=source.factory,
-            config=config,
-        )
+        checkpoint = read_checkpoint(name, Flags(config=self.context.common.config, **flags))
+        for warning in checkpoint.warnings:
+            self.context.out.warn(warning)
+        return checkpoint
+
+    def options(self, factory: str) -> dict[str, Any]:
+        """What --set gives to a model of this factory, after a warning for each key set twice."""
+        from rlzoo.catalog.options.factories import FACTORIES
+        from rlzoo.catalog.options.settings import canonical
+        from rlzoo.catalog.options.values import each_setting, parse_settings
+
+        settings = self.source.settings or []
+        options = parse_settings(settings)
+        # A user's own code tells keys apart that built-in models take as one.
+        distinct = canonical(options) if factory in FACTORIES else options
+        given: dict[str, list[str]] = {}
+        for key, value in each_setting(settings):
+            spelling = key if key in distinct else next(iter(canonical({key: value})))
+            given.setdefault(spelling, []).append(str(value))
+        for key, values in given.items():
+            advice = " --set holds for the whole command, wherever it stands."
+            warn_if_repeated(self.context.out, f"--set {key}", values, advice)
+        return options
 
     def model(
         self,
@@ -64,13 +82,12 @@ class Request:
         seed: int = 0,
         shapes_suffice: bool = False,
     ) -> "Model":
-        from rlzoo.catalog.options.values import parse_settings
-
-        options = parse_settings(self.source.settings or [])
         if checkpoint := checkpoint or self.checkpoint():
+            options = self.options(checkpoint.translation.factory if checkpoint.translation else "")
             return checkpoint.model(obs, act, options, inference_only)
         catalog = self.context.catalog
         entry = catalog.get(self.name)
+        options = self.options(entry.factory)
 
         from rlzoo.build import build_or_advise, plan_model
 

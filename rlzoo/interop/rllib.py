@@ -14,6 +14,7 @@ from rlzoo.catalog.options.settings import canonical
 from rlzoo.catalog.options.values import flatten
 from rlzoo.catalog.registry import load_catalog
 from rlzoo.contract.model import Model
+from rlzoo.contract.ports import FEEDBACK, with_role
 from rlzoo.errors import RlzooError, require_extra
 from rlzoo.nn.encoders.inputs import keeps_statistics
 from rlzoo.spaces.images import has_image
@@ -32,7 +33,7 @@ from ray.rllib.core.rl_module.rl_module import RLModuleSpec  # noqa: E402
 from ray.rllib.core.rl_module.torch import TorchRLModule  # noqa: E402
 
 Batch = Mapping[str, Any]
-_FEEDBACK_KEYS = {"obs", "prev_action", "prev_reward"}
+_FEEDBACK_KEYS = {"obs", *FEEDBACK}
 _RESCALE = "head.rescale"
 
 
@@ -101,7 +102,7 @@ class _Wrapper(TorchRLModule):  # type: ignore[misc]
                 "module.model.update_statistics on the learner's module, or use a connector.",
                 stacklevel=2,
             )
-        if not self.with_feedback and any(name.startswith("prev_") for name in self.model.reads):
+        if not self.with_feedback and with_role(self.model.input_ports, *FEEDBACK):
             raise RlzooError(
                 f"{self.model.name} reads the previous action or reward. Add the connector: "
                 "config.env_runners(env_to_module_connector=lambda *_: AddFeedback())"
@@ -109,26 +110,28 @@ class _Wrapper(TorchRLModule):  # type: ignore[misc]
 
     def run(self, batch: Batch, model: Model) -> tuple[Tensors, Tensors]:
         """RLlib has a time axis only for modules with a state."""
-        values = {"obs": batch[Columns.OBS]}
-        values |= {"next_obs": batch.get(Columns.NEXT_OBS), "action": batch.get(Columns.ACTIONS)}
+        by_role = {"obs": batch[Columns.OBS]}
+        by_role |= {"next_obs": batch.get(Columns.NEXT_OBS), "action": batch.get(Columns.ACTIONS)}
         if self.with_feedback:
-            values |= values["obs"]
-            values["next_obs"] = values["next_obs"] and values["next_obs"]["obs"]
-        inputs = {
-            name: leaf.pick(values[name.partition(".")[0]])
-            for name, leaf in model.input_leaves().items()
-        }
-        if "prev_reward" in model.reads:
-            inputs["prev_reward"] = values["prev_reward"]
-        for box in model.layout.boxes if "prev_action" in model.reads else ():
-            # Episodes hold samples, and the model reads the actions that were taken.
-            sample = inputs[name := box.leaf.key("prev_action")]
-            if model.layout.units == "rescaled" and box.finite:
-                centre, radius = (c.on(sample).view(box.shape) for c in (box.centre, box.radius))
-                sample = centre + radius * sample
-            inputs[name] = box.fit(sample)
-        first = model.obs_leaves[0]
-        if inputs[first.key("obs")].dim() == len(first.shape) + 2:
+            by_role |= by_role["obs"]
+            by_role["next_obs"] = by_role["next_obs"] and by_role["next_obs"]["obs"]
+        inputs = {}
+        for name, port in model.input_ports.items():
+            if (value := by_role.get(port.role)) is not None:
+                inputs[name] = port.leaf.pick(value) if port.leaf else value
+        boxes = {box.leaf.path: box for box in model.layout.boxes}
+        for port in with_role(model.input_ports, "prev_action"):
+            if port.leaf and (box := boxes.get(port.leaf.path)):
+                # Episodes hold samples, and the model reads the actions that were taken.
+                sample = inputs[port.name]
+                if model.layout.units == "rescaled" and box.finite:
+                    centre, radius = (
+                        c.on(sample).view(box.shape) for c in (box.centre, box.radius)
+                    )
+                    sample = centre + radius * sample
+                inputs[port.name] = box.fit(sample)
+        first = with_role(model.input_ports, "obs")[0]
+        if inputs[first.name].dim() == len(first.shape) + 2:
             return model(inputs, batch.get(Columns.STATE_IN), None)  # type: ignore[no-any-return]
         return model.one_step(inputs, {}, None)
 
@@ -138,9 +141,7 @@ class ZooModule(_Wrapper, ValueFunctionAPI):  # type: ignore[misc]
 
     def setup(self) -> None:
         super().setup()
-        model = self.model
-        with torch.no_grad():
-            outputs, _ = model(model.example_inputs(2, 1), model.initial_state(2), None)
+        model, outputs = self.model, self.model.output_ports
         gaussian = "log_std" in outputs and model.layout.units != "squashed"
         if "value" not in outputs or not (gaussian if model.layout.means else "logits" in outputs):
             raise RlzooError(
@@ -149,9 +150,9 @@ class ZooModule(_Wrapper, ValueFunctionAPI):  # type: ignore[misc]
             )
         if any(f.binary or (f.categorical and f.bounds[0].any()) for f in model.layout.leaves):
             raise RlzooError("RLlib has no distribution for MultiBinary actions or a `start`.")
-        self.action_dist_cls = Catalog._get_dist_cls_from_action_space(
-            self.action_space, framework="torch"
-        )
+        # A Catalog also plans an encoder, and has none for most of the observations that we read.
+        catalog = Catalog(spaces.Box(0, 1, (1,)), self.action_space, {})
+        self.action_dist_cls = catalog.get_action_dist_cls(framework="torch")
 
     def get_initial_state(self) -> dict[str, Any]:
         return {
@@ -163,8 +164,8 @@ class ZooModule(_Wrapper, ValueFunctionAPI):  # type: ignore[misc]
 
     def _forward(self, batch: Batch, **kwargs: Any) -> dict[str, Any]:
         # A critic with a state of its own must see every step, since training starts from it.
-        lean = self.model.for_inference()
-        model = lean if lean.state_shapes() == self.model.state_shapes() else self.model
+        lean = all(port.acting for port in self.model.state_ports.values())
+        model = self.model.for_inference() if lean else self.model
         return self._columns(*self.run(batch, model))
 
     def _forward_train(self, batch: Batch, **kwargs: Any) -> dict[str, Any]:

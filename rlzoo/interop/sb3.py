@@ -42,7 +42,7 @@ class ZooExtractor(BaseFeaturesExtractor):
         # SB3 masks by itself, so a leaf called action_mask is an input like any other.
         options = {"mask": False, **options}
         policy = create_model(model, observation_space, options=options, inference_only=True)
-        if policy.state_shapes():
+        if policy.state_ports:
             warnings.warn(
                 f"SB3 takes only the encoder of {model}, without its memory. "
                 "sb3-contrib's RecurrentPPO adds an LSTM after any extractor.",

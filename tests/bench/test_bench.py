@@ -1,21 +1,21 @@
 """What bench does and reports. How fast things are is the business of benchmarks/."""
 
-import contextlib
 import csv
 import itertools
 import json
 
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rlzoo
 from rlzoo import RlzooError, memory
-from rlzoo.bench import conclusions, plots, storage, timing
+from rlzoo.bench import conclusions, matmul_rate, plots, storage, timing
 from rlzoo.bench.environment import describe_environment
 from rlzoo.bench.results import Case, Result, Run
 from rlzoo.bench.workloads import Subject, Workload
-from tests.support import ROOT, write
+from tests.support import ROOT, close, write
 
 QUICK = ("--device", "cpu", "--threads", "1", "--seconds", "0.01")
 CASE = {
@@ -211,6 +211,72 @@ def test_both_devices_are_measured(cli):
     assert any("for training, CUDA" in sentence for sentence in run["conclusions"])
 
 
+@pytest.mark.parametrize("device", ["mps", "xpu:1"])
+def test_another_gpu_goes_by_its_own_name(device):
+    environment, kind = {"no_cuda_reason": "torch is CPU-only"}, device[:3]
+    alone = conclusions.conclude([result(device=device)], environment)
+    both = conclusions.conclude([result(2.0), result(device=device)], environment)
+    assert f"--device cpu,{kind}" in alone[-1] and f"{kind.upper()} beats the CPU" in both[-1]
+    assert "CUDA" not in " ".join(alone + both)
+
+
+@pytest.mark.parametrize(
+    ("model", "flags", "told"),
+    [
+        ("gru", ["--mode", "train"], True),
+        ("gru", ["--mode", "forward", "--seq", 2], False),
+        ("gru", ["--mode", "act", "--backend", "eager"], False),
+        ("mlp", ["--mode", "train"], False),
+    ],
+)
+def test_single_steps_of_a_model_with_memory_name_seq(cli, model, flags, told):
+    assert ("cuDNN" in (shown := cli("bench", model, *QUICK, "--batch", 1, *flags).out)) == told
+    assert ("--seq" in shown) == told
+
+
+def test_the_reference_rate_is_the_best_call_of_the_best_library(monkeypatch):
+    now, calls = [0.0], itertools.count()
+
+    def product(size, gflops):
+        # The machine is in a slow spell for the first hundred calls.
+        now[0] += 2 * size**3 / (gflops * 1e9) * (3 if next(calls) < 100 else 1)
+
+    def products(matrix):
+        size = len(matrix)
+        return [lambda: product(size, 50), lambda: product(size, 80 if size == 256 else 40)]
+
+    monkeypatch.setattr(matmul_rate, "_products", products)
+    monkeypatch.setattr(matmul_rate.time, "perf_counter", lambda: now[0])
+    assert matmul_rate.matmul_gflops(torch.device("cpu"), torch.float32, 1) == pytest.approx(80)
+
+
+def test_each_library_does_the_whole_product():
+    matrix = torch.rand(16, 16)
+    matrix = matrix + matrix.T
+    products = list(matmul_rate._products(matrix))
+    assert len(products) == 2 + torch.backends.mkldnn.is_available()
+    for product in reversed(products):
+        close(product().to_dense(), (matrix.double() @ matrix.double()).float())
+
+
+def test_a_row_that_beats_the_product_is_held_at_its_rate_and_said_to(cli, monkeypatch):
+    monkeypatch.setattr(timing, "matmul_gflops", lambda *_: 1e-9)
+    run = cli("bench", "mlp", *QUICK, "--mode", "forward", "--batch", 1, "--json").json
+    assert run["results"][0]["matmul_share"] == 1 and "held at 100%" in run["warnings"][-1]
+
+
+def test_one_failed_file_does_not_skip_the_others(cli, tmp_path, monkeypatch):
+    folder, prepare = tmp_path / "gone", timing.prepare
+    folder.mkdir()
+    monkeypatch.setattr(timing, "prepare", lambda *case: folder.rmdir() or prepare(*case))
+    files = [folder / "a.json", tmp_path / "b.csv", folder / "c.svg", tmp_path / "d.svg"]
+    flags = [f"--{'plot' if file.suffix == '.svg' else 'save'}={file}" for file in files]
+    ran = cli("bench", "mlp", *QUICK, "--mode", "forward", "--batch", 1, *flags, status=2)
+    assert [file.exists() for file in files] == [False, True, False, True]
+    for file, line in zip(files, ran.err.splitlines(), strict=True):
+        assert line.startswith(f"saved {file}" if file.exists() else f"error: cannot write {file}")
+
+
 def test_a_wide_spread_is_warned_of():
     assert conclusions.warn([result(iqr=0.5)]) and not conclusions.warn([result()])
 
@@ -284,6 +350,7 @@ def test_a_saved_run_opens_whole_however_it_was_stored(tmp_path, encoding):
         ('"batch": 1', '"batch" 1', "not valid JSON"),
         ('"batch": 1', '"batch": 1, "batch": 2', "two values"),
         ('"schema": 1', '"schema": 2', "schema 2"),
+        ('"schema": 1', '"schema": "1"', "in quotes. It must be the number 1"),
     ],
 )
 def test_a_broken_run_is_named_with_line_and_cause(tmp_path, old, new, cause):
@@ -291,6 +358,36 @@ def test_a_broken_run_is_named_with_line_and_cause(tmp_path, old, new, cause):
     line = text[: text.index(old)].count("\n") + 1
     with pytest.raises(RlzooError, match=f"a.json, line {line}: .*{cause}"):
         storage.read_run(write(tmp_path, "a.json", text.replace(old, new, 1)))
+
+
+def test_a_fault_in_a_late_row_has_that_rows_line(tmp_path):
+    rows = [result(batch=size).model_dump() for size in (1, 2, 3)]
+    del rows[0]["calls"]
+    rows[1] |= {"extra": {"calls": 1, "status": 2}}
+    rows[2] |= {"calls": "many"}
+    text = json.dumps({"schema": 1, "models": {"results": {"calls": 1}}, "results": rows}, indent=1)
+    line = text[: text.index("many")].count("\n") + 1
+    with pytest.raises(RlzooError, match=rf"line {line}: results\.2\.calls"):
+        storage.read_run(write(tmp_path, "a.json", text))
+
+
+@pytest.mark.parametrize("char", "\x1b\n\r\x07\x85\x9b\u202e\u2066\u2028\ud800", ids=ascii)
+def test_compare_prints_no_control_character_from_a_file(cli, tmp_path, char):
+    name = f"a{char}FORGED"
+    row = result().model_dump() | dict.fromkeys(("model", "device", "backend", "dtype"), name)
+    sound = {"schema": 1, "results": [result().model_dump()]}
+    other = write(tmp_path, "other.json", json.dumps(sound))
+    for change, status in [
+        ({"environment": {"cpu": name}}, 0),
+        ({"results": [*sound["results"], row]}, 0),
+        ({"schema": name}, 2),
+        ({"models": {name: 1}}, 2),
+    ]:
+        path = write(tmp_path, "a.json", json.dumps(sound | change))
+        for old, flags in itertools.product((path, other), ([], ["--json"], ["--debug"])):
+            ran = cli("compare", old, path, *flags, status=status, columns=500)
+            assert (ran.out + ran.err).replace("\n", "").isprintable()
+            assert "\nFORGED" not in ran.out + ran.err
 
 
 @settings(max_examples=300)
@@ -301,14 +398,14 @@ def test_a_broken_run_is_named_with_line_and_cause(tmp_path, old, new, cause):
 )
 def test_a_damaged_run_is_read_or_refused(tmp_path_factory, at, length, inserted):
     text = SCHEMA_1.read_text()
-    with contextlib.suppress(RlzooError):
-        assert storage.read_run(
-            write(
-                tmp_path_factory.getbasetemp(),
-                "run.json",
-                text[:at] + inserted + text[at + length :],
-            )
-        ).results
+    text = text[:at] + inserted + text[at + length :]
+    path = write(tmp_path_factory.getbasetemp(), "run.json", text)
+    try:
+        run = storage.read_run(path)
+    except RlzooError as error:
+        assert str(error).startswith(str(path))
+    else:
+        assert [r.status for r in run.results] == [r["status"] for r in json.loads(text)["results"]]
 
 
 def test_list_flags_repeat_and_a_bad_default_has_its_line(cli, tmp_path):

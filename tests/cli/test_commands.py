@@ -1,5 +1,4 @@
 import os
-import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -8,6 +7,7 @@ import pytest
 import torch
 
 import rlzoo
+from rlzoo.bench import storage, timing
 from tests.support import MODELS, write
 
 
@@ -47,12 +47,13 @@ def test_completion_of_model_names():
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_every_model_in_inspect_forward_and_bench(cli, name):
+def test_every_model_in_inspect_forward_and_bench(cli, name, monkeypatch):
+    monkeypatch.setattr(timing, "matmul_gflops", lambda *_: 1e6)
     shown = cli("inspect", name).out
     assert max(len(line) for line in shown.splitlines() if not line.startswith("obs")) <= 80
     assert f"{cli('inspect', name, '--json').json['params']['total']:,} in all" in shown
     outputs = cli("forward", name, "--batch", 2, "--seq", 3, "--json").json["outputs"]
-    assert all(
+    assert outputs and all(
         o["shape"][:2] == [2, 3] and o["min"] <= o["mean"] <= o["max"] for o in outputs.values()
     )
     ran = cli(
@@ -108,6 +109,45 @@ def test_json_keys(cli):
     )
 
 
+def test_list_shows_the_spaces_that_its_figures_are_for(cli):
+    table = cli("list", "dqn", "--obs", 7, "--markdown").out
+    assert "Default" not in table and "84x84" not in table
+    assert f"(7,), float32); 6 | {8 * 64 + 65 * 64 + 65 * 6:,} |" in table
+    table = cli("list", "sac", "--env", "CartPole-v1", "--markdown").out
+    assert "These do not fit" in table and "| sac |" not in table
+    row = cli("list", "dqn", "--env", "CartPole-v1", "--json").json["models"][0]
+    assert "(4,)" in row["obs"] and (row["act"], row["default_act"]) == ("Discrete(2)", "6")
+
+
+@pytest.mark.parametrize(
+    "command", ["info", "inspect", "forward", "bench mlp --mode=forward --batch=1 --seconds=0.001"]
+)
+def test_the_last_of_two_values_wins_with_a_warning(cli, command, monkeypatch):
+    monkeypatch.setattr(timing, "matmul_gflops", lambda *_: 1e6)
+    settings = ["encoder.hiddens=3", "Encoder.Hiddens=4", "encoder={hiddens=5}"]
+    ran = cli(*command.split(), "MLP", "--json", *(f"--set={text}" for text in settings))
+    assert ran.err.count("--set encoder.hiddens is given more than once") == 1
+    assert "wins: 5, not 3 or 4" in ran.err
+    assert ("mlp is named more than once" in ran.err) == command.startswith("bench")
+    if command == "inspect":
+        assert ran.json["params"]["total"] == 5 * 5 + 6 * 2 + 6
+
+
+def test_a_flag_given_twice_warns_only_if_its_values_differ(cli):
+    ran = cli("forward", "mlp", "--obs", 3, "--sample", "--obs=5", "--deterministic", "--json")
+    assert "wins: 5, not 3" in ran.err and "wins: --deterministic, not --sample" in ran.err
+    assert "(5,)" in ran.json["obs"]
+    twice = ("--obs", 3, "--json", "--set", "encoder.hiddens=3") * 2
+    assert cli("inspect", "mlp", *twice).err == ""
+
+
+def test_keys_of_a_users_factory_are_told_apart_by_case(cli, tmp_path):
+    code = "import torch\ndef make(obs, act, n=1, N=1):\n    return torch.nn.Linear(4, 2)"
+    model = f"{write(tmp_path, 'net.py', code)}:make"
+    assert "more than once" not in cli("inspect", model, "--set=n=2", "--set=N=3").err
+    assert "wins: 3, not 2" in cli("inspect", model, "--set=n=2", "--set=n=3").err
+
+
 def test_list_with_an_environment(cli):
     rows = {
         row["name"]: row for row in cli("list", "--env", "CartPole-v1", "--json").json["models"]
@@ -122,14 +162,15 @@ def test_list_with_an_environment(cli):
         ("vision", "ALE/Pong-v5", "derived"),
         ("nature-cnn", "MiniGrid-Empty-5x5-v0", "obs.mission is left out"),
         ("r2d2", "Blackjack-v1", "obs.0 becomes 32 one-hot"),
-        ("sac", "Pendulum-v1", ""),
+        ("sac", "Pendulum-v1", None),
     ],
 )
 def test_acting_in_real_environments(cli, model, env, note):
     ran = cli("forward", model, "--env", env, "--steps", 30, "--seq", 3, "--json").json
     rollout = ran["rollout"]
     assert sum(rollout["lengths"]) + rollout["unfinished_length"] == 30
-    assert note in " ".join(ran["notes"]) and env in ran["input"]
+    assert env in ran["input"]
+    assert note in " ".join(ran["notes"]) if note else ran["notes"] == []
 
 
 def test_blackjack_has_45_inputs_and_flags_override_the_environment(cli):
@@ -213,11 +254,42 @@ linux = pytest.mark.skipif(sys.platform != "linux", reason="it uses Linux's reso
 
 
 @linux
-@pytest.mark.parametrize("file", ["a.onnx", "a.pt2", "a.safetensors"])
-def test_a_full_disk_leaves_nothing(tmp_path, file):
-    prelude = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))"
-    ran = process("export", "mlp", "-o", tmp_path / file, prelude=prelude)
-    assert (ran.returncode, ran.stderr.count("\n"), list(tmp_path.iterdir())) == (2, 1, [])
+def test_exports_that_are_cut_short_leave_nothing(tmp_path):
+    """In one process, which has to import the exporters only once."""
+    files = [tmp_path / name for name in ("a.onnx", "a.pt2", "a.safetensors")]
+    prelude = f"""import contextlib, os, resource, signal, sys
+from rlzoo.cli.entry import main
+limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, limits[1]))
+for file in {list(map(str, files))}:
+    sys.argv[1:] = "export", "mlp", "-o", file
+    try:
+        main()
+    except SystemExit as end:
+        print(end.code)
+resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+signal.signal(signal.SIGTERM, signal.SIG_DFL)
+os.fsync = lambda _: signal.raise_signal(signal.SIGTERM)"""
+    ran = process(prelude=prelude)
+    assert (ran.stdout.split(), ran.returncode, list(tmp_path.iterdir())) == (["2"] * 3, 143, [])
+    *full, interrupted = ran.stderr.splitlines()
+    assert all(str(file) in line for file, line in zip(files, full, strict=True))
+    assert interrupted == "interrupted"
+
+
+@linux
+def test_sigterm_saves_what_bench_measured_even_if_it_comes_again(tmp_path):
+    prelude = """import os, signal
+from rlzoo.bench import timing
+prepare, fsync = timing.prepare, os.fsync
+timing.prepare = lambda subject, case: (
+    signal.raise_signal(signal.SIGTERM) if case.mode == "train" else prepare(subject, case)
+)
+os.fsync = lambda file: signal.raise_signal(signal.SIGTERM) or fsync(file)"""
+    flags = ["--mode=forward,train", "--device=cpu", "--batch=1", "--seconds=0.01"]
+    ran = process("bench", "mlp", *flags, "--save", tmp_path / "a.json", prelude=prelude)
+    assert ran.returncode == 143 and "mlp: forward on cpu" in ran.stdout
+    assert [r.measured for r in storage.read_run(tmp_path / "a.json").results] == [True, False]
 
 
 @linux
@@ -277,16 +349,26 @@ class Net(torch.nn.Linear):
 
 
 @linux
-@pytest.mark.parametrize("module", ["typer", "numpy.linalg", "torchinfo"])
-def test_ctrl_c_during_an_import(module):
-    prelude = f"""import os, sys
+@pytest.mark.parametrize(
+    ("module", "name", "before", "status"),
+    [
+        ("typer", "SIGINT", "SIG_DFL", 130),
+        ("numpy.linalg", "SIGINT", "SIG_DFL", 130),
+        ("typer", "SIGTERM", "SIG_DFL", 143),
+        ("rlzoo.catalog.config", "SIGHUP", "SIG_DFL", 129),
+        ("rlzoo.catalog.config", "SIGHUP", "SIG_IGN", 0),
+    ],
+)
+def test_a_signal_during_an_import(module, name, before, status):
+    prelude = f"""import os, signal, sys
+signal.signal(signal.{name}, signal.{before})
 sent = []
 def hook(event, arguments):
     if event == "import" and arguments[0] == "{module}" and not sent:
-        sent.append(os.kill(os.getpid(), {int(signal.SIGINT)}))
+        sent.append(os.kill(os.getpid(), signal.{name}))
 sys.addaudithook(hook)"""
-    ran = process("inspect", "mlp", prelude=prelude)
-    assert ran.returncode == 130 and ran.stderr in ("", "interrupted\n")
+    ran = process("inspect" if "numpy" in module else "info", "mlp", prelude=prelude)
+    assert ran.returncode == status and ran.stderr in ("", "interrupted\n")
 
 
 def test_a_tilde_means_home_in_every_path(cli, tmp_path, monkeypatch):

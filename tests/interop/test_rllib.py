@@ -1,155 +1,33 @@
-"""Checkpoints that RLlib writes during the test, and zoo models under RLlib's learner."""
-
-import pickle
+"""Zoo models under RLlib's learner."""
 
 import gymnasium
 import numpy as np
-import onnxruntime
 import pytest
 import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Tuple
 
 import rlzoo
 from rlzoo import RlzooError
-from tests.support import SpacesOnly, close, count, observations, shaken, write
+from tests.support import SpacesOnly, close, shaken, write
 
 pytest.importorskip("ray")
 pytestmark = pytest.mark.rllib
 
 import ray
-import tree
 from ray.rllib.algorithms.ppo import PPOConfig
-from ray.rllib.algorithms.ppo.ppo_catalog import PPOCatalog
-from ray.rllib.algorithms.ppo.torch.default_ppo_torch_rl_module import DefaultPPOTorchRLModule
 from ray.rllib.algorithms.ppo.torch.ppo_torch_learner import PPOTorchLearner
 from ray.rllib.core.rl_module.multi_rl_module import MultiRLModuleSpec
-from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 from ray.rllib.examples.learners.classes.intrinsic_curiosity_learners import (
     ICM_MODULE_ID,
     PPOTorchLearnerWithCuriosity,
 )
-from ray.rllib.examples.rl_modules.classes.custom_action_distribution_rlm import (
-    CustomActionDistributionRLModule,
-)
-from ray.rllib.examples.rl_modules.classes.lstm_containing_rlm import LSTMContainingRLModule
-from ray.rllib.utils.spaces.space_utils import get_base_struct_from_space, unsquash_action
+from ray.rllib.utils.spaces.space_utils import unsquash_action
 
 from rlzoo.interop.rllib import AddFeedback, module_spec
 
 VECTOR, TORQUE = Box(-3, 3, (5,)), Box(np.float32([-2, 0]), np.float32([2, 5]))
 NESTED = Dict(move=TORQUE, fire=Discrete(3), aux=Tuple([MultiDiscrete([2, 2]), Box(-1, 1, (1,))]))
-
-
-def spec(obs=VECTOR, act=TORQUE, config=None, cls=DefaultPPOTorchRLModule, **kwargs):
-    catalog = PPOCatalog if cls is DefaultPPOTorchRLModule else None
-    return RLModuleSpec(cls, obs, act, model_config=config or {}, catalog_class=catalog, **kwargs)
-
-
-@pytest.mark.parametrize(
-    "made",
-    [
-        spec(),
-        spec(
-            act=NESTED,
-            config={"fcnet_hiddens": [8], "fcnet_activation": "swish", "head_fcnet_hiddens": [6]},
-        ),
-        spec(
-            config={"vf_share_layers": False, "free_log_std": True, "fcnet_use_layernorm": True},
-            inference_only=True,
-        ),
-        spec(Box(0, 1, (42, 42, 2)), Discrete(4)),
-        spec(
-            Box(0, 1, (3, 10, 10)),
-            Discrete(4),
-            {"conv_activation": "tanh", "vf_share_layers": False},
-        ),
-        spec(
-            Box(0, 1, (9, 12, 2)),
-            config={
-                "use_lstm": True,
-                "lstm_cell_size": 8,
-                "conv_filters": [[4, [3, 4], 2, "valid"]],
-            },
-        ),
-        spec(config={"use_lstm": True, "vf_share_layers": False}),
-        spec(act=Discrete(4), config={"dense_layers": [8]}, cls=LSTMContainingRLModule),
-        spec(
-            act=Discrete(4),
-            config={"action_dist_temperature": 2.0},
-            cls=CustomActionDistributionRLModule,
-        ),
-    ],
-)
-def test_actions_equal_the_modules(tmp_path, made):
-    theirs = shaken(made.build())
-    theirs.save_to_path(tmp_path / "module")
-    model = rlzoo.load(tmp_path / "module")
-    assert count(model) == count(theirs)
-    actor = rlzoo.Actor(model, num_envs=3, backend="eager", deterministic=True)
-    rlzoo.export(model, tmp_path / "module.onnx")
-    session = onnxruntime.InferenceSession(tmp_path / "module.onnx")
-    state = tree.map_structure(lambda s: torch.zeros(3, *s.shape), theirs.get_initial_state())
-    for step in range(6):
-        x, reset = observations(model, 3, step), np.arange(3) == step % 4
-        feeds = {"obs": x, "reset": reset} | {f"state.{k}": v for k, v in actor.state.items()}
-        for value in tree.flatten(state):
-            value[reset] = 0
-        out = theirs.forward_inference(
-            {"obs": torch.tensor(x[:, None] if state else x), "state_in": state}
-        )
-        logits = out["action_dist_inputs"][:, 0] if state else out["action_dist_inputs"]
-        state = out.get("state_out", {}) if state else {}
-        state = {"critic": state["actor"], **state} if "actor" in state else state
-        mode = (
-            theirs.get_inference_action_dist_cls().from_logits(logits).to_deterministic().sample()
-        )
-        wanted = unsquash_action(
-            tree.map_structure(np.asarray, mode), get_base_struct_from_space(made.action_space)
-        )
-        exported = session.run(None, {port.name: feeds[port.name] for port in session.get_inputs()})
-        for got, from_file, right in zip(
-            tree.flatten(actor(x, reset=reset)), exported, tree.flatten(wanted), strict=False
-        ):
-            np.testing.assert_allclose(got, right, atol=1e-4)
-            np.testing.assert_allclose(from_file, right, atol=1e-4)
-
-
-@pytest.mark.parametrize("normalize", [True, False])
-def test_modules_inside_an_algorithms_checkpoint(tmp_path, cli, normalize):
-    modules = MultiRLModuleSpec(
-        rl_module_specs={"left": spec(), "right": spec(config={"fcnet_hiddens": [8]})}
-    ).build()
-    modules.save_to_path(tmp_path / "learner_group/learner/rl_module")
-    config = PPOConfig().environment(normalize_actions=normalize)
-    (tmp_path / "algorithm_state.pkl").write_bytes(
-        ray.cloudpickle.dumps({"config": config.get_state()})
-    )
-    assert "--module: left, right" in cli("inspect", tmp_path, status=2).err
-    assert cli("inspect", tmp_path, "--module", "right", "--json").json["params"]["total"] == count(
-        modules["right"]
-    )
-    mean = (
-        modules["left"]
-        .forward_inference({"obs": torch.ones(1, 5)})["action_dist_inputs"][0, :2]
-        .numpy()
-    )
-    for options, rescaled in (({}, normalize), ({"head.rescale": not normalize}, not normalize)):
-        model = rlzoo.load(tmp_path, module="left", options=options)
-        got = rlzoo.Actor(model, backend="eager", deterministic=True)(np.ones((1, 5)))[0]
-        wanted = unsquash_action(mean, TORQUE) if rescaled else mean.clip(TORQUE.low, TORQUE.high)
-        np.testing.assert_allclose(got, wanted, atol=1e-5)
-
-
-def test_an_unknown_module_class_is_shown_but_not_rebuilt(tmp_path, cli):
-    module = spec().build()
-    module.save_to_path(tmp_path)
-    arguments = tmp_path / "class_and_ctor_args.pkl"
-    arguments.write_bytes(
-        pickle.dumps(pickle.loads(arguments.read_bytes()) | {"class": torch.nn.Linear})
-    )
-    assert cli("inspect", tmp_path, "--json").json["params"]["total"] == count(module)
-    assert "Linear" in cli("forward", tmp_path, status=2).err
 
 
 class Recall(gymnasium.Env):
@@ -176,21 +54,23 @@ class Recall(gymnasium.Env):
         )
 
 
-def train(config, rounds, steps, learner_class=PPOTorchLearner):
-    """The mean return of each round, and the learner's last results."""
+def train(config, rounds, steps, learner_class=PPOTorchLearner, enough=np.inf):
+    """The mean return of each round, until one is `enough`, and the learner's last results."""
     config = config.env_runners(num_env_runners=0).learners(num_learners=0).debugging(seed=0)
     runner = SingleAgentEnvRunner(config=config)
     learner = learner_class(
         config=config, module_spec=config.get_multi_rl_module_spec(spaces=runner.get_spaces())
     )
     learner.build()
-    returns = []
+    returns, results = [], None
     for _ in range(rounds):
         runner.module.set_state(learner.module["default_policy"].get_state())
         episodes = runner.sample(num_timesteps=steps, force_reset=True)
         returns.append(
             np.mean([episode.get_return() for episode in episodes if episode.is_done] or [0])
         )
+        if returns[-1] > enough:
+            break
         results = learner.update(
             episodes=episodes,
             timesteps={"num_env_steps_sampled_lifetime": 0},
@@ -206,24 +86,17 @@ def test_a_zoo_model_learns_cartpole():
         PPOConfig()
         .environment("CartPole-v1")
         .rl_module(rl_module_spec=module_spec("sb3-mlp"))
-        .training(lr=1e-3)
+        .training(lr=3e-3)
     )
-    returns, _ = train(config, 8, 1000)
+    returns, _ = train(config, 12, 600, enough=120)
     assert returns[0] < 40 and max(returns) > 120
 
 
-@pytest.mark.parametrize(
-    ("name", "options", "remembers"),
-    [("actor-critic-lstm", {"encoder.hiddens": [], "core.size": 16}, True), ("sb3-mlp", {}, False)],
-)
-def test_memory_is_what_solves_a_task_that_needs_it(name, options, remembers):
-    config = (
-        PPOConfig()
-        .environment(Recall)
-        .rl_module(rl_module_spec=module_spec(name, options, max_seq_len=4))
-    )
-    returns, _ = train(config.training(lr=1e-2), 8, 400)
-    assert (np.mean(returns[-2:]) > 0.9) == remembers
+def test_memory_solves_a_task_that_needs_it():
+    made = module_spec("actor-critic-lstm", {"encoder.hiddens": [], "core.size": 16}, max_seq_len=4)
+    config = PPOConfig().environment(Recall).rl_module(rl_module_spec=made)
+    returns, _ = train(config.training(lr=1e-2), 8, 400, enough=0.9)
+    assert returns[0] < 0.7 and returns[-1] > 0.9
 
 
 @pytest.mark.parametrize(

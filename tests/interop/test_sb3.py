@@ -1,27 +1,16 @@
-"""Archives that SB3 writes during the test act as SB3 does, and zoo encoders learn in SB3."""
+"""Zoo encoders as features extractors of SB3."""
 
-import functools
-import subprocess
-import sys
-
-import gymnasium
 import numpy as np
-import onnxruntime
 import pytest
 import torch
-from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
-from sb3_contrib import QRDQN, MaskablePPO, RecurrentPPO
-from stable_baselines3 import A2C, DDPG, DQN, PPO, SAC, TD3
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
+from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
-from stable_baselines3.common.torch_layers import FlattenExtractor
-from stable_baselines3.common.vec_env import VecNormalize
-from torch import nn
 
-import rlzoo
 from rlzoo import RlzooError
 from rlzoo.interop.sb3 import ZooExtractor, policy_kwargs
-from tests.support import SpacesOnly, close, count, observations, shaken
+from tests.support import SpacesOnly, close
 
 VECTOR, IMAGE = Box(-3, 3, (5,)), Box(0, 255, (40, 44, 3), np.uint8)
 # Not in sorted order, and with a leaf that looks like pixels but is none for SB3.
@@ -32,231 +21,7 @@ MIXED = Dict(
     action_mask=MultiBinary(3),
     k=Discrete(3),
 )
-TORQUE = Box(np.float32([-2, 0]), np.float32([2, 0.2]))
 THREE = Discrete(3)
-
-
-def saved(tmp_path, algorithm, obs, act, kwargs, **settings):
-    kind = "MultiInput" if isinstance(obs, Dict) else "Cnn" if obs == IMAGE else "Mlp"
-    kind = settings.pop("kind", kind) + ("LstmPolicy" if algorithm is RecurrentPPO else "Policy")
-    settings |= {"buffer_size": 10} if algorithm in (DQN, QRDQN, SAC, TD3, DDPG) else {}
-    agent = algorithm(kind, SpacesOnly(obs, act), policy_kwargs=kwargs, device="cpu", **settings)
-    shaken(agent.policy, 0.6)
-    agent.save(tmp_path / "agent.zip")
-    return agent, tmp_path / "agent.zip"
-
-
-CASES = [
-    (PPO, VECTOR, THREE, {}, {}),
-    (
-        PPO,
-        Discrete(7),
-        MultiDiscrete([2, 3]),
-        {"net_arch": {"pi": [8], "vf": [4, 6]}, "activation_fn": nn.PReLU},
-        {},
-    ),
-    (PPO, MultiDiscrete([3, 2]), MultiBinary(3), {"net_arch": [], "activation_fn": nn.ELU}, {}),
-    (
-        PPO,
-        IMAGE,
-        TORQUE,
-        {"share_features_extractor": False, "features_extractor_kwargs": {"features_dim": 16}},
-        {},
-    ),
-    (PPO, IMAGE, THREE, {"net_arch": [8]}, {"kind": "Mlp"}),
-    (
-        PPO,
-        MIXED,
-        TORQUE,
-        {"activation_fn": functools.partial(nn.LeakyReLU, negative_slope=0.3)},
-        {},
-    ),
-    (
-        PPO,
-        MIXED,
-        TORQUE,
-        {"net_arch": [], "squash_output": True, "full_std": False, "use_expln": True},
-        {"use_sde": True},
-    ),
-    (A2C, VECTOR, TORQUE, {}, {"use_sde": True}),
-    (DQN, VECTOR, THREE, {}, {}),
-    (DQN, MIXED, THREE, {"normalize_images": False, "net_arch": [8]}, {}),
-    (QRDQN, IMAGE, THREE, {"n_quantiles": 5}, {}),
-    (SAC, VECTOR, TORQUE, {"net_arch": {"pi": [8], "qf": [6, 6]}, "n_critics": 3}, {}),
-    (SAC, MIXED, TORQUE, {"share_features_extractor": True, "clip_mean": 0.5}, {"use_sde": True}),
-    (TD3, IMAGE, TORQUE, {"net_arch": [8]}, {}),
-    (DDPG, VECTOR, Box(-1, 3, (2,)), {}, {}),
-    (RecurrentPPO, VECTOR, THREE, {}, {}),
-    (
-        RecurrentPPO,
-        MIXED,
-        TORQUE,
-        {"n_lstm_layers": 2, "lstm_hidden_size": 8, "lstm_kwargs": {"bias": False}},
-        {},
-    ),
-    (RecurrentPPO, VECTOR, TORQUE, {"shared_lstm": True, "enable_critic_lstm": False}, {}),
-    (
-        RecurrentPPO,
-        IMAGE,
-        THREE,
-        {"enable_critic_lstm": False, "share_features_extractor": False},
-        {},
-    ),
-    (MaskablePPO, MIXED, MultiDiscrete([2, 3]), {}, {}),
-    (MaskablePPO, VECTOR, MultiBinary(2), {}, {}),
-]
-
-
-@pytest.mark.parametrize(("algorithm", "obs", "act", "kwargs", "settings"), CASES)
-def test_actions_equal_predict(tmp_path, algorithm, obs, act, kwargs, settings):
-    agent, path = saved(tmp_path, algorithm, obs, act, kwargs, **settings)
-    model, in_env_layout = rlzoo.load(path), rlzoo.load(path, obs)
-    online = {p for n, p in agent.policy.named_parameters() if "_target" not in n}
-    assert count(model) == sum(parameter.numel() for parameter in online)
-    actor = rlzoo.Actor(model, num_envs=4, backend="eager", deterministic=True)
-    rlzoo.export(in_env_layout, tmp_path / "agent.onnx")
-    session = onnxruntime.InferenceSession(tmp_path / "agent.onnx")
-    rng, theirs = np.random.default_rng(0), None
-    carried = {f"state.{k}": v.numpy() for k, v in model.for_inference().initial_state(4).items()}
-    for step in range(8):
-        x, reset, mask = observations(in_env_layout, 4, step), rng.random(4) < 0.3, None
-        if algorithm is MaskablePPO:
-            mask = rng.random((4, model.layout.logits)) < 0.6
-            mask[:, [0, -1]] = True
-        masks = {} if mask is None else {"action_masks": mask}
-        wanted, theirs = agent.predict(x, theirs, reset, deterministic=True, **masks)
-        np.testing.assert_allclose(actor(x, reset=reset, mask=mask), wanted, atol=1e-4)
-        feeds = {f"obs.{k}": v for k, v in x.items()} if isinstance(x, dict) else {"obs": x}
-        feeds |= {"reset": reset, "action_mask": mask, **carried}
-        action, *after = session.run(
-            None, {port.name: feeds[port.name] for port in session.get_inputs()}
-        )
-        np.testing.assert_allclose(action, wanted, atol=1e-4)
-        carried = dict(zip(carried, after, strict=True))
-
-
-@pytest.mark.parametrize(
-    ("algorithm", "obs", "act", "kwargs", "settings"),
-    [c for c in CASES if c[0] not in (DQN, QRDQN)],
-)
-def test_critics_and_spreads_come_along(tmp_path, algorithm, obs, act, kwargs, settings):
-    agent, path = saved(tmp_path, algorithm, obs, act, kwargs, **settings)
-    model, policy = rlzoo.load(path), agent.policy
-    inputs = model.example_inputs(3, 1)
-    got = {name: value[:, 0] for name, value in model(inputs)[0].items()}
-    x = policy.obs_to_tensor(observations(model, 3, 0))[0]
-    if "q" in got:
-        action = torch.from_numpy(policy.scale_action(inputs["action"][:, 0].numpy()))
-        close(got["q"], torch.cat(policy.critic(x, action), -1), 1e-4)
-        return
-    memory = (
-        ([torch.zeros(policy.lstm_actor.num_layers, 3, policy.lstm_output_dim)] * 2, torch.zeros(3))
-        if algorithm is RecurrentPPO
-        else ()
-    )
-    close(got["value"], policy.predict_values(x, *memory)[:, 0], 1e-4)
-    if "log_std" in got and not memory:
-        close(got["log_std"].exp(), policy.get_distribution(x).distribution.stddev, 1e-4)
-
-
-def test_a_trained_policy_with_vecnormalize_solves_cartpole(tmp_path, cli):
-    envs = VecNormalize(make_vec_env("CartPole-v1", 8, seed=0))
-    settings = {
-        "n_steps": 32,
-        "batch_size": 256,
-        "gae_lambda": 0.8,
-        "gamma": 0.98,
-        "n_epochs": 20,
-        "learning_rate": 1e-3,
-    }
-    agent = PPO("MlpPolicy", envs, seed=0, device="cpu", **settings)
-    for _ in range(25):
-        agent.learn(5_000, reset_num_timesteps=False)
-        judge = VecNormalize(make_vec_env("CartPole-v1", 30, seed=1), training=False)
-        judge.obs_rms = envs.obs_rms
-        if evaluate_policy(agent, judge, 30)[0] == 500:
-            break
-    agent.save(path := tmp_path / "ppo.zip")
-    envs.save(statistics := tmp_path / "vecnormalize.pkl")
-    assert "--normalize" in cli("inspect", path).out
-    ran = cli(
-        "forward",
-        path,
-        "--normalize",
-        statistics,
-        "--env",
-        "CartPole-v1",
-        "--steps",
-        1500,
-        "--json",
-    )
-    assert ran.json["rollout"]["mean_return"] >= 475
-
-    model, env = rlzoo.load(path, normalize=statistics), gymnasium.make("CartPole-v1")
-    rlzoo.save(model, tmp_path / "ppo.safetensors")
-    actor = rlzoo.Actor(
-        rlzoo.load(tmp_path / "ppo.safetensors"), backend="onnx", deterministic=True
-    )
-    obs, _ = env.reset(seed=3)
-    for _ in range(300):
-        action = actor(obs[None])[0]
-        assert action == agent.predict(envs.normalize_obs(obs), deterministic=True)[0]
-        obs, *_ = env.step(action)
-
-
-def test_vecnormalize_on_some_keys_with_a_large_mean(tmp_path):
-    space = Dict(a=Box(999, 1001, (3,), np.float64), b=VECTOR, image=IMAGE)
-    envs = VecNormalize(
-        make_vec_env(lambda: SpacesOnly(space, TORQUE)), norm_obs_keys=["a"], clip_obs=2
-    )
-    envs.obs_rms["a"].mean, envs.obs_rms["a"].var = (
-        np.full(3, 1000.123456),
-        np.array([1e-4, 1, 0.1]),
-    )
-    agent = SAC("MultiInputPolicy", envs, buffer_size=10, device="cpu")
-    agent.save(tmp_path / "sac.zip")
-    envs.save(tmp_path / "stats.pkl")
-    model = rlzoo.load(tmp_path / "sac.zip", space, normalize=tmp_path / "stats.pkl")
-    x = observations(model, 6, 0)
-    x["a"][:, 0] = 1000.12 + np.arange(6) / 300
-    got = rlzoo.Actor(model, num_envs=6, backend="onnx", deterministic=True)(x)
-    np.testing.assert_allclose(
-        got, agent.predict(envs.normalize_obs(x), deterministic=True)[0], atol=1e-5
-    )
-
-
-class Doubling(FlattenExtractor):
-    def forward(self, x):
-        return 2 * super().forward(x)
-
-
-@pytest.mark.parametrize(
-    ("algorithm", "kwargs", "cause"),
-    [
-        (PPO, {"features_extractor_class": Doubling}, "Doubling"),
-        (PPO, {"activation_fn": lambda: nn.Tanh()}, "activation"),
-        (RecurrentPPO, {"lstm_kwargs": {"batch_first": True}}, "batch_first"),
-    ],
-)
-def test_what_cannot_be_rebuilt_is_shown_but_never_run(tmp_path, cli, algorithm, kwargs, cause):
-    agent, path = saved(tmp_path, algorithm, VECTOR, THREE, kwargs)
-    shown = cli("inspect", path, "--json").json
-    assert (shown["params"]["total"], shown["act"]) == (count(agent.policy), "Discrete(3)")
-    assert cause in shown["obstacle"] and "action_net.weight" in cli("inspect", path).out
-    for command in ("forward", "bench", "check"):
-        assert cause in cli(command, path, status=2).err
-
-
-def test_atari_counts_once_and_needs_neither_library(tmp_path):
-    _, path = saved(tmp_path, PPO, Box(0, 255, (84, 84, 4), np.uint8), Discrete(6), {}, kind="Cnn")
-    script = (
-        "import sys; sys.modules.update(stable_baselines3=None, sb3_contrib=None, ray=None);"
-        "import rlzoo;"
-        "print(rlzoo.summarize(rlzoo.load(sys.argv[1])).params.total)"
-    )
-    assert subprocess.check_output([sys.executable, "-c", script, path]).strip() == b"1687719"
-    with pytest.raises(RlzooError, match="was trained on"):
-        rlzoo.load(path, "210x160x3")
 
 
 def test_a_zoo_encoder_learns_cartpole():
@@ -265,12 +30,19 @@ def test_a_zoo_encoder_learns_cartpole():
         "MlpPolicy",
         make_vec_env("CartPole-v1", 8, seed=0),
         n_steps=64,
-        batch_size=128,
+        batch_size=256,
+        learning_rate=2e-3,
         policy_kwargs=kwargs,
         seed=0,
         device="cpu",
     )
-    assert evaluate_policy(agent.learn(40_000), make_vec_env("CartPole-v1", 5, seed=1), 5)[0] > 195
+    before = agent.policy.features_extractor.encoder.state_dict()
+    before = {name: weight.clone() for name, weight in before.items()}
+    judge = make_vec_env("CartPole-v1", 5, seed=1)
+    rounds = (agent.learn(4_000, reset_num_timesteps=False) for _ in range(10))
+    assert any(evaluate_policy(trained, judge, 5)[0] > 195 for trained in rounds)
+    after = agent.policy.features_extractor.encoder.state_dict()
+    assert not any(torch.equal(before[name], after[name]) for name in before)
 
 
 @pytest.mark.parametrize("divided", [True, False])

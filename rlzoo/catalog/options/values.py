@@ -3,7 +3,7 @@
 import ast
 import tomllib
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from rlzoo import limits
@@ -13,14 +13,22 @@ from rlzoo.errors import RlzooError, shorten
 def parse_settings(settings: Iterable[str]) -> dict[str, Any]:
     """KEY=VALUE strings as a flat mapping. A later value for a key wins."""
     options: dict[str, Any] = {}
+    for key, value in each_setting(settings):
+        # Moved to the end, so that it also wins over other spellings of its key.
+        options.pop(key, None)
+        options[key] = value
+    return options
+
+
+def each_setting(settings: Iterable[str]) -> Iterator[tuple[str, Any]]:
+    """The dotted keys and values of KEY=VALUE strings, in order and with any repeats."""
     for setting in settings:
         key, equals, text = setting.partition("=")
         if not equals or not key.strip():
             raise RlzooError(
                 f"--set takes KEY=VALUE, not {shorten(setting)!r}. Example: --set core.size=128"
             )
-        options.update(flatten({key.strip(): parse_value(text)}))
-    return options
+        yield from flatten({key.strip(): parse_value(text)}).items()
 
 
 def parse_value(text: str) -> Any:

@@ -6,9 +6,13 @@ from typing import Any
 import torch
 
 from rlzoo import limits
-from rlzoo.checkpoints import pickled_values as values
-from rlzoo.checkpoints.contents import Checkpoint, count_distinct
-from rlzoo.checkpoints.pickles import mapping, read_pickle
+from rlzoo.checkpoints.containers import checked_tensors
+from rlzoo.checkpoints.contents import Checkpoint
+from rlzoo.checkpoints.counting import count_saved
+from rlzoo.checkpoints.pickled_spaces import as_space
+from rlzoo.checkpoints.pickled_values import as_array, describe_class
+from rlzoo.checkpoints.pickles import as_dict, read_pickle
+from rlzoo.checkpoints.reader import Flags, Reader
 from rlzoo.checkpoints.rllib.modules import translate
 from rlzoo.errors import Obstacle, RlzooError, choose
 from rlzoo.files import read_bytes
@@ -18,24 +22,25 @@ _ARGUMENTS, _WEIGHTS = "class_and_ctor_args.pkl", "module_state.pkl"
 _WAY_DOWN = ("learner_group", "learner", "rl_module")
 
 
-def read_rllib(folder: Path, module: str | None) -> Checkpoint:
-    home = _module_folder(folder, module)
-    made = mapping(read_pickle(read_bytes(home / _ARGUMENTS, limits.METADATA_BYTES)))
-    arguments = mapping(made["ctor_args_and_kwargs"][1])
-    state = mapping(read_pickle(read_bytes(home / _WEIGHTS, limits.CHECKPOINT_BYTES)))
+def _read(folder: Path, flags: Flags) -> Checkpoint:
+    home = _module_folder(folder, flags.module)
+    made = as_dict(read_pickle(read_bytes(home / _ARGUMENTS, limits.METADATA_BYTES)))
+    arguments = as_dict(made["ctor_args_and_kwargs"][1])
+    state = as_dict(read_pickle(read_bytes(home / _WEIGHTS, limits.CHECKPOINT_BYTES)))
     limits.within(len(state), limits.TENSORS, "its number of tensors")
-    arrays = {name: values.array(value) for name, value in state.items()}
+    arrays = {name: as_array(value) for name, value in state.items()}
     total = sum(array.nbytes for array in arrays.values())
     limits.within(total, limits.CHECKPOINT_BYTES, "the size of its tensors in bytes")
-    tensors = values.checked_tensors({name: torch.tensor(array) for name, array in arrays.items()})
-    weights = {n: t for n, t in tensors.items() if not n.endswith("log_std_clip_param_const")}
+    tensors = checked_tensors({name: torch.tensor(array) for name, array in arrays.items()})
+    constants = [name for name in tensors if name.endswith("log_std_clip_param_const")]
+    weights = {name: tensor for name, tensor in tensors.items() if name not in constants}
     checkpoint = Checkpoint(
         folder,
-        f"RLlib's {values.describe_class(made['class']).rpartition('.')[2]}",
+        f"RLlib's {describe_class(made['class']).rpartition('.')[2]}",
         tensors,
-        count_distinct(weights.values()),
-        values.space(arguments["observation_space"]),
-        values.space(arguments["action_space"]),
+        *count_saved(tensors, buffers=constants),
+        as_space(arguments["observation_space"]),
+        as_space(arguments["action_space"]),
     )
     try:
         checkpoint.translation = translate(made["class"], arguments, checkpoint, weights)
@@ -78,11 +83,11 @@ def _algorithm_config(home: Path) -> dict[Any, Any] | None:
     root = parents[3]
     if (root / "algorithm_state.pkl").is_file():
         state = read_pickle(read_bytes(root / "algorithm_state.pkl", limits.METADATA_BYTES))
-        return mapping(mapping(state)["config"])
+        return as_dict(as_dict(state)["config"])
     if (root / _ARGUMENTS).is_file():
         made = read_pickle(read_bytes(root / _ARGUMENTS, limits.METADATA_BYTES))
-        positional, named = mapping(made)["ctor_args_and_kwargs"]
-        return mapping(positional[0] if positional else named["config"])
+        positional, named = as_dict(made)["ctor_args_and_kwargs"]
+        return as_dict(positional[0] if positional else named["config"])
     return None
 
 
@@ -104,3 +109,6 @@ def _follow_algorithm(checkpoint: Checkpoint, config: dict[Any, Any] | None) -> 
             "The algorithm had custom connectors, which are not part of the module. Give the model "
             "observations as those connectors passed them on."
         )
+
+
+READER = Reader("RLlib checkpoint folders", lambda found: found.is_folder, _read, ("module",))

@@ -6,42 +6,50 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlzoo.checkpoints import pickled_values as values
-from rlzoo.checkpoints.contents import Checkpoint, Pool, Translation, require_zero_based, widths
-from rlzoo.checkpoints.pickles import Name, mapping
+from rlzoo.checkpoints.contents import Checkpoint
+from rlzoo.checkpoints.pickled_values import as_activation, as_setting, describe_class
+from rlzoo.checkpoints.pickles import PickledName, as_dict
+from rlzoo.checkpoints.translation import (
+    Translation,
+    UnclaimedTensors,
+    require_zero_based,
+    widths,
+)
 from rlzoo.errors import Obstacle
 from rlzoo.nn.layers.filters import RLLIB_FILTERS, Filter, sizes_through
 from rlzoo.spaces.leaves import leaves_of, size_of
 from rlzoo.torch_tools.tensors import Tensors
 
-_PPO_CATALOG = Name("ray.rllib.algorithms.ppo.ppo_catalog", "PPOCatalog")
+_PPO_CATALOG = PickledName("ray.rllib.algorithms.ppo.ppo_catalog", "PPOCatalog")
 _EXAMPLES = "ray.rllib.examples.rl_modules.classes"
 
 
-def _default_ppo(pool: Pool, config: dict[Any, Any], checkpoint: Checkpoint) -> Translation:
+def _default_ppo(
+    unclaimed: UnclaimedTensors, config: dict[Any, Any], checkpoint: Checkpoint
+) -> Translation:
     assert checkpoint.obs_space is not None and checkpoint.act_space is not None
     shape = checkpoint.obs_space.shape or ()
-    separate = pool.has("encoder.actor_encoder")
-    translation = Translation({"shared": not separate}, inference_only=not pool.has("vf"))
+    separate = unclaimed.has("encoder.actor_encoder")
+    translation = Translation({"shared": not separate}, inference_only=not unclaimed.has("vf"))
     options, parts = translation.options, translation.parts
     towers = {"": "encoder.actor_encoder" if separate else "encoder.encoder"}
-    if pool.has("encoder.critic_encoder"):
+    if unclaimed.has("encoder.critic_encoder"):
         towers["critic."] = "encoder.critic_encoder"
     for ours, theirs in towers.items():
-        parts[f"{ours}encoder"] = pool.take(f"{theirs}.tokenizer", f"{theirs}.net")
-        if lstm := pool.take(f"{theirs}.lstm"):
+        parts[f"{ours}encoder"] = unclaimed.take(f"{theirs}.tokenizer", f"{theirs}.net")
+        if lstm := unclaimed.take(f"{theirs}.lstm"):
             parts[f"{ours}core"] = lstm
             options |= {"core.kind": "lstm", "core.size": lstm[1].shape[1]}
     if len(shape) == 3:
         options |= {
             "encoder.kind": "conv",
             "encoder.layout": "hwc",
-            "encoder.filters": _filters(values.plain(config.get("conv_filters")), shape),
-            "encoder.activation": values.activation(config.get("conv_activation", "relu")),
+            "encoder.filters": _filters(as_setting(config.get("conv_filters")), shape),
+            "encoder.activation": as_activation(config.get("conv_activation", "relu")),
         }
     else:
         options |= _dense("encoder", parts["encoder"], config, "fcnet", "tanh")
-    head, critic = pool.take("pi.net"), pool.take("vf.net")
+    head, critic = unclaimed.take("pi.net"), unclaimed.take("vf.net")
     options |= _dense("head", head[:-2], config, "head_fcnet", "relu")
     options |= _dense("critic", head[:-2], config, "head_fcnet", "relu")
     if (
@@ -50,7 +58,7 @@ def _default_ppo(pool: Pool, config: dict[Any, Any], checkpoint: Checkpoint) -> 
         and options["head.activation"].endswith(("softmax", "softmin"))
     ):
         raise Obstacle("RLlib takes a softmax after an LSTM across the batch")
-    free = pool.take("pi.log_std")
+    free = unclaimed.take("pi.log_std")
     if free:
         options["head.log_std"] = "free"
     else:
@@ -60,7 +68,7 @@ def _default_ppo(pool: Pool, config: dict[Any, Any], checkpoint: Checkpoint) -> 
     if critic:
         parts["critic.head"] = critic
     # RLlib clips the log-std only when the whole action is one Box.
-    clip = values.plain(config.get("log_std_clip_param", 20.0))
+    clip = as_setting(config.get("log_std_clip_param", 20.0))
     clipped = not leaves_of(checkpoint.act_space)[0].path and clip < 1e30
     options["head.log_std_min"], options["head.log_std_max"] = (
         (-clip, clip) if clipped else (None, None)
@@ -68,27 +76,33 @@ def _default_ppo(pool: Pool, config: dict[Any, Any], checkpoint: Checkpoint) -> 
     return translation
 
 
-def _lstm_module(pool: Pool, config: dict[Any, Any], checkpoint: Checkpoint) -> Translation:
+def _lstm_module(
+    unclaimed: UnclaimedTensors, config: dict[Any, Any], checkpoint: Checkpoint
+) -> Translation:
     names = {"core": "_lstm", "neck": "_fc_net", "head": "_pi_head", "critic.head": "_values"}
-    parts = {ours: pool.take(theirs) for ours, theirs in names.items()}
+    parts = {ours: unclaimed.take(theirs) for ours, theirs in names.items()}
     options = {"encoder.hiddens": [], "core.kind": "lstm", "core.size": parts["core"][1].shape[1]}
     return Translation(options | {"neck.hiddens": widths(parts["neck"])}, parts)
 
 
-def _temperature_module(pool: Pool, config: dict[Any, Any], checkpoint: Checkpoint) -> Translation:
+def _temperature_module(
+    unclaimed: UnclaimedTensors, config: dict[Any, Any], checkpoint: Checkpoint
+) -> Translation:
     names = {"encoder": "_encoder", "head": "_policy_net", "critic.head": "_vf"}
-    parts = {ours: pool.take(theirs) for ours, theirs in names.items()}
-    temperature = values.plain(config["action_dist_temperature"])
+    parts = {ours: unclaimed.take(theirs) for ours, theirs in names.items()}
+    temperature = as_setting(config["action_dist_temperature"])
     options = {"encoder.hiddens": widths(parts["encoder"]), "head.temperature": temperature}
     return Translation(options, parts)
 
 
-_BY_CLASS: dict[Name, Callable[[Pool, dict[Any, Any], Checkpoint], Translation]] = {
-    Name(
+_BY_CLASS: dict[
+    PickledName, Callable[[UnclaimedTensors, dict[Any, Any], Checkpoint], Translation]
+] = {
+    PickledName(
         "ray.rllib.algorithms.ppo.torch.default_ppo_torch_rl_module", "DefaultPPOTorchRLModule"
     ): _default_ppo,
-    Name(f"{_EXAMPLES}.lstm_containing_rlm", "LSTMContainingRLModule"): _lstm_module,
-    Name(
+    PickledName(f"{_EXAMPLES}.lstm_containing_rlm", "LSTMContainingRLModule"): _lstm_module,
+    PickledName(
         f"{_EXAMPLES}.custom_action_distribution_rlm", "CustomActionDistributionRLModule"
     ): _temperature_module,
 }
@@ -98,17 +112,17 @@ def translate(
     module: Any, arguments: dict[Any, Any], checkpoint: Checkpoint, tensors: Tensors
 ) -> Translation:
     assert checkpoint.obs_space is not None and checkpoint.act_space is not None
-    if not isinstance(module, Name) or module not in _BY_CLASS:
-        raise Obstacle(
-            f"its module class is {values.describe_class(module)}, which rlzoo does not know"
-        )
+    if not isinstance(module, PickledName) or module not in _BY_CLASS:
+        raise Obstacle(f"its module class is {describe_class(module)}, which rlzoo does not know")
     catalog = arguments.get("catalog_class")
     if _BY_CLASS[module] is _default_ppo and catalog not in (None, _PPO_CATALOG):
-        raise Obstacle(f"it was built by a custom catalog, {values.describe_class(catalog)}")
+        raise Obstacle(f"it was built by a custom catalog, {describe_class(catalog)}")
     require_zero_based(checkpoint.obs_space, checkpoint.act_space, library="RLlib")
-    pool = Pool(tensors)
-    translation = _BY_CLASS[module](pool, mapping(arguments.get("model_config") or {}), checkpoint)
-    pool.require_empty()
+    unclaimed = UnclaimedTensors(tensors)
+    translation = _BY_CLASS[module](
+        unclaimed, as_dict(arguments.get("model_config") or {}), checkpoint
+    )
+    unclaimed.require_empty()
     # RLlib's networks never scale pixels.
     translation.options |= {"encoder.scale": 1, "mask": False}
     return translation
@@ -119,7 +133,7 @@ def _dense(
 ) -> dict[str, Any]:
     return {
         f"{group}.hiddens": widths(tensors),
-        f"{group}.activation": values.activation(config.get(f"{prefix}_activation", activation)),
+        f"{group}.activation": as_activation(config.get(f"{prefix}_activation", activation)),
         f"{group}.norm": bool(config.get(f"{prefix}_use_layernorm", False)),
     }
 

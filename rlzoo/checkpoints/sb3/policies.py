@@ -10,16 +10,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlzoo.checkpoints import pickled_values as values
-from rlzoo.checkpoints.contents import (
-    Checkpoint,
-    Pool,
+from rlzoo.checkpoints.contents import Checkpoint
+from rlzoo.checkpoints.pickled_values import as_activation, as_setting, describe_class
+from rlzoo.checkpoints.pickles import PickledName, as_dict
+from rlzoo.checkpoints.translation import (
     Translation,
+    UnclaimedTensors,
     require_zero_based,
     stacked_layers,
     widths,
 )
-from rlzoo.checkpoints.pickles import Name, mapping
 from rlzoo.errors import Obstacle, shorten
 from rlzoo.spaces.images import holds_pixels
 from rlzoo.spaces.leaves import Leaf, leaves_of, size_of
@@ -34,7 +34,7 @@ _KNOWN = {
     *("n_lstm_layers", "shared_lstm", "enable_critic_lstm", "lstm_kwargs"),
 }
 _EXTRACTORS = {
-    Name("stable_baselines3.common.torch_layers", name)
+    PickledName("stable_baselines3.common.torch_layers", name)
     for name in ("FlattenExtractor", "NatureCNN", "CombinedExtractor")
 }
 _NATURE = [[32, 8, 4, "valid"], [64, 4, 2, "valid"], [64, 3, 1, "valid"]]
@@ -56,13 +56,13 @@ class _Translator:
         self.obs_space = checkpoint.obs_space
         self.leaves = leaves_of(checkpoint.obs_space)
         self.actions = size_of(checkpoint.act_space)
-        self.pool = Pool(tensors)
+        self.unclaimed = UnclaimedTensors(tensors)
         self.options: dict[str, Any] = {"mask": False, "encoder.hiddens": []}
         self.parts: dict[str, list[Tensor]] = {}
         self.columns: Tensor | None = None
 
     def setting(self, key: str, default: Any) -> Any:
-        return values.plain(self.kwargs.get(key, default))
+        return as_setting(self.kwargs.get(key, default))
 
     def encoder(self, theirs: str, ours: str = "encoder") -> None:
         """A features extractor: Nature convs for some leaves, and the others flattened."""
@@ -70,7 +70,7 @@ class _Translator:
         for leaf in self.leaves:
             prefix = f"{theirs}.extractors.{leaf.name}" if leaf.path else theirs
             sizes[leaf.path] = size_of(leaf.space)
-            if tensors := self.pool.take(f"{prefix}.cnn", f"{prefix}.linear"):
+            if tensors := self.unclaimed.take(f"{prefix}.cnn", f"{prefix}.linear"):
                 images.append(leaf.name or "obs")
                 self.parts[ours] += tensors
                 sizes[leaf.path] = len(tensors[-1])
@@ -103,7 +103,7 @@ class _Translator:
 
     def dense(self, group: str, hidden: list[Tensor], default: str) -> None:
         self.options[f"{group}.hiddens"] = widths(hidden)
-        self.options[f"{group}.activation"] = values.activation(
+        self.options[f"{group}.activation"] = as_activation(
             self.kwargs.get("activation_fn", default)
         )
 
@@ -118,24 +118,29 @@ class _Translator:
         return self.after_encoder([log_std.T])[0].T if reads_encoder else log_std
 
     def actor_critic(self, masked: bool = False) -> None:
-        pool = self.pool
+        unclaimed = self.unclaimed
         shared = self.setting("share_features_extractor", True)
         self.encoder(
-            "pi_features_extractor" if pool.has("pi_features_extractor") else "features_extractor"
+            "pi_features_extractor"
+            if unclaimed.has("pi_features_extractor")
+            else "features_extractor"
         )
         if not shared:
             self.encoder("vf_features_extractor", "critic.encoder")
-        pool.take("features_extractor", "vf_features_extractor")
+        unclaimed.take("features_extractor", "vf_features_extractor")
         self.options["shared"] = bool(shared)
-        policy, value = pool.take("mlp_extractor.policy_net"), pool.take("mlp_extractor.value_net")
+        policy, value = (
+            unclaimed.take("mlp_extractor.policy_net"),
+            unclaimed.take("mlp_extractor.value_net"),
+        )
         self.dense("head", policy, "tanh")
         self.dense("critic", value, "tanh")
-        head, critic = policy + pool.take("action_net"), value + pool.take("value_net")
-        if recurrent := pool.has("lstm_actor"):
+        head, critic = policy + unclaimed.take("action_net"), value + unclaimed.take("value_net")
+        if recurrent := unclaimed.has("lstm_actor"):
             self.lstms(shared)
         else:
             head, critic = self.after_encoder(head), self.after_encoder(critic)
-        for log_std in pool.take("log_std"):
+        for log_std in unclaimed.take("log_std"):
             self.options |= {
                 "head.log_std": "free",
                 "head.log_std_min": None,
@@ -151,21 +156,21 @@ class _Translator:
         self.parts |= {"head": head, "critic.head": critic}
 
     def lstms(self, shared_encoder: bool) -> None:
-        settings = mapping(self.kwargs.get("lstm_kwargs") or {})
+        settings = as_dict(self.kwargs.get("lstm_kwargs") or {})
         for key, value in settings.items():
-            if key not in ("bias", "dropout") and values.plain(value):
+            if key not in ("bias", "dropout") and as_setting(value):
                 raise Obstacle(f"its LSTM has the setting {shorten(key)}, which rlzoo lacks")
-        actor = self.pool.take("lstm_actor")
+        actor = self.unclaimed.take("lstm_actor")
         self.parts["core"] = self.after_encoder(actor)
         self.options |= {
             "core.kind": "lstm",
             "core.size": actor[1].shape[1],
             "core.layers": len(widths(actor)) // 2,
-            "core.bias": bool(values.plain(settings.get("bias", True))),
+            "core.bias": bool(as_setting(settings.get("bias", True))),
         }
-        if own := self.pool.take("lstm_critic"):
+        if own := self.unclaimed.take("lstm_critic"):
             self.parts["critic.core"] = self.after_encoder(own)
-        elif own := self.pool.take("critic"):
+        elif own := self.unclaimed.take("critic"):
             self.parts["critic.neck"] = self.after_encoder(own)
             self.options["critic.memory"] = False
         if own and shared_encoder:
@@ -173,7 +178,7 @@ class _Translator:
 
     def q_network(self, name: str) -> None:
         self.encoder(f"{name}.features_extractor")
-        layers = self.pool.take(f"{name}.{name}")
+        layers = self.unclaimed.take(f"{name}.{name}")
         self.dense("head", layers[:-2], "relu")
         self.parts["head"] = self.after_encoder(layers)
         self.options |= {"head.kind": "q", "head.epsilon": self.data.get("exploration_rate", 0.05)}
@@ -187,11 +192,11 @@ class _Translator:
         self.encoder("actor.features_extractor")
         self.options["shared"] = bool(self.setting("share_features_extractor", False))
         if self.options["shared"]:
-            self.pool.take("critic.features_extractor")
+            self.unclaimed.take("critic.features_extractor")
         else:
             self.encoder("critic.features_extractor", "critic.encoder")
         critics: list[list[Tensor]] = []
-        while layers := self.pool.take(f"critic.qf{len(critics)}"):
+        while layers := self.unclaimed.take(f"critic.qf{len(critics)}"):
             critics.append(self.after_encoder(layers))
         self.dense("critic", critics[0][:-2], "relu")
         self.options["critic.count"] = len(critics)
@@ -200,7 +205,7 @@ class _Translator:
     def sac(self) -> None:
         self.action_critics()
         hidden, mean, log_std = (
-            self.pool.take(f"actor.{n}") for n in ("latent_pi", "mu", "log_std")
+            self.unclaimed.take(f"actor.{n}") for n in ("latent_pi", "mu", "log_std")
         )
         self.dense("head", hidden, "relu")
         self.options |= {"head.kind": "squashed", "head.log_std_min": -20, "head.log_std_max": 2}
@@ -214,7 +219,7 @@ class _Translator:
 
     def td3(self) -> None:
         self.action_critics()
-        layers = self.pool.take("actor.mu")
+        layers = self.unclaimed.take("actor.mu")
         self.dense("head", layers[:-2], "relu")
         self.options["head.kind"] = "deterministic"
         self.parts["head"] = self.after_encoder(layers)
@@ -238,14 +243,14 @@ def translate(
     checkpoint: Checkpoint,
     tensors: Tensors,
 ) -> Translation:
-    if not isinstance(policy, Name) or policy.module not in _BY_MODULE:
-        raise Obstacle(
-            f"its policy class is {values.describe_class(policy)}, which rlzoo does not know"
-        )
+    if not isinstance(policy, PickledName) or policy.module not in _BY_MODULE:
+        raise Obstacle(f"its policy class is {describe_class(policy)}, which rlzoo does not know")
     extractor = kwargs.get("features_extractor_class")
-    if extractor is not None and not (isinstance(extractor, Name) and extractor in _EXTRACTORS):
-        raise Obstacle(f"it has a custom features extractor, {values.describe_class(extractor)}")
-    extra = set(mapping(kwargs.get("features_extractor_kwargs") or {}))
+    if extractor is not None and not (
+        isinstance(extractor, PickledName) and extractor in _EXTRACTORS
+    ):
+        raise Obstacle(f"it has a custom features extractor, {describe_class(extractor)}")
+    extra = set(as_dict(kwargs.get("features_extractor_kwargs") or {}))
     unknown = (set(kwargs) - _KNOWN) | (
         extra - {"features_dim", "cnn_output_dim", "normalized_image"}
     )
@@ -253,5 +258,5 @@ def translate(
         raise Obstacle(f"its policy has the unknown setting {shorten(min(map(str, unknown)))}")
     translator = _Translator(kwargs, data, checkpoint, tensors)
     _BY_MODULE[policy.module](translator)
-    translator.pool.require_empty()
+    translator.unclaimed.require_empty()
     return Translation(translator.options, translator.parts)

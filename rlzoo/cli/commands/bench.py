@@ -1,23 +1,24 @@
 """rlzoo bench"""
 
-import itertools
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from rlzoo.cli.command import Context
+from rlzoo.cli.command import Context, explain
 from rlzoo.cli.flags import MODEL_HELP, Source, Spaces, complete_model
-from rlzoo.cli.output import Cell, Column, Output
+from rlzoo.cli.output import Output
 from rlzoo.cli.request import Request, given_spaces, identity, warn_of_assumptions
-from rlzoo.cli.status import FAILED, INTERRUPTED
-from rlzoo.errors import RlzooError, UnfitSpaceError, shorten
+from rlzoo.cli.status import FAILED, WRONG_REQUEST, interrupts
+from rlzoo.errors import RlzooError, UnfitSpaceError, is_interrupt, shorten
 from rlzoo.files import user_path
-from rlzoo.text import duration_text, size_text
 
 if TYPE_CHECKING:
-    from rlzoo.bench.results import Result, Run
+    from rlzoo.bench.results import Run
     from rlzoo.bench.workloads import Subject
+
+    Writer = Callable[[Run, Path], None]
 
 
 def _listed(text: str) -> Any:
@@ -34,7 +35,7 @@ def run(
     spaces: Spaces,
     source: Source,
     device: Annotated[
-        list[str] | None, _listed("cpu, cuda. Default: every device present.")
+        list[str] | None, _listed("cpu, cuda; mps and xpu are untested. Default: all present.")
     ] = None,
     mode: Annotated[list[str] | None, _listed("act, forward, train. Default: all.")] = None,
     batch: Annotated[list[str] | None, _listed("Batch sizes. Default: 1,32,256.")] = None,
@@ -59,18 +60,22 @@ def run(
         Option(metavar="FILE", parser=user_path, help="Write .json, .csv or .md."),
     ] = None,
     plot: Annotated[
-        Path | None, Option(metavar="FILE", parser=user_path, help="Draw .png or .svg.")
+        list[Path] | None, Option(metavar="FILE", parser=user_path, help="Draw .png or .svg.")
     ] = None,
 ) -> int:
-    """Time acting, forward passes and training, on the CPU and on CUDA."""
+    """Time acting, forward passes and training, on the CPU and on a GPU."""
     from rlzoo.bench import conclusions, plots, storage
     from rlzoo.bench.results import Run
+    from rlzoo.cli.rendering.bench import show_run
 
     out, defaults = context.out, context.catalog.bench
+    files: list[tuple[Path, Writer]] = []
     for path in save or ():
         storage.check_destination(path)
-    if plot:
-        plots.check_destination(plot)
+        files.append((path, storage.save_run))
+    for path in plot or ():
+        plots.check_destination(path)
+        files.append((path, plots.save_plot))
     names = _expand(context, models)
 
     from rlzoo.bench.cases import Sweep
@@ -99,11 +104,12 @@ def run(
             ),
         )
     environment = describe_environment()
+    with_memory = [name for name, subject in subjects.items() if subject.model.state_ports]
     finished = Run(
         environment=environment,
         models=described,
-        results=results,
-        warnings=conclusions.warn(results),
+        results=[result.capped() for result in results],
+        warnings=conclusions.warn(results, with_memory),
         conclusions=conclusions.conclude(results, environment),
         interrupted=interrupted,
     )
@@ -113,20 +119,16 @@ def run(
         if out.as_json:
             out.json(finished.document())
         else:
-            _show(out, finished)
+            show_run(out, finished)
     finally:
-        for path in save or () if measured else ():
-            storage.save_run(finished, path)
-            out.message(f"saved {path}")
-        if plot and measured:
-            plots.save_plot(finished, plot)
-            out.message(f"saved {plot}")
+        saved = _save(out, finished, files if measured else [])
     if interrupted:
         out.message("interrupted; the figures are from the rounds that had run.")
-        return INTERRUPTED
+        return interrupts.status
     if not measured:
         out.message("nothing could be measured.", "error", "bold red")
-    return 0 if measured else FAILED
+        return FAILED
+    return 0 if saved else WRONG_REQUEST
 
 
 def _expand(context: Context, models: list[str]) -> dict[str, bool]:
@@ -136,7 +138,10 @@ def _expand(context: Context, models: list[str]) -> dict[str, bool]:
     names: dict[str, bool] = {}
     for model in models:
         if not is_glob(model) or ":" in model or user_path(model).exists():
-            names[model] = False
+            name = context.catalog.get(model).name if model in context.catalog else model
+            if names.get(name) is False:
+                context.out.warn(f"{name} is named more than once, and is measured once.")
+            names[name] = False
         elif entries := context.catalog.matching(model):
             names |= {entry.name: names.get(entry.name, True) for entry in entries}
         else:
@@ -175,68 +180,20 @@ def _subjects(
     return subjects, described
 
 
-def _show(out: Output, finished: "Run") -> None:
-    facts = finished.environment
-    versions = [f"{name} {facts[name]}" for name in ("torch", "onnxruntime") if facts[name]]
-    out.paragraph(
-        ", ".join([f"{facts['cpu']} ({facts['cores']} cores)", *facts["gpus"], *versions])
-    )
-    for name, results in itertools.groupby(finished.results, lambda result: result.model):
-        out.line()
-        out.facts({key: finished.models[name][key] for key in ("model", "obs", "act")})
-        for _, rows in itertools.groupby(results, lambda r: (r.device, r.mode, r.dtype)):
-            _table(out, list(rows))
-    for text, style in [
-        *((w, "yellow") for w in finished.warnings),
-        *((c, "") for c in finished.conclusions),
-    ]:
-        out.line()
-        out.paragraph(text, style=style)
-
-
-def _table(out: Output, results: "list[Result]") -> None:
-    first = results[0]
-    out.heading(first.title())
-    headers = [
-        "thr",
-        "batch",
-        "median",
-        "IQR",
-        "p99",
-        "samples/s",
-        "GFLOP/s",
-        "of mm",
-        "memory",
-        "set-up",
-    ]
-    rows: list[list[Cell]] = []
-    for r in results:
-        if r.measured and r.median_s:
-            rows.append(
-                [
-                    r.backend + (f":{r.chosen_backend}" if r.chosen_backend else ""),
-                    str(r.threads),
-                    f"{r.batch:,}",
-                    (duration_text(r.median_s), "bold"),
-                    f"{(r.iqr_s or 0) / r.median_s:.0%}",
-                    duration_text(r.p99_s) if r.p99_s else "",
-                    f"{r.samples_per_s:,.0f}",
-                    f"{r.gflops:,.1f}",
-                    "" if r.matmul_share is None else f"{r.matmul_share:.0%}",
-                    size_text(r.peak_bytes) if r.peak_bytes else "",
-                    f"{r.setup_s:.1f} s",
-                ]
-            )
-    columns = [Column("back end"), *(Column(header, right=True) for header in headers)]
-    filled = [number for number in range(len(columns)) if any(row[number] for row in rows)]
-    if rows:
-        out.table([columns[n] for n in filled], [[row[n] for n in filled] for row in rows])
-    for (way, status), failed in itertools.groupby(results, lambda r: (r.backend, r.status)):
-        if status != "ok":
-            batches = ", ".join(f"{batch:,}" for batch in sorted({r.batch for r in failed}))
-            out.paragraph(f"{way}, batch {batches}: {status}", style="yellow")
-    for way, rows_of_way in itertools.groupby(results, lambda r: r.backend):
-        if drifts := [r.drift for r in rows_of_way if r.drift is not None]:
-            out.paragraph(
-                f"With {way}, {first.dtype} moves the outputs by up to {max(drifts):.2g}."
-            )
+def _save(out: Output, finished: "Run", files: "list[tuple[Path, Writer]]") -> bool:
+    """Try every file before telling of any, since telling can fail too. True if all were saved."""
+    failures = {}
+    for path, write in files:
+        try:
+            write(finished, path)
+        except Exception as error:
+            if is_interrupt(error):
+                raise
+            failures[path] = error
+    for path, _ in files:
+        if (failure := failures.get(path)) is None:
+            out.message(f"saved {path}")
+        else:
+            about = "" if isinstance(failure, RlzooError) else f"{path} was not saved: "
+            out.message(about + explain(failure), "error", "bold red")
+    return not failures

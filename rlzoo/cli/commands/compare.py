@@ -1,24 +1,18 @@
 """rlzoo compare"""
 
-import itertools
 import re
-from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 from rlzoo.cli.command import Context
-from rlzoo.cli.output import Cell, Column, Output
 from rlzoo.cli.status import FAILED
 from rlzoo.errors import RlzooError
 from rlzoo.files import user_path
-from rlzoo.text import duration_text
 
 if TYPE_CHECKING:
-    from rlzoo.bench.comparison import Comparison, Pair
-
-_STYLES = {"slower": "red", "broken": "red", "faster": "green", "mended": "green"}
+    from rlzoo.bench.comparison import Pair
 
 
 def run(
@@ -38,6 +32,7 @@ def run(
     """Set two saved benchmark runs side by side."""
     from rlzoo.bench.comparison import compare_runs
     from rlzoo.bench.storage import read_run
+    from rlzoo.cli.rendering.compare import show_comparison
 
     out, percent = context.out, _percent(fail_slower)
     if context.common.config:
@@ -55,7 +50,7 @@ def run(
             }
         )
     else:
-        _show(out, comparison)
+        show_comparison(out, comparison)
     if regressed:
         out.message(
             f"{len(regressed)} rows regressed by more than {percent:g}%.", "failed", "bold red"
@@ -86,44 +81,4 @@ def _record(pair: "Pair") -> dict[str, Any]:
         case
         | sides
         | {"change_percent": pair.change, "noise_percent": pair.noise, "verdict": pair.verdict}
-    )
-
-
-def _show(out: Output, comparison: "Comparison") -> None:
-    for name, (before, after) in comparison.differences.items():
-        out.paragraph(f"{name} differs: {before} -> {after}", style="yellow")
-    headers = ("thr", "batch", "old", "new", "change", "noise")
-    columns = [Column("back end"), *(Column(h, right=True) for h in headers), Column("verdict")]
-    for _, group in itertools.groupby(
-        comparison.pairs, lambda p: p.new.key("backend", "threads", "batch")
-    ):
-        pairs = list(group)
-        out.heading(pairs[0].new.title())
-        rows: list[list[Cell]] = [
-            [
-                pair.new.backend,
-                "/".join(dict.fromkeys(str(r.threads) for r in (pair.old, pair.new))),
-                f"{pair.new.batch:,}",
-                *(duration_text(r.median_s) if r.median_s else "-" for r in (pair.old, pair.new)),
-                *(
-                    ("", "")
-                    if pair.change is None
-                    else (f"{pair.change:+.1f}%", f"{pair.noise:.1f}%")
-                ),
-                (pair.verdict, _STYLES.get(pair.verdict, "")),
-            ]
-            for pair in pairs
-        ]
-        out.table(columns, rows)
-    counts = Counter[str](pair.verdict for pair in comparison.pairs)
-    counts.update(
-        {
-            "only in the old run": len(comparison.only_old),
-            "only in the new run": len(comparison.only_new),
-        }
-    )
-    out.line()
-    out.paragraph(
-        f"Rows: {', '.join(f'{n} {what}' for what, n in counts.items() if n) or 'none'}. "
-        "A change counts as real only beyond the noise, which is the two runs' IQRs together."
     )

@@ -4,18 +4,16 @@ from typing import TYPE_CHECKING, Any
 
 from rlzoo.cli.command import Context
 from rlzoo.cli.flags import ModelName, Source
-from rlzoo.cli.output import Cell, Column, Output, value_text
 from rlzoo.cli.request import Request, identity
 
 if TYPE_CHECKING:
-    from rlzoo.catalog.options.listing import OptionInfo
     from rlzoo.catalog.registry import Entry
 
 
 def run(context: Context, *, model: ModelName, source: Source) -> None:
     """Describe a model and its options, with their values and meanings."""
     from rlzoo.catalog.options.listing import describe_options
-    from rlzoo.catalog.options.values import parse_settings
+    from rlzoo.cli.rendering.info import show_info
 
     request = Request(context, model, source)
     conditional: dict[str, dict[str, Any]] = {}
@@ -31,12 +29,12 @@ def run(context: Context, *, model: ModelName, source: Source) -> None:
             k: getattr(entry, k) for k in ("summary", "family", "matches", "origin", "obs", "act")
         }
         image, conditional = _by_observation(entry)
-        own = parse_settings(source.settings or [])
+        own = request.options(entry.factory)
         options = describe_options(entry.factory, entry.layers(image), own)
     if context.out.as_json:
         context.out.json({"name": facts["model"], **facts, "options": options, **conditional})
     else:
-        _show(context.out, facts, options, conditional)
+        show_info(context.out, facts, options, conditional)
 
 
 def _by_observation(entry: "Entry") -> tuple[bool, dict[str, dict[str, Any]]]:
@@ -52,30 +50,3 @@ def _by_observation(entry: "Entry") -> tuple[bool, dict[str, dict[str, Any]]]:
     )
     changed = {key: value for key, value in other.items() if usual.get(key) != value}
     return image, {"without_image" if image else "with_image": changed}
-
-
-def _show(
-    out: Output,
-    facts: dict[str, str],
-    options: "list[OptionInfo]",
-    conditional: dict[str, dict[str, Any]],
-) -> None:
-    out.facts({name: value for name, value in facts.items() if value})
-    for when, changed in conditional.items():
-        settings = " ".join(f"{key}={value_text(value)}" for key, value in changed.items())
-        out.line()
-        out.paragraph(f"{when.replace('_', ' an ').capitalize()} in the observation: {settings}")
-    if not options:
-        out.line()
-        out.paragraph("Its options are the keyword arguments of its factory: --set KEY=VALUE.")
-        return
-    out.heading("Options (--set KEY=VALUE); * marks a value that this model chooses")
-    rows: list[list[Cell]] = [
-        [
-            (f"{'*' if option.chosen else ' '} {option.key}", "cyan" if option.chosen else ""),
-            value_text(option.value).replace("],[", "], ["),
-            " ".join(filter(None, [option.description, option.allowed and f"({option.allowed})"])),
-        ]
-        for option in options
-    ]
-    out.table([Column("  key"), Column("value", wraps=True), Column("meaning", wraps=True)], rows)

@@ -6,10 +6,8 @@ from typer import Argument, Option
 
 from rlzoo.cli.command import Context
 from rlzoo.cli.flags import Spaces, complete_model
-from rlzoo.cli.output import Cell, Column
 from rlzoo.cli.request import given_spaces
 from rlzoo.errors import RlzooError, UnfitSpaceError, nearest, shorten
-from rlzoo.text import markdown_cell
 
 if TYPE_CHECKING:
     from rlzoo.catalog.registry import Entry
@@ -30,6 +28,8 @@ def run(
     ] = False,
 ) -> None:
     """List the models; with spaces, those that fit and what they cost."""
+    from rlzoo.cli.rendering.listing import markdown_table, show_models
+
     out, catalog = context.out, context.catalog
     if markdown and out.as_json:
         raise RlzooError("choose one of --json and --markdown.")
@@ -49,9 +49,9 @@ def run(
     if out.as_json:
         out.json({"models": rows, **read, **({"unfit": unfit} if read else {})})
     elif markdown:
-        out.raw(_markdown(rows))
+        out.raw(markdown_table(rows, read, unfit))
     else:
-        _show(context, rows, read, unfit)
+        show_models(out, rows, read, unfit)
 
 
 def _add_costs(
@@ -67,7 +67,10 @@ def _add_costs(
     obs, act = given_spaces(spaces)
     obs = None if obs is None else read_space(obs, "obs")
     act = None if act is None else read_space(act, "act")
+    read = {key: describe(s) for key, s in (("obs", obs), ("act", act)) if s is not None}
     for entry, row in zip(entries, rows, strict=True):
+        # A row shows the spaces that its figures are for.
+        row |= read | {f"default_{key}": getattr(entry, key) for key in ("obs", "act")}
         try:
             plan = plan_model(entry, obs, act)
             costs = Costs(
@@ -82,45 +85,4 @@ def _add_costs(
             row["reason"] = str(error).splitlines()[0]
             if entry.origin != BUILT_IN and not isinstance(error, UnfitSpaceError):
                 context.out.message(f"{entry.name} is left out: {row['reason']}", "note", "yellow")
-    return {
-        key: describe(space) for key, space in (("obs", obs), ("act", act)) if space is not None
-    }
-
-
-def _show(context: Context, rows: list[Row], read: dict[str, str], unfit: list[Row]) -> None:
-    from rlzoo.catalog.registry import BUILT_IN
-
-    out = context.out
-    columns = [Column("model")]
-    if read:
-        out.facts({"obs": "each model's default", "act": "each model's default"} | read)
-        out.line()
-        columns += [Column("parameters", right=True), Column("MACs", right=True)]
-    columns.append(Column("summary", wraps=True))
-    families: dict[str, list[Row]] = {}
-    for row in rows:
-        families.setdefault(row["family"], []).append(row)
-    lines: list[list[Cell]] = []
-    for family, members in families.items():
-        lines.append([(family, "bold"), *[""] * (len(columns) - 1)])
-        for row in members:
-            counts = [f"{row['params']:,}", f"{row['macs']:,}"] if read else []
-            origin = "" if row["origin"] == BUILT_IN else f" ({row['origin']})"
-            lines.append([(f"  {row['name']}", "cyan"), *counts, row["summary"] + origin])
-    out.table(columns, lines)
-    if unfit:
-        out.line()
-        names = ", ".join(row["name"] for row in unfit)
-        out.paragraph(f"These do not fit, and `rlzoo inspect` says why: {names}.", style="dim")
-
-
-def _markdown(rows: list[Row]) -> str:
-    lines = [
-        "| Model | Family | Default obs; act | Parameters | MACs | MACs to act | Matches |",
-        "|---|---|---|--:|--:|--:|---|",
-    ]
-    for row in rows:
-        counts = [f"{row[key]:,}" for key in ("params", "macs", "inference_macs")]
-        cells = [row["name"], row["family"], f"{row['obs']}; {row['act']}", *counts, row["matches"]]
-        lines.append(f"| {' | '.join(map(markdown_cell, cells))} |")
-    return "\n".join([*lines, ""])
+    return read

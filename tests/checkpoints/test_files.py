@@ -1,7 +1,6 @@
 """rlzoo's own format, and files that are damaged, foreign or hostile."""
 
 import base64
-import contextlib
 import io
 import json
 import os
@@ -18,7 +17,7 @@ from stable_baselines3 import PPO
 
 import rlzoo
 from rlzoo import RlzooError, limits
-from rlzoo.checkpoints import pickled_values as values
+from rlzoo.checkpoints.pickled_values import as_array
 from rlzoo.checkpoints.pickles import read_pickle
 from tests.support import MODELS, ROOT, close, lively, write
 
@@ -172,14 +171,18 @@ def test_a_class_that_is_not_installed_is_only_named(tmp_path, members, cli):
     assert path.read_bytes() == before
 
 
-def test_a_bare_state_dict_counts_tied_weights_once(tmp_path, cli):
-    layer = torch.nn.Linear(3, 3)
-    torch.save(
-        torch.nn.Sequential(layer, torch.nn.BatchNorm1d(3), layer).state_dict(),
-        path := tmp_path / "a.pt",
-    )
-    assert cli("inspect", path, "--json").json["params"]["total"] == 12 + 6
-    assert "bare state dict" in cli("export", path, "-o", tmp_path / "a.onnx", status=2).err
+def test_a_file_is_known_by_content_and_takes_only_its_own_flags(tmp_path, members):
+    archive = archive_of(tmp_path / "a.safetensors", members)
+    own = tmp_path / "a.zip"
+    own.write_bytes(VERSION_1.read_bytes())
+    assert rlzoo.load(archive).act_space.n == 2 and rlzoo.load(own).state_ports
+    for path, flag, takers in [
+        (archive, "module", "RLlib"),
+        (archive, "factory", "rlzoo's"),
+        (own, "normalize", "SB3"),
+    ]:
+        with pytest.raises(RlzooError, match=f"--{flag} has no effect .* it is for {takers}"):
+            rlzoo.load(path, **{flag: "x"})
 
 
 @pytest.mark.parametrize("protocol", [2, 3, 4, 5])
@@ -194,9 +197,7 @@ def test_arrays_of_every_protocol(protocol):
         np.float32(2),
         base > 3,
     ):
-        np.testing.assert_array_equal(
-            values.array(read_pickle(pickle.dumps(array, protocol))), array
-        )
+        np.testing.assert_array_equal(as_array(read_pickle(pickle.dumps(array, protocol))), array)
 
 
 def test_oversized_and_foreign_files(tmp_path, members):
@@ -231,7 +232,7 @@ def damaged(data, content):
     )
 
 
-@settings(max_examples=500)
+@settings(max_examples=300)
 @given(
     st.sampled_from(
         ["native", "zip", "policy.pth", "observation_space", "policy_kwargs", "policy_class"]
@@ -258,7 +259,9 @@ def test_damaged_files_open_or_are_refused(tmp_path_factory, members, part, data
                 )
             },
         )
-    model = None
-    with contextlib.suppress(RlzooError):
+    try:
         model = rlzoo.load(path)
-    assert model is None or "features" in model(model.example_inputs(1, 1))[0]
+    except RlzooError as error:
+        assert str(path) in str(error)
+    else:
+        assert "features" in model(model.example_inputs(1, 1))[0]

@@ -1,0 +1,75 @@
+"""What `rlzoo bench` prints."""
+
+import itertools
+
+from rlzoo.bench.results import Result, Run
+from rlzoo.cli.output import Cell, Column, Output
+from rlzoo.text import duration_text, size_text
+
+_HEADERS = (
+    "thr",
+    "batch",
+    "median",
+    "IQR",
+    "p99",
+    "samples/s",
+    "GFLOP/s",
+    "of mm",
+    "memory",
+    "set-up",
+)
+
+
+def show_run(out: Output, finished: Run) -> None:
+    facts = finished.environment
+    versions = [f"{name} {facts[name]}" for name in ("torch", "onnxruntime") if facts[name]]
+    out.paragraph(
+        ", ".join([f"{facts['cpu']} ({facts['cores']} cores)", *facts["gpus"], *versions])
+    )
+    for name, results in itertools.groupby(finished.results, lambda result: result.model):
+        out.line()
+        out.facts({key: finished.models[name][key] for key in ("model", "obs", "act")})
+        for _, rows in itertools.groupby(results, lambda r: (r.device, r.mode, r.dtype)):
+            _table(out, list(rows))
+    for text, style in [
+        *((w, "yellow") for w in finished.warnings),
+        *((c, "") for c in finished.conclusions),
+    ]:
+        out.line()
+        out.paragraph(text, style=style)
+
+
+def _table(out: Output, results: list[Result]) -> None:
+    first = results[0]
+    out.heading(first.title())
+    rows: list[list[Cell]] = []
+    for r in results:
+        if r.measured and r.median_s:
+            rows.append(
+                [
+                    r.backend + (f":{r.chosen_backend}" if r.chosen_backend else ""),
+                    str(r.threads),
+                    f"{r.batch:,}",
+                    (duration_text(r.median_s), "bold"),
+                    f"{(r.iqr_s or 0) / r.median_s:.0%}",
+                    duration_text(r.p99_s) if r.p99_s else "",
+                    f"{r.samples_per_s:,.0f}",
+                    f"{r.gflops:,.1f}",
+                    "" if r.matmul_share is None else f"{r.matmul_share:.0%}",
+                    size_text(r.peak_bytes) if r.peak_bytes else "",
+                    f"{r.setup_s:.1f} s",
+                ]
+            )
+    columns = [Column("back end"), *(Column(header, right=True) for header in _HEADERS)]
+    filled = [number for number in range(len(columns)) if any(row[number] for row in rows)]
+    if rows:
+        out.table([columns[n] for n in filled], [[row[n] for n in filled] for row in rows])
+    for (way, status), failed in itertools.groupby(results, lambda r: (r.backend, r.status)):
+        if status != "ok":
+            batches = ", ".join(f"{batch:,}" for batch in sorted({r.batch for r in failed}))
+            out.paragraph(f"{way}, batch {batches}: {status}", style="yellow")
+    for way, rows_of_way in itertools.groupby(results, lambda r: r.backend):
+        if drifts := [r.drift for r in rows_of_way if r.drift is not None]:
+            out.paragraph(
+                f"With {way}, {first.dtype} moves the outputs by up to {max(drifts):.2g}."
+            )

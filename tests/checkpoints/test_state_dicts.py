@@ -1,0 +1,101 @@
+"""Counting the parameters of files that name no network."""
+
+import pytest
+import safetensors.torch
+import torch
+from torch import nn
+
+from rlzoo import RlzooError
+from rlzoo.checkpoints.load import read_checkpoint
+from rlzoo.checkpoints.reader import Flags
+
+NET, LAYER = 5 * 32 + 33 * 2, 5 * 4
+
+
+def net():
+    return nn.Sequential(nn.Linear(4, 32), nn.ReLU(), nn.Linear(32, 2))
+
+
+def layer():
+    return nn.Linear(4, 4)
+
+
+def read(folder, content):
+    torch.save(content, folder / "a.pt")
+    return read_checkpoint(folder / "a.pt", Flags())
+
+
+def stepped_optimiser():
+    optimiser = torch.optim.Adam((module := net()).parameters())
+    module(torch.ones(4)).sum().backward()
+    optimiser.step()
+    return optimiser.state_dict()
+
+
+@pytest.mark.parametrize("form", ["dicts", "nested", "prefixes", "safetensors"])
+@pytest.mark.parametrize(
+    ("make", "counted", "targets"),
+    [
+        (net, "q", "q_target"),
+        (layer, "q", "q_target"),
+        (net, "policy_net", "target_net"),
+        (net, "online", "target"),
+        (net, "agent", "target"),
+        (net, "qnetwork_local", "qnetwork_target"),
+        (net, "model_state_dict", "target_model_state_dict"),
+        (net, "actor critic1 critic2", "critic1_target targetCritic2"),
+        (net, "ac", "ac_targ"),
+        (net, "q predictor target", "q_target"),
+        (net, "predictor_net target_net", ""),
+        (net, "rnd_model rnd_target", ""),
+        (net, "state_encoder target_encoder", ""),
+        (net, "target", ""),
+        (layer, "hidden target", ""),
+        (layer, "policy_head target_head", ""),
+    ],
+)
+def test_only_copies_are_left_out_and_each_is_named(tmp_path, form, make, counted, targets):
+    modules = nn.ModuleDict({name: make() for name in f"{counted} {targets}".split()})
+    dicts = {name: module.state_dict() for name, module in modules.items()}
+    if form == "safetensors":
+        safetensors.torch.save_file(modules.state_dict(), tmp_path / "a.safetensors")
+        found = read_checkpoint(tmp_path / "a.safetensors", Flags())
+    else:
+        content = {"dicts": dicts, "nested": {"saved": dicts}, "prefixes": modules.state_dict()}
+        found = read(tmp_path, {**content[form], "optimizer": stepped_optimiser(), "step": 3})
+    assert found.params == len(counted.split()) * (NET if make is net else LAYER)
+    assert all(name in found.count_note for name in targets.split())
+    assert ("target" in found.count_note) == bool(targets)
+
+
+def test_a_target_of_other_shapes_is_no_copy(tmp_path):
+    content = {"q": net().state_dict(), "q_target": layer().state_dict()}
+    assert read(tmp_path, content).params == NET + LAYER
+
+
+def test_targets_inside_their_network_in_lists_and_of_compiled_networks(tmp_path):
+    holder = net()
+    holder.target = net()
+    assert read(tmp_path, holder.state_dict()).params == NET
+    lists = {name: [net().state_dict(), net().state_dict()] for name in ("qs", "target_qs")}
+    assert read(tmp_path, lists).params == 2 * NET
+    wrapped = {"q": net().state_dict(prefix="_orig_mod."), "q_target": net().state_dict()}
+    assert read(tmp_path, wrapped).params == NET
+
+
+def test_tied_weights_count_once_and_statistics_not_at_all(tmp_path, cli):
+    tied = layer()
+    found = read(tmp_path, nn.Sequential(tied, nn.BatchNorm1d(4), tied).state_dict())
+    assert "statistics" in found.count_note and "shared" in found.count_note
+    assert cli("inspect", found.path, "--json").json["params"]["total"] == LAYER + 8
+    assert "bare state dict" in cli("export", found.path, "-o", tmp_path / "a.onnx", status=2).err
+
+
+def test_dicts_that_refer_to_themselves_or_multiply_are_refused(tmp_path):
+    circle, tree = {}, {"weight": torch.ones(1)}
+    circle["next"] = circle
+    for _ in range(30):
+        tree = {"left": tree, "right": tree}
+    for content in (circle, tree):
+        with pytest.raises(RlzooError, match="limit"):
+            read(tmp_path, content)
