@@ -14,6 +14,10 @@ from rlzoo.errors import RlzooError, shorten
 MASK = "action_mask"
 Path = tuple[Any, ...]
 
+_NO_BOUND = 1e18
+# How far random integers go on a side that has no bound.
+_INTEGER_REACH = 255
+
 
 class Leaf:
     """One array of an observation or action. `path` holds Dict keys and Tuple positions."""
@@ -96,22 +100,57 @@ def assemble(space: Space[Any], value_at: Callable[[Path], Any], path: Path = ()
     return value_at(path)
 
 
+def stated_bounds(leaf: Leaf) -> tuple[Any, Any]:
+    """The bounds as float64, infinite where a number only stands for "none".
+
+    Environments write that as the largest float32, and Gymnasium as the largest int32 or int64.
+    """
+    low, high = (_shared(bound).astype(np.float64) for bound in leaf.bounds)
+    largest = _NO_BOUND
+    if leaf.dtype.kind == "f":
+        largest = min(largest, float(np.finfo(leaf.dtype).max))
+    elif leaf.continuous and leaf.dtype.itemsize >= 4:
+        largest = min(largest, np.iinfo(leaf.dtype).max)
+    return np.where(low <= -largest, -np.inf, low), np.where(high >= largest, np.inf, high)
+
+
 def sample_leaf(leaf: Leaf, leading: tuple[int, ...], rng: np.random.Generator) -> Any:
-    """Plausible values within the bounds: uniform where those are modest, else unit normal."""
-    low, high = leaf.bounds
+    """Random values that span the leaf: uniform between two bounds, and unit normal without any.
+
+    With one bound they fall away from it, by about its own size, so that they differ noticeably.
+    """
     shape = (*leading, *leaf.shape)
+    least, most = map(_shared, leaf.bounds)
+    low, high = stated_bounds(leaf)
+    has_low, has_high = np.isfinite(low), np.isfinite(high)
+    anchor = np.where(has_low, low, np.where(has_high, high, 0))
     if leaf.dtype.kind != "f":
-        if (low == low.flat[0]).all() and (high == high.flat[0]).all():
-            low, high = low.flat[0], high.flat[0]
-        if leaf.continuous and leaf.dtype.itemsize > 1:
-            low, high = np.clip(0, low, high), np.clip(255, low, high)
-        return rng.integers(low, high, shape, dtype=leaf.dtype, endpoint=True)
-    modest = (np.abs(low) <= 1e4) & (np.abs(high) <= 1e4)
-    start, end = np.where(modest, low, 0), np.where(modest, high, 0)
-    values = start + (end - start) * rng.random(shape, np.float32)
-    if not modest.all():
-        values = np.where(modest, values, rng.standard_normal(shape, np.float32))
-    return np.clip(values, low, high).astype(leaf.dtype)
+        if not (has_low & has_high).all():
+            reach = np.maximum(np.abs(anchor), _INTEGER_REACH)
+            info = np.iinfo(leaf.dtype)
+            ends = (np.clip(anchor + x, info.min, min(info.max, 2**62)) for x in (-reach, reach))
+            start, end = (np.clip(x.astype(leaf.dtype), least, most) for x in ends)
+            least, most = np.where(has_low, least, start), np.where(has_high, most, end)
+        return rng.integers(least, most, shape, dtype=leaf.dtype, endpoint=True)
+    exact = np.promote_types(leaf.dtype, np.float32)
+    bounded = has_low & has_high
+    start, width = anchor.astype(exact), np.where(bounded, high - anchor, 0).astype(exact)
+    values = start + width * rng.random(shape, np.float32)
+    if not bounded.all():
+        normal = rng.standard_normal(shape, np.float32)
+        if (one_sided := has_low != has_high).any():
+            reach = (np.where(has_low, 1, -1) * np.maximum(np.abs(anchor), 1)).astype(exact)
+            normal = np.where(one_sided, start + reach * np.abs(normal), normal)
+        values = np.where(bounded, values, normal)
+    largest = np.finfo(leaf.dtype).max
+    return np.clip(values, np.maximum(least, -largest), np.minimum(most, largest)).astype(
+        leaf.dtype
+    )
+
+
+def _shared(bound: Any) -> Any:
+    """One number if all entries have the same bound, which spares an image's worth of memory."""
+    return bound.flat[0] if (bound == bound.flat[0]).all() else bound
 
 
 def _walk(space: Space[Any], path: Path) -> Iterator[Leaf]:

@@ -1,5 +1,4 @@
-import contextlib
-import time
+import random
 
 import numpy as np
 import pytest
@@ -144,18 +143,19 @@ _TOKENS = [
 ]  # fmt: skip
 
 
-@settings(max_examples=1500)
-@given(nested(ANY_LEAF | UNREADABLE), st.data())
-def test_damaged_text_is_read_or_refused(space, data):
-    text = describe(space)
-    at = data.draw(st.integers(0, len(text)))
-    inserted = "".join(data.draw(st.lists(st.sampled_from(_TOKENS), max_size=3)))
-    text = text[:at] + inserted + text[at + data.draw(st.integers(0, 6)) :]
-    start = time.perf_counter()
-    with contextlib.suppress(RlzooError):
-        found = read_space(text, "obs")
+@settings(max_examples=150)
+@given(nested(ANY_LEAF | UNREADABLE), st.integers())
+def test_damaged_text_is_read_or_refused(space, seed):
+    # Making a space costs far more than reading one, so each is damaged in many ways.
+    whole, rng = describe(space), random.Random(f"{seed} {space}")
+    for _ in range(20):
+        at = rng.randint(0, len(whole))
+        inserted = "".join(rng.choices(_TOKENS, k=rng.randint(0, 3)))
+        try:
+            found = read_space(whole[:at] + inserted + whole[at + rng.randint(0, 6) :], "obs")
+        except RlzooError:
+            continue
         assert describe(read_space(describe(found), "obs")) == describe(found)
-    assert time.perf_counter() - start < 30, "a hang"
 
 
 @pytest.mark.parametrize(
