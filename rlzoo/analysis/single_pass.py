@@ -1,4 +1,4 @@
-"""Running a model once, or for some steps in an environment."""
+"""Running a model once, and summing up what it gives."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rlzoo.analysis.findings.weights import spoilt_weights, summed_up
 from rlzoo.contract.model import Model
 from rlzoo.runtime.devices import exact_float32
 from rlzoo.spaces.leaves import assemble
 from rlzoo.torch_tools.copies import copied
-from rlzoo.torch_tools.modes import probing
-from rlzoo.torch_tools.tensors import Inputs
+from rlzoo.torch_tools.modes import probing, without_validation
+from rlzoo.torch_tools.tensors import Inputs, non_finite
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,8 @@ class Pass:
     state: dict[str, Stats]
     #: For each row, at its last step, nested as the space is. None if the model cannot act.
     action: Any
+    #: What is not finite, among the weights or the results. There is no action then.
+    fault: str | None
 
 
 def run_pass(
@@ -48,17 +51,42 @@ def run_pass(
 ) -> Pass:
     model = model if device.type == "cpu" else copied(model, model.name).to(device)
     inputs = {name: value.to(device) for name, value in inputs.items()}
-    with probing(model, model.name), exact_float32():
+    # A distribution would refuse a NaN without saying where it comes from.
+    with probing(model, model.name), without_validation(), exact_float32():
         state = model.initial_state(len(next(iter(inputs.values()))))
         outputs, state = model(inputs, state, None if reset is None else reset.to(device))
-        action = None
-        if model.acts:
+        action, fault = None, _fault(model, inputs, outputs, state)
+        if model.acts and fault is None:
             dist = model.distribution({name: value[:, -1].cpu() for name, value in outputs.items()})
             generator = torch.Generator().manual_seed(seed)
             chosen = dist.to_action(dist.mode() if deterministic else dist.sample(generator))
             listed = {leaf.path: leaf.pick(chosen).tolist() for leaf in model.layout.leaves}
             action = assemble(model.act_space, listed.__getitem__)
-    return Pass(_stats(outputs), _stats(state), action)
+    return Pass(_stats(outputs), _stats(state), action, fault)
+
+
+def _fault(model: Model, inputs: Inputs, outputs: Inputs, state: Inputs) -> str | None:
+    results = {**outputs, **{f"state.{name}": value for name, value in state.items()}}
+    if model.acts and (legal := model.action_mask(inputs)) is not None:
+        # Minus infinity is a fair score for an action that the mask forbids.
+        for name in {"logits", "q"} & outputs.keys():
+            if (scores := outputs[name]).shape == legal.shape:
+                results[name] = scores.masked_fill(~legal & scores.isneginf(), 0)
+    # An entry that starts out infinite, as a running maximum does, may stay so.
+    for name in non_finite(model.initial_state(1)).keys() & state.keys():
+        results[f"state.{name}"] = state[name].masked_fill(state[name].isinf(), 0)
+    spoilt = non_finite(results)
+    if weights := list(spoilt_weights(model, outputs_finite=not spoilt)):
+        return summed_up(weights)
+    if not spoilt:
+        return None
+    where = ", ".join(f"{count:,} values of {name}" for name, count in spoilt.items())
+    if given := non_finite(inputs):
+        return f"{where} are not finite, and neither is the input {', '.join(given)}."
+    return (
+        f"{where} are not finite, although the weights and the inputs are. Look for a division by "
+        "zero, an overflow, or the logarithm or root of a negative number."
+    )
 
 
 def _stats(tensors: Inputs) -> dict[str, Stats]:

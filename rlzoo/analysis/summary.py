@@ -1,15 +1,18 @@
 """Everything that `rlzoo inspect` shows about a model."""
 
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from rlzoo import limits
-from rlzoo.analysis.findings.table import Finding, find
-from rlzoo.analysis.graph.costs import Costs, Macs, Params
-from rlzoo.analysis.graph.layers import Layer, layer_rows, output_shapes
+from rlzoo.analysis.findings.finding import Finding
+from rlzoo.analysis.findings.table import find
+from rlzoo.analysis.graph.costs import Bound, Costs, Macs, Params
+from rlzoo.analysis.graph.layers import Layer, layer_rows
+from rlzoo.analysis.graph.shapes import Shapes, output_shapes
 from rlzoo.analysis.graph.times import layer_times
 from rlzoo.contract.model import Model, require_model
-from rlzoo.errors import RlzooError
+from rlzoo.errors import RlzooError, shorten
 from rlzoo.spaces.describe import describe
 from rlzoo.torch_tools.tensors import float_reference
 
@@ -36,6 +39,8 @@ class Summary:
     layers: list[Layer]
     notes: list[str]
     findings: list[Finding]
+    #: The figures that are not exact, such as {"macs.total": "lower"}.
+    bounds: dict[str, Bound]
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -51,19 +56,11 @@ def summarize(
     if depth is not None:
         limits.count("depth", depth, limits.LAYERS)
     costs = Costs(model)
-    notes = list(model.notes)
-    like = float_reference(model)
-    if like.is_meta:
-        notes.append("It is large, so it was traced without weights, on the meta device.")
-    else:
+    if time:
+        if not float_reference(model).is_cpu:
+            raise RlzooError("times per layer are measured on the CPU. Move the model there first.")
         costs.require_room(batch, seq)
-    if time and not like.is_cpu:
-        raise RlzooError("times per layer are measured on the CPU. Move the model there first.")
-    shapes = output_shapes(model, batch, seq)
-    if shapes is None:
-        shapes = costs.trace.shapes
-        if batch * seq > 1:
-            notes.append("torchinfo cannot follow its outputs, so shapes are for one observation.")
+    shapes = output_shapes(costs, batch, seq)
     times = layer_times(model, batch, seq) if time else {}
     return Summary(
         model.name,
@@ -75,8 +72,21 @@ def summarize(
         costs.params,
         costs.macs,
         Memory(costs.weight_bytes, batch * seq * costs.activation_bytes),
-        {name: [batch, *shape] for name, shape in model.state_shapes().items()},
+        {name: [batch, *shape] for name, shape in costs.trace.model.state_shapes().items()},
         layer_rows(model, costs.trace, shapes, depth, times),
-        notes,
-        find(model, costs.trace, costs.used_parameters),
+        [*model.notes, *_notes(costs, shapes)],
+        find(costs),
+        costs.bounds,
     )
+
+
+def _notes(costs: Costs, shapes: Shapes) -> Iterator[str]:
+    if costs.on_meta:
+        yield "It is large, so it was traced without values, on the meta device."
+    if unknown := [name for name, shape in shapes.items() if name and shape is None]:
+        yield (
+            f"The output of {shorten(', '.join(unknown), 200)} is left blank: only a whole pass of "
+            "this size would tell its shape. A smaller --batch or --seq shows it."
+        )
+    if "params.total" in costs.bounds and not costs.trace.unregistered:
+        yield "Quantised or frozen weights are no longer parameters, and are not counted."

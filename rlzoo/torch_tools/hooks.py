@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 
 @contextmanager
@@ -16,9 +17,10 @@ def watching(
 ) -> Iterator[None]:
     """Call `enter(name)` before each layer runs, and `leave(name, result)` after it.
 
-    The network's own name is "". TorchScript modules take no hooks, and go unseen.
+    The network's own name is "". A TorchScript module is seen, but the layers inside it are not.
     """
     names = {module: name for name, module in network.named_modules()}
+    scripted = {module for module in names if isinstance(module, torch.jit.ScriptModule)}
 
     def before(module: nn.Module, arguments: Any) -> None:
         enter(names[module])
@@ -26,11 +28,17 @@ def watching(
     def after(module: nn.Module, arguments: Any, result: Any) -> None:
         leave(names[module], result)
 
+    def if_scripted(hook: Callable[..., None]) -> Callable[..., None]:
+        return lambda module, *rest: hook(module, *rest) if module in scripted else None
+
     with ExitStack() as hooks:
-        for module in names:
-            if not isinstance(module, torch.jit.ScriptModule):
-                hooks.enter_context(module.register_forward_pre_hook(before))
-                hooks.enter_context(module.register_forward_hook(after))
+        for module in names.keys() - scripted:
+            hooks.enter_context(module.register_forward_pre_hook(before))
+            hooks.enter_context(module.register_forward_hook(after))
+        if scripted:
+            # They refuse hooks of their own, but those that torch keeps for all modules reach them.
+            hooks.enter_context(register_module_forward_pre_hook(if_scripted(before)))
+            hooks.enter_context(register_module_forward_hook(if_scripted(after)))
         yield
 
 

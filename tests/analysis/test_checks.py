@@ -5,6 +5,8 @@ import torch
 from torch import nn
 
 import rlzoo
+from rlzoo.analysis.checks.table import PROPERTIES, run_check
+from rlzoo.contract.ports import Port, by_name
 from tests.support import Calls, plain
 
 
@@ -42,6 +44,21 @@ class OffByOne(Faulty):
         return dist
 
 
+def declaring(**shapes):
+    class Declaring(Faulty):
+        output_ports = by_name(Port(name, "output", shape) for name, shape in shapes.items())
+
+    return Declaring()
+
+
+def over_the_largest(obs):
+    return plain(Calls(lambda x, m: m(x / x.abs().max()), nn.Linear(5, 2)), obs)
+
+
+def spoiling_backward(x, layer):
+    return layer(x).exp().add_(1)
+
+
 def huge(module):
     for parameter in module.parameters():
         parameter.data *= 100
@@ -49,6 +66,20 @@ def huge(module):
 
 
 FAULTS = [
+    ("shapes", declaring(features=(9,), logits=(3,), value=()), "should be (4, 6, 9)"),
+    ("shapes", declaring(features=(128,), logits=(3,)), "value is returned"),
+    ("shapes", declaring(features=(128,), logits=(3,), value=(), q=(3,)), "q is absent"),
+    *[
+        ("independent-rows", over_the_largest(f"Box({bounds}, (5,), {dtype})"), "differs by")
+        for bounds, dtype in [
+            ("9000, 11000", "float32"),
+            ("0, 11000", "float64"),
+            ("20000, inf", "float32"),
+            ("-inf, -20000", "float32"),
+            ("9000, 11000", "int32"),
+        ]
+    ],
+    ("gradients", plain(Calls(spoiling_backward, nn.Linear(4, 2))), "backward pass raised"),
     ("shapes", Faulty(after=lambda _, o: o | {"value": o["value"][..., None]}), "(4, 6, 1)"),
     ("finite", plain(Calls(lambda x, m: m(x.exp()), nn.Linear(4, 2))), "at the upper bounds"),
     (
@@ -96,9 +127,13 @@ FAULTS = [
 
 @pytest.mark.parametrize(("name", "model", "says"), FAULTS)
 def test_planted_faults(name, model, says):
-    (check,) = (c for c in rlzoo.check_model(model, raise_on_failure=False) if c.name == name)
+    check = run_check(name, model)
     assert check.status == "fail" and says in check.message
-    with pytest.raises(AssertionError, match=name):
+
+
+def test_failures_raise_one_error_that_lists_them():
+    model = on_obs(lambda x: x + x.mean(1, keepdim=True))
+    with pytest.raises(AssertionError, match=r"(?s)causal: .*sequence-equals-steps: "):
         rlzoo.check_model(model)
 
 
@@ -125,5 +160,36 @@ class LearnedStart(Faulty):
 def test_a_learned_first_state_counts_as_used():
     summary = rlzoo.summarize(LearnedStart())
     assert summary.findings == [] and summary.params.inference == summary.params.total - 129
-    checks = rlzoo.check_model(LearnedStart(), raise_on_failure=False)
-    assert {check.name: check.status for check in checks}["gradients"] == "pass"
+    assert run_check("gradients", LearnedStart()).status == "pass"
+
+
+@pytest.mark.parametrize(
+    ("name", "obs"),
+    [
+        ("mlp", "Box(0, 11000, (5,), float32)"),
+        ("mlp", "Box(-1e10, 1e10, (5,), float32)"),
+        ("lstm", "Box(-1e6, 1e6, (5,), float32)"),
+        ("sac", "Box(0, 1000000000, (5,), int64)"),
+    ],
+)
+def test_wide_spaces_do_not_fail_sound_models(name, obs):
+    model = rlzoo.create_model(name, obs, seed=0)
+    assert "fail" not in {check.status for check in rlzoo.check_model(model)}
+    assert rlzoo.summarize(model).findings == []
+
+
+def test_rounding_is_told_from_a_leak():
+    def cancelling(x, layer):
+        # Equal on paper, whatever the batch.
+        return layer((x + 1e5 * len(x)) - 1e5 * len(x))
+
+    check = run_check("independent-rows", plain(Calls(cancelling, nn.Linear(4, 2))))
+    assert check.status == "pass" and "float64" in check.message
+
+
+def test_only_the_models_own_errors_are_blamed_on_it(monkeypatch):
+    raising = run_check("causal", on_obs(lambda x: x.view(5)))
+    assert raising.status == "fail" and "the model raised" in raising.message
+    monkeypatch.setitem(PROPERTIES, "causal", len)
+    ours = run_check("causal", Faulty())
+    assert ours.status == "skip" and "rlzoo could not run it" in ours.message

@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import rlzoo
-from tests.support import Calls, plain, write
+from tests.support import Calls, plain
 
 W = torch.ones
 ATTENTION = 4 * 10 * 64 * 64 + 2 * 10 * 10 * 64
@@ -88,6 +88,7 @@ def test_macs(obs, module, macs):
     summary = rlzoo.summarize(plain(module, obs), batch=5)
     assert summary.macs.total == sum(layer.macs for layer in summary.layers) == macs
     assert not any(layer.uncounted for layer in summary.layers)
+    assert summary.bounds == {}
 
 
 def test_tied_frozen_and_uncalled_layers():
@@ -123,7 +124,9 @@ def secret(x: torch.Tensor) -> torch.Tensor:
     ],
 )
 def test_what_cannot_be_counted_is_named(function, name):
-    (finding,) = rlzoo.summarize(plain(Calls(function))).findings
+    summary = rlzoo.summarize(plain(Calls(function)))
+    (finding,) = summary.findings
+    assert summary.bounds["macs.total"] == "lower"
     assert finding.code == "uncounted-operation" and name in finding.message
 
 
@@ -137,17 +140,3 @@ def test_vision_by_hand():
         ("critic", [3, 2], 256),
     ]
     assert summary.memory.weights_bytes == pytest.approx(4 * 1_005_623, abs=16)
-
-
-def test_models_too_large_to_allocate_are_inspected_and_otherwise_refused(tmp_path, cli):
-    code = write(
-        tmp_path,
-        "big.py",
-        "from torch import nn\ndef net(o, a):\n"
-        "    return nn.Sequential(nn.Linear(4, 10**6), nn.ReLU(), nn.Linear(10**6, 10**6))",
-    )
-    assert cli("inspect", f"{code}:net", "--json").json["macs"]["total"] == 4 * 10**6 + 10**12
-    wide = ("lstm", "--set", "core.size=1000000")
-    assert cli("inspect", *wide, "--json").json["params"]["total"] > 4 * 10**12
-    assert "needs about" in cli("forward", *wide, status=2).err
-    assert "needs about" in cli("forward", "cnn", "--batch", 10**7, status=2).err

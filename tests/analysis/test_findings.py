@@ -5,7 +5,8 @@ import torch
 from torch import nn
 
 import rlzoo
-from tests.support import Calls, plain
+from rlzoo.analysis.findings.table import FINDERS
+from tests.support import ROOT, Calls, plain
 
 S, L, C = nn.Sequential, nn.Linear, nn.Conv2d
 
@@ -227,3 +228,30 @@ def test_a_parameter_lost_to_arithmetic_is_unregistered():
     with pytest.raises(AssertionError, match="1 of its checks:\n  gradients"):
         rlzoo.check_model(lost)
     assert rlzoo.summarize(plain(Scaled(lambda self: self.layer.bias[None]))).findings == []
+
+
+@pytest.mark.parametrize(
+    ("shape", "order", "mistaken"),
+    [
+        *[(scans, "chw", False) for scans in ((3, 1, 360), (8, 1, 64), (16, 2, 360), (8, 360, 1))],
+        *[(scans, "hwc", False) for scans in ((1, 360, 3), (360, 1, 8), (2, 100, 12))],
+        *[(board, "chw", False) for board in ((16, 4, 4), (111, 8, 8), (20, 4, 5))],
+        *[(image, "chw", True) for image in ((210, 160, 3), (10, 12, 3), (32, 256, 3), (9, 9, 6))],
+        *[(image, "hwc", True) for image in ((3, 210, 160), (1, 28, 28), (3, 1, 360))],
+    ],
+)
+def test_channel_axis(shape, order, mistaken):
+    first = order == "chw"
+    conv = C(shape[0 if first else 2], 2, 1)
+    module = Calls(lambda x, m: m(x if first else x.permute(0, 3, 1, 2)), conv)
+    findings = rlzoo.summarize(plain(module, "box:{}x{}x{}".format(*shape))).findings
+    assert [f.code for f in findings] == ["channel-axis"] * mistaken
+
+
+def test_scans_in_the_zoo():
+    assert rlzoo.summarize(rlzoo.create_model("vision", "box:3x1x360")).findings == []
+
+
+def test_every_finding_is_documented():
+    page = (ROOT / "docs/inspect.md").read_text("utf-8")
+    assert [code for code in FINDERS if f"| `{code}` |" not in page] == []

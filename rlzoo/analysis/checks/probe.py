@@ -1,41 +1,64 @@
-"""The tools of the checks: a private copy of a model, inputs for it, and comparisons."""
+"""What a check works on: a private copy of a model, inputs for it, and ways to cut those up."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from rlzoo.analysis.checks.verdicts import Skip
 from rlzoo.contract.model import Model
+from rlzoo.spaces.leaves import Leaf, stated_bounds
 from rlzoo.torch_tools.copies import copied
-from rlzoo.torch_tools.tensors import ILLEGAL, Inputs, Tensors
+from rlzoo.torch_tools.tensors import Inputs, Tensors
 
 BATCH, TIME = 4, 6
-# Relative to a tensor's largest value, taken to be at least `_LEAST_SIZE`.
-TOLERANCE, _LEAST_SIZE = 1e-4, 0.05
+MIDDLE = TIME // 2
+#: What stands for a missing bound.
+LARGE = 1e6
+#: Sets the state's entries apart from the outputs, in the one dict that `Probe.run` returns.
 STATE = "state."
-
-
-class Failure(Exception):
-    """A property does not hold. The message says where and by how much."""
-
-
-class Skip(Exception):
-    """A property does not apply. The message says why."""
 
 
 class Probe:
     """A copy of the model on the CPU in eval mode, with inputs and a state from mid-episode."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, *, double: bool = False) -> None:
         self.model = copied(model, model.name, live=True).cpu().eval()
-        self.inputs = self.model.example_inputs(BATCH, TIME, seed=1)
-        self.other = self.model.example_inputs(BATCH, TIME, seed=2)
+        self.double = double
+        if double:
+            self.model.double()
+        self.inputs, self.other = self._random(TIME, seed=1), self._random(TIME, seed=2)
         self.fresh = copies(self.model.initial_state(BATCH))
         self.state = self.fresh
         if self.fresh:
-            warm_up = self.model.example_inputs(BATCH, 2, seed=3)
-            self.state = state_of(self.run(warm_up, self.fresh))
+            self.state = state_of(self.run(self._random(2, seed=3), self.fresh))
+
+    def _random(self, time: int, seed: int) -> Tensors:
+        inputs = self.model.example_inputs(BATCH, time, seed=seed).items()
+        return {n: x.double() if self.double and x.is_floating_point() else x for n, x in inputs}
+
+    def inputs_at(self, value: float) -> Tensors:
+        """Every entry as near to `value` as its space allows."""
+        leaves = self.model.input_leaves().items()
+        return self.inputs | {
+            name: _nearest(leaf, value).expand_as(self.inputs[name]) for name, leaf in leaves
+        }
+
+    def modest_inputs(self, too_wide: float) -> Tensors:
+        """The inputs, but near zero in the entries of a Box that have a bound this far from it."""
+        inputs = dict(self.inputs)
+        for name, leaf in self.model.input_leaves().items():
+            if leaf.continuous:
+                low, high = (np.nan_to_num(abs(b), posinf=0) for b in stated_bounds(leaf))
+                wide = torch.tensor(np.maximum(low, high) >= too_wide)
+                small = _nearest(leaf, torch.randn(inputs[name].shape).numpy())
+                inputs[name] = (
+                    torch.where(wide, small, inputs[name]) if wide.any() else inputs[name]
+                )
+        return inputs
 
     def run(
         self, inputs: Inputs, state: Inputs | None = None, reset: Tensor | None = None
@@ -94,27 +117,19 @@ def spliced(first: Inputs, second: Inputs, at: int, axis: int) -> Tensors:
     }
 
 
-def require_same(got: Inputs, wanted: Inputs, when: str, tolerance: float = TOLERANCE) -> None:
-    """Fail on the entry that differs most, relative to its size."""
-    worst, message = 1.0, ""
-    for name, value in wanted.items():
-        if name not in got or got[name].shape != value.shape:
-            found = f"has shape {tuple(got[name].shape)}" if name in got else "is missing"
-            raise Failure(f"{name} {found} instead of {tuple(value.shape)} {when}")
-        if not value.numel():
-            continue
-        ours, theirs = got[name].cpu().double(), value.cpu().double()
-        equal = (ours == theirs) | (ours.isnan() & theirs.isnan())
-        gap = (ours - theirs).abs().nan_to_num(float("inf"), float("inf")).masked_fill(equal, 0)
-        size = theirs.abs().nan_to_num(0, 0).masked_fill(theirs < ILLEGAL / 2, 0).max()
-        excess = float(gap.max()) / (tolerance * max(float(size), _LEAST_SIZE))
-        if excess > worst:
-            place = position(gap == gap.max())
-            worst, message = excess, f"{name} differs by {gap.max():.3g} at {place} {when}"
-    if message:
-        raise Failure(message)
+def one_reset(time: int) -> Tensor:
+    """Row 0 begins a new episode at this step."""
+    reset = torch.zeros(BATCH, TIME, dtype=torch.bool)
+    reset[0, time] = True
+    return reset
 
 
-def position(flags: Tensor) -> list[int]:
-    """The index of the first true entry."""
-    return flags.nonzero()[0].tolist()
+def _nearest(leaf: Leaf, values: Any) -> Tensor:
+    """The values in the leaf's space that are nearest to these, short of an absent bound."""
+    large = min(LARGE, float(np.finfo(leaf.dtype).max)) if leaf.dtype.kind == "f" else LARGE
+    low, high = stated_bounds(leaf)
+    low, high = (
+        np.where(np.isinf(low), np.minimum(-large, high), low),
+        np.where(np.isinf(high), np.maximum(large, low), high),
+    )
+    return torch.from_numpy(np.array(np.clip(values, low, high), leaf.dtype))

@@ -2,12 +2,22 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Literal
+
+import torch
 
 from rlzoo import memory
-from rlzoo.analysis.graph.trace import VMAP, Trace, ancestors, trace
+from rlzoo.analysis.graph.nodes import Node
+from rlzoo.analysis.graph.recorder import VMAP
+from rlzoo.analysis.graph.trace import DRAWING, Trace, input_bytes, trace
 from rlzoo.contract.model import Model
 from rlzoo.errors import RlzooError
+from rlzoo.torch_tools.modes import without_validation
 from rlzoo.torch_tools.sizes import count_values, weight_bytes
+from rlzoo.torch_tools.tensors import float_reference
+
+Bound = Literal["lower", "upper"]
+MAKE_IT_SMALLER = "Make it or its spaces smaller. `rlzoo inspect` works at any size."
 
 
 @dataclass(frozen=True)
@@ -28,21 +38,29 @@ class Macs:
 
 
 class Costs:
-    """What one traced pass tells about a model."""
+    """What a traced pass tells about a model."""
 
     def __init__(self, model: Model) -> None:
         self.model = model
         self.trace = plain = trace(model)
-        acting = _acting_outputs(model, plain)
+        self.on_meta = float_reference(plain.model).is_meta
+        with without_validation():
+            acting = [name for name, port in plain.model.output_ports.items() if port.acting]
         parameters = dict(model.named_parameters())
-        used, needed = _reached(plain, acting)
+        for_acting = plain.needed_for(acting)
+        used, needed = _parameters_in(plain.live()), _parameters_in(for_acting)
         # Noise scales, and experts that one observation does not pick, show only in a wider pass.
         if used != parameters.keys():
             with suppress(RlzooError, RuntimeError, TypeError):
-                more_used, more_needed = _reached(trace(model, widest=True), acting)
-                used, needed = used | more_used, needed | more_needed
+                wide = trace(plain.model, every_path=True)
+                used |= _parameters_in(wide.live())
+                needed |= _parameters_in(wide.needed_for(acting))
+        #: The figures that are not exact, such as {"macs.total": "lower"}.
+        self.bounds = _bounds(plain, for_acting)
         if any(node.name == VMAP for node in plain.nodes):
+            # The graph breaks at vmap's borders, so any parameter may be needed.
             used = needed = set(parameters)
+            self.bounds |= {"params.inference": "upper", "macs.inference": "lower"}
         self.used_parameters = used
         self.params = Params(
             sum(map(count_values, parameters.values())),
@@ -51,36 +69,43 @@ class Costs:
         )
         self.macs = Macs(
             sum(node.macs or 0 for node in plain.nodes),
-            sum(node.macs or 0 for node in plain.needed_for(acting).intersection(plain.nodes)),
+            sum(node.macs or 0 for node in for_acting.intersection(plain.nodes)),
         )
         self.weight_bytes = weight_bytes(model)
         #: All that a pass makes for one observation, which bounds what backward would keep.
         self.activation_bytes = sum(node.new_bytes for node in plain.nodes)
-        leaves = model.input_leaves().values()
-        self.input_bytes = sum(leaf.size * leaf.dtype.itemsize for leaf in leaves)
+        self.input_bytes = input_bytes(model)
+
+    def pass_bytes(self, batch: int, seq: int) -> int:
+        """About the most memory that a pass on random inputs takes."""
+        return batch * seq * (self.activation_bytes + DRAWING * self.input_bytes)
 
     def require_room(self, batch: int, seq: int) -> None:
         """Refuse a pass that cannot fit in memory, before anything is allocated for it."""
-        memory.require(
-            batch * seq * (self.activation_bytes + 4 * self.input_bytes),
-            f"a pass of {self.model.name} over {batch:,} x {seq:,} steps",
-            "Use a smaller --batch or --seq.",
-        )
+        smaller = "Use a smaller --batch or --seq." if batch * seq > 1 else MAKE_IT_SMALLER
+        what = f"a pass of {self.model.name} over {batch:,} x {seq:,} steps"
+        memory.require(self.pass_bytes(batch, seq), what, smaller)
 
 
-def _reached(trace: Trace, acting: list[str]) -> tuple[set[str], set[str]]:
-    """The names of the parameters behind any result, and of those behind the acting outputs."""
-    results = ancestors((*trace.outputs.values(), *trace.state_out.values()))
-    used, needed = (
-        {node.name for node in nodes if node.parameter is not None}
-        for nodes in (results, trace.needed_for(acting))
-    )
-    return used, needed
+def _parameters_in(nodes: set[Node]) -> set[str]:
+    return {node.name for node in nodes if node.parameter is not None}
 
 
-def _acting_outputs(model: Model, trace: Trace) -> list[str]:
-    if not model.acts:
-        wanted = ("intrinsic_reward", "features")
-        return [name for name in wanted if name in trace.outputs][:1] or list(trace.outputs)
-    policy: list[str] = [name for name in ("logits", "mean", "log_std") if name in trace.outputs]
-    return policy or ["q"]
+def _bounds(trace: Trace, for_acting: set[Node]) -> dict[str, Bound]:
+    uncounted = {node for node in trace.nodes if node.macs is None}
+    short = ["macs.total"] * bool(uncounted) + ["macs.inference"] * bool(uncounted & for_acting)
+    if trace.unregistered or _has_built_in_weights(trace):
+        short += ["params.total", "params.inference", "memory.weights_bytes"]
+    return dict.fromkeys(short, "lower")
+
+
+def _has_built_in_weights(trace: Trace) -> bool:
+    """Quantising packs weights into objects, and torch.jit.freeze turns them into constants."""
+    constants = set(map(id, trace.unexplained))
+    modules = dict(trace.model.named_modules())
+    for node in trace.nodes:
+        scripted = isinstance(modules[node.layer], torch.jit.ScriptModule)
+        args = node.call.args if node.call and scripted else ()
+        if "quantized" in node.name or any(id(x) in constants and x.dim() > 1 for x in args):
+            return True
+    return False

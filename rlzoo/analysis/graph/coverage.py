@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from rlzoo.analysis.graph.macs import Call
-from rlzoo.analysis.graph.trace import Node
+from rlzoo.analysis.graph.calls import Call
+from rlzoo.analysis.graph.nodes import Node
 
 Flags = np.ndarray[Any, np.dtype[np.bool_]]
 # For the rows and for the columns: which are needed.

@@ -1,17 +1,15 @@
-"""The layer tree: order and shapes from torchinfo, parameters and MACs from rlzoo's own count."""
+"""The tree of layers, each with its shape, its parameters and its MACs."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import torchinfo
 from torch import nn
-from torchinfo.torchinfo import clear_cached_forward_pass
 
+from rlzoo.analysis.graph.shapes import Shapes
 from rlzoo.analysis.graph.trace import Trace
 from rlzoo.contract.model import Model
-from rlzoo.torch_tools.modes import probing
 from rlzoo.torch_tools.sizes import count_values
 
 
@@ -25,7 +23,7 @@ class Layer:
     name: str
     type: str
     depth: int
-    #: None for a layer that is not called.
+    #: None for a layer that is not called from Python, or whose shape is not known.
     output_shape: list[int] | None
     params: int
     macs: int
@@ -36,42 +34,10 @@ class Layer:
     time_s: float | None = None
 
 
-class _Pass(nn.Module):
-    """Gives torchinfo a call with no arguments to copy and a result that it can measure."""
-
-    def __init__(self, model: Model, batch: int, seq: int) -> None:
-        super().__init__()
-        self.model = model
-        self.arguments = (model.example_inputs(batch, seq), model.initial_state(batch), None)
-
-    def forward(self, _: int) -> None:
-        self.model(*self.arguments)
-
-
-def output_shapes(model: Model, batch: int, seq: int) -> dict[str, list[int]] | None:
-    """Each called layer's shape, in the order of the calls; None if torchinfo cannot follow."""
-    names = {module: name for name, module in model.named_modules()}
-    with probing(model, model.name):
-        run = _Pass(model, batch, seq).eval()
-        try:
-            layers = torchinfo.summary(run, input_data=[0], verbose=0, mode="eval").summary_list
-        except RuntimeError:
-            # Its hooks reject some types of output. If the fault is the model's, this raises it.
-            run(0)
-            return None
-        finally:
-            clear_cached_forward_pass()
-    shapes: dict[str, Any] = {}
-    for layer in layers:
-        if layer.executed and layer.module in names:
-            shapes.setdefault(names[layer.module], layer.output_size)
-    return shapes
-
-
 def layer_rows(
     model: Model,
     trace: Trace,
-    shapes: Mapping[str, list[int]],
+    shapes: Shapes,
     depth: int | None,
     times: Mapping[str, float],
 ) -> list[Layer]:

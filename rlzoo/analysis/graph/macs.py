@@ -3,23 +3,10 @@
 import math
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
 
 from torch import Tensor
 
-
-@dataclass(frozen=True)
-class Call:
-    """A torch function with its arguments and its first output tensor."""
-
-    name: str
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    out: Tensor
-
-    def arg(self, position: int, name: str, default: Any = None) -> Any:
-        return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
+from rlzoo.analysis.graph.calls import Call
 
 
 def _rows(x: Tensor) -> int:
@@ -124,6 +111,16 @@ _COUNTERS: dict[str, Callable[[Call], int | None]] = {
     **dict.fromkeys(("lstm_cell", "gru_cell", "rnn_tanh_cell", "rnn_relu_cell"), _cell),
     **dict.fromkeys(("multi_head_attention_forward", "native_multi_head_attention"), _multi_head),
     **dict.fromkeys(("outer", "ger", "addr", "kron"), lambda call: call.out.numel()),
+    # Dynamic quantisation packs a weight into an object, but the shapes around it tell its size.
+    **dict.fromkeys(
+        (
+            f"quantized::linear{relu}_dynamic{half}"
+            for relu in ("", "_relu")
+            for half in ("", "_fp16")
+        ),
+        _product(0, "X"),
+    ),
+    "mkldnn_rnn_layer": lambda call: _rows(call.args[0]) * sum(w.numel() for w in call.args[1:3]),
     "rmatmul": _product(1, "other"),
     "addmm": _product(1, "mat1"),
     "addmv": _product(1, "mat"),
@@ -146,8 +143,6 @@ _OTHER_PRODUCTS = re.compile(
 
 def count_macs(call: Call, from_torch: bool) -> int | None:
     """0 for a call without products; None for one that cannot be counted."""
-    if not from_torch:
-        return None
-    if call.name in _COUNTERS:
+    if call.name in _COUNTERS and (from_torch or "::" in call.name):
         return _COUNTERS[call.name](call)
-    return None if _OTHER_PRODUCTS.search(call.name) else 0
+    return 0 if from_torch and not _OTHER_PRODUCTS.search(call.name) else None

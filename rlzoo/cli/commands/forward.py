@@ -10,6 +10,7 @@ from rlzoo.cli.command import Context
 from rlzoo.cli.flags import Batch, ModelName, Seed, Seq, Source, Spaces
 from rlzoo.cli.output import Column, Output, shape_text
 from rlzoo.cli.request import Request, given_spaces, identity, warn_of_assumptions
+from rlzoo.cli.status import FAILED
 from rlzoo.errors import RlzooError, shorten
 from rlzoo.text import duration_text
 
@@ -28,7 +29,9 @@ def run(
     source: Source,
     batch: Batch = 1,
     seq: Seq = 1,
-    device: Annotated[str, Option(metavar="D", help="cpu, cuda or cuda:N.")] = "cpu",
+    device: Annotated[
+        str, Option(metavar="D", help="cpu, cuda or cuda:N; mps and xpu are untested.")
+    ] = "cpu",
     seed: Seed = 0,
     steps: Annotated[
         int | None, Option(metavar="N", min=1, help="Then act in --env for this many steps.")
@@ -43,7 +46,7 @@ def run(
             "--deterministic/--sample", help="Checkpoints act deterministically; others sample."
         ),
     ] = None,
-) -> None:
+) -> int:
     """Run a model on random input or real observations, and let it act."""
     if steps and spaces.env is None:
         raise RlzooError("--steps needs an environment to act in. Add --env ID.")
@@ -80,7 +83,7 @@ def run(
         else:
             inputs, reset = observe(built, env, batch, seq, seed)
         result = run_pass(built, inputs, reset, where, seed=seed, deterministic=deterministic)
-        if steps and env is not None:
+        if steps and env is not None and result.fault is None:
             actor = Actor(
                 built,
                 backend=backend or "eager",
@@ -99,11 +102,14 @@ def run(
     if out.as_json:
         extra: dict[str, Any] = {"rollout": rollout} if rollout else {}
         out.json({**facts, **vars(result), "notes": built.notes, **extra})
-        return
-    out.facts(facts)
-    _show_pass(out, result)
-    if rollout:
-        _show_rollout(out, rollout)
+    else:
+        out.facts(facts)
+        _show_pass(out, result)
+        if rollout:
+            _show_rollout(out, rollout)
+    if result.fault:
+        out.message(result.fault, "error", "bold red")
+    return FAILED if result.fault else 0
 
 
 def _show_pass(out: Output, result: "Pass") -> None:

@@ -1,4 +1,4 @@
-"""What must hold of a policy's actions. Each returns what it saw, or raises Failure or Skip."""
+"""What must hold of a policy's actions."""
 
 import math
 from collections.abc import Iterator
@@ -6,7 +6,14 @@ from typing import Any
 
 import torch
 
-from rlzoo.analysis.checks.probe import BATCH, TIME, Failure, Probe, Skip, outputs_of, position
+from rlzoo.analysis.checks.probe import (
+    BATCH,
+    LARGE,
+    TIME,
+    Probe,
+    outputs_of,
+)
+from rlzoo.analysis.checks.verdicts import Failure, Skip, position
 from rlzoo.contract.action_features import ActionFeatures
 from rlzoo.spaces.leaves import MASK
 from rlzoo.torch_tools.tensors import Inputs, split, torch_dtype, unflatten_last
@@ -59,7 +66,8 @@ def not_saturated(probe: Probe) -> str:
     probe.require_policy()
     if probe.model.loaded:
         raise Skip("the weights are from a file, and a trained policy may well be certain")
-    outputs = outputs_of(probe.run(probe.inputs, probe.fresh))
+    # Bounds that wide mostly stand for none, and tell nothing of real observations.
+    outputs = outputs_of(probe.run(probe.modest_inputs(LARGE), probe.fresh))
     if not outputs.keys() & {"logits", "mean"}:
         raise Skip("Q-values are not a distribution")
     advice = "Scale the inputs, or start the last layer smaller"

@@ -1,0 +1,87 @@
+"""Nothing leaks between rows, from later steps, or from one episode into the next."""
+
+from rlzoo.analysis.checks.probe import (
+    BATCH,
+    MIDDLE,
+    TIME,
+    Probe,
+    copies,
+    one_reset,
+    outputs_of,
+    rows,
+    spliced,
+    state_of,
+    steps,
+)
+from rlzoo.analysis.checks.verdicts import Skip, require_same
+from rlzoo.contract.ports import FEEDBACK, with_role
+from rlzoo.torch_tools.tensors import Inputs
+
+
+def independent_rows(probe: Probe) -> str:
+    # The first row and the last, since a leak may run in one direction only.
+    pairs = ((probe.inputs, probe.other), (probe.state, probe.fresh))
+    _row_stands_alone(probe, 0, *(spliced(own, other, 1, 0) for own, other in pairs))
+    last = BATCH - 1
+    _row_stands_alone(probe, last, *(spliced(other, own, last, 0) for own, other in pairs))
+    return "a row gives the same alone and among any others"
+
+
+def _row_stands_alone(probe: Probe, number: int, inputs: Inputs, state: Inputs) -> None:
+    """`inputs` and `state` are the probe's in that row, and differ in the others."""
+    row, when = slice(number, number + 1), f"in row {number} when only other rows change"
+    wanted = rows(probe.run(probe.inputs), row)
+    require_same(rows(probe.run(inputs, state), row), wanted, when)
+    alone = probe.run(rows(probe.inputs, row), rows(probe.state, row))
+    require_same(alone, wanted, f"when row {number} is run alone")
+    before = copies(dict(probe.model.named_buffers()))
+    with probe.training():
+        wanted = rows(probe.run(probe.inputs), row)
+    # That a call moves a buffer, as spectral norm does, is another check's business.
+    probe.model.load_state_dict(before, strict=False)
+    with probe.training():
+        require_same(rows(probe.run(inputs, state), row), wanted, f"{when}, in train mode")
+
+
+def causal(probe: Probe) -> str:
+    past = slice(0, MIDDLE)
+    got = outputs_of(probe.run(spliced(probe.inputs, probe.other, MIDDLE, 1)))
+    wanted = outputs_of(probe.run(probe.inputs))
+    require_same(steps(got, past), steps(wanted, past), f"when only steps from {MIDDLE} on change")
+    return "no step sees the future"
+
+
+def sequence_equals_steps(probe: Probe) -> str:
+    for reset in (None, one_reset(MIDDLE)):
+        whole, state = probe.run(probe.inputs, reset=reset), probe.state
+        for time in range(TIME):
+            now = slice(time, time + 1)
+            got = probe.run(
+                steps(probe.inputs, now), state, None if reset is None else reset[:, now]
+            )
+            wanted = steps(whole if time == TIME - 1 else outputs_of(whole), now)
+            with_reset = "" if reset is None else f", with a reset at step {MIDDLE}"
+            require_same(got, wanted, f"of step {time} when run step by step{with_reset}")
+            state = state_of(got)
+    return f"over {TIME} steps, with and without a reset"
+
+
+def reset_restarts(probe: Probe) -> str:
+    feedback = with_role(probe.model.input_ports, *FEEDBACK)
+    if not probe.fresh and not feedback:
+        raise Skip("the model has no memory")
+    plain = probe.run(probe.inputs)
+    for time in (0, MIDDLE):
+        got = probe.run(probe.inputs, reset=one_reset(time))
+        when = f"when row 0 resets at step {time}"
+        require_same(
+            rows(got, slice(1, None)), rows(plain, slice(1, None)), f"of the other rows {when}"
+        )
+        rest = copies(steps(probe.inputs, slice(time, None)))
+        for port in feedback:
+            rest[port.name][:, 0] = 0
+        wanted = rows(probe.run(rest, probe.fresh), slice(0, 1))
+        require_same(
+            rows(steps(got, slice(time, None)), slice(0, 1)), wanted, f"from a fresh start {when}"
+        )
+    return "a reset equals a fresh start and touches only its row"

@@ -1,0 +1,48 @@
+"""How a check ends when it does not pass, and the comparison that most checks rest on."""
+
+from torch import Tensor
+
+from rlzoo.torch_tools.tensors import ILLEGAL, Inputs
+
+# Relative to a tensor's largest value, taken to be at least `_LEAST_SIZE`.
+TOLERANCE, _LEAST_SIZE = 1e-4, 0.05
+#: The tolerance for what must not change at all.
+UNCHANGED = 1e-12
+
+
+class Failure(Exception):
+    """A property does not hold. The message says where and by how much."""
+
+
+class Mismatch(Failure):
+    """Two ways to compute a result disagree, which may yet be rounding."""
+
+
+class Skip(Exception):
+    """A property does not apply. The message says why."""
+
+
+def require_same(got: Inputs, wanted: Inputs, when: str, tolerance: float = TOLERANCE) -> None:
+    """Fail on the entry that differs most, relative to its size."""
+    worst, message = 1.0, ""
+    for name, value in wanted.items():
+        if name not in got or got[name].shape != value.shape:
+            found = f"has shape {tuple(got[name].shape)}" if name in got else "is missing"
+            raise Failure(f"{name} {found} instead of {tuple(value.shape)} {when}")
+        if not value.numel():
+            continue
+        ours, theirs = got[name].cpu().double(), value.cpu().double()
+        equal = (ours == theirs) | (ours.isnan() & theirs.isnan())
+        gap = (ours - theirs).abs().nan_to_num(float("inf"), float("inf")).masked_fill(equal, 0)
+        size = theirs.abs().nan_to_num(0, 0).masked_fill(theirs < ILLEGAL / 2, 0).max()
+        excess = float(gap.max()) / (tolerance * max(float(size), _LEAST_SIZE))
+        if excess > worst:
+            place = position(gap == gap.max())
+            worst, message = excess, f"{name} differs by {gap.max():.3g} at {place} {when}"
+    if message:
+        raise Failure(message) if tolerance == UNCHANGED else Mismatch(message)
+
+
+def position(flags: Tensor) -> list[int]:
+    """The index of the first true entry."""
+    return flags.nonzero()[0].tolist()

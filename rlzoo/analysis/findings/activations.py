@@ -1,0 +1,81 @@
+"""Activations that are missing, and those that should not be there."""
+
+from collections.abc import Iterator
+
+from rlzoo.analysis.findings.finding import Fault, fault_at, name_of
+from rlzoo.analysis.graph.costs import Costs
+from rlzoo.analysis.graph.nodes import Node
+
+_CONVS = {"conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"}
+_LAYERS = _CONVS | {"linear", "addmm", "matmul", "mm"}
+_SHAPING = {
+    *("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "permute", "transpose"),
+    *("contiguous", "getitem", "clone", "to", "float", "movedim", "detach", "split", "chunk"),
+}
+_LINEAR = _SHAPING | {
+    *("pad", "cat", "dropout", "batch_norm", "mean"),
+    *(f"{kind}{n}d" for kind in ("dropout", "avg_pool", "adaptive_avg_pool") for n in (1, 2, 3)),
+}
+_SCALING = {"mul", "div", "truediv", "add", "sub", "rmul", "radd", "neg"}
+_ACTIVATIONS = {
+    *("relu", "relu6", "leaky_relu", "prelu", "elu", "selu", "celu", "gelu", "silu", "mish"),
+    *("tanh", "sigmoid", "softmax", "softplus", "softsign", "hardtanh", "hardsigmoid", "hardswish"),
+}
+
+
+def linear_chains(costs: Costs) -> Iterator[Fault]:
+    trace = costs.trace
+    results = {
+        node for name, node in (trace.outputs | trace.state_out).items() if name != "features"
+    }
+    # An activation whose result is thrown away separates nothing.
+    live = trace.live()
+    for node in filter(_is_layer, trace.nodes):
+        # A grouped conv before a pointwise one is a deliberate factorisation.
+        if node.name in _CONVS and node.call and node.call.arg(6, "groups", 1) > 1:
+            continue
+        following, waiting, seen = [], [node], {node}
+        while waiting and not results.intersection(waiting):
+            users = [
+                user for step in waiting for user in step.users if user in live and user not in seen
+            ]
+            seen.update(users)
+            following += [user for user in users if not _is_linear(user)]
+            waiting = list(filter(_is_linear, users))
+        if following and not waiting and all(map(_is_layer, following)):
+            yield fault_at(
+                node,
+                f"feeds {name_of(following[0])} with nothing non-linear between them, so the two "
+                "can do no more than one layer. Add an activation, or remove one of them.",
+            )
+
+
+def activation_on_logits(costs: Costs) -> Iterator[Fault]:
+    outputs = costs.trace.outputs
+    name = "logits" if {"logits", "mean"} & outputs.keys() else "q"
+    node = outputs.get(name)
+    while node and node.sources and (_is_linear(node) or _keeps_logits(node)):
+        node = node.sources[-1 if node.name == "where" else 0]
+    if node and node.name in _ACTIVATIONS:
+        what = "logits" if name == "logits" else "Q-values"
+        yield fault_at(
+            node,
+            f"applies {node.name} to the {what}, which limits the values that they can take. "
+            "End in a plain dense layer.",
+        )
+
+
+def _keeps_logits(node: Node) -> bool:
+    """Masking, and normalising as log_softmax or torch's Categorical does."""
+    normalises = node.name == "sub" and node.sources[-1].name == "logsumexp"
+    return normalises or node.name in ("where", "masked_fill", "log_softmax")
+
+
+def _is_layer(node: Node) -> bool:
+    """A product of data with a weight, as opposed to one of two activations."""
+    return node.name in _LAYERS and any(source.weight() for source in node.sources)
+
+
+def _is_linear(node: Node) -> bool:
+    data = [source for source in node.sources if not source.weight()]
+    return node.name in _LINEAR or (node.name in _SCALING and len(data) == 1)

@@ -1,0 +1,50 @@
+"""Parameters and buffers that hold NaN or an infinity."""
+
+from collections.abc import Iterator, Sequence
+
+from torch import Tensor, nn
+
+from rlzoo.analysis.findings.finding import Fault
+from rlzoo.analysis.graph.costs import Costs
+from rlzoo.errors import shorten
+from rlzoo.torch_tools.tensors import Inputs, non_finite
+
+NON_FINITE = "non-finite"
+
+
+def non_finite_weights(costs: Costs) -> Iterator[Fault]:
+    return spoilt_weights(costs.model, outputs_finite=not non_finite(costs.trace.results))
+
+
+def spoilt_weights(network: nn.Module, *, outputs_finite: bool) -> Iterator[Fault]:
+    """An infinity that is not trained may be a mask or a bound, so it is the last to be blamed."""
+    named = (*network.named_parameters(), *network.named_buffers())
+    tensors = {name: x for name, x in named if not nn.parameter.is_lazy(x) and not x.is_sparse}
+    bad = {name: tensors[name] for name in non_finite(tensors)}
+    surely = {name: x for name, x in bad.items() if x.requires_grad or x.isnan().any()}
+    blamed = surely if surely or outputs_finite else bad
+    return (_fault(name, tensor) for name, tensor in blamed.items())
+
+
+def spoilt_tensors(tensors: Inputs) -> Iterator[Fault]:
+    """For a file that cannot run, so that no output tells whether an infinity is meant."""
+    for name in non_finite(tensors):
+        doubt = "" if tensors[name].isnan().any() else " In a mask or a bound, that may be meant."
+        layer, message = _fault(name, tensors[name])
+        yield layer, message + doubt
+
+
+def summed_up(faults: Sequence[Fault]) -> str:
+    """One message, since a diverged run spoils most tensors at once."""
+    others = [message.partition(" is ")[0] for _, message in faults[1:]]
+    return faults[0][1] + f" Not finite either: {shorten(', '.join(others), 400)}." * bool(others)
+
+
+def _fault(name: str, tensor: Tensor) -> Fault:
+    nans, infinities = int(tensor.isnan().sum()), int(tensor.isinf().sum())
+    kind = " or ".join(["NaN"] * bool(nans) + ["infinite"] * bool(infinities))
+    return (
+        name.rpartition(".")[0],
+        f"{name} is {kind} in {nans + infinities:,} of its {tensor.numel():,} values. If training "
+        "diverged, go back to an earlier checkpoint.",
+    )
