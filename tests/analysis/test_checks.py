@@ -7,7 +7,7 @@ from torch import nn
 import rlzoo
 from rlzoo.analysis.checks.table import PROPERTIES, run_check
 from rlzoo.contract.ports import Port, by_name
-from tests.support import Calls, plain
+from tests.support import Calls, plain, write
 
 
 class Faulty(rlzoo.Model):
@@ -66,6 +66,8 @@ def huge(module):
 
 
 FAULTS = [
+    ("shapes", Faulty(after=lambda _, o: o | {"info": 3}), "info is int"),
+    ("shapes", Faulty(after=lambda _, o: o | {"value": o["value"].squeeze()}), "4 x 1 steps"),
     ("shapes", declaring(features=(9,), logits=(3,), value=()), "should be (4, 6, 9)"),
     ("shapes", declaring(features=(128,), logits=(3,)), "value is returned"),
     ("shapes", declaring(features=(128,), logits=(3,), value=(), q=(3,)), "q is absent"),
@@ -193,3 +195,14 @@ def test_only_the_models_own_errors_are_blamed_on_it(monkeypatch):
     monkeypatch.setitem(PROPERTIES, "causal", len)
     ours = run_check("causal", Faulty())
     assert ours.status == "skip" and "rlzoo could not run it" in ours.message
+
+
+def test_the_command_says_what_was_assumed(tmp_path, cli):
+    code = """
+import rlzoo
+def net(obs, act):
+    model = rlzoo.create_model("mlp", obs, act)
+    model.assumptions = ("The observations are taken as raw.",)
+    return model
+"""
+    assert "taken as raw" in cli("check", f"{write(tmp_path, 'net.py', code)}:net").err

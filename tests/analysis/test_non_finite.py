@@ -9,6 +9,7 @@ from torch import nn
 
 import rlzoo
 from rlzoo.analysis.checks.table import run_check
+from rlzoo.analysis.findings.weights import spoilt_tensors
 from rlzoo.analysis.single_pass import run_pass
 from tests.support import Calls, plain, write
 
@@ -108,3 +109,14 @@ def test_forward_fails_on_outputs_that_are_not_finite(tmp_path, cli):
     assert (
         "values of logits are not finite" in cli("forward", net, "--env=CartPole-v1", status=1).err
     )
+
+
+def test_odd_tensors_of_a_file_are_read_or_passed_over():
+    tensors = {
+        "eight bits": torch.tensor([1, math.nan]).to(torch.float8_e4m3fn),
+        "expanded": torch.zeros(1).expand(10**6, 10**6),
+        "sparse": torch.eye(2).to_sparse(),
+        "count": torch.tensor(3),
+    }
+    ((_, message),) = spoilt_tensors(tensors)
+    assert message.startswith("eight bits is NaN in 1 of its 2 values")

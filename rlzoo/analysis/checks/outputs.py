@@ -2,6 +2,8 @@
 
 import math
 
+import torch
+
 from rlzoo.analysis.checks.probe import (
     BATCH,
     MIDDLE,
@@ -10,6 +12,7 @@ from rlzoo.analysis.checks.probe import (
     Probe,
     one_reset,
     outputs_of,
+    steps,
 )
 from rlzoo.analysis.checks.verdicts import Failure, Skip, position, require_same
 from rlzoo.analysis.findings.weights import spoilt_weights, summed_up
@@ -20,30 +23,28 @@ from rlzoo.torch_tools.tensors import Inputs
 def shapes(probe: Probe) -> str:
     model, layout = probe.model, probe.model.layout
     model.require_batch_first()
+    contract = dict.fromkeys(("value", "intrinsic_reward"), torch.Size())
+    contract |= {"logits": torch.Size([layout.logits]), "mean": torch.Size([layout.means])}
     results = probe.run(probe.inputs)
-    contract = {
-        "logits": [layout.logits],
-        "mean": [layout.means],
-        "value": [],
-        "intrinsic_reward": [],
-    }
-    for name, value in outputs_of(results).items():
-        _require_shape(name, results, (BATCH, TIME, *contract.get(name, value.shape[2:])))
+    # A single step too, whose time axis a bare squeeze() would drop.
+    for time, found in ((TIME, results), (1, probe.run(steps(probe.inputs, slice(0, 1))))):
+        for name, value in outputs_of(found).items():
+            _require_shape(name, found, (BATCH, time, *contract.get(name, value.shape[2:])), time)
     declared = {name: (BATCH, TIME, *port.shape) for name, port in model.output_ports.items()}
     declared |= {STATE + name: (BATCH, *port.shape) for name, port in model.state_ports.items()}
     for name, shape in declared.items():
-        _require_shape(name, results, shape)
+        _require_shape(name, results, shape, TIME)
     if extra := results.keys() - declared.keys():
         place = "initial_state" if min(extra).startswith(STATE) else "output_ports"
         raise Failure(f"{min(extra)} is returned, and should be in {place} too")
     return "outputs are [B, T, ...] as declared, and the state keeps its shapes"
 
 
-def _require_shape(name: str, results: Inputs, shape: tuple[int, ...]) -> None:
+def _require_shape(name: str, results: Inputs, shape: tuple[int, ...], time: int) -> None:
     found = tuple(results[name].shape) if name in results else "absent"
     if found != shape:
         raise Failure(
-            f"{name} is {found} for a batch of {BATCH} x {TIME} steps, and should be {shape}"
+            f"{name} is {found} for a batch of {BATCH} x {time} steps, and should be {shape}"
         )
 
 

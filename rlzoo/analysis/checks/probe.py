@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlzoo.analysis.checks.verdicts import Skip
+from rlzoo.analysis.checks.verdicts import Failure, Skip
 from rlzoo.contract.model import Model
 from rlzoo.spaces.leaves import Leaf, stated_bounds
 from rlzoo.torch_tools.copies import copied
@@ -69,7 +69,11 @@ class Probe:
             outputs, after = self.model(
                 copies(inputs), copies(state), None if reset is None else reset.clone()
             )
-        return copies({**outputs, **{STATE + name: value for name, value in after.items()}})
+        results: dict[str, Any] = {**outputs, **{STATE + name: x for name, x in after.items()}}
+        for name, value in results.items():
+            if not isinstance(value, Tensor):
+                raise Failure(f"{name} is {type(value).__name__}, and should be a tensor")
+        return copies(results)
 
     def require_policy(self) -> None:
         if not self.model.acts:

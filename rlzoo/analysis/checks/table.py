@@ -90,7 +90,7 @@ def _require_room(model: Model) -> None:
         costs = Costs(twin)
     except TooLargeError:
         raise
-    except RlzooError:
+    except Exception:
         # The checks will say where it fails.
         return
     require(weights + costs.pass_bytes(BATCH, TIME))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+import torch
 from torch import Tensor, nn
 
 from rlzoo.analysis.findings.finding import Fault
@@ -18,8 +19,7 @@ def non_finite_weights(costs: Costs) -> Iterator[Fault]:
 
 def spoilt_weights(network: nn.Module, *, outputs_finite: bool) -> Iterator[Fault]:
     """An infinity that is not trained may be a mask or a bound, so it is the last to be blamed."""
-    named = (*network.named_parameters(), *network.named_buffers())
-    tensors = {name: x for name, x in named if not nn.parameter.is_lazy(x) and not x.is_sparse}
+    tensors = _readable(dict((*network.named_parameters(), *network.named_buffers())))
     bad = {name: tensors[name] for name in non_finite(tensors)}
     surely = {name: x for name, x in bad.items() if x.requires_grad or x.isnan().any()}
     blamed = surely if surely or outputs_finite else bad
@@ -28,6 +28,7 @@ def spoilt_weights(network: nn.Module, *, outputs_finite: bool) -> Iterator[Faul
 
 def spoilt_tensors(tensors: Inputs) -> Iterator[Fault]:
     """For a file that cannot run, so that no output tells whether an infinity is meant."""
+    tensors = _readable(tensors)
     for name in non_finite(tensors):
         doubt = "" if tensors[name].isnan().any() else " In a mask or a bound, that may be meant."
         layer, message = _fault(name, tensors[name])
@@ -38,6 +39,17 @@ def summed_up(faults: Sequence[Fault]) -> str:
     """One message, since a diverged run spoils most tensors at once."""
     others = [message.partition(" is ")[0] for _, message in faults[1:]]
     return faults[0][1] + f" Not finite either: {shorten(', '.join(others), 400)}." * bool(others)
+
+
+def _readable(tensors: Inputs) -> Inputs:
+    """The dense tensors that hold as many values as they claim, in a type that torch can test."""
+    return {
+        name: x.float() if x.is_floating_point() and x.element_size() == 1 else x
+        for name, x in tensors.items()
+        if not nn.parameter.is_lazy(x)
+        and x.layout == torch.strided
+        and x.numel() * x.element_size() <= x.untyped_storage().nbytes()
+    }
 
 
 def _fault(name: str, tensor: Tensor) -> Fault:

@@ -130,9 +130,10 @@ def _record(model: Model, every_path: bool, size: float, *, in_scripts: bool) ->
             before = recorder.makers(state)
             recorder.nodes.clear()
             outputs, after = model(inputs, state, reset)
+    outputs = {name: value for name, value in outputs.items() if isinstance(value, Tensor)}
     results = recorder.makers(outputs), recorder.makers(after)
     outsiders = _sorted_out(model, list(recorder.outsiders.values()))
-    return Trace(model, recorder.nodes, given, before, *results, dict(outputs), *outsiders)
+    return Trace(model, recorder.nodes, given, before, *results, outputs, *outsiders)
 
 
 def _sorted_out(
