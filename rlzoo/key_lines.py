@@ -26,6 +26,7 @@ def toml_line(text: str, keys: Sequence[str]) -> int | None:
         for end in range(line, line + _LONGEST_STATEMENT):
             with suppress(tomllib.TOMLDecodeError):
                 return _holds(tomllib.loads("\n".join(lines[:end])), ".".join(keys))
+        # Each try parses the file up to here, so an enormous statement would take too long.
         raise TimeoutError
 
     with suppress(TimeoutError):

@@ -54,6 +54,8 @@ def _shortest_call(product: Product, device: torch.device) -> float:
 def _products(matrix: Tensor) -> Iterator[Product]:
     result = torch.empty_like(matrix)
     yield lambda: torch.mm(matrix, matrix, out=result)
+    # A dense layer's layout, for which some dtypes have a much faster kernel.
+    yield lambda: torch.mm(matrix, matrix.T, out=result)
     # In lower precisions torch.mm is oneDNN's product already, and ONNX Runtime gets no share.
     if matrix.device.type != "cpu" or matrix.dtype != torch.float32:
         return

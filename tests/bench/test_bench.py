@@ -254,7 +254,7 @@ def test_each_library_does_the_whole_product():
     matrix = torch.rand(16, 16)
     matrix = matrix + matrix.T
     products = list(matmul_rate._products(matrix))
-    assert len(products) == 2 + torch.backends.mkldnn.is_available()
+    assert len(products) == 3 + torch.backends.mkldnn.is_available()
     for product in reversed(products):
         close(product().to_dense(), (matrix.double() @ matrix.double()).float())
 

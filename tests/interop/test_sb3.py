@@ -12,15 +12,10 @@ from rlzoo import RlzooError
 from rlzoo.interop.sb3 import ZooExtractor, policy_kwargs
 from tests.support import SpacesOnly, close
 
-VECTOR, IMAGE = Box(-3, 3, (5,)), Box(0, 255, (40, 44, 3), np.uint8)
-# Not in sorted order, and with a leaf that looks like pixels but is none for SB3.
-MIXED = Dict(
-    z=VECTOR,
-    image=IMAGE,
-    grid=Box(0, 255, (2, 3), np.uint8),
-    action_mask=MultiBinary(3),
-    k=Discrete(3),
-)
+VECTOR = Box(-3, 3, (5,))
+# SB3 takes `image` for pixels, but not `grid`.
+PIXELS = {"image": Box(0, 255, (40, 44, 3), np.uint8), "grid": Box(0, 255, (2, 3), np.uint8)}
+MIXED = Dict(z=VECTOR, **PIXELS, action_mask=MultiBinary(3), k=Discrete(3))
 THREE = Discrete(3)
 
 
