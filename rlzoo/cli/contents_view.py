@@ -22,7 +22,7 @@ def show_contents(out: Output, checkpoint: Checkpoint) -> None:
     ]
     notes = [
         f"It cannot be rebuilt exactly: {checkpoint.obstacle}.",
-        "The parameter count takes a shared tensor once, and leaves out target networks.",
+        checkpoint.count_note,
         *checkpoint.notes,
     ]
     findings = [Finding(NON_FINITE, *fault) for fault in spoilt_tensors(checkpoint.tensors)]

@@ -99,3 +99,11 @@ def test_dicts_that_refer_to_themselves_or_multiply_are_refused(tmp_path):
     for content in (circle, tree):
         with pytest.raises(RlzooError, match="limit"):
             read(tmp_path, content)
+
+
+def test_inspect_says_what_its_count_leaves_out(tmp_path, cli):
+    content = {"q": net().state_dict(), "q_target": net().state_dict()}
+    shown = cli("inspect", read(tmp_path, content).path, "--json").json
+    assert shown["params"]["total"] == 226 and len(shown["tensors"]) == 8
+    assert "The parameter count leaves out the target network q_target." in shown["notes"]
+    assert "target" not in cli("inspect", read(tmp_path, content["q"]).path).out
