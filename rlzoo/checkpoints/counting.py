@@ -13,7 +13,7 @@ Shapes = dict[tuple[str, ...], tuple[int, ...]]
 
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 _WRAPPERS = ("_orig_mod", "module")
-_TARGET = {"target", "targets", "targ", "tgt"}
+_TARGET = {"target", "targ", "tgt"}
 _ONLINE = {"online", "main", "local", "eval", "current"}
 _NETWORK = {"net", "nets", "network", "networks", "model", "models", "q", "dqn", "dict", "weights"}
 # Random network distillation calls its fixed network a target, and that is a copy of nothing.
@@ -69,10 +69,10 @@ def _is_copy(name: str, children: dict[str, Shapes], parent: Shapes, prefix: str
         return False
     own = children[name]
     siblings = {other: _words(other) for other in children if not _words(other) & _TARGET}
-    alike = [words for other, words in siblings.items() if _fits(own, children[other])]
+    alike = {other: words for other, words in siblings.items() if _fits(own, children[other])}
     # critic1_target follows critic1, and target_net follows online_net.
     subject = _words(name) - _TARGET - _NETWORK
-    namesakes = [words for words in alike if words - _ONLINE - _NETWORK == subject]
+    namesakes = [words for words in alike.values() if words - _ONLINE - _NETWORK == subject]
     if any(words & _PREDICTOR for words in siblings.values()):
         # It may be the predictor's, so only its very name will do.
         return any(words - _ONLINE == _words(name) - _TARGET for words in namesakes)
@@ -80,7 +80,8 @@ def _is_copy(name: str, children: dict[str, Shapes], parent: Shapes, prefix: str
         return bool(namesakes)
     # Its name does not say whom it follows. A single layer may match another's shape by chance.
     is_network = bool(_words(name) & _NETWORK) or any(len(inner) > 1 for inner in own)
-    return is_network and (bool(alike) or _fits(own, parent))
+    has_twin = any(len(children[other]) == len(own) for other in alike)
+    return is_network and (has_twin or _fits(own, parent))
 
 
 def _fits(copy: Shapes, original: Shapes) -> bool:
@@ -94,5 +95,5 @@ def _fits(copy: Shapes, original: Shapes) -> bool:
 
 def _words(name: str) -> set[str]:
     """Of snake_case or camelCase, with numbers apart and `state_dict` as the one word `dict`."""
-    found = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+", name.replace("state_dict", "dict"))
-    return {word.lower() for word in found}
+    name = re.sub("targets?", "_target_", name.replace("state_dict", "dict"), flags=re.IGNORECASE)
+    return {word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+", name)}

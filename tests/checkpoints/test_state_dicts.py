@@ -44,6 +44,7 @@ def stepped_optimiser():
         (net, "qnetwork_local", "qnetwork_target"),
         (net, "model_state_dict", "target_model_state_dict"),
         (net, "actor critic1 critic2", "critic1_target targetCritic2"),
+        (net, "policy", "targetnet"),
         (net, "ac", "ac_targ"),
         (net, "q predictor target", "q_target"),
         (net, "predictor_net target_net", ""),
@@ -71,6 +72,8 @@ def test_only_copies_are_left_out_and_each_is_named(tmp_path, form, make, counte
 def test_a_target_of_other_shapes_is_no_copy(tmp_path):
     content = {"q": net().state_dict(), "q_target": layer().state_dict()}
     assert read(tmp_path, content).params == NET + LAYER
+    content = {"encoder": net().state_dict(), "target": net()[:1].state_dict()}
+    assert read(tmp_path, content).params == NET + 5 * 32
 
 
 def test_targets_inside_their_network_in_lists_and_of_compiled_networks(tmp_path):
