@@ -21,7 +21,8 @@ Shapes = dict[str, list[int] | None]
 
 # A model may loop over the steps, and beyond this many that takes seconds.
 _MOST_STEPS, _MOST_STEPS_ON_META = 1024, 16
-_SPARE_CALLS_ON_META = 2000
+# A call there takes up to a millisecond, so a loop is soon cut short.
+_SPARE_CALLS_ON_META = 500
 
 
 def output_shapes(costs: Costs, batch: int, seq: int) -> Shapes:
