@@ -44,7 +44,7 @@ def catalogue(count):
 
 def peak(job):
     """Python's objects and torch's tensors."""
-    tensors = peak_bytes(Workload(job, 0, 0, "eager"), torch.device("cpu"))
+    tensors = peak_bytes(Workload(job, 0, 0, "eager"), torch.device("cpu"), 0)
     tracemalloc.start()
     job()
     objects = tracemalloc.get_traced_memory()[1]

@@ -12,14 +12,13 @@ from rlzoo import limits
 from rlzoo.bench.results import MODES, Case
 from rlzoo.catalog.registry import Catalog
 from rlzoo.errors import RlzooError, choose, shorten
-from rlzoo.runtime.backends import table as selection
+from rlzoo.runtime.backends.table import backend_name, candidates, why_only_acting
 from rlzoo.runtime.devices import present_devices, resolve_device, thread_count
-from rlzoo.runtime.step import dtype_name
+from rlzoo.runtime.snapshot import dtype_name
 
 T = TypeVar("T")
 
 DEFAULT_BATCHES = (1, 32, 256)
-_ONLY_FOR_ACTING = ("onnx", "cudagraph", "auto")
 
 
 @dataclass(frozen=True)
@@ -80,7 +79,7 @@ class Sweep:
 
     def _backends(self, device: str, mode: str, dtype: str, acts: bool) -> list[str]:
         if mode == "act":
-            return self.backends or selection.candidates(torch.device(device), dtype)
+            return self.backends or candidates(torch.device(device), dtype)
         # A pair that cannot work gets a row with its reason only if its mode was asked for.
         backends = self.backends or ["eager"]
         return [b for b in backends if self.modes or not acts or not why_only_acting(b, dtype)]
@@ -89,12 +88,6 @@ class Sweep:
         # Small steps are often faster on one thread than on all, so acting tries both.
         both = mode == "act" and device == "cpu"
         return self.threads or _unique([*([1] if both else []), torch.get_num_threads()])
-
-
-def why_only_acting(backend: str, dtype: str) -> str | None:
-    if backend in _ONLY_FOR_ACTING:
-        return f"the {backend} back end only acts"
-    return "int8 only acts" if dtype == "int8" else None
 
 
 def _items(text: str | None) -> list[str]:
@@ -119,7 +112,7 @@ def _count(text: str, limit: int) -> int:
 _READERS: dict[str, Callable[[str], Any]] = {
     "device": _device,
     "mode": lambda text: choose("mode", text, MODES),
-    "backend": selection.backend_name,
+    "backend": backend_name,
     "dtype": dtype_name,
     "threads": lambda text: thread_count(_count(text, limits.THREADS)),
     "batch": lambda text: _count(text, limits.BATCH),

@@ -1,6 +1,7 @@
-"""Measurements beside the time of a call: peak memory, and the device's matmul rate."""
+"""The most memory that one call of a workload holds."""
 
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,7 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from rlzoo import memory
 from rlzoo.bench.workloads import Workload
-from rlzoo.runtime.backends.onnx import Onnx
+from rlzoo.runtime.backends.program import MemoryWitness
+from rlzoo.runtime.backends.table import BACKENDS
 from rlzoo.torch_tools.nested import tensors_in
 
 
@@ -45,19 +47,38 @@ def _storages(value: Any) -> list[torch.UntypedStorage]:
     return [x.untyped_storage() for x in tensors_in(value).values() if x.layout == torch.strided]
 
 
-def peak_bytes(workload: Workload, device: torch.device, estimate: int) -> int | None:
-    """Weights, inputs and the most that one call adds. None where that cannot be seen."""
-    if isinstance(workload.program, Onnx):
-        # That takes a second session, and ONNX Runtime may end the process when memory runs out.
-        return workload.program.peak_bytes() if 4 * estimate < memory.available() else None
-    if device.type == "cuda" and workload.backend != "cudagraph":
-        before = torch.cuda.memory_allocated(device)
-        torch.cuda.reset_peak_memory_stats(device)
-        workload.call()
-        return workload.held_bytes + torch.cuda.max_memory_allocated(device) - before
-    if workload.backend != "eager":
+def _by_program(workload: Workload, device: torch.device, estimate: int) -> int | None:
+    # A program may measure a second copy of itself, and end the process if memory runs out.
+    room = 4 * estimate < memory.available()
+    return workload.program.peak_bytes() if workload.program and room else None
+
+
+def _by_allocator(workload: Workload, device: torch.device, estimate: int) -> int | None:
+    if device.type == "cpu":
         return None
+    before = torch.accelerator.memory_allocated(device)
+    torch.accelerator.reset_peak_memory_stats(device)
+    workload.call()
+    return workload.held_bytes + torch.accelerator.max_memory_allocated(device) - before
+
+
+def _by_dispatcher(workload: Workload, device: torch.device, estimate: int) -> int | None:
     live = _LiveBytes()
     with live:
         workload.call()
     return workload.held_bytes + live.peak
+
+
+_WITNESSES: dict[MemoryWitness, Callable[[Workload, torch.device, int], int | None]] = {
+    "program": _by_program,
+    "allocator": _by_allocator,
+    "dispatcher": _by_dispatcher,
+}
+
+
+def peak_bytes(workload: Workload, device: torch.device, estimate: int) -> int | None:
+    """Weights, inputs and the most that one call adds. None where that cannot be seen."""
+    for witness in BACKENDS[workload.backend].memory_witnesses:
+        if (peak := _WITNESSES[witness](workload, device, estimate)) is not None:
+            return peak
+    return None

@@ -4,7 +4,7 @@ import gc
 import time
 from array import array
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 
 import numpy as np
 import torch
@@ -15,8 +15,9 @@ from rlzoo.bench.results import LEAST_CALLS, OK, Case, Result
 from rlzoo.bench.workloads import Subject, Workload, prepare
 from rlzoo.blame import blame
 from rlzoo.errors import RlzooError, first_line, is_interrupt, is_out_of_memory, shorten
-from rlzoo.runtime.devices import exact_float32, resolve_device, torch_threads
-from rlzoo.runtime.step import DTYPES
+from rlzoo.runtime.backends.table import BACKENDS
+from rlzoo.runtime.devices import exact_on, resolve_device, torch_threads
+from rlzoo.runtime.snapshot import DTYPES
 
 ROUNDS = 10
 _SECONDS_IN_ALL, _MOST_PER_CASE, _LEAST_PER_CASE = 12.0, 1.0, 0.2
@@ -43,9 +44,8 @@ class _Timer:
     def set_up(self, rates: dict[tuple[object, ...], float]) -> None:
         with self._guarded():
             start = time.perf_counter()
-            with self._settings(exact=False):
-                workload = prepare(self.subject, self.case)
             with self._settings():
+                workload = prepare(self.subject, self.case)
                 # The first call compiles, picks kernels and allocates, so it belongs to the set-up.
                 workload.call()
                 self.setup_s = time.perf_counter() - start
@@ -99,17 +99,16 @@ class _Timer:
         )
 
     def _has_rate(self, workload: Workload) -> bool:
-        """ONNX Runtime chooses the arithmetic of lower dtypes, so torch's rate is no measure."""
-        return workload.backend != "onnx" or self.case.dtype == "float32"
+        """Where a back end chooses the arithmetic of a lower dtype, that dtype's rate is moot."""
+        return BACKENDS[workload.backend].computes_in_dtype or self.case.dtype == "float32"
 
     @property
     def _rate_key(self) -> tuple[object, ...]:
         return self.case.device, self.case.dtype, self.case.threads
 
     @contextmanager
-    def _settings(self, exact: bool = True) -> Iterator[None]:
-        precision = exact_float32() if exact and self.device.type == "cuda" else nullcontext()
-        with torch_threads(self.case.threads), precision:
+    def _settings(self) -> Iterator[None]:
+        with torch_threads(self.case.threads), exact_on(self.device):
             yield
 
     @contextmanager
@@ -127,8 +126,9 @@ class _Timer:
                 self.failure = "out of memory"
             else:
                 self.failure = shorten(blame(error) or first_line(error), 300)
-        if self.failure and self.device.type == "cuda":
-            torch.cuda.empty_cache()
+        if self.failure and self.device.type != "cpu":
+            with suppress(RuntimeError):
+                torch.accelerator.empty_cache()
 
 
 def measure(

@@ -2,21 +2,21 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from rlzoo import memory
-from rlzoo.bench.cases import why_only_acting
 from rlzoo.bench.results import Case
 from rlzoo.contract.model import Model
+from rlzoo.contract.ports import with_role
 from rlzoo.errors import RlzooError
 from rlzoo.runtime.actor import Actor, acting_program
-from rlzoo.runtime.backends.in_torch import Program, compiled
+from rlzoo.runtime.backends.program import Program
+from rlzoo.runtime.backends.table import BACKENDS, require_usable, why_only_acting
 from rlzoo.runtime.devices import free_memory, resolve_device, synchronize
 from rlzoo.runtime.drift import model_drift
-from rlzoo.runtime.step import DTYPES, snapshot
+from rlzoo.runtime.snapshot import DTYPES, snapshot
 from rlzoo.spaces.leaves import assemble
 from rlzoo.torch_tools.sizes import weight_bytes
 from rlzoo.torch_tools.tensors import Inputs, at_least_float32
@@ -58,6 +58,7 @@ def prepare(subject: Subject, case: Case) -> Workload:
         return _acting(subject, case, device)
     if reason := why_only_acting(case.backend, case.dtype):
         raise RlzooError(reason)
+    require_usable(case.backend, device, case.dtype)
     return _passing(subject, case, device)
 
 
@@ -68,7 +69,8 @@ def _acting(subject: Subject, case: Case, device: torch.device) -> Workload:
         model, num_envs=case.batch, backend=case.backend, device=device, dtype=case.dtype, seed=0
     )
     inputs = model.example_inputs(case.batch, 1)
-    rows = {leaf.path: inputs[leaf.key("obs")][:, 0].numpy() for leaf in model.obs_leaves}
+    ports = with_role(model.input_ports, "obs")
+    rows = {port.leaf.path: inputs[port.name][:, 0].numpy() for port in ports if port.leaf}
     obs = assemble(model.obs_space, rows.get)
     weights = weight_bytes(model.for_inference()) * DTYPES[case.dtype].itemsize // 4
     return Workload(
@@ -85,7 +87,7 @@ def _passing(subject: Subject, case: Case, device: torch.device) -> Workload:
     """The whole model on inputs that are already on the device."""
     model = snapshot(subject.model, device, case.dtype)
     inputs, state = model.example_inputs(case.batch, case.seq), model.initial_state(case.batch)
-    run: Callable[..., Any] = compiled(model) if case.backend == "compile" else model
+    run = BACKENDS[case.backend].whole_model(model)
     lowered = case.dtype != "float32" and model.acts
     drift = model_drift(subject.model, model).max_abs if lowered else None
     flops = 2 * subject.macs * case.batch * case.seq

@@ -1,13 +1,90 @@
-"""Checking what a caller hands to an Actor. Arrays of the right shape and dtype skip all this."""
+"""Checking what a caller hands to an Actor, and writing it to the buffers."""
 
 from typing import Any
 
 import numpy as np
 import torch
 
-from rlzoo.contract.ports import Port
+from rlzoo.contract.model import Model
+from rlzoo.contract.ports import Port, with_role
 from rlzoo.errors import RlzooError
-from rlzoo.runtime.buffers import Array
+from rlzoo.runtime.buffers import Array, Buffers
+from rlzoo.runtime.step import RESET
+
+STATE_KEPT = "The Actor's state is as it was."
+
+
+class Arguments:
+    """Writes the arguments of a call. Arrays of the right shape and dtype skip most checks."""
+
+    def __init__(self, model: Model, buffers: Buffers) -> None:
+        arrays, ports = buffers.arrays, model.input_ports
+        observed = [(p, p.leaf) for p in with_role(ports, "obs") if p.leaf and p.acting]
+        self._observed = [(port, leaf.path, arrays[port.name]) for port, leaf in observed]
+        self._choices = [(p.name, arrays[p.name], *f.bounds) for p, f in observed if f.categorical]
+        self._floats = [(p.name, x) for p, _, x in self._observed if x.dtype.kind == "f"]
+        rewards = [arrays[port.name] for port in with_role(ports, "prev_reward")]
+        self._reward = rewards[0] if rewards else None
+        # A model that reads neither still has them checked, so that loops work with any model.
+        self.reset = arrays.get(RESET, np.zeros(buffers.batch, bool))
+        self._optional = {
+            "reset": self.reset,
+            "reward": rewards[0] if rewards else np.zeros(buffers.batch),
+        }
+        for port in with_role(ports, "mask"):
+            self._optional["mask"] = arrays[port.name]
+        self._written: set[str] = set()
+
+    def write(self, obs: Any, reset: Any, mask: Any, reward: Any) -> None:
+        for port, path, target in self._observed:
+            value = obs
+            try:
+                for key in path:
+                    value = value[key]
+            except (LookupError, TypeError):
+                raise RlzooError(
+                    f"the observation has no {port.name}. It must be nested as the space is."
+                ) from None
+            usual = type(value) is np.ndarray and value.shape == target.shape
+            if not usual or value.dtype != target.dtype:
+                value = conformed(port.name, value, target, port)
+            target[...] = value
+        for name, target in self._floats:
+            # argmax stops at a NaN, and is several times quicker than isnan and any.
+            if (largest := target.item(target.argmax())) != largest:
+                raise _holds_nan(name, target)
+        for name, target, low, high in self._choices:
+            outside = (target < low) | (target > high)
+            if np.count_nonzero(outside):
+                raise RlzooError(f"{name} holds {target[outside][0]}, which is not in its space.")
+        if self._written or reset is not None or reward is not None or mask is not None:
+            for name, value in (("reset", reset), ("reward", reward), ("mask", mask)):
+                if value is not None or name in self._written:
+                    self._write_optional(name, value)
+            if reward is not None and self._reward is not None:
+                self._check_reward(self._reward)
+
+    def _write_optional(self, name: str, value: Any) -> None:
+        """Set an optional input, or clear what an earlier call left in it."""
+        target = self._optional.get(name)
+        if target is None:
+            raise RlzooError("a mask needs discrete actions, and this model has none.")
+        if value is None:
+            target.fill(0)
+            self._written.discard(name)
+            return
+        usual = type(value) is np.ndarray and value.shape == target.shape
+        if not usual or value.dtype != target.dtype:
+            value = conformed(name, value, target)
+        target[...] = value
+        self._written.add(name)
+
+    def _check_reward(self, reward: Array) -> None:
+        if (largest := reward.item(reward.argmax())) != largest:
+            # No reward comes with the first observation of an episode, so NaN may stand for it.
+            reward[np.isnan(reward) & self.reset] = 0
+            if np.isnan(reward).any():
+                raise _holds_nan("reward", reward)
 
 
 def conformed(name: str, value: Any, target: Array, port: Port | None = None) -> Array:
@@ -17,7 +94,8 @@ def conformed(name: str, value: Any, target: Array, port: Port | None = None) ->
     except (ValueError, TypeError):
         array = np.asarray(None)
     if array.dtype.kind not in "biuf":
-        raise RlzooError(f"{name} must be an array of numbers, not {type(value).__name__}.")
+        held = f" that holds {_sample_of(array)}" if array.ndim and array.size else ""
+        raise RlzooError(f"{name} must be an array of numbers, not {type(value).__name__}{held}.")
     if port is not None and array.shape != target.shape:
         array = port.arranged(torch.from_numpy(array.copy())).numpy()
     if array.shape != target.shape:
@@ -27,19 +105,31 @@ def conformed(name: str, value: Any, target: Array, port: Port | None = None) ->
             f"num_envs={len(target)} comes first."
             + (" For a single environment, add the axis: x[None]." if unbatched else "")
         )
-    if target.dtype == bool and array.dtype != bool and ((array != 0) & (array != 1)).any():
+    return array if np.can_cast(array.dtype, target.dtype) else _narrowed(name, array, target.dtype)
+
+
+def _narrowed(name: str, array: Array, dtype: np.dtype[Any]) -> Array:
+    try:
+        with np.errstate(over="raise", under="ignore", invalid="ignore"):
+            narrow = array.astype(dtype)
+    except FloatingPointError:
+        raise RlzooError(f"{name} holds values too large for {dtype}. {STATE_KEPT}") from None
+    if dtype.kind == "f" or not np.count_nonzero(narrow != array):
+        return narrow
+    if dtype.kind == "b":
         raise RlzooError(f"{name} must be bool, or hold only 0 and 1.")
-    if target.dtype.kind in "iu" and not np.can_cast(array.dtype, target.dtype):
-        with np.errstate(invalid="ignore"):
-            if (array.astype(target.dtype) != array).any():
-                raise RlzooError(
-                    f"{name} holds {array.dtype} values that do not fit the space's "
-                    f"{target.dtype}. Pass them as the environment gives them; the model scales."
-                )
-    return array
+    raise RlzooError(
+        f"{name} holds {array.dtype} values that do not fit the space's {dtype}. "
+        "Pass them as the environment gives them; the model scales."
+    )
 
 
-def require_within(name: str, choices: Array, low: Array, high: Array) -> None:
-    outside = (choices < low) | (choices > high)
-    if np.count_nonzero(outside):
-        raise RlzooError(f"{name} holds {choices[outside][0]}, which is not in its space.")
+def _sample_of(array: Array) -> str:
+    """The type of the first entry that is no number."""
+    kinds = (type(x).__name__ for x in array.ravel().tolist() if not isinstance(x, int | float))
+    return next(kinds, "Python objects")
+
+
+def _holds_nan(name: str, values: Array) -> RlzooError:
+    row = np.argwhere(np.isnan(values))[0][0]
+    return RlzooError(f"{name} holds NaN in environment {row}. {STATE_KEPT}")

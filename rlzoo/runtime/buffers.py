@@ -1,14 +1,18 @@
 """The fixed arrays through which an Actor feeds its back end."""
 
+import math
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from rlzoo.runtime.step import GUMBEL, STATE
-from rlzoo.torch_tools.tensors import Inputs
+from rlzoo import memory
+from rlzoo.contract.ports import FEEDBACK
+from rlzoo.runtime.step import Step, StepPort
+from rlzoo.torch_tools.sizes import layer_widths, weight_bytes
+from rlzoo.torch_tools.tensors import Inputs, float_reference
 
 Array = np.ndarray[Any, Any]
 Arrays = dict[str, Array]
@@ -17,36 +21,62 @@ _BLOCK_VALUES = 16_384
 
 
 class Buffers:
-    """Each input as a NumPy array to write to and a tensor to compute on.
+    """Each input of a Step as a NumPy array to write to and a tensor to compute on.
 
-    On the CPU both are the same memory. On CUDA the arrays are pinned, and the state has no
-    array: it stays on the device.
+    On the CPU both are the same memory. Elsewhere the arrays belong to `staged` tensors that a
+    back end uploads, and the state has no array: it stays on the device.
     """
 
-    def __init__(self, feeds: Inputs, device: torch.device) -> None:
-        self.device = device
-        self.tensors = {name: value.to(device, copy=True) for name, value in feeds.items()}
-        self.staged: dict[str, Tensor] = self.tensors
-        if device.type == "cuda":
-            self.staged = {
-                name: value.cpu().pin_memory()
-                for name, value in self.tensors.items()
-                if not name.startswith(STATE)
-            }
-        self.arrays = {name: value.numpy() for name, value in self.staged.items()}
-        self.state = {
-            name.removeprefix(STATE): value
-            for name, value in self.tensors.items()
-            if name.startswith(STATE)
-        }
+    def __init__(self, step: Step, batch: int) -> None:
+        _require_room(step, batch)
+        self.batch = batch
+        self.device = float_reference(step).device
+        self.tensors = {}
+        for name, row in step.example(1).items():
+            role = step.ports[name].role
+            rows = row if role == "exploration" else row.expand(batch, *row.shape[1:])
+            self.tensors[name] = rows.clone(memory_format=torch.contiguous_format)
+            if role in FEEDBACK:
+                self.tensors[name].zero_()
+        self.state = {pair.entry: self.tensors[pair.before] for pair in step.state}
+        self.staged = {}
+        if self.device.type != "cpu":
+            host = {n: x.cpu() for n, x in self.tensors.items() if step.ports[n].role != "state"}
+            pinned = self.device.type == "cuda"
+            self.staged = {name: x.pin_memory() if pinned else x for name, x in host.items()}
+        self.arrays = {name: x.numpy() for name, x in (self.staged or self.tensors).items()}
+
+    @contextmanager
+    def trial(self, feeds: Inputs) -> Iterator[None]:
+        """Hold these inputs for the block. Afterwards they and the state are as they were."""
+        written = {name: self.staged.get(name, self.tensors[name]) for name in feeds}
+        before = [(x, x.clone()) for x in (*written.values(), *self.state.values())]
+        try:
+            for name, target in written.items():
+                target.copy_(feeds[name])
+            yield
+        finally:
+            for target, value in before:
+                target.copy_(value)
 
 
-def noise_stream(name: str, shape: tuple[int, ...], rng: np.random.Generator) -> Iterator[Array]:
+def noise_stream(port: StepPort, batch: int, rng: np.random.Generator) -> Iterator[Array]:
     """Endless Gumbel or unit normal arrays, drawn in blocks since each draw has a fixed cost."""
-    block = (max(1, _BLOCK_VALUES // int(np.prod(shape))), *shape)
+    block = (max(1, _BLOCK_VALUES // (batch * math.prod(port.shape))), batch, *port.shape)
     while True:
-        if name == GUMBEL:
+        if port.role == "gumbel":
             # A draw of exactly 0 would give infinite noise, which beats any mask.
             yield from -np.log(np.maximum(rng.standard_exponential(block, np.float32), 1e-20))
         else:
             yield from rng.standard_normal(block, np.float32)
+
+
+def _require_room(step: Step, batch: int) -> None:
+    model = step.model
+    with torch.no_grad(), layer_widths(model, 2) as widths:
+        model(model.example_inputs(2, 1), model.initial_state(2), None)
+    values = sum(math.prod(port.shape) for port in step.ports.values())
+    # Generous room for activations, which the back ends allocate as they please.
+    row_bytes = 4 * (8 * values + 2 * max(widths, default=0))
+    what = f"an Actor for {batch:,} environments"
+    memory.require(batch * row_bytes + weight_bytes(model), what, "Use fewer environments.")

@@ -9,7 +9,11 @@ from torch import Tensor
 
 from rlzoo.contract.actions import NO_BOUND
 from rlzoo.contract.model import Model
-from rlzoo.runtime.step import POLICY, Step, example_feeds, snapshot
+from rlzoo.contract.ports import with_role
+from rlzoo.runtime.devices import CPU
+from rlzoo.runtime.snapshot import snapshot
+from rlzoo.runtime.step import POLICY, Step
+from rlzoo.torch_tools.placement import tensor_on
 from rlzoo.torch_tools.tensors import Inputs, Tensors, float_reference
 
 BATCH = 16
@@ -33,32 +37,32 @@ class Drift:
 
 
 def measure_drift(
-    model: Model, batch: int, policy: Callable[[Inputs], Tensor], noise: Inputs
+    model: Model, batch: int, policy: Callable[[Inputs], Tensor], *, sample: bool = False
 ) -> Drift:
-    """`policy` maps the feeds of a Step to its `policy` output, given the model's `noise`."""
-    reference = Step(
-        snapshot(model, torch.device("cpu"), "float32").for_inference(), sample=False, expose=True
-    )
+    """`policy` maps the feeds of a Step to its `policy` output. With `sample`, noise is zero."""
+    reference = Step(snapshot(model, CPU, "float32").for_inference(), sample=sample, expose=True)
     error = size = 0.0
     for seed in range(min(-(-_OBSERVATIONS // batch), _MOST_CALLS)):
-        feeds = example_feeds(reference.model, batch, seed)
+        feeds = reference.example(batch, seed)
         with torch.no_grad():
-            wanted = reference({**feeds, **noise})[POLICY]
+            wanted = reference(feeds)[POLICY]
         gap = (policy(feeds) - wanted).abs().nan_to_num(float("inf"), float("inf"))
         error, size = max(error, float(gap.max())), max(size, float(wanted.abs().max()))
     # Random observations keep to usual sizes, however wide the space is.
     feeds |= _farthest(model, feeds)
     with torch.no_grad():
-        lost = reference({**feeds, **noise})[POLICY].isfinite() & ~policy(feeds).isfinite()
+        lost = reference(feeds)[POLICY].isfinite() & ~policy(feeds).isfinite()
     return Drift(error, error / size if size else 0.0, bool(lost.any()))
 
 
 def _farthest(model: Model, feeds: Inputs) -> Tensors:
     """Each bounded entry of a Box at whichever of its bounds is farther from 0."""
     found = {}
-    for leaf in (leaf for leaf in model.obs_leaves if leaf.continuous):
+    for port in with_role(model.input_ports, "obs"):
+        if (leaf := port.leaf) is None or not (leaf.continuous and port.acting):
+            continue
         low, high = (np.abs(bound.astype(np.float64)) for bound in leaf.bounds)
-        bound, name = np.where(low > high, *leaf.bounds), leaf.key("obs")
+        bound, name = np.where(low > high, *leaf.bounds), port.name
         bounded = np.maximum(low, high) < NO_BOUND
         found[name] = torch.from_numpy(np.where(bounded, bound, feeds[name].numpy()))
     return found
@@ -66,11 +70,11 @@ def _farthest(model: Model, feeds: Inputs) -> Tensors:
 
 def model_drift(model: Model, lowered: Model) -> Drift:
     """Of a copy in a lower precision that runs in torch, on any device."""
-    step = Step(lowered.for_inference(), sample=False, expose=True)
+    step = Step(lowered.for_inference(), expose=True)
     device = float_reference(lowered).device
 
     @torch.no_grad()
     def policy(feeds: Inputs) -> Tensor:
-        return step.forward({name: x.to(device) for name, x in feeds.items()})[POLICY].cpu()
+        return step.forward({n: tensor_on(x, device) for n, x in feeds.items()})[POLICY].cpu()
 
-    return measure_drift(model, BATCH, policy, {})
+    return measure_drift(model, BATCH, policy)

@@ -45,7 +45,6 @@ def observe(model: Model, env: Env, batch: int, seq: int, seed: int) -> tuple[Te
     inputs = model.example_inputs(batch, seq)
     reset = torch.zeros(batch, seq, dtype=torch.bool)
     env.action_space.seed(seed)
-    leaves = model.input_leaves()
     for row in range(batch):
         done = True
         for step in range(seq):
@@ -57,8 +56,8 @@ def observe(model: Model, env: Env, batch: int, seq: int, seed: int) -> tuple[Te
             following, reward, terminated, truncated, _ = _step(env, action)
             seen |= {"obs": obs, "action": action, "next_obs": following}
             for name, target in inputs.items():
-                value = seen[name.partition(".")[0]]
-                value = leaves[name].pick(value) if name in leaves else value
+                port = model.input_ports[name]
+                value = port.leaf.pick(seen[port.role]) if port.leaf else seen[port.role]
                 target[row, step] = torch.tensor(np.array(value).reshape(target.shape[2:]))
             obs, done = following, bool(terminated or truncated)
             seen = {"prev_action": action, "prev_reward": float(reward)}

@@ -1,118 +1,178 @@
 """The one-step function that every back end and every exported file runs."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
-from rlzoo.contract.action_distribution import scores_of
-from rlzoo.contract.model import Model, require_model
-from rlzoo.errors import RlzooError, choose
-from rlzoo.torch_tools.copies import copied
-from rlzoo.torch_tools.tensors import Inputs, Tensors, at_least_float32, float_reference
+from rlzoo.contract.action_distribution import ByLeaf, scores_of
+from rlzoo.contract.model import Model
+from rlzoo.contract.ports import FEEDBACK, Role, with_role
+from rlzoo.torch_tools.placement import has_float64
+from rlzoo.torch_tools.tensors import ILLEGAL, Inputs, Tensors, at_least_float32, float_reference
 
-STATE, NEXT_STATE = "state.", "next_state."
-GUMBEL, NORMAL, EXPLORATION = "noise.gumbel", "noise.normal", "exploration"
-POLICY = "policy"
+RESET, GUMBEL, NORMAL, EXPLORATION = "reset", "noise.gumbel", "noise.normal", "exploration"
+LOG_PROB, VALUE, POLICY, CHECKSUM = "log_prob", "value", "policy", "checksum"
 
-# int8 weights exist only inside ONNX Runtime; the model that it starts from is float32.
-DTYPES = {
-    "float32": torch.float32,
-    "bfloat16": torch.bfloat16,
-    "float16": torch.float16,
-    "int8": torch.float32,
-}
-_DTYPE_SPELLINGS = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "half": "float16"}
+Exploration = Literal["sampling", "epsilon", "noise"]
 
 
-def dtype_name(dtype: str | torch.dtype) -> str:
-    name = str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
-    return choose("dtype", _DTYPE_SPELLINGS.get(name.lower(), name), DTYPES)
+@dataclass(frozen=True)
+class StepPort:
+    """One input of a Step. `shape` is without the batch axis. "noise" is unit normal."""
+
+    name: str
+    role: Role | Literal["reset", "gumbel", "exploration"]
+    shape: tuple[int, ...] = ()
+    dtype: torch.dtype = torch.float32
 
 
-def snapshot(model: Model, device: torch.device, dtype: str) -> Model:
-    """A copy in eval mode that later training of `model` does not change."""
-    require_model(model)
-    if float_reference(model).is_meta:
-        raise RlzooError(f"{model.name} is on the meta device, so it has no weights to run.")
-    model.require_batch_first()
-    twin = copied(model, model.name).eval().requires_grad_(False).to(device)
-    # Casting only when it must leaves float64 statistics as they are.
-    return twin if float_reference(twin).dtype == DTYPES[dtype] else twin.to(DTYPES[dtype])
+@dataclass(frozen=True)
+class StatePair:
+    """An entry of the model's state, with the input that brings it and the output that follows."""
+
+    entry: str
+    before: str
+    after: str
 
 
 class Step(nn.Module):
-    """Flat dict in, flat dict out, with no time axis.
+    """Flat dict in, flat dict out, with no time axis. `ports` declares the inputs, in order.
 
-    In: the model's inputs, `state.<name>`, `reset` and, to sample, noise.
-    Out: `action` and `next_state.<name>`; with `record`, also `sample`, `log_prob` and `value`;
-    with `expose`, also `policy`, which joins the outputs that decided the action.
+    It gives `action` and the next state. The other outputs, and some inputs, are on request:
+
+    sample       draw the action from noise inputs, instead of taking the mode
+    masked       take `action_mask`
+    mask_leaves  take the observation's mask leaves even if the network itself does not read them
+    record       give `sample`, `log_prob` and `value`
+    expose       give `policy`, which joins the outputs that decided the action
+    checked      give `checksum`, one number that is finite only if the results can be trusted
     """
 
     def __init__(
-        self, model: Model, *, sample: bool, record: bool = False, expose: bool = False
+        self,
+        model: Model,
+        *,
+        sample: bool = False,
+        masked: bool = False,
+        mask_leaves: bool = True,
+        record: bool = False,
+        expose: bool = False,
+        checked: bool = False,
     ) -> None:
         super().__init__()
         self.model = model
-        self.sample = sample
-        self.record = record
-        self.expose = expose
-        self.state_keys = {name: STATE + name for name in model.state_shapes()}
-        self.own_keys = {*self.state_keys.values(), "reset", GUMBEL, NORMAL, EXPLORATION}
-        self.compute = float_reference(model).dtype
+        self.sample, self.record, self.expose, self.checked = sample, record, expose, checked
+        like = float_reference(model)
+        self.compute = like.dtype
+        # Actions may be float64 or be fitted in it, which such a device leaves to the CPU.
+        self.chooses_on_cpu = not has_float64(like.device)
+        self.state = [StatePair(n, f"state.{n}", f"next_state.{n}") for n in model.state_ports]
+        self.ports = {port.name: port for port in self._declare(masked, mask_leaves)}
+        self.model_inputs = [name for name in model.input_ports if name in self.ports]
         self.eval()
+
+    def _declare(self, masked: bool, mask_leaves: bool) -> Iterator[StepPort]:
+        model, inputs = self.model, self.model.input_ports
+        for port in with_role(inputs, "obs", *FEEDBACK):
+            if port.acting and (mask_leaves or port.required or port.leaf not in model.mask_leaves):
+                yield StepPort(port.name, port.role, port.shape, port.dtype)
+        if self.state or with_role(inputs, *FEEDBACK):
+            yield StepPort(RESET, "reset", dtype=torch.bool)
+        for pair, port in zip(self.state, model.state_ports.values(), strict=True):
+            yield StepPort(pair.before, "state", port.shape, port.dtype)
+        for port in with_role(inputs, "mask") if masked else ():
+            yield StepPort(port.name, "mask", port.shape, port.dtype)
+        noise = [
+            StepPort(GUMBEL, "gumbel", (model.layout.logits,)),
+            StepPort(NORMAL, "noise", (model.layout.means,)),
+            *(StepPort(port.name, "noise", port.shape) for port in with_role(inputs, "noise")),
+        ]
+        yield from (port for port in noise if self.sample and math.prod(port.shape))
+        if (self.sample or self.record) and exploration_of(model) != "sampling":
+            yield StepPort(EXPLORATION, "exploration")
+
+    def example(self, batch: int, seed: int = 0) -> Tensors:
+        """Random observations, the initial state, every action legal, and no reset or noise."""
+        model = self.model
+        inputs, state = model.example_inputs(batch, 1, seed=seed), model.initial_state(batch)
+        known = {name: value[:, 0].contiguous() for name, value in inputs.items()}
+        # Cloned, since one tensor used for two entries exports without error and wrongly.
+        known |= {p.before: at_least_float32(state[p.entry]).detach().clone() for p in self.state}
+        device = float_reference(model).device
+
+        def blank(port: StepPort) -> Tensor:
+            # One level of exploration serves the whole batch.
+            shape = (1 if port.role == "exploration" else batch, *port.shape)
+            return torch.full(shape, port.role == "mask", dtype=port.dtype, device=device)
+
+        return {n: known[n] if n in known else blank(port) for n, port in self.ports.items()}
 
     def forward(self, feeds: Inputs) -> Tensors:
         model = self.model
-        inputs = {key: value for key, value in feeds.items() if key not in self.own_keys}
-        state = {name: feeds[key] for name, key in self.state_keys.items()}
-        if self.compute != torch.float32:
+        inputs = {name: feeds[name] for name in self.model_inputs}
+        state = {pair.entry: feeds[pair.before] for pair in self.state}
+        lowered = self.compute != torch.float32
+        if lowered:
             state = {
-                n: v.to(self.compute) if v.is_floating_point() else v for n, v in state.items()
+                n: x.to(self.compute) if x.is_floating_point() else x for n, x in state.items()
             }
-        outputs, after = model.one_step(inputs, state, feeds.get("reset"))
-        if self.compute != torch.float32:
+        outputs, state = model.one_step(inputs, state, feeds.get(RESET))
+        if lowered:
             outputs = {name: at_least_float32(value) for name, value in outputs.items()}
+        after = {pair.after: at_least_float32(state[pair.entry]) for pair in self.state}
+        if self.chooses_on_cpu:
+            outputs, feeds = ({n: x.cpu() for n, x in given.items()} for given in (outputs, feeds))
         if EXPLORATION in feeds:
             outputs[EXPLORATION] = feeds[EXPLORATION]
+
         dist = model.distribution(outputs)
-        if self.sample:
-            sample = dist.sample_leaves(feeds.get(GUMBEL), feeds.get(NORMAL))
-        else:
-            sample = dist.mode_leaves()
+        normal = feeds.get(NORMAL)
+        sample = (
+            dist.sample_leaves(feeds.get(GUMBEL), normal) if self.sample else dist.mode_leaves()
+        )
         action = dist.fit_leaves(sample)
         result = {leaf.key("action"): action[leaf] for leaf in dist.layout.leaves}
         if self.record:
             result |= {leaf.key("sample"): value.clone() for leaf, value in sample.items()}
-            normal = feeds.get(NORMAL)
             if normal is None and dist.continuous:
                 normal = torch.zeros_like(dist.mean)
-            result["log_prob"] = dist.log_prob_of_leaves(sample, normal)
-            if "value" in outputs:
-                result["value"] = outputs["value"]
+            result[LOG_PROB] = dist.log_prob_of_leaves(sample, normal)
+            if VALUE in outputs:
+                result[VALUE] = outputs[VALUE]
         if self.expose:
-            result[POLICY] = policy_outputs(outputs)
-        for name in self.state_keys:
-            result[NEXT_STATE + name] = at_least_float32(after[name])
-        return result
+            parts = (scores_of(outputs), outputs.get("mean"), outputs.get("log_std"))
+            result[POLICY] = torch.cat([part for part in parts if part is not None], -1)
+        if self.checked:
+            rest = [result.get(LOG_PROB), result.get(VALUE), *after.values()]
+            result[CHECKSUM] = _sum([*_deciding(model, feeds, outputs, sample, action), *rest])
+        return result | after
 
 
-def policy_outputs(outputs: Mapping[str, Tensor]) -> Tensor:
-    """Logits or Q-values, means and log-stds, side by side."""
-    parts = (scores_of(outputs), outputs.get("mean"), outputs.get("log_std"))
-    return torch.cat([part for part in parts if part is not None], -1)
+def _deciding(
+    model: Model, feeds: Inputs, outputs: Inputs, sample: ByLeaf, action: ByLeaf
+) -> list[Tensor | None]:
+    """The numbers behind an action. The action itself does not do: argmax and clipping hide NaN."""
+    scores = scores_of(outputs)
+    if scores is not None and (mask := model.action_mask(feeds)) is not None:
+        # A legal score can sink to that of a masked entry, and a model may ignore the mask.
+        scores = torch.where((scores > ILLEGAL / 2) == mask, scores, math.nan)
+    found = [scores, outputs.get("mean")]
+    for box in model.layout.boxes:
+        found += [sample[box.leaf], action[box.leaf] if box.dtype == torch.float16 else None]
+    return found
 
 
-def example_feeds(model: Model, batch: int, seed: int = 0) -> Tensors:
-    """Random inputs for a deterministic Step of `model`, with the initial state and no reset."""
-    inputs = model.example_inputs(batch, 1, seed=seed)
-    feeds = {
-        name: value[:, 0].contiguous()
-        for name, value in inputs.items()
-        if name.partition(".")[0] not in ("action", "next_obs")
-    }
-    state = model.initial_state(batch)
-    if state or any(name.startswith("prev_") for name in model.reads):
-        feeds["reset"] = torch.zeros(batch, dtype=torch.bool, device=float_reference(model).device)
-    # Cloned, since one tensor used for two entries exports without error and wrongly.
-    return feeds | {STATE + name: at_least_float32(x).detach().clone() for name, x in state.items()}
+def _sum(tensors: list[Tensor | None]) -> Tensor:
+    sums = [at_least_float32(x).sum() for x in tensors if x is not None and x.is_floating_point()]
+    return sum(sums[1:], sums[0]) if sums else torch.zeros(())
+
+
+def exploration_of(model: Model) -> Exploration:
+    outputs = model.output_ports
+    if "mean" in outputs:
+        return "sampling" if "log_std" in outputs else "noise"
+    return "sampling" if "logits" in outputs else "epsilon"

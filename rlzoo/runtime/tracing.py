@@ -3,10 +3,10 @@
 import contextlib
 import io
 import logging
-import tempfile
+import threading
 import warnings
 from collections.abc import Iterator
-from pathlib import Path
+from importlib import metadata
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -16,7 +16,7 @@ from rlzoo import limits
 from rlzoo.blame import blame
 from rlzoo.errors import RlzooError, first_line, require_extra
 from rlzoo.runtime.step import Step
-from rlzoo.torch_tools.modes import without_validation
+from rlzoo.torch_tools.modes import process_wide, without_validation
 from rlzoo.torch_tools.sizes import weight_bytes
 from rlzoo.torch_tools.tensors import Inputs
 
@@ -26,6 +26,15 @@ if TYPE_CHECKING:
 ONNX_MODULES = ("onnx", "onnxruntime", "onnxscript")
 # How the Step's tensors are named among a graph's initialisers.
 WEIGHT_PREFIX = "step."
+_LEAST_ONNXSCRIPT = "0.6"
+# What torch's errors say, and what a model must then do.
+_ADVICE = {
+    ("data-dependent", "DataDependent"): "A step must not branch on tensor values.",
+    (".numpy()", "__array__"): "A step must not call NumPy.",
+    ("Constraints violated",): "A step must use x.shape[0] for the batch size, not len(x).",
+}
+# torch.export keeps the trace that it is making in globals.
+_one_at_a_time = threading.Lock()
 
 
 class _Positional(nn.Module):
@@ -55,7 +64,7 @@ def to_onnx(step: Step, feeds: Inputs, *, portable: bool) -> "onnx.ModelProto":
     """A `portable` graph has a free batch axis. Any other has a fixed one, and keeps each weight
     as an initialiser under its own name, so that it can be replaced.
     """
-    require_extra("onnx", "ONNX", *ONNX_MODULES)
+    _require_exporter()
     limits.within(weight_bytes(step), limits.ONNX_BYTES, "the size of an ONNX graph in bytes")
     with torch.no_grad():
         outputs = list(step(feeds))
@@ -81,6 +90,18 @@ def to_onnx(step: Step, feeds: Inputs, *, portable: bool) -> "onnx.ModelProto":
     return graph
 
 
+def _require_exporter() -> None:
+    require_extra("onnx", "ONNX", *ONNX_MODULES)
+    # It comes with onnxscript.
+    from packaging.version import Version
+
+    if Version(found := metadata.version("onnxscript")) < Version(_LEAST_ONNXSCRIPT):
+        raise RlzooError(
+            f"ONNX needs onnxscript {_LEAST_ONNXSCRIPT} or later, and {found} is installed.\n"
+            f'Upgrade it: pip install "onnxscript>={_LEAST_ONNXSCRIPT}"'
+        )
+
+
 def _simplify_around_weights(model: Any) -> None:
     """The optimiser would fold weights and merge equal ones, so it sees them as inputs."""
     import onnxscript.optimizer
@@ -100,69 +121,19 @@ def _simplify_around_weights(model: Any) -> None:
         graph.register_initializer(value)
 
 
-def quantised(graph: "onnx.ModelProto") -> "onnx.ModelProto":
-    """Dense weights as int8, with activations quantised as they come.
-
-    Convs stay float: ONNX Runtime's dynamic int8 conv is slower than its float one.
-    """
-    import onnx
-    import onnxscript.optimizer
-    from onnxruntime import quantization
-
-    with _quiet(), tempfile.TemporaryDirectory() as folder:
-        graph = onnxscript.optimizer.optimize(
-            graph, input_size_limit=2**31, output_size_limit=2**31
-        )
-        # The quantiser transposes weights and then trips over their recorded shapes.
-        del graph.graph.value_info[:]
-        path = Path(folder, "int8.onnx")
-        quantization.quantize_dynamic(
-            graph,
-            path,
-            op_types_to_quantize=["MatMul"],
-            per_channel=True,
-            # Full-range weights overflow the 16-bit sums of CPUs without VNNI.
-            reduce_range=True,
-            extra_options={"DefaultTensorType": onnx.TensorProto.FLOAT},
-        )
-        return onnx.load(path)
-
-
-def session(graph: bytes | str, threads: int | None = None, record: Path | None = None) -> Any:
-    """An ONNX Runtime session on the CPU. Without `threads`, it uses as many as torch does.
-
-    With `record`, it writes the graph as optimised to that file, and a profile beside it.
-    """
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads or torch.get_num_threads()
-    options.log_severity_level = 4
-    if record is not None:
-        options.enable_profiling = True
-        options.optimized_model_filepath = options.profile_file_prefix = str(record)
-    # Between calls the cores belong to the environment.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    try:
-        return onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
-    except Exception as error:
-        raise RlzooError(f"ONNX Runtime cannot run this model: {first_line(error)}") from error
-
-
 @contextlib.contextmanager
 def _tracing(step: Step, what: str) -> Iterator[None]:
     try:
-        with _quiet(), _traceable():
+        with _one_at_a_time, quiet(), _traceable():
             yield
     except Exception as error:
         cause: BaseException = error
         while cause.__cause__ is not None:
             cause = cause.__cause__
-        raise RlzooError(
-            f"{what} failed for {step.model.name}: {blame(cause) or first_line(cause)}\n"
-            "A step must not branch on tensor values or call NumPy, and must use x.shape[0] for "
-            "the batch size, not len(x)."
-        ) from error
+        said = f"{type(cause).__name__}: {cause}"
+        advice = [text for signs, text in _ADVICE.items() if any(s in said for s in signs)]
+        failure = f"{what} failed for {step.model.name}: {blame(cause) or first_line(cause)}"
+        raise RlzooError("\n".join([failure, *advice[:1]])) from error
 
 
 @contextlib.contextmanager
@@ -178,8 +149,9 @@ def _traceable() -> Iterator[None]:
         attention.set_fastpath_enabled(fused)
 
 
+@process_wide
 @contextlib.contextmanager
-def _quiet() -> Iterator[None]:
+def quiet() -> Iterator[None]:
     """The exporters warn, log and print about their own internals."""
     before = logging.root.manager.disable
     logging.disable(logging.ERROR)

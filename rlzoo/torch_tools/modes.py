@@ -1,8 +1,10 @@
 """Running a module in another mode, and leaving it as it was."""
 
+import functools
 import sys
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 
 import torch
 from torch import nn
@@ -11,6 +13,34 @@ from torch.distributions import Distribution
 from rlzoo.blame import user_code
 from rlzoo.errors import RlzooError, first_line
 from rlzoo.torch_tools.tensors import float_reference
+
+Setting = Callable[[], AbstractContextManager[object]]
+
+
+def process_wide(setting: Setting) -> Setting:
+    """For a setting that all threads share: the first block to start makes it, the last undoes it.
+
+    Otherwise the second of two overlapping blocks would restore the first one's change for good.
+    """
+    lock, undo, blocks = threading.Lock(), ExitStack(), 0
+
+    @functools.wraps(setting)
+    @contextmanager
+    def shared() -> Iterator[None]:
+        nonlocal blocks
+        with lock:
+            if not blocks:
+                undo.enter_context(setting())
+            blocks += 1
+        try:
+            yield
+        finally:
+            with lock:
+                blocks -= 1
+                if not blocks:
+                    undo.close()
+
+    return shared
 
 
 @contextmanager
@@ -25,6 +55,7 @@ def in_mode(module: nn.Module, *, training: bool) -> Iterator[None]:
             part.training = was_training
 
 
+@process_wide
 @contextmanager
 def without_validation() -> Iterator[None]:
     """torch.distributions reads no tensor's values in the block."""
@@ -36,6 +67,7 @@ def without_validation() -> Iterator[None]:
         Distribution.set_default_validate_args(before)
 
 
+@process_wide
 def eagerly() -> AbstractContextManager[object]:
     """Parts that a user compiled run as written. Without dynamo loaded there are none."""
     compiling = "torch._dynamo" in sys.modules

@@ -98,7 +98,7 @@ def test_it_overwrites_only_with_force_and_a_wrong_file_never_takes_the_name(tmp
         tracing,
         "to_onnx",
         lambda step, feeds, **k: export(
-            type(step)(lively("lstm").for_inference(), sample=False), feeds, **k
+            type(step)(lively("lstm").for_inference()), feeds, **k
         ),
     )
     with pytest.raises(RlzooError, match="differs from the model"):

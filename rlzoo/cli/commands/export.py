@@ -39,7 +39,7 @@ def run(
 ) -> None:
     """Write the deterministic one-step policy, or the weights, as one checked file."""
     from rlzoo.runtime.export.table import check_destination, export
-    from rlzoo.runtime.step import dtype_name
+    from rlzoo.runtime.snapshot import dtype_name
 
     out = context.out
     if output.resolve() == user_path(model).resolve():

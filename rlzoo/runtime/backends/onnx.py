@@ -2,51 +2,61 @@
 
 import itertools
 import json
+import math
 import tempfile
-from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 
 from rlzoo.errors import RlzooError, first_line
 from rlzoo.runtime.backends import tuning
+from rlzoo.runtime.backends.program import Program
 from rlzoo.runtime.buffers import Arrays, Buffers
-from rlzoo.runtime.devices import torch_threads
-from rlzoo.runtime.step import NEXT_STATE, STATE, Step
-from rlzoo.runtime.tracing import WEIGHT_PREFIX, quantised, session, to_onnx
+from rlzoo.runtime.onnx_runtime import quantised, session
+from rlzoo.runtime.step import CHECKSUM, Step
+from rlzoo.runtime.tracing import ONNX_MODULES, WEIGHT_PREFIX, to_onnx
 
 _IN_USE, _ADDED = "mem_bytes_requested_in_use", "mem_requested_in_use_delta"
 
 
-class Onnx:
+class Onnx(Program):
     """Exported once for a fixed batch, and bound to the buffers, so a call converts nothing."""
 
-    def __init__(
-        self, step: Step, buffers: Buffers, names: Sequence[str], threads: int | None, dtype: str
-    ) -> None:
-        self.threads = threads
+    devices = ("cpu",)
+    dtypes = ("float32", "float16", "int8")
+    extra, modules = "onnx", ONNX_MODULES
+    memory_witnesses = ("program",)
+    computes_in_dtype = False
+
+    def __init__(self, step: Step, buffers: Buffers, threads: int | None, dtype: str) -> None:
         self.int8 = dtype == "int8"
-        self.step = step = tuning.for_onnx(step, len(buffers.arrays[names[0]]), self.int8)
-        self.inputs = {name: buffers.arrays[name] for name in names}
-        feeds = {name: buffers.tensors[name].clone() for name in names}
-        with torch_threads(threads), torch.no_grad():
+        step = tuning.for_onnx(step, buffers.batch, self.int8)
+        super().__init__(step, buffers, threads, dtype)
+        self.inputs = {name: buffers.arrays[name] for name in step.ports}
+        feeds = {name: buffers.tensors[name].clone() for name in step.ports}
+        with torch.no_grad():
             self.graph = to_onnx(step, feeds, portable=False)
             self.outputs = {name: value.numpy().copy() for name, value in step(feeds).items()}
-        self.carried = [
-            (self.inputs[STATE + name], self.outputs[NEXT_STATE + name]) for name in step.state_keys
-        ]
-        self.results = [(n, a) for n, a in self.outputs.items() if not n.startswith(NEXT_STATE)]
+        results = dict(self.outputs)
+        self.checksum = results.pop(CHECKSUM)
+        self.carried = [(self.inputs[p.before], results.pop(p.after)) for p in step.state]
+        self.results = list(results.items())
         self._start()
         try:
             self.run()
         except RuntimeError as error:
             raise RlzooError(f"ONNX Runtime cannot run this model: {first_line(error)}") from error
 
-    def run(self) -> Arrays:
+    def run(self) -> tuple[Arrays, bool]:
         self.session.run_with_iobinding(self.binding)
-        for state, after in self.carried:
-            state[...] = after
-        return {name: array.copy() for name, array in self.results}
+        if trusted := math.isfinite(self.checksum.item()):
+            for state, after in self.carried:
+                state[...] = after
+        # A comprehension would cost a function call.
+        outputs = {}
+        for name, array in self.results:
+            outputs[name] = array.copy()
+        return outputs, trusted
 
     def refresh(self) -> None:
         """A new session on the same graph, since a session packs its weights for speed."""
@@ -62,10 +72,7 @@ class Onnx:
         self._start()
 
     def peak_bytes(self) -> int | None:
-        """The weights, the inputs, and the most that a run's tensors hold at one time.
-
-        None for a release of ONNX Runtime whose profile says nothing of memory.
-        """
+        """None for a release of ONNX Runtime whose profile says nothing of memory."""
         import onnx
 
         with tempfile.TemporaryDirectory() as folder:

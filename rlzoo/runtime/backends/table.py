@@ -1,61 +1,70 @@
-"""Which back ends can run where, and which of them is fastest."""
-
-import time
-from collections.abc import Callable, Mapping, Sequence
+"""The back ends by name, and which of them can run where."""
 
 import torch
 
 from rlzoo.errors import RlzooError, choose, installed, require_extra
-from rlzoo.runtime.backends.in_torch import Captured, Compiled, Eager, Program
+from rlzoo.runtime.backends.compiled import Compiled
+from rlzoo.runtime.backends.cuda_graph import CudaGraph
+from rlzoo.runtime.backends.eager import Eager
 from rlzoo.runtime.backends.onnx import Onnx
-from rlzoo.runtime.buffers import Buffers
-from rlzoo.runtime.step import Step
-from rlzoo.runtime.tracing import ONNX_MODULES
+from rlzoo.runtime.backends.program import Program
 
-BACKENDS: dict[str, Callable[[Step, Buffers, Sequence[str], int | None, str], Program]] = {
+AUTO = "auto"
+#: The first that suits is the one that `auto` falls back on.
+BACKENDS: dict[str, type[Program]] = {
     "eager": Eager,
     "onnx": Onnx,
     "compile": Compiled,
-    "cudagraph": Captured,
+    "cudagraph": CudaGraph,
 }
-_ROUNDS, _ROUND_SECONDS = 5, 0.01
 
 
 def backend_name(name: str) -> str:
-    return choose("back end", name, ("auto", *BACKENDS))
-
-
-def require_usable(backend: str, device: torch.device, dtype: str) -> None:
-    on_gpu = device.type == "cuda"
-    if backend == "cudagraph" and not on_gpu:
-        raise RlzooError("cudagraph needs a CUDA device.")
-    if dtype == "int8" and (on_gpu or backend not in ("onnx", "auto")):
-        raise RlzooError("int8 needs the onnx back end, on the CPU.")
-    if backend == "onnx" or dtype == "int8":
-        if on_gpu:
-            raise RlzooError("the onnx back end runs on the CPU only; on CUDA use cudagraph.")
-        if dtype == "bfloat16":
-            raise RlzooError("ONNX Runtime has no bfloat16 kernels for the CPU; use eager.")
-        require_extra("onnx", "the onnx back end", *ONNX_MODULES)
+    return choose("back end", name, (AUTO, *BACKENDS))
 
 
 def candidates(device: torch.device, dtype: str) -> list[str]:
-    """What `auto` tries. It leaves out compile, whose first call takes too long."""
-    if dtype == "int8":
-        return ["onnx"]
-    if device.type == "cuda":
-        return ["eager", "cudagraph"]
-    return ["eager", "onnx"] if installed(*ONNX_MODULES) and dtype != "bfloat16" else ["eager"]
+    """What `auto` tries. If none can run, the one that is best placed to say why."""
+    able = [name for name in _with_dtype(dtype) if BACKENDS[name].tried_by_auto]
+    usable = [n for n in able if _runs_on(BACKENDS[n], device) and installed(*BACKENDS[n].modules)]
+    return usable or able[:1]
 
 
-def race(programs: Mapping[str, Program]) -> dict[str, float]:
-    """Seconds per call of each, from a few interleaved rounds."""
-    best = dict.fromkeys(programs, float("inf"))
-    for _ in range(_ROUNDS):
-        for name, program in programs.items():
-            calls, start = 0, time.perf_counter()
-            while (elapsed := time.perf_counter() - start) < _ROUND_SECONDS or not calls:
-                program.run()
-                calls += 1
-            best[name] = min(best[name], elapsed / calls)
-    return best
+def require_usable(name: str, device: torch.device, dtype: str) -> None:
+    name = candidates(device, dtype)[0] if name == AUTO else name
+    backend = BACKENDS[name]
+    others = [other for other in _with_dtype(dtype) if _runs_on(BACKENDS[other], device)]
+    if not others:
+        able = _with_dtype(dtype)[0]
+        raise RlzooError(f"{dtype} needs the {able} back end, on {_places(BACKENDS[able])}.")
+    if not _runs_on(backend, device):
+        raise RlzooError(
+            f"the {name} back end needs {_places(backend)}. On {device.type} use {_either(others)}."
+        )
+    if dtype not in backend.dtypes:
+        raise RlzooError(f"{dtype} needs the {_either(others)} back end; {name} has no {dtype}.")
+    require_extra(backend.extra, f"the {name} back end", *backend.modules)
+
+
+def why_only_acting(name: str, dtype: str) -> str | None:
+    """Why this cannot run a whole model over sequences, or None if it can."""
+    if name == AUTO or BACKENDS[name].only_acts:
+        return f"the {name} back end only acts"
+    return None if dtype in BACKENDS[name].dtypes else f"{dtype} only acts"
+
+
+def _with_dtype(dtype: str) -> list[str]:
+    return [name for name, backend in BACKENDS.items() if dtype in backend.dtypes]
+
+
+def _runs_on(backend: type[Program], device: torch.device) -> bool:
+    return backend.devices is None or device.type in backend.devices
+
+
+def _places(backend: type[Program]) -> str:
+    kinds = backend.devices or ()
+    return _either(["the CPU" if kind == "cpu" else f"a {kind.upper()} device" for kind in kinds])
+
+
+def _either(names: list[str]) -> str:
+    return " or ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))

@@ -1,0 +1,58 @@
+"""What a back end is: a class that says where it can run, and whose instances run one Step."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, ClassVar, Literal
+
+from torch import nn
+
+from rlzoo.runtime.buffers import Arrays, Buffers
+from rlzoo.runtime.step import Step
+
+#: Who can see a call's allocations: the program's `peak_bytes`, an accelerator's allocator, or
+#: torch's dispatcher.
+MemoryWitness = Literal["program", "allocator", "dispatcher"]
+
+
+class Program(ABC):
+    """A Step, ready to run on the buffers. Building one may run it, and so move the state."""
+
+    #: The types of device that it runs on; None for all that torch has.
+    devices: ClassVar[tuple[str, ...] | None] = None
+    dtypes: ClassVar[tuple[str, ...]] = ("float32", "bfloat16", "float16")
+    #: The extra that it needs, if any, and the modules which that installs.
+    extra: ClassVar[str] = ""
+    modules: ClassVar[tuple[str, ...]] = ()
+    tried_by_auto: ClassVar[bool] = True
+    #: False if it also has `whole_model`.
+    only_acts: ClassVar[bool] = True
+    #: The first of these that can tell gives its peak memory.
+    memory_witnesses: ClassVar[tuple[MemoryWitness, ...]] = ()
+    #: Whether a lower dtype is also the arithmetic that it uses, and not only how weights are kept.
+    computes_in_dtype: ClassVar[bool] = True
+
+    def __init__(self, step: Step, buffers: Buffers, threads: int | None, dtype: str) -> None:
+        self.step = step
+        self.buffers = buffers
+        self.threads = threads
+        self.dtype = dtype
+
+    @abstractmethod
+    def run(self) -> tuple[Arrays, bool]:
+        """The outputs besides the state, as new arrays, and whether the checksum is finite.
+
+        Only if it is does the state in the buffers advance.
+        """
+
+    @abstractmethod
+    def refresh(self) -> None:
+        """Take up the Step's weights, which were changed in place."""
+
+    def peak_bytes(self) -> int | None:
+        """The weights, the inputs, and the most that a run's tensors hold at one time."""
+        return None
+
+    @staticmethod
+    def whole_model(model: nn.Module) -> Callable[..., Any]:
+        """The model's call over sequences, with gradients, as this back end runs it."""
+        return model

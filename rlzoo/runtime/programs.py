@@ -1,0 +1,126 @@
+"""The programs of one Actor: one for each way of calling it, built when it is first needed."""
+
+import time
+from collections.abc import Mapping
+
+import torch
+
+from rlzoo.contract.model import Model
+from rlzoo.errors import RlzooError, is_interrupt, shorten
+from rlzoo.runtime.backends.in_torch import InTorch
+from rlzoo.runtime.backends.program import Program
+from rlzoo.runtime.backends.table import AUTO, BACKENDS, candidates
+from rlzoo.runtime.buffers import Arrays, Buffers
+from rlzoo.runtime.devices import torch_threads
+from rlzoo.runtime.drift import Drift, measure_drift
+from rlzoo.runtime.faults import blame_inputs, run_with_care
+from rlzoo.runtime.step import POLICY, VALUE, Step
+from rlzoo.torch_tools.tensors import Inputs
+
+#: Whether a call samples, records, and has a mask.
+Variant = tuple[bool, bool, bool]
+
+_ROUNDS, _ROUND_SECONDS = 5, 0.01
+
+
+class Programs:
+    """They share one set of buffers. `choose` settles their back end."""
+
+    _backend: str
+
+    def __init__(self, model: Model, batch: int, threads: int | None, dtype: str) -> None:
+        self._model, self._threads, self._dtype = model, threads, dtype
+        self._widest = Step(model, sample=True, masked=True, record=True)
+        self.ports = self._widest.ports
+        self.buffers = Buffers(self._widest, batch)
+        self._built: dict[Variant, Program] = {}
+        self._careful: dict[Variant, InTorch] = {}
+
+    def choose(self, backend: str, sample: bool) -> tuple[str, str]:
+        """The back end to use, which for auto is the fastest, and the reason."""
+        variant = (sample, False, False)
+        names = candidates(self.buffers.device, self._dtype) if backend == AUTO else [backend]
+        programs = {names[0]: self._build(names[0], variant)}
+        notes = ["the only candidate" if backend == AUTO else "as requested"]
+        for name in names[1:]:
+            try:
+                programs[name] = self._build(name, variant)
+            except RlzooError as error:
+                if is_interrupt(error):
+                    raise KeyboardInterrupt from None
+                notes = [f"{name} is unusable: {shorten(error, 200)}"]
+        self._backend = names[0]
+        if len(programs) > 1:
+            with self.buffers.trial({}):
+                seconds = _race(programs)
+            self._backend = min(seconds, key=seconds.__getitem__)
+            notes = [f"{name} took {1e6 * taken:,.0f} µs" for name, taken in seconds.items()]
+        self._built[variant] = programs[self._backend]
+        return self._backend, ", ".join(notes)
+
+    def get(self, variant: Variant) -> Program:
+        if variant not in self._built:
+            self._built[variant] = self._build(self._backend, variant)
+        return self._built[variant]
+
+    def run(self, variant: Variant) -> Arrays:
+        """One step on what the buffers hold. If it raises, the state has not moved."""
+        try:
+            outputs, trusted = (self._built.get(variant) or self.get(variant)).run()
+            return outputs if trusted else self._run_with_care(variant)
+        except RlzooError:
+            raise
+        except Exception as error:
+            blame_inputs(self._widest, self.buffers, error)
+            raise
+
+    def refresh(self) -> None:
+        """Take up the model's weights, which were changed in place."""
+        for program in self._built.values():
+            program.refresh()
+
+    def drift(self, original: Model, sample: bool) -> Drift:
+        def policy(feeds: Inputs) -> torch.Tensor:
+            with self.buffers.trial(feeds):
+                return torch.from_numpy(self.get((sample, False, False)).run()[0][POLICY])
+
+        return measure_drift(original, self.buffers.batch, policy, sample=sample)
+
+    def _build(self, backend: str, variant: Variant) -> Program:
+        sample, record, masked = variant
+        with torch_threads(self._threads), torch.inference_mode(False), self.buffers.trial({}):
+            step = Step(
+                self._part(record),
+                sample=sample,
+                masked=masked,
+                record=record,
+                expose=self._dtype != "float32",
+                checked=True,
+            )
+            return BACKENDS[backend](step, self.buffers, self._threads, self._dtype)
+
+    def _run_with_care(self, variant: Variant) -> Arrays:
+        sample, record, masked = variant
+        with torch_threads(self._threads):
+            if variant not in self._careful:
+                model = self._part(record)
+                step = Step(model, sample=sample, masked=masked, record=True, expose=True)
+                self._careful[variant] = InTorch(step, self.buffers, self._threads, self._dtype)
+            return run_with_care(self._careful[variant], record)
+
+    def _part(self, record: bool) -> Model:
+        model = self._model
+        return model if record and VALUE in model.output_ports else model.for_inference()
+
+
+def _race(programs: Mapping[str, Program]) -> dict[str, float]:
+    """Seconds per call of each, from a few interleaved rounds."""
+    best = dict.fromkeys(programs, float("inf"))
+    for _ in range(_ROUNDS):
+        for name, program in programs.items():
+            calls, start = 0, time.perf_counter()
+            while (elapsed := time.perf_counter() - start) < _ROUND_SECONDS or not calls:
+                program.run()
+                calls += 1
+            best[name] = min(best[name], elapsed / calls)
+    return best
