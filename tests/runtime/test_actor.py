@@ -1,5 +1,6 @@
 import copy
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import gymnasium
 import numpy as np
@@ -314,3 +315,26 @@ def test_weights_for_inputs_that_are_read_differently_are_refused(name, spaces, 
     ours, theirs = (create_model(name, s, options=o) for s, o in zip(spaces, options, strict=True))
     with pytest.raises(RlzooError, match="Nothing was loaded"):
         Actor(ours, backend="eager").load_weights(theirs)
+
+
+def test_threads_that_share_an_actor_each_get_their_own_action():
+    actor = Actor(lively("mlp", "4", "box:2"), backend="eager", deterministic=True)
+    rows = np.random.default_rng(0).standard_normal((1000, 1, 4), np.float32)
+    wanted = [actor(row) for row in rows]
+    with ThreadPoolExecutor(4) as pool:
+        np.testing.assert_array_equal(list(pool.map(actor, rows)), wanted)
+
+
+@pytest.mark.parametrize(("name", "backend"), [("mlp", "onnx"), ("td3", "eager"), ("iqn", "eager")])
+def test_deterministic_can_change_both_ways(name, backend):
+    model, obs = lively(name, "4"), OBS.repeat(200, 0)
+    greedy, exploring = (
+        Actor(model, num_envs=200, backend="eager", deterministic=d, seed=0) for d in (True, False)
+    )
+    actor = Actor(model, num_envs=200, backend=backend, deterministic=True, seed=0)
+    for like in (exploring, greedy, exploring):
+        actor.deterministic = like.deterministic
+        assert (actor.epsilon, actor.noise) == (like.epsilon, like.noise)
+        torch.testing.assert_close(actor(obs), like(obs))
+        torch.testing.assert_close(vars(actor.step(obs)), vars(like.step(obs)))
+    assert len(np.unique(exploring(obs), axis=0)) > len(np.unique(greedy(obs).round(4), axis=0))

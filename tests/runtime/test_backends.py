@@ -5,9 +5,13 @@ import pytest
 import torch
 
 from rlzoo import Actor
+from rlzoo.runtime.backends.compiled import Compiled
+from rlzoo.runtime.backends.table import BACKENDS
+from rlzoo.runtime.devices import exact_on
 from tests.support import POLICIES, lively, observations, shaken
 
 ONE_FOR_EACH_CORE = ("mlp", "lstm", "gru", "mingru", "gtrxl")
+WITH_CALLS = (("actor-critic-lstm", "onnx"), ("mlp", "compile"))
 MIXED = """Dict(a=Discrete(3, start=10), b=MultiBinary([2, 2]),
     c=Box(-2, 6, (2,), float64), d=MultiDiscrete([2 3]), e=Box(0, 9, (), uint8))"""
 
@@ -26,15 +30,23 @@ def cases():
     yield pytest.param("lstm", "compile", "cuda", marks=pytest.mark.cuda)
 
 
+@pytest.fixture(autouse=True)
+def _exact_on_cuda(request):
+    with exact_on(torch.device("cuda" if request.node.get_closest_marker("cuda") else "cpu")):
+        yield
+
+
 def same(got, wanted):
     torch.testing.assert_close(got, wanted, atol=2e-4, rtol=1e-4)
 
 
-def hold_to_eager(model, backend, device="cpu", batch=3, steps=12, masked=False):
+def hold_to_eager(model, backend, device="cpu", batch=3, steps=12, masked=False, calls=True):
+    """Without `calls`, only `step` runs on the back end. Its graph contains that of a call."""
     actors = [
         Actor(model, num_envs=batch, backend=b, device=d, seed=1)
-        for b, d in ((backend, device), ("eager", "cpu"))
+        for b, d in ((backend if calls else "eager", device), ("eager", "cpu"))
     ]
+    actors[0]._programs._backend = backend
     rng = np.random.default_rng(0)
     for step in range(steps):
         if step == steps // 2:
@@ -48,12 +60,17 @@ def hold_to_eager(model, backend, device="cpu", batch=3, steps=12, masked=False)
         same(got, wanted)
         same(actors[0].state, actors[1].state)
     same(*(actor(obs) for actor in actors))
+    assert type(actors[0]._programs.get((True, True, masked))) is BACKENDS[backend]
+    # A doubted step is run again on eager, which would hide a back end that gives NaN.
+    assert masked or not actors[0]._programs._careful
 
 
 @pytest.mark.parametrize(("name", "backend", "device"), list(cases()))
 def test_back_ends_equal_eager(name, backend, device):
     # Batch 1 has rewrites of its own, so half of the models take that path.
-    hold_to_eager(lively(name), backend, device, batch=1 + 2 * (POLICIES.index(name) % 2 == 1))
+    batch = 1 + 2 * (POLICIES.index(name) % 2 == 1)
+    calls = device == "cuda" or (name, backend) in WITH_CALLS
+    hold_to_eager(lively(name), backend, device, batch, calls=calls)
 
 
 @pytest.mark.parametrize(
@@ -75,7 +92,7 @@ def test_back_ends_equal_eager(name, backend, device):
     ],
 )
 def test_onnx_on_odd_spaces_with_masks(name, obs, act, options):
-    hold_to_eager(lively(name, obs, act, options=options), "onnx", masked=True)
+    hold_to_eager(lively(name, obs, act, options=options), "onnx", masked=True, calls=False)
 
 
 @pytest.mark.parametrize("batch", [1, 3])
@@ -106,3 +123,34 @@ def test_the_eager_actor_equals_one_pass_over_the_sequence(name, batch):
     same({name: torch.from_numpy(actor.state[name]) for name in state}, state)
     if "value" in outputs:
         same(torch.from_numpy(np.stack([record.value for record in records], 1)), outputs["value"])
+
+
+def test_more_models_than_torchs_limit_are_each_compiled(monkeypatch):
+    graphs, compile_ = [], torch.compile
+
+    def counting(graph, inputs):
+        graphs.append(graph)
+        return graph.forward
+
+    monkeypatch.setattr(torch, "compile", lambda f, **k: compile_(f, backend=counting, **k))
+    limit = torch.compiler.config.recompile_limit
+    for width in range(1, limit + 4):
+        Compiled.whole_model(torch.nn.Linear(2, width))(torch.ones(2))
+    assert (len(graphs), torch.compiler.config.recompile_limit) == (limit + 3, limit)
+
+
+def test_tuning_leaves_hooked_and_subclassed_layers_to_compute_what_they_do():
+    class Doubled(torch.nn.Linear):
+        def forward(self, input):
+            return 2 * super().forward(input)
+
+    model = lively("nature-cnn", "40x40x3", "box:2")
+    conv = next(m for m in model.modules() if isinstance(m, torch.nn.Conv2d))
+    conv.register_forward_hook(lambda module, given, result: -result)
+    name, dense = next((n, m) for n, m in model.named_modules() if type(m) is torch.nn.Linear)
+    model.set_submodule(name, Doubled(dense.in_features, dense.out_features))
+    obs = observations(model, 1, 0)
+    wanted = model({"obs": torch.from_numpy(obs)[None]})[0]["mean"][0].detach()
+    same(
+        torch.from_numpy(Actor(model, backend="eager", deterministic=True).step(obs).sample), wanted
+    )

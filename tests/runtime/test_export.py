@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import onnxruntime
 import pytest
@@ -6,7 +8,8 @@ import torch
 import rlzoo
 from rlzoo import RlzooError, create_model
 from rlzoo.runtime import tracing
-from tests.support import POLICIES, ROOT, close, lively
+from rlzoo.runtime.export.table import FORMATS
+from tests.support import POLICIES, ROOT, Calls, close, lively, plain
 
 
 def runner(path):
@@ -50,10 +53,10 @@ def test_names_of_inputs_and_outputs(tmp_path):
     )
     rlzoo.export(model, tmp_path / "a.onnx")
     session = onnxruntime.InferenceSession(tmp_path / "a.onnx")
-    assert {port.name for port in session.get_inputs()} == {
-        *("obs.arm.0", "obs.arm.1", "obs.image", "action_mask", "reset", "state.h", "state.c"),
-        *("prev_action.fire", "prev_action.move", "prev_reward"),
-    }
+    assert [port.name for port in session.get_inputs()] == [
+        *("obs.arm.0", "obs.arm.1", "obs.image", "prev_action.fire", "prev_action.move"),
+        *("prev_reward", "reset", "state.h", "state.c", "action_mask"),
+    ]
     assert [port.name for port in session.get_outputs()] == [
         "action.fire",
         "action.move",
@@ -97,15 +100,13 @@ def test_it_overwrites_only_with_force_and_a_wrong_file_never_takes_the_name(tmp
     monkeypatch.setattr(
         tracing,
         "to_onnx",
-        lambda step, feeds, **k: export(
-            type(step)(lively("lstm").for_inference()), feeds, **k
-        ),
+        lambda step, feeds, **k: export(type(step)(lively("mlp").for_inference()), feeds, **k),
     )
     with pytest.raises(RlzooError, match="differs from the model"):
-        rlzoo.export(create_model("lstm"), path, force=True)
+        rlzoo.export(create_model("mlp"), path, force=True)
     assert list(tmp_path.iterdir()) == [path] and path.read_text() == "mine"
     monkeypatch.undo()
-    rlzoo.export(create_model("lstm"), path, force=True)
+    rlzoo.export(create_model("mlp", "25"), path, force=True)
     assert np.prod(onnxruntime.InferenceSession(path).get_inputs()[0].shape[1:]) == 25
 
 
@@ -117,3 +118,69 @@ def test_what_a_format_cannot_hold_is_named(tmp_path):
     with pytest.raises(RlzooError, match="too large for float16"):
         rlzoo.export(model, tmp_path / "a.safetensors", dtype="float16")
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("suffix", FORMATS)
+def test_a_file_that_appears_meanwhile_is_kept(tmp_path, monkeypatch, suffix):
+    path, real = tmp_path / f"a{suffix}", FORMATS[suffix]
+
+    def write(*arguments):
+        path.write_text("mine")
+        return real.write(*arguments)
+
+    monkeypatch.setitem(FORMATS, suffix, replace(real, write=write))
+    with pytest.raises(RlzooError, match="--force"):
+        rlzoo.export(create_model("mlp"), path)
+    assert list(tmp_path.iterdir()) == [path] and path.read_text() == "mine"
+
+
+@pytest.mark.parametrize("suffix", FORMATS)
+def test_a_weight_that_is_not_finite_is_named(tmp_path, suffix):
+    model = create_model("mlp")
+    model.head.out.weight.data[0, 0] = np.nan
+    with pytest.raises(RlzooError, match=r"head\.out\.weight is NaN"):
+        rlzoo.export(model, tmp_path / f"a{suffix}")
+    assert not list(tmp_path.iterdir())
+
+
+def test_an_old_onnxscript_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr(tracing.metadata, "version", lambda name: "0.5.7")
+    with pytest.raises(RlzooError, match=r"onnxscript 0\.6 or later, and 0\.5\.7"):
+        rlzoo.export(create_model("mlp"), tmp_path / "a.onnx")
+    assert "onnxscript 0.6" in rlzoo.Actor(create_model("mlp")).backend_note
+
+
+@pytest.mark.parametrize(
+    ("function", "advice"),
+    [
+        (lambda x: x[:, :2] if x.sum() > 0 else x[:, 2:], ["not branch"]),
+        (lambda x: torch.from_numpy(x.numpy()[:, :2]), ["NumPy"]),
+        (lambda x: x.reshape(len(x), 2, 2).sum(-1), ["len(x)."]),
+        (lambda x: 1 / 0 if torch.compiler.is_exporting() else x[:, :2], []),
+    ],
+)
+def test_advice_fits_the_failure(tmp_path, function, advice):
+    with pytest.raises(RlzooError, match="export failed") as failure:
+        rlzoo.export(plain(Calls(function)), tmp_path / "a.pt2")
+    given = str(failure.value).partition("A step must")[2]
+    assert [sign for sign in ("not branch", "NumPy", "len(x).") if sign in given] == advice
+
+
+def test_the_actor_and_the_export_follow_the_forward_of_a_subclass(tmp_path):
+    model = lively("gru", "4", "box:2")
+
+    class Mirrored(type(model)):
+        def forward(self, inputs, state=None, reset=None):
+            outputs, state = super().forward(inputs, state, reset)
+            return outputs | {"mean": -outputs["mean"]}, state
+
+    obs = torch.randn(2, 4)
+    wanted = -model({"obs": obs[:, None]})[0]["mean"][:, 0].detach().clamp(-1, 1)
+    model.__class__ = Mirrored
+    for backend in ("eager", "onnx"):
+        actor = rlzoo.Actor(model, num_envs=2, backend=backend, deterministic=True)
+        close(torch.from_numpy(actor(obs.numpy())), wanted)
+    written = rlzoo.export(model, tmp_path / "a.pt2")
+    feeds = {"obs": obs, "reset": torch.ones(2, dtype=torch.bool)}
+    feeds["state.h"] = torch.zeros(2, *written.inputs["state.h"]["shape"])
+    close(runner(tmp_path / "a.pt2")(feeds)["action"], wanted)

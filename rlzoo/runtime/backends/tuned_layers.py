@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -122,6 +123,9 @@ class Chain(nn.Sequential):
         super().__init__(*layers)
         self.residual = residual
         self.functions = tuple(map(_as_function, layers))
+
+    def __getitem__(self, index: Any) -> Any:
+        return nn.Sequential(*self)[index]
 
     def forward(self, input: Tensor) -> Tensor:
         x = input
