@@ -1,5 +1,6 @@
 """What happens to a file that is in the way."""
 
+import os
 import stat
 import sys
 
@@ -52,4 +53,11 @@ def test_a_file_that_appears_meanwhile_is_kept(tmp_path):
     with pytest.raises(RlzooError, match="--force"), atomic_write(path, overwrite=False) as scratch:
         scratch.write_text("ours")
         path.write_text("theirs")
+    assert list(tmp_path.iterdir()) == [path] and path.read_text() == "theirs"
+
+
+def test_export_keeps_a_file_that_appears_meanwhile(cli, tmp_path, monkeypatch):
+    path = tmp_path / "a.safetensors"
+    monkeypatch.setattr(os, "fsync", lambda _: path.write_text("theirs"))
+    assert "--force" in cli("export", "mlp", "-o", path, status=2).err
     assert list(tmp_path.iterdir()) == [path] and path.read_text() == "theirs"

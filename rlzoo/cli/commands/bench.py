@@ -81,6 +81,7 @@ def run(
     from rlzoo.bench.cases import Sweep
     from rlzoo.bench.environment import describe_environment
     from rlzoo.bench.timing import measure
+    from rlzoo.runtime.devices import untested_note
 
     flags = {
         "device": device,
@@ -94,6 +95,8 @@ def run(
     sweep = Sweep.parse(given, seq, context.catalog)
     subjects, described = _subjects(context, names, spaces, source)
     cases = [case for name, s in subjects.items() for case in sweep.cases(name, s.model.acts)]
+    for note in filter(None, map(untested_note, dict.fromkeys(case.device for case in cases))):
+        out.message(f"{note}.", "note", "yellow")
     with out.progress() as update:
         results, interrupted = measure(
             subjects,
