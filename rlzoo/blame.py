@@ -4,11 +4,12 @@ import sysconfig
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
 
 from rlzoo.errors import RlzooError, UserCodeError, first_line
 
-_PACKAGE = Path(__file__).resolve().parent.parent
+_PACKAGE = Path(__file__).resolve().parent
 _FRAMEWORKS = {"torch", "torchinfo", "numpy", "gymnasium", "typer", "pydantic", "_pytest", "pluggy"}
 
 
@@ -42,3 +43,11 @@ def _is_users(file: Path) -> bool:
         if marker in file.parts:
             return file.parts[file.parts.index(marker) + 1] not in _FRAMEWORKS
     return not file.is_relative_to(sysconfig.get_path("stdlib"))
+
+
+@lru_cache(1024)
+def is_installed(file: Path) -> bool:
+    """Whether a file belongs to Python, to rlzoo or to an installed package."""
+    return not {"site-packages", "dist-packages"}.isdisjoint(file.parts) or any(
+        file.is_relative_to(folder) for folder in (_PACKAGE, sysconfig.get_path("stdlib"))
+    )

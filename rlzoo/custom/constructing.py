@@ -1,19 +1,40 @@
 """Calling a user's function or class, with its arguments filled from the spaces."""
 
 import inspect
+import itertools
+import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, is_dataclass
+from pathlib import Path
 from typing import Any
 
-from gymnasium import Space, spaces
+import torch
+from gymnasium import Space
+from torch import nn
 
+from rlzoo.catalog.arguments import meaning, script_defaults
 from rlzoo.catalog.options.values import nest
-from rlzoo.custom.importing import import_factory
-from rlzoo.errors import RlzooError, nearest
+from rlzoo.custom.arguments import (
+    OMITTED,
+    REQUIRED,
+    Argument,
+    arguments_of,
+    takes_any_keyword,
+    values_for,
+)
+from rlzoo.custom.from_spaces import View, implied, used_as
+from rlzoo.custom.importing import Imported, import_reference
+from rlzoo.custom.process import contained, reseeding_undone
+from rlzoo.custom.settings_object import Sources, UnsetError, unset_error
+from rlzoo.custom.stand_ins import Absent, AbsentError, absent
+from rlzoo.custom.usage import parameters_of, syntax_of
+from rlzoo.errors import RlzooError, nearest, shorten
+from rlzoo.spaces.describe import describe
+from rlzoo.spaces.images import has_image
 from rlzoo.torch_tools.modes import running
 
-_OBS = ("state_dim", "state_size", "num_inputs", "obs_dim", "obs_size", "input_dim")
-_ACT = ("action_dim", "act_dim", "action_size", "num_actions", "n_actions")
+# For each view of the spaces. A wrong call usually fails in its first line.
+_MOST_CALLS = 8
 
 
 @dataclass(frozen=True)
@@ -25,32 +46,255 @@ class Construction:
     notes: tuple[str, ...]
 
 
+@dataclass(frozen=True)
+class _Call:
+    keywords: dict[str, Any]
+    spaces: tuple[Space[Any], ...] = ()
+    globals: dict[str, Any] = field(default_factory=dict)
+    sources: Sources | None = None
+
+
 def constructions(
     reference: str, options: Mapping[str, Any], obs_space: Space[Any], act_space: Space[Any]
 ) -> Iterator[Construction]:
     """The ways in which the factory constructs, the likeliest first. Raises if there is none."""
-    factory = import_factory(reference)
-    arguments = nest(options)
-    name = reference.rpartition(":")[2]
-    try:
-        signature = inspect.signature(factory)
-    except ValueError:
-        signature = inspect.signature(lambda *spaces, **options: None)
-    sizes = {
-        key: spaces.flatdim(obs_space if key in _OBS else act_space)
-        for key in signature.parameters
-        if key in _OBS + _ACT
-    }
-    given = () if sizes or not signature.parameters else (obs_space, act_space)
-    try:
-        signature.bind(*given, **(sizes | arguments))
-    except TypeError as error:
-        known = list(signature.parameters)[2:]
-        hint = "".join(nearest(key, known) for key in arguments if key not in known)
-        raise RlzooError(
-            f"cannot call {name}({', '.join(signature.parameters)}) as "
-            f"factory(obs_space, act_space, **options): {error}.{hint}"
-        ) from None
-    with running(name):
-        network = factory(*given, **(sizes | arguments))
-    yield Construction(getattr(network, "_orig_mod", network), bool(given), ())
+    factory = _Factory(reference, options, View(obs_space, act_space))
+    errors: list[RlzooError] = []
+    built = False
+    for call in factory.calls():
+        try:
+            if isinstance(call, RlzooError):
+                raise call
+            construction = factory.construct(call)
+        except RlzooError as error:
+            errors.append(error)
+        else:
+            built = True
+            yield construction
+    if not built:
+        raise min(errors, key=lambda error: not isinstance(error, AbsentError | _Refusal))
+
+
+class _Refusal(UnsetError):
+    """The options are at fault, whichever call met them."""
+
+
+class _Factory:
+    def __init__(self, reference: str, options: Mapping[str, Any], view: View) -> None:
+        self.reference, self.view = reference, view
+        self.name = reference.rpartition(":")[2]
+        self.imported = import_reference(reference)
+        self.arguments = arguments_of(self.imported)
+        self.names = [argument.name for argument in self.arguments]
+        self.parsed = {
+            name: keys for name, keys in self.imported.parsed.items() if name not in self.names
+        }
+        self.command_lines = {
+            name: given
+            for name, given in nest(options).items()
+            if name in self.parsed and isinstance(given, dict)
+        }
+        self.options = {
+            k: v for k, v in options.items() if k.partition(".")[0] not in self.command_lines
+        }
+        for name, given in self.command_lines.items():
+            if unknown := [key for key in given if key not in self.parsed[name]]:
+                raise self._unknown(
+                    f"{name}.{unknown[0]}", [f"{name}.{key}" for key in self.parsed[name]]
+                )
+        if self.command_lines:
+            self.imported = import_reference(reference, self.command_lines)
+
+    def calls(self) -> Iterator[_Call | RlzooError]:
+        """Errors stand where a call could not be put together."""
+        view, named = self.view, self._by_name()
+        by_spaces: list[_Call] = []
+        if self._binds_spaces():
+            spaces = [view.obs_space, *([] if view.obs == view.obs_space else [view.obs])]
+            by_spaces = [_Call(nest(self.options), (obs, view.act_space)) for obs in spaces]
+        first = [argument for argument in self.arguments if not argument.is_global][:2]
+        if not all(map(_may_be_space, first, ("obs", "act"))):
+            # A size or a switch would take a space without complaint, and build something else.
+            switched = any(isinstance(argument.default, bool) for argument in first)
+            return itertools.chain(named, [] if switched else by_spaces[:1])
+        # Names that say nothing are taken for the spaces only if something else shows it.
+        sure = len(first) == 2 and any(used_as(a.usage) or meaning(a.name) for a in first)
+        return itertools.chain(by_spaces, self._by_name(first) if sure else named)
+
+    def _binds_spaces(self) -> bool:
+        try:
+            inspect.signature(self.imported.factory).bind(None, None, **nest(self.options))
+        except TypeError:
+            return False
+        except ValueError:
+            pass
+        return True
+
+    def _by_name(self, spaces: list[Argument] | None = None) -> Iterator[_Call | RlzooError]:
+        """`spaces` are two arguments to take as the spaces, whatever they are called."""
+        obs, act = self.view.obs_space, self.view.act_space
+        views = [self.view]
+        if has_image(obs):
+            views += [View(obs, act, channels_first=False), View(obs, act, False, flat=True)]
+            views = [views[1], views[0]] if spaces else views
+        extra = {k: v for k, v in nest(self.options).items() if k not in self.names}
+        defaults = script_defaults(syntax_of(getattr(self.imported.module, "__file__", None) or ""))
+        tried = set()
+        for view in views:
+            sources = Sources(self.name, self.options, view, defaults)
+            with running(self.name):
+                names = vars(self.imported.module)
+                values = {a.name: values_for(a, self.names, sources, names) for a in self.arguments}
+            for argument, space in zip(spaces or [], (view.obs, act), strict=False):
+                if argument.name not in self.options and not meaning(argument.name):
+                    values[argument.name] = [space]
+            if extra and not takes_any_keyword(self.imported.factory):
+                key = next(key for key in self.options if key.partition(".")[0] in extra)
+                yield self._unknown(key, [*self.names, *sources.unset, *sources.read])
+                return
+            unset = [a for a in self.arguments if not values[a.name]]
+            sources.unset[:0] = [argument.name for argument in unset if not argument.is_settings]
+            if not all(argument.is_global for argument in unset):
+                yield self._unset(sources)
+                return
+            for argument in unset:
+                reason = f"the script does not set it. Add --set {argument.name}=VALUE"
+                values[argument.name] = [absent(argument.name, reason)]
+            ranks = itertools.product(*(range(len(each)) for each in values.values()))
+            for rank in sorted(itertools.islice(ranks, 4096), key=sum)[:_MOST_CALLS]:
+                chosen = {
+                    n: v[i]
+                    for (n, v), i in zip(values.items(), rank, strict=True)
+                    if v[i] is not OMITTED
+                }
+                shared = {
+                    a.name: chosen.pop(a.name)
+                    for a in self.arguments
+                    if a.is_global and a.name in chosen
+                }
+                if (key := repr((chosen, shared, sources.read))) not in tried:
+                    tried.add(key)
+                    yield _Call(chosen | extra, (), shared, sources)
+
+    def construct(self, call: _Call) -> Construction:
+        imported = self.imported
+        if call.globals:
+            # Networks keep reading their module's globals, so each set of values gets a module.
+            variant = repr((call.globals, call.sources and call.sources.read, self.options))
+            imported = import_reference(self.reference, {**self.command_lines, "": variant})
+            vars(imported.module).update(call.globals)
+        keywords, parameters = dict(call.keywords), parameters_of(imported.factory).values()
+        only = [
+            keywords.pop(p.name, p.default)
+            for p in parameters
+            if p.kind is p.POSITIONAL_ONLY and not call.spaces
+        ]
+        try:
+            with (
+                running(self.name),
+                contained(self.name),
+                reseeding_undone(may_seed=imported.seeds),
+            ):
+                torch.set_default_dtype(imported.dtype or torch.get_default_dtype())
+                network = imported.factory(*call.spaces, *only, **keywords)
+        except UnsetError as error:
+            assert call.sources is not None
+            raise self._unset(call.sources, error) from None
+        except AbsentError:
+            raise
+        except RlzooError as error:
+            if not call.spaces:
+                error.args = (
+                    f"{error}\nThe call was {self._shown(call)}. --set overrides an argument.",
+                )
+            raise
+        if call.sources and (unread := self._unread(call, network)):
+            raise self._unknown(unread[0], [*call.sources.read, *call.sources.unset])
+        # Back ends compile for themselves, and counting cannot see into what torch.compile made.
+        if isinstance(network, nn.Module):
+            network = getattr(network, "_orig_mod", network)
+        return Construction(
+            network, bool(call.spaces), (*imported.notes, *self._notes(call, imported))
+        )
+
+    def _unread(self, call: _Call, network: object) -> list[str]:
+        """Settings that were given, that nothing read, and that no part's source would read."""
+        assert call.sources is not None
+        objects = {
+            a.name
+            for a in self.arguments
+            if a.is_settings and type(call.keywords.get(a.name)) is not dict
+        }
+        unread = [
+            k
+            for k in self.options
+            if "." in k and k.partition(".")[0] in objects and k not in call.sources.read
+        ]
+        parts = network.modules() if unread and isinstance(network, nn.Module) else ()
+        files = {
+            getattr(getattr(part.forward, "__code__", None), "co_filename", "") for part in parts
+        }
+        source = b"".join(Path(file).read_bytes() for file in files if Path(file).is_file())
+        return [key for key in unread if not re.search(rf"\b{re.escape(key)}\b".encode(), source)]
+
+    def _unset(self, sources: Sources, error: UnsetError | None = None) -> RlzooError:
+        """One error for all that is missing, which also names a key that may be a slip for one."""
+        message = str(error or unset_error(self.name, sources.unset))
+        for key in self.options:
+            if "." in key and key not in sources.read and (hint := nearest(key, sources.unset)):
+                message += f"\nNothing reads {key}.{hint}"
+        return _Refusal(message) if error else RlzooError(message)
+
+    def _unknown(self, key: str, known: list[str]) -> RlzooError:
+        inside = [other for other in known if other.endswith(f".{key}")]
+        hint = nearest(key, known) or nearest(key, [k.rpartition(".")[2] for k in known])
+        hint = f" Did you mean {inside[0]}?" if inside else hint
+        takes = f"It takes {shorten(', '.join(known), 300)}." if known else "It takes none."
+        return _Refusal(f"{self.name} has no option {shorten(key)!r}.{hint} {takes}")
+
+    def _shown(self, call: _Call) -> str:
+        shown = [*map(_text, call.spaces), *(f"{k}={_text(v)}" for k, v in call.keywords.items())]
+        read = dict(call.sources.read) if call.sources else {}
+        read = {
+            k: v
+            for k, v in read.items()
+            if type(call.keywords.get(k.partition(".")[0])) is not dict
+        }
+        read |= {
+            k: v
+            for k, v in call.globals.items()
+            if not isinstance(v, Absent) and repr(v) != f"<{k}>"
+        }
+        beside = ", ".join(f"{key}={_text(value)}" for key, value in read.items())
+        return f"{self.name}({', '.join(shown)})" + (f" with {beside}" if beside else "")
+
+    def _notes(self, call: _Call, imported: Imported) -> Iterator[str]:
+        yield f"Built as {self._shown(call)}."
+        if call.sources and (keys := list(dict.fromkeys(call.sources.from_script))):
+            yield f"The script's own defaults gave {', '.join(keys)}; --set overrides them."
+        if imported.dtype:
+            yield f"The script makes {imported.dtype} the default, so the network is built in it."
+
+
+def _may_be_space(argument: Argument, side: str) -> bool:
+    """Whether neither its name, its default nor its use says that it is something else."""
+    meant, used = implied(argument.name, argument.usage), used_as(argument.usage)
+    if used == "space":
+        return not (meant or "").startswith("act" if side == "obs" else "obs")
+    if (
+        used
+        or argument.is_settings
+        or not (argument.default is REQUIRED or argument.default is None)
+    ):
+        return False
+    return meant in (None, f"{side} space")
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, Space):
+        return shorten(describe(value))
+    if isinstance(value, torch.device):
+        return repr(str(value))
+    if inspect.isclass(value) or inspect.isroutine(value):
+        return str(value.__name__)
+    return f"<{type(value).__name__}>" if is_dataclass(value) else shorten(repr(value))

@@ -1,11 +1,13 @@
 """The options of a model as `rlzoo info` shows them, from their declarations."""
 
 import ast
+import warnings
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from rlzoo.catalog.arguments import harmless, meaning, script_defaults
 from rlzoo.catalog.options.factories import FACTORIES, Part
 from rlzoo.catalog.options.settings import Layer, canonical, dotted, resolve
 from rlzoo.catalog.options.values import literal
@@ -29,11 +31,11 @@ class OptionInfo:
 
 def describe_options(factory: str, inherited: Sequence[Layer], own: Layer) -> list[OptionInfo]:
     if factory not in FACTORIES:
-        defaults = _declared_in_file(factory)
-        given = {key: value for layer in (*inherited, own) for key, value in layer.items()}
-        return [
-            OptionInfo(k, v, defaults.get(k), k in given) for k, v in (defaults | given).items()
-        ]
+        declared = {option.key: option for option in _declared_in_file(factory)}
+        for key, value in (item for layer in (*inherited, own) for item in layer.items()):
+            known = declared.get(key, OptionInfo(key, None, None, True))
+            declared[key] = replace(known, value=value, chosen=True)
+        return list(declared.values())
     settings = resolve(FACTORIES[factory], inherited, canonical(own))
     found = []
     for name, group in settings.groups.items():
@@ -63,31 +65,74 @@ def _info(key: str, value: Any, schema: dict[str, Any], needs: str) -> OptionInf
         allowed = f"{low if low > 1e-20 or low == 0 else 'above 0, up'} to {high:,.0f}"
     kinds = " or ".join(dict.fromkeys(form.get("type", "choice") for form in forms))
     default = schema.get("default")
-    meaning = schema.get("description", "")
-    return OptionInfo(key, value, default, value != default, kinds, allowed, meaning, needs)
+    text = schema.get("description", "")
+    return OptionInfo(key, value, default, value != default, kinds, allowed, text, needs)
 
 
-def _declared_in_file(reference: str) -> dict[str, Any]:
-    """The keyword arguments of a factory in a file, read from its source so as to run nothing."""
+def _declared_in_file(reference: str) -> list[OptionInfo]:
+    """The arguments of a factory in a file, read from its source so as to run nothing."""
     target, _, name = reference.rpartition(":")
     if not target.endswith(".py"):
-        return {}
+        return []
+    source = require_source(target).read_bytes()
     try:
-        body = ast.parse(require_source(target).read_bytes()).body
-    except SyntaxError:
-        return {}
-    node = next((node for node in body if getattr(node, "name", None) == name), None)
-    if isinstance(node, ast.ClassDef):
-        node = next((n for n in node.body if getattr(n, "name", None) == "__init__"), None)
-    if not isinstance(node, ast.FunctionDef):
-        return {}
-    arguments = node.args
-    optional = zip(arguments.args[::-1], arguments.defaults[::-1], strict=False)
-    pairs = [
-        *reversed(list(optional)),
-        *zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True),
-    ]
-    return {argument.arg: _shown(default) for argument, default in pairs}
+        with warnings.catch_warnings(action="ignore"):
+            tree = ast.parse(source)
+    except (SyntaxError, ValueError):
+        return []
+    owner, function = _constructor({getattr(node, "name", ""): node for node in tree.body}, name)
+    if function is None:
+        return []
+    arguments = function.args
+    positional = [*arguments.posonlyargs, *arguments.args][owner is not function :]
+    padded = [None] * (len(positional) - len(arguments.defaults)) + arguments.defaults
+    pairs = zip([*positional, *arguments.kwonlyargs], padded + arguments.kw_defaults, strict=False)
+    found = []
+    for position, (argument, default) in enumerate(pairs):
+        key, meant, read = argument.arg, meaning(argument.arg), _read_from(argument.arg, owner)
+        is_space = (meant or "").endswith("space") or (not meant and read.keys() & {"shape", "n"})
+        if meant == "settings" and read:
+            defaults = script_defaults(tree)
+            found += [_argument(f"{key}.{n}", defaults.get(n), n in defaults) for n in read]
+        elif not (position < 2 and default is None and is_space):
+            found.append(_argument(key, _shown(default), default is not None))
+    return found
+
+
+def _constructor(defined: dict[str, ast.stmt], name: str) -> tuple[Any, ast.FunctionDef | None]:
+    """The class or function, and what takes its arguments, which a class may inherit."""
+    node = defined.pop(name, None)
+    if not isinstance(node, ast.ClassDef):
+        return node, node if isinstance(node, ast.FunctionDef) else None
+    for part in node.body:
+        if isinstance(part, ast.FunctionDef) and part.name == "__init__":
+            return node, part
+    inherited = (_constructor(defined, ast.unparse(base)) for base in node.bases)
+    return next((pair for pair in inherited if pair[1]), (node, None))
+
+
+def _read_from(name: str, code: ast.AST) -> dict[str, None]:
+    """The attributes and items of an argument that this code reads."""
+    found: dict[str, None] = {}
+    for node in ast.walk(code):
+        match node:
+            case ast.Attribute(value, key) | ast.Subscript(value, ast.Constant(str(key))):
+                if ast.unparse(value) in (name, f"self.{name}") and key != "get":
+                    found[key] = None
+    return found
+
+
+def _argument(key: str, default: Any, has_default: bool) -> OptionInfo:
+    name = key.rpartition(".")[2]
+    if meaning(name) in ("device", "cuda"):
+        description = "Filled in: the CPU."
+    elif meaning(name) not in (None, "settings"):
+        description = "Filled in from the spaces, where they tell it."
+    elif has_default:
+        description = ""
+    else:
+        description = "Only for training; filled in." if harmless(name) else "Required."
+    return OptionInfo(key, default, default, False, description=description)
 
 
 def _shown(default: ast.expr | None) -> Any:

@@ -1,0 +1,213 @@
+"""The values that each argument of a user's factory may be given, the likeliest first."""
+
+import dataclasses
+import inspect
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from rlzoo.catalog.arguments import harmless, meaning, outranked
+from rlzoo.catalog.options.values import nest
+from rlzoo.custom.from_spaces import implied, used_as
+from rlzoo.custom.importing import Imported
+from rlzoo.custom.settings_object import Settings, Sources, unused_by_network
+from rlzoo.custom.usage import Usage, parameters_of, usage_of
+
+REQUIRED: Any = inspect.Parameter.empty
+#: Among an argument's values: leave it to its default.
+OMITTED: Any = object()
+_VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+# A default for `output_dim` above this is the width of an encoder, not a number of actions.
+_MOST_ACTIONS = 20
+_ACTIVATION = re.compile(r".*(activ|nonlin|act_f).*")
+
+
+@dataclasses.dataclass(frozen=True)
+class Argument:
+    name: str
+    usage: Usage
+    default: Any = REQUIRED
+    annotation: Any = None
+    #: Whether it is a variable of the script, which a main guard or a command line would have set.
+    is_global: bool = False
+
+    @property
+    def is_settings(self) -> bool:
+        if isinstance(self.annotation, type) and dataclasses.is_dataclass(self.annotation):
+            return True
+        meant = implied(self.name, self.usage)
+        if meant == "settings":
+            return bool(self.usage.parts) or not self.usage.kinds & {"sequence", "number", "linear"}
+        read = [part for part in self.usage.parts.values() if "called" not in part.kinds]
+        return (
+            not meant and bool(read) and used_as(self.usage) != "space" and not harmless(self.name)
+        )
+
+
+def arguments_of(imported: Imported) -> list[Argument]:
+    factory, names = imported.factory, vars(imported.module)
+    parameters = parameters_of(factory)
+    found = [
+        Argument(name, usage_of(factory, name), p.default, _resolved(p.annotation, names))
+        for name, p in parameters.items()
+        if p.kind not in _VARIADIC
+    ]
+    if takes_any_keyword(factory):
+        keywords = list(parameters)[-1]
+        usage = usage_of(factory, keywords)
+        parts = {name: part for name, part in usage.parts.items() if "called" not in part.kinds}
+        if (
+            inspect.isclass(factory)
+            and "whole" in (own := usage_of(factory, "self")).kinds | usage.kinds
+        ):
+            # As after `self.__dict__.update(kwargs)`: attributes that nothing else sets.
+            parts |= {
+                n: p for n, p in own.parts.items() if not p.assigned and not hasattr(factory, n)
+            }
+        found += [
+            Argument(name, part, REQUIRED if part.required else OMITTED)
+            for name, part in parts.items()
+            if name not in parameters
+        ]
+    for name in sorted(imported.unbound - {argument.name for argument in found}):
+        if (usage := usage_of(factory, name)).required or meaning(name) in ("device", "settings"):
+            found.append(Argument(name, usage, is_global=True))
+    return found
+
+
+def takes_any_keyword(factory: Any) -> bool:
+    return any(p.kind is p.VAR_KEYWORD for p in parameters_of(factory).values())
+
+
+def _resolved(annotation: Any, names: Mapping[str, Any]) -> Any:
+    annotation = names.get(annotation) if isinstance(annotation, str) else annotation
+    return annotation if issubclass(type(annotation), type) else None
+
+
+def values_for(
+    argument: Argument, others: list[str], sources: Sources, names: Mapping[str, Any]
+) -> list[Any]:
+    """Empty if only the user can say. `names` are the script's own."""
+    name, usage, default = argument.name, argument.usage, argument.default
+    if name in sources.given:
+        return _as_given(sources.given[name], argument, names)
+    group = nest({k: v for k, v in sources.given.items() if k.startswith(f"{name}.")}).get(name)
+    if argument.is_settings:
+        if group is None and default is not REQUIRED and default is not None:
+            return [OMITTED]
+        if dataclasses.is_dataclass(argument.annotation):
+            return _dataclass(argument, sources)
+        if group is None and default is None:
+            return [OMITTED]
+        return [Settings(name, usage, sources), *([group] if group else [])]
+    if group:
+        sources.read.update({k: v for k, v in sources.given.items() if k.startswith(f"{name}.")})
+        return [group]
+    told = [] if outranked(name, others) else sources.view.values(name, usage)
+    if meaning(name) == "device" and (argument.annotation is str or isinstance(default, str)):
+        told = [str(device) for device in told]
+    if default is REQUIRED:
+        return told or unused_by_network(name, usage)
+    return [*told[:2], OMITTED] if _overrides_default(argument) else [OMITTED]
+
+
+def _overrides_default(argument: Argument) -> bool:
+    name, default = argument.name.lower(), argument.default
+    if (
+        callable(default)
+        or meaning(name) in ("channels?", "height", "width")
+        or name in ("act", "a")
+    ):
+        return False
+    if isinstance(default, bool):
+        return meaning(name) in ("continuous", "discrete", "cuda")
+    return not ("out" in name and isinstance(default, int) and default > _MOST_ACTIONS)
+
+
+def _dataclass(argument: Argument, sources: Sources) -> list[Any]:
+    """The script's own class of settings, whose methods and defaults then apply."""
+    kind, usage = argument.annotation, argument.usage
+    fields = {field.name: field for field in dataclasses.fields(kind) if field.init}
+    extra = [
+        n for n, p in usage.parts.items() if p.required and not p.assigned and not hasattr(kind, n)
+    ]
+    values, unset = {}, []
+    for name in dict.fromkeys([*fields, *extra]):
+        key, part, field = (
+            f"{argument.name}.{name}",
+            usage.parts.get(name, Usage()),
+            fields.get(name),
+        )
+        found = [sources.given[key]] if key in sources.given else sources.view.values(name, part)
+        needed = field is not None and field.default is field.default_factory is dataclasses.MISSING
+        if found := found or (harmless(name) if needed else []):
+            values[name] = sources.read[key] = found[0]
+        elif needed:
+            unset.append(key)
+    sources.unset += unset
+    if unset:
+        return []
+    made = kind(**{name: value for name, value in values.items() if name in fields})
+    for name in values.keys() - fields.keys():
+        object.__setattr__(made, name, values[name])
+    for name in fields.keys() & usage.parts.keys() - values.keys():
+        sources.read[f"{argument.name}.{name}"] = getattr(made, name)
+        sources.from_script.append(f"{argument.name}.{name}")
+    return [made]
+
+
+def _as_given(value: Any, argument: Argument, names: Mapping[str, Any]) -> list[Any]:
+    """What was typed, and what it stands for where the factory takes a class or a tuple."""
+    default, usage = argument.default, argument.usage
+    if isinstance(value, list):
+        return [tuple(value), value] if isinstance(default, tuple) else [value, tuple(value)]
+    if type(value) is int and (isinstance(default, tuple | list) or "sequence" in usage.kinds):
+        return [[value] if isinstance(default, list) else (value,), value]
+    if not isinstance(value, str) or isinstance(default, str):
+        return [value]
+    found = named_callables(value, names)
+    if callable(default) and default is not REQUIRED and not isinstance(default, type):
+        found.sort(key=lambda each: isinstance(each, type))
+    wanted = (
+        "called" in usage.kinds or "." in value or (callable(default) and default is not REQUIRED)
+    )
+    if wanted or _ACTIVATION.fullmatch(argument.name):
+        return [*found, value] if wanted else [value, *found]
+    return [value, *found[:1]]
+
+
+def named_callables(text: str, names: Mapping[str, Any]) -> list[Any]:
+    """What `Tanh`, `nn.Tanh`, `F.relu` or the name of a class in the script may stand for."""
+    *path, name = text.split(".")
+    if not path and inspect.isclass(own := names.get(name)):
+        return [own]
+    if ".".join(path) not in (
+        "",
+        "nn",
+        "torch.nn",
+        "F",
+        "nn.functional",
+        "torch.nn.functional",
+        "torch",
+    ):
+        return []
+    layers = [getattr(nn, each) for each in nn.modules.__all__ if each.lower() == name.lower()]
+    function = getattr(torch if path == ["torch"] else nn.functional, name.lower(), None)
+    functions = [function] if inspect.isroutine(function) else []
+    if path[-1:] not in ([], ["nn"]):
+        return functions
+    instances = [
+        layer()
+        for layer in layers
+        if layer.__name__ in nn.modules.activation.__all__ and not _needs_arguments(layer)
+    ]
+    return [*layers, *instances, *functions]
+
+
+def _needs_arguments(layer: type) -> bool:
+    return any(
+        p.default is REQUIRED and p.kind not in _VARIADIC for p in parameters_of(layer).values()
+    )
