@@ -92,7 +92,7 @@ class Actor:
         self._carried = CarriedState(own, programs.buffers)
         rng = np.random.default_rng(None if seed is None else int(seed) % 2**64)
         self._noise = [
-            (programs.buffers.arrays[name], noise_stream(port, self.num_envs, rng))
+            (programs.buffers.arrays[name].reshape(-1).data, noise_stream(port, self.num_envs, rng))
             for name, port in programs.ports.items()
             if port.role in ("gumbel", "noise")
         ]
@@ -176,13 +176,13 @@ class Actor:
             # A refused call leaves its noise to the next, so that it does not change a seeded run.
             if sample and self._noise_used:
                 for target, stream in self._noise:
-                    target[...] = next(stream)
+                    target[:] = next(stream)
                 self._noise_used = False
             outputs = self._programs.run((sample, record, mask is not None))
             if sample:
                 self._noise_used = True
-            for target, source in carried.previous:
-                target[...] = outputs[source]
+            for action, source in carried.previous:
+                action[...] = outputs[source]
             if reset is not None and not record:
                 carried.reset_critic(self._arguments.reset)
             return outputs

@@ -10,8 +10,11 @@ from rlzoo.contract.ports import Port, with_role
 from rlzoo.errors import RlzooError
 from rlzoo.runtime.buffers import Array, Buffers
 from rlzoo.runtime.step import RESET
+from rlzoo.spaces.leaves import Path
 
 STATE_KEPT = "The Actor's state is as it was."
+# Up to this many values, Python's sum finds a NaN sooner than a call into NumPy returns.
+_FEW_VALUES = 64
 
 
 class Arguments:
@@ -20,9 +23,8 @@ class Arguments:
     def __init__(self, model: Model, buffers: Buffers) -> None:
         arrays, ports = buffers.arrays, model.input_ports
         observed = [(p, p.leaf) for p in with_role(ports, "obs") if p.leaf and p.acting]
-        self._observed = [(port, leaf.path, arrays[port.name]) for port, leaf in observed]
+        self._observed = [_observed(port, leaf.path, arrays[port.name]) for port, leaf in observed]
         self._choices = [(p.name, arrays[p.name], *f.bounds) for p, f in observed if f.categorical]
-        self._floats = [(p.name, x) for p, _, x in self._observed if x.dtype.kind == "f"]
         rewards = [arrays[port.name] for port in with_role(ports, "prev_reward")]
         self._reward = rewards[0] if rewards else None
         # A model that reads neither still has them checked, so that loops work with any model.
@@ -36,7 +38,7 @@ class Arguments:
         self._written: set[str] = set()
 
     def write(self, obs: Any, reset: Any, mask: Any, reward: Any) -> None:
-        for port, path, target in self._observed:
+        for port, path, target, shape, dtype, few_floats, floats in self._observed:
             value = obs
             try:
                 for key in path:
@@ -45,14 +47,14 @@ class Arguments:
                 raise RlzooError(
                     f"the observation has no {port.name}. It must be nested as the space is."
                 ) from None
-            usual = type(value) is np.ndarray and value.shape == target.shape
-            if not usual or value.dtype != target.dtype:
+            if type(value) is not np.ndarray or value.shape != shape or value.dtype is not dtype:
                 value = conformed(port.name, value, target, port)
             target[...] = value
-        for name, target in self._floats:
-            # argmax stops at a NaN, and is several times quicker than isnan and any.
-            if (largest := target.item(target.argmax())) != largest:
-                raise _holds_nan(name, target)
+            if floats:
+                # argmax stops at a NaN. Infinities of both signs also sum to one.
+                found = sum(few_floats) if few_floats else target.item(target.argmax())
+                if found != found:
+                    _require_no_nan(port.name, target)
         for name, target, low, high in self._choices:
             outside = (target < low) | (target > high)
             if np.count_nonzero(outside):
@@ -83,8 +85,16 @@ class Arguments:
         if (largest := reward.item(reward.argmax())) != largest:
             # No reward comes with the first observation of an episode, so NaN may stand for it.
             reward[np.isnan(reward) & self.reset] = 0
-            if np.isnan(reward).any():
-                raise _holds_nan("reward", reward)
+            _require_no_nan("reward", reward)
+
+
+def _observed(
+    port: Port, path: Path, target: Array
+) -> tuple[Port, Path, Array, tuple[int, ...], np.dtype[Any], Any, bool]:
+    """What writing one leaf needs, worked out once: every lookup shows in a short step."""
+    few = target.dtype in (np.float32, np.float64) and target.size <= _FEW_VALUES
+    values = target.reshape(-1).data if few else None
+    return port, path, target, target.shape, target.dtype, values, target.dtype.kind == "f"
 
 
 def conformed(name: str, value: Any, target: Array, port: Port | None = None) -> Array:
@@ -130,6 +140,6 @@ def _sample_of(array: Array) -> str:
     return next(kinds, "Python objects")
 
 
-def _holds_nan(name: str, values: Array) -> RlzooError:
-    row = np.argwhere(np.isnan(values))[0][0]
-    return RlzooError(f"{name} holds NaN in environment {row}. {STATE_KEPT}")
+def _require_no_nan(name: str, values: Array) -> None:
+    if len(places := np.argwhere(np.isnan(values))):
+        raise RlzooError(f"{name} holds NaN in environment {places[0][0]}. {STATE_KEPT}")

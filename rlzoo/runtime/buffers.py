@@ -60,15 +60,23 @@ class Buffers:
                 target.copy_(value)
 
 
-def noise_stream(port: StepPort, batch: int, rng: np.random.Generator) -> Iterator[Array]:
-    """Endless Gumbel or unit normal arrays, drawn in blocks since each draw has a fixed cost."""
-    block = (max(1, _BLOCK_VALUES // (batch * math.prod(port.shape))), batch, *port.shape)
+def noise_stream(port: StepPort, batch: int, rng: np.random.Generator) -> Iterator[memoryview]:
+    """Endless Gumbel or unit normal noise: the flat values of one step at a time.
+
+    It is drawn in blocks, since each draw has a fixed cost, and a memoryview is copied in a
+    fraction of the time that a small array takes.
+    """
+    size = batch * math.prod(port.shape)
+    count = max(1, _BLOCK_VALUES // size) * size
     while True:
         if port.role == "gumbel":
             # A draw of exactly 0 would give infinite noise, which beats any mask.
-            yield from -np.log(np.maximum(rng.standard_exponential(block, np.float32), 1e-20))
+            block = -np.log(np.maximum(rng.standard_exponential(count, np.float32), 1e-20))
         else:
-            yield from rng.standard_normal(block, np.float32)
+            block = rng.standard_normal(count, np.float32)
+        values = block.data
+        for start in range(0, count, size):
+            yield values[start : start + size]
 
 
 def _require_room(step: Step, batch: int) -> None:

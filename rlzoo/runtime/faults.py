@@ -1,4 +1,4 @@
-"""A step whose checksum is not finite: finding out whether anything is wrong, and why.
+"""A step whose checks do not hold: finding out whether anything is wrong, and why.
 
 A back end only says that it doubts its results. -inf logits and a mask that allows nothing raise
 that doubt too, and are no fault. So the step runs again in plain torch, with every result in view.

@@ -12,10 +12,19 @@ from rlzoo.contract.action_distribution import ByLeaf, scores_of
 from rlzoo.contract.model import Model
 from rlzoo.contract.ports import FEEDBACK, Role, with_role
 from rlzoo.torch_tools.placement import has_float64
-from rlzoo.torch_tools.tensors import ILLEGAL, Inputs, Tensors, at_least_float32, float_reference
+from rlzoo.torch_tools.tensors import (
+    ILLEGAL,
+    Inputs,
+    Tensors,
+    at_least_float32,
+    cast,
+    float_reference,
+)
 
 RESET, GUMBEL, NORMAL, EXPLORATION = "reset", "noise.gumbel", "noise.normal", "exploration"
-LOG_PROB, VALUE, POLICY, CHECKSUM = "log_prob", "value", "policy", "checksum"
+LOG_PROB, VALUE, POLICY = "log_prob", "value", "policy"
+# Up to this many values, the caller adds them up sooner than a back end starts a kernel to do so.
+_FEW_VALUES = 64
 
 Exploration = Literal["sampling", "epsilon", "noise"]
 
@@ -49,7 +58,7 @@ class Step(nn.Module):
     mask_leaves  take the observation's mask leaves even if the network itself does not read them
     record       give `sample`, `log_prob` and `value`
     expose       give `policy`, which joins the outputs that decided the action
-    checked      give `checksum`, one number that is finite only if the results can be trusted
+    checked      give some of `checks`, whose values have a finite sum only if all can be trusted
     """
 
     def __init__(
@@ -73,6 +82,8 @@ class Step(nn.Module):
         self.state = [StatePair(n, f"state.{n}", f"next_state.{n}") for n in model.state_ports]
         self.ports = {port.name: port for port in self._declare(masked, mask_leaves)}
         self.model_inputs = [name for name in model.input_ports if name in self.ports]
+        most = 4 + 2 * len(model.layout.boxes) + len(self.state)
+        self.checks = [f"check.{number}" for number in range(most)]
         self.eval()
 
     def _declare(self, masked: bool, mask_leaves: bool) -> Iterator[StepPort]:
@@ -91,7 +102,7 @@ class Step(nn.Module):
             StepPort(NORMAL, "noise", (model.layout.means,)),
             *(StepPort(port.name, "noise", port.shape) for port in with_role(inputs, "noise")),
         ]
-        yield from (port for port in noise if self.sample and math.prod(port.shape))
+        yield from (port for port in noise if self.sample and 0 not in port.shape)
         if (self.sample or self.record) and exploration_of(model) != "sampling":
             yield StepPort(EXPLORATION, "exploration")
 
@@ -148,7 +159,13 @@ class Step(nn.Module):
             result[POLICY] = torch.cat([part for part in parts if part is not None], -1)
         if self.checked:
             rest = [result.get(LOG_PROB), result.get(VALUE), *after.values()]
-            result[CHECKSUM] = _sum([*_deciding(model, feeds, outputs, sample, action), *rest])
+            watched = [*_deciding(model, feeds, outputs, sample, action), *rest]
+            for name, x in zip(self.checks, watched, strict=True):
+                if x is not None and x.is_floating_point():
+                    x = cast(x, torch.float32)
+                    # An ONNX graph cannot give one tensor under two names.
+                    taken = any(x is other for other in (*result.values(), *after.values()))
+                    result[name] = x.sum() if taken or x.numel() > _FEW_VALUES else x
         return result | after
 
 
@@ -164,11 +181,6 @@ def _deciding(
     for box in model.layout.boxes:
         found += [sample[box.leaf], action[box.leaf] if box.dtype == torch.float16 else None]
     return found
-
-
-def _sum(tensors: list[Tensor | None]) -> Tensor:
-    sums = [at_least_float32(x).sum() for x in tensors if x is not None and x.is_floating_point()]
-    return sum(sums[1:], sums[0]) if sums else torch.zeros(())
 
 
 def exploration_of(model: Model) -> Exploration:

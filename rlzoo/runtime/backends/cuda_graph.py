@@ -1,6 +1,5 @@
 """The back end that replays a Step as one CUDA graph."""
 
-import math
 import threading
 import weakref
 
@@ -9,12 +8,13 @@ import torch
 from rlzoo.errors import RlzooError, first_line
 from rlzoo.runtime.backends.in_torch import InTorch
 from rlzoo.runtime.buffers import Arrays, Buffers
-from rlzoo.runtime.step import CHECKSUM, Step
+from rlzoo.runtime.step import Step
 from rlzoo.torch_tools.modes import without_validation
 
 # torch hands out the streams of each priority in turn, from a pool of 32. Other code mostly takes
 # those of priority 0.
 _PRIORITIES, _POOL = (-1, -2, -3), 32
+_TRUSTED = "trusted"
 _stream_owners: "weakref.WeakValueDictionary[object, CudaGraph]" = weakref.WeakValueDictionary()
 # A process can capture only one graph at a time.
 _capturing = threading.Lock()
@@ -43,7 +43,7 @@ class CudaGraph(InTorch):
             self._graph.replay()
             torch.cuda.current_stream().synchronize()
         outputs = {name: array.copy() for name, array in self._results.items()}
-        return outputs, math.isfinite(outputs.pop(CHECKSUM).item())
+        return outputs, bool(outputs.pop(_TRUSTED))
 
     def _own_stream(self) -> torch.cuda.Stream:
         """One on which no other living graph of ours was captured.
@@ -68,7 +68,7 @@ class CudaGraph(InTorch):
             # cuDNN picks its kernels and the spaces' constants move to the device, neither of
             # which may happen during a capture.
             for _ in range(3):
-                results = self.evaluate()
+                results = self._judged()
             stream.synchronize()
             pinned = {n: x.cpu().pin_memory() for n, x in results.items() if n not in self.state}
             self._results = {name: value.numpy() for name, value in pinned.items()}
@@ -76,10 +76,14 @@ class CudaGraph(InTorch):
             with torch.cuda.graph(self._graph, stream=stream, capture_error_mode="thread_local"):
                 self._record(pinned)
 
-    def _record(self, pinned: dict[str, torch.Tensor]) -> None:
+    def _judged(self) -> dict[str, torch.Tensor]:
         results = self.evaluate()
-        trusted = results[CHECKSUM].isfinite()
+        trusted = self.checksum(results).isfinite()
+        return results | {_TRUSTED: trusted}
+
+    def _record(self, pinned: dict[str, torch.Tensor]) -> None:
+        results = self._judged()
         for name, target in self.state.items():
-            target.copy_(torch.where(trusted, results[name], target))
+            target.copy_(torch.where(results[_TRUSTED], results[name], target))
         for name, target in pinned.items():
             target.copy_(results[name], non_blocking=True)

@@ -4,11 +4,12 @@ import math
 from collections.abc import Callable
 
 import torch
+from torch import Tensor
 
 from rlzoo.runtime.backends.program import Program
 from rlzoo.runtime.buffers import Arrays, Buffers
 from rlzoo.runtime.devices import torch_threads
-from rlzoo.runtime.step import CHECKSUM, Step
+from rlzoo.runtime.step import Step
 from rlzoo.torch_tools.tensors import Inputs, Tensors
 
 
@@ -29,8 +30,12 @@ class InTorch(Program):
         else:
             with torch_threads(self.threads):
                 results = self.evaluate()
-        # This waits for the device, so the staged inputs are free again after it.
-        if math.isfinite(results.pop(CHECKSUM).item()):
+        if self._uploads:
+            # This waits for the device, so the staged inputs are free again after it.
+            total = self.checksum(results).item()
+        else:
+            total = sum(sum(x.numpy().ravel().tolist()) for x in self._checks(results))
+        if math.isfinite(total):
             return self.commit(results), True
         return self._arrays(results), False
 
@@ -54,6 +59,14 @@ class InTorch(Program):
 
     def refresh(self) -> None:
         """It reads the model's own tensors."""
+
+    def checksum(self, results: Tensors) -> Tensor:
+        """Take the checks out of `results`, and add them up on the device."""
+        sums = [check.sum() for check in self._checks(results)]
+        return sum(sums[1:], sums[0])
+
+    def _checks(self, results: Tensors) -> list[Tensor]:
+        return [results.pop(name) for name in self.step.checks if name in results]
 
     def _arrays(self, results: Tensors) -> Arrays:
         return {

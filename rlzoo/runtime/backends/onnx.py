@@ -6,6 +6,7 @@ import math
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from rlzoo.errors import RlzooError, first_line
@@ -13,7 +14,7 @@ from rlzoo.runtime.backends import tuning
 from rlzoo.runtime.backends.program import Program
 from rlzoo.runtime.buffers import Arrays, Buffers
 from rlzoo.runtime.onnx_runtime import quantised, session
-from rlzoo.runtime.step import CHECKSUM, Step
+from rlzoo.runtime.step import Step
 from rlzoo.runtime.tracing import ONNX_MODULES, WEIGHT_PREFIX, to_onnx
 
 _IN_USE, _ADDED = "mem_bytes_requested_in_use", "mem_requested_in_use_delta"
@@ -38,7 +39,13 @@ class Onnx(Program):
             self.graph = to_onnx(step, feeds, portable=False)
             self.outputs = {name: value.numpy().copy() for name, value in step(feeds).items()}
         results = dict(self.outputs)
-        self.checksum = results.pop(CHECKSUM)
+        # The checks are written side by side, so that one sum covers them.
+        checks = {name: results.pop(name) for name in step.checks if name in results}
+        joined, start = np.zeros(sum(x.size for x in checks.values()), np.float32), 0
+        for name, x in checks.items():
+            self.outputs[name] = joined[start : start + x.size].reshape(x.shape)
+            start += x.size
+        self.checks = joined.data
         self.carried = [(self.inputs[p.before], results.pop(p.after)) for p in step.state]
         self.results = list(results.items())
         self._start()
@@ -49,7 +56,7 @@ class Onnx(Program):
 
     def run(self) -> tuple[Arrays, bool]:
         self.session.run_with_iobinding(self.binding)
-        if trusted := math.isfinite(self.checksum.item()):
+        if trusted := math.isfinite(sum(self.checks)):
             for state, after in self.carried:
                 state[...] = after
         # A comprehension would cost a function call.

@@ -39,9 +39,9 @@ class Program(ABC):
 
     @abstractmethod
     def run(self) -> tuple[Arrays, bool]:
-        """The outputs besides the state, as new arrays, and whether the checksum is finite.
+        """New arrays of the outputs besides state and checks, and whether the checks hold.
 
-        Only if it is does the state in the buffers advance.
+        Only if they do does the state in the buffers advance.
         """
 
     @abstractmethod
