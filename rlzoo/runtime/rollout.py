@@ -13,6 +13,7 @@ from torch import Tensor
 from rlzoo.contract.model import Model
 from rlzoo.errors import RlzooError, first_line
 from rlzoo.runtime.actor import Actor
+from rlzoo.runtime.devices import exact_on
 from rlzoo.spaces.leaves import MASK, assemble, forms_of
 from rlzoo.torch_tools.tensors import Tensors
 
@@ -75,9 +76,10 @@ def roll_out(
     for step in range(steps):
         rows = {leaf.path: np.asarray(leaf.pick(obs))[None] for leaf in model.obs_leaves}
         batched, mask = assemble(model.obs_space, rows.get), _env_mask(env, info, model)
-        start = time.perf_counter()
-        action = actor(batched, reset=[length == 0], reward=[reward], mask=mask)
-        acting += time.perf_counter() - start
+        with exact_on(actor.device):
+            start = time.perf_counter()
+            action = actor(batched, reset=[length == 0], reward=[reward], mask=mask)
+            acting += time.perf_counter() - start
         single = {leaf.path: leaf.pick(action)[0] for leaf in model.layout.leaves}
         obs, gained, terminated, truncated, info = _step(
             env, assemble(model.act_space, single.__getitem__)
