@@ -2,6 +2,7 @@
 
 import ast
 import re
+from collections.abc import Collection
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any
@@ -13,7 +14,7 @@ _ACTION = "(a|ac|act|acts|action|actions)"
 _SIDES = (
     ("obs", "(o|ob|obs|observation|observations)"),
     ("obs", "(s|state|states)"),
-    ("obs", "(in|inp|input|inputs|img|image)"),
+    ("obs", "(in|inp|input|inputs)"),
     ("act", f"{_ACTION}|discreteactions"),
     ("act", "(out|output|outputs)"),
 )
@@ -24,9 +25,10 @@ _FORMS = {
 }
 _OTHERS = {
     "obs size": "(n|num)features",
+    "obs shape": "(img|image|frame)shape",
     "channels": "(n|num)?(in|input|img|image|obs)(channels?|ch|chans|c)|historylength|channelsin",
     "channels?": "(n|num)?(channels?|frames)|c|framestack|(n|num)stack|stackedframes",
-    "height": "h|(screen|img|image|input|obs)height",
+    "height": "h|(screen|img|image|input|obs)height|(screen|img|image|frame)size",
     "width": "w|(screen|img|image|input|obs)width",
     "high": f"max{_ACTION}|{_ACTION}(max|high|limit|lim|bound|bounds|range|upperbound)|high",
     "low": f"min{_ACTION}|{_ACTION}(min|low|lowerbound)|low",
@@ -63,15 +65,25 @@ def meaning(name: str) -> str | None:
     return _ranked(name)[0]
 
 
-def outranked(name: str, others: list[str]) -> bool:
-    """Whether another of these names is more surely the same thing."""
+def outranked(name: str, others: Collection[str], *, optional: bool = False) -> bool:
+    """Whether, beside these names, it is more likely something else, as `state_size` may be."""
     meant, rank = _ranked(name)
-    return any(other == meant and better < rank for other, better in map(_ranked, others))
+    if name.lower() == "h":
+        return "w" not in map(str.lower, others)
+    side = "obs" if meant == "channels?" else (meant or "").partition(" ")[0]
+    vague = meant == "channels?" or name in ("a", "act", "s", "o")
+    for other, better in (_ranked(other) for other in others if other != name):
+        same_side = side in ("obs", "act") and (other or "").startswith(side)
+        if same_side and (vague or ((other == meant or optional) and better < rank)):
+            return True
+    return False
 
 
 @lru_cache(1024)
 def _ranked(name: str) -> tuple[str | None, int]:
     word = name.lower().replace("_", "")
+    if word in ("sizes", "dims", "nums", "numbers"):
+        return None, 0
     for rank, (side, words) in enumerate(_SIDES):
         for form, pattern in _FORMS.items():
             if re.fullmatch(pattern.replace("@", words), word):

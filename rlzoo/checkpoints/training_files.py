@@ -2,7 +2,7 @@
 
 import io
 import pickle
-import zipfile
+import warnings
 from collections import OrderedDict
 from types import SimpleNamespace
 from typing import Any
@@ -43,7 +43,16 @@ def _tensor(storage: Any, offset: int, shape: Any, strides: Any, *rest: Any) -> 
     return torch.empty(0, dtype=dtype).set_(storage.untyped()).as_strided(shape, strides, offset)
 
 
-class _Unpickler(pickle.Unpickler):
+# Python's own, since the compiled one allocates its memo as the file tells it to.
+class _Unpickler(pickle._Unpickler):
+    def load(self) -> Any:
+        # For a module saved whole, torch would compare sources and might write a patch file.
+        load_storage = self.persistent_load
+        vars(self)["persistent_load"] = lambda saved: (
+            load_storage(saved) if saved[0] == "storage" else saved[1]
+        )
+        return super().load()
+
     def find_class(self, module: str, name: str) -> Any:
         """Each callable is made anew, so that a file that sets its attributes changes nothing."""
         if module == "torch" and isinstance(vars(torch).get(name), torch.dtype):
@@ -62,13 +71,11 @@ class _Unpickler(pickle.Unpickler):
 def read_training_file(data: bytes) -> Any:
     """Its tensors, dicts, lists and plain values. Nothing that it names is imported or called."""
     if data.startswith(b"PK"):
-        with open_zip(io.BytesIO(data)) as archive:
-            names = archive.namelist()
-        if any(name.endswith("constants.pkl") for name in names):
+        # By the bytes, as zip readers can disagree, and torch would run what its own reader finds.
+        if b"/constants.pkl" in data:
             raise RlzooError("it is TorchScript, which is code. Save the state dict instead.")
-        known = any(name.endswith("/data.pkl") for name in names) and zipfile.is_zipfile(
-            io.BytesIO(data)
-        )
+        with open_zip(io.BytesIO(data)) as archive:
+            known = any(name.endswith("/data.pkl") for name in archive.namelist())
     else:
         known = data.startswith(b"\x80") and _OLD_FORMAT in data[:32]
     if not known:
@@ -79,4 +86,5 @@ def read_training_file(data: bytes) -> Any:
         load=lambda file, **options: _Unpickler(file, **options).load(),
     )
     # weights_only refuses the whole file for one Namespace; this unpickler admits less than it.
-    return torch.load(io.BytesIO(data), "cpu", inert, weights_only=False)
+    with warnings.catch_warnings(action="ignore"):
+        return torch.load(io.BytesIO(data), "cpu", inert, weights_only=False)

@@ -13,15 +13,16 @@ from rlzoo.catalog.arguments import harmless, meaning, outranked
 from rlzoo.catalog.options.values import nest
 from rlzoo.custom.from_spaces import implied, used_as
 from rlzoo.custom.importing import Imported
-from rlzoo.custom.settings_object import Settings, Sources, unused_by_network
+from rlzoo.custom.settings_object import Settings, Sources
 from rlzoo.custom.usage import Usage, parameters_of, usage_of
 
 REQUIRED: Any = inspect.Parameter.empty
 #: Among an argument's values: leave it to its default.
 OMITTED: Any = object()
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
-# A default for `output_dim` above this is the width of an encoder, not a number of actions.
-_MOST_ACTIONS = 20
+# With any other default, `output_dim` is the width of a value or of an encoder.
+_ACTION_COUNTS = range(2, 21)
+_ABOUT_AN_IMAGE = ("channels?", "height", "width")
 _ACTIVATION = re.compile(r".*(activ|nonlin|act_f).*")
 
 
@@ -106,25 +107,24 @@ def values_for(
     if group:
         sources.read.update({k: v for k, v in sources.given.items() if k.startswith(f"{name}.")})
         return [group]
-    told = [] if outranked(name, others) else sources.view.values(name, usage)
+    is_other = outranked(name, others, optional=default is not REQUIRED)
+    told = [] if is_other else sources.view.values(name, usage)
     if meaning(name) == "device" and (argument.annotation is str or isinstance(default, str)):
         told = [str(device) for device in told]
     if default is REQUIRED:
-        return told or unused_by_network(name, usage)
-    return [*told[:2], OMITTED] if _overrides_default(argument) else [OMITTED]
+        return told or sources.harmless(name, usage)
+    if _overrides_default(argument):
+        return [*told[:2], OMITTED]
+    return [OMITTED, *(told if meaning(name) in _ABOUT_AN_IMAGE else [])]
 
 
 def _overrides_default(argument: Argument) -> bool:
     name, default = argument.name.lower(), argument.default
-    if (
-        callable(default)
-        or meaning(name) in ("channels?", "height", "width")
-        or name in ("act", "a")
-    ):
+    if callable(default) or meaning(name) in _ABOUT_AN_IMAGE or name in ("act", "a", "low", "high"):
         return False
     if isinstance(default, bool):
         return meaning(name) in ("continuous", "discrete", "cuda")
-    return not ("out" in name and isinstance(default, int) and default > _MOST_ACTIONS)
+    return not ("out" in name and isinstance(default, int) and default not in _ACTION_COUNTS)
 
 
 def _dataclass(argument: Argument, sources: Sources) -> list[Any]:

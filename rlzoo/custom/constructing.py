@@ -59,7 +59,7 @@ def constructions(
 ) -> Iterator[Construction]:
     """The ways in which the factory constructs, the likeliest first. Raises if there is none."""
     factory = _Factory(reference, options, View(obs_space, act_space))
-    errors: list[RlzooError] = []
+    errors: list[tuple[int, RlzooError]] = []
     built = False
     for call in factory.calls():
         try:
@@ -67,12 +67,13 @@ def constructions(
                 raise call
             construction = factory.construct(call)
         except RlzooError as error:
-            errors.append(error)
+            misfit = isinstance(call, _Call) and bool(call.spaces) and factory.doubts_spaces
+            errors.append((0 if isinstance(error, AbsentError | _Refusal) else 1 + misfit, error))
         else:
             built = True
             yield construction
     if not built:
-        raise min(errors, key=lambda error: not isinstance(error, AbsentError | _Refusal))
+        raise min(errors, key=lambda ranked: ranked[0])[1]
 
 
 class _Refusal(UnsetError):
@@ -85,6 +86,8 @@ class _Factory:
         self.name = reference.rpartition(":")[2]
         self.imported = import_reference(reference)
         self.arguments = arguments_of(self.imported)
+        self.first_two = [argument for argument in self.arguments if not argument.is_global][:2]
+        self.doubts_spaces = any(used_as(a.usage) in ("size", "shape") for a in self.first_two)
         self.names = [argument.name for argument in self.arguments]
         self.parsed = {
             name: keys for name, keys in self.imported.parsed.items() if name not in self.names
@@ -107,19 +110,19 @@ class _Factory:
 
     def calls(self) -> Iterator[_Call | RlzooError]:
         """Errors stand where a call could not be put together."""
-        view, named = self.view, self._by_name()
-        by_spaces: list[_Call] = []
+        view, by_spaces = self.view, []
         if self._binds_spaces():
             spaces = [view.obs_space, *([] if view.obs == view.obs_space else [view.obs])]
             by_spaces = [_Call(nest(self.options), (obs, view.act_space)) for obs in spaces]
-        first = [argument for argument in self.arguments if not argument.is_global][:2]
+        first = self.first_two
         if not all(map(_may_be_space, first, ("obs", "act"))):
-            # A size or a switch would take a space without complaint, and build something else.
+            # A switch would take a space without complaint, and build something else.
             switched = any(isinstance(argument.default, bool) for argument in first)
-            return itertools.chain(named, [] if switched else by_spaces[:1])
+            return itertools.chain(self._by_name(), [] if switched else by_spaces[:1])
         # Names that say nothing are taken for the spaces only if something else shows it.
-        sure = len(first) == 2 and any(used_as(a.usage) or meaning(a.name) for a in first)
-        return itertools.chain(by_spaces, self._by_name(first) if sure else named)
+        shown = any(used_as(argument.usage) or meaning(argument.name) for argument in first)
+        sure = len(first) == 2 and shown and not self.doubts_spaces
+        return itertools.chain(by_spaces, self._by_name(first if sure else None))
 
     def _binds_spaces(self) -> bool:
         try:
@@ -154,7 +157,7 @@ class _Factory:
                 return
             unset = [a for a in self.arguments if not values[a.name]]
             sources.unset[:0] = [argument.name for argument in unset if not argument.is_settings]
-            if not all(argument.is_global for argument in unset):
+            if sources.blocked or not all(argument.is_global for argument in unset):
                 yield self._unset(sources)
                 return
             for argument in unset:
@@ -277,15 +280,11 @@ class _Factory:
 
 
 def _may_be_space(argument: Argument, side: str) -> bool:
-    """Whether neither its name, its default nor its use says that it is something else."""
+    """Whether it is used as a space, or neither its name nor its default says otherwise."""
     meant, used = implied(argument.name, argument.usage), used_as(argument.usage)
     if used == "space":
         return not (meant or "").startswith("act" if side == "obs" else "obs")
-    if (
-        used
-        or argument.is_settings
-        or not (argument.default is REQUIRED or argument.default is None)
-    ):
+    if argument.is_settings or not (argument.default is REQUIRED or argument.default is None):
         return False
     return meant in (None, f"{side} space")
 

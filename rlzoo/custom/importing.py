@@ -77,7 +77,7 @@ def import_reference(reference: str, given: Mapping[str, Any] | None = None) -> 
         _notes(scripts),
         dtype_set,
         any(script.seeds for script in scripts),
-        frozenset(pruned.unbound - names.keys() | lacking - scripts[0].imported),
+        frozenset(pruned.unbound & pruned.needed - names.keys() | lacking - scripts[0].imported),
         {name: list(vars(arguments)) for name, arguments in parsed.items()},
     )
 
@@ -113,7 +113,11 @@ def _import_module(name: str, wanted: str, given: Mapping[str, Any]) -> ModuleTy
         # A sound module is imported as Python would, so that its classes are the caller's own.
         with suppress(ImportError, SystemExit):
             script = Script(file, wanted)
-            if not script.pruned.left_out and not script.pruned.unbound and not script.parses:
+            if (
+                not script.pruned.left_out
+                and not script.pruned.unbound & script.pruned.needed
+                and not script.parses
+            ):
                 return importlib.import_module(name)
         return _import_file(file, wanted, given)
     try:

@@ -3,6 +3,7 @@
 import builtins
 import hashlib
 import importlib
+import stat
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -45,7 +46,9 @@ class Project:
         self.folder = str(folder)
         self.above: list[str] = []
         for inner in [folder, *folder.parents][:_LEVELS]:
-            if any((inner / top).exists() for top in _TOPS):
+            # Anyone can put a file into a shared folder such as /tmp.
+            shared = inner.parent.stat().st_mode & stat.S_ISVTX or len(inner.parts) <= 2
+            if shared or any((inner / top).exists() for top in _TOPS):
                 break
             self.above.append(str(inner.parent))
         # It stays there, since importlib, pickle and Gymnasium's registry search only sys.path.
@@ -67,7 +70,8 @@ class Project:
             # Compiled code imports through the builtins of whoever called it, and passes a list.
             if isinstance(fromlist, list):
                 return builtins.__import__(name, globals, locals, fromlist, level)
-            return self._import(_scripts[spec.name], name, fromlist or (), level)
+            guarded = sys._getframe(1).f_lineno in script.guarded
+            return self._import(_scripts[spec.name], name, fromlist or (), level, guarded)
 
         # Only this file sees these builtins, so installed libraries import as they always do.
         vars(module)["__builtins__"] = vars(builtins) | {"__import__": own_import}
@@ -80,14 +84,16 @@ class Project:
             _lent.update(entry for entry in sys.path if entry not in self.usual)
         return module
 
-    def _import(self, scripts: list[Script], name: str, names: Sequence[str], level: int) -> Any:
+    def _import(
+        self, scripts: list[Script], name: str, names: Sequence[str], level: int, guarded: bool
+    ) -> Any:
         script, parts = scripts[0], name.split(".") if name else []
         if level:
             chain = [self._package(script.path.parents[level - 1], parts[:1] or names)]
         elif folder := self._folder_of(parts[0]):
             chain = [sys.modules[private_name(folder, "")]]
         else:
-            return _installed(name, names, script.guarded)
+            return _installed(name, names, guarded)
         for part in parts:
             if (child := self._child(chain[-1], part)) is None:
                 raise ModuleNotFoundError(f"No module named {name!r}", name=name)
@@ -97,7 +103,7 @@ class Project:
         chain += filter(None, (self._child(module, n) for n in listed if not hasattr(module, n)))
         chain += [x for n in listed if isinstance(x := vars(module).get(n), ModuleType)]
         used = [other for each in chain for other in scripts_of(each)]
-        if script.guarded and (missing := [m for other in used for m in other.missing]):
+        if guarded and (missing := [m for other in used for m in other.missing]):
             raise ModuleNotFoundError(f"No module named {missing[0]!r}", name=missing[0])
         scripts.extend(other for other in dict.fromkeys(used) if other not in scripts)
         return module if names else chain[1]

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from rlzoo.custom.statements import (
     BLOCKS,
+    CONTAINER_METHODS,
     DEFINITIONS,
     FUNCTIONS,
     IMPORTS,
@@ -23,11 +24,11 @@ from rlzoo.custom.statements import (
 )
 
 _TRAINING = re.compile(r".*\.(backward|step|learn)")
-_WRITERS = re.compile(r"(.*\.)?\w*Writer|(wandb|mlflow|neptune|plt|sns|pylab)\..*")
+_WRITERS = re.compile(r"(.*\.)?\w*Writer|(wandb|mlflow|neptune|plt|sns|pylab|matplotlib|mpl)\..*")
 _WORK = re.compile(
-    rf"{_TRAINING.pattern}|{_WRITERS.pattern}|(.*\.)?optim\..*|input|(.*\.)?"
-    r"((train|main|run|learn|fit|play|test|eval|evaluate|rollout|plot|save|launch)(_\w+)?"
-    r"|make|make_vec|make_\w*envs?|reset|render|close|sleep|show|spawn|start|exit|quit|dump|Fire"
+    rf"{_TRAINING.pattern}|{_WRITERS.pattern}|(.*\.)?optim\..*|input|.*env.*\.seed|(.*\.)?"
+    r"((train|main|run|learn|fit|play|test|evaluate|rollout|plot|save|launch)(_\w+)?"
+    r"|eval_\w+|make|make_vec|make_\w*envs?|reset|render|close|sleep|show|spawn|start|exit|quit|dump|Fire"
     r"|savefig|savez|savetxt|makedirs|mkdir|rmtree|system|write|write_text|write_bytes|touch"
     r"|set_num_(interop_)?threads|set_start_method|set_default_device|basicConfig)"
 )
@@ -41,7 +42,7 @@ class Pruned:
     body: list[ast.stmt]
     left_out: list[ast.stmt]
     needed: set[str]
-    #: Names that the needed code reads and that no statement in `body` binds.
+    #: Names that the script reads and that no statement in `body` binds.
     unbound: set[str]
 
 
@@ -54,7 +55,8 @@ def prune(tree: ast.Module, wanted: str | None) -> Pruned:
     if wanted and script.returns_a_global(wanted):
         left_out = []
     bound = {n for s, own in script.effects.items() if s not in left_out for n in own.binds}
-    unbound = {n for n in needed - bound if n and n[:2] != "__" and not hasattr(builtins, n)}
+    read = {name for own in script.effects.values() for name in own.reads}
+    unbound = {n for n in read - bound if n and n[:2] != "__" and not hasattr(builtins, n)}
     return Pruned(_without(body, set(left_out)), left_out, needed, unbound)
 
 
@@ -75,6 +77,12 @@ class _Script:
                 own = effects(function, when_called=True)
                 own.binds.discard(function.name)
                 self.callees.setdefault(key, Effects()).add(own)
+        self.instances = {"self"} | {
+            name
+            for own in (effects(n) for s in body for n in ast.walk(s) if isinstance(n, ast.Assign))
+            if any(isinstance(self.defined.get(call), ast.ClassDef) for call in own.calls)
+            for name in own.binds
+        }
         self.deep = {s: self._with_callees(own) for s, own in self.effects.items()}
 
     def _with_callees(self, own: Effects) -> Effects:
@@ -83,7 +91,10 @@ class _Script:
         while calls := found.calls - seen:
             seen |= calls
             for call in calls:
-                if call.partition(".")[0] not in self.imported:
+                owner = call.partition(".")[0]
+                # `CONFIG.update` is the dict's method, whatever an agent's `update` does.
+                of_data = last(call) in CONTAINER_METHODS and owner not in self.instances
+                if owner not in self.imported and not ("." in call and of_data):
                     key = f".{last(call)}" if "." in call else call
                     found.add(self.callees.get(key, Effects()))
         return found
@@ -128,7 +139,9 @@ class _Script:
             bases = getattr(statement, "bases", [])
             known = {n for x in (*statement.decorator_list, *bases) for n in effects(x).reads}
             return bool(known & needed - self.imported or deep.touches & needed)
-        if deep.touches & needed or "globals" in deep.calls:
+        # `net = Net()` calls torch for its effects too, and configures nothing.
+        touched = set() if isinstance(statement, ast.Assign) else deep.touches
+        if touched.difference(vars(builtins)) & needed or "globals" in deep.calls:
             return True
         if any(last(call).startswith("register") for call in own.calls):
             return True
@@ -139,7 +152,7 @@ class _Script:
     def work(self, kept: set[ast.stmt], *, for_one_name: bool) -> list[ast.stmt]:
         """The other statements that do work, and those that use what such work leaves."""
         left_out: list[ast.stmt] = []
-        gone: set[str] = set()
+        gone = {"plt", "matplotlib", "mpl", "sns"} & self.imported
         for statement, own in self.effects.items():
             if statement in kept or isinstance(statement, (*DEFINITIONS, *IMPORTS)):
                 continue

@@ -15,7 +15,7 @@ from typing import Any
 from rlzoo.blame import blame
 from rlzoo.custom.pruning import prune
 from rlzoo.custom.stand_ins import Absent, AbsentError, Deferred, absent, defining
-from rlzoo.custom.statements import DEFINITIONS, IMPORTS, dotted, effects
+from rlzoo.custom.statements import DEFINITIONS, IMPORTS, Effects, dotted, effects, root
 from rlzoo.errors import first_line, is_interrupt, shorten
 
 # Packages that take long to import, and that change nothing for the code that does not use them.
@@ -41,6 +41,15 @@ class Script:
         tree = ast.parse(self.source, path)
         calls = [node for node in ast.walk(tree) if isinstance(node, ast.Call)]
         self.seeds = any("seed" in dotted(call.func).lower() for call in calls)
+        #: The lines of the imports whose failure the script handles itself.
+        self.guarded = {
+            part.lineno
+            for node in ast.walk(tree)
+            if isinstance(node, ast.Try | ast.With)
+            for statement in node.body
+            for part in ast.walk(statement)
+            if isinstance(part, IMPORTS)
+        }
         self.pruned = prune(tree, wanted)
         parsing = [call for call in calls if _PARSING.fullmatch(dotted(call.func))]
         self.parses = bool(parsing)
@@ -53,8 +62,6 @@ class Script:
         self.notes: list[str] = []
         #: The packages and files that could not be imported.
         self.missing: list[str] = []
-        #: Whether a statement is running that handles failed imports itself.
-        self.guarded = False
         self.namespace: dict[str, Any] = {}
         self.given: Mapping[str, Mapping[str, Any]] = {}
 
@@ -98,13 +105,11 @@ class Script:
 
     def _execute(self, statement: ast.stmt, namespace: dict[str, Any]) -> None:
         code = compile(ast.Module([statement], []), self.path, "exec", self.flags, True)
-        self.guarded = isinstance(statement, ast.Try | ast.With)
         token = defining.set(self.notes if isinstance(statement, DEFINITIONS) else None)
         try:
             exec(code, namespace)
         finally:
             defining.reset(token)
-            self.guarded = False
 
     def _do_without(self, statement: ast.stmt, error: BaseException) -> bool:
         """Make absent whatever a failed statement would have set, unless the script is at fault."""
@@ -113,8 +118,7 @@ class Script:
             return False
         if isinstance(error, AbsentError):
             reason = error.reason
-        elif isinstance(error, ImportError) or (own.binds and own.calls):
-            # A missing file or an outdated environment matters only if its result is used.
+        elif isinstance(error, ImportError) or self._may_fail(statement, own):
             reason = f"making it failed at {blame(error) or first_line(error)}"
         else:
             return False
@@ -127,6 +131,15 @@ class Script:
         if not isinstance(statement, DEFINITIONS) and not any(told in note for note in self.notes):
             self.notes.append(f"Line {statement.lineno} of {self.path.name} did not run: {told}")
         return True
+
+    def _may_fail(self, statement: ast.stmt, own: Effects) -> bool:
+        """A missing file, GPU or environment matters only if what it would have given is used."""
+        if isinstance(statement, ast.Expr):
+            return (
+                root(statement.value) in ("torch", "gym", "np")
+                and not own.touches & self.pruned.needed - self.imported
+            )
+        return isinstance(statement, (*DEFINITIONS, ast.Assert)) or bool(own.binds and own.calls)
 
     def _import(self, statement: ast.Import | ast.ImportFrom) -> None:
         (alias,), (name,) = statement.names, effects(statement).binds

@@ -1,10 +1,12 @@
 """The `args` or `config` that a constructor reads its settings from."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from rlzoo.catalog.arguments import harmless, meaning
+from gymnasium.spaces import Box
+
+from rlzoo.catalog.arguments import harmless, meaning, outranked
 from rlzoo.custom.from_spaces import View
 from rlzoo.custom.usage import Usage
 from rlzoo.errors import RlzooError
@@ -31,24 +33,25 @@ class Sources:
     from_script: list[str] = field(default_factory=list)
     #: Keys that the code reads and that have no value. Some may be in a branch that is not taken.
     unset: list[str] = field(default_factory=list)
+    #: Whether `forward` reads one of those, so that constructing without it is of no use.
+    blocked: bool = False
 
-    def values(self, key: str, usage: Usage) -> list[Any]:
+    def values(self, key: str, usage: Usage, others: Collection[str]) -> list[Any]:
         name = key.rpartition(".")[2]
         if key in self.given:
             return [self.given[key]]
-        if told := self.view.values(name, usage):
+        if not outranked(name, others) and (told := self.view.values(name, usage)):
             return told
         if name in self.defaults:
             self.from_script.append(key)
             return [self.defaults[name]]
-        return unused_by_network(name, usage) if usage.required else []
+        return self.harmless(name, usage) if usage.required else []
 
-
-def unused_by_network(name: str, usage: Usage) -> list[Any]:
-    """A harmless value, unless `forward` reads this one, as it may a temperature called tau."""
-    if "acting" in usage.kinds:
-        return []
-    return [1.0] if meaning(name) == "high" and not usage.kinds else harmless(name)
+    def harmless(self, name: str, usage: Usage) -> list[Any]:
+        """A value that changes nothing. `forward` may read a temperature that is called tau."""
+        if meaning(name) == "high" and not isinstance(self.view.act_space, Box):
+            return [1.0]
+        return [] if "acting" in usage.kinds else harmless(name)
 
 
 class Settings:
@@ -61,19 +64,20 @@ class Settings:
         whole = self._given_names() if "whole" in usage.kinds else []
         for name in [*usage.parts, *whole]:
             part = usage.parts.get(name, Usage())
-            if not self._fill(name, part) and part.required and not part.assigned:
+            if not self._fill(name, part, usage.parts) and part.required and not part.assigned:
                 sources.unset.append(f"{key}.{name}")
+                sources.blocked |= "acting" in part.kinds
 
     def _given_names(self) -> list[str]:
         inside = (key for key in self._sources.given if key.startswith(f"{self._key}."))
         return [key.removeprefix(f"{self._key}.").partition(".")[0] for key in inside]
 
-    def _fill(self, name: str, usage: Usage) -> bool:
+    def _fill(self, name: str, usage: Usage, others: Collection[str] = ()) -> bool:
         key, sources = f"{self._key}.{name}", self._sources
         # In `args.name.lower()`, `lower` is no setting.
         is_group = any("called" not in part.kinds for part in usage.parts.values())
         given_inside = key not in sources.given and name in self._given_names()
-        if not given_inside and (found := sources.values(key, usage)):
+        if not given_inside and (found := sources.values(key, usage, others)):
             vars(self)[name] = sources.read[key] = found[0]
         elif given_inside or is_group:
             vars(self)[name] = Settings(key, usage, sources)

@@ -11,6 +11,8 @@ BLOCKS = (ast.If, ast.With, ast.Try)
 LOOPS = (ast.For, ast.While)
 _SCOPES = (*FUNCTIONS, ast.Lambda)
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+CONTAINER_METHODS = {name for kind in (dict, list, set) for name in dir(kind) if name[0] != "_"}
+CONTAINER_METHODS |= {"add_argument", "set_defaults"}
 _ONLY_READING = ("print", "pprint", "len", "info", "debug", "warning", "warn")
 
 
@@ -47,7 +49,9 @@ def effects(node: ast.AST, *, when_called: bool = False) -> Effects:
             found.calls.add(dotted(function))
         case ast.Expr(value=ast.Call() as call) if last(dotted(call.func)) not in _ONLY_READING:
             given = [*call.args, *(keyword.value for keyword in call.keywords)]
-            found.touches |= {root(x) for x in (call.func, *given)}
+            found.touches |= {root(x) for x in (call.func, *([] if when_called else given))}
+            if isinstance(call.func, ast.Attribute) and call.func.attr in CONTAINER_METHODS:
+                found.changes.add(root(call.func))
         case ast.alias(name=name, asname=other):
             found.binds.add(other or name.partition(".")[0])
         case ast.arg(arg=name) | ast.ExceptHandler(name=str(name)):

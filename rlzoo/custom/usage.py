@@ -170,7 +170,9 @@ class _Tracer:
                 shared = alias.startswith("self.") and inspect.isclass(owner)
                 for method in _methods(owner) if shared else [function]:
                     self.follow(method, owner, alias, usage)
-            case ast.BinOp() | ast.List() | ast.Tuple():
+            case ast.BinOp():
+                usage.kinds.add("number")
+            case ast.List() | ast.Tuple() if isinstance(parents[parent], ast.BinOp | ast.Call):
                 usage.kinds.add("number")
             case ast.keyword(arg=None):
                 usage.kinds.add("whole")
