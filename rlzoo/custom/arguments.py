@@ -2,11 +2,9 @@
 
 import dataclasses
 import inspect
-import re
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import nn
 
 from rlzoo.catalog.arguments import harmless, meaning, outranked
@@ -14,7 +12,8 @@ from rlzoo.catalog.options.values import nest
 from rlzoo.custom.from_spaces import implied, used_as
 from rlzoo.custom.importing import Imported
 from rlzoo.custom.settings_object import Settings, Sources
-from rlzoo.custom.usage import Usage, parameters_of, usage_of
+from rlzoo.custom.typed_values import as_typed
+from rlzoo.custom.usage import Usage, parameters_of, usage_of, usage_of_global
 
 REQUIRED: Any = inspect.Parameter.empty
 #: Among an argument's values: leave it to its default.
@@ -23,7 +22,6 @@ _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 # With any other default, `output_dim` is the width of a value or of an encoder.
 _ACTION_COUNTS = range(2, 21)
 _ABOUT_AN_IMAGE = ("channels?", "height", "width")
-_ACTIVATION = re.compile(r".*(activ|nonlin|act_f).*")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +40,8 @@ class Argument:
         meant = implied(self.name, self.usage)
         if meant == "settings":
             return bool(self.usage.parts) or not self.usage.kinds & {"sequence", "number", "linear"}
+        if any(hasattr(nn.Module, name) for name in self.usage.parts):
+            return False
         read = [part for part in self.usage.parts.values() if "called" not in part.kinds]
         return (
             not meant and bool(read) and used_as(self.usage) != "space" and not harmless(self.name)
@@ -74,7 +74,8 @@ def arguments_of(imported: Imported) -> list[Argument]:
             if name not in parameters
         ]
     for name in sorted(imported.unbound - {argument.name for argument in found}):
-        if (usage := usage_of(factory, name)).required or meaning(name) in ("device", "settings"):
+        usage = usage_of_global(imported.definitions, name)
+        if usage.required or meaning(name) in ("device", "settings"):
             found.append(Argument(name, usage, is_global=True))
     return found
 
@@ -88,13 +89,11 @@ def _resolved(annotation: Any, names: Mapping[str, Any]) -> Any:
     return annotation if issubclass(type(annotation), type) else None
 
 
-def values_for(
-    argument: Argument, others: list[str], sources: Sources, names: Mapping[str, Any]
-) -> list[Any]:
-    """Empty if only the user can say. `names` are the script's own."""
+def values_for(argument: Argument, others: list[str], sources: Sources) -> list[Any]:
+    """Empty if only the user can say."""
     name, usage, default = argument.name, argument.usage, argument.default
     if name in sources.given:
-        return _as_given(sources.given[name], argument, names)
+        return as_typed(sources.given[name], name, usage, default, sources.names)
     group = nest({k: v for k, v in sources.given.items() if k.startswith(f"{name}.")}).get(name)
     if argument.is_settings:
         if group is None and default is not REQUIRED and default is not None:
@@ -157,57 +156,3 @@ def _dataclass(argument: Argument, sources: Sources) -> list[Any]:
         sources.read[f"{argument.name}.{name}"] = getattr(made, name)
         sources.from_script.append(f"{argument.name}.{name}")
     return [made]
-
-
-def _as_given(value: Any, argument: Argument, names: Mapping[str, Any]) -> list[Any]:
-    """What was typed, and what it stands for where the factory takes a class or a tuple."""
-    default, usage = argument.default, argument.usage
-    if isinstance(value, list):
-        return [tuple(value), value] if isinstance(default, tuple) else [value, tuple(value)]
-    if type(value) is int and (isinstance(default, tuple | list) or "sequence" in usage.kinds):
-        return [[value] if isinstance(default, list) else (value,), value]
-    if not isinstance(value, str) or isinstance(default, str):
-        return [value]
-    found = named_callables(value, names)
-    if callable(default) and default is not REQUIRED and not isinstance(default, type):
-        found.sort(key=lambda each: isinstance(each, type))
-    wanted = (
-        "called" in usage.kinds or "." in value or (callable(default) and default is not REQUIRED)
-    )
-    if wanted or _ACTIVATION.fullmatch(argument.name):
-        return [*found, value] if wanted else [value, *found]
-    return [value, *found[:1]]
-
-
-def named_callables(text: str, names: Mapping[str, Any]) -> list[Any]:
-    """What `Tanh`, `nn.Tanh`, `F.relu` or the name of a class in the script may stand for."""
-    *path, name = text.split(".")
-    if not path and inspect.isclass(own := names.get(name)):
-        return [own]
-    if ".".join(path) not in (
-        "",
-        "nn",
-        "torch.nn",
-        "F",
-        "nn.functional",
-        "torch.nn.functional",
-        "torch",
-    ):
-        return []
-    layers = [getattr(nn, each) for each in nn.modules.__all__ if each.lower() == name.lower()]
-    function = getattr(torch if path == ["torch"] else nn.functional, name.lower(), None)
-    functions = [function] if inspect.isroutine(function) else []
-    if path[-1:] not in ([], ["nn"]):
-        return functions
-    instances = [
-        layer()
-        for layer in layers
-        if layer.__name__ in nn.modules.activation.__all__ and not _needs_arguments(layer)
-    ]
-    return [*layers, *instances, *functions]
-
-
-def _needs_arguments(layer: type) -> bool:
-    return any(
-        p.default is REQUIRED and p.kind not in _VARIADIC for p in parameters_of(layer).values()
-    )

@@ -4,7 +4,7 @@ import inspect
 import itertools
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, is_dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -22,19 +22,20 @@ from rlzoo.custom.arguments import (
     takes_any_keyword,
     values_for,
 )
+from rlzoo.custom.factory_call import FactoryCall
 from rlzoo.custom.from_spaces import View, implied, used_as
 from rlzoo.custom.importing import Imported, import_reference
 from rlzoo.custom.process import contained, reseeding_undone
 from rlzoo.custom.settings_object import Sources, UnsetError, unset_error
-from rlzoo.custom.stand_ins import Absent, AbsentError, absent
+from rlzoo.custom.stand_ins import AbsentError, absent
 from rlzoo.custom.usage import parameters_of, syntax_of
 from rlzoo.errors import RlzooError, nearest, shorten
-from rlzoo.spaces.describe import describe
 from rlzoo.spaces.images import has_image
 from rlzoo.torch_tools.modes import running
 
 # For each view of the spaces. A wrong call usually fails in its first line.
 _MOST_CALLS = 8
+_NOT_SET = "the script does not set it"
 
 
 @dataclass(frozen=True)
@@ -44,14 +45,6 @@ class Construction:
     #: Whether the call was factory(obs_space, act_space, **options).
     by_spaces: bool
     notes: tuple[str, ...]
-
-
-@dataclass(frozen=True)
-class _Call:
-    keywords: dict[str, Any]
-    spaces: tuple[Space[Any], ...] = ()
-    globals: dict[str, Any] = field(default_factory=dict)
-    sources: Sources | None = None
 
 
 def constructions(
@@ -67,7 +60,7 @@ def constructions(
                 raise call
             construction = factory.construct(call)
         except RlzooError as error:
-            misfit = isinstance(call, _Call) and bool(call.spaces) and factory.doubts_spaces
+            misfit = isinstance(call, FactoryCall) and bool(call.spaces) and factory.doubts_spaces
             errors.append((0 if isinstance(error, AbsentError | _Refusal) else 1 + misfit, error))
         else:
             built = True
@@ -108,12 +101,12 @@ class _Factory:
         if self.command_lines:
             self.imported = import_reference(reference, self.command_lines)
 
-    def calls(self) -> Iterator[_Call | RlzooError]:
+    def calls(self) -> Iterator[FactoryCall | RlzooError]:
         """Errors stand where a call could not be put together."""
         view, by_spaces = self.view, []
         if self._binds_spaces():
             spaces = [view.obs_space, *([] if view.obs == view.obs_space else [view.obs])]
-            by_spaces = [_Call(nest(self.options), (obs, view.act_space)) for obs in spaces]
+            by_spaces = [FactoryCall(nest(self.options), (obs, view.act_space)) for obs in spaces]
         first = self.first_two
         if not all(map(_may_be_space, first, ("obs", "act"))):
             # A switch would take a space without complaint, and build something else.
@@ -133,21 +126,27 @@ class _Factory:
             pass
         return True
 
-    def _by_name(self, spaces: list[Argument] | None = None) -> Iterator[_Call | RlzooError]:
+    def _by_name(self, spaces: list[Argument] | None = None) -> Iterator[FactoryCall | RlzooError]:
         """`spaces` are two arguments to take as the spaces, whatever they are called."""
         obs, act = self.view.obs_space, self.view.act_space
         views = [self.view]
         if has_image(obs):
             views += [View(obs, act, channels_first=False), View(obs, act, False, flat=True)]
-            views = [views[1], views[0]] if spaces else views
         extra = {k: v for k, v in nest(self.options).items() if k not in self.names}
         defaults = script_defaults(syntax_of(getattr(self.imported.module, "__file__", None) or ""))
-        tried = set()
+        callables = {k: v for k, v in vars(self.imported.module).items() if inspect.isclass(v)}
+        # The calls by spaces need not be made again.
+        tried = {
+            _key(
+                nest(self.options) | dict(zip((a.name for a in spaces), pair, strict=True)), {}, {}
+            )
+            for pair in ((obs, act), (self.view.obs, act))
+            if spaces and self._binds_spaces()
+        }
         for view in views:
-            sources = Sources(self.name, self.options, view, defaults)
+            sources = Sources(self.name, self.options, view, defaults, callables)
             with running(self.name):
-                names = vars(self.imported.module)
-                values = {a.name: values_for(a, self.names, sources, names) for a in self.arguments}
+                values = {a.name: values_for(a, self.names, sources) for a in self.arguments}
             for argument, space in zip(spaces or [], (view.obs, act), strict=False):
                 if argument.name not in self.options and not meaning(argument.name):
                     values[argument.name] = [space]
@@ -161,7 +160,7 @@ class _Factory:
                 yield self._unset(sources)
                 return
             for argument in unset:
-                reason = f"the script does not set it. Add --set {argument.name}=VALUE"
+                reason = f"{_NOT_SET}. Add --set {argument.name}=VALUE"
                 values[argument.name] = [absent(argument.name, reason)]
             ranks = itertools.product(*(range(len(each)) for each in values.values()))
             for rank in sorted(itertools.islice(ranks, 4096), key=sum)[:_MOST_CALLS]:
@@ -175,11 +174,11 @@ class _Factory:
                     for a in self.arguments
                     if a.is_global and a.name in chosen
                 }
-                if (key := repr((chosen, shared, sources.read))) not in tried:
+                if (key := _key(chosen | extra, shared, sources.read)) not in tried:
                     tried.add(key)
-                    yield _Call(chosen | extra, (), shared, sources)
+                    yield FactoryCall(chosen | extra, (), shared, sources)
 
-    def construct(self, call: _Call) -> Construction:
+    def construct(self, call: FactoryCall) -> Construction:
         imported = self.imported
         if call.globals:
             # Networks keep reading their module's globals, so each set of values gets a module.
@@ -203,12 +202,14 @@ class _Factory:
         except UnsetError as error:
             assert call.sources is not None
             raise self._unset(call.sources, error) from None
-        except AbsentError:
-            raise
         except RlzooError as error:
-            if not call.spaces:
+            if call.sources and _NOT_SET in str(error):
+                raise self._unset(
+                    call.sources, unset_error(self.name, call.sources.unset)
+                ) from None
+            if not call.spaces and not isinstance(error, AbsentError):
                 error.args = (
-                    f"{error}\nThe call was {self._shown(call)}. --set overrides an argument.",
+                    f"{error}\nThe call was {call.shown(self.name)}. --set overrides an argument.",
                 )
             raise
         if call.sources and (unread := self._unread(call, network)):
@@ -220,14 +221,10 @@ class _Factory:
             network, bool(call.spaces), (*imported.notes, *self._notes(call, imported))
         )
 
-    def _unread(self, call: _Call, network: object) -> list[str]:
+    def _unread(self, call: FactoryCall, network: object) -> list[str]:
         """Settings that were given, that nothing read, and that no part's source would read."""
         assert call.sources is not None
-        objects = {
-            a.name
-            for a in self.arguments
-            if a.is_settings and type(call.keywords.get(a.name)) is not dict
-        }
+        objects = {a.name for a in self.arguments if a.is_settings and not call.passes_dict(a.name)}
         unread = [
             k
             for k in self.options
@@ -255,28 +252,16 @@ class _Factory:
         takes = f"It takes {shorten(', '.join(known), 300)}." if known else "It takes none."
         return _Refusal(f"{self.name} has no option {shorten(key)!r}.{hint} {takes}")
 
-    def _shown(self, call: _Call) -> str:
-        shown = [*map(_text, call.spaces), *(f"{k}={_text(v)}" for k, v in call.keywords.items())]
-        read = dict(call.sources.read) if call.sources else {}
-        read = {
-            k: v
-            for k, v in read.items()
-            if type(call.keywords.get(k.partition(".")[0])) is not dict
-        }
-        read |= {
-            k: v
-            for k, v in call.globals.items()
-            if not isinstance(v, Absent) and repr(v) != f"<{k}>"
-        }
-        beside = ", ".join(f"{key}={_text(value)}" for key, value in read.items())
-        return f"{self.name}({', '.join(shown)})" + (f" with {beside}" if beside else "")
-
-    def _notes(self, call: _Call, imported: Imported) -> Iterator[str]:
-        yield f"Built as {self._shown(call)}."
+    def _notes(self, call: FactoryCall, imported: Imported) -> Iterator[str]:
+        yield f"Built as {call.shown(self.name)}."
         if call.sources and (keys := list(dict.fromkeys(call.sources.from_script))):
             yield f"The script's own defaults gave {', '.join(keys)}; --set overrides them."
         if imported.dtype:
             yield f"The script makes {imported.dtype} the default, so the network is built in it."
+
+
+def _key(*values: Mapping[str, Any]) -> str:
+    return repr([sorted(each.items()) for each in values])
 
 
 def _may_be_space(argument: Argument, side: str) -> bool:
@@ -287,13 +272,3 @@ def _may_be_space(argument: Argument, side: str) -> bool:
     if argument.is_settings or not (argument.default is REQUIRED or argument.default is None):
         return False
     return meant in (None, f"{side} space")
-
-
-def _text(value: Any) -> str:
-    if isinstance(value, Space):
-        return shorten(describe(value))
-    if isinstance(value, torch.device):
-        return repr(str(value))
-    if inspect.isclass(value) or inspect.isroutine(value):
-        return str(value.__name__)
-    return f"<{type(value).__name__}>" if is_dataclass(value) else shorten(repr(value))

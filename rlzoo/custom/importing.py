@@ -39,6 +39,8 @@ class Imported:
     unbound: frozenset[str] = frozenset()
     #: The parsed command lines among the globals that it reads, with their arguments.
     parsed: Mapping[str, list[str]] = field(default_factory=dict)
+    #: The functions and classes of its script that it uses, and itself.
+    definitions: tuple[Any, ...] = ()
 
 
 def import_factory(reference: str) -> Callable[..., Any]:
@@ -79,6 +81,9 @@ def import_reference(reference: str, given: Mapping[str, Any] | None = None) -> 
         any(script.seeds for script in scripts),
         frozenset(pruned.unbound & pruned.needed - names.keys() | lacking - scripts[0].imported),
         {name: list(vars(arguments)) for name, arguments in parsed.items()},
+        tuple(
+            v for n in sorted(pruned.needed - scripts[0].imported) if callable(v := names.get(n))
+        ),
     )
 
 

@@ -167,7 +167,9 @@ def _usual_spec(name: str) -> ModuleSpec | None:
 
 def _holder(spec: ModuleSpec) -> Any:
     """The folder that a module or a package is in; None for one that is built in."""
-    places = list(spec.submodule_search_locations or ([spec.origin] if spec.has_location else []))
+    places = list(
+        spec.submodule_search_locations or ([str(spec.origin)] if spec.has_location else [])
+    )
     return Path(str(places[0])).parent.resolve() if places else None
 
 

@@ -156,7 +156,8 @@ class _Script:
         for statement, own in self.effects.items():
             if statement in kept or isinstance(statement, (*DEFINITIONS, *IMPORTS)):
                 continue
-            runs_own_code = bool(own.binds and own.calls & self.defined.keys())
+            makes_env = own.calls and any(name.endswith(("env", "envs")) for name in own.binds)
+            runs_own_code = bool(makes_env or (own.binds and own.calls & self.defined.keys()))
             idle = for_one_name and (isinstance(statement, LOOPS) or runs_own_code)
             if idle or self._calls(statement, _WORK) or self.deep[statement].reads & gone:
                 left_out.append(statement)

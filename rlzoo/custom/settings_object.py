@@ -8,6 +8,7 @@ from gymnasium.spaces import Box
 
 from rlzoo.catalog.arguments import harmless, meaning, outranked
 from rlzoo.custom.from_spaces import View
+from rlzoo.custom.typed_values import as_typed
 from rlzoo.custom.usage import Usage
 from rlzoo.errors import RlzooError
 
@@ -29,6 +30,8 @@ class Sources:
     given: Mapping[str, Any]
     view: View
     defaults: Mapping[str, Any]
+    #: The script's classes, which a given text may name.
+    names: Mapping[str, type]
     read: dict[str, Any] = field(default_factory=dict)
     from_script: list[str] = field(default_factory=list)
     #: Keys that the code reads and that have no value. Some may be in a branch that is not taken.
@@ -39,7 +42,12 @@ class Sources:
     def values(self, key: str, usage: Usage, others: Collection[str]) -> list[Any]:
         name = key.rpartition(".")[2]
         if key in self.given:
-            return [self.given[key]]
+            value = self.given[key]
+            return (
+                as_typed(value, name, usage, None, self.names)
+                if "called" in usage.kinds
+                else [value]
+            )
         if not outranked(name, others) and (told := self.view.values(name, usage)):
             return told
         if name in self.defaults:

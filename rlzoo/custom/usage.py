@@ -4,7 +4,7 @@ import ast
 import inspect
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -42,14 +42,20 @@ class Usage:
 
 
 def usage_of(factory: Any, name: str) -> Usage:
-    """Of the factory's parameter or global `name`. "self" gives the object's own attributes."""
+    """Of the factory's parameter `name`. "self" gives the object's own attributes."""
     tracer, usage = _Tracer(), Usage()
-    methods = _methods(factory) if inspect.isclass(factory) else [factory]
-    is_global = name not in parameters_of(factory)
-    for function in methods if is_global else [f for f in methods if f is _constructor(factory)]:
-        node = _source_of(function)
-        if node and (name == "self" or not is_global or name in effects(node).reads):
-            tracer.follow(function, factory, name, usage)
+    for function in _methods(factory) if name == "self" else [_constructor(factory)]:
+        tracer.follow(function, factory, name, usage)
+    return usage
+
+
+def usage_of_global(definitions: Iterable[Any], name: str) -> Usage:
+    """Of a script's variable, in these functions and classes."""
+    tracer, usage = _Tracer(), Usage()
+    for owner in definitions:
+        for function in _methods(owner) if inspect.isclass(owner) else [owner]:
+            if (node := _source_of(function)) and name in effects(node).reads:
+                tracer.follow(function, owner, name, usage)
     return usage
 
 
@@ -76,7 +82,6 @@ def _constructor(factory: Any) -> Any:
     return next(named, own[0])
 
 
-@lru_cache(256)
 def _methods(kind: type) -> list[FunctionType]:
     members = (member for base in kind.__mro__ for member in vars(base).values())
     plain = (member.fget if isinstance(member, property) else member for member in members)
@@ -90,7 +95,10 @@ def _source(function: FunctionType) -> ast.FunctionDef | None:
     if is_installed(Path(code.co_filename)):
         return None
     for node in _functions(syntax_of(code.co_filename)):
-        if min(part.lineno for part in (node, *node.decorator_list)) == code.co_firstlineno:
+        if (
+            min([node.lineno, *(part.lineno for part in node.decorator_list)])
+            == code.co_firstlineno
+        ):
             return node
     return None
 

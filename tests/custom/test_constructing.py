@@ -127,6 +127,15 @@ def test_the_scripts_own_defaults(net, parameters, top, bottom):
     assert first(reference).network.width == 6
 
 
+def test_globals_that_only_the_main_guard_sets(net):
+    top = "def head():\n    return nn.Linear(width, n_actions).to(device)"
+    reference = net("args", "self.head, self.act = head(), args.activation()", top)
+    with pytest.raises(RlzooError, match=r"Add: --set width=VALUE --set args.activation=VALUE$"):
+        first(reference)
+    built = first(reference, {"width": 7, "args.activation": "Tanh"}).network
+    assert built.head.weight.shape == (3, 7) and type(built.act) is nn.Tanh
+
+
 def test_keywords_that_become_attributes(net):
     body = "self.__dict__.update(kwargs)\nself.fc = nn.Linear(self.state_dim, self.net_width)"
     with pytest.raises(RlzooError, match=r"Add: --set net_width=VALUE$"):
