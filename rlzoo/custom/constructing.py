@@ -133,7 +133,9 @@ class _Factory:
         if has_image(obs):
             views += [View(obs, act, channels_first=False), View(obs, act, False, flat=True)]
         extra = {k: v for k, v in nest(self.options).items() if k not in self.names}
-        defaults = script_defaults(syntax_of(getattr(self.imported.module, "__file__", None) or ""))
+        file = getattr(self.imported.module, "__file__", None) or ""
+        reads_settings = any(argument.is_settings for argument in self.arguments)
+        defaults = script_defaults(syntax_of(file)) if reads_settings else {}
         callables = {k: v for k, v in vars(self.imported.module).items() if inspect.isclass(v)}
         # The calls by spaces need not be made again.
         tried = {

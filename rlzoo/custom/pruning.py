@@ -17,6 +17,7 @@ from rlzoo.custom.statements import (
     LOOPS,
     Effects,
     bodies,
+    dotted,
     effects,
     flat,
     is_main_guard,
@@ -77,11 +78,12 @@ class _Script:
                 own = effects(function, when_called=True)
                 own.binds.discard(function.name)
                 self.callees.setdefault(key, Effects()).add(own)
+        classes = {name for name, s in self.defined.items() if isinstance(s, ast.ClassDef)}
         self.instances = {"self"} | {
-            name
-            for own in (effects(n) for s in body for n in ast.walk(s) if isinstance(n, ast.Assign))
-            if any(isinstance(self.defined.get(call), ast.ClassDef) for call in own.calls)
-            for name in own.binds
+            dotted(node.targets[0])
+            for statement in body
+            for node in ast.walk(statement)
+            if isinstance(node, ast.Assign) and dotted(node.value).partition(".")[0] in classes
         }
         self.deep = {s: self._with_callees(own) for s, own in self.effects.items()}
 

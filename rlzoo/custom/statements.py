@@ -2,7 +2,7 @@
 
 import ast
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 DEFINITIONS = (*FUNCTIONS, ast.ClassDef)
@@ -11,6 +11,7 @@ BLOCKS = (ast.If, ast.With, ast.Try)
 LOOPS = (ast.For, ast.While)
 _SCOPES = (*FUNCTIONS, ast.Lambda)
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+_SCOPED = (*_SCOPES, *_COMPREHENSIONS, ast.ClassDef)
 CONTAINER_METHODS = {name for kind in (dict, list, set) for name in dir(kind) if name[0] != "_"}
 CONTAINER_METHODS |= {"add_argument", "set_defaults"}
 _ONLY_READING = ("print", "pprint", "len", "info", "debug", "warning", "warn")
@@ -27,17 +28,30 @@ class Effects:
     #: Objects in a call whose result is dropped, which is therefore made for its effect.
     touches: set[str] = field(default_factory=set)
     calls: set[str] = field(default_factory=set)
+    #: Names that are declared `global`.
+    shared: set[str] = field(default_factory=set)
 
     def add(self, other: "Effects", local: Iterable[str] = ()) -> None:
-        for part in fields(self):
-            hidden = () if part.name == "calls" else local
-            getattr(self, part.name).update(getattr(other, part.name).difference(hidden))
+        for part in ("reads", "binds", "changes", "touches", "shared"):
+            getattr(self, part).update(getattr(other, part).difference(local))
+        self.calls |= other.calls
 
 
 def effects(node: ast.AST, *, when_called: bool = False) -> Effects:
     """Of running `node`. Functions in it add only their reads, unless `when_called`."""
     found = Effects()
-    children: Iterable[ast.AST] = ast.iter_child_nodes(node)
+    pending = [node]
+    while pending:
+        part = pending.pop()
+        _note(part, found, when_called)
+        if isinstance(part, _SCOPED):
+            _note_scope(part, found, when_called)
+        elif not isinstance(part, ast.Name):
+            pending += ast.iter_child_nodes(part)
+    return found
+
+
+def _note(node: ast.AST, found: Effects, when_called: bool) -> None:
     match node:
         case ast.Name(id=name):
             (found.reads if isinstance(node.ctx, ast.Load) else found.binds).add(name)
@@ -56,32 +70,29 @@ def effects(node: ast.AST, *, when_called: bool = False) -> Effects:
             found.binds.add(other or name.partition(".")[0])
         case ast.arg(arg=name) | ast.ExceptHandler(name=str(name)):
             found.binds.add(name)
+        case ast.Global(names=names):
+            found.shared.update(names)
+
+
+def _note_scope(node: ast.AST, found: Effects, when_called: bool) -> None:
     if isinstance(node, DEFINITIONS):
         found.binds.add(node.name)
         found.calls |= {dotted(decorator) for decorator in node.decorator_list}
     inner = Effects()
-    for child in children:
+    for child in ast.iter_child_nodes(node):
         inner.add(effects(child, when_called=when_called))
     if isinstance(node, _SCOPES):
-        shared = {n for part in ast.walk(node) if isinstance(part, ast.Global) for n in part.names}
-        local = inner.binds - shared
+        local = inner.binds - inner.shared
         found.add(inner if when_called else Effects(inner.reads), local)
         # A default is evaluated outside, as in `def f(width=width)`.
         for default in filter(None, [*node.args.defaults, *node.args.kw_defaults]):
             found.reads |= effects(default).reads
     elif isinstance(node, ast.ClassDef):
         # Methods do not see the class's names, so nothing that is read counts as local.
-        own = {part.name for part in node.body if isinstance(part, DEFINITIONS)}
-        inner.binds = inner.binds - own - _stored_in(node) if when_called else set()
+        inner.binds = set()
         found.add(inner)
     else:
-        found.add(inner, inner.binds if isinstance(node, _COMPREHENSIONS) else ())
-    return found
-
-
-def _stored_in(node: ast.ClassDef) -> set[str]:
-    plain = [part for part in node.body if not isinstance(part, DEFINITIONS)]
-    return {name for part in plain for name in effects(part).binds}
+        found.add(inner, inner.binds)
 
 
 def dotted(node: ast.AST) -> str:
