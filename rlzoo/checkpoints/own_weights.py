@@ -1,27 +1,21 @@
 """`--weights FILE[:KEY]`: finding a network's state dict in a training checkpoint."""
 
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from rlzoo import limits
-from rlzoo.checkpoints.containers import checked_tensors
-from rlzoo.checkpoints.training_files import Inert, read_training_file
+from rlzoo.checkpoints.training_files import read_tensors
 from rlzoo.contract.model import Model
-from rlzoo.errors import RlzooError, first_line, nearest, shorten
-from rlzoo.files import read_bytes, user_path
+from rlzoo.errors import RlzooError, nearest, shorten
+from rlzoo.files import user_path
 from rlzoo.torch_tools.tensors import Tensors
 
 # What DataParallel and torch.compile put into the names of tensors.
 _WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod)\.")
 _COPY = re.compile(r"targ|old|(?<![a-z])(tgt|ema)(?![a-z])", re.IGNORECASE)
-_OPTIMISER = "param_groups"
 _SHOWN = 6
 
 
@@ -37,7 +31,7 @@ class _Fit:
 def load_own_weights(model: Model, weights: str) -> None:
     """Load trained weights into a model, all that fit or none. Nothing in the file is run."""
     path, key = _split(weights)
-    saved = _read(path)
+    saved = read_tensors(path)
     network = (
         getattr(model, "module", None) if type(model).__module__.startswith("rlzoo.") else None
     )
@@ -76,54 +70,6 @@ def _split(weights: str) -> tuple[Path, str]:
     if not colon or in_path or user_path(weights).is_file():
         return user_path(weights), ""
     return user_path(file), key
-
-
-def _read(path: Path) -> Tensors:
-    data = read_bytes(path, limits.CHECKPOINT_BYTES)
-    try:
-        content = safetensors.torch.load(data) if data[8:9] == b"{" else read_training_file(data)
-        tensors = checked_tensors(dict(_named(content, (), set())))
-    except RlzooError as error:
-        raise RlzooError(f"cannot read {path}: {error}") from error
-    except Exception as error:
-        told = shorten(first_line(error), 120)
-        raise RlzooError(f"cannot read {path}: it is cut short or damaged ({told}).") from error
-    if not tensors:
-        raise RlzooError(f"{path} holds no state dict.")
-    return tensors
-
-
-def _named(value: Any, path: tuple[str, ...], barren: set[int]) -> Iterator[tuple[str, Tensor]]:
-    """Each tensor by its dotted path. `barren` has what is being read or has no tensor."""
-    if isinstance(value, Tensor):
-        yield ".".join(path), value
-        return
-    if id(value) in barren or len(path) > limits.CHECKPOINT_DEPTH:
-        return
-    barren.add(id(value))
-    count = 0
-    for key, child in _children(value):
-        for item in _named(child, (*path, str(key)), barren):
-            count += 1
-            limits.within(count, limits.TENSORS, "its number of tensors")
-            yield item
-    if count:
-        barren.remove(id(value))
-
-
-def _children(value: Any) -> list[tuple[Any, Any]]:
-    content = vars(value).get("state") if isinstance(value, Inert) else value
-    if isinstance(content, list | tuple):
-        return list(enumerate(content))
-    if not isinstance(content, dict) or _OPTIMISER in content:
-        return []
-    if "_modules" not in content:
-        return [(key, child) for key, child in content.items() if isinstance(key, str | int)]
-    # A module that was saved whole.
-    unsaved = content.get("_non_persistent_buffers_set")
-    unsaved = unsaved if isinstance(unsaved, set) else ()
-    parts = (content.get(name, {}) for name in ("_parameters", "_buffers", "_modules"))
-    return [(key, child) for part in parts for key, child in part.items() if key not in unsaved]
 
 
 def _groups(saved: Tensors, key: str, path: Path) -> dict[str, Tensors]:

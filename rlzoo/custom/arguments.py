@@ -9,11 +9,12 @@ from torch import nn
 
 from rlzoo.catalog.arguments import harmless, meaning, outranked
 from rlzoo.catalog.options.values import nest
-from rlzoo.custom.from_spaces import implied, used_as
+from rlzoo.custom.from_spaces import View, implied, used_as
 from rlzoo.custom.importing import Imported
 from rlzoo.custom.settings_object import Settings, Sources
 from rlzoo.custom.typed_values import as_typed
 from rlzoo.custom.usage import Usage, parameters_of, usage_of, usage_of_global
+from rlzoo.errors import RlzooError, nearest, shorten
 
 REQUIRED: Any = inspect.Parameter.empty
 #: Among an argument's values: leave it to its default.
@@ -77,6 +78,26 @@ def arguments_of(imported: Imported) -> list[Argument]:
         usage = usage_of_global(imported.definitions, name)
         if usage.required or meaning(name) in ("device", "settings"):
             found.append(Argument(name, usage, is_global=True))
+    return found
+
+
+def command_lines(
+    imported: Imported, taken: list[str], options: Mapping[str, Any], view: View
+) -> dict[str, dict[str, Any]]:
+    """What to set on each command line that the script parses and that its class reads."""
+    found = {}
+    for name, keys in imported.parsed.items():
+        given = nest(options).get(name, {})
+        if name in taken or not isinstance(given, dict):
+            continue
+        parts = usage_of_global(imported.definitions, name).parts
+        known = [*keys, *parts]
+        for key in given.keys() - known:
+            raise RlzooError(f"nothing reads {name}.{shorten(key)}.{nearest(key, known)}")
+        # Scripts add the sizes of their environment later, in `main`.
+        told = {key: view.values(key, parts[key]) for key in parts if key not in keys}
+        if values := {key: each[0] for key, each in told.items() if each} | given:
+            found[name] = values
     return found
 
 

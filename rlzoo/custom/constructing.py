@@ -13,12 +13,13 @@ from gymnasium import Space
 from torch import nn
 
 from rlzoo.catalog.arguments import meaning, script_defaults
-from rlzoo.catalog.options.values import nest
+from rlzoo.catalog.options.values import flatten, nest
 from rlzoo.custom.arguments import (
     OMITTED,
     REQUIRED,
     Argument,
     arguments_of,
+    command_lines,
     takes_any_keyword,
     values_for,
 )
@@ -82,22 +83,10 @@ class _Factory:
         self.first_two = [argument for argument in self.arguments if not argument.is_global][:2]
         self.doubts_spaces = any(used_as(a.usage) in ("size", "shape") for a in self.first_two)
         self.names = [argument.name for argument in self.arguments]
-        self.parsed = {
-            name: keys for name, keys in self.imported.parsed.items() if name not in self.names
-        }
-        self.command_lines = {
-            name: given
-            for name, given in nest(options).items()
-            if name in self.parsed and isinstance(given, dict)
-        }
+        self.command_lines = command_lines(self.imported, self.names, options, view)
         self.options = {
             k: v for k, v in options.items() if k.partition(".")[0] not in self.command_lines
         }
-        for name, given in self.command_lines.items():
-            if unknown := [key for key in given if key not in self.parsed[name]]:
-                raise self._unknown(
-                    f"{name}.{unknown[0]}", [f"{name}.{key}" for key in self.parsed[name]]
-                )
         if self.command_lines:
             self.imported = import_reference(reference, self.command_lines)
 
@@ -154,7 +143,15 @@ class _Factory:
                     values[argument.name] = [space]
             if extra and not takes_any_keyword(self.imported.factory):
                 key = next(key for key in self.options if key.partition(".")[0] in extra)
-                yield self._unknown(key, [*self.names, *sources.unset, *sources.read])
+                yield self._unknown(
+                    key,
+                    [
+                        *self.names,
+                        *sources.unset,
+                        *sources.read,
+                        *(f"{n}.{k}" for n, keys in self.imported.parsed.items() for k in keys),
+                    ],
+                )
                 return
             unset = [a for a in self.arguments if not values[a.name]]
             sources.unset[:0] = [argument.name for argument in unset if not argument.is_settings]
@@ -213,6 +210,9 @@ class _Factory:
                 error.args = (
                     f"{error}\nThe call was {call.shown(self.name)}. --set overrides an argument.",
                 )
+            # The failure may be for want of what an absent base class would have done.
+            absences = [note for note in imported.notes if "is absent" in note]
+            error.args = ("\n".join([str(error), *absences]),)
             raise
         if call.sources and (unread := self._unread(call, network)):
             raise self._unknown(unread[0], [*call.sources.read, *call.sources.unset])
@@ -258,6 +258,8 @@ class _Factory:
         yield f"Built as {call.shown(self.name)}."
         if call.sources and (keys := list(dict.fromkeys(call.sources.from_script))):
             yield f"The script's own defaults gave {', '.join(keys)}; --set overrides them."
+        if changed := flatten(self.command_lines):
+            yield f"The script ran with {', '.join(f'{k}={v!r}' for k, v in changed.items())}."
         if imported.dtype:
             yield f"The script makes {imported.dtype} the default, so the network is built in it."
 

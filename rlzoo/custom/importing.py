@@ -72,7 +72,11 @@ def import_reference(reference: str, given: Mapping[str, Any] | None = None) -> 
         return Imported(factory, module, dtype=dtype_set)
     pruned, names = scripts[0].pruned, vars(module)
     lacking = {name for name in pruned.needed if isinstance(names.get(name), Absent)}
-    parsed = {n: names[n] for n in pruned.needed if isinstance(names.get(n), argparse.Namespace)}
+    parsed = {
+        n: names[n]
+        for n in pruned.needed - scripts[0].imported
+        if isinstance(names.get(n), argparse.Namespace)
+    }
     return Imported(
         factory,
         module,

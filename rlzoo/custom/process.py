@@ -88,12 +88,14 @@ def _numpy_and_random_restored() -> Iterator[None]:
 def watched() -> Iterator[None]:
     """While the block is slow, say on stderr which top-level line of the user's is running."""
     done, thread, stream = threading.Event(), threading.get_ident(), sys.stderr
+    outside = len(traceback.extract_stack()) - 2
 
     def report() -> None:
         said: list[traceback.FrameSummary] = []
         while not done.wait(PATIENCE):
-            stack = traceback.extract_stack(sys._current_frames().get(thread))
-            own = [f for f in stack if f.name == "<module>" and not is_installed(Path(f.filename))]
+            stack = traceback.extract_stack(sys._current_frames().get(thread))[outside:]
+            tops = [f for f in stack if f.name == "<module>" and f.filename.endswith(".py")]
+            own = [frame for frame in tops if not is_installed(Path(frame.filename))]
             if own and (now := own[-1]) not in said and len(said) < 5:
                 said.append(now)
                 print(

@@ -31,7 +31,8 @@ _WORK = re.compile(
     r"((train|main|run|learn|fit|play|test|evaluate|rollout|plot|save|launch)(_\w+)?"
     r"|eval_\w+|make|make_vec|make_\w*envs?|reset|render|close|sleep|show|spawn|start|exit|quit|dump|Fire"
     r"|savefig|savez|savetxt|makedirs|mkdir|rmtree|system|write|write_text|write_bytes|touch"
-    r"|set_num_(interop_)?threads|set_start_method|set_default_device|basicConfig)"
+    r"|set_num_(interop_)?threads|set_start_method|set_default_device|basicConfig"
+    r"|set_float32_matmul_precision|set_flush_denormal)"
 )
 _DRAWS = re.compile(r".*(rand|normal|uniform|orthogonal).*|(torch\.)?nn\.[A-Z]\w*")
 # With these, code can reach a name that it never spells.

@@ -9,8 +9,11 @@ import traceback
 from collections.abc import Callable
 from contextvars import ContextVar
 from functools import cache
+from itertools import takewhile
 from types import ModuleType
 from typing import Any, NoReturn
+
+from torch import nn
 
 from rlzoo.errors import UserCodeError
 
@@ -77,9 +80,12 @@ class Absent:
         return absent, (self._name, self._reason)
 
     def __mro_entries__(self, bases: tuple[Any, ...]) -> tuple[type, ...]:
-        # Behind a real base it overrides nothing, so what it would add fails aloud when used.
+        # Behind a real module it overrides nothing, so what it would add fails aloud when used.
         notes = defining.get()
-        if notes is None or isinstance(bases[0], Absent):
+        earlier = takewhile(lambda base: base is not self, bases)
+        if notes is None or not any(
+            isinstance(b, type) and issubclass(b, nn.Module) for b in earlier
+        ):
             self._refuse()
         notes.append(f"The base class {self._name} is absent, and taken to add no layer.")
         return ()

@@ -122,7 +122,7 @@ def test_all_that_is_missing_is_one_error(net):
     ],
 )
 def test_the_scripts_own_defaults(net, parameters, top, bottom):
-    reference = net(parameters, "self.width = args.hidden_dim", top, bottom)
+    reference = net(parameters, "self.width = args.hidden_dim + args.n_actions - 3", top, bottom)
     assert first(reference, {"args.hidden_dim": 9}).network.width == 9
     assert first(reference).network.width == 6
 
