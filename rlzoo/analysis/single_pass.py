@@ -49,23 +49,39 @@ def run_pass(
     seed: int,
     deterministic: bool,
 ) -> Pass:
-    model = model if device.type == "cpu" else copied(model, model.name).to(device)
+    model = on_device(model, device)
     inputs = {name: value.to(device) for name, value in inputs.items()}
     # A distribution would refuse a NaN without saying where it comes from.
     with probing(model, model.name), without_validation(), exact_float32():
         state = model.initial_state(len(next(iter(inputs.values()))))
         outputs, state = model(inputs, state, None if reset is None else reset.to(device))
-        action, fault = None, _fault(model, inputs, outputs, state)
+        action, fault = None, fault_of(model, inputs, outputs, state)
         if model.acts and fault is None:
-            dist = model.distribution({name: value[:, -1].cpu() for name, value in outputs.items()})
             generator = torch.Generator().manual_seed(seed)
-            chosen = dist.to_action(dist.mode() if deterministic else dist.sample(generator))
-            listed = {leaf.path: leaf.pick(chosen).tolist() for leaf in model.layout.leaves}
-            action = assemble(model.act_space, listed.__getitem__)
-    return Pass(_stats(outputs), _stats(state), action, fault)
+            action = listed(model, chosen_action(model, outputs, deterministic, generator))
+    return Pass(stats_of(outputs), stats_of(state), action, fault)
 
 
-def _fault(model: Model, inputs: Inputs, outputs: Inputs, state: Inputs) -> str | None:
+def on_device(model: Model, device: torch.device) -> Model:
+    return model if device.type == "cpu" else copied(model, model.name).to(device)
+
+
+def chosen_action(
+    model: Model, outputs: Inputs, deterministic: bool, generator: torch.Generator
+) -> Any:
+    """The action of each row at its last step, on the CPU and nested as the space is."""
+    dist = model.distribution({name: value[:, -1].cpu() for name, value in outputs.items()})
+    return dist.to_action(dist.mode() if deterministic else dist.sample(generator))
+
+
+def listed(model: Model, action: Any) -> Any:
+    """An action with lists in place of its tensors."""
+    lists = {leaf.path: leaf.pick(action).tolist() for leaf in model.layout.leaves}
+    return assemble(model.act_space, lists.__getitem__)
+
+
+def fault_of(model: Model, inputs: Inputs, outputs: Inputs, state: Inputs) -> str | None:
+    """What is not finite, among the weights or these results."""
     results = {**outputs, **{f"state.{name}": value for name, value in state.items()}}
     if model.acts and (legal := model.action_mask(inputs)) is not None:
         # Minus infinity is a fair score for an action that the mask forbids.
@@ -89,5 +105,5 @@ def _fault(model: Model, inputs: Inputs, outputs: Inputs, state: Inputs) -> str 
     )
 
 
-def _stats(tensors: Inputs) -> dict[str, Stats]:
+def stats_of(tensors: Inputs) -> dict[str, Stats]:
     return {name: Stats.of(value) for name, value in tensors.items()}

@@ -4,60 +4,94 @@ import contextlib
 import importlib
 import re
 import sys
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import gymnasium
-from gymnasium import Space
 
-from rlzoo.errors import RlzooError, first_line, installed, nearest, shorten
+from rlzoo.blame import blame
+from rlzoo.errors import RlzooError, first_line, installed, nearest, require_extra, shorten
+
+Env = gymnasium.Env[Any, Any]
 
 # Ids that a package registers on import: the pattern, the module, and its name for pip.
 _PROVIDERS = (
     (r"ALE/|\w+(NoFrameskip|Deterministic)-v\d", "ale_py", "ale-py"),
     (r"MiniGrid-|BabyAI-", "minigrid", "minigrid"),
 )
+_OLD_API = (
+    "If it has gym's old API, Gymnasium's `make` and wrappers cannot take it. Name its class "
+    "itself, as in --env file.py:NAME, and add the wrappers with --wrap."
+)
 
 
-def make_env(env_id: str) -> gymnasium.Env[Any, Any]:
-    """`gymnasium.make`, after importing the package that registers the id."""
+def make_env(
+    env_id: str, arguments: Mapping[str, Any] | None = None, *, every_frame: bool = False
+) -> Env:
+    """`gymnasium.make`, after importing the package that registers the id.
+
+    With `every_frame` an Atari game skips no frames, unless `arguments` say so: a wrapper will.
+    """
     # pygame and some environments print on import, and stdout is for results.
-    with contextlib.redirect_stdout(sys.stderr):
+    with contextlib.redirect_stdout(sys.stderr), failing_as(f"make the environment {env_id!r}"):
         name = _registered(env_id)
-        try:
-            return gymnasium.make(name, disable_env_checker=True)
-        except (gymnasium.error.DependencyNotInstalled, ImportError) as error:
-            raise RlzooError(
-                f"{name} needs a package that is missing: {shorten(error, 300)}"
-            ) from error
-        except Exception as error:
-            raise RlzooError(
-                f"cannot make the environment {shorten(name)!r}: {first_line(error)}"
-            ) from error
+        given: dict[str, Any] = {"disable_env_checker": True}
+        if every_frame and "frameskip" in gymnasium.spec(name).kwargs:
+            given["frameskip"] = 1
+        return gymnasium.make(name, **given | dict(arguments or {}))
 
 
-def env_spaces(env_id: str) -> tuple[Space[Any], Space[Any]]:
-    with contextlib.closing(make_env(env_id)) as env:
-        return env.observation_space, env.action_space
+@contextlib.contextmanager
+def failing_as(task: str) -> Iterator[None]:
+    """Report a failure as "cannot `task`", with the user's line if their code was running."""
+    try:
+        yield
+    except RlzooError:
+        raise
+    except (Exception, SystemExit) as error:
+        cause = blame(error) or first_line(error)
+        if isinstance(error, gymnasium.error.DependencyNotInstalled | ImportError):
+            if "opencv" in str(error):
+                require_extra("envs", "resizing frames", "cv2")
+            cause = f"it needs a package that is missing: {blame(error) or shorten(error, 300)}"
+        if re.search(r"reset\(\) got an unexpected keyword|unpack \(expected [25]", str(error)):
+            cause += f"\n{_OLD_API}"
+        raise RlzooError(f"cannot {shorten(task, 200)}: {cause}") from error
+
+
+def is_id(name: str, *, gymnasiums_own: bool) -> bool:
+    """Whether `name` spells a registered id. Those of Gymnasium itself count only if asked."""
+    if (found := _find(name)) is None:
+        return False
+    return gymnasiums_own or not str(gymnasium.spec(found).entry_point).startswith("gymnasium.")
 
 
 def _registered(env_id: str) -> str:
-    if ":" in env_id:
-        return env_id
-    for pattern, module, package in _PROVIDERS:
+    package, colon, name = env_id.rpartition(":")
+    if colon:
+        # The installed command, unlike `python -m`, does not have the working folder on its path.
+        if (here := str(Path.cwd())) not in sys.path:
+            sys.path.append(here)
+        _import(package)
+    for pattern, module, distribution in _PROVIDERS:
         if re.match(pattern, env_id, re.IGNORECASE):
             if not installed(module):
-                raise RlzooError(f"{env_id} needs the package {package}: pip install {package}")
+                raise RlzooError(
+                    f"{env_id} needs the package {distribution}: pip install {distribution}"
+                )
             _import(module)
-    if found := _find(env_id):
+    if found := _find(name):
         return found
     for _, module, _ in _PROVIDERS:
         if installed(module):
             _import(module)
-    if found := _find(env_id):
+    if found := _find(name):
         return found
     raise RlzooError(
-        f"unknown environment {shorten(env_id)!r}.{nearest(env_id, gymnasium.registry)}\n"
-        "If a package registers it, write --env package:ID (Atari needs ale-py)."
+        f"unknown environment {shorten(name)!r}.{nearest(name, gymnasium.registry)}\n"
+        "If a package registers it, write --env package:ID (Atari needs ale-py). "
+        "For a class or a function of your own, write --env file.py:NAME."
     )
 
 
@@ -69,6 +103,13 @@ def _import(module: str) -> None:
 
 def _find(env_id: str) -> str | None:
     """The id in the registry's spelling; without a version, the newest."""
+    if env_id in gymnasium.registry:
+        return env_id
     pattern = re.compile(rf"{re.escape(env_id.strip())}(?:-v(\d+))?", re.IGNORECASE)
     found = [match for name in gymnasium.registry if (match := pattern.fullmatch(name))]
     return max(found, key=lambda match: int(match[1] or 0))[0] if found else None
+
+
+def env_spaces(env_id: str) -> tuple[gymnasium.Space[Any], gymnasium.Space[Any]]:
+    with contextlib.closing(make_env(env_id)) as env:
+        return env.observation_space, env.action_space

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from rlzoo import RlzooError, limits
 from rlzoo.spaces.describe import describe
-from rlzoo.spaces.envs import env_spaces, make_env
+from rlzoo.spaces.envs import make_env
 from rlzoo.spaces.images import layout_of
 from rlzoo.spaces.leaves import leaves_of
 from rlzoo.spaces.parse import read_space
@@ -93,7 +93,8 @@ def test_a_printed_space_reads_back(space):
     "env_id", ["CartPole-v1", "Blackjack-v1", "Pendulum-v1", "MiniGrid-GoToDoor-5x5-v0"]
 )
 def test_what_environments_print(env_id):
-    for space in env_spaces(env_id):
+    env = make_env(env_id)
+    for space in (env.observation_space, env.action_space):
         assert describe(read_space(str(space), "obs")) == describe(space)
 
 

@@ -1,0 +1,121 @@
+"""The arrays behind `--data`: a .npy file, an .npz file, or numbers typed as text."""
+
+import json
+import math
+import re
+import zipfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from numpy.lib import format as npy
+
+from rlzoo import limits, memory
+from rlzoo.catalog.options.values import flatten, literal, parse_expression
+from rlzoo.errors import RlzooError, first_line, shorten
+from rlzoo.files import require_file, user_path
+
+Array = np.ndarray[Any, Any]
+#: Each array by name, read only when it is asked for. One that has no name is called `obs`.
+Arrays = Mapping[str, Callable[[], Array]]
+
+_FORMS = '--data takes a .npy file, an .npz file, or numbers such as "[0.1, 0.5]".'
+# An array is held as it was read, in its leaf's dtype, and briefly as flags for the checks.
+_COPIES = 4
+
+
+def is_typed(source: str) -> bool:
+    """Whether `source` is the numbers themselves, and no path."""
+    like_numbers = re.fullmatch(r"(?s)\s*([\[({].*|[-+.,\s\deE]*)", source)
+    return bool(like_numbers) and not source.lower().endswith((".npy", ".npz"))
+
+
+def open_arrays(source: str) -> Arrays:
+    """Nothing is evaluated or unpickled."""
+    if is_typed(source):
+        return _typed(source)
+    path = user_path(source)
+    require_file(path, 2**63)
+    with _reading(path), path.open("rb") as file:
+        start = file.read(len(npy.MAGIC_PREFIX))
+        if start == npy.MAGIC_PREFIX:
+            return {"obs": partial(_from_npy, path)}
+        if start.startswith(b"PK"):
+            members = [name for name in zipfile.ZipFile(file).namelist() if name.endswith(".npy")]
+            if members:
+                return {name[:-4]: partial(_from_npz, path, name) for name in members}
+    raise RlzooError(f"{path} holds no arrays of np.save or np.savez. {_FORMS}")
+
+
+def _typed(text: str) -> Arrays:
+    limits.within(len(text), limits.SPACE_TEXT, "the length of --data")
+    try:
+        try:
+            value = json.loads(text)
+        except ValueError:
+            # NumPy prints arrays without commas.
+            value = literal(parse_expression(re.sub(r"(?<=[\d.\]])\s+(?=[-\d.\[])", ",", text)))
+    except (ValueError, RecursionError):
+        raise RlzooError(
+            f"cannot read the data {shorten(text)!r}. {_FORMS} For a Dict, write JSON: "
+            '{"goal": [1, 2], "speed": [0.5]}'
+        ) from None
+    named = flatten(value) if isinstance(value, dict) else {"obs": value}
+    return {name: partial(_from_lists, name, lists) for name, lists in named.items()}
+
+
+def _from_lists(name: str, lists: Any) -> Array:
+    try:
+        array = np.array(lists)
+        # Words such as nan, and whole numbers past int64, are still numbers.
+        return array if array.dtype.kind in "biuf" else array.astype(np.float64)
+    except (ValueError, TypeError, OverflowError):
+        raise RlzooError(
+            f"{name} must be numbers, in rows of equal length, not {shorten(lists)}."
+        ) from None
+
+
+def _from_npy(path: Path) -> Array:
+    with _reading(path), path.open("rb") as file:
+        return _read(file, path.stat().st_size, str(path))
+
+
+def _from_npz(path: Path, member: str) -> Array:
+    with _reading(path), zipfile.ZipFile(path) as archive, archive.open(member) as file:
+        return _read(file, archive.getinfo(member).file_size, f"{member[:-4]} in {path}")
+
+
+def _read(file: IO[bytes], length: int, what: str) -> Array:
+    """The header is judged first, since NumPy allocates whatever it claims."""
+    old = npy.read_magic(file) == (1, 0)
+    shape, _, dtype = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(file)
+    if dtype.hasobject:
+        raise RlzooError(
+            f"{what} holds Python objects, which are never unpickled. Save arrays of numbers: "
+            "np.save(file, np.stack(observations)), or np.savez with one for each leaf of a Dict."
+        )
+    if dtype.kind not in "biuf":
+        raise RlzooError(f"{what} holds {shorten(dtype)}, not real numbers.")
+    size = math.prod(shape) * dtype.itemsize
+    if size > length - file.tell():
+        raise RlzooError(f"{what} is cut short: it is too small for its shape {shorten(shape)}.")
+    memory.require(_COPIES * size, f"{what}, of shape {shape},", "Save fewer rows.")
+    file.seek(0)
+    return npy.read_array(file, allow_pickle=False)
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except RlzooError:
+        raise
+    except PermissionError as error:
+        raise RlzooError(f"cannot read {path}: {error.strerror}.") from error
+    except Exception as error:
+        raise RlzooError(
+            f"cannot read {path}: it is cut short or damaged ({shorten(first_line(error), 120)})."
+        ) from error

@@ -1,0 +1,90 @@
+"""Atari games, prepared as agents are trained on them (Mnih et al., 2015)."""
+
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+from gymnasium.wrappers import AtariPreprocessing, TransformObservation
+
+from rlzoo import limits
+from rlzoo.errors import RlzooError, require_extra
+from rlzoo.spaces.envs import Env
+from rlzoo.spaces.stacking import Convention, stacked
+
+_SKIP = 4
+
+
+def shows_raw_frames(env: Env) -> bool:
+    """Whether it is an Atari game whose observation is still the whole screen."""
+    ale = getattr(env.unwrapped, "ale", None)
+    if ale is None:
+        return False
+    screen = tuple(ale.getScreenDims())
+    return env.observation_space.shape in (screen, (*screen, 3))
+
+
+def can_fire(env: Env) -> bool:
+    game: Any = env.unwrapped
+    return hasattr(game, "ale") and "FIRE" in game.get_action_meanings()
+
+
+def prepared(env: Env, convention: Convention, size: int, frames: int) -> Env:
+    """Up to 30 no-ops, every fourth frame, grey, `size` x `size`, and the last `frames`."""
+    if not shows_raw_frames(env):
+        raise RlzooError(
+            "it needs the raw frames of an Atari game, as in --env ALE/Pong-v5 --wrap atari. "
+            "Other pictures take GrayscaleObservation, ResizeObservation(shape=[84,84]), stack:4."
+        )
+    require_extra("envs", "resizing frames", "cv2")
+    limits.count("size", size, int(limits.SPACE_VALUES**0.5))
+    # A game that was made to skip frames itself must not have them skipped twice.
+    skip = _SKIP if getattr(env.unwrapped, "_frameskip", 1) == 1 else 1
+    joined = convention.axis is not None
+    env = AtariPreprocessing(env, frame_skip=skip, screen_size=size, grayscale_newaxis=joined)
+    return _finished(env, convention, frames)
+
+
+def outline(env: Env, convention: Convention, size: int, frames: int) -> Env:
+    """The spaces that `prepared` gives, for which OpenCV is not needed."""
+    shape = (size, size) if convention.axis is None else (size, size, 1)
+    return _finished(with_space(env, spaces.Box(0, 255, shape, np.uint8)), convention, frames)
+
+
+def with_space(env: Env, space: spaces.Space[Any]) -> Env:
+    """A stand-in for a wrapper, of which only the observation space is right."""
+    wrapper: Env = gymnasium.Wrapper(env)
+    wrapper.observation_space = space
+    return wrapper
+
+
+def _finished(env: Env, convention: Convention, frames: int) -> Env:
+    if convention.centred:
+        space = spaces.Box(-1, 1, env.observation_space.shape, np.float32)
+        env = TransformObservation(env, lambda x: x.astype(np.float32) / 128 - 1, space)
+    return stacked(env, frames, convention)
+
+
+class Fire(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """Presses FIRE after a reset and after each lost life. Breakout waits for that to serve."""
+
+    def __init__(self, env: Env) -> None:
+        super().__init__(env)
+        if not can_fire(env):
+            raise RlzooError("it needs an Atari game with a FIRE action.")
+        game: Any = env.unwrapped
+        self.ale, self.fire, self.lives = game.ale, game.get_action_meanings().index("FIRE"), 0
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        self.env.reset(seed=seed, options=options)
+        obs, *_, info = self.env.step(self.fire)
+        self.lives = self.ale.lives()
+        return obs, info
+
+    def step(self, action: Any) -> Any:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        if self.ale.lives() < self.lives and not (terminated or truncated):
+            obs, more, terminated, truncated, info = self.env.step(self.fire)
+            reward = float(reward) + float(more)
+        self.lives = self.ale.lives()
+        return obs, reward, terminated, truncated, info
