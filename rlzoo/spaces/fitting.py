@@ -88,7 +88,7 @@ def wrap(
 def advice(env: Env, wrappers: Sequence[Wrapper], load: Loader, trained: Trained) -> str | None:
     """A sentence with the `--wrap` flags that make the bare `env` fit, if known wrappers do.
 
-    The wrappers that were given are kept if that is possible.
+    The wrappers that were given are kept, unless fewer need adding without them.
     """
     found = []
     for kept in (wrappers, ()) if wrappers else ((),):
@@ -96,14 +96,14 @@ def advice(env: Env, wrappers: Sequence[Wrapper], load: Loader, trained: Trained
             for texts, wrapped in _Search(trained.space, convention, load).chains(env, kept):
                 likeness = trained.likeness(wrapped.observation_space)
                 if texts and likeness >= Likeness.KINDS:
-                    found.append((likeness, -len(texts), texts))
-        if found:
-            likeness, _, texts = max(found, key=lambda chain: chain[:2])
-            flags = " ".join(f"--wrap {shlex.quote(text)}" for text in texts).replace("'", '"')
-            if likeness == Likeness.SAME:
-                return f"The spaces fit with {flags}"
-            return f"The shapes, though not the bounds, fit with {flags}"
-    return None
+                    found.append((likeness, len(kept) - len(texts), texts))
+    if not found:
+        return None
+    likeness, _, texts = max(found, key=lambda chain: chain[:2])
+    flags = " ".join(f"--wrap {shlex.quote(text)}" for text in texts).replace("'", '"')
+    if likeness == Likeness.SAME:
+        return f"The spaces fit with {flags}"
+    return f"The shapes, though not the bounds, fit with {flags}"
 
 
 Chain = tuple[list[str], Env]
