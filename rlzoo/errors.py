@@ -17,6 +17,10 @@ class TooLargeError(RlzooError):
     """The work would not fit in memory."""
 
 
+class NonFiniteError(RlzooError):
+    """A step was given NaN, or computed a value that no action can be chosen from."""
+
+
 class Obstacle(RlzooError):
     """A checkpoint is sound, but its network cannot be rebuilt exactly."""
 

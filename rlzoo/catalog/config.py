@@ -25,6 +25,14 @@ class _Table(BaseModel):
 _Space = Annotated[str | None, BeforeValidator(lambda v: str(v) if type(v) is int else v)]
 
 
+def _joined(value: Any) -> Any:
+    items = value if isinstance(value, list) else [value]
+    return ",".join(map(str, items)) if all(type(item) in (int, str) for item in items) else value
+
+
+_Flag = Annotated[str | None, BeforeValidator(_joined)]
+
+
 class Definition(_Table):
     """A `[models.NAME]` table as written."""
 
@@ -35,17 +43,16 @@ class Definition(_Table):
     matches: str | None = None
     obs: _Space = None
     act: _Space = None
+    call: str | None = None
+    returns: _Flag = None
     options: dict[str, Any] = {}
     with_image: dict[str, Any] = {}
     without_image: dict[str, Any] = {}
 
-
-def _joined(value: Any) -> Any:
-    items = value if isinstance(value, list) else [value]
-    return ",".join(map(str, items)) if all(type(item) in (int, str) for item in items) else value
-
-
-_Flag = Annotated[str | None, BeforeValidator(_joined)]
+    def calling(self) -> dict[str, str]:
+        """`call` and `returns`, as options of a user's factory."""
+        given = {"call.method": self.call, "call.returns": self.returns}
+        return {key: text for key, text in given.items() if text is not None}
 
 
 class BenchDefaults(_Table):

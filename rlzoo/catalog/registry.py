@@ -63,7 +63,7 @@ class Entry:
         layers: list[Layer] = []
         for definition in self.lineage:
             extra = definition.with_image if image else definition.without_image
-            layers += [definition.options, extra]
+            layers += [definition.options | definition.calling(), extra]
         return [canonical(layer) for layer in layers] if self.factory in FACTORIES else layers
 
 
@@ -175,6 +175,12 @@ class Catalog:
 def _check_options(entry: Entry) -> None:
     """An entry's own options must be valid for observations with an image or for those without."""
     own = entry.lineage[-1]
+    for key in ("call", "returns"):
+        if getattr(own, key) is not None:
+            raise RlzooError(
+                f"{entry.where(key)}: `{key}` has no effect: it is for your own code, and this "
+                "network is built in."
+            )
     problems = []
     for image in (True, False):
         *inherited, options, extra = entry.layers(image)

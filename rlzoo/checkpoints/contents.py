@@ -14,8 +14,10 @@ from rlzoo.checkpoints.translation import Translation
 from rlzoo.contract.model import Model
 from rlzoo.errors import Obstacle, RlzooError, TooLargeError, shorten
 from rlzoo.spaces.describe import describe
+from rlzoo.spaces.fitting import Trained
 from rlzoo.spaces.leaves import forms_of
 from rlzoo.spaces.parse import SpaceLike, read_space
+from rlzoo.spaces.stacking import Library, conventions_for
 from rlzoo.torch_tools.tensors import Tensors
 
 
@@ -36,6 +38,10 @@ class Checkpoint:
     translation: Translation | None = None
     #: Why there is no translation.
     obstacle: str = ""
+    #: Whose way of stacking frames it was most likely trained with.
+    library: Library = "gymnasium"
+    #: Whether RLlib's algorithm had connectors of its own between the environment and the module.
+    had_connectors: bool = False
 
     def model(
         self,
@@ -56,12 +62,13 @@ class Checkpoint:
                 raise
             except RlzooError as error:
                 raise self._blocked(str(error).rstrip(".")) from error
-        if act_space is not None:
-            self._require_like(plan.act_space, read_space(act_space, "act"), "action", [])
+        if act_space is not None and not self.takes_actions(given := read_space(act_space, "act")):
+            raise self.mismatch("action", plan.act_space, given)
         if obs_space is not None:
-            given = read_space(obs_space, "obs")
-            turnable = plan.inherited[0].get("either_layout") or []
-            if self._require_like(plan.obs_space, given, "observation", turnable):
+            if not self._takes_observations(given := read_space(obs_space, "obs")):
+                raise self.mismatch("observation", plan.obs_space, given)
+            # Its images are turned.
+            if forms_of(given) != forms_of(plan.obs_space):
                 plan = replace(plan, obs_space=given)
         # The seed only keeps the discarded first weights from advancing torch's generator.
         model = replace(plan, options=flatten(options or {})).build(seed=0)
@@ -78,6 +85,31 @@ class Checkpoint:
                 "changed, or depends on arguments or tensors that its state dict lacks"
             )
         return model.for_inference() if inference_only else model
+
+    def trained(self) -> Trained | None:
+        """What an environment must give it; None if it cannot run."""
+        if self.translation is None or self.obs_space is None:
+            return None
+        # Only SB3's policies have that option, and they keep it in rlzoo's own files.
+        from_sb3 = self.translation.options.get("either_layout") is not None
+        library = "sb3" if from_sb3 else self.library
+        conventions = conventions_for(library, connectors=self.had_connectors)
+        return Trained(self.obs_space, self._takes_observations, conventions)
+
+    def takes_actions(self, given: Space[Any]) -> bool:
+        return self.act_space is not None and forms_of(self.act_space) == forms_of(given)
+
+    def mismatch(
+        self, what: str, saved: Space[Any], given: Space[Any], way_out: str | None = None
+    ) -> RlzooError:
+        usual = (
+            "Leave the space out, or use the environment with the wrappers that it was trained "
+            "with."
+        )
+        return RlzooError(
+            f"{self.path} was trained on the {what} {shorten(describe(saved), 100)}, not "
+            f"{shorten(describe(given), 100)}.\n{way_out or usual}"
+        )
 
     def _plan(self, translation: Translation) -> Plan:
         assert self.obs_space is not None and self.act_space is not None
@@ -98,22 +130,15 @@ class Checkpoint:
             "`rlzoo inspect` shows what it holds."
         )
 
-    def _require_like(
-        self, saved: Space[Any], given: Space[Any], what: str, turnable: list[str]
-    ) -> bool:
-        """Refuse a space that the weights do not fit. True if its images are turned."""
-        ours, theirs = forms_of(saved), forms_of(given)
+    def _takes_observations(self, given: Space[Any]) -> bool:
+        """Whether the weights fit, perhaps with images turned as SB3's `predict` turns them."""
+        assert self.obs_space is not None and self.translation is not None
+        turnable = self.translation.options.get("either_layout") or []
+        ours, theirs = forms_of(self.obs_space), forms_of(given)
         unlike = [(a, b) for a, b in zip(ours, theirs, strict=False) if a != b]
-        turned = all(
+        return len(ours) == len(theirs) and all(
             name == other
             and (name or "obs") in turnable
             and found in (shape[1:] + shape[:1], shape[-1:] + shape[:-1])
             for (name, shape, *_), (other, found, *_) in unlike
         )
-        if len(ours) != len(theirs) or not turned:
-            raise RlzooError(
-                f"{self.path} was trained on the {what} {shorten(describe(saved), 100)}, not "
-                f"{shorten(describe(given), 100)}.\nLeave the space out, or use the environment "
-                "with the wrappers that it was trained with."
-            )
-        return bool(unlike)

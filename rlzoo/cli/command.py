@@ -6,7 +6,7 @@ import inspect
 import sys
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stdout, suppress
+from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from typing import TYPE_CHECKING, Any
 
 import typer
@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 class Context:
     out: Output
     common: Common
+    #: What to close when the command ends.
+    cleanup: ExitStack
 
     @functools.cached_property
     def catalog(self) -> "Catalog":
@@ -57,8 +59,8 @@ def command(function: Callable[..., int | None]) -> Callable[..., None]:
         common = values.pop("common")
         out = Output(sys.stdout, common.as_json)
         # Whatever a user's code or a library prints must not end up among the results.
-        with _reported(out, common.debug), redirect_stdout(sys.stderr):
-            status = function(Context(out, common), **values)
+        with _reported(out, common.debug), redirect_stdout(sys.stderr), ExitStack() as cleanup:
+            status = function(Context(out, common, cleanup), **values)
         raise typer.Exit(status or 0)
 
     run.__doc__ = function.__doc__

@@ -26,6 +26,14 @@ ModelName = Annotated[
 ]
 Batch = Annotated[int, Option(metavar="N", min=1, max=limits.BATCH, help="Batch size.")]
 Seq = Annotated[int, Option(metavar="N", min=1, max=limits.SEQUENCE, help="Steps in a sequence.")]
+Data = Annotated[
+    str | None,
+    Option(
+        "--data",
+        metavar="DATA",
+        help='Observations: a .npy file, an .npz file, or numbers such as "[0.1, 0.5]".',
+    ),
+]
 Seed = Annotated[int, Option(metavar="N", min=0, max=2**32 - 1, help="Seed of all that is random.")]
 
 
@@ -40,7 +48,24 @@ class Spaces:
         Option(metavar="SPACE", help="Action space: 6, box:6, or as Gymnasium prints it."),
     ] = None
     env: Annotated[
-        str | None, Option(metavar="ID", help="Take the spaces from this Gymnasium environment.")
+        str | None,
+        Option(
+            metavar="ID",
+            help="Take the spaces from this environment: a Gymnasium id, file.py:NAME or "
+            "package.module:NAME.",
+        ),
+    ] = None
+    env_args: Annotated[
+        list[str] | None,
+        Option("--env-arg", metavar="KEY=VALUE", help="An argument for making the environment."),
+    ] = None
+    wrap: Annotated[
+        list[str] | None,
+        Option(
+            metavar="WRAPPER",
+            help="Wrap the environment, in order: atari, fire, stack:N, image, a class of "
+            "gymnasium.wrappers with its arguments, or file.py:NAME.",
+        ),
     ] = None
 
 
@@ -62,6 +87,22 @@ class Source:
     factory: Annotated[
         str | None,
         Option(metavar="FILE.py:NAME", help="File saved from your own code: name that code again."),
+    ] = None
+    call: Annotated[
+        str | None,
+        Option(metavar="METHOD", help="Your own network: the method or submodule that acts."),
+    ] = None
+    returns: Annotated[
+        str | None,
+        Option(
+            metavar="ROLE,...",
+            help="Your own network: what each result is: logits, probs, q, q_atoms, mean, log_std, "
+            "std, action, log_prob, value, dist, state, or _ to ignore it.",
+        ),
+    ] = None
+    weights: Annotated[
+        str | None,
+        Option(metavar="FILE[:KEY]", help="Load trained weights into your own or a zoo network."),
     ] = None
 
 

@@ -110,6 +110,9 @@ class Output:
         prefix = (f"{label}: " if label else "", style)
         self._messages.print(_text(prefix), _text(text, multiline=True), sep="", soft_wrap=True)
 
+    def note(self, text: str) -> None:
+        self.message(text, "note", "yellow")
+
     def warn(self, text: str) -> None:
         """Once, however many of a command's models it is true of."""
         if text not in self._warned:
@@ -144,6 +147,11 @@ class Output:
 
 def shape_text(shape: Sequence[int | str] | None) -> str:
     return "" if shape is None else "x".join(map(str, shape)) or "-"
+
+
+def bound_text(bounds: Mapping[str, str], figure: str) -> str:
+    """What goes before a figure that is not exact."""
+    return {"lower": "at least ", "upper": "at most ", None: ""}[bounds.get(figure)]
 
 
 def share_text(part: float, whole: float) -> str:

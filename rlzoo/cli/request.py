@@ -1,12 +1,14 @@
 """From MODEL and the flags around it to a Model."""
 
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rlzoo.cli.command import Context
-from rlzoo.cli.flags import Source, Spaces
+from rlzoo.cli.environment import Environment
+from rlzoo.cli.flags import Source
 from rlzoo.cli.repeats import warn_if_repeated
 from rlzoo.errors import RlzooError
 
@@ -14,15 +16,8 @@ if TYPE_CHECKING:
     from rlzoo.checkpoints.contents import Checkpoint
     from rlzoo.contract.model import Model
 
-
-def given_spaces(spaces: Spaces) -> tuple[Any, Any]:
-    """--obs and --act, or else the environment's; None for what was not given."""
-    if spaces.env is None:
-        return spaces.obs, spaces.act
-    from rlzoo.spaces.envs import env_spaces
-
-    obs, act = env_spaces(spaces.env)
-    return obs if spaces.obs is None else spaces.obs, act if spaces.act is None else spaces.act
+#: The flags that say how to call a user's network, and the option that each of them sets.
+_CALLING = {"call": "call.method", "returns": "call.returns"}
 
 
 @dataclass(frozen=True)
@@ -39,12 +34,14 @@ class Request:
         on_disk = any(os.path.exists(name + suffix) for suffix in ("", ".zip"))  # noqa: PTH110
         is_code = is_reference(name) or name.endswith(".py")
         like_path = bool(Path(name).suffix) or Path(name).name != name
-        flags = {flag: value for flag, value in vars(source).items() if flag != "settings"}
+        flags = {flag: getattr(source, flag) for flag in ("normalize", "module", "factory")}
         if name in self.context.catalog or is_code or not name or not (on_disk or like_path):
             for flag, value in flags.items():
                 if value is not None:
                     raise RlzooError(f"--{flag} has no effect on {name}: it is for checkpoints.")
             return None
+        self._refuse(_CALLING, "it is for your own code, and a checkpoint says how it acts")
+        self._refuse(["weights"], "a checkpoint has its own. Name a network as MODEL")
         from rlzoo.checkpoints.load import read_checkpoint
         from rlzoo.checkpoints.reader import Flags
 
@@ -54,7 +51,7 @@ class Request:
         return checkpoint
 
     def options(self, factory: str) -> dict[str, Any]:
-        """What --set gives to a model of this factory, after a warning for each key set twice."""
+        """What the flags set in a model of this factory, after a warning for each key set twice."""
         from rlzoo.catalog.options.factories import FACTORIES
         from rlzoo.catalog.options.settings import canonical
         from rlzoo.catalog.options.values import each_setting, parse_settings
@@ -67,6 +64,14 @@ class Request:
         for key, value in each_setting(settings):
             spelling = key if key in distinct else next(iter(canonical({key: value})))
             given.setdefault(spelling, []).append(str(value))
+        if factory in FACTORIES:
+            self._refuse(_CALLING, "it is for your own code, and this network is built in")
+        for flag, key in _CALLING.items():
+            if (text := getattr(self.source, flag)) is not None:
+                options[key] = ",".join(part.strip() for part in text.split(","))
+                given.setdefault(key, []).append(options[key])
+                if not options[key]:
+                    raise RlzooError(f"--{flag} is empty. Give it a value, or leave it out.")
         for key, values in given.items():
             advice = " --set holds for the whole command, wherever it stands."
             warn_if_repeated(self.context.out, f"--set {key}", values, advice)
@@ -74,8 +79,7 @@ class Request:
 
     def model(
         self,
-        obs: Any,
-        act: Any,
+        environment: Environment,
         *,
         checkpoint: "Checkpoint | None" = None,
         inference_only: bool = False,
@@ -84,17 +88,33 @@ class Request:
     ) -> "Model":
         if checkpoint := checkpoint or self.checkpoint():
             options = self.options(checkpoint.translation.factory if checkpoint.translation else "")
-            return checkpoint.model(obs, act, options, inference_only)
+            return checkpoint.model(*environment.spaces(checkpoint), options, inference_only)
         catalog = self.context.catalog
         entry = catalog.get(self.name)
         options = self.options(entry.factory)
 
         from rlzoo.build import build_or_advise, plan_model
 
-        plan = plan_model(entry, obs, act, options, inference_only)
-        return build_or_advise(
-            plan, catalog, lambda p: p.build(seed, shapes_suffice=shapes_suffice)
-        )
+        obs, act = environment.spaces()
+        if (weights := self.source.weights) is None:
+            plan = plan_model(entry, obs, act, options, inference_only)
+            return build_or_advise(
+                plan, catalog, lambda p: p.build(seed, shapes_suffice=shapes_suffice)
+            )
+        from rlzoo.checkpoints.own_weights import load_own_weights
+
+        # Whole and in memory, whatever the command needs: the file has values for every part.
+        plan = plan_model(entry, obs, act, options)
+        model = build_or_advise(plan, catalog, lambda p: p.build(seed))
+        known = len(model.notes)
+        load_own_weights(model, weights)
+        model.assumptions = (*model.assumptions, *model.notes[known:])
+        return model.for_inference() if inference_only else model
+
+    def _refuse(self, flags: Iterable[str], reason: str) -> None:
+        for flag in flags:
+            if getattr(self.source, flag) is not None:
+                raise RlzooError(f"--{flag} has no effect on {self.name}: {reason}.")
 
 
 def identity(model: "Model") -> dict[str, str]:
@@ -107,4 +127,4 @@ def identity(model: "Model") -> dict[str, str]:
 def warn_of_assumptions(context: Context, model: "Model") -> None:
     """For commands that do not print notes: these change what the actions mean."""
     for note in model.assumptions:
-        context.out.message(note, "note", "yellow")
+        context.out.note(note)

@@ -7,11 +7,10 @@ from collections.abc import Sequence
 from rlzoo.analysis.findings.finding import Finding
 from rlzoo.analysis.outline import Row, outline
 from rlzoo.analysis.summary import Summary
-from rlzoo.cli.output import Cell, Column, Output, shape_text, share_text
+from rlzoo.cli.output import Cell, Column, Output, bound_text, shape_text, share_text
 from rlzoo.contract.model import Model
 from rlzoo.text import duration_text, size_text
 
-_BOUNDS = {"lower": "at least ", "upper": "at most ", None: ""}
 _NARROWEST_LABEL = 30
 
 
@@ -35,7 +34,7 @@ def show_remarks(out: Output, notes: Sequence[str], findings: Sequence[Finding])
 
 def _totals(summary: Summary) -> dict[str, str]:
     def bound(figure: str) -> str:
-        return _BOUNDS[summary.bounds.get(figure)]
+        return bound_text(summary.bounds, figure)
 
     params, macs, memory = summary.params, summary.macs, summary.memory
     trainable = f", {params.trainable:,} trainable" * (params.trainable != params.total)

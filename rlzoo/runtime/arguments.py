@@ -7,7 +7,7 @@ import torch
 
 from rlzoo.contract.model import Model
 from rlzoo.contract.ports import Port, with_role
-from rlzoo.errors import RlzooError
+from rlzoo.errors import NonFiniteError, RlzooError
 from rlzoo.runtime.buffers import Array, Buffers
 from rlzoo.runtime.step import RESET
 from rlzoo.spaces.leaves import Path
@@ -142,4 +142,4 @@ def _sample_of(array: Array) -> str:
 
 def _require_no_nan(name: str, values: Array) -> None:
     if len(places := np.argwhere(np.isnan(values))):
-        raise RlzooError(f"{name} holds NaN in environment {places[0][0]}. {STATE_KEPT}")
+        raise NonFiniteError(f"{name} holds NaN in environment {places[0][0]}. {STATE_KEPT}")

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from rlzoo.contract.action_distribution import ActionDistribution, ByLeaf
 from rlzoo.contract.actions import ActionLayout
-from rlzoo.errors import RlzooError
+from rlzoo.errors import NonFiniteError, RlzooError
 from rlzoo.runtime.arguments import STATE_KEPT
 from rlzoo.runtime.backends.in_torch import InTorch
 from rlzoo.runtime.buffers import Arrays, Buffers
@@ -33,14 +33,14 @@ def run_with_care(program: InTorch, record: bool) -> Arrays:
         step.model.layout, seen, None if mask is None else mask.cpu()
     )
     if fault:
-        raise RlzooError(f"{fault}. {_cause(step, buffers)}. {STATE_KEPT}")
+        raise NonFiniteError(f"{fault}. {_cause(step, buffers)}. {STATE_KEPT}")
     return program.commit(results)
 
 
 def blame_inputs(step: Step, buffers: Buffers, error: Exception) -> None:
     """Raise if an input explains a failure, such as that of torch.distributions' own checks."""
     if max(_sizes(_given(step, buffers)).values(), default=0) > _HUGE:
-        raise RlzooError(f"the model fails. {_cause(step, buffers)}. {STATE_KEPT}") from error
+        raise NonFiniteError(f"the model fails. {_cause(step, buffers)}. {STATE_KEPT}") from error
 
 
 def _fault(step: Step, results: Inputs, record: bool) -> str | None:

@@ -5,19 +5,18 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import gymnasium
 import numpy as np
 import torch
 from torch import Tensor
 
 from rlzoo.contract.model import Model
-from rlzoo.errors import RlzooError, first_line
+from rlzoo.errors import NonFiniteError, shorten
 from rlzoo.runtime.actor import Actor
+from rlzoo.runtime.arguments import STATE_KEPT
 from rlzoo.runtime.devices import exact_on
+from rlzoo.spaces.envs import Env, failing_as
 from rlzoo.spaces.leaves import MASK, assemble, forms_of
 from rlzoo.torch_tools.tensors import Tensors
-
-Env = gymnasium.Env[Any, Any]
 
 
 @dataclass(frozen=True)
@@ -50,18 +49,19 @@ def observe(model: Model, env: Env, batch: int, seq: int, seed: int) -> tuple[Te
         done = True
         for step in range(seq):
             if done:
-                obs, _ = env.reset(seed=None if row or step else seed)
+                obs, _ = _reset(env, None if row or step else seed)
                 seen = {"prev_action": env.action_space.sample(), "prev_reward": 0.0}
             reset[row, step] = done
             action = env.action_space.sample()
-            following, reward, terminated, truncated, _ = _step(env, action)
+            following, reward, done, _ = _step(env, action)
             seen |= {"obs": obs, "action": action, "next_obs": following}
             for name, target in inputs.items():
                 port = model.input_ports[name]
                 value = port.leaf.pick(seen[port.role]) if port.leaf else seen[port.role]
-                target[row, step] = torch.tensor(np.array(value).reshape(target.shape[2:]))
-            obs, done = following, bool(terminated or truncated)
-            seen = {"prev_action": action, "prev_reward": float(reward)}
+                with failing_as(f"take the environment's {name} as {port.shape}"):
+                    target[row, step] = torch.tensor(np.array(value).reshape(port.shape))
+            obs = following
+            seen = {"prev_action": action, "prev_reward": reward}
     return inputs, reset
 
 
@@ -72,25 +72,26 @@ def roll_out(
     returns: list[float] = []
     lengths: list[int] = []
     total, length, reward, acting = 0.0, 0, 0.0, 0.0
-    obs, info = env.reset(seed=seed)
+    obs, info = _reset(env, seed)
     for step in range(steps):
         rows = {leaf.path: np.asarray(leaf.pick(obs))[None] for leaf in model.obs_leaves}
         batched, mask = assemble(model.obs_space, rows.get), _env_mask(env, info, model)
         with exact_on(actor.device):
             start = time.perf_counter()
-            action = actor(batched, reset=[length == 0], reward=[reward], mask=mask)
+            try:
+                action = actor(batched, reset=[length == 0], reward=[reward], mask=mask)
+            except NonFiniteError as error:
+                cause = str(error).removesuffix(STATE_KEPT).replace(" in environment 0", "")
+                raise NonFiniteError(f"at step {step + 1:,}, {cause.rstrip()}") from error
             acting += time.perf_counter() - start
         single = {leaf.path: leaf.pick(action)[0] for leaf in model.layout.leaves}
-        obs, gained, terminated, truncated, info = _step(
-            env, assemble(model.act_space, single.__getitem__)
-        )
-        reward = float(gained)
+        obs, reward, done, info = _step(env, assemble(model.act_space, single.__getitem__))
         total, length = total + reward, length + 1
-        if terminated or truncated:
+        if done:
             returns.append(total)
             lengths.append(length)
             total, length = 0.0, 0
-            obs, info = env.reset()
+            obs, info = _reset(env, None)
         if step % (steps // 100 + 1) == 0:
             progress(step)
     mean = sum(returns) / len(returns) if returns else None
@@ -109,10 +110,18 @@ def _env_mask(env: Env, info: dict[str, Any], model: Model) -> Any:
     return None
 
 
-def _step(env: Env, action: Any) -> Any:
+def _reset(env: Env, seed: int | None) -> Any:
+    with failing_as("reset the environment"):
+        obs, info = env.reset(seed=seed)
+        return obs, info
+
+
+def _step(env: Env, action: Any) -> tuple[Any, float, bool, dict[str, Any]]:
+    """The observation, the reward, whether the episode has ended, and the info."""
     try:
-        return env.step(action)
-    except Exception as error:
-        raise RlzooError(
-            f"the environment fails on the action {action}: {first_line(error)}"
-        ) from error
+        obs, reward, terminated, truncated, info = env.step(action)
+        return obs, float(reward), bool(terminated or truncated), info
+    except Exception:
+        # Wording the action takes longer than many a step, so it waits for a failure.
+        with failing_as(f"step the environment with the action {shorten(action)}"):
+            raise

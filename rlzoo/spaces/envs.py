@@ -108,8 +108,3 @@ def _find(env_id: str) -> str | None:
     pattern = re.compile(rf"{re.escape(env_id.strip())}(?:-v(\d+))?", re.IGNORECASE)
     found = [match for name in gymnasium.registry if (match := pattern.fullmatch(name))]
     return max(found, key=lambda match: int(match[1] or 0))[0] if found else None
-
-
-def env_spaces(env_id: str) -> tuple[gymnasium.Space[Any], gymnasium.Space[Any]]:
-    with contextlib.closing(make_env(env_id)) as env:
-        return env.observation_space, env.action_space

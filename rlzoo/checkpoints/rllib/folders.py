@@ -41,6 +41,7 @@ def _read(folder: Path, flags: Flags) -> Checkpoint:
         *count_saved(tensors, buffers=constants),
         as_space(arguments["observation_space"]),
         as_space(arguments["action_space"]),
+        library="rllib",
     )
     try:
         checkpoint.translation = translate(made["class"], arguments, checkpoint, weights)
@@ -104,7 +105,8 @@ def _follow_algorithm(checkpoint: Checkpoint, config: dict[Any, Any] | None) -> 
             f"Box actions are {'rescaled from -1..1' if rescale else 'clipped, not rescaled,'} to "
             f"their bounds, {basis}. --set head.rescale={str(not rescale).lower()} overrides."
         )
-    if settings.get("_env_to_module_connector") or settings.get("_module_to_env_connector"):
+    checkpoint.had_connectors = bool(settings.get("_env_to_module_connector"))
+    if checkpoint.had_connectors or settings.get("_module_to_env_connector"):
         checkpoint.notes.append(
             "The algorithm had custom connectors, which are not part of the module. Give the model "
             "observations as those connectors passed them on."

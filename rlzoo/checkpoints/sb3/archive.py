@@ -41,6 +41,7 @@ def _read(path: Path, flags: Flags) -> Checkpoint:
         *count_saved(tensors, targets=targets),
         as_space(_entry(data, "observation_space")),
         as_space(_entry(data, "action_space")),
+        library="sb3",
     )
     try:
         kwargs = as_dict(_entry(data, "policy_kwargs") or {})

@@ -1,15 +1,16 @@
 """rlzoo bench"""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 from rlzoo.cli.command import Context, explain
+from rlzoo.cli.environment import Environment
 from rlzoo.cli.flags import MODEL_HELP, Source, Spaces, complete_model
-from rlzoo.cli.output import Output
-from rlzoo.cli.request import Request, given_spaces, identity, warn_of_assumptions
+from rlzoo.cli.output import Output, bound_text
+from rlzoo.cli.request import Request, identity, warn_of_assumptions
 from rlzoo.cli.status import FAILED, WRONG_REQUEST, interrupts
 from rlzoo.errors import RlzooError, UnfitSpaceError, is_interrupt, shorten
 from rlzoo.files import user_path
@@ -96,7 +97,7 @@ def run(
     subjects, described = _subjects(context, names, spaces, source)
     cases = [case for name, s in subjects.items() for case in sweep.cases(name, s.model.acts)]
     for note in filter(None, map(untested_note, dict.fromkeys(case.device for case in cases))):
-        out.message(f"{note}.", "note", "yellow")
+        out.note(f"{note}.")
     with out.progress() as update:
         results, interrupted = measure(
             subjects,
@@ -112,7 +113,7 @@ def run(
         environment=environment,
         models=described,
         results=[result.capped() for result in results],
-        warnings=conclusions.warn(results, with_memory),
+        warnings=[*conclusions.warn(results, with_memory), *_inexact(described)],
         conclusions=conclusions.conclude(results, environment),
         interrupted=interrupted,
     )
@@ -159,14 +160,14 @@ def _subjects(
     from rlzoo.bench.workloads import Subject
 
     subjects, described = {}, {}
-    obs, act = given_spaces(spaces)
+    environment = Environment(context, spaces)
     for name, from_glob in names.items():
         try:
-            model = Request(context, name, source).model(obs, act)
+            model = Request(context, name, source).model(environment)
         except UnfitSpaceError as error:
             if not from_glob:
                 raise
-            context.out.message(f"left out: {str(error).splitlines()[0]}", "note", "yellow")
+            context.out.note(f"left out: {str(error).splitlines()[0]}")
             continue
         warn_of_assumptions(context, model)
         costs = Costs(model)
@@ -174,13 +175,25 @@ def _subjects(
         label = name if model.loaded else model.name
         size = costs.activation_bytes + 4 * costs.input_bytes
         subjects[label] = Subject(model, costs.macs.total, costs.macs.inference, size)
-        counts = {"params": costs.params.total, "macs": costs.macs.total}
+        counts = {"params": costs.params.total, "macs": costs.macs.total, "bounds": costs.bounds}
         described[label] = identity(model) | counts | {"settings": source.settings or []}
     if not subjects:
         raise RlzooError(
             "none of these models fits the spaces. `rlzoo list` with them shows which do."
         )
     return subjects, described
+
+
+def _inexact(described: dict[str, dict[str, Any]]) -> Iterator[str]:
+    for name, facts in described.items():
+        bounds = facts["bounds"]
+        if bounds.keys() & {"params.total", "macs.total", "macs.inference"}:
+            rates = " Its GFLOP/s and its share of mm are lower bounds too."
+            yield (
+                f"{name} has {bound_text(bounds, 'params.total')}{facts['params']:,} parameters "
+                f"and {bound_text(bounds, 'macs.total')}{facts['macs']:,} MACs; `rlzoo inspect` "
+                "says what is not counted."
+            ) + rates * bool(bounds.keys() & {"macs.total", "macs.inference"})
 
 
 def _save(out: Output, finished: "Run", files: "list[tuple[Path, Writer]]") -> bool:

@@ -3,9 +3,10 @@
 from collections import Counter
 
 from rlzoo.cli.command import Context
+from rlzoo.cli.environment import Environment
 from rlzoo.cli.flags import ModelName, Source, Spaces
 from rlzoo.cli.output import Cell, Column
-from rlzoo.cli.request import Request, given_spaces, identity, warn_of_assumptions
+from rlzoo.cli.request import Request, identity, warn_of_assumptions
 from rlzoo.cli.status import FAILED
 
 _STYLES = {"pass": "green", "fail": "bold red", "skip": "dim"}
@@ -13,7 +14,7 @@ _STYLES = {"pass": "green", "fail": "bold red", "skip": "dim"}
 
 def run(context: Context, *, model: ModelName, spaces: Spaces, source: Source) -> int:
     """Test a model for the bugs that show only as an agent that does not learn."""
-    built = Request(context, model, source).model(*given_spaces(spaces))
+    built = Request(context, model, source).model(Environment(context, spaces))
     warn_of_assumptions(context, built)
 
     from rlzoo.analysis.checks.table import check_model

@@ -6,9 +6,10 @@ from typing import Annotated
 from typer import Option
 
 from rlzoo.cli.command import Context
+from rlzoo.cli.environment import Environment
 from rlzoo.cli.flags import ModelName, Seed, Source, Spaces
 from rlzoo.cli.output import Column, shape_text
-from rlzoo.cli.request import Request, given_spaces, identity, warn_of_assumptions
+from rlzoo.cli.request import Request, identity, warn_of_assumptions
 from rlzoo.errors import RlzooError
 from rlzoo.files import user_path
 from rlzoo.text import size_text
@@ -42,16 +43,16 @@ def run(
     from rlzoo.runtime.snapshot import dtype_name
 
     out = context.out
-    if output.resolve() == user_path(model).resolve():
+    # FILE[:KEY], where the colon may also be the file's own.
+    weights = [source.weights, source.weights.rpartition(":")[0]] if source.weights else []
+    if any(_same_file(output, user_path(name)) for name in (model, *weights)):
         raise RlzooError(f"{output} is the input, which is never written to. Choose another name.")
     check_destination(output, dtype_name(dtype), force)
-    built = Request(context, model, source).model(*given_spaces(spaces), seed=seed)
+    built = Request(context, model, source).model(Environment(context, spaces), seed=seed)
     warn_of_assumptions(context, built)
     written = export(built, output, dtype=dtype, mask=mask, force=force)
     if not built.loaded:
-        out.message(
-            "the weights are untrained; export a checkpoint for trained ones.", "note", "yellow"
-        )
+        out.note("the weights are untrained; export a checkpoint, or add --weights FILE.")
     if out.as_json:
         out.json(identity(built) | vars(written))
         return
@@ -73,3 +74,11 @@ def run(
         )
     if written.drift:
         out.paragraph(f"Against float32, {written.drift}.")
+
+
+def _same_file(first: Path, second: Path) -> bool:
+    try:
+        # Also where the file system ignores letter case.
+        return first.samefile(second)
+    except (OSError, ValueError):
+        return False

@@ -1,24 +1,16 @@
 """rlzoo forward"""
 
-import json
-from contextlib import ExitStack, closing
-from typing import TYPE_CHECKING, Annotated, Any
+from dataclasses import replace
+from typing import Annotated, Any
 
 from typer import Option
 
 from rlzoo.cli.command import Context
-from rlzoo.cli.flags import Batch, ModelName, Seed, Seq, Source, Spaces
-from rlzoo.cli.output import Column, Output, shape_text
-from rlzoo.cli.request import Request, given_spaces, identity, warn_of_assumptions
+from rlzoo.cli.environment import Environment
+from rlzoo.cli.flags import Batch, Data, ModelName, Seed, Seq, Source, Spaces
+from rlzoo.cli.request import Request, identity, warn_of_assumptions
 from rlzoo.cli.status import FAILED
-from rlzoo.errors import RlzooError, shorten
-from rlzoo.text import duration_text
-
-if TYPE_CHECKING:
-    from rlzoo.analysis.single_pass import Pass
-    from rlzoo.runtime.rollout import Rollout
-
-_MOST_SHOWN = 20
+from rlzoo.errors import NonFiniteError, RlzooError
 
 
 def run(
@@ -27,6 +19,7 @@ def run(
     model: ModelName,
     spaces: Spaces,
     source: Source,
+    data: Data = None,
     batch: Batch = 1,
     seq: Seq = 1,
     device: Annotated[
@@ -47,112 +40,82 @@ def run(
         ),
     ] = None,
 ) -> int:
-    """Run a model on random input or real observations, and let it act."""
+    """Run a model on random input, an environment's observations or your own, and let it act."""
     if steps and spaces.env is None:
         raise RlzooError("--steps needs an environment to act in. Add --env ID.")
     if backend and not steps:
         raise RlzooError("--backend has no effect without --steps.")
+    if data is not None and (batch, seq) != (1, 1):
+        raise RlzooError("--batch and --seq have no effect with --data: its rows decide.")
+    from rlzoo.analysis.given_data import has_memory, read_given, run_given
     from rlzoo.analysis.graph.costs import Costs
     from rlzoo.analysis.single_pass import run_pass
+    from rlzoo.cli.rendering.forward import show_pass, show_rollout, show_values
     from rlzoo.runtime.actor import Actor
-    from rlzoo.runtime.devices import resolve_device
+    from rlzoo.runtime.devices import resolve_device, untested_note
     from rlzoo.runtime.rollout import observe, roll_out, suits
-    from rlzoo.spaces.envs import make_env
+    from rlzoo.spaces.arrays import is_typed
 
     out, where = context.out, resolve_device(device)
-    built = Request(context, model, source).model(*given_spaces(spaces), seed=seed)
+    environment = Environment(context, spaces)
+    if untested := untested_note(where):
+        out.note(f"{untested}.")
+    built = Request(context, model, source).model(environment, seed=seed)
     warn_of_assumptions(context, built)
-    Costs(built).require_room(batch, seq)
     deterministic = built.loaded if deterministic is None else deterministic
-    rollout = None
-    with ExitStack() as stack:
-        env = None if spaces.env is None else stack.enter_context(closing(make_env(spaces.env)))
-        if env is not None and not suits(built, env):
-            if steps:
-                raise RlzooError(
-                    f"--obs or --act does not match {spaces.env}, so the model cannot act in it."
-                )
-            out.message(
-                f"the spaces are not those of {spaces.env}, so the input is random.",
-                "note",
-                "yellow",
+    env = environment.wrapped
+    if env is not None and not suits(built, env):
+        if steps:
+            raise RlzooError(
+                f"--obs or --act does not match {spaces.env}, so the model cannot act in it."
             )
-            env = None
+        if data is None:
+            out.note(f"the spaces are not those of {spaces.env}, so the input is random.")
+        env = None
+
+    extra: dict[str, Any] = {}
+    if data is not None:
+        given = read_given(built, data)
+        for warning in given.warnings:
+            out.warn(warning)
+        result, values = run_given(built, given, where, seed=seed, deterministic=deterministic)
+        extra["values"] = values
+        rows = len(given.reset)
+        origin = f"{rows:,} observation{'s' * (rows > 1)} "
+        origin += "as typed" if is_typed(data) else f"from {data}"
+        origin += ", as consecutive steps" * (rows > 1 and has_memory(built))
+    else:
+        Costs(built).require_room(batch, seq)
         if env is None:
-            inputs, reset = built.example_inputs(batch, seq, seed=seed), None
+            origin, inputs, reset = "random", built.example_inputs(batch, seq, seed=seed), None
         else:
+            origin = f"observations of {spaces.env}"
             inputs, reset = observe(built, env, batch, seq, seed)
         result = run_pass(built, inputs, reset, where, seed=seed, deterministic=deterministic)
-        if steps and env is not None and result.fault is None:
-            actor = Actor(
-                built,
-                backend=backend or "eager",
-                device=where,
-                deterministic=deterministic,
-                seed=seed,
-            )
+
+    if steps and env is not None and result.fault is None:
+        actor = Actor(
+            built, backend=backend or "eager", device=where, deterministic=deterministic, seed=seed
+        )
+        try:
             with out.progress() as update:
-                rollout = roll_out(
+                extra["rollout"] = roll_out(
                     actor, built, env, steps, seed, lambda n: update(n, steps, "acting")
                 )
-    facts = identity(built) | {
-        "input": "random" if env is None else f"observations of {spaces.env}"
-    }
-    facts["device"] = str(where)
+        except NonFiniteError as error:
+            result = replace(result, fault=str(error))
+
+    facts = identity(built) | {"input": origin, "device": str(where)}
     if out.as_json:
-        extra: dict[str, Any] = {"rollout": rollout} if rollout else {}
-        out.json({**facts, **vars(result), "notes": built.notes, **extra})
+        out.json({**facts, **vars(result), "notes": [*built.notes, *environment.notes], **extra})
     else:
         out.facts(facts)
-        _show_pass(out, result)
-        if rollout:
-            _show_rollout(out, rollout)
+        if extra.get("values"):
+            show_values(out, built, extra["values"], deterministic)
+        else:
+            show_pass(out, result)
+        if "rollout" in extra:
+            show_rollout(out, extra["rollout"])
     if result.fault:
         out.message(result.fault, "error", "bold red")
     return FAILED if result.fault else 0
-
-
-def _show_pass(out: Output, result: "Pass") -> None:
-    tensors = result.outputs | {f"state.{name}": stats for name, stats in result.state.items()}
-    columns = [Column("output"), Column("shape"), Column("dtype")]
-    columns += [Column(name, right=True) for name in ("min", "mean", "max")]
-    rows = [
-        [
-            name,
-            shape_text(s.shape),
-            s.dtype,
-            *("" if v is None else f"{v:.4g}" for v in (s.min, s.mean, s.max)),
-        ]
-        for name, s in tensors.items()
-    ]
-    out.line()
-    out.table(columns, rows)
-    if result.action is not None:
-        rounded = json.loads(
-            json.dumps(result.action), parse_float=lambda text: round(float(text), 4)
-        )
-        text = json.dumps(rounded, ensure_ascii=False)
-        out.line()
-        out.paragraph(
-            text
-            if len(text) < 1000
-            else f"{shorten(text[:1000].rpartition(' ')[0], 1000)} ... (--json has all)",
-            "action  ",
-        )
-
-
-def _show_rollout(out: Output, rollout: "Rollout") -> None:
-    how = "deterministically" if rollout.deterministic else "by sampling"
-    each = duration_text(rollout.seconds_acting / rollout.steps)
-    out.heading(f"Acted {how} for {rollout.steps:,} steps")
-    out.paragraph(f"{rollout.backend} ({rollout.backend_note}), {each} a step", "back end    ")
-    if rollout.returns:
-        shown = ", ".join(f"{value:g}" for value in rollout.returns[:_MOST_SHOWN])
-        out.paragraph(shown + ", ..." * (len(rollout.returns) > _MOST_SHOWN), "returns     ")
-        count = len(rollout.returns)
-        out.paragraph(
-            f"{rollout.mean_return:g} over {count:,} episode{'s' * (count > 1)}", "mean return "
-        )
-    if rollout.unfinished_length:
-        text = f"return {rollout.unfinished_return:g} after {rollout.unfinished_length:,} steps"
-        out.paragraph(text, "unfinished  ")

@@ -3,7 +3,8 @@
 from typing import TYPE_CHECKING, Any
 
 from rlzoo.cli.command import Context
-from rlzoo.cli.flags import ModelName, Source
+from rlzoo.cli.environment import Environment
+from rlzoo.cli.flags import ModelName, Source, Spaces
 from rlzoo.cli.request import Request, identity
 
 if TYPE_CHECKING:
@@ -18,7 +19,7 @@ def run(context: Context, *, model: ModelName, source: Source) -> None:
     request = Request(context, model, source)
     conditional: dict[str, dict[str, Any]] = {}
     if checkpoint := request.checkpoint():
-        built = request.model(None, None, checkpoint=checkpoint)
+        built = request.model(Environment(context, Spaces()), checkpoint=checkpoint)
         assert built.recipe is not None
         facts = identity(built) | {"origin": checkpoint.source}
         options = describe_options(built.recipe.factory, [built.recipe.options], {})
@@ -29,6 +30,10 @@ def run(context: Context, *, model: ModelName, source: Source) -> None:
             k: getattr(entry, k) for k in ("summary", "family", "matches", "origin", "obs", "act")
         }
         image, conditional = _by_observation(entry)
+        if source.weights is not None:
+            context.out.note(
+                "info builds nothing, so --weights is not read; `rlzoo inspect` reads it."
+            )
         own = request.options(entry.factory)
         options = describe_options(entry.factory, entry.layers(image), own)
     if context.out.as_json:

@@ -6,8 +6,9 @@ from typer import Option
 
 from rlzoo import limits
 from rlzoo.cli.command import Context
+from rlzoo.cli.environment import Environment
 from rlzoo.cli.flags import Batch, ModelName, Seq, Source, Spaces
-from rlzoo.cli.request import Request, given_spaces
+from rlzoo.cli.request import Request
 from rlzoo.errors import Obstacle
 
 
@@ -29,11 +30,11 @@ def run(
     time: Annotated[bool, Option("--time", help="Measure the time of each layer.")] = False,
 ) -> None:
     """Show what gets built and exactly what it costs."""
-    request = Request(context, model, source)
+    request, environment = Request(context, model, source), Environment(context, spaces)
     checkpoint = request.checkpoint()
     try:
         built = request.model(
-            *given_spaces(spaces),
+            environment,
             checkpoint=checkpoint,
             inference_only=inference_only,
             shapes_suffice=not time,
@@ -54,6 +55,6 @@ def run(
         built, batch=batch, seq=seq, depth=depth if out.as_json else None, time=time
     )
     if out.as_json:
-        out.json(summary.to_dict())
+        out.json(summary.to_dict() | {"notes": [*summary.notes, *environment.notes]})
     else:
         show_summary(out, built, summary, depth)

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from rlzoo.cli.command import Context
+from rlzoo.cli.environment import Environment
 from rlzoo.cli.flags import Spaces, complete_model
-from rlzoo.cli.request import given_spaces
 from rlzoo.errors import RlzooError, UnfitSpaceError, nearest, shorten
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ def run(
     """List the models; with spaces, those that fit and what they cost."""
     from rlzoo.cli.rendering.listing import markdown_table, show_models
 
-    out, catalog = context.out, context.catalog
+    out, catalog, environment = context.out, context.catalog, Environment(context, spaces)
     if markdown and out.as_json:
         raise RlzooError("choose one of --json and --markdown.")
     entries = catalog.matching(pattern)
@@ -43,11 +43,17 @@ def run(
     read: dict[str, str] = {}
     unfit: list[Row] = []
     if markdown or spaces != Spaces():
-        read = _add_costs(context, entries, rows, spaces)
+        read = _add_costs(context, entries, rows, environment)
         unfit = [{"name": row["name"], "reason": row["reason"]} for row in rows if "reason" in row]
         rows = [row for row in rows if "reason" not in row]
     if out.as_json:
-        out.json({"models": rows, **read, **({"unfit": unfit} if read else {})})
+        out.json(
+            {
+                "models": rows,
+                **read,
+                **({"unfit": unfit, "notes": environment.notes} if read else {}),
+            }
+        )
     elif markdown:
         out.raw(markdown_table(rows, read, unfit))
     else:
@@ -55,7 +61,7 @@ def run(
 
 
 def _add_costs(
-    context: Context, entries: list["Entry"], rows: list[Row], spaces: Spaces
+    context: Context, entries: list["Entry"], rows: list[Row], environment: Environment
 ) -> dict[str, str]:
     """Add counts, or a reason, to each row. Returns how the given spaces were read."""
     from rlzoo.analysis.graph.costs import Costs
@@ -64,7 +70,7 @@ def _add_costs(
     from rlzoo.spaces.describe import describe
     from rlzoo.spaces.parse import read_space
 
-    obs, act = given_spaces(spaces)
+    obs, act = environment.spaces()
     obs = None if obs is None else read_space(obs, "obs")
     act = None if act is None else read_space(act, "act")
     read = {key: describe(s) for key, s in (("obs", obs), ("act", act)) if s is not None}
@@ -80,9 +86,10 @@ def _add_costs(
             row |= {
                 "inference_params": costs.params.inference,
                 "inference_macs": costs.macs.inference,
+                "bounds": costs.bounds,
             }
         except RlzooError as error:
             row["reason"] = str(error).splitlines()[0]
             if entry.origin != BUILT_IN and not isinstance(error, UnfitSpaceError):
-                context.out.message(f"{entry.name} is left out: {row['reason']}", "note", "yellow")
+                context.out.note(f"{entry.name} is left out: {row['reason']}")
     return read

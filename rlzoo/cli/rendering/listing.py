@@ -4,10 +4,12 @@ from collections.abc import Iterable
 from typing import Any
 
 from rlzoo.catalog.registry import BUILT_IN
-from rlzoo.cli.output import Cell, Column, Output
+from rlzoo.cli.output import Cell, Column, Output, bound_text
 from rlzoo.text import markdown_cell
 
 Row = dict[str, Any]
+#: The counts of a row, and what `bounds` calls them.
+_FIGURES = {"params": "params.total", "macs": "macs.total", "inference_macs": "macs.inference"}
 
 
 def show_models(out: Output, rows: list[Row], read: dict[str, str], unfit: list[Row]) -> None:
@@ -25,7 +27,7 @@ def show_models(out: Output, rows: list[Row], read: dict[str, str], unfit: list[
     for family, members in families.items():
         lines.append([(family, "bold"), *[""] * (len(columns) - 1)])
         for row in members:
-            counts = [f"{row['params']:,}", f"{row['macs']:,}"] if read else []
+            counts = [_count(row, "params"), _count(row, "macs")] if read else []
             origin = "" if row["origin"] == BUILT_IN else f" ({row['origin']})"
             lines.append([(f"  {row['name']}", "cyan"), *counts, row["summary"] + origin])
     out.table(columns, lines)
@@ -41,12 +43,16 @@ def markdown_table(rows: list[Row], read: dict[str, str], unfit: list[Row]) -> s
         "|---|---|---|--:|--:|--:|---|",
     ]
     for row in rows:
-        counts = [f"{row[key]:,}" for key in ("params", "macs", "inference_macs")]
+        counts = [_count(row, key) for key in _FIGURES]
         cells = [row["name"], row["family"], f"{row['obs']}; {row['act']}", *counts, row["matches"]]
         lines.append(f"| {' | '.join(map(markdown_cell, cells))} |")
     if unfit:
         lines += ["", _unfit_text(markdown_cell(row["name"]) for row in unfit)]
     return "\n".join([*lines, ""])
+
+
+def _count(row: Row, key: str) -> str:
+    return f"{bound_text(row['bounds'], _FIGURES[key])}{row[key]:,}"
 
 
 def _unfit_text(names: Iterable[str]) -> str:

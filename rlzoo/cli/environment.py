@@ -1,0 +1,161 @@
+"""From --env, --env-arg and --wrap to an environment and its spaces."""
+
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from rlzoo.cli.command import Context
+from rlzoo.cli.flags import Spaces
+from rlzoo.cli.repeats import warn_if_repeated
+from rlzoo.errors import RlzooError, UserCodeError, first_line, shorten
+
+if TYPE_CHECKING:
+    from rlzoo.checkpoints.contents import Checkpoint
+    from rlzoo.spaces.envs import Env
+    from rlzoo.spaces.wrappers import Wrapper
+
+_RAW = (
+    "These are raw Atari frames. Agents are usually trained on four grey frames of 84x84: "
+    "add --wrap atari."
+)
+_FRESH_STATISTICS = (
+    "NormalizeObservation starts from fresh statistics, and not from those of a training run."
+)
+
+
+class Environment:
+    """A command's environment, if it has one. It is made once, and wrapped anew for each model."""
+
+    def __init__(self, context: Context, flags: Spaces) -> None:
+        for flag, given in (("--env-arg", flags.env_args), ("--wrap", flags.wrap)):
+            if given and flags.env is None:
+                raise RlzooError(f"{flag} has no effect without --env.")
+        self.context, self.flags = context, flags
+        #: As the last call of `spaces` left it.
+        self.wrapped: Env | None = None
+        #: What has been said about it on stderr.
+        self.notes: list[str] = []
+
+    def spaces(self, checkpoint: "Checkpoint | None" = None) -> tuple[Any, Any]:
+        """--obs and --act, or else the environment's; None for what was not given."""
+        obs, act = self.flags.obs, self.flags.act
+        if self.flags.env is None:
+            return obs, act
+        from rlzoo.spaces.atari import shows_raw_frames
+        from rlzoo.spaces.fitting import wrap
+
+        trained = checkpoint.trained() if checkpoint else None
+        env, notes = wrap(self._bare, self._wrappers, _load, trained)
+        self.wrapped = env
+        if obs is None and checkpoint:
+            self._compare(checkpoint, env)
+        elif obs is None and shows_raw_frames(env):
+            notes.append(_RAW)
+        if env.has_wrapper_attr("obs_rms"):
+            notes.append(_FRESH_STATISTICS)
+        self._tell(notes)
+        return (
+            env.observation_space if obs is None else obs,
+            env.action_space if act is None else act,
+        )
+
+    @cached_property
+    def _wrappers(self) -> "list[Wrapper]":
+        from rlzoo.spaces.wrappers import Wrapper
+
+        return list(map(Wrapper.parse, self.flags.wrap or ()))
+
+    @cached_property
+    def _bare(self) -> "Env":
+        from rlzoo.catalog.references import is_reference
+        from rlzoo.spaces.envs import is_id, make_env
+        from rlzoo.spaces.own_envs import own_env
+
+        name, arguments = str(self.flags.env), self._arguments()
+        every_frame = any(wrapper.name == "atari" for wrapper in self._wrappers)
+        target, _, attribute = name.rpartition(":")
+        in_file, found = target.endswith(".py"), None
+        if is_reference(name):
+            try:
+                found = _load(name)
+            except RlzooError:
+                # In package:ID, an id without its version looks like a name that the package lacks.
+                if in_file or not is_id(attribute, gymnasiums_own=True):
+                    raise
+        elif in_file or name.endswith(".py"):
+            raise RlzooError(
+                "name the environment's class in that file, or a function that makes it: "
+                f"--env {target if in_file else name}:NAME"
+            )
+        if found is not None and (in_file or not is_id(attribute, gymnasiums_own=False)):
+            notes: list[str] = []
+            env = own_env(name, found, arguments, notes)
+            self._tell(notes)
+        else:
+            env = make_env(name, arguments, every_frame=every_frame)
+        self.context.cleanup.callback(self._close, env)
+        return env
+
+    def _arguments(self) -> dict[str, Any]:
+        from rlzoo.catalog.options.values import nest, parse_value
+
+        given: dict[str, list[str]] = {}
+        for argument in self.flags.env_args or ():
+            key, equals, text = argument.partition("=")
+            if not equals or not key.strip():
+                raise RlzooError(
+                    f"--env-arg takes KEY=VALUE, not {shorten(argument)!r}. "
+                    "Example: --env-arg map_name=8x8"
+                )
+            given.setdefault(key.strip(), []).append(text)
+        for key, texts in given.items():
+            warn_if_repeated(self.context.out, f"--env-arg {key}", texts)
+        return nest({key: texts[-1] and parse_value(texts[-1]) for key, texts in given.items()})
+
+    def _compare(self, checkpoint: "Checkpoint", env: "Env") -> None:
+        """Name the wrappers that the checkpoint needs, and warn of pixels in other units."""
+        from rlzoo.spaces.describe import describe
+        from rlzoo.spaces.fitting import Likeness, advice
+
+        trained, space = checkpoint.trained(), env.observation_space
+        # No wrapper of observations would help where the actions differ.
+        if trained is None or not (self.flags.act or checkpoint.takes_actions(env.action_space)):
+            return
+        if (likeness := trained.likeness(space)) == Likeness.SHAPES:
+            self.context.out.warn(
+                f"{checkpoint.path} was trained on {shorten(describe(trained.space))}, and the "
+                f"environment gives {shorten(describe(space))}. Only one of them is pixels of "
+                "0..255, and nothing converts them."
+            )
+        elif likeness == Likeness.NONE:
+            way_out = advice(self._bare, self._wrappers, _load, trained)
+            raise checkpoint.mismatch("observation", trained.space, space, way_out)
+
+    def _tell(self, notes: list[str]) -> None:
+        for note in notes:
+            if note not in self.notes:
+                self.notes.append(note)
+                self.context.out.note(note)
+
+    def _close(self, bare: "Env") -> None:
+        try:
+            outermost: Any = bare if self.wrapped is None else self.wrapped
+            outermost.close()
+        except Exception as error:
+            self.context.out.warn(f"the environment fails to close: {first_line(error)}")
+
+
+def _load(reference: str) -> Any:
+    """The class or function of that name, or the environment that a script has made."""
+    from rlzoo.custom.importing import import_factory
+
+    try:
+        return import_factory(reference)
+    except UserCodeError:
+        raise
+    except RlzooError as error:
+        # Only what can be called is imported. An environment cannot be, but its methods can.
+        try:
+            reset: Any = import_factory(f"{reference}.reset")
+            return reset.__self__
+        except (RlzooError, AttributeError):
+            raise error from None
