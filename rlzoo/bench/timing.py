@@ -22,6 +22,8 @@ from rlzoo.runtime.snapshot import DTYPES
 ROUNDS = 10
 _SECONDS_IN_ALL, _MOST_PER_CASE, _LEAST_PER_CASE = 12.0, 1.0, 0.2
 _QUICK_CALL = 0.01
+# The matrix product is timed in several rounds, since any one may fall in a slow spell.
+_RATE_ROUNDS, _SECONDS_PER_RATE = (0, 3, 6, 9), 0.1
 
 # Called with the steps done, the steps in all, and the case that is next.
 Progress = Callable[[int, int, Case], None]
@@ -41,7 +43,7 @@ class _Timer:
         self.setup_s: float | None = None
         self.peak: int | None = None
 
-    def set_up(self, rates: dict[tuple[object, ...], float]) -> None:
+    def set_up(self) -> None:
         with self._guarded():
             start = time.perf_counter()
             with self._settings():
@@ -54,9 +56,14 @@ class _Timer:
                 with suppress(RuntimeError, RlzooError, OSError, MemoryError):
                     estimate = self.subject.needed_bytes(self.case)
                     self.peak = peak_bytes(workload, self.device, estimate)
-                if self._rate_key not in rates and self._has_rate(workload):
-                    rates[self._rate_key] = matmul_gflops(self.device, DTYPES[self.case.dtype])
             self.workload = workload
+
+    def take_rate(self, rates: dict[tuple[object, ...], float]) -> None:
+        """Measure the matrix product for this case's settings, unless `rates` has it."""
+        if self.workload and self._has_rate(self.workload) and self._rate_key not in rates:
+            with self._guarded(), self._settings():
+                dtype, seconds = DTYPES[self.case.dtype], min(self.seconds, _SECONDS_PER_RATE)
+                rates[self._rate_key] = matmul_gflops(self.device, dtype, seconds)
 
     def round(self) -> None:
         spent = len(self.times) >= LEAST_CALLS and sum(self.times) >= self.seconds
@@ -140,16 +147,21 @@ def measure(
     """A result for each case, and whether Ctrl-C cut the run short. `seconds` is for each case."""
     seconds = seconds or min(max(_SECONDS_IN_ALL / len(cases), _LEAST_PER_CASE), _MOST_PER_CASE)
     timers = [_Timer(subjects[case.model], case, seconds) for case in cases]
-    rates: dict[tuple[object, ...], float] = {}
+    by_round: dict[int, dict[tuple[object, ...], float]] = {number: {} for number in _RATE_ROUNDS}
     interrupted = False
     try:
         for step, timer in enumerate(timers * ROUNDS):
             progress(step, ROUNDS * len(timers), timer.case)
             if step < len(timers):
-                timer.set_up(rates)
+                timer.set_up()
+            if (number := step // len(timers)) in by_round:
+                timer.take_rate(by_round[number])
             timer.round()
     except KeyboardInterrupt:
         interrupted = True
+    taken = [pair for found in by_round.values() for pair in found.items()]
+    # In rising order, so that the best of each setting is the one that stays.
+    rates = dict(sorted(taken, key=lambda pair: pair[1]))
     return [timer.result(rates) for timer in timers], interrupted
 
 

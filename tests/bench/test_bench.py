@@ -250,6 +250,14 @@ def test_the_reference_rate_is_the_best_call_of_the_best_library(monkeypatch):
     assert matmul_rate.matmul_gflops(torch.device("cpu"), torch.float32, 1) == pytest.approx(80)
 
 
+def test_a_rate_from_a_slow_spell_gives_way_to_a_better_one(cli, monkeypatch):
+    rates = itertools.chain([1e3, 4e3], itertools.repeat(2e3))
+    monkeypatch.setattr(timing, "matmul_gflops", lambda *_: next(rates))
+    flags = ("--mode", "forward", "--batch", "1,2", "--json")
+    for row in cli("bench", "mlp", *QUICK, *flags).json["results"]:
+        assert row["matmul_share"] == pytest.approx(row["gflops"] / 4e3)
+
+
 def test_each_library_does_the_whole_product():
     matrix = torch.rand(16, 16)
     matrix = matrix + matrix.T
