@@ -17,6 +17,7 @@ _HOMES = {
     "load": "rlzoo.checkpoints.load",
     "save": "rlzoo.checkpoints.zoo_format",
     "summarize": "rlzoo.analysis.summary",
+    "wrap": "rlzoo.custom.wrapping",
 }
 
 __all__ = [
@@ -30,6 +31,7 @@ __all__ = [
     "load",
     "save",
     "summarize",
+    "wrap",
 ]
 
 if TYPE_CHECKING:
@@ -40,6 +42,7 @@ if TYPE_CHECKING:
     from rlzoo.checkpoints.load import load
     from rlzoo.checkpoints.zoo_format import save
     from rlzoo.contract.model import Model
+    from rlzoo.custom.wrapping import wrap
     from rlzoo.errors import RlzooError
     from rlzoo.runtime.actor import Actor
     from rlzoo.runtime.export.table import export

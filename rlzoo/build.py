@@ -19,7 +19,7 @@ from rlzoo.catalog.references import anchored, builtin, is_reference, require_so
 from rlzoo.catalog.registry import BUILT_IN, Catalog, Entry, StrPath, load_catalog
 from rlzoo.contract.actions import ActionLayout
 from rlzoo.contract.model import Model, Recipe
-from rlzoo.custom.plain import as_model, call_factory
+from rlzoo.custom.wrapping import from_factory
 from rlzoo.errors import RlzooError, TooLargeError, UnfitSpaceError, shorten
 from rlzoo.nn.context import BuildContext
 from rlzoo.spaces.describe import describe
@@ -59,7 +59,7 @@ class Plan:
         try:
             with _seeded(seed), Budget(_SMALL):
                 return self._construct()
-        except OverBudget:
+        except (OverBudget, TooLargeError):
             pass
         try:
             outline = self.outline()
@@ -125,7 +125,7 @@ class Plan:
 
     def _from_user(self, context: BuildContext) -> Model:
         options = {k: v for layer in (*self.inherited, self.options) for k, v in layer.items()}
-        model = as_model(call_factory(self.factory, options, context), context)
+        model = from_factory(self.factory, self.name, self.obs_space, self.act_space, options)
         model = model.for_inference() if self.inference_only else model
         model.options = options
         model.recipe = Recipe(self.factory, options, self.inference_only)

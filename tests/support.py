@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 
 import rlzoo
 from rlzoo.catalog.registry import load_catalog
-from rlzoo.custom.plain import as_model
-from rlzoo.nn.context import BuildContext
+from rlzoo.custom.wrapping import as_model
 from rlzoo.spaces.leaves import assemble
 from rlzoo.spaces.parse import read_space
 
@@ -138,7 +137,7 @@ class Calls(torch.nn.Module):
 
 def plain(module, obs="4", act="2"):
     """A plain module as the Model that a user's factory would give."""
-    return as_model(module, BuildContext("net", read_space(obs, "obs"), read_space(act, "act")))
+    return as_model(module, "net", read_space(obs, "obs"), read_space(act, "act"), by_spaces=True)
 
 
 class SpacesOnly(gymnasium.Env):

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from rlzoo.contract.actions import ActionLayout, Bounds
+from rlzoo.contract.beta import Beta
 from rlzoo.contract.distributions import (
     Bernoulli,
     Categorical,
@@ -154,6 +155,8 @@ class ActionDistribution:
         if self.layout.units == "action":
             return Gaussian(mean, log_std)
         centre, radius = box.centre.on(mean), box.radius.on(mean)
+        if self.layout.units == "beta":
+            return Beta(mean, log_std, centre - radius, 2 * radius)
         if self.layout.units == "squashed":
             return SquashedGaussian(Gaussian(mean, log_std), centre, radius)
         return Gaussian(centre + radius * mean, log_std + radius.log())

@@ -24,7 +24,8 @@ from rlzoo.torch_tools.tensors import (
 )
 
 # What the Gaussian's numbers mean: the action itself, -1..1 for its bounds, or the same after tanh.
-Units = Literal["action", "rescaled", "squashed"]
+# With "beta" they are the mean and log-std of a Beta distribution over the bounds.
+Units = Literal["action", "rescaled", "squashed", "beta"]
 #: The largest float32 is a common way to write "no bound".
 NO_BOUND = 1e30
 
@@ -67,6 +68,14 @@ class Bounds:
         exact = np.float32 if leaf.dtype in (np.float16, np.float32) else np.float64
         self.low = Constant(low.reshape(leaf.shape), exact)
         self.high = Constant(high.reshape(leaf.shape), exact)
+
+    def narrow(self, low: Any, high: Any) -> None:
+        """Clip to these limits as well, as a user's own code does."""
+        own_low, own_high = (
+            bound.on(torch.empty(0, device="cpu")).numpy() for bound in (self.low, self.high)
+        )
+        self.low = Constant(np.clip(low, own_low, own_high), own_low.dtype)
+        self.high = Constant(np.clip(high, own_low, own_high), own_low.dtype)
 
     def fit(self, sample: Tensor) -> Tensor:
         """The nearest value in the space, in its dtype."""

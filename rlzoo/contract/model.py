@@ -62,6 +62,14 @@ class Model(nn.Module):
     loaded: bool = False
     #: What had to be assumed about that file, or about a plain module's outputs.
     assumptions: tuple[str, ...] = ()
+    #: Why it cannot act, if more is known than that its outputs do not fit.
+    obstacle: str = ""
+    #: Submodules that are copies of others, and are therefore not counted.
+    target_networks: tuple[str, ...] = ()
+    #: Submodules that its own training would run, but that no call of this model does.
+    idle_parts: tuple[str, ...] = ()
+    #: Whether its code computes more than the outputs, such as a sample that is thrown away.
+    discards_results: bool = False
 
     def __init__(
         self, obs_space: Space[Any] | None = None, act_space: Space[Any] | None = None
@@ -167,6 +175,14 @@ class Model(nn.Module):
         """A model with only what acting needs, on the same tensors."""
         return self
 
+    def for_tracing(self) -> Self:
+        """A model that computes the same on the same tensors, in a way that export can follow."""
+        return self
+
+    def counted_parameters(self) -> dict[str, nn.Parameter]:
+        """Its parameters by name, without those of target networks."""
+        return {n: p for n, p in self.named_parameters() if not lies_in(n, self.target_networks)}
+
     def _without(self, part: str) -> Self:
         """For `for_inference`: a model on the same parts, but for one that only training needs."""
         lean = shallow_copy(self)
@@ -223,6 +239,7 @@ class Model(nn.Module):
         return [
             _port_like(name, "output", x.new_empty(x.shape[2:]), name in deciding)
             for name, x in outputs.items()
+            if isinstance(x, Tensor)
         ]
 
     def __getstate__(self) -> dict[str, Any]:
@@ -276,6 +293,8 @@ class Model(nn.Module):
         return inputs, state
 
     def require_policy(self) -> None:
+        if not self.acts and self.obstacle:
+            raise UnfitSpaceError(f"{self.name} cannot act: {self.obstacle}")
         if not self.acts:
             raise UnfitSpaceError(
                 f"{self.name} is not a policy: it gives no logits, mean or Q-values for "
@@ -299,6 +318,11 @@ def require_model(model: object) -> None:
             f"expected an rlzoo.Model with its spaces, not {type(model).__name__}. "
             "Build one with rlzoo.create_model, which also takes file.py:factory."
         )
+
+
+def lies_in(name: str, submodules: tuple[str, ...]) -> bool:
+    """Whether a parameter or a layer of this name is, or is inside, one of the submodules."""
+    return f"{name}.".startswith(tuple(f"{submodule}." for submodule in submodules))
 
 
 def _port_like(name: str, role: Role, row: Tensor, acting: bool) -> Port:

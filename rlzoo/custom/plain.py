@@ -1,161 +1,185 @@
-"""Plain nn.Modules from users, as models and as encoders."""
+"""A user's own network under the model contract, as it stands."""
 
-import inspect
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
 import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
-from rlzoo.catalog.options.encoders import CustomEncoderOptions
-from rlzoo.catalog.options.values import nest
 from rlzoo.contract.model import Model
-from rlzoo.custom.importing import import_factory
-from rlzoo.custom.outputs import Roles
-from rlzoo.errors import RlzooError, nearest
-from rlzoo.nn.context import BuildContext
-from rlzoo.spaces.leaves import Leaf, assemble
-from rlzoo.torch_tools.modes import probing, running
-from rlzoo.torch_tools.nested import tensors_in
-from rlzoo.torch_tools.tensors import Inputs, Tensors, at_least_float32, float_reference
-
-# Unlike any usual width, so that a batch axis can be told from the others.
-PROBE_BATCH = 7
-
-
-class Feed:
-    """Calls a module on observations nested as their space is, with a single batch axis.
-
-    Discrete leaves arrive as int64, and all others as unscaled floats.
-    """
-
-    def __init__(self, obs_space: Space[Any], leaves: list[Leaf]) -> None:
-        self.obs_space = obs_space
-        self.leaves = leaves
-
-    def __call__(self, module: nn.Module, inputs: Inputs) -> tuple[Any, torch.Size]:
-        """The module's own result, and the leading axes that were merged to get it."""
-        floating = float_reference(module).dtype
-        values = {}
-        for leaf in self.leaves:
-            x = inputs[leaf.key("obs")]
-            leading = x.shape[: x.dim() - len(leaf.shape)]
-            x = x.flatten(0, len(leading) - 1)
-            values[leaf.path] = x.to(torch.int64 if leaf.categorical else floating)
-        return module(assemble(self.obs_space, values.get)), leading
+from rlzoo.custom.calls import Spaces
+from rlzoo.custom.critics import CRITIC_NAME, critic_readings
+from rlzoo.custom.description import describe_readings, why_it_cannot_act
+from rlzoo.custom.holder import set_mode, target_networks
+from rlzoo.custom.methods import acting_reading
+from rlzoo.custom.reading import Certainty, Reading
+from rlzoo.custom.recording import same
+from rlzoo.custom.trial import Subject
+from rlzoo.errors import RlzooError
+from rlzoo.torch_tools.copies import shallow_copy
+from rlzoo.torch_tools.tensors import Inputs, Tensors, at_least_float32, cleared, float_reference
 
 
 class PlainModel(Model):
-    """A module that maps a batch of observations to tensors, under the model contract."""
+    """Until `read` has succeeded it has no outputs, and can only be counted."""
 
     exploration = 0.1
+    acts = False
 
-    def __init__(self, module: nn.Module, context: BuildContext) -> None:
-        super().__init__(context.obs_space, context.act_space)
-        if type(module).forward is nn.Module.forward:
-            raise RlzooError(
-                f"{type(module).__name__} has no forward. Add one that returns the logits (or the "
-                "mean and log-std) and the value, and does not sample."
+    def __init__(
+        self, module: nn.Module, name: str, obs_space: Space[Any], act_space: Space[Any]
+    ) -> None:
+        super().__init__(obs_space, act_space)
+        self.name, self.module = name, module
+        self.spaces = Spaces(obs_space, self.obs_leaves, self.layout)
+        #: The method that acts, then any critics that it leaves out.
+        self.readings: list[Reading] = []
+        self.graphs: dict[int, Any] = {}
+        self.target_networks = self._prefixed(target_networks(module, set()))
+        self.idle_parts = ("module",)
+
+    def read(self, options: Mapping[str, Any], by_spaces: bool) -> None:
+        """Find out how to call the network and what it gives. `options` are those under `call.`."""
+        subject = Subject(self.module, self, options, by_spaces)
+        acting = acting_reading(subject)
+        copies = target_networks(self.module, set(acting.parameters))
+        self.readings = [acting, *critic_readings(subject, acting, copies)]
+        used = set[str]().union(*(reading.parameters for reading in self.readings))
+        self.target_networks = self._prefixed(copies)
+        self.idle_parts = self._prefixed(
+            tuple(
+                name
+                for name, part in self.module.named_children()
+                if name not in copies
+                and (CRITIC_NAME.search(name) or acting.call.path != "forward")
+                and next(part.parameters(), None) is not None
+                and not any(key.startswith(f"{name}.") for key in used)
             )
-        self.module = module
-        self.feed = Feed(context.obs_space, self.obs_leaves)
-        # A free log-std as long as the batch would pass for the value.
-        batch = PROBE_BATCH + (self.layout.means == PROBE_BATCH)
-        with probing(self, context.name):
-            result, _ = self.feed(module, self.example_inputs(batch, 1))
-        self.roles = Roles(tensors_in(result), batch, self.layout, context)
-        self.acts = self.roles.acts
-        self.assumptions = (self.roles.doubt,) if self.roles.doubt else ()
+        )
+        self.discards_results = any(reading.taps for reading in self.readings)
+        self.layout = acting.stretch.layout(self.layout)
+        self._declare_action()
+        self.acts = acting.certainty > Certainty.NONE
+        names = list(self.declare_outputs_of_call())
+        covered = (not self.layout.logits or {"logits", "q"} & set(names)) and (
+            not self.layout.means or "mean" in names
+        )
+        self.acts = self.acts and bool(covered)
+        self.obstacle = "" if self.acts else why_it_cannot_act(acting, self.layout)
+        self.assumptions = acting.assumptions
+        self.notes += [*describe_readings(self, self.readings, names), *self.assumptions]
+        if acting.stretch.buffers:
+            self.register_load_state_dict_pre_hook(_require_same_bounds)
+
+    def declare_outputs_of_call(self) -> list[str]:
+        subject = Subject(self.module, self, {}, True)
+        with subject.undisturbed():
+            inputs = {n: x[:, 0] for n, x in self.example_inputs(1, 1).items()}
+            return list(self._step(inputs, self.initial_state(1), None)[0])
 
     def compute(
         self, inputs: Inputs, state: Inputs, reset: Tensor | None
     ) -> tuple[Tensors, Tensors]:
-        result, leading = self.feed(self.module, inputs)
-        outputs = self.roles.name(tensors_in(result), leading)
+        leaf = self.obs_leaves[0]
+        first = inputs[leaf.key("obs")]
+        if first.dim() == len(leaf.shape) + 1:
+            return self._step(inputs, state, reset)
+        batch, time = first.shape[:2]
+        if not self.state_ports:
+            outputs, _ = self._step({n: x.flatten(0, 1) for n, x in inputs.items()}, {}, None)
+            return {name: x.unflatten(0, (batch, time)) for name, x in outputs.items()}, {}
+        steps, after = [], dict(state)
+        for now in range(time):
+            given = {name: x[:, now] for name, x in inputs.items()}
+            outputs, after = self._step(given, after, None if reset is None else reset[:, now])
+            steps.append(outputs)
+        return {name: torch.stack([step[name] for step in steps], 1) for name in steps[0]}, after
+
+    def _step(self, inputs: Inputs, state: Inputs, reset: Tensor | None) -> tuple[Tensors, Tensors]:
+        state = {name: cleared(x, reset) for name, x in state.items()}
+        has_action = self.layout.leaves[0].key("action") in inputs
+        outputs: Tensors = {}
+        after: Tensors = {}
+        for number, reading in enumerate(self.readings):
+            if reading.call.takes_action and not has_action:
+                after |= {name: state[name] for name in reading.state_names}
+                continue
+            if number in self.graphs:
+                own, own_state = self.graphs[number].run(self.module, inputs, state)
+            else:
+                own, own_state = reading.run(self.module, self.spaces, inputs, state)
+            if "q" in outputs and "q" in own:
+                own["q"] = torch.cat([outputs["q"], own["q"]], -1)
+            outputs, after = outputs | own, after | own_state
         for name in ("logits", "q") if self.acts and self.layout.logits else ():
             if name in outputs:
                 scores = at_least_float32(outputs[name])
                 outputs[name] = self.layout.masked(scores, self.action_mask(inputs))
-        return outputs, {}
+        return outputs, after
 
+    def initial_state(self, batch: int) -> Tensors:
+        like = float_reference(self)
+        return {
+            name: like.new_zeros(batch, *reading.call.slots[name].entry_shape)
+            for reading in self.readings
+            for name in reading.state_names
+        }
 
-class CustomEncoder(nn.Module):
-    """The observation's leaves -> [..., width], through a user's module."""
+    def for_inference(self) -> Self:
+        if len(self.readings) < 2:
+            return self
+        lean = shallow_copy(self)
+        lean.readings = self.readings[:1]
+        lean._declare_action()
+        return lean
 
-    def __init__(self, module: nn.Module, context: BuildContext) -> None:
-        super().__init__()
-        self.module = module
-        self.feed = Feed(context.obs_space, list(context.leaves))
-        probe = Model(context.obs_space, context.act_space)
-        probe.module = module
-        with probing(probe, "the encoder"):
-            result, _ = self.feed(module, probe.example_inputs(PROBE_BATCH, 1))
-        if not isinstance(result, Tensor) or result.dim() < 2 or len(result) != PROBE_BATCH:
-            found = tuple(result.shape) if isinstance(result, Tensor) else type(result).__name__
-            raise RlzooError(
-                f"an encoder must return one tensor of [batch, features], but for a batch of "
-                f"{PROBE_BATCH} it returned {found}."
+    def for_tracing(self) -> Self:
+        from rlzoo.custom.row_graph import RowGraph
+
+        twin = shallow_copy(self)
+        inputs = {name: x[:, 0] for name, x in self.example_inputs(3, 1).items()}
+        state = {name: torch.full_like(x, 0.25) for name, x in self.initial_state(3).items()}
+        for number, reading in enumerate(self.readings):
+            if reading.call.takes_action or reading.exports_as_it_is:
+                continue
+            taken = {leaf.key("obs"): inputs[leaf.key("obs")] for leaf in self.obs_leaves}
+            row = [{name: x[:1].clone() for name, x in part.items()} for part in (taken, state)]
+            graph = twin.graphs[number] = RowGraph(self.module, reading, self.spaces, *row)
+            got, wanted = (
+                graph.run(self.module, taken, state),
+                reading.run(self.module, self.spaces, taken, state),
             )
-        self.width = result[0].numel()
+            tolerance = max(1e-3, 100 * torch.finfo(float_reference(self).dtype).eps)
+            for name, value in (wanted[0] | wanted[1]).items():
+                if not same((got[0] | got[1])[name], value, tolerance):
+                    raise RlzooError(
+                        f"{reading.call.path} computes its {name} partly outside torch, where an "
+                        "export cannot follow. Name a part that takes tensors, with --call."
+                    )
+        return twin
 
-    def forward(self, inputs: Inputs) -> Tensor:
-        result, leading = self.feed(self.module, inputs)
-        return result.reshape(*leading, self.width)  # type: ignore[no-any-return]
+    def train(self, mode: bool = True) -> Self:
+        self.training = mode
+        set_mode(self.module, mode)
+        return self
 
+    def _declare_action(self) -> None:
+        takers = [reading.call.takes_action for reading in self.readings]
+        self.reads = ("action",) if any(takers) else ()
+        self.optional_reads = () if takers[0] else ("action",)
 
-def custom_encoder(options: CustomEncoderOptions, context: BuildContext) -> CustomEncoder:
-    return CustomEncoder(call_factory(options.kind, options.model_extra or {}, context), context)
-
-
-def call_factory(reference: str, options: Mapping[str, Any], context: BuildContext) -> nn.Module:
-    """`factory(obs_space, act_space, **options)`, with dotted keys as nested dicts."""
-    factory = import_factory(reference)
-    arguments = nest(options)
-    name = reference.rpartition(":")[2]
-    try:
-        signature = inspect.signature(factory)
-    except ValueError:
-        signature = inspect.signature(lambda *spaces, **options: None)
-    try:
-        signature.bind(context.obs_space, context.act_space, **arguments)
-    except TypeError as error:
-        known = list(signature.parameters)[2:]
-        hint = "".join(nearest(key, known) for key in arguments if key not in known)
-        raise RlzooError(
-            f"cannot call {name}({', '.join(signature.parameters)}) as "
-            f"factory(obs_space, act_space, **options): {error}.{hint}"
-        ) from None
-    with running(name):
-        module = factory(context.obs_space, context.act_space, **arguments)
-    if not isinstance(module, nn.Module):
-        raise RlzooError(
-            f"{name} returned {type(module).__name__}, not an nn.Module or an rlzoo.Model."
-        )
-    # What torch.compile wrapped: the back ends compile for themselves, and counting cannot see in.
-    return getattr(module, "_orig_mod", module)
+    def _prefixed(self, names: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(f"module.{name}" for name in names)
 
 
-def as_model(module: nn.Module, context: BuildContext) -> Model:
-    """A user's module as a Model that has run once, so that its faults show when it is built."""
-    if not isinstance(module, Model):
-        return PlainModel(module, context)
-    if not hasattr(module, "obs_space"):
-        module.bind(context.obs_space, context.act_space)
-    with probing(module, context.name):
-        result = module(module.example_inputs(2, 1), module.initial_state(2), None)
-    if not isinstance(result, tuple) or [isinstance(r, Mapping) for r in result] != [True, True]:
-        raise RlzooError(
-            f"{context.name}.forward must return (outputs, state), two dicts of tensors; a model "
-            "without memory returns {} as its state."
-        )
-    module.acts = module.acts and not result[0].keys().isdisjoint(("logits", "mean", "q"))
-    if module.acts:
-        misnamed = result[0].keys() & {"std", "sigma", "logstd"}
-        if misnamed and "mean" in result[0] and "log_std" not in result[0]:
+def _require_same_bounds(model: Any, weights: Inputs, prefix: str, *_: Any) -> None:
+    """The scale and shift of its actions were read once, from buffers that must then stay."""
+    for name in model.readings[0].stretch.buffers:
+        own, given = model.module.get_buffer(name), weights.get(f"{prefix}module.{name}")
+        if given is not None and not same(own, given.to(own.dtype)):
             raise RlzooError(
-                f"{context.name} returns {min(misnamed)}, which would be ignored. A Model gives "
-                "the logarithm of its std as log_std."
+                f"{name} is {given.flatten().tolist()} in these weights and "
+                f"{own.flatten().tolist()} in the network, so they were trained for other bounds. "
+                "Give those with --act."
             )
-        module.distribution(result[0])
-    return module

@@ -16,6 +16,7 @@ from rlzoo import limits
 from rlzoo.blame import blame
 from rlzoo.errors import RlzooError, first_line, require_extra
 from rlzoo.runtime.step import Step
+from rlzoo.torch_tools.copies import shallow_copy
 from rlzoo.torch_tools.modes import process_wide, without_validation
 from rlzoo.torch_tools.sizes import weight_bytes
 from rlzoo.torch_tools.tensors import Inputs
@@ -56,7 +57,9 @@ def to_program(step: Step, feeds: Inputs) -> torch.export.ExportedProgram:
     batch = torch.export.Dim("batch")
     with _tracing(step, "torch.export"):
         return torch.export.export(
-            step, (dict(feeds),), dynamic_shapes=({name: {0: batch} for name in feeds},)
+            _for_tracing(step),
+            (dict(feeds),),
+            dynamic_shapes=({name: {0: batch} for name in feeds},),
         )
 
 
@@ -71,7 +74,7 @@ def to_onnx(step: Step, feeds: Inputs, *, portable: bool) -> "onnx.ModelProto":
     shapes = ([{0: "batch"} for _ in feeds],) if portable else None
     with _tracing(step, "ONNX export"):
         program = torch.onnx.export(
-            _Positional(step, list(feeds), outputs).eval(),
+            _Positional(_for_tracing(step), list(feeds), outputs).eval(),
             (list(feeds.values()),),
             input_names=list(feeds),
             output_names=outputs,
@@ -88,6 +91,12 @@ def to_onnx(step: Step, feeds: Inputs, *, portable: bool) -> "onnx.ModelProto":
         # These hold stack traces, with the paths of the exporting machine.
         del node.metadata_props[:]
     return graph
+
+
+def _for_tracing(step: Step) -> Step:
+    twin = shallow_copy(step)
+    twin.model = step.model.for_tracing()
+    return twin
 
 
 def _require_exporter() -> None:

@@ -46,7 +46,7 @@ def process_wide(setting: Setting) -> Setting:
 @contextmanager
 def in_mode(module: nn.Module, *, training: bool) -> Iterator[None]:
     """Train or eval mode for the block; afterwards each submodule has its own mode back."""
-    before = [(part, part.training) for part in module.modules()]
+    before = [(part, part.training) for part in module.modules() if hasattr(part, "training")]
     module.train(training)
     try:
         yield

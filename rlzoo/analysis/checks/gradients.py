@@ -12,6 +12,7 @@ from rlzoo.analysis.checks.probe import (
 )
 from rlzoo.analysis.checks.verdicts import Failure, Skip
 from rlzoo.analysis.graph.trace import trace
+from rlzoo.contract.model import lies_in
 from rlzoo.errors import first_line, is_out_of_memory
 from rlzoo.torch_tools.tensors import Inputs
 
@@ -26,7 +27,10 @@ def gradients(probe: Probe) -> str:
             f"parameters ({sum(x.numel() for _, x in strays):,} values in all), so no optimiser "
             "sees them. Use nn.ModuleList, nn.ModuleDict or nn.Parameter"
         )
-    trainable = {name: p for name, p in probe.model.named_parameters() if p.requires_grad}
+    counted, idle = probe.model.counted_parameters(), probe.model.idle_parts
+    trainable = {
+        name: p for name, p in counted.items() if p.requires_grad and not lies_in(name, idle)
+    }
     if not trainable:
         raise Skip("the model has no trainable parameter")
     missing = _unreached(probe, probe.inputs, trainable)

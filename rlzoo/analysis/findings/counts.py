@@ -5,13 +5,14 @@ from collections.abc import Iterator
 
 from rlzoo.analysis.findings.finding import Fault
 from rlzoo.analysis.graph.costs import Costs
+from rlzoo.contract.model import lies_in
 from rlzoo.torch_tools.sizes import count_values
 
 
 def unused_parameters(costs: Costs) -> Iterator[Fault]:
     counts: dict[str, dict[str, int]] = {}
-    for name, parameter in costs.model.named_parameters():
-        if name not in costs.used_parameters:
+    for name, parameter in costs.model.counted_parameters().items():
+        if name not in costs.used_parameters and not lies_in(name, costs.model.idle_parts):
             layer, _, own = name.rpartition(".")
             counts.setdefault(layer, {})[own] = count_values(parameter)
     for layer, sizes in counts.items():

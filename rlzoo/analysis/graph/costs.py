@@ -46,7 +46,7 @@ class Costs:
         self.on_meta = float_reference(plain.model).is_meta
         with without_validation():
             acting = [name for name, port in plain.model.output_ports.items() if port.acting]
-        parameters = dict(model.named_parameters())
+        parameters = model.counted_parameters()
         for_acting = plain.needed_for(acting)
         used, needed = _parameters_in(plain.live()), _parameters_in(for_acting)
         # Noise scales, and experts that one observation does not pick, show only in a wider pass.
@@ -61,11 +61,16 @@ class Costs:
             # The graph breaks at vmap's borders, so any parameter may be needed.
             used = needed = set(parameters)
             self.bounds |= {"params.inference": "upper", "macs.inference": "lower"}
+        if model.idle_parts:
+            self.bounds["macs.total"] = "lower"
+        if not plain.outputs:
+            needed = set(parameters)
+            self.bounds |= {"params.inference": "upper", "macs.inference": "lower"}
         self.used_parameters = used
         self.params = Params(
             sum(map(count_values, parameters.values())),
             sum(count_values(p) for p in parameters.values() if p.requires_grad),
-            sum(count_values(parameters[name]) for name in needed),
+            sum(count_values(parameters[name]) for name in needed if name in parameters),
         )
         self.macs = Macs(
             sum(node.macs or 0 for node in plain.nodes),

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from rlzoo.analysis.graph.calls import Call
 from rlzoo.analysis.graph.nodes import Node
+from rlzoo.torch_tools.calls import Call
 
 Flags = np.ndarray[Any, np.dtype[np.bool_]]
 # For the rows and for the columns: which are needed.

@@ -9,7 +9,7 @@ from torch import nn
 
 from rlzoo.analysis.graph.shapes import Shapes
 from rlzoo.analysis.graph.trace import Trace
-from rlzoo.contract.model import Model
+from rlzoo.contract.model import Model, lies_in
 from rlzoo.torch_tools.sizes import count_values
 
 
@@ -41,9 +41,9 @@ def layer_rows(
     depth: int | None,
     times: Mapping[str, float],
 ) -> list[Layer]:
-    modules = dict(model.named_modules())
+    modules = {n: m for n, m in model.named_modules() if not lies_in(n, model.target_networks)}
     params: Counter[str] = Counter()
-    for name, parameter in model.named_parameters():
+    for name, parameter in model.counted_parameters().items():
         params[name.rpartition(".")[0]] += count_values(parameter)
     macs: Counter[str] = Counter()
     unknown: dict[str, list[str]] = {}

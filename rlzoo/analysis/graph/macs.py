@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from rlzoo.analysis.graph.calls import Call
+from rlzoo.torch_tools.calls import Call
 
 
 def _rows(x: Tensor) -> int:

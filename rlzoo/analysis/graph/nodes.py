@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
-from rlzoo.analysis.graph.calls import Call
+from rlzoo.torch_tools.calls import Call
 
 
 @dataclass(eq=False)

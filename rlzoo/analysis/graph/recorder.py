@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from rlzoo.analysis.graph.calls import Call, as_in_python, identify, new_bytes, writes_in_place
 from rlzoo.analysis.graph.macs import count_macs
 from rlzoo.analysis.graph.nodes import Node
+from rlzoo.torch_tools.calls import Call, as_in_python, identify, new_bytes, writes_in_place
 from rlzoo.torch_tools.nested import tensors_in
 from rlzoo.torch_tools.tensors import Inputs
 

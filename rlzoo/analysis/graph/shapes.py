@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 
-from rlzoo.analysis.graph.allowance import SMALL_PASS, Allowance, Overdrawn, on_meta
 from rlzoo.analysis.graph.costs import Costs
+from rlzoo.analysis.graph.meta import on_meta
 from rlzoo.contract.model import Model
 from rlzoo.errors import RlzooError
+from rlzoo.torch_tools.allowance import SMALL_PASS, Allowance, Overdrawn
 from rlzoo.torch_tools.hooks import watching
 from rlzoo.torch_tools.modes import probing, running, without_validation
 from rlzoo.torch_tools.nested import tensors_in

@@ -10,13 +10,14 @@ import torch
 from torch import Tensor, nn
 
 from rlzoo import memory
-from rlzoo.analysis.graph.allowance import SMALL_PASS, Allowance, Overdrawn, on_meta
+from rlzoo.analysis.graph.meta import on_meta
 from rlzoo.analysis.graph.nodes import Node, ancestors
 from rlzoo.analysis.graph.recorder import InsideTorchScript, Recorder
 from rlzoo.contract.model import Model
 from rlzoo.contract.ports import with_role
 from rlzoo.errors import RlzooError, TooLargeError
 from rlzoo.text import size_text
+from rlzoo.torch_tools.allowance import SMALL_PASS, Allowance, Overdrawn
 from rlzoo.torch_tools.copies import attribute_tensors, copied
 from rlzoo.torch_tools.hooks import watching
 from rlzoo.torch_tools.modes import probing, running, without_validation
@@ -133,7 +134,9 @@ def _record(model: Model, every_path: bool, size: float, *, in_scripts: bool) ->
     outputs = {name: value for name, value in outputs.items() if isinstance(value, Tensor)}
     results = recorder.makers(outputs), recorder.makers(after)
     outsiders = _sorted_out(model, list(recorder.outsiders.values()))
-    return Trace(model, recorder.nodes, given, before, *results, outputs, *outsiders)
+    live = ancestors(node for part in results for node in part.values())
+    nodes = [node for node in recorder.nodes if node in live or not model.discards_results]
+    return Trace(model, nodes, given, before, *results, outputs, *outsiders)
 
 
 def _sorted_out(

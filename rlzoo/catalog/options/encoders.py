@@ -241,7 +241,7 @@ class CustomEncoderOptions(Options):
     """A user's module as the encoder. Its options go to their factory unchecked."""
 
     model_config = ConfigDict(extra="allow")
-    builder: ClassVar[str] = "rlzoo.custom.plain:custom_encoder"
+    builder: ClassVar[str] = "rlzoo.custom.encoder:CustomEncoder"
 
     kind: str = option("", "file.py:factory or package.module:factory.")
 

@@ -1,19 +1,16 @@
-"""Stopping a pass that grows too large, and a copy of a model on which size costs nothing."""
+"""Stopping a pass that grows too large."""
 
-import copy
 import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from rlzoo.analysis.graph.calls import as_in_python, identify, new_bytes
-from rlzoo.contract.model import Model
 from rlzoo.errors import is_out_of_memory
-from rlzoo.torch_tools.copies import attribute_tensors
+from rlzoo.torch_tools.calls import as_in_python, identify, new_bytes
 from rlzoo.torch_tools.nested import tensors_in
 
 #: Passes up to this size run on real tensors, since the meta device doubles the start-up time.
@@ -58,26 +55,6 @@ class Allowance(TorchFunctionMode):
         # TorchScript turns whatever is raised inside it into a RuntimeError.
         if isinstance(error, Exception) and (self.overdrawn or is_out_of_memory(error)):
             raise Overdrawn from None
-
-
-def on_meta(model: Model) -> Model:
-    """A copy whose tensors have shapes and no values."""
-    # The bounds of a large space are as large as several observations.
-    spaces = [model.obs_space, *(leaf.space for leaf in model.obs_leaves)]
-    twins: dict[int, Any] = {id(space): space for space in spaces}
-    held = (x for module in model.modules() for _, x in attribute_tensors(module))
-    for x in itertools.chain(model.parameters(), model.buffers(), held):
-        if not nn.parameter.is_lazy(x):
-            twin = x.detach().to("meta").requires_grad_(x.requires_grad)
-            twins[id(x)] = nn.Parameter(twin, x.requires_grad) if type(x) is nn.Parameter else twin
-    outline = copy.deepcopy(model, twins)
-    for module in outline.modules():
-        # These copy their tensors for themselves.
-        if isinstance(module, torch.jit.ScriptModule):
-            own = (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False))
-            for name, x in own:
-                setattr(module, name, x.detach().to("meta"))
-    return outline
 
 
 def _alike_slices(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:

@@ -1,0 +1,228 @@
+"""Reading a method that returns an action, back to the distribution that it came from."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from rlzoo.contract.actions import ActionLayout
+from rlzoo.custom.reading import Certainty, Stretch
+from rlzoo.custom.recording import DRAW, OBS, RESHAPING, Node, same
+from rlzoo.custom.trial import Trial
+
+_NORMALS = ("normal", "randn", "randn_like")
+_CLIPS = ("clamp", "clip")
+_ADDS = ("add", "radd", "iadd")
+_PRODUCTS = ("mul", "rmul", "imul")
+
+
+@dataclass(frozen=True)
+class Policy:
+    """The tensors that decide the action, by role: nodes, keys of the result, or numbers."""
+
+    roles: dict[str, list[Any]]
+    certainty: Certainty
+    #: The key of the action in the result.
+    action: str | None = None
+    stretch: Stretch = field(default_factory=Stretch)
+    assumptions: tuple[str, ...] = ()
+    obstacle: str = ""
+
+
+def read_action(trial: Trial, layout: ActionLayout, keys: list[str]) -> Policy | None:
+    """The policy behind an action among these keys of the result, if one is an action."""
+    if layout.logits and layout.means:
+        return None
+    if layout.logits:
+        return _choice(trial, layout, keys)
+    size = trial.rows * layout.means
+    found = []
+    for key in keys:
+        node, factor = _behind(trial, key, layout)
+        if node is not None and node.value.numel() == size and node.value.is_floating_point():
+            if DRAW in node.origins and (policy := _sample(node, trial, layout)):
+                found.append(replace(policy, action=key, stretch=_times(policy.stretch, factor)))
+            elif key in trial.numbers and DRAW not in node.origins:
+                found.append(Policy({"mean": [node]}, Certainty.ACTION, key, Stretch(scale=factor)))
+    # The sample before its tanh is sometimes returned as well.
+    return max(found, key=lambda p: (p.certainty, p.stretch.units == "squashed"), default=None)
+
+
+def _behind(trial: Trial, key: str, layout: ActionLayout) -> tuple[Node | None, float]:
+    """The node of a result; for an array, the tensor that it is a multiple of, and the factor."""
+    if key in trial.tensors:
+        return trial.tensors[key], 1.0
+    array = trial.numbers[key].flatten().double()
+    exits = [node for node in trial.recorder.exits if node.value.numel() == len(array)]
+    for node in exits:
+        if same(node.value, array):
+            return node, 1.0
+    for node in exits[:1]:
+        factor = float((array / node.value.flatten().cpu()).median())
+        if np.isfinite(factor) and same(node.value * factor, array):
+            return node, float(f"{factor:.6g}")
+    return None, 1.0
+
+
+def _choice(trial: Trial, layout: ActionLayout, keys: list[str]) -> Policy | None:
+    recorder, size = trial.recorder, trial.rows * layout.logits
+    entries = trial.rows * sum(group.count for group in layout.groups)
+    values = {key: node.value for key, node in trial.tensors.items()} | trial.numbers
+    draws = list(recorder.called("multinomial", "bernoulli"))
+    whole = [
+        key
+        for key in keys
+        if values[key].numel() == entries
+        and (not values[key].is_floating_point() or any(same(values[key], d.value) for d in draws))
+    ]
+    if not whole:
+        return None
+    if draws and sum(draw.sources[0].value.numel() for draw in draws) == size:
+        chances = [draw.sources[0] for draw in draws]
+        logits = [_before_softmax(node) for node in chances]
+        role = "switch_probs" if draws[0].function == "bernoulli" else "probs"
+        roles = {"logits": logits} if all(logits) else {role: chances}
+        return Policy(roles, Certainty.SAMPLE, whole[0])
+    # The best of some scores, found by torch or, once they are an array, by NumPy.
+    compared = [node.sources[0] for node in recorder.called("argmax", "max")] + recorder.exits
+    for scores in (node for node in compared if node.value.numel() == size):
+        logits = _before_softmax(scores)
+        return Policy(
+            {"logits": [logits]} if logits else {"q": [scores]}, Certainty.ACTION, whole[0]
+        )
+    return None
+
+
+def _before_softmax(chances: Node) -> Node | None:
+    """The logits, which keep the precision that a small probability loses."""
+    node = chances.unshaped()
+    if node.function in ("div", "truediv") and node.sources[-1].function == "sum":
+        node = node.sources[0].unshaped()
+    if node.function not in ("softmax", "sigmoid"):
+        return None
+    logits = node.sources[0].value.reshape(chances.value.shape)
+    rebuilt = logits.softmax(-1) if node.function == "softmax" else logits.sigmoid()
+    return node.sources[0] if same(rebuilt, chances.value) else None
+
+
+def _sample(action: Node, trial: Trial, layout: ActionLayout) -> Policy | None:
+    """Follow an action back, through steps that treat each entry alone, to its draw."""
+    steps: list[Node] = []
+    node = action
+    while (roles := _drawn_from(node)) is None:
+        drawn = [source for source in node.sources if DRAW in source.origins]
+        if len(drawn) == 2 and node.function in _ADDS and not drawn[0].value.is_meta:
+            # x - x.detach() + y is y, with the gradient of x.
+            drawn = [source for source in drawn if source.value.any()]
+        else:
+            steps.append(node)
+        if len(drawn) != 1:
+            return None
+        node = drawn[0]
+    stretch = Stretch("beta" if "beta_pairs" in roles else "action")
+    for step in reversed(steps):
+        if (stretch := _after(step, stretch, trial, layout)) is None:
+            return None
+    if any(map(_is_correlated, trial.recorder.called("linalg_cholesky"))):
+        return Policy({}, Certainty.NONE, obstacle="its actions have a full covariance matrix")
+    return Policy(roles, Certainty.SAMPLE, stretch=stretch)
+
+
+def _drawn_from(node: Node) -> dict[str, list[Any]] | None:
+    """The distribution's parameters, if this node is a sample of it."""
+    if node.function == "normal" and len(node.sources) > 0 and OBS in node.origins:
+        return {"mean": [node.arg(0, "mean")], "std": [_spread(node.arg(1, "std"))]}
+    if node.function == "select" and node.sources[0].unshaped().function == "sample_dirichlet":
+        return {"beta_pairs": node.sources[0].unshaped().sources[:1]}
+    if node.function in _ADDS and len(node.sources) == 2:
+        mean, noise = sorted(node.sources, key=lambda source: DRAW in source.origins)
+        if DRAW not in mean.origins and OBS in mean.origins and (spread := _noise(noise)):
+            return {"mean": [mean], **spread}
+    return None
+
+
+def _noise(node: Node) -> dict[str, list[Any]] | None:
+    """The spread of a term that is a multiple of normal noise."""
+    node = _unclipped(node)
+    if node.function in _NORMALS:
+        spread = node.arg(2 if node.tap and node.tap.place[0] == "normal_" else 1, "std")
+        return {"std": [_spread(spread if node.function == "normal" else None)]}
+    if node.function in (*_PRODUCTS, "matmul") and len(node.args) == 2:
+        factor, noise = sorted(node.args, key=lambda x: isinstance(x, Node) and DRAW in x.origins)
+        inner = _noise(noise)
+        if inner and _is_one(inner["std"][0]):
+            return {"scale_tril" if node.function == "matmul" else "std": [_spread(factor)]}
+    return None
+
+
+def _unclipped(node: Node) -> Node:
+    while node.function in (*RESHAPING, *_CLIPS) and node.sources:
+        node = node.sources[0]
+    return node
+
+
+def _spread(value: Any) -> Node | float:
+    return value if isinstance(value, Node) else 1.0 if value is None else float(value)
+
+
+def _is_one(spread: Node | float) -> bool:
+    return (
+        same(spread.value, torch.ones_like(spread.value))
+        if isinstance(spread, Node)
+        else spread == 1
+    )
+
+
+def _is_correlated(factor: Node) -> bool:
+    matrix = factor.sources[0].value
+    return not same(matrix, matrix.diagonal(0, -2, -1).diag_embed())
+
+
+def _after(step: Node, s: Stretch, trial: Trial, layout: ActionLayout) -> Stretch | None:
+    """The stretch so far, followed by this step; None if that is no longer a stretch."""
+    if step.function in RESHAPING and step.unshaped() is not step:
+        return s
+    if step.function == "tanh":
+        untouched = s.units == "action" and np.all(s.scale == 1) and not np.any(s.shift)
+        return replace(s, units="squashed") if untouched and np.all(np.isinf(s.low)) else None
+    fixed = [source for source in step.sources if DRAW not in source.origins]
+    origins = frozenset[str]().union(*(source.origins for source in fixed))
+    if OBS in origins or origins & trial.recorder.parameters:
+        return None
+    s = replace(s, buffers=s.buffers | origins)
+    given = [
+        x for x in (*step.args, *step.kwargs.values()) if x not in set(step.sources) - set(fixed)
+    ]
+    if step.function in _CLIPS:
+        low, high = (_entries(step.arg(n, name), layout) for n, name in ((1, "min"), (2, "max")))
+        return replace(s, low=np.fmax(s.low, low), high=np.fmin(s.high, high))
+    if len(given) != 1:
+        return None
+    other, first = _entries(given[0], layout), given[0] is not step.args[0]
+    if step.function in _PRODUCTS:
+        return _times(s, other)
+    if step.function in ("div", "truediv") and first:
+        return _times(s, 1 / other)
+    if step.function in _ADDS or (step.function in ("sub", "isub") and first):
+        other = other if step.function in _ADDS else -other
+        return replace(s, shift=s.shift + other, low=s.low + other, high=s.high + other)
+    return None
+
+
+def _times(s: Stretch, factor: Any) -> Stretch:
+    with np.errstate(invalid="ignore"):
+        ends = s.low * factor, s.high * factor
+    return replace(
+        s, scale=s.scale * factor, shift=s.shift * factor, low=np.fmin(*ends), high=np.fmax(*ends)
+    )
+
+
+def _entries(value: Any, layout: ActionLayout) -> Any:
+    """A constant as one number, or one for each entry of the action. NaN if it is absent."""
+    if not isinstance(value, Node):
+        return np.nan if value is None else float(value)
+    if value.value.is_meta:
+        return 1.0
+    flat = value.value.detach().double().cpu().numpy().ravel()
+    return flat[: layout.means] if len(flat) > 1 else float(flat[0])

@@ -1,0 +1,216 @@
+"""How to call one method of a user's network, and making that call."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import reduce
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from gymnasium import Space
+from torch import Tensor, nn
+
+from rlzoo.contract.actions import ActionLayout
+from rlzoo.custom.feeding import Form
+from rlzoo.custom.holder import owner
+from rlzoo.custom.interception import Interceptor
+from rlzoo.spaces.leaves import Leaf
+from rlzoo.torch_tools.hooks import has_hooks
+from rlzoo.torch_tools.modes import without_validation
+from rlzoo.torch_tools.tensors import Inputs, Tensors, float_reference
+
+#: Tuples and lists as the code nests its memory, with the name of a state entry for each tensor.
+Nesting = Any
+_READ_AS_THEY_ARE = (
+    torch.distributions.Categorical,
+    torch.distributions.Bernoulli,
+    torch.distributions.Normal,
+)
+
+
+@dataclass(frozen=True)
+class Spaces:
+    obs_space: Space[Any]
+    leaves: Sequence[Leaf]
+    layout: ActionLayout
+
+
+@dataclass(frozen=True)
+class Slot:
+    """One tensor of the memory. `shape` is the code's own for a batch of one, which is `axis`."""
+
+    shape: tuple[int, ...]
+    axis: int | None
+
+    @property
+    def entry_shape(self) -> tuple[int, ...]:
+        return tuple(size for axis, size in enumerate(self.shape) if axis != self.axis)
+
+    def taken(self, entry: Tensor) -> Tensor:
+        """[B, *entry_shape] as the code takes it, in memory of its own."""
+        x = entry[0] if self.axis is None else entry.movedim(0, self.axis)
+        return x.clone(memory_format=torch.contiguous_format)
+
+    def entry(self, x: Tensor) -> Tensor:
+        if self.axis is None:
+            return x.reshape(1, *self.shape)
+        shape = [-1 if axis == self.axis else size for axis, size in enumerate(self.shape)]
+        return x.reshape(shape).movedim(self.axis, 0)
+
+
+@dataclass(frozen=True)
+class Argument:
+    """`value` is the constant itself, the Nesting of memory, or a number and a shape to fill."""
+
+    kind: Literal["constant", "memory", "filled", "action", "device"]
+    value: Any = None
+
+
+@dataclass(frozen=True)
+class Call:
+    #: A method or a submodule, dotted from the user's network.
+    path: str
+    form: Form = field(default_factory=Form)
+    #: Whether it takes many rows at once. If not, it is called once for each.
+    batched: bool = False
+    #: Those after the observation, by name.
+    arguments: Mapping[str, Argument] = field(default_factory=dict)
+    slots: Mapping[str, Slot] = field(default_factory=dict)
+    #: Memory that comes in one tuple with the observation.
+    packed: Nesting = None
+    #: Memory that is kept on an object, by module and attribute.
+    attributes: Mapping[tuple[str, str], Nesting] = field(default_factory=dict)
+    #: Lists that every call appends to, such as saved log-probabilities.
+    logs: tuple[tuple[str, str], ...] = ()
+    #: Whether the method samples only while its own object is in train mode.
+    samples_in_training: bool = False
+    #: Whether to sample a distribution that it returns, to see what that does with its parameters.
+    samples_results: bool = True
+    #: A submodule whose features it takes in place of the observation.
+    encoder: str | None = None
+
+    @property
+    def takes_action(self) -> bool:
+        return any(argument.kind == "action" for argument in self.arguments.values())
+
+    def observations(self, network: nn.Module, spaces: Spaces, inputs: Inputs) -> Tensors:
+        return self.form.tensors(spaces.leaves, inputs, float_reference(network).dtype)
+
+    def make(
+        self,
+        network: nn.Module,
+        spaces: Spaces,
+        inputs: Inputs,
+        observations: Tensors,
+        state: Inputs,
+        interceptor: Interceptor | None,
+    ) -> tuple[Any, dict[tuple[str, str], Any]]:
+        """The method's own result, and what its attributes of memory then hold."""
+        like = float_reference(network)
+        memory = {name: slot.taken(state[name].to(like.dtype)) for name, slot in self.slots.items()}
+        values: dict[str, Any] = observations
+        if self.form.numpy:
+            # While an export is traced there are no values, and the interceptor supplies them.
+            traced = interceptor is not None and interceptor.given
+            values = {n: _as_array(x, blank=bool(traced)) for n, x in observations.items()}
+        first = self.form.nested(spaces.obs_space, spaces.leaves, values)
+        first = first if self.packed is None else (first, filled(self.packed, memory))
+        rows = inputs[spaces.leaves[0].key("obs")].shape[0]
+        others = {
+            name: self._value(argument, spaces, inputs, memory, like, rows)
+            for name, argument in self.arguments.items()
+        }
+
+        def call() -> Any:
+            given = first if self.encoder is None else resolve(network, self.encoder)(first)
+            method = resolve(network, self.path)
+            if interceptor and interceptor.stop and isinstance(method, nn.Module):
+                # It cannot be stopped inside the call of a module.
+                method = method if has_hooks(method) else method.forward
+            result = method(given, **others)
+            return sampled(result) if self.samples_results else result
+
+        with self._prepared(network, memory):
+            if interceptor is None:
+                result = call()
+            else:
+                with without_validation():
+                    result = interceptor.call(call)
+            return result, {key: getattr(_holder(network, key), key[1]) for key in self.attributes}
+
+    def _value(
+        self,
+        argument: Argument,
+        spaces: Spaces,
+        inputs: Inputs,
+        memory: Tensors,
+        like: Tensor,
+        rows: int,
+    ) -> Any:
+        leading = {"batch": (rows,), "nothing": (), "batch and time": (rows, 1)}[self.form.leading]
+        if argument.kind == "memory":
+            return filled(argument.value, memory)
+        if argument.kind == "filled":
+            number, shape = argument.value
+            return torch.full((*leading, *shape), number, device=like.device).to(
+                torch.bool if isinstance(number, bool) else like.dtype
+            )
+        if argument.kind == "action":
+            parts = [
+                inputs[leaf.key("action")].reshape(*leading, -1) for leaf in spaces.layout.leaves
+            ]
+            return torch.cat([part.to(like.dtype) for part in parts], -1)
+        return like.device if argument.kind == "device" else argument.value
+
+    @contextmanager
+    def _prepared(self, network: nn.Module, memory: Tensors) -> Iterator[None]:
+        """The user's objects hold this memory for the block, and are afterwards as they were."""
+        settings = {key: filled(nesting, memory) for key, nesting in self.attributes.items()}
+        if self.samples_in_training:
+            settings[self.path.rpartition(".")[0], "training"] = True
+        with ExitStack() as undo:
+            for key, value in settings.items():
+                holder = _holder(network, key)
+                undo.callback(setattr, holder, key[1], getattr(holder, key[1], None))
+                setattr(holder, key[1], value)
+            for key in self.logs:
+                items = getattr(_holder(network, key), key[1])
+                undo.callback(items.__delitem__, slice(len(items), None))
+            yield
+
+
+def resolve(network: nn.Module, path: str) -> Any:
+    """The method or submodule at this path. A module stands for its `forward`, so hooks run."""
+    names = path.split(".")
+    found = reduce(getattr, names[:-1], owner(network))
+    return (
+        found
+        if names[-1] == "forward" and isinstance(found, nn.Module)
+        else getattr(found, names[-1])
+    )
+
+
+def filled(nesting: Nesting, tensors: Inputs) -> Any:
+    if isinstance(nesting, str):
+        return tensors[nesting]
+    return type(nesting)(filled(part, tensors) for part in nesting)
+
+
+def sampled(result: Any) -> Any:
+    """The result, with a sample in place of each distribution whose parameters do not say all."""
+    if type(result) in (tuple, list):
+        return type(result)(map(sampled, result))
+    if type(result) is dict:
+        return {key: sampled(value) for key, value in result.items()}
+    inner = result.base_dist if isinstance(result, torch.distributions.Independent) else result
+    draws = callable(getattr(type(result), "sample", None))
+    return result.sample() if draws and not isinstance(inner, _READ_AS_THEY_ARE) else result
+
+
+def _holder(network: nn.Module, key: tuple[str, str]) -> Any:
+    return owner(network.get_submodule(key[0]))
+
+
+def _as_array(x: Tensor, blank: bool) -> Any:
+    return np.zeros(tuple(x.shape), np.float32) if blank else x.detach().cpu().numpy().copy()

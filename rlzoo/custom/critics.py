@@ -1,0 +1,94 @@
+"""Finding and calling the critics that the acting method leaves out."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+
+from rlzoo.custom import memory
+from rlzoo.custom.calls import Call
+from rlzoo.custom.discovery import find_call
+from rlzoo.custom.methods import has_method
+from rlzoo.custom.reading import OTHER, STATE, Reading
+from rlzoo.custom.readings import with_sources
+from rlzoo.custom.recording import OBS
+from rlzoo.custom.signatures import parameters_of
+from rlzoo.custom.trial import Subject, require_ordinary
+from rlzoo.errors import RlzooError
+
+_METHODS = ("get_value", "get_values", "value", "v", "critic", "evaluate", "forward")
+CRITIC_NAME = re.compile(
+    r"(^|_)(critics?|values?|vf?|qf?|soft_q)(_?net\w*)?_?\d?($|_)", re.IGNORECASE
+)
+
+
+def critic_readings(subject: Subject, acting: Reading, left_out: tuple[str, ...]) -> list[Reading]:
+    """A reading for each call that reaches more parameters. `left_out` names target networks."""
+    unused = {name for name, _ in subject.network.named_parameters()} - acting.parameters
+    unused = {name for name in unused if not name.startswith(tuple(f"{n}." for n in left_out))}
+    readings: list[Reading] = []
+    has_value = "value" in acting.sources
+    for path in _paths(subject):
+        part = path.rpartition(".")[0]
+        if path == acting.call.path or not any(name.startswith(part) for name in unused):
+            continue
+        if reading := _read(subject, path, acting, unused, has_value):
+            readings.append(reading)
+            unused -= reading.parameters
+            has_value |= "value" in reading.sources
+    return readings
+
+
+def _paths(subject: Subject) -> Iterator[str]:
+    modules = [name for name, _ in subject.network.named_modules() if name.count(".") < 2]
+    parts = [name for name in modules if CRITIC_NAME.search(name.rpartition(".")[2])]
+    paths = [name for name in _METHODS if name not in modules] + [f"{n}.forward" for n in parts]
+    return (path for path in paths if has_method(subject.network, path))
+
+
+def _read(
+    subject: Subject, path: str, acting: Reading, unused: set[str], has_value: bool
+) -> Reading | None:
+    parameters = parameters_of(subject, path)
+    start = Call(path, arguments=parameters.arguments(True))
+    if parameters.memory:
+        # It reads the actor's memory, as that was before the step.
+        given = {n: a for n, a in acting.call.arguments.items() if a.kind == "memory"}
+        if len(given) != len(parameters.memory):
+            return None
+        shared = dict(zip(parameters.memory, given.values(), strict=True))
+        start = replace(start, arguments={**start.arguments, **shared}, slots=acting.call.slots)
+    used = {name.partition(".")[0] for name in acting.parameters}
+    encoders = [name for name in sorted(used) if "enc" in name or "feature" in name]
+    for encoder in (None, *encoders):
+        try:
+            found = find_call(
+                subject,
+                replace(start, encoder=encoder),
+                parameters,
+                "critic.",
+                acting.call.form.pixel_scale,
+            )
+        except RlzooError as error:
+            require_ordinary(error)
+            continue
+        trial, layout = found.trial, subject.spaces.layout
+        results = {
+            key: n for key, n in trial.tensors.items() if OBS in n.origins and n.origins & unused
+        }
+        numbers = [key for key, node in results.items() if node.value.numel() == trial.rows]
+        if trial.call.takes_action and numbers and not layout.logits:
+            roles = {"q": numbers}
+        elif numbers and not has_value and not trial.call.takes_action:
+            roles = {"value": numbers[:1]}
+        else:
+            name = path.removesuffix(".forward")
+            rows = [key for key, node in results.items() if node.value.numel() % trial.rows == 0]
+            roles = {f"{OTHER}output.{name}.{key}".rstrip("."): [key] for key in rows}
+        if roles:
+            own = replace(
+                trial.call,
+                slots={n: s for n, s in trial.call.slots.items() if n not in start.slots},
+            )
+            after = memory.next_memory(replace(trial, call=own), None) or {}
+            return with_sources(trial, roles | {STATE + name: [x] for name, x in after.items()})
+    return None

@@ -1,0 +1,152 @@
+"""Networks that are attributes of a plain object, and the attributes that a call changes."""
+
+import copy
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor, nn
+
+from rlzoo.custom.interception import operands
+from rlzoo.errors import RlzooError
+
+_REGISTERS = frozenset(vars(nn.Module()))
+_COPY_NAME = re.compile(r"(^|_)(target|targ|tgt|old)s?(_|\d|$)|target", re.IGNORECASE)
+_DEEPEST = 2
+# Larger tensors are replay buffers, which acting does not write to.
+_LARGEST_KEPT = 1_000_000
+
+
+class Holder(nn.Module):
+    """An agent that is no nn.Module, with the networks and parameters that it holds as parts."""
+
+    def __init__(self, agent: object, depth: int = 0) -> None:
+        super().__init__()
+        self.held = agent
+        for name, value in getattr(agent, "__dict__", {}).items():
+            if isinstance(value, nn.Parameter):
+                self.register_parameter(name, value)
+            elif (part := _as_module(value, depth)) is not None:
+                # Not add_module, which refuses names such as `train` that a Module has itself.
+                self.add_module(f"{name}_" if hasattr(self, name) else name, part)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Holder":
+        """The networks are copied; optimisers, replay buffers and environments are shared."""
+        agent = copy.copy(self.held)
+        for name, value in vars(self.held).items():
+            if isinstance(part := getattr(self, name, None), Holder):
+                setattr(agent, name, copy.deepcopy(part, memo).held)
+            elif isinstance(part, nn.Module | nn.Parameter):
+                setattr(agent, name, copy.deepcopy(value, memo))
+        twin = memo[id(self)] = Holder(agent)
+        twin.training = self.training
+        return twin
+
+
+def as_module(network: object, name: str) -> nn.Module:
+    if isinstance(network, nn.Module):
+        # What torch.compile wrapped: the back ends compile for themselves.
+        return getattr(network, "_orig_mod", network)
+    if next((holder := Holder(network)).parameters(), None) is None:
+        raise RlzooError(
+            f"{name} is a {type(network).__name__}: not an nn.Module, an rlzoo.Model, or an "
+            "object that holds networks in its attributes."
+        )
+    return holder
+
+
+def _as_module(value: Any, depth: int) -> nn.Module | None:
+    if isinstance(value, nn.Module):
+        return value
+    if isinstance(value, list | tuple) and value and all(isinstance(v, nn.Module) for v in value):
+        return nn.ModuleList(value)
+    if isinstance(value, dict) and value and all(isinstance(v, nn.Module) for v in value.values()):
+        return nn.ModuleDict({str(key).replace(".", "_"): part for key, part in value.items()})
+    if depth < _DEEPEST and _is_users(value) and hasattr(value, "__dict__") and not callable(value):
+        holder = Holder(value, depth + 1)
+        return holder if next(holder.children(), None) is not None else None
+    return None
+
+
+def _is_users(value: object) -> bool:
+    library = type(value).__module__.partition(".")[0]
+    return library not in ("torch", "numpy", "gymnasium", "builtins", "rlzoo")
+
+
+def owner(module: nn.Module) -> Any:
+    """The object that has the user's methods and attributes."""
+    return module.held if isinstance(module, Holder) else module
+
+
+def owners(network: nn.Module) -> Iterator[tuple[str, Any]]:
+    """Each object of the user's own classes, by the name of its module."""
+    return ((name, owner(m)) for name, m in network.named_modules() if _is_users(owner(m)))
+
+
+def attributes(network: nn.Module) -> dict[tuple[str, str], Any]:
+    """The values that those objects hold besides layers and parameters, by module and name."""
+    found = {}
+    for path, holder in owners(network):
+        own = {name: value for name, value in vars(holder).items() if name not in _REGISTERS}
+        own |= dict(holder.named_buffers(recurse=False)) if isinstance(holder, nn.Module) else {}
+        found |= {
+            (path, n): v for n, v in own.items() if not isinstance(v, nn.Module | nn.Parameter)
+        }
+    return found
+
+
+@contextmanager
+def left_unchanged(network: nn.Module) -> Iterator[None]:
+    """Undo what a trial call rebinds, adds, appends or overwrites on the user's objects."""
+    before = attributes(network)
+    lengths = [(value, len(value)) for value in before.values() if isinstance(value, list)]
+    small = [x for x in before.values() if isinstance(x, Tensor) and x.numel() < _LARGEST_KEPT]
+    values = [(x, x._version, x.clone()) for x in operands(small) if not x.is_inference()]
+    modes = [(m, m.training) for m in network.modules() if hasattr(m, "training")]
+    try:
+        yield
+    finally:
+        for (path, name), value in attributes(network).items():
+            if (path, name) not in before:
+                delattr(owner(network.get_submodule(path)), name)
+            elif value is not before[path, name]:
+                setattr(owner(network.get_submodule(path)), name, before[path, name])
+        for items, length in lengths:
+            del items[length:]
+        for tensor, version, value in values:
+            if tensor._version != version:
+                tensor.detach().copy_(value)
+        for module, training in modes:
+            module.training = training
+
+
+def target_networks(network: nn.Module, used: set[str]) -> tuple[str, ...]:
+    """Of each part and its copy under a name such as `actor_target`, the one that never runs.
+
+    `used` names the parameters that some output depends on.
+    """
+    found: list[str] = []
+    for path, module in network.named_modules():
+        parts = {f"{path}.{name}".lstrip("."): part for name, part in module.named_children()}
+        shapes = {name: [p.shape for p in part.parameters()] for name, part in parts.items()}
+        copies = [name for name in parts if _COPY_NAME.search(name.rpartition(".")[2])]
+        originals = [name for name in parts if name not in copies and shapes[name]]
+        for name in copies:
+            twin = next((other for other in originals if shapes[other] == shapes[name]), None)
+            idle = [n for n in (name, twin) if not any(p.startswith(f"{n}.") for p in used)]
+            if twin is not None and idle:
+                originals.remove(twin)
+                found.append(str(idle[0]))
+    return tuple(found)
+
+
+def set_mode(network: nn.Module, training: bool) -> None:
+    """`network.train(training)`, unless the user's own `train` is the one that learns."""
+    for module in network.modules():
+        code = getattr(type(module).train, "__code__", None)
+        if code and code.co_varnames[1 : code.co_argcount] not in (("mode",), ("training",)):
+            for part in network.modules():
+                part.training = training
+            return
+    network.train(training)

@@ -1,0 +1,163 @@
+"""Finding the memory of a user's network: its shapes, where it goes in and where it comes out."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rlzoo.custom.calls import Argument, Call, Nesting, Slot
+from rlzoo.custom.holder import owner
+from rlzoo.custom.interception import operands
+from rlzoo.custom.recording import OBS, RECURRENT, Node, same
+from rlzoo.custom.trial import Subject, Trial
+from rlzoo.errors import RlzooError
+
+_MAKERS = ("init_hidden", "initial_state", "init_state", "get_initial_state", "zero_state")
+_SIZES = ("recurrent_hidden_state_size", "memory_size")
+
+
+def examples(subject: Subject, returned: Any) -> Iterator[Any]:
+    """Memories for a batch of one that the code may take, the likeliest first.
+
+    `returned` is what it gave when called without one, if it can be.
+    """
+    returned = list(returned.values()) if isinstance(returned, dict) else returned
+    parts = returned if isinstance(returned, list | tuple) else [returned]
+    yield from (part for part in reversed(parts) if _is_memory(part))
+    network = owner(subject.network)
+    for name, given in itertools.product(_MAKERS, ((), (1,))):
+        made = None
+        if callable(getattr(network, name, None)):
+            with contextlib.suppress(RlzooError), subject.undisturbed():
+                made = getattr(network, name)(*given)
+        if _is_memory(made):
+            yield made
+    for name in _SIZES:
+        if isinstance(size := getattr(network, name, None), int):
+            yield torch.zeros(1, size)
+    for layer in subject.recurrent:
+        yield from _of_layer(layer)
+    if len(subject.recurrent) > 1:
+        yield tuple(next(_of_layer(layer)) for layer in subject.recurrent)
+    dense = [layer for layer in subject.network.modules() if isinstance(layer, nn.Linear)]
+    yield from (torch.zeros(1, width) for width in dict.fromkeys(m.out_features for m in dense))
+
+
+def _of_layer(layer: Any) -> Iterator[Any]:
+    size, layers = layer.hidden_size, getattr(layer, "num_layers", 1)
+    shapes = [(layers, 1, size), (1, size), (1, layers, size)]
+    for shape in shapes if isinstance(layer, nn.RNNBase) else shapes[1:2]:
+        if isinstance(layer, nn.LSTM | nn.LSTMCell):
+            yield torch.zeros(shape), torch.zeros(shape)
+            yield torch.zeros(*shape[:-1], 2 * size)
+        else:
+            yield torch.zeros(shape)
+
+
+def _is_memory(value: Any) -> bool:
+    if type(value) in (tuple, list):
+        return bool(value) and all(map(_is_memory, value))
+    return isinstance(value, Tensor) and value.is_floating_point() and value.dim() > 0
+
+
+def with_argument(call: Call, names: list[str], example: Any) -> Call | None:
+    """The call with memory like `example` in these parameters, or with none beside the first."""
+    nesting, slots = _slots(example, "", call)
+    if len(names) > 1 and (isinstance(nesting, str) or len(nesting) != len(names)):
+        return None
+    if not names:
+        return replace(call, packed=nesting, slots=slots)
+    parts = zip(names, nesting if len(names) > 1 else [nesting], strict=True)
+    given = {name: Argument("memory", part) for name, part in parts}
+    return replace(call, arguments={**call.arguments, **given}, slots=slots)
+
+
+def with_attributes(subject: Subject, trial: Trial, prefix: str) -> Call:
+    """The trial's call, carrying each attribute that it writes and that a later call reads."""
+    call = trial.call
+    for key, (before, after) in trial.changed.items():
+        nodes = [trial.recorder.node(tensor) for tensor in operands(after)]
+        starts_empty = not any(x.is_meta or x.any() for x in operands(before))
+        if not _is_memory(after) or not all(OBS in node.origins for node in nodes):
+            continue
+        # Running statistics are also written and read, but are no memory of an episode.
+        if all(map(_from_recurrent_layer, nodes)) or (
+            starts_empty and not _is_buffer(subject, key)
+        ):
+            nesting, slots = _slots(after, prefix, call)
+            wider = replace(call, slots=slots, attributes={**call.attributes, key: nesting})
+            if depends_on(subject, wider, list(slots)[len(call.slots) :]):
+                call = wider
+    return call
+
+
+def depends_on(subject: Subject, call: Call, names: list[str]) -> bool:
+    """Whether these entries of the memory change what the call makes of an observation."""
+    state, other = subject.memory(call, 1), subject.memory(call, 1, seed=1)
+    trials = [subject.attempt(call, None, s) for s in (state, state | {n: other[n] for n in names})]
+    if trials[0] is None or trials[1] is None:
+        return False
+    if any(x.is_meta for x in state.values()):
+        return any(trials[0].recorder.called(*RECURRENT))
+    handed_back = [*state.values()]
+    return any(
+        not same(a, b, 1e-7) and not any(same(a, x, 0) for x in handed_back)
+        for a, b in zip(trials[0].evidence(), trials[1].evidence(), strict=False)
+    )
+
+
+def next_memory(trial: Trial, stated: list[str] | None) -> dict[str, Node | str] | None:
+    """For each slot, the node or the key of the result that holds its next value.
+
+    `stated` are the keys that --returns calls state. None if the memory does not come back.
+    """
+    call = trial.call
+    found: dict[str, Node | str] = {}
+    for key, nesting in call.attributes.items():
+        tensors = operands(trial.changed[key][1])
+        found |= zip(_names(nesting), map(trial.recorder.node, tensors), strict=True)
+    if not (names := [name for name in call.slots if name not in found]):
+        return found
+    sizes = [trial.rows * torch.Size(call.slots[name].shape).numel() for name in names]
+    keys = list(trial.tensors) if stated is None else stated
+    runs = [keys[start : start + len(names)] for start in range(len(keys))]
+    fitting = [run for run in runs if [trial.tensors[key].value.numel() for key in run] == sizes]
+    # A memory may be as wide as the logits. What a recurrent layer gave comes first, then the last.
+    fitting.sort(key=lambda run: all(_from_recurrent_layer(trial.tensors[key]) for key in run))
+    return found | dict(zip(names, fitting[-1], strict=True)) if fitting else None
+
+
+def _from_recurrent_layer(node: Node) -> bool:
+    node = node.unshaped()
+    if node.function in ("cat", "stack", "transpose", "permute"):
+        return all(map(_from_recurrent_layer, node.sources))
+    return node.function in RECURRENT
+
+
+def _is_buffer(subject: Subject, key: tuple[str, str]) -> bool:
+    return f"{key[0]}.{key[1]}".lstrip(".") in subject.network.state_dict()
+
+
+def _slots(example: Any, prefix: str, call: Call) -> tuple[Nesting, dict[str, Slot]]:
+    """How `example` is nested, and the call's slots with one more for each of its tensors."""
+    slots = dict(call.slots)
+
+    def named(value: Any, letter: str) -> Nesting:
+        if not isinstance(value, Tensor):
+            letters = "hc" if len(value) == 2 and isinstance(value[0], Tensor) else "h" * len(value)
+            return type(value)(map(named, value, letters))
+        names = (f"{prefix}{letter}{number or ''}" for number in itertools.count())
+        name = next(name for name in names if name not in slots)
+        axes = [axis for axis in ((1, 0) if value.dim() == 3 else (0,)) if value.shape[axis] == 1]
+        slots[name] = Slot(tuple(value.shape), axes[0] if axes and value.dim() > 1 else None)
+        return name
+
+    return named(example, "h"), slots
+
+
+def _names(nesting: Nesting) -> list[str]:
+    return [nesting] if isinstance(nesting, str) else [n for part in nesting for n in _names(part)]

@@ -1,0 +1,143 @@
+"""Choosing the method that acts, among those that a user's network has."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from torch import nn
+
+from rlzoo.custom.calls import Call, resolve
+from rlzoo.custom.discovery import Unusable, find_call
+from rlzoo.custom.holder import owner
+from rlzoo.custom.reading import Certainty, Reading
+from rlzoo.custom.readings import policy_of, read
+from rlzoo.custom.recording import same
+from rlzoo.custom.signatures import parameters_of
+from rlzoo.custom.trial import Subject, require_ordinary
+from rlzoo.errors import RlzooError, nearest
+
+_METHODS = (
+    *("forward", "get_action_and_value", "step", "act", "get_action", "select_action"),
+    *("choose_action", "sample", "sample_action", "take_action", "compute_action", "predict"),
+    *("get_dist", "get_distribution", "act_inference", "pi", "policy", "actor", "evaluate"),
+)
+# Where an agent usually keeps the network that acts.
+_PARTS = (
+    *("actor", "policy", "pi", "ac", "actor_critic", "policy_net", "actor_net", "actor_local"),
+    *("q_net", "q_network", "qnetwork_local", "online_net", "eval_net", "net", "network", "model"),
+)
+
+
+def acting_reading(subject: Subject) -> Reading:
+    """The reading of the method that shows most of the policy. Raises if none even runs."""
+    readings: list[Reading] = []
+    errors: list[RlzooError] = []
+    for path in _paths(subject):
+        if "." in path and any(reading.certainty > Certainty.TENSORS for reading in readings):
+            # The methods of a part are for agents whose own methods do not show the policy.
+            if "." not in max(readings, key=lambda reading: reading.certainty).call.path:
+                break
+        try:
+            readings.append(read_method(subject, path))
+        except RlzooError as error:
+            require_ordinary(error)
+            errors.append(error)
+        if readings and readings[-1].certainty == Certainty.SAMPLE:
+            break
+    if not readings:
+        # A `forward` that only raises says least.
+        errors.sort(key=lambda error: "is not implemented" in str(error))
+        raise errors[0] if errors else Unusable(_no_method(subject))
+    best = max(readings, key=lambda reading: (reading.certainty, bool(reading.obstacle)))
+    if best.certainty == Certainty.NONE:
+        return replace(best, obstacle=best.obstacle or (str(errors[0]) if errors else ""))
+    chosen = next(reading for reading in readings if _will_do(subject, reading, best))
+    if chosen.certainty < Certainty.ACTION:
+        # A method that finishes the action may do more to it than the one that was read.
+        unread = [f"{r.obstacle[0].upper()}{r.obstacle[1:]}." for r in readings if r.obstacle]
+        return replace(chosen, assumptions=(*chosen.assumptions, *unread[:1]))
+    return chosen
+
+
+def read_method(subject: Subject, path: str) -> Reading:
+    """Its most telling reading: as it explores, as it does when told not to, or in train mode."""
+    parameters = parameters_of(subject, path)
+    found = find_call(subject, Call(path, arguments=parameters.arguments(True)), parameters)
+    best, call = read(subject, found), found.trial.call
+    others = []
+    if parameters.switches:
+        others.append(replace(call, arguments={**call.arguments, **parameters.arguments(False)}))
+    if best.certainty >= Certainty.ACTION or path != "forward" or not subject.by_spaces:
+        others.append(replace(call, samples_in_training=True))
+    for other in others if best.certainty < Certainty.SAMPLE else ():
+        trial = subject.attempt(other)
+        if trial is None or (other.samples_in_training and not trial.recorder.draws_only_actions()):
+            continue
+        reading = read(subject, replace(found, trial=trial))
+        best = reading if reading.certainty > best.certainty else best
+    if best.certainty == Certainty.NONE and found.trial.recorder.draws_only_actions():
+        # The tensors of a distribution that rlzoo cannot sample are outputs all the same.
+        unsampled = replace(found, trial=subject.run(replace(call, samples_results=False)))
+        return replace(read(subject, unsampled), certainty=Certainty.NONE, obstacle=best.obstacle)
+    return best
+
+
+def _paths(subject: Subject) -> Iterator[str]:
+    network = subject.network
+    if (named := subject.options.get("method")) is not None:
+        if not has_method(network, str(named)):
+            known = [name for name in dir(owner(network)) if has_method(network, name)]
+            own = [name for name in known if not hasattr(nn.Module, name) or name == "forward"]
+            hint = nearest(str(named), own)
+            raise RlzooError(f"{subject.name} has no method or submodule {named!r}.{hint}")
+        part = isinstance(resolve(network, str(named)), nn.Module) and named != "forward"
+        paths = [f"{named}.{method}" for method in _METHODS] if part else [str(named)]
+    else:
+        # With --returns, the first method with that many results is the one.
+        parts = [name for name, _ in network.named_children() if name in _PARTS]
+        acts_itself = has_method(network, "forward") and subject.by_spaces
+        paths = [name for name in _METHODS if name not in parts]
+        for name in sorted(parts, key=_PARTS.index) if not acts_itself else ():
+            paths += [f"{name}.{method}" for method in _METHODS]
+    return (path for path in paths if has_method(network, path))
+
+
+def has_method(network: nn.Module, path: str) -> bool:
+    try:
+        found = resolve(network, path)
+    except AttributeError:
+        return False
+    if isinstance(found, nn.Module) and path.endswith("forward"):
+        return getattr(found.forward, "__func__", None) is not nn.Module.forward
+    return callable(found) or isinstance(found, nn.Module)
+
+
+def _no_method(subject: Subject) -> str:
+    return (
+        f"{subject.name} has no forward, nor a method with a usual name such as act. "
+        "Name the method or submodule that acts with --call."
+    )
+
+
+def _will_do(subject: Subject, reading: Reading, best: Reading) -> bool:
+    """Whether a plainer method, usually `forward`, gives the policy that the best one shows."""
+    if reading is best:
+        return True
+    alike = reading.stretch.units == best.stretch.units and reading.state_names == best.state_names
+    assumes_more = reading.call.form.pixel_scale != best.call.form.pixel_scale
+    if reading.certainty == Certainty.NONE or reading.taps or assumes_more or not alike:
+        return False
+    inputs = subject.inputs(subject.rows)
+    (ours, action), (wanted, best_action) = (
+        policy_of(subject, r, inputs, subject.memory(r.call, subject.rows, seed=None))
+        for r in (reading, best)
+    )
+    if "value" in wanted and "value" not in ours:
+        return False
+    if "log_std" in wanted:
+        return same(action, best_action) and same(
+            ours.get("log_std", action[:0]), wanted["log_std"]
+        )
+    if "logits" in wanted:
+        return "logits" in ours and same(*(x["logits"].log_softmax(-1) for x in (ours, wanted)))
+    greedy_scores = "q" in wanted and "q" not in ours and reading.certainty == Certainty.TENSORS
+    return same(action, best_action) and (subject.by_spaces or not greedy_scores)

@@ -1,0 +1,226 @@
+"""What was learned about one method: where each output is, and how to fetch and shape it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rlzoo.contract.actions import ActionLayout, Units
+from rlzoo.custom.calls import Call, Spaces
+from rlzoo.custom.interception import Interceptor, Tap
+from rlzoo.errors import RlzooError
+from rlzoo.torch_tools.nested import tensors_in
+from rlzoo.torch_tools.tensors import Constant, Inputs, Tensors, join
+
+#: A key of the method's result, a tensor on the way to it, or a number written in its code.
+Source = str | Tap | float
+#: Before a role, these mark a state entry, and an output that has no part in the contract.
+STATE, OTHER = "state:", "other:"
+
+
+class Certainty(IntEnum):
+    """How much of the policy a method shows. The method that shows most is the one to act by."""
+
+    NONE = 0
+    TENSORS = 1
+    DISTRIBUTION = 2
+    ACTION = 3
+    SAMPLE = 4
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """What the code does to a sample: clip(shift + scale * x, low, high), after any tanh."""
+
+    units: Units = "action"
+    scale: Any = 1.0
+    shift: Any = 0.0
+    low: Any = -np.inf
+    high: Any = np.inf
+    #: The buffers that those figures were read from.
+    buffers: frozenset[str] = frozenset()
+
+    def layout(self, plain: ActionLayout) -> ActionLayout:
+        layout = ActionLayout(plain.space, self.units)
+        ends = np.cumsum(layout.box_widths)[:-1]
+        figures = (self.shift, self.scale, self.low, self.high)
+        parts = [np.split(np.broadcast_to(x, layout.means), ends) for x in figures]
+        for box, shift, scale, low, high in zip(layout.boxes, *parts, strict=False):
+            if self.units == "squashed":
+                box.centre, box.radius = Constant(shift), Constant(scale)
+            elif self.units == "beta":
+                box.centre, box.radius = Constant(shift + scale / 2), Constant(scale / 2)
+            box.narrow(low.reshape(box.shape), high.reshape(box.shape))
+        return layout
+
+
+@dataclass(frozen=True)
+class Reading:
+    call: Call
+    #: By role. Several sources of one role are joined.
+    sources: Mapping[str, tuple[Source, ...]]
+    certainty: Certainty = Certainty.NONE
+    stretch: Stretch = Stretch()
+    #: The returns that the atoms of `q_atoms` stand for.
+    support: Constant | None = None
+    #: The key of the action that the method itself returns.
+    action: str | None = None
+    #: Where observations that were given as arrays become tensors, by their names.
+    entries: Mapping[Tap, str] = field(default_factory=dict)
+    #: Whether its code would fix the size of the batch in an export.
+    takes_length: bool = False
+    #: The parameters that the sources depend on.
+    parameters: frozenset[str] = frozenset()
+    assumptions: tuple[str, ...] = ()
+    #: Why it cannot act.
+    obstacle: str = ""
+
+    @property
+    def taps(self) -> list[Tap]:
+        return [x for sources in self.sources.values() for x in sources if isinstance(x, Tap)]
+
+    @property
+    def exports_as_it_is(self) -> bool:
+        """Whether torch.export can follow its code with a free batch axis."""
+        call = self.call
+        return call.batched and not (
+            self.taps or self.takes_length or call.slots or call.form.numpy
+        )
+
+    @property
+    def state_names(self) -> list[str]:
+        return [role.removeprefix(STATE) for role in self.sources if role.startswith(STATE)]
+
+    def run(
+        self,
+        network: nn.Module,
+        spaces: Spaces,
+        inputs: Inputs,
+        state: Inputs,
+        tracing: bool = False,
+    ) -> tuple[Tensors, Tensors]:
+        """The outputs and the next state for [B, ...] inputs, in one call or one for each row."""
+        if self.taps and torch.compiler.is_dynamo_compiling():
+            # Taps name lines of the user's code, which compiled code does not pass through.
+            return torch.compiler.disable(self.run)(network, spaces, inputs, state)  # type: ignore[no-any-return]
+        rows = inputs[spaces.leaves[0].key("obs")].shape[0]
+        if self.call.batched or rows == 1:
+            return self._once(network, spaces, inputs, state, rows, tracing)
+        each = [
+            self._once(network, spaces, _row(inputs, row), _row(state, row), 1, tracing)
+            for row in range(rows)
+        ]
+        outputs, after = (
+            {name: torch.cat([one[side][name] for one in each]) for name in each[0][side]}
+            for side in (0, 1)
+        )
+        return outputs, after
+
+    def _once(
+        self,
+        network: nn.Module,
+        spaces: Spaces,
+        inputs: Inputs,
+        state: Inputs,
+        rows: int,
+        tracing: bool,
+    ) -> tuple[Tensors, Tensors]:
+        call, interceptor = self.call, None
+        observations = call.observations(network, spaces, inputs)
+        if taps := self.taps:
+            given = {tap: observations[name] for tap, name in self.entries.items() if tracing}
+            interceptor = Interceptor(taps, given, stop=tracing)
+        like = next(iter(observations.values()))
+        unread = {
+            n: like.new_zeros(rows, *s.entry_shape) for n, s in call.slots.items() if n not in state
+        }
+        result, _ = call.make(
+            network, spaces, inputs, observations, {**state, **unread}, interceptor
+        )
+        found: Mapping[Any, Tensor] = interceptor.found if interceptor else tensors_in(result)
+        try:
+            tensors = {
+                role: [
+                    torch.full((), x, device=like.device) if isinstance(x, float) else found[x]
+                    for x in sources
+                ]
+                for role, sources in self.sources.items()
+            }
+        except KeyError:
+            raise RlzooError(
+                f"{call.path} took another way through its code than when rlzoo read it. Name a "
+                "part that always computes the policy, with --call."
+            ) from None
+        after = {
+            name: call.slots[name].entry(tensors.pop(STATE + name)[0]) for name in self.state_names
+        }
+        return self._outputs(tensors, rows, spaces.layout), after
+
+    def _outputs(
+        self, tensors: dict[str, list[Tensor]], rows: int, layout: ActionLayout
+    ) -> Tensors:
+        """The contract's outputs, from tensors in their roles."""
+        outputs: Tensors = {}
+        for role, parts in tensors.items():
+            if role.startswith(OTHER):
+                x = parts[0]
+                outputs[role.removeprefix(OTHER)] = x if x.shape[:1] == (rows,) else x[None]
+            elif role in SPREADS:
+                log_std = SPREADS[role](parts[0])
+                log_std = log_std.reshape(-1, log_std.shape[-1] if log_std.dim() else 1)
+                outputs["log_std"] = log_std.expand(rows, layout.means)
+            else:
+                outputs |= self._named(role, join([x.reshape(rows, -1) for x in parts]), layout)
+        stretch = self.stretch
+        if stretch.units != "squashed" and (np.any(stretch.scale != 1) or np.any(stretch.shift)):
+            scale, shift = (outputs["mean"].new_tensor(x) for x in (stretch.scale, stretch.shift))
+            outputs["mean"] = shift + scale * outputs["mean"]
+            if "log_std" in outputs:
+                outputs["log_std"] = outputs["log_std"] + scale.abs().log()
+        return outputs
+
+    def _named(self, role: str, x: Tensor, layout: ActionLayout) -> Tensors:
+        logits, means = layout.logits, layout.means
+        match role:
+            case "policy":
+                ends = {"logits": (0, logits), "mean": (logits, logits + means)}
+                ends["log_std"] = (logits + means, logits + 2 * means)
+                return {n: x[:, a:b] for n, (a, b) in ends.items() if a < b <= x.shape[-1]}
+            case "probs":
+                return {"logits": x.clamp(min=1e-30).log()}
+            case "switch_probs":
+                return {"logits": x.clamp(min=1e-30).log() - (1 - x).clamp(min=1e-30).log()}
+            case "q_atoms" | "atom_logits":
+                assert self.support is not None
+                atoms = x.unflatten(-1, (logits, -1))
+                atoms = atoms if role == "q_atoms" else atoms.softmax(-1)
+                return {"q_atoms": atoms, "q": (atoms * self.support.on(atoms)).sum(-1)}
+            case "q_quantiles":
+                quantiles = x.unflatten(-1, (logits, -1))
+                return {"q_quantiles": quantiles, "q": quantiles.mean(-1)}
+            case "beta_pairs":
+                return _beta_moments(x[:, 0::2], x[:, 1::2])
+            case "beta":
+                return _beta_moments(x[:, :means], x[:, means:])
+        return {role: x[:, 0] if role == "value" else x}
+
+
+SPREADS = {
+    "log_std": lambda x: x,
+    "std": torch.log,
+    "scale_tril": lambda x: x.diagonal(0, -2, -1).log(),
+}
+
+
+def _beta_moments(alpha: Tensor, beta: Tensor) -> Tensors:
+    total = alpha + beta
+    log_variance = alpha.log() + beta.log() - 2 * total.log() - (total + 1).log()
+    return {"mean": alpha / total, "log_std": 0.5 * log_variance}
+
+
+def _row(tensors: Inputs, row: int) -> Tensors:
+    return {name: x[row : row + 1] for name, x in tensors.items()}

@@ -1,0 +1,331 @@
+"""From a trial of one method to its Reading."""
+
+import re
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from rlzoo.contract.action_distribution import ActionDistribution
+from rlzoo.custom import memory
+from rlzoo.custom.actions import Policy, read_action
+from rlzoo.custom.discovery import Found, Unusable
+from rlzoo.custom.holder import attributes, owner
+from rlzoo.custom.reading import OTHER, SPREADS, STATE, Certainty, Reading, Stretch
+from rlzoo.custom.recording import DRAW, OBS, RECURRENT, Node, same
+from rlzoo.custom.results import Results, is_contract_name, is_position
+from rlzoo.custom.signatures import returned_names
+from rlzoo.custom.trial import Subject, Trial
+from rlzoo.errors import choose
+from rlzoo.torch_tools.tensors import Constant, Tensors
+
+ROLES = (
+    *("logits", "probs", "q", "q_atoms", "mean", "log_std", "std", "action", "log_prob", "value"),
+    *("dist", "state", "_"),
+)
+_Q_NETWORK = re.compile(r"DQN|Dueling|^Q(?![a-z])|Q_?[Nn]et|Rainbow")
+_Q_VARIABLE = re.compile(r"q(s|_?val\w*|_\w+)?", re.IGNORECASE)
+_ACTING_METHOD = re.compile(r"(.*\.)?(act|act_\w+|\w+_action|predict)")
+
+
+def read(subject: Subject, found: Found) -> Reading:
+    trial = found.trial
+    stated = _stated_roles(subject, trial)
+    told = None if stated is None else [key for key, role in stated.items() if role == "state"]
+    after = memory.next_memory(trial, told or None)
+    if found.carried and after is None:
+        raise Unusable(f"{trial.call.path} takes a memory, but does not return the next one.")
+    keys = [key for key in (*trial.tensors, *trial.numbers) if key not in (after or {}).values()]
+    policy = _guessed(subject, trial, keys) if stated is None else _stated(subject, trial, stated)
+    roles = dict(policy.roles)
+    if policy.action is not None and "value" not in roles and stated is None:
+        roles |= value_beside(trial, keys, roles)
+    if trial.call.takes_action and list(roles) == ["value"]:
+        roles = {"q": roles["value"]}
+    if policy.action is None:
+        roles |= _others(trial, keys or list(trial.tensors), roles)
+    roles |= {STATE + name: [(after or {})[name]] for name in found.carried}
+    policy = _onto_bounds(subject, policy)
+    reading = replace(
+        with_sources(trial, roles),
+        certainty=policy.certainty,
+        stretch=policy.stretch,
+        action=policy.action,
+        assumptions=(*found.assumptions, *policy.assumptions, *_forgetting(found)),
+        obstacle=policy.obstacle,
+    )
+    return _confirmed(subject, _with_support(subject, trial, roles, reading))
+
+
+def with_sources(trial: Trial, roles: dict[str, list[Any]]) -> Reading:
+    """Keys of the result where those will do, since the code can then run without interception."""
+    recorder = trial.recorder
+    parts = [part for found in roles.values() for part in found]
+    nodes = {part: trial.tensors.get(part, part) for part in parts}
+    entries = recorder.entries if trial.call.form.numpy else {}
+    intercepts = any(isinstance(part, Node) for part in parts) or bool(entries)
+
+    def source(role: str, part: Any) -> Any:
+        if not intercepts or isinstance(part, float):
+            return part
+        # From before any detach or copy to the CPU, where only the values matter.
+        keeps_shape = role in SPREADS or role.startswith(OTHER)
+        return (nodes[part] if keeps_shape else nodes[part].unshaped()).tap
+
+    used = (node.origins for node in nodes.values() if isinstance(node, Node))
+    return Reading(
+        trial.call,
+        {role: tuple(source(role, part) for part in found) for role, found in roles.items()},
+        entries=entries,
+        takes_length=recorder.takes_length,
+        parameters=frozenset[str]().union(*used) & recorder.parameters,
+    )
+
+
+def value_beside(
+    trial: Trial, keys: list[str], roles: dict[str, list[Any]]
+) -> dict[str, list[Any]]:
+    """One number for each row that is not computed from the policy, as its entropy is."""
+    parts = [trial.tensors.get(part, part) for found in roles.values() for part in found]
+    policy = {part.unshaped() for part in parts if isinstance(part, Node)}
+    arrays = [
+        n for n in trial.recorder.exits if any(same(n.value, x) for x in trial.numbers.values())
+    ]
+    for node in (*(trial.tensors[key] for key in keys if key in trial.tensors), *arrays):
+        number = node.value.numel() == trial.rows and node.value.is_floating_point()
+        if number and OBS in node.origins and DRAW not in node.origins:
+            if policy.isdisjoint(node.ancestors()) and node.origins & trial.recorder.parameters:
+                return {"value": [node]}
+    return {}
+
+
+def _guessed(subject: Subject, trial: Trial, keys: list[str]) -> Policy:
+    layout, path = subject.spaces.layout, trial.call.path
+    named = any(not is_position(key) and key.rpartition(".")[2] != "action" for key in keys)
+    policy = read_action(trial, layout, keys)
+    if policy and not (named and policy.certainty < Certainty.SAMPLE):
+        return policy
+    variables = returned_names(subject.network, path)
+    results = Results(trial, layout, keys, variables)
+    policy = results.policy()
+    (key, *_) = policy.roles.get("policy", [None])
+    if key is not None and DRAW in trial.tensors[key].origins and path != "forward":
+        return Policy({}, Certainty.NONE, obstacle="it samples in a way that rlzoo cannot read")
+    if key is not None and key not in results.sure and not subject.by_spaces:
+        network = type(owner(subject.network)).__name__
+        if not layout.means and (
+            _Q_NETWORK.search(network) or _Q_VARIABLE.fullmatch(variables.get(key, ""))
+        ):
+            policy.roles["q"] = policy.roles.pop("policy")
+    if list(policy.roles) == ["policy"] and not layout.logits and _ACTING_METHOD.fullmatch(path):
+        return replace(policy, certainty=Certainty.ACTION)
+    if guessed := results.guessed():
+        order = ", ".join(f"[{key}] {results.roles[key]}" for key in guessed)
+        if not subject.by_spaces and len(guessed) == 2 and "log_std" not in results.roles.values():
+            return replace(
+                policy,
+                obstacle="its two results may be a mean with a log-std, or with a value. Say "
+                "which: --returns mean,log_std or --returns mean,value",
+            )
+        doubt = (
+            "Some of its results have the same shape, so their order decided what each is: "
+            f"{order}. --returns overrides."
+        )
+        return replace(policy, assumptions=(doubt,))
+    return policy
+
+
+def _stated_roles(subject: Subject, trial: Trial) -> dict[str, str] | None:
+    """The role that --returns gives to each key of the result."""
+    if (given := subject.options.get("returns")) is None:
+        return None
+    words = given.split(",") if isinstance(given, str) else given
+    roles = [choose("role", str(word), ROLES) for word in words]
+    result = trial.result
+    result = result._asdict() if hasattr(result, "_asdict") else result
+    tops = [""]
+    if isinstance(result, dict | tuple) or (isinstance(result, list) and len(result) == len(roles)):
+        tops = list(map(str, result if isinstance(result, dict) else range(len(result))))
+    if len(tops) != len(roles):
+        raise Unusable(
+            f"--returns names {len(roles)} results, but {trial.call.path} gives {len(tops)}."
+        )
+    return {
+        key: role
+        for top, role in zip(tops, roles, strict=True)
+        for key in (*trial.tensors, *trial.numbers)
+        if not top or key == top or key.startswith(f"{top}.")
+    }
+
+
+def _stated(subject: Subject, trial: Trial, stated: dict[str, str]) -> Policy:
+    layout = subject.spaces.layout
+    deciding = [key for key, role in stated.items() if role in ("action", "dist")]
+    direct = {key: role for key, role in stated.items() if role in ROLES[:7] or role == "value"}
+    policy = Policy({}, Certainty.SAMPLE)
+    if deciding and set(direct.values()) <= {"value"}:
+        policy = (
+            read_action(trial, layout, deciding) or Results(trial, layout, deciding, {}).policy()
+        )
+    for key, role in direct.items():
+        exits = (n for n in trial.recorder.exits if same(n.value, trial.numbers[key]))
+        part = key if key in trial.tensors else next(exits, None)
+        if part is None:
+            raise Unusable(
+                f"result {key or 0} of {trial.call.path} is not one that torch computed."
+            )
+        node: Any = trial.tensors.get(key, part)
+        width, extra = divmod(node.value.numel(), trial.rows)
+        if role == "q_atoms" and node.unshaped().function != "softmax":
+            role = "atom_logits"
+        elif role == "q" and layout.logits and width > layout.logits:
+            role = "q_quantiles"
+        wanted = {"mean": layout.means, "value": 1} | dict.fromkeys(ROLES[:3], layout.logits)
+        if role in wanted and (extra or width != wanted[role]):
+            raise Unusable(
+                f"--returns calls result {key or 0} {role}, which needs {wanted[role]} values for "
+                f"each observation, but it is {tuple(node.value.shape)} for {trial.rows}."
+            )
+        policy.roles.setdefault(role, []).append(part)
+    return replace(policy, certainty=Certainty.SAMPLE)
+
+
+def _others(trial: Trial, keys: list[str], roles: dict[str, list[Any]]) -> dict[str, list[Any]]:
+    """The results with no role that still have a row for each observation."""
+    taken = [part for found in roles.values() for part in found]
+    rows = (trial.rows,)
+    left = [
+        key
+        for key in keys
+        if key in trial.tensors
+        and key not in taken
+        and (
+            trial.tensors[key].value.shape[:1] == rows
+            or (rows == (1,) and OBS in trial.tensors[key].origins)
+        )
+    ]
+    decided = bool(roles.keys() - {"value", "log_std", "std"})
+    others = {}
+    for number, key in enumerate(left):
+        name = "features" if number == 0 and not decided else f"output.{key}"
+        others[OTHER + (name if is_position(key) or is_contract_name(key) else key)] = [key]
+    return others
+
+
+def _onto_bounds(subject: Subject, policy: Policy) -> Policy:
+    """A Beta's 0..1 stands for the bounds. A tanh's -1..1 may, but is taken at its word."""
+    stretch, boxes = policy.stretch, subject.spaces.layout.boxes
+    if stretch.units == "action" or not all(box.finite for box in boxes):
+        return policy
+    low, high = (np.concatenate([box.leaf.bounds[n].ravel() for box in boxes]) for n in (0, 1))
+    own = (0, 1) if stretch.units == "beta" else (-1, 1)
+    if (
+        np.any(stretch.scale != 1)
+        or np.any(stretch.shift)
+        or (np.all(low == own[0]) and np.all(high == own[1]))
+    ):
+        return policy
+    if stretch.units == "squashed":
+        note = (
+            "Its actions stay within -1..1, whatever the bounds. If your loop rescales them, "
+            "rescale rlzoo's too."
+        )
+        return replace(policy, assumptions=(note,))
+    note = "Its Beta distribution lies in 0..1, and is stretched over the action's bounds."
+    return replace(
+        policy, stretch=Stretch("beta", high - low, low), action=None, assumptions=(note,)
+    )
+
+
+def _with_support(
+    subject: Subject, trial: Trial, roles: dict[str, list[Any]], reading: Reading
+) -> Reading:
+    (part, *_) = roles.get("q_atoms") or roles.get("atom_logits") or [None]
+    if part is None:
+        return reading
+    atoms = (
+        trial.tensors.get(part, part).value.numel() // trial.rows // subject.spaces.layout.logits
+    )
+    for held in attributes(subject.network).values():
+        if isinstance(held, torch.Tensor) and held.numel() == atoms and not held.is_meta:
+            steps = held.flatten().diff()
+            if (steps > 0).all() and same(steps, steps.mean().expand_as(steps), 1e-3):
+                return replace(reading, support=Constant(held.flatten().cpu()))
+    note = (
+        "The returns that its atoms stand for are kept elsewhere, so Q-values count atoms from 0. "
+        "Any evenly spaced support gives the same actions."
+    )
+    return replace(
+        reading, support=Constant(np.arange(atoms)), assumptions=(*reading.assumptions, note)
+    )
+
+
+def _forgetting(found: Found) -> list[str]:
+    layers = found.trial.recorder.called(*RECURRENT)
+    one_step = any(x.sources[0].value.shape[:-1].numel() == found.trial.rows for x in layers)
+    cells = sum(
+        x.tap is not None and x.tap.position == 0 for x in found.trial.recorder.called(*RECURRENT)
+    )
+    if found.carried or not one_step or cells > 2:
+        return []
+    return [
+        f"{found.trial.call.path} runs a recurrent layer for one step, but neither takes nor keeps "
+        "its state, so it has no memory. If another method does, name it with --call."
+    ]
+
+
+def policy_of(
+    subject: Subject, reading: Reading, inputs: Tensors, state: Tensors
+) -> tuple[Tensors, torch.Tensor]:
+    """The reading's outputs, and its deterministic action as [B, entries]."""
+    with subject.undisturbed():
+        outputs, _ = reading.run(
+            subject.network, subject.spaces, {n: x.clone() for n, x in inputs.items()}, state
+        )
+    layout = reading.stretch.layout(subject.spaces.layout)
+    distribution = ActionDistribution(layout, outputs)
+    action = distribution.fit_leaves(distribution.mode_leaves())
+    return outputs, torch.cat([x.reshape(len(x), -1).double() for x in action.values()], -1)
+
+
+def _confirmed(subject: Subject, reading: Reading) -> Reading:
+    """The reading, if on other inputs its deterministic action is what the method returns."""
+    layout = subject.spaces.layout
+    roles = {role for role in reading.sources if ":" not in role}
+    discrete = roles & {
+        "policy",
+        "logits",
+        "probs",
+        "switch_probs",
+        "q",
+        "q_atoms",
+        "atom_logits",
+        "q_quantiles",
+    }
+    if (
+        reading.obstacle
+        or reading.call.takes_action
+        or not (discrete or roles & {"mean", "beta", "beta_pairs"})
+    ):
+        return replace(reading, certainty=Certainty.NONE)
+    for seed in (1, 2, 3) if reading.action is not None else ():
+        rows = subject.rows if reading.call.batched else 1
+        inputs, state = subject.inputs(rows, seed), subject.memory(reading.call, rows, seed)
+        trial = subject.run(reading.call, inputs, state)
+        returned = {key: node.value for key, node in trial.tensors.items()} | trial.numbers
+        own, (_, ours) = (
+            returned.get(str(reading.action)),
+            policy_of(subject, reading, inputs, state),
+        )
+        bounds = [
+            np.concatenate([leaf.bounds[n].ravel() for leaf in layout.leaves]) for n in (0, 1)
+        ]
+        low, high = (ours.new_tensor(bound) for bound in bounds)
+        if own is not None and own.numel() == ours.numel():
+            own = own.reshape(ours.shape).to(ours)
+            own = own + low if layout.logits else own.clamp(low, high)
+        if own is None or not same(own, ours):
+            obstacle = f"{reading.call.path} changes its action in a way that rlzoo cannot follow"
+            return replace(reading, certainty=Certainty.NONE, obstacle=obstacle)
+    return reading

@@ -1,0 +1,197 @@
+"""Reading the tensors that a method returns: by their keys, their making, and their shape."""
+
+import re
+from collections.abc import Sequence
+
+from rlzoo.contract.actions import ActionLayout
+from rlzoo.custom.actions import Policy
+from rlzoo.custom.reading import Certainty, Stretch
+from rlzoo.custom.recording import OBS, Node, same
+from rlzoo.custom.trial import Trial
+
+_KEYS = {
+    "policy": ("logits", "policy", "pi", "policy_logits", "action_logits", "action_dist_inputs"),
+    "probs": ("probs", "action_probs"),
+    "q": ("q", "q_values"),
+    "mean": ("mean", "mu", "action"),
+    "log_std": ("log_std", "logstd"),
+    "std": ("std", "sigma"),
+    "value": ("value", "values", "v", "baseline"),
+}
+_ROLE_OF_KEY = {key: role for role, keys in _KEYS.items() for key in keys}
+# For the name of a variable or a layer, which may hold other words too.
+_WORDS = {
+    "log_std": re.compile(r"log_?(std|sig)"),
+    "std": re.compile(r"std|sigma"),
+    "value": re.compile(r"value|critic|baseline|(^|[._])vf?($|[._\d])"),
+}
+_POSITIVE = ("softplus", "exp")
+_POLICY = ("policy", "probs", "switch_probs", "q", "mean", "beta", "q_atoms", "atom_logits")
+
+
+class Results:
+    """Gives each key of a trial's result its role, the surest signs first."""
+
+    def __init__(
+        self, trial: Trial, layout: ActionLayout, keys: list[str], variables: dict[str, str]
+    ) -> None:
+        self.trial, self.layout, self.variables = trial, layout, variables
+        self.nodes = {key: trial.tensors[key] for key in keys if key in trial.tensors}
+        self.roles: dict[str, str] = {}
+        self._by_key()
+        self._by_making()
+        self.sure = set(self.roles)
+        self._by_shape()
+
+    def policy(self) -> Policy:
+        roles: dict[str, list[str]] = {}
+        for key, role in self.roles.items():
+            roles.setdefault(role, []).append(key)
+        sure = any(self.roles[key] in _POLICY for key in self.sure)
+        stretch = Stretch("beta" if "beta" in roles else "action")
+        return Policy(roles, Certainty.DISTRIBUTION if sure else Certainty.TENSORS, None, stretch)
+
+    def guessed(self) -> list[str]:
+        """The keys whose order alone decided what they are, although others have their shape."""
+        guessed = [key for key in self.roles if key not in self.sure]
+        return guessed if len({self._shape(key) for key in guessed}) < len(guessed) else []
+
+    def _by_key(self) -> None:
+        for key in self.nodes:
+            role = _ROLE_OF_KEY.get(key.rpartition(".")[2].lower())
+            # Only by name: an unnamed single number is more likely a loss.
+            for_all = role in ("log_std", "std") and self._shape(key) in ((), (1,), (1, 1))
+            if role and role not in self.roles.values():
+                if self._fits(key, role) or (for_all and self.layout.means):
+                    self.roles[key] = role
+
+    def _by_making(self) -> None:
+        free, layout = self._free(), self.layout
+        if self._has_policy():
+            return
+        for key in free if not layout.means else ():
+            node = self.nodes[key].unshaped()
+            shape = self.nodes[key].value.shape
+            if (
+                node.function == "softmax"
+                and self._fits(key, "probs")
+                and _sums_to_one(node, layout)
+            ):
+                self.roles[key] = "probs"
+            elif node.function == "log_softmax" and self._fits(key, "policy"):
+                self.roles[key] = "policy"
+            elif (
+                node.function == "sigmoid" and not layout.groups[0].choices and self._fits(key, "q")
+            ):
+                self.roles[key] = "switch_probs"
+            elif node.function.endswith("softmax") and shape[-2:-1] == (layout.logits,):
+                if shape[:-2].numel() == self.trial.rows and len(shape) > 2:
+                    self.roles[key] = "q_atoms" if node.function == "softmax" else "atom_logits"
+            if self._has_policy():
+                return
+        means = [key for key in free if layout.means and self._fits(key, "mean")]
+        if (
+            not layout.logits
+            and len(means) > 1
+            and all(_is_above_one(self.nodes[k]) for k in means[:2])
+        ):
+            self.roles |= dict.fromkeys(means[:2], "beta")
+        # The first tensor of the action's shape is the mean, however it was made.
+        for key in (key for key in self._free() if layout.means and key not in means[:1]):
+            role = self._spread_or_value(key)
+            taken = {"std": "log_std"}.get(role or "", role) in {
+                "log_std" if r == "std" else r for r in self.roles.values()
+            }
+            if role and not taken and self._fits(key, role):
+                self.roles[key] = role
+
+    def _spread_or_value(self, key: str) -> str | None:
+        node = self.nodes[key].unshaped()
+        if _is_positive(node):
+            return "std"
+        for name in (self.variables.get(key, ""), _last_layer(node, self.trial)):
+            if role := next((r for r, words in _WORDS.items() if words.search(name.lower())), None):
+                return role
+        bounded = node.function in ("clamp", "clip") or _is_scaled(node, "tanh")
+        return "log_std" if bounded or (node.origins and OBS not in node.origins) else None
+
+    def _by_shape(self) -> None:
+        for role in ("policy", "value", "log_std"):
+            taken = {"log_std": ("log_std", "std", "beta"), "policy": _POLICY}.get(role, (role,))
+            fitting = [key for key in self._free() if self._fits(key, role)]
+            if fitting and set(taken).isdisjoint(self.roles.values()):
+                # In (mean, log_std, value) of one continuous action, all three have one shape.
+                self.roles[fitting[-1 if role == "value" and self.layout.means == 1 else 0]] = role
+
+    def _has_policy(self) -> bool:
+        return any(role in _POLICY for role in self.roles.values())
+
+    def _free(self) -> list[str]:
+        free = (key for key in self.nodes if key not in self.roles and is_position(key))
+        return [key for key in free if self.nodes[key].value.is_floating_point()]
+
+    def _shape(self, key: str) -> tuple[int, ...]:
+        """Code for one observation may give a row with any number of axes of length 1."""
+        node, call = self.nodes[key], self.trial.call
+        if call.batched and call.form.leading == "batch":
+            return tuple(node.value.shape)
+        rows = self.trial.rows
+        return (rows, node.value.numel() // rows) if OBS in node.origins else (node.value.numel(),)
+
+    def _fits(self, key: str, role: str) -> bool:
+        rows, logits, means = self.trial.rows, self.layout.logits, self.layout.means
+        discrete = [] if means else [(rows, logits)]
+        spread = [(rows, means), (1, means), (means,)]
+        shapes: dict[str, Sequence[tuple[int, ...]]] = {
+            "policy": [(rows, logits + n * means) for n in (0, 1, 2)],
+            "q": discrete,
+            "probs": discrete if all(group.choices for group in self.layout.groups) else [],
+            "mean": [(rows, means)],
+            "log_std": spread,
+            "std": spread,
+            "value": [(rows,), (rows, 1)] if rows > 1 else [(1, 1)],
+        }
+        return self._shape(key) in shapes[role]
+
+
+def is_position(key: str) -> bool:
+    return not key or key.rpartition(".")[2].isdigit()
+
+
+def is_contract_name(key: str) -> bool:
+    return key.lower() in _ROLE_OF_KEY
+
+
+def _sums_to_one(node: Node, layout: ActionLayout) -> bool:
+    """For each entry of the action, as a softmax across the batch does not."""
+    total = node.value.reshape(-1, layout.logits).sum(-1)
+    return same(total, total.new_full(total.shape, sum(group.count for group in layout.groups)))
+
+
+def _is_positive(node: Node) -> bool:
+    """A softplus or an exponential, perhaps with a floor under it."""
+    if node.function in ("add", "radd", "clamp", "clip", "mul", "rmul", "expand", "expand_as"):
+        return len(node.sources) == 1 and _is_positive(node.sources[0].unshaped())
+    return node.function in _POSITIVE
+
+
+def _is_above_one(node: Node) -> bool:
+    """softplus(x) + 1, which keeps a Beta distribution from having two peaks."""
+    node = node.unshaped()
+    return node.function in ("add", "radd") and node.args[1:] == [1] and _is_positive(node)
+
+
+def _is_scaled(node: Node, function: str) -> bool:
+    """Whether it is that function's result, times and plus some numbers."""
+    scaled = False
+    while node.function in ("add", "radd", "mul", "rmul", "sub") and len(node.sources) == 1:
+        node, scaled = node.sources[0], True
+    return scaled and node.function == function
+
+
+def _last_layer(node: Node, trial: Trial) -> str:
+    """The name of the parameter that the node was last computed with."""
+    while len(node.sources) == 1:
+        node = node.sources[0]
+    weights = (s for s in (node, *node.sources) if not s.function)
+    return next((name for s in weights for name in s.origins & trial.recorder.parameters), "")

@@ -1,0 +1,175 @@
+"""Trial calls of a user's network, which leave it and the random generators as they were."""
+
+import contextlib
+import io
+import random
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rlzoo import memory
+from rlzoo.contract.model import Model
+from rlzoo.custom.calls import Call, Spaces
+from rlzoo.custom.holder import attributes, left_unchanged
+from rlzoo.custom.interception import operands
+from rlzoo.custom.recording import Node, Recorder
+from rlzoo.errors import RlzooError, TooLargeError, is_interrupt, is_out_of_memory
+from rlzoo.torch_tools.allowance import Allowance, Overdrawn
+from rlzoo.torch_tools.modes import probing
+from rlzoo.torch_tools.nested import tensors_in
+from rlzoo.torch_tools.tensors import Inputs, Tensors, float_reference
+
+# Unlike any usual width, so that a batch axis can be told from the others.
+_ROWS = 7
+_SMALLER = "Make it or its spaces smaller. `rlzoo inspect` works at any size."
+
+
+@dataclass(frozen=True)
+class Trial:
+    call: Call
+    rows: int
+    recorder: Recorder
+    result: Any
+    #: The tensors of the result, by their dotted position or key.
+    tensors: dict[str, Node]
+    #: Its NumPy arrays and numbers, in the same way.
+    numbers: Tensors
+    #: The attributes in which it left other tensors, with what they held before and after.
+    changed: dict[tuple[str, str], tuple[Any, Any]]
+    #: The lists that it appended to.
+    grown: tuple[tuple[str, str], ...]
+
+    def evidence(self) -> list[Tensor]:
+        """All that shows what the call computed, beyond the one choice that it may return."""
+        draws = [node.sources[0] for node in self.recorder.called("multinomial", "argmax")]
+        return [node.value for node in (*self.tensors.values(), *self.recorder.exits, *draws)]
+
+
+class Subject:
+    """A user's network on its spaces, while rlzoo finds out how to use it."""
+
+    def __init__(
+        self, network: nn.Module, model: Model, options: Mapping[str, Any], by_spaces: bool
+    ) -> None:
+        self.network, self.model = network, model
+        self.name = model.name
+        self.spaces = Spaces(model.obs_space, model.obs_leaves, model.layout)
+        #: The options `call.*`, without that prefix.
+        self.options = options
+        #: Whether it came from factory(obs_space, act_space), whose documented reading stands.
+        self.by_spaces = by_spaces
+        # A free log-std as long as the batch would pass for the value.
+        self.rows = _ROWS + (model.layout.means == _ROWS)
+        self.recurrent = [
+            m for m in network.modules() if isinstance(m, nn.RNNBase | nn.RNNCellBase)
+        ]
+        self._room = memory.available()
+        self._inputs: dict[tuple[int, int], Tensors] = {}
+        self._sampler = Model(model.obs_space, model.act_space)
+        self._sampler.reads, self._sampler.module = ("action",), network
+
+    def inputs(self, rows: int, seed: int = 0) -> Tensors:
+        if (rows, seed) in self._inputs:
+            return self._inputs[rows, seed]
+        if not float_reference(self.network).is_meta:
+            values = rows * sum(leaf.size for leaf in self.spaces.leaves)
+            memory.require(32 * values, f"a trial call of {self.name}", _SMALLER, self._room)
+        inputs = self._sampler.example_inputs(rows, 1, seed=seed)
+        return self._inputs.setdefault((rows, seed), {name: x[:, 0] for name, x in inputs.items()})
+
+    def memory(self, call: Call, rows: int, seed: int | None = 0) -> Tensors:
+        """Random entries for the call's slots; without a seed, zeros."""
+        rng, like = np.random.default_rng(seed), float_reference(self.network)
+        shapes = {name: (rows, *slot.entry_shape) for name, slot in call.slots.items()}
+        scale = 0 if seed is None else 0.5
+        return {n: like.new_tensor(scale * rng.uniform(-1, 1, s)) for n, s in shapes.items()}
+
+    def run(self, call: Call, inputs: Inputs | None = None, state: Inputs | None = None) -> Trial:
+        """Record one call. Whatever the user's code raises becomes an RlzooError with its line."""
+        inputs = self.inputs(self.rows if call.batched else 1) if inputs is None else inputs
+        rows = len(next(iter(inputs.values())))
+        state = self.memory(call, rows) if state is None else state
+        with self.undisturbed(), self._within_memory():
+            before = attributes(self.network)
+            lengths = {key: len(value) for key, value in before.items() if isinstance(value, list)}
+            recorder = Recorder(self.network)
+            copies = {name: x.clone() for name, x in inputs.items()}
+            observations = call.observations(self.network, self.spaces, copies)
+            recorder.watch(observations)
+            result, kept = call.make(
+                self.network, self.spaces, copies, observations, state, recorder
+            )
+            # Inside the recorder, so that the log of a distribution's std is part of the graph.
+            tensors = recorder.call(lambda: tensors_in(result))
+            after = attributes(self.network) | kept
+            grown = tuple(key for key, n in lengths.items() if len(before[key]) > n)
+            made = set(recorder.nodes)
+            changed = {
+                key: (before.get(key), value)
+                for key, value in after.items()
+                if key not in grown and any(recorder.knows(x, made) for x in operands(value))
+            }
+        nodes = {key: recorder.node(tensor) for key, tensor in tensors.items()}
+        return Trial(call, rows, recorder, result, nodes, numbers_in(result), changed, grown)
+
+    def attempt(
+        self, call: Call, inputs: Inputs | None = None, state: Inputs | None = None
+    ) -> Trial | None:
+        """`run`, or None if the code cannot be called so."""
+        try:
+            return self.run(call, inputs, state)
+        except RlzooError as error:
+            require_ordinary(error)
+            return None
+
+    @contextlib.contextmanager
+    def _within_memory(self) -> Iterator[None]:
+        try:
+            with Allowance(self._room / 3):
+                yield
+        except Overdrawn:
+            raise TooLargeError(
+                f"a trial call of {self.name} does not fit in memory.\n{_SMALLER}"
+            ) from None
+
+    @contextlib.contextmanager
+    def undisturbed(self) -> Iterator[None]:
+        generators = random.getstate(), np.random.get_state()
+        try:
+            with (
+                left_unchanged(self.network),
+                probing(self.model, self.name),
+                torch.random.fork_rng(devices=[]),
+                warnings.catch_warnings(action="ignore"),
+                contextlib.redirect_stdout(io.StringIO()),
+            ):
+                yield
+        finally:
+            random.setstate(generators[0])
+            np.random.set_state(generators[1])
+
+
+def require_ordinary(error: RlzooError) -> None:
+    """Let through what says nothing about the way in which the code was called."""
+    if isinstance(error, TooLargeError) or is_interrupt(error) or is_out_of_memory(error):
+        raise error
+
+
+def numbers_in(result: Any, name: str = "") -> Tensors:
+    if (
+        isinstance(result, np.ndarray | np.number | int | float)
+        and np.asarray(result).dtype.kind in "iuf"
+    ):
+        return {name: torch.from_numpy(np.array(result))}
+    if isinstance(result, list) and result and all(isinstance(x, int | float) for x in result):
+        return {name: torch.tensor(result)}
+    parts = enumerate(result) if isinstance(result, list | tuple) else ()
+    found: Tensors = {}
+    for key, value in result.items() if isinstance(result, Mapping) else parts:
+        found |= numbers_in(value, f"{name}.{key}" if name else str(key))
+    return found

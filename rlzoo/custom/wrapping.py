@@ -1,0 +1,121 @@
+"""From a user's factory, or from a network that exists already, to a Model."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from gymnasium import Space
+
+from rlzoo.contract.model import Model
+from rlzoo.custom.constructing import constructions
+from rlzoo.custom.description import describe_parts
+from rlzoo.custom.discovery import Unusable
+from rlzoo.custom.holder import as_module
+from rlzoo.custom.plain import PlainModel
+from rlzoo.custom.trial import require_ordinary
+from rlzoo.errors import RlzooError
+from rlzoo.spaces.parse import SpaceLike, read_space
+from rlzoo.torch_tools.modes import probing
+from rlzoo.torch_tools.tensors import float_reference
+
+#: The options under this prefix say how to call the network, and do not go to its constructor.
+_CALL = "call."
+
+
+def wrap(
+    module: object,
+    obs_space: SpaceLike,
+    act_space: SpaceLike,
+    *,
+    call: str | None = None,
+    returns: str | Sequence[str] | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Model:
+    """An existing network as a Model that shares its weights, and leaves it as it is.
+
+    `call` names the method or submodule that acts, and `returns` the role of each of its results.
+    `options` are the others under `call.`, such as {"call.pixel_scale": 1}.
+    """
+    given = {f"{_CALL}method": call, f"{_CALL}returns": returns, **(options or {})}
+    given = {key: value for key, value in given.items() if value is not None}
+    if unknown := [key for key in given if not key.startswith(_CALL)]:
+        raise RlzooError(f"{unknown[0]} has no effect: wrap takes only options under {_CALL}")
+    spaces = read_space(obs_space, "obs"), read_space(act_space, "act")
+    model = as_model(module, type(module).__name__, *spaces, given)
+    model.options, model.loaded = given, True
+    model.training = getattr(module, "training", True)
+    for assumption in model.assumptions:
+        warnings.warn(f"{model.name}: {assumption}", stacklevel=2)
+    return model
+
+
+def from_factory(
+    reference: str,
+    name: str,
+    obs_space: Space[Any],
+    act_space: Space[Any],
+    options: Mapping[str, Any],
+) -> Model:
+    """The first construction that runs; failing all, the first one, which can still be counted."""
+    calling = {key: value for key, value in options.items() if key.startswith(_CALL)}
+    own = {key: value for key, value in options.items() if key not in calling}
+    failures = []
+    for built in constructions(reference, own, obs_space, act_space):
+        try:
+            model = as_model(built.network, name, obs_space, act_space, calling, built.by_spaces)
+        except RlzooError as error:
+            require_ordinary(error)
+            failures.append((built, error))
+        else:
+            model.notes[:0] = built.notes
+            return model
+    built, failure = failures[0]
+    module = as_module(built.network, name)
+    # Without values, a failure may be the meta device's own.
+    blamed = calling or isinstance(module, Model) or float_reference(module).is_meta
+    if blamed or (built.by_spaces and not isinstance(failure, Unusable)):
+        raise failure
+    model = PlainModel(module, name, obs_space, act_space)
+    model.obstacle = str(failure)
+    model.notes = [
+        *built.notes,
+        f"It cannot be run, only counted: {failure}",
+        *describe_parts(model),
+    ]
+    return model
+
+
+def as_model(
+    network: object,
+    name: str,
+    obs_space: Space[Any],
+    act_space: Space[Any],
+    calling: Mapping[str, Any] | None = None,
+    by_spaces: bool = False,
+) -> Model:
+    """The network as a Model that has run once, so that its faults show when it is built."""
+    if not isinstance(network, Model):
+        plain = PlainModel(as_module(network, name), name, obs_space, act_space)
+        plain.read({key.removeprefix(_CALL): x for key, x in (calling or {}).items()}, by_spaces)
+        return plain
+    if calling:
+        raise RlzooError(f"{next(iter(calling))} has no effect on {name}, which is an rlzoo.Model.")
+    if not hasattr(network, "obs_space"):
+        network.bind(obs_space, act_space)
+    with probing(network, name):
+        result = network(network.example_inputs(2, 1), network.initial_state(2), None)
+    if not isinstance(result, tuple) or [isinstance(r, Mapping) for r in result] != [True, True]:
+        raise RlzooError(
+            f"{name}.forward must return (outputs, state), two dicts of tensors; a model without "
+            "memory returns {} as its state."
+        )
+    network.acts = network.acts and not result[0].keys().isdisjoint(("logits", "mean", "q"))
+    if network.acts:
+        misnamed = result[0].keys() & {"std", "sigma", "logstd"}
+        if misnamed and "mean" in result[0] and "log_std" not in result[0]:
+            raise RlzooError(
+                f"{name} returns {min(misnamed)}, which would be ignored. A Model gives the "
+                "logarithm of its std as log_std."
+            )
+        network.distribution(result[0])
+    return network
