@@ -10,7 +10,7 @@ from pathlib import Path
 from rlzoo.errors import RlzooError, UserCodeError, first_line
 
 _PACKAGE = Path(__file__).resolve().parent
-_FRAMEWORKS = {"torch", "torchinfo", "numpy", "gymnasium", "typer", "pydantic", "_pytest", "pluggy"}
+_FRAMEWORKS = {"torch", "numpy", "gymnasium", "typer", "pydantic", "_pytest", "pluggy"}
 
 
 @contextmanager

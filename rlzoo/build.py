@@ -218,7 +218,7 @@ def build_or_advise(plan: Plan, catalog: Catalog, build: Callable[[Plan], Model]
     except OptionError as error:
         if error.key not in plan.insisted:
             raise
-        place = catalog.get(plan.name).where(*error.key.split("."))
+        place = catalog.get(plan.name).where_option(error.key, has_image(plan.obs_space))
         raise OptionError(f"{place}: {error}", error.key) from None
 
 

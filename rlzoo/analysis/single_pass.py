@@ -12,6 +12,7 @@ from rlzoo.runtime.devices import exact_float32
 from rlzoo.spaces.leaves import assemble
 from rlzoo.torch_tools.copies import copied
 from rlzoo.torch_tools.modes import probing, without_validation
+from rlzoo.torch_tools.placement import module_on, tensor_on
 from rlzoo.torch_tools.tensors import Inputs, non_finite
 
 
@@ -50,7 +51,7 @@ def run_pass(
     deterministic: bool,
 ) -> Pass:
     model = on_device(model, device)
-    inputs = {name: value.to(device) for name, value in inputs.items()}
+    inputs = {name: tensor_on(value, device) for name, value in inputs.items()}
     # A distribution would refuse a NaN without saying where it comes from.
     with probing(model, model.name), without_validation(), exact_float32():
         state = model.initial_state(len(next(iter(inputs.values()))))
@@ -63,7 +64,7 @@ def run_pass(
 
 
 def on_device(model: Model, device: torch.device) -> Model:
-    return model if device.type == "cpu" else copied(model, model.name).to(device)
+    return model if device.type == "cpu" else module_on(copied(model, model.name), device)
 
 
 def chosen_action(

@@ -37,22 +37,16 @@ class Entry:
     config: Config | None = field(default=None, repr=False, compare=False)
 
     def where(self, *keys: str) -> str:
-        """The place of a key of its own definition, or of an option given by its dotted parts."""
-        if keys and keys[0] not in Definition.model_fields:
-            return self.where_option(".".join(keys))
+        """The place of a key of its own definition."""
         if self.config is None:
             return self.origin
         inherited = keys and getattr(self.lineage[-1], keys[0]) is None
         return self.config.where("models", self.name, *(() if inherited else keys))
 
-    def where_option(self, key: str, image: bool | None = None) -> str:
+    def where_option(self, key: str, image: bool) -> str:
         """The place of the value that holds with or without an image, or else the entry's."""
-        tables = {
-            True: ("with_image", "options"),
-            False: ("without_image", "options"),
-            None: ("options", "with_image", "without_image"),
-        }
-        for table in tables[image] if self.lineage else ():
+        tables = ("with_image" if image else "without_image", "options")
+        for table in tables if self.lineage else ():
             for written, value in reversed(getattr(self.lineage[-1], table).items()):
                 if key == written or key in canonical({written: value}):
                     return self.where(table, written)

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from rlzoo.checkpoints.training_files import read_tensors
 from rlzoo.contract.model import Model
+from rlzoo.custom.calling.holder import Holder
+from rlzoo.custom.plain import PlainModel
 from rlzoo.errors import RlzooError, nearest, shorten
 from rlzoo.files import user_path
 from rlzoo.torch_tools.tensors import Tensors
@@ -32,10 +34,8 @@ def load_own_weights(model: Model, weights: str) -> None:
     """Load trained weights into a model, all that fit or none. Nothing in the file is run."""
     path, key = _split(weights)
     saved = read_tensors(path)
-    network = (
-        getattr(model, "module", None) if type(model).__module__.startswith("rlzoo.") else None
-    )
-    prefix = "module." if isinstance(network, nn.Module) else ""
+    network = model.module if isinstance(model, PlainModel) else model
+    prefix = "" if network is model else "module."
     state = {n: t for n, t in model.state_dict().items() if n.startswith(prefix)}
     own = {n.removeprefix(prefix): t for n, t in state.items() if isinstance(t, Tensor)}
     groups = _groups(saved, key, path)
@@ -43,7 +43,7 @@ def load_own_weights(model: Model, weights: str) -> None:
     fits = [_choose(whole, path)] if whole else _by_parts(groups, own, path)
     # A plain object's networks are saved one by one. For a module, a missing part is a mismatch.
     covered = sum(len(fit.tensors) for fit in fits) == len(own)
-    is_object = hasattr(network, "held")
+    is_object = isinstance(network, Holder)
     if not fits or not (covered or key or is_object):
         raise RlzooError(_mismatch(groups, own, path, model.name, is_object))
     loaded = {name: tensor for fit in fits for name, tensor in fit.tensors.items()}

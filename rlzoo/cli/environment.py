@@ -146,7 +146,7 @@ class Environment:
 
 def _load(reference: str) -> Any:
     """The class or function of that name, or the environment that a script has made."""
-    from rlzoo.custom.importing import import_factory
+    from rlzoo.custom.importing.reference import import_factory
 
     try:
         return import_factory(reference)

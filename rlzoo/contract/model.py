@@ -21,6 +21,7 @@ from rlzoo.spaces.leaves import MASK, Leaf, leaves_of, sample_leaf
 from rlzoo.torch_tools.copies import shallow_copy
 from rlzoo.torch_tools.hooks import has_hooks
 from rlzoo.torch_tools.modes import probing
+from rlzoo.torch_tools.placement import tensor_on
 from rlzoo.torch_tools.tensors import Inputs, Tensors, flatten_last, float_reference, join
 
 _PORTS = ("input_ports", "state_ports", "output_ports")
@@ -278,7 +279,7 @@ class Model(nn.Module):
                 inputs[name] = torch.ones(shape, dtype=port.dtype)
             else:
                 inputs[name] = torch.from_numpy(sample_leaf(port.leaf, (batch, time), rng))
-        return {name: value.to(device) for name, value in inputs.items()}
+        return {name: tensor_on(value, device) for name, value in inputs.items()}
 
     # Refusals
 
@@ -316,7 +317,8 @@ def require_model(model: object) -> None:
     if not isinstance(model, Model) or not hasattr(model, "obs_space"):
         raise RlzooError(
             f"expected an rlzoo.Model with its spaces, not {type(model).__name__}. "
-            "Build one with rlzoo.create_model, which also takes file.py:factory."
+            "Build one with rlzoo.create_model, which also takes file.py:factory, or pass a "
+            "network of your own through rlzoo.wrap."
         )
 
 

@@ -6,8 +6,8 @@ import numpy as np
 
 from rlzoo.contract.actions import ActionLayout
 from rlzoo.contract.model import Model
-from rlzoo.custom.feeding import Form
-from rlzoo.custom.reading import Reading, Stretch
+from rlzoo.custom.calling.observation_forms import Form
+from rlzoo.custom.calling.reading import Reading, Stretch
 from rlzoo.torch_tools.sizes import count_parameters
 
 

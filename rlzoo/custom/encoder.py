@@ -4,8 +4,8 @@ from torch import Tensor, nn
 
 from rlzoo.catalog.options.encoders import CustomEncoderOptions
 from rlzoo.contract.model import Model
-from rlzoo.custom.constructing import constructions
-from rlzoo.custom.feeding import Form
+from rlzoo.custom.calling.observation_forms import Form
+from rlzoo.custom.constructing.factory import constructions
 from rlzoo.errors import RlzooError
 from rlzoo.nn.context import BuildContext
 from rlzoo.torch_tools.modes import probing

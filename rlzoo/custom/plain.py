@@ -8,14 +8,14 @@ from gymnasium import Space
 from torch import Tensor, nn
 
 from rlzoo.contract.model import Model
-from rlzoo.custom.calls import Spaces
-from rlzoo.custom.critics import CRITIC_NAME, critic_readings
+from rlzoo.custom.calling.call import Spaces
+from rlzoo.custom.calling.holder import set_mode, target_networks
+from rlzoo.custom.calling.reading import Certainty, Reading
 from rlzoo.custom.description import describe_readings, why_it_cannot_act
-from rlzoo.custom.holder import set_mode, target_networks
-from rlzoo.custom.methods import acting_reading
-from rlzoo.custom.reading import Certainty, Reading
-from rlzoo.custom.recording import same
-from rlzoo.custom.trial import Subject
+from rlzoo.custom.probing.acting_method import acting_reading
+from rlzoo.custom.probing.critics import CRITIC_NAME, critic_readings
+from rlzoo.custom.probing.recording import same
+from rlzoo.custom.probing.subject import Subject
 from rlzoo.errors import RlzooError
 from rlzoo.torch_tools.copies import shallow_copy
 from rlzoo.torch_tools.tensors import Inputs, Tensors, at_least_float32, cleared, float_reference
@@ -135,7 +135,7 @@ class PlainModel(Model):
         return lean
 
     def for_tracing(self) -> Self:
-        from rlzoo.custom.row_graph import RowGraph
+        from rlzoo.custom.calling.row_graph import RowGraph
 
         twin = shallow_copy(self)
         inputs = {name: x[:, 0] for name, x in self.example_inputs(3, 1).items()}

@@ -7,12 +7,12 @@ from typing import Any
 from gymnasium import Space
 
 from rlzoo.contract.model import Model
-from rlzoo.custom.constructing import constructions
+from rlzoo.custom.calling.holder import as_module
+from rlzoo.custom.constructing.factory import constructions
 from rlzoo.custom.description import describe_parts
-from rlzoo.custom.discovery import Unusable
-from rlzoo.custom.holder import as_module
 from rlzoo.custom.plain import PlainModel
-from rlzoo.custom.trial import require_ordinary
+from rlzoo.custom.probing.call_search import Unusable
+from rlzoo.custom.probing.subject import require_ordinary
 from rlzoo.errors import RlzooError
 from rlzoo.spaces.parse import SpaceLike, read_space
 from rlzoo.torch_tools.modes import probing

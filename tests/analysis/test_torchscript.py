@@ -43,7 +43,7 @@ FORMS = {
     "warmed up": lambda: around(warmed_up(torch.jit.script(block().eval()))),
     "traced": lambda: around(torch.jit.trace(block(), ONES)),
     "nested": lambda: around(torch.jit.script(S(S(torch.jit.trace(block(), ONES))))),
-    "whole": lambda: S(torch.jit.script(around(block()))),
+    "whole": lambda: torch.jit.script(around(block())),
     "scripted function": lambda: around(calling(torch.jit.script(dense))),
     "traced function": lambda: around(
         calling(torch.jit.trace(dense, (ONES, ONES[:1].expand(32, 32), ONES[0])))
@@ -88,7 +88,7 @@ class Mixed(nn.Module):
 def test_every_kind_of_layer_and_true_findings():
     module = Mixed().eval()
     python, script = (
-        rlzoo.summarize(plain(S(m), "box:2x5x5")) for m in (module, torch.jit.script(module))
+        rlzoo.summarize(plain(m, "box:2x5x5")) for m in (module, torch.jit.script(module))
     )
     assert (script.params, script.macs, script.bounds) == (python.params, python.macs, {})
     assert script.params.inference == script.params.total - 9 - 12

@@ -11,7 +11,7 @@ from gymnasium import spaces
 from torch import nn
 
 from rlzoo import RlzooError
-from rlzoo.custom.constructing import constructions
+from rlzoo.custom.constructing.factory import constructions
 from rlzoo.torch_tools.budget import Budget, OverBudget
 from tests.support import write
 

@@ -11,8 +11,8 @@ import torch
 from gymnasium import spaces
 
 from rlzoo import RlzooError
-from rlzoo.custom import process
-from rlzoo.custom.importing import import_factory, import_reference
+from rlzoo.custom.importing import isolation
+from rlzoo.custom.importing.reference import import_factory, import_reference
 from tests.support import write
 
 HEAD = "import torch\nfrom torch import nn\n"
@@ -222,7 +222,7 @@ def test_seeded_globals_are_the_scripts_own(script):
 
 
 def test_a_slow_line_is_named(script, capsys, monkeypatch):
-    monkeypatch.setattr(process, "PATIENCE", 0.05)
+    monkeypatch.setattr(isolation, "PATIENCE", 0.05)
     import_factory(script("import time\nWIDTH = time.sleep(0.5) or 2", NET))
     assert "line 4: WIDTH = time.sleep" in capsys.readouterr().err
 

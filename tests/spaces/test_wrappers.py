@@ -6,7 +6,7 @@ from gymnasium import spaces, wrappers
 from stable_baselines3.common.atari_wrappers import AtariWrapper
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecTransposeImage
 
-from rlzoo.custom.importing import import_factory
+from rlzoo.custom.importing.reference import import_factory
 from rlzoo.spaces.envs import make_env
 from rlzoo.spaces.fitting import Trained, wrap
 from rlzoo.spaces.leaves import forms_of, leaves_of

@@ -40,14 +40,14 @@ def run(
             shapes_suffice=not time,
         )
     except Obstacle:
-        from rlzoo.cli.contents_view import show_contents
+        from rlzoo.cli.rendering.contents import show_contents
 
         assert checkpoint is not None
         show_contents(context.out, checkpoint)
         return
 
     from rlzoo.analysis.summary import summarize
-    from rlzoo.cli.summary_view import show_summary
+    from rlzoo.cli.rendering.summary import show_summary
 
     out = context.out
     # JSON counts depth in modules. The table counts the levels that it shows, and cuts for itself.

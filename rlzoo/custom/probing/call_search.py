@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from rlzoo.custom import memory
-from rlzoo.custom.calls import Argument, Call
-from rlzoo.custom.feeding import Form, forms
-from rlzoo.custom.interception import operands
-from rlzoo.custom.recording import OBS, Node, same
-from rlzoo.custom.signatures import Parameters
-from rlzoo.custom.trial import Subject, Trial, require_ordinary
+from rlzoo.custom.calling.call import Argument, Call
+from rlzoo.custom.calling.interception import operands
+from rlzoo.custom.calling.observation_forms import Form, forms
+from rlzoo.custom.probing import memory
+from rlzoo.custom.probing.recording import OBS, Node, same
+from rlzoo.custom.probing.signatures import Parameters
+from rlzoo.custom.probing.subject import Subject, Trial, require_ordinary
 from rlzoo.errors import RlzooError
 from rlzoo.spaces.images import guess_order, holds_pixels
 

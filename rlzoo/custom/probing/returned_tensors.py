@@ -4,10 +4,10 @@ import re
 from collections.abc import Sequence
 
 from rlzoo.contract.actions import ActionLayout
-from rlzoo.custom.actions import Policy
-from rlzoo.custom.reading import Certainty, Stretch
-from rlzoo.custom.recording import OBS, Node, same
-from rlzoo.custom.trial import Trial
+from rlzoo.custom.calling.reading import Certainty, Stretch
+from rlzoo.custom.probing.recording import OBS, Node, same
+from rlzoo.custom.probing.returned_actions import Policy
+from rlzoo.custom.probing.subject import Trial
 
 _KEYS = {
     "policy": ("logits", "policy", "pi", "policy_logits", "action_logits", "action_dist_inputs"),

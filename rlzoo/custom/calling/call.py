@@ -12,9 +12,9 @@ from gymnasium import Space
 from torch import Tensor, nn
 
 from rlzoo.contract.actions import ActionLayout
-from rlzoo.custom.feeding import Form
-from rlzoo.custom.holder import owner
-from rlzoo.custom.interception import Interceptor
+from rlzoo.custom.calling.holder import owner
+from rlzoo.custom.calling.interception import Interceptor
+from rlzoo.custom.calling.observation_forms import Form
 from rlzoo.spaces.leaves import Leaf
 from rlzoo.torch_tools.hooks import has_hooks
 from rlzoo.torch_tools.modes import without_validation

@@ -8,7 +8,7 @@ import builtins
 import re
 from dataclasses import dataclass
 
-from rlzoo.custom.statements import (
+from rlzoo.custom.importing.statements import (
     BLOCKS,
     CONTAINER_METHODS,
     DEFINITIONS,

@@ -13,7 +13,7 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from rlzoo.blame import is_installed
-from rlzoo.custom.statements import dotted, effects, last
+from rlzoo.custom.importing.statements import dotted, effects, last
 
 _TRAINING_METHOD = re.compile(r".*(update|learn|train|loss|save|load|optimi[sz]e|store|decay).*")
 # What being passed to a library's function shows of a value.

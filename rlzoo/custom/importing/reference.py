@@ -16,10 +16,10 @@ import torch
 
 from rlzoo.blame import is_installed, user_code
 from rlzoo.catalog.references import require_source
-from rlzoo.custom.process import contained, generators_restored, watched
-from rlzoo.custom.projects import Project, private_name, scripts_of
-from rlzoo.custom.script import Script
-from rlzoo.custom.stand_ins import Absent, AbsentError, reason_for
+from rlzoo.custom.importing.isolation import contained, generators_restored, watched
+from rlzoo.custom.importing.projects import Project, private_name, scripts_of
+from rlzoo.custom.importing.script import Script
+from rlzoo.custom.importing.stand_ins import Absent, AbsentError, reason_for
 from rlzoo.errors import RlzooError, nearest
 
 # The default dtype that importing a module chose, by the module's name.

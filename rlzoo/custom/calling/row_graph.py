@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from rlzoo.custom.calls import Spaces
-from rlzoo.custom.interception import operands
-from rlzoo.custom.reading import Reading
+from rlzoo.custom.calling.call import Spaces
+from rlzoo.custom.calling.interception import operands
+from rlzoo.custom.calling.reading import Reading
 from rlzoo.errors import RlzooError
 from rlzoo.torch_tools.tensors import Inputs, Tensors
 

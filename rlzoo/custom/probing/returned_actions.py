@@ -7,9 +7,9 @@ import numpy as np
 import torch
 
 from rlzoo.contract.actions import ActionLayout
-from rlzoo.custom.reading import Certainty, Stretch
-from rlzoo.custom.recording import DRAW, OBS, RESHAPING, Node, same
-from rlzoo.custom.trial import Trial
+from rlzoo.custom.calling.reading import Certainty, Stretch
+from rlzoo.custom.probing.recording import DRAW, OBS, RESHAPING, Node, same
+from rlzoo.custom.probing.subject import Trial
 
 _NORMALS = ("normal", "randn", "randn_like")
 _CLIPS = ("clamp", "clip")

@@ -14,10 +14,10 @@ from torch import Tensor, nn
 
 from rlzoo import memory
 from rlzoo.contract.model import Model
-from rlzoo.custom.calls import Call, Spaces
-from rlzoo.custom.holder import attributes, left_unchanged
-from rlzoo.custom.interception import operands
-from rlzoo.custom.recording import Node, Recorder
+from rlzoo.custom.calling.call import Call, Spaces
+from rlzoo.custom.calling.holder import attributes, left_unchanged
+from rlzoo.custom.calling.interception import operands
+from rlzoo.custom.probing.recording import Node, Recorder
 from rlzoo.errors import RlzooError, TooLargeError, is_interrupt, is_out_of_memory
 from rlzoo.torch_tools.allowance import Allowance, Overdrawn
 from rlzoo.torch_tools.modes import probing

@@ -4,7 +4,7 @@ from rlzoo.analysis.findings.finding import Finding
 from rlzoo.analysis.findings.weights import NON_FINITE, spoilt_tensors
 from rlzoo.checkpoints.contents import Checkpoint
 from rlzoo.cli.output import Column, Output, shape_text
-from rlzoo.cli.summary_view import show_remarks
+from rlzoo.cli.rendering.summary import show_remarks
 from rlzoo.spaces.describe import describe
 
 

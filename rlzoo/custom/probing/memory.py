@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rlzoo.custom.calls import Argument, Call, Nesting, Slot
-from rlzoo.custom.holder import owner
-from rlzoo.custom.interception import operands
-from rlzoo.custom.recording import OBS, RECURRENT, Node, same
-from rlzoo.custom.trial import Subject, Trial
+from rlzoo.custom.calling.call import Argument, Call, Nesting, Slot
+from rlzoo.custom.calling.holder import owner
+from rlzoo.custom.calling.interception import operands
+from rlzoo.custom.probing.recording import OBS, RECURRENT, Node, same
+from rlzoo.custom.probing.subject import Subject, Trial
 from rlzoo.errors import RlzooError
 
 _MAKERS = ("init_hidden", "initial_state", "init_state", "get_initial_state", "zero_state")

@@ -13,9 +13,9 @@ from types import ModuleType
 from typing import Any
 
 from rlzoo.blame import blame
-from rlzoo.custom.pruning import prune
-from rlzoo.custom.stand_ins import Absent, AbsentError, Deferred, absent, defining
-from rlzoo.custom.statements import DEFINITIONS, IMPORTS, Effects, dotted, effects, root
+from rlzoo.custom.importing.pruning import prune
+from rlzoo.custom.importing.stand_ins import Absent, AbsentError, Deferred, absent, defining
+from rlzoo.custom.importing.statements import DEFINITIONS, IMPORTS, Effects, dotted, effects, root
 from rlzoo.errors import first_line, is_interrupt, shorten
 
 # Packages that take long to import, and that change nothing for the code that does not use them.

@@ -14,8 +14,8 @@ from types import ModuleType
 from typing import Any
 
 from rlzoo.blame import is_installed
-from rlzoo.custom.script import Script
-from rlzoo.custom.stand_ins import AsGym
+from rlzoo.custom.importing.script import Script
+from rlzoo.custom.importing.stand_ins import AsGym
 
 _TOPS = (".git", "pyproject.toml", "setup.py")
 _LEVELS = 6

@@ -5,14 +5,14 @@ from dataclasses import replace
 
 from torch import nn
 
-from rlzoo.custom.calls import Call, resolve
-from rlzoo.custom.discovery import Unusable, find_call
-from rlzoo.custom.holder import owner
-from rlzoo.custom.reading import Certainty, Reading
-from rlzoo.custom.readings import policy_of, read
-from rlzoo.custom.recording import same
-from rlzoo.custom.signatures import parameters_of
-from rlzoo.custom.trial import Subject, require_ordinary
+from rlzoo.custom.calling.call import Call, resolve
+from rlzoo.custom.calling.holder import owner
+from rlzoo.custom.calling.reading import Certainty, Reading
+from rlzoo.custom.probing.call_search import Unusable, find_call
+from rlzoo.custom.probing.interpretation import policy_of, read
+from rlzoo.custom.probing.recording import same
+from rlzoo.custom.probing.signatures import parameters_of
+from rlzoo.custom.probing.subject import Subject, require_ordinary
 from rlzoo.errors import RlzooError, nearest
 
 _METHODS = (

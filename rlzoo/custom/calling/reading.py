@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from rlzoo.contract.actions import ActionLayout, Units
-from rlzoo.custom.calls import Call, Spaces
-from rlzoo.custom.interception import Interceptor, Tap
+from rlzoo.custom.calling.call import Call, Spaces
+from rlzoo.custom.calling.interception import Interceptor, Tap
 from rlzoo.errors import RlzooError
 from rlzoo.torch_tools.nested import tensors_in
 from rlzoo.torch_tools.tensors import Constant, Inputs, Tensors, join

@@ -14,7 +14,7 @@ from torch import nn
 
 from rlzoo.catalog.arguments import meaning, script_defaults
 from rlzoo.catalog.options.values import flatten, nest
-from rlzoo.custom.arguments import (
+from rlzoo.custom.constructing.arguments import (
     OMITTED,
     REQUIRED,
     Argument,
@@ -23,13 +23,13 @@ from rlzoo.custom.arguments import (
     takes_any_keyword,
     values_for,
 )
-from rlzoo.custom.factory_call import FactoryCall
-from rlzoo.custom.from_spaces import View, implied, used_as
-from rlzoo.custom.importing import Imported, import_reference
-from rlzoo.custom.process import contained, reseeding_undone
-from rlzoo.custom.settings_object import Sources, UnsetError, unset_error
-from rlzoo.custom.stand_ins import AbsentError, absent
-from rlzoo.custom.usage import parameters_of, syntax_of
+from rlzoo.custom.constructing.factory_call import FactoryCall
+from rlzoo.custom.constructing.from_spaces import View, implied, used_as
+from rlzoo.custom.constructing.settings_object import Sources, UnsetError, unset_error
+from rlzoo.custom.constructing.usage import parameters_of, syntax_of
+from rlzoo.custom.importing.isolation import contained, reseeding_undone
+from rlzoo.custom.importing.reference import Imported, import_reference
+from rlzoo.custom.importing.stand_ins import AbsentError, absent
 from rlzoo.errors import RlzooError, nearest, shorten
 from rlzoo.spaces.images import has_image
 from rlzoo.torch_tools.modes import running

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from rlzoo.custom.usage import Usage, parameters_of
+from rlzoo.custom.constructing.usage import Usage, parameters_of
 
 _ACTIVATION = re.compile(r".*(activ|nonlin|act_f).*")
 

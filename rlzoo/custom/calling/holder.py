@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from rlzoo.custom.interception import operands
+from rlzoo.custom.calling.interception import operands
 from rlzoo.errors import RlzooError
 
 _REGISTERS = frozenset(vars(nn.Module()))

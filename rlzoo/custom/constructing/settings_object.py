@@ -7,9 +7,9 @@ from typing import Any
 from gymnasium.spaces import Box
 
 from rlzoo.catalog.arguments import harmless, meaning, outranked
-from rlzoo.custom.from_spaces import View
-from rlzoo.custom.typed_values import as_typed
-from rlzoo.custom.usage import Usage
+from rlzoo.custom.constructing.from_spaces import View
+from rlzoo.custom.constructing.typed_values import as_typed
+from rlzoo.custom.constructing.usage import Usage
 from rlzoo.errors import RlzooError
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rlzoo.custom.interception import DRAWS, Interceptor, Tap, function_name, operands
+from rlzoo.custom.calling.interception import DRAWS, Interceptor, Tap, function_name, operands
 
 OBS, DRAW = "<obs>", "<draw>"
 #: Functions that keep the values and their order.

@@ -8,15 +8,15 @@ import numpy as np
 import torch
 
 from rlzoo.contract.action_distribution import ActionDistribution
-from rlzoo.custom import memory
-from rlzoo.custom.actions import Policy, read_action
-from rlzoo.custom.discovery import Found, Unusable
-from rlzoo.custom.holder import attributes, owner
-from rlzoo.custom.reading import OTHER, SPREADS, STATE, Certainty, Reading, Stretch
-from rlzoo.custom.recording import DRAW, OBS, RECURRENT, Node, same
-from rlzoo.custom.results import Results, is_contract_name, is_position
-from rlzoo.custom.signatures import returned_names
-from rlzoo.custom.trial import Subject, Trial
+from rlzoo.custom.calling.holder import attributes, owner
+from rlzoo.custom.calling.reading import OTHER, SPREADS, STATE, Certainty, Reading, Stretch
+from rlzoo.custom.probing import memory
+from rlzoo.custom.probing.call_search import Found, Unusable
+from rlzoo.custom.probing.recording import DRAW, OBS, RECURRENT, Node, same
+from rlzoo.custom.probing.returned_actions import Policy, read_action
+from rlzoo.custom.probing.returned_tensors import Results, is_contract_name, is_position
+from rlzoo.custom.probing.signatures import returned_names
+from rlzoo.custom.probing.subject import Subject, Trial
 from rlzoo.errors import choose
 from rlzoo.torch_tools.tensors import Constant, Tensors
 

@@ -21,7 +21,7 @@ from torch.overrides import TorchFunctionMode
 Place = tuple[str, tuple[tuple[str, int], ...], int]
 
 _ALMOST_ONE = 0.999
-_OURS = f"{Path(__file__).parent}{os.sep}"
+_OURS = f"{Path(__file__).parents[1]}{os.sep}"
 # Which of torch's lines lead to a layer depends on hooks and on export. Distributions are alike.
 _TORCH, _DISTRIBUTIONS = (
     f"{Path(str(m.__file__)).parent}{os.sep}" for m in (torch, torch.distributions)

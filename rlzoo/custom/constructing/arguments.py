@@ -9,11 +9,11 @@ from torch import nn
 
 from rlzoo.catalog.arguments import harmless, meaning, outranked
 from rlzoo.catalog.options.values import nest
-from rlzoo.custom.from_spaces import View, implied, used_as
-from rlzoo.custom.importing import Imported
-from rlzoo.custom.settings_object import Settings, Sources
-from rlzoo.custom.typed_values import as_typed
-from rlzoo.custom.usage import Usage, parameters_of, usage_of, usage_of_global
+from rlzoo.custom.constructing.from_spaces import View, implied, used_as
+from rlzoo.custom.constructing.settings_object import Settings, Sources
+from rlzoo.custom.constructing.typed_values import as_typed
+from rlzoo.custom.constructing.usage import Usage, parameters_of, usage_of, usage_of_global
+from rlzoo.custom.importing.reference import Imported
 from rlzoo.errors import RlzooError, nearest, shorten
 
 REQUIRED: Any = inspect.Parameter.empty

@@ -4,15 +4,15 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from rlzoo.custom import memory
-from rlzoo.custom.calls import Call
-from rlzoo.custom.discovery import find_call
-from rlzoo.custom.methods import has_method
-from rlzoo.custom.reading import OTHER, STATE, Reading
-from rlzoo.custom.readings import with_sources
-from rlzoo.custom.recording import OBS
-from rlzoo.custom.signatures import parameters_of
-from rlzoo.custom.trial import Subject, require_ordinary
+from rlzoo.custom.calling.call import Call
+from rlzoo.custom.calling.reading import OTHER, STATE, Reading
+from rlzoo.custom.probing import memory
+from rlzoo.custom.probing.acting_method import has_method
+from rlzoo.custom.probing.call_search import find_call
+from rlzoo.custom.probing.interpretation import with_sources
+from rlzoo.custom.probing.recording import OBS
+from rlzoo.custom.probing.signatures import parameters_of
+from rlzoo.custom.probing.subject import Subject, require_ordinary
 from rlzoo.errors import RlzooError
 
 _METHODS = ("get_value", "get_values", "value", "v", "critic", "evaluate", "forward")

@@ -11,7 +11,7 @@ from gymnasium import Space, spaces
 from gymnasium.vector.utils import batch_space
 
 from rlzoo.catalog.arguments import meaning
-from rlzoo.custom.usage import Usage
+from rlzoo.custom.constructing.usage import Usage
 from rlzoo.spaces.describe import describe
 from rlzoo.spaces.images import Layout, is_image, layout_of
 from rlzoo.spaces.leaves import Leaf, leaves_of, size_of

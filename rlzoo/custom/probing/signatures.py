@@ -9,8 +9,8 @@ from typing import Any
 
 from torch import nn
 
-from rlzoo.custom.calls import Argument, resolve
-from rlzoo.custom.trial import Subject
+from rlzoo.custom.calling.call import Argument, resolve
+from rlzoo.custom.probing.subject import Subject
 
 _ACTION = re.compile(r"a|u|act|actions?")
 _GREEDY = re.compile(r"(is_|use_)?(determini\w+|greedy|eval\w*|test\w*|inference|exploit)")

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from gymnasium import Space
 
-from rlzoo.custom.settings_object import Settings, Sources
-from rlzoo.custom.stand_ins import Absent
+from rlzoo.custom.constructing.settings_object import Settings, Sources
+from rlzoo.custom.importing.stand_ins import Absent
 from rlzoo.errors import shorten
 from rlzoo.spaces.describe import describe
 

@@ -1,0 +1,1 @@
+"""Calling a user's network in the way that was found for it, on every step."""
