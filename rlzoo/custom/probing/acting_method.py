@@ -32,10 +32,10 @@ def acting_reading(subject: Subject) -> Reading:
     readings: list[Reading] = []
     errors: list[RlzooError] = []
     for path in _paths(subject):
-        if "." in path and any(reading.certainty > Certainty.TENSORS for reading in readings):
-            # The methods of a part are for agents whose own methods do not show the policy.
-            if "." not in max(readings, key=lambda reading: reading.certainty).call.path:
-                break
+        # The methods of a part are for agents whose own methods do not show the policy.
+        top = max(readings, key=lambda reading: reading.certainty, default=None)
+        if "." in path and top and top.certainty > Certainty.TENSORS and "." not in top.call.path:
+            break
         try:
             readings.append(read_method(subject, path))
         except RlzooError as error:

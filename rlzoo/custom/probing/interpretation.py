@@ -94,9 +94,9 @@ def value_beside(
     ]
     for node in (*(trial.tensors[key] for key in keys if key in trial.tensors), *arrays):
         number = node.value.numel() == trial.rows and node.value.is_floating_point()
-        if number and OBS in node.origins and DRAW not in node.origins:
-            if policy.isdisjoint(node.ancestors()) and node.origins & trial.recorder.parameters:
-                return {"value": [node]}
+        learned = OBS in node.origins and node.origins & trial.recorder.parameters
+        if number and learned and DRAW not in node.origins and policy.isdisjoint(node.ancestors()):
+            return {"value": [node]}
     return {}
 
 

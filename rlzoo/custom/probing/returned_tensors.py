@@ -61,9 +61,9 @@ class Results:
             role = _ROLE_OF_KEY.get(key.rpartition(".")[2].lower())
             # Only by name: an unnamed single number is more likely a loss.
             for_all = role in ("log_std", "std") and self._shape(key) in ((), (1,), (1, 1))
-            if role and role not in self.roles.values():
-                if self._fits(key, role) or (for_all and self.layout.means):
-                    self.roles[key] = role
+            fits = role and (self._fits(key, role) or (for_all and self.layout.means))
+            if role and fits and role not in self.roles.values():
+                self.roles[key] = role
 
     def _by_making(self) -> None:
         free, layout = self._free(), self.layout
@@ -84,9 +84,12 @@ class Results:
                 node.function == "sigmoid" and not layout.groups[0].choices and self._fits(key, "q")
             ):
                 self.roles[key] = "switch_probs"
-            elif node.function.endswith("softmax") and shape[-2:-1] == (layout.logits,):
-                if shape[:-2].numel() == self.trial.rows and len(shape) > 2:
-                    self.roles[key] = "q_atoms" if node.function == "softmax" else "atom_logits"
+            elif (
+                node.function.endswith("softmax")
+                and len(shape) > 2
+                and (shape[:-2].numel(), shape[-2]) == (self.trial.rows, layout.logits)
+            ):
+                self.roles[key] = "q_atoms" if node.function == "softmax" else "atom_logits"
             if self._has_policy():
                 return
         means = [key for key in free if layout.means and self._fits(key, "mean")]
