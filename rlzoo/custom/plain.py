@@ -70,7 +70,7 @@ class PlainModel(Model):
         self.assumptions = acting.assumptions
         self.notes += [*describe_readings(self, self.readings, names), *self.assumptions]
         if acting.stretch.buffers:
-            self.register_load_state_dict_pre_hook(_require_same_bounds)
+            self.register_load_state_dict_pre_hook(_require_same_bounds)  # type: ignore[no-untyped-call]
 
     def declare_outputs_of_call(self) -> list[str]:
         subject = Subject(self.module, self, {}, True)

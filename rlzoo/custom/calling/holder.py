@@ -86,7 +86,7 @@ def owners(network: nn.Module) -> Iterator[tuple[str, Any]]:
 
 def attributes(network: nn.Module) -> dict[tuple[str, str], Any]:
     """The values that those objects hold besides layers and parameters, by module and name."""
-    found = {}
+    found: dict[tuple[str, str], Any] = {}
     for path, holder in owners(network):
         own = {name: value for name, value in vars(holder).items() if name not in _REGISTERS}
         own |= dict(holder.named_buffers(recurse=False)) if isinstance(holder, nn.Module) else {}

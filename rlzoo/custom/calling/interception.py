@@ -29,7 +29,7 @@ _TORCH, _DISTRIBUTIONS = (
 
 
 def _mean_of_normal(mean: Any, std: Any = 1.0, size: Any = None, **_: Any) -> Tensor:
-    return mean + 0 * std if size is None else torch.full(size, float(mean))  # type: ignore[no-any-return]
+    return mean + 0 * std if size is None else torch.full(size, float(mean))
 
 
 #: Each function that draws, and what it gives in its place: the likeliest value, or the mean.

@@ -1,6 +1,6 @@
 """What was learned about one method: where each output is, and how to fetch and shape it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any
@@ -209,7 +209,7 @@ class Reading:
         return {role: x[:, 0] if role == "value" else x}
 
 
-SPREADS = {
+SPREADS: dict[str, Callable[[Tensor], Tensor]] = {
     "log_std": lambda x: x,
     "std": torch.log,
     "scale_tril": lambda x: x.diagonal(0, -2, -1).log(),

@@ -99,7 +99,7 @@ class _Batched(fx.Interpreter):
         return result
 
     def _with_rows(self, node: fx.Node) -> Tensor:
-        x: Tensor = self.env[node]  # type: ignore[assignment]
+        x: Tensor = self.env[node]
         return x if node in self.varying else x.expand(self.rows, *x.shape)
 
     def _on_rows(self, node: fx.Node) -> Any:
@@ -140,7 +140,7 @@ class _Batched(fx.Interpreter):
             dict(zip((argument.name for argument in declared), positional, strict=False)) | kwargs
         )
         rank = operands(positional)[0].dim() - 1
-        values = [given.get(argument.name, argument.default_value) for argument in declared]
+        values: list[Any] = [given.get(a.name, a.default_value) for a in declared]
         for number, argument in enumerate(declared):
             if argument.name.startswith("dim"):
                 values[number] = _shifted(

@@ -138,6 +138,8 @@ def _will_do(subject: Subject, reading: Reading, best: Reading) -> bool:
             ours.get("log_std", action[:0]), wanted["log_std"]
         )
     if "logits" in wanted:
-        return "logits" in ours and same(*(x["logits"].log_softmax(-1) for x in (ours, wanted)))
+        return "logits" in ours and same(
+            ours["logits"].log_softmax(-1), wanted["logits"].log_softmax(-1)
+        )
     greedy_scores = "q" in wanted and "q" not in ours and reading.certainty == Certainty.TENSORS
     return same(action, best_action) and (subject.by_spaces or not greedy_scores)

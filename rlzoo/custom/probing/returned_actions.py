@@ -87,10 +87,8 @@ def _choice(trial: Trial, layout: ActionLayout, keys: list[str]) -> Policy | Non
     # The best of some scores, found by torch or, once they are an array, by NumPy.
     compared = [node.sources[0] for node in recorder.called("argmax", "max")] + recorder.exits
     for scores in (node for node in compared if node.value.numel() == size):
-        logits = _before_softmax(scores)
-        return Policy(
-            {"logits": [logits]} if logits else {"q": [scores]}, Certainty.ACTION, whole[0]
-        )
+        raw = _before_softmax(scores)
+        return Policy({"logits": [raw]} if raw else {"q": [scores]}, Certainty.ACTION, whole[0])
     return None
 
 
@@ -122,8 +120,9 @@ def _sample(action: Node, trial: Trial, layout: ActionLayout) -> Policy | None:
         node = drawn[0]
     stretch = Stretch("beta" if "beta_pairs" in roles else "action")
     for step in reversed(steps):
-        if (stretch := _after(step, stretch, trial, layout)) is None:
+        if (stretched := _after(step, stretch, trial, layout)) is None:
             return None
+        stretch = stretched
     if any(map(_is_correlated, trial.recorder.called("linalg_cholesky"))):
         return Policy({}, Certainty.NONE, obstacle="its actions have a full covariance matrix")
     return Policy(roles, Certainty.SAMPLE, stretch=stretch)
