@@ -43,8 +43,8 @@ class Tower:
         neck = stack(width, settings.group("neck", StackOptions))
         self.neck = unless_empty(Stack.of([*stand_in, *neck], neck.width))
         self.width = neck.width
-        if self.core is not None:
-            self.state_keys = {name: self.state_prefix + name for name in self.core.shapes}
+        entries = () if self.core is None else self.core.shapes
+        self.state_keys = {name: self.state_prefix + name for name in entries}
 
     def memory_ports(self, acting: bool) -> list[Port]:
         keys = self.state_keys.items()
@@ -56,7 +56,7 @@ class Tower:
         after: Tensors = {}
         if self.feedback is not None:
             x = self.feedback(x, inputs, reset)
-        if self.state_keys:
+        if self.core is not None:
             own = {name: cast(state[key], x.dtype) for name, key in self.state_keys.items()}
             x, own = self.core(x, own, reset)
             after = {key: own[name] for name, key in self.state_keys.items()}

@@ -13,8 +13,6 @@ from rlzoo.runtime.step import RESET
 from rlzoo.spaces.leaves import Path
 
 STATE_KEPT = "The Actor's state is as it was."
-# Up to this many values, Python's sum finds a NaN sooner than a call into NumPy returns.
-_FEW_VALUES = 64
 
 
 class Arguments:
@@ -38,7 +36,7 @@ class Arguments:
         self._written: set[str] = set()
 
     def write(self, obs: Any, reset: Any, mask: Any, reward: Any) -> None:
-        for port, path, target, shape, dtype, few_floats, floats in self._observed:
+        for port, path, target, shape, dtype, flat, floats in self._observed:
             value = obs
             try:
                 for key in path:
@@ -50,11 +48,9 @@ class Arguments:
             if type(value) is not np.ndarray or value.shape != shape or value.dtype is not dtype:
                 value = conformed(port.name, value, target, port)
             target[...] = value
-            if floats:
-                # argmax stops at a NaN. Infinities of both signs also sum to one.
-                found = sum(few_floats) if few_floats else target.item(target.argmax())
-                if found != found:
-                    _require_no_nan(port.name, target)
+            # argmax stops at a NaN.
+            if floats is not None and (found := floats[flat.argmax()]) != found:
+                _require_no_nan(port.name, target)
         for name, target, low, high in self._choices:
             outside = (target < low) | (target > high)
             if np.count_nonzero(outside):
@@ -90,11 +86,13 @@ class Arguments:
 
 def _observed(
     port: Port, path: Path, target: Array
-) -> tuple[Port, Path, Array, tuple[int, ...], np.dtype[Any], Any, bool]:
+) -> tuple[Port, Path, Array, tuple[int, ...], np.dtype[Any], Array, Any]:
     """What writing one leaf needs, worked out once: every lookup shows in a short step."""
-    few = target.dtype in (np.float32, np.float64) and target.size <= _FEW_VALUES
-    values = target.reshape(-1).data if few else None
-    return port, path, target, target.shape, target.dtype, values, target.dtype.kind == "f"
+    flat = target.reshape(-1)
+    # A memoryview is indexed sooner than an array, but knows no float16.
+    floats = flat if target.dtype == np.float16 else flat.data
+    has_floats = target.dtype.kind == "f" and flat.size > 0
+    return port, path, target, target.shape, target.dtype, flat, floats if has_floats else None
 
 
 def conformed(name: str, value: Any, target: Array, port: Port | None = None) -> Array:

@@ -8,6 +8,7 @@ from rlzoo import Actor
 from rlzoo.runtime.backends.compiled import Compiled
 from rlzoo.runtime.backends.table import BACKENDS
 from rlzoo.runtime.devices import exact_on
+from rlzoo.runtime.step import Step
 from tests.support import POLICIES, lively, observations, shaken
 
 ONE_FOR_EACH_CORE = ("mlp", "lstm", "gru", "mingru", "gtrxl")
@@ -71,6 +72,14 @@ def test_back_ends_equal_eager(name, backend, device):
     batch = 1 + 2 * (POLICIES.index(name) % 2 == 1)
     calls = device == "cuda" or (name, backend) in WITH_CALLS
     hold_to_eager(lively(name), backend, device, batch, calls=calls)
+
+
+@pytest.mark.parametrize("name", ["mlp", "sac", "actor-critic-lstm"])
+def test_a_step_compiles_as_one_graph(name):
+    step = Step(lively(name), sample=True, masked=False, record=True, checked=True)
+    feeds = step.example(2)
+    whole = torch.compile(lambda: step(feeds), fullgraph=True, backend="eager")
+    same(whole(), step(feeds))
 
 
 @pytest.mark.parametrize(
