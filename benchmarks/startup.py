@@ -2,13 +2,16 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 from race import duration, header, race, row, speedup
 
+SCRIPT = Path(__file__).parents[1] / "examples/ppo.py"
 COMMANDS = {
     "import torch": ["-c", "import torch"],
     "rlzoo list": ["-m", "rlzoo", "list"],
     "rlzoo inspect vision": ["-m", "rlzoo", "inspect", "vision"],
+    "rlzoo inspect examples/ppo.py:Agent": ["-m", "rlzoo", "inspect", f"{SCRIPT}:Agent"],
 }
 
 

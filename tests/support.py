@@ -152,3 +152,14 @@ class SpacesOnly(gymnasium.Env):
     def step(self, action):
         self.time += 1
         return self.observation_space.sample(), 1.0, self.time % 7 == 0, False, {}
+
+
+def exported_action(model, path, **feeds):
+    """Export the model, and run the file on these tensors without rlzoo."""
+    rlzoo.export(model, path)
+    if path.suffix == ".pt2":
+        return torch.export.load(path).module()(feeds)["action"].detach()
+    import onnxruntime
+
+    arrays = {name: value.numpy() for name, value in feeds.items()}
+    return torch.from_numpy(onnxruntime.InferenceSession(path).run(["action"], arrays)[0])

@@ -51,8 +51,8 @@ def listed(layer):
         (
             "activation-on-logits",
             "4",
+            Calls(lambda x, net: {"logits": net(x)}, S(L(4, 2), nn.Softmax(-1))),
             S(L(4, 2), nn.Softmax(-1)),
-            S(L(4, 2), nn.LogSoftmax(-1)),
             "softmax",
         ),
         (

@@ -9,7 +9,7 @@ import rlzoo
 from rlzoo import RlzooError, create_model
 from rlzoo.runtime import tracing
 from rlzoo.runtime.export.table import FORMATS
-from tests.support import POLICIES, ROOT, Calls, close, lively, plain
+from tests.support import POLICIES, ROOT, Calls, close, exported_action, lively, plain
 
 
 def runner(path):
@@ -155,7 +155,6 @@ def test_an_old_onnxscript_is_named(tmp_path, monkeypatch):
     [
         (lambda x: x[:, :2] if x.sum() > 0 else x[:, 2:], ["not branch"]),
         (lambda x: torch.from_numpy(x.numpy()[:, :2]), ["NumPy"]),
-        (lambda x: x.reshape(len(x), 2, 2).sum(-1), ["len(x)."]),
         (lambda x: 1 / 0 if torch.compiler.is_exporting() else x[:, :2], []),
     ],
 )
@@ -164,6 +163,11 @@ def test_advice_fits_the_failure(tmp_path, function, advice):
         rlzoo.export(plain(Calls(function)), tmp_path / "a.pt2")
     given = str(failure.value).partition("A step must")[2]
     assert [sign for sign in ("not branch", "NumPy", "len(x).") if sign in given] == advice
+
+
+def test_code_that_takes_the_length_of_a_batch_exports_for_any_batch(tmp_path):
+    network, obs = Calls(lambda x: x.reshape(len(x), 2, 2).sum(-1)), torch.randn(11, 4)
+    close(exported_action(plain(network), tmp_path / "a.pt2", obs=obs), network(obs).argmax(-1))
 
 
 def test_the_actor_and_the_export_follow_the_forward_of_a_subclass(tmp_path):

@@ -19,8 +19,10 @@ from rlzoo.torch_tools.tensors import Inputs, Tensors
 
 _RESHAPES = ("view", "reshape", "_unsafe_view", "squeeze", "unsqueeze")
 # These take any leading axes as they are.
-_ON_LAST_AXES = ("_to_copy", "clone", "alias", "detach", "full_like", "constant_pad_nd", "where")
-_ON_LAST_AXES += ("native_layer_norm", "embedding", "copy")
+_ON_LAST_AXES = (
+    *("_to_copy", "clone", "alias", "detach", "full_like", "constant_pad_nd", "where"),
+    *("native_layer_norm", "embedding", "copy"),
+)
 # These have a batch axis of their own, which the rows join.
 _WITH_BATCH = ("convolution", "batch_norm", "pool", "upsample", "reflection_pad", "replication_pad")
 
