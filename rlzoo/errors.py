@@ -29,6 +29,10 @@ class UserCodeError(RlzooError):
     """Code that the user supplied raised. The message holds their file and line."""
 
 
+class MissingError(RlzooError):
+    """User code asked for a package or a value that is not there, and that the user can supply."""
+
+
 def nearest(name: str, choices: Iterable[str]) -> str:
     """' Did you mean x?' for the closest choice, or nothing if none is close."""
     by_folded = {choice.lower(): choice for choice in choices}

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
+from itertools import accumulate
 from typing import Any
 
 from rlzoo import limits
@@ -12,6 +13,7 @@ from rlzoo.analysis.graph.layers import Layer, layer_rows
 from rlzoo.analysis.graph.shapes import Shapes, output_shapes
 from rlzoo.analysis.graph.times import layer_times
 from rlzoo.contract.model import Model, require_model
+from rlzoo.custom.plain import PlainModel
 from rlzoo.errors import RlzooError, shorten
 from rlzoo.spaces.describe import describe
 from rlzoo.torch_tools.tensors import float_reference
@@ -81,6 +83,11 @@ def summarize(
 
 
 def _notes(costs: Costs, shapes: Shapes) -> Iterator[str]:
+    if isinstance(costs.model, PlainModel) and costs.model.acts:
+        needs = {name: name in costs.acting_parameters for name in costs.model.counted_parameters()}
+        acting, others = _whole_parts(needs, True), _whole_parts(needs, False)
+        if acting and others:
+            yield f"Acting needs {shorten(acting, 200)}, and not {shorten(others, 200)}."
     if costs.on_meta:
         yield "It is large, so it was traced without values, on the meta device."
     if unknown := [name for name, shape in shapes.items() if name and shape is None]:
@@ -90,3 +97,14 @@ def _notes(costs: Costs, shapes: Shapes) -> Iterator[str]:
         )
     if "params.total" in costs.bounds and not costs.trace.unregistered:
         yield "Quantised or frozen weights are no longer parameters, and are not counted."
+
+
+def _whole_parts(needs: dict[str, bool], needed: bool) -> str:
+    """The largest submodules whose parameters are all needed for acting, or all not."""
+
+    def enclosing(name: str) -> list[str]:
+        return list(accumulate(name.split("."), "{}.{}".format))
+
+    mixed = {part for name, need in needs.items() if need != needed for part in enclosing(name)}
+    parts = (next((p for p in enclosing(name) if p not in mixed), "") for name in needs)
+    return ", ".join(part.removeprefix("module.") for part in dict.fromkeys(parts) if part)

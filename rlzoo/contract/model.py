@@ -55,6 +55,8 @@ class Model(nn.Module):
     optional_reads: tuple[Role, ...] = ()
     #: Whether its outputs choose an action.
     acts: bool = True
+    #: Whether it can be called at all. A user's network that cannot is still counted.
+    runs: bool = True
     #: Epsilon for Q-values; the noise's std for a mean without a log-std.
     exploration: float = 0.0
     #: Whether the observation's mask leaves also feed the network, so that it cannot do without.
@@ -292,6 +294,10 @@ class Model(nn.Module):
             return inputs, self.initial_state(batch)
         validation.require_state(self.state_ports, state, batch)
         return inputs, state
+
+    def require_running(self) -> None:
+        if not self.runs:
+            raise RlzooError(f"{self.name} can be inspected, but not run: {self.obstacle}")
 
     def require_policy(self) -> None:
         if not self.acts and self.obstacle:

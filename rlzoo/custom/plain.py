@@ -17,6 +17,7 @@ from rlzoo.custom.probing.critics import CRITIC_NAME, critic_readings
 from rlzoo.custom.probing.recording import same
 from rlzoo.custom.probing.subject import Subject
 from rlzoo.errors import RlzooError
+from rlzoo.spaces.images import holds_pixels
 from rlzoo.torch_tools.copies import shallow_copy
 from rlzoo.torch_tools.tensors import Inputs, Tensors, at_least_float32, cleared, float_reference
 
@@ -25,7 +26,7 @@ class PlainModel(Model):
     """Until `read` has succeeded it has no outputs, and can only be counted."""
 
     exploration = 0.1
-    acts = False
+    acts = runs = False
 
     def __init__(
         self, module: nn.Module, name: str, obs_space: Space[Any], act_space: Space[Any]
@@ -45,6 +46,8 @@ class PlainModel(Model):
         acting = acting_reading(subject)
         copies = target_networks(self.module, set(acting.parameters))
         self.readings = [acting, *critic_readings(subject, acting, copies)]
+        self.runs = True
+        self._require_effect(options)
         used = set[str]().union(*(reading.parameters for reading in self.readings))
         self.target_networks = self._prefixed(copies)
         self.idle_parts = self._prefixed(
@@ -54,6 +57,8 @@ class PlainModel(Model):
                 if name not in copies
                 and (CRITIC_NAME.search(name) or acting.call.path != "forward")
                 and next(part.parameters(), None) is not None
+                # A trial call does not show what TorchScript runs.
+                and not isinstance(part, torch.jit.ScriptModule)
                 and not any(key.startswith(f"{name}.") for key in used)
             )
         )
@@ -71,6 +76,15 @@ class PlainModel(Model):
         self.notes += [*describe_readings(self, self.readings, names), *self.assumptions]
         if acting.stretch.buffers:
             self.register_load_state_dict_pre_hook(_require_same_bounds)  # type: ignore[no-untyped-call]
+
+    def _require_effect(self, options: Mapping[str, Any]) -> None:
+        known = {"method", "returns"}.union(*(r.call.arguments for r in self.readings))
+        known |= {"pixel_scale"} if any(map(holds_pixels, self.obs_leaves)) else set()
+        if unknown := [key for key in options if key not in known]:
+            raise RlzooError(
+                f"call.{unknown[0]} has no effect on {self.name}, which is called through "
+                f"{self.readings[0].call.path}. It takes: call.{', call.'.join(sorted(known))}."
+            )
 
     def declare_outputs_of_call(self) -> list[str]:
         subject = Subject(self.module, self, {}, True)

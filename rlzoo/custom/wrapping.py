@@ -9,11 +9,13 @@ from gymnasium import Space
 from rlzoo.contract.model import Model
 from rlzoo.custom.calling.holder import as_module
 from rlzoo.custom.constructing.factory import constructions
+from rlzoo.custom.constructing.usage import parameters_of
 from rlzoo.custom.description import describe_parts
+from rlzoo.custom.importing.reference import import_factory
 from rlzoo.custom.plain import PlainModel
 from rlzoo.custom.probing.call_search import Unusable
 from rlzoo.custom.probing.subject import require_ordinary
-from rlzoo.errors import RlzooError
+from rlzoo.errors import MissingError, RlzooError
 from rlzoo.spaces.parse import SpaceLike, read_space
 from rlzoo.torch_tools.modes import probing
 from rlzoo.torch_tools.tensors import float_reference
@@ -58,6 +60,9 @@ def from_factory(
 ) -> Model:
     """The first construction that runs; failing all, the first one, which can still be counted."""
     calling = {key: value for key, value in options.items() if key.startswith(_CALL)}
+    if calling and "call" in parameters_of(import_factory(reference)):
+        # The factory's own option of that name comes first.
+        calling = {k: v for k, v in calling.items() if k in ("call.method", "call.returns")}
     own = {key: value for key, value in options.items() if key not in calling}
     failures = []
     for built in constructions(reference, own, obs_space, act_space):
@@ -69,6 +74,8 @@ def from_factory(
         else:
             model.notes[:0] = built.notes
             return model
+    if missing := [error for _, error in failures if isinstance(error, MissingError)]:
+        raise missing[0]
     built, failure = failures[0]
     module = as_module(built.network, name)
     # Without values, a failure may be the meta device's own.

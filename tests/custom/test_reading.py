@@ -307,8 +307,14 @@ class Correlated(Gaussian):
         return MultivariateNormal(self.actor(x), torch.eye(3) + 0.5)
 
 
+def test_a_method_that_cannot_be_read_is_named_when_a_part_acts_in_its_place():
+    with pytest.warns(UserWarning, match="acts through actor, and may differ.*full covariance"):
+        rlzoo.wrap(Correlated(), "box:5", TORQUES)
+
+
 def test_what_cannot_act_says_why_and_is_still_counted_and_checked():
-    network, model = wrapped(Correlated)
+    network = Correlated()
+    model = rlzoo.wrap(network, "box:5", TORQUES, call="get_action_and_value")
     with pytest.raises(RlzooError, match="full covariance"):
         rlzoo.Actor(model)
     assert rlzoo.summarize(model).params.total == count(network)

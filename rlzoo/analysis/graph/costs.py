@@ -66,7 +66,7 @@ class Costs:
         if not plain.outputs:
             needed = set(parameters)
             self.bounds |= {"params.inference": "upper", "macs.inference": "lower"}
-        self.used_parameters = used
+        self.used_parameters, self.acting_parameters = used, needed
         self.params = Params(
             sum(map(count_values, parameters.values())),
             sum(count_values(p) for p in parameters.values() if p.requires_grad),

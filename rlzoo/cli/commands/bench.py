@@ -164,6 +164,7 @@ def _subjects(
     for name, from_glob in names.items():
         try:
             model = Request(context, name, source).model(environment)
+            model.require_running()
         except UnfitSpaceError as error:
             if not from_glob:
                 raise

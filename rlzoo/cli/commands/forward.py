@@ -61,6 +61,7 @@ def run(
     if untested := untested_note(where):
         out.note(f"{untested}.")
     built = Request(context, model, source).model(environment, seed=seed)
+    built.require_running()
     warn_of_assumptions(context, built)
     deterministic = built.loaded if deterministic is None else deterministic
     env = environment.wrapped

@@ -10,10 +10,10 @@ from rlzoo.catalog.arguments import harmless, meaning, outranked
 from rlzoo.custom.constructing.from_spaces import View
 from rlzoo.custom.constructing.typed_values import as_typed
 from rlzoo.custom.constructing.usage import Usage
-from rlzoo.errors import RlzooError
+from rlzoo.errors import MissingError
 
 
-class UnsetError(RlzooError, AttributeError):
+class UnsetError(MissingError, AttributeError):
     """Values are missing. It is an AttributeError so that `getattr` with a default works."""
 
 

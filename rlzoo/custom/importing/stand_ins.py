@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 
 from torch import nn
 
-from rlzoo.errors import UserCodeError
+from rlzoo.errors import MissingError, UserCodeError
 
 #: While a `def` or a `class` statement runs, the notes of its script. Decorators, defaults and
 #: annotations may then use what is absent, and what they make of it is absent in turn.
@@ -43,7 +43,7 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
 _IN_DEFINITIONS = ("call", "getitem", "or", "ror")
 
 
-class AbsentError(UserCodeError):
+class AbsentError(MissingError, UserCodeError):
     """Code used a package, or a value of its script, that is not there."""
 
     def __init__(self, message: str, reason: str = "") -> None:

@@ -13,7 +13,7 @@ from rlzoo.custom.probing.interpretation import policy_of, read
 from rlzoo.custom.probing.recording import same
 from rlzoo.custom.probing.signatures import parameters_of
 from rlzoo.custom.probing.subject import Subject, require_ordinary
-from rlzoo.errors import RlzooError, nearest
+from rlzoo.errors import MissingError, RlzooError, nearest
 
 _METHODS = (
     *("forward", "get_action_and_value", "step", "act", "get_action", "select_action"),
@@ -43,9 +43,9 @@ def acting_reading(subject: Subject) -> Reading:
             errors.append(error)
         if readings and readings[-1].certainty == Certainty.SAMPLE:
             break
+    # What the user can supply says most, and a `forward` that only raises says least.
+    errors.sort(key=lambda e: (not isinstance(e, MissingError), "is not implemented" in str(e)))
     if not readings:
-        # A `forward` that only raises says least.
-        errors.sort(key=lambda error: "is not implemented" in str(error))
         raise errors[0] if errors else Unusable(_no_method(subject))
     best = max(readings, key=lambda reading: (reading.certainty, bool(reading.obstacle)))
     if best.certainty == Certainty.NONE:
@@ -53,7 +53,10 @@ def acting_reading(subject: Subject) -> Reading:
     chosen = next(reading for reading in readings if _will_do(subject, reading, best))
     if chosen.certainty < Certainty.ACTION:
         # A method that finishes the action may do more to it than the one that was read.
-        unread = [f"{r.obstacle[0].upper()}{r.obstacle[1:]}." for r in readings if r.obstacle]
+        unread = [r.obstacle for r in readings if r.obstacle]
+        unread += [str(error) for error in errors if isinstance(error, MissingError)]
+        path = chosen.call.path.removesuffix(".forward")
+        unread = [f"It acts through {path}, and may differ from its own code: {x}." for x in unread]
         return replace(chosen, assumptions=(*chosen.assumptions, *unread[:1]))
     return chosen
 

@@ -13,7 +13,7 @@ from rlzoo.custom.probing import memory
 from rlzoo.custom.probing.recording import OBS, Node, same
 from rlzoo.custom.probing.signatures import Parameters
 from rlzoo.custom.probing.subject import Subject, Trial, require_ordinary
-from rlzoo.errors import RlzooError
+from rlzoo.errors import MissingError, RlzooError
 from rlzoo.spaces.images import guess_order, holds_pixels
 
 # Scaled or standardised pixels stay far below this, and random raw ones far above.
@@ -59,6 +59,10 @@ def find_call(
 
 
 def _first_that_runs(subject: Subject, start: Call, parameters: Parameters) -> Trial:
+    if parameters.unknown and not (
+        subject.recurrent or "state" in str(subject.options.get("returns"))
+    ):
+        raise _needs(start, parameters.unknown)
     errors: list[RlzooError] = []
     # The likeliest memories in every form, before the others in any.
     calls = [
@@ -83,11 +87,22 @@ def _first_that_runs(subject: Subject, start: Call, parameters: Parameters) -> T
                 trial = subject.attempt(replace(call, form=replace(form, numpy=True))) or trial
             if not _softmax_over_the_batch(trial):
                 return trial
+    if missing := [error for error in errors if isinstance(error, MissingError)]:
+        raise missing[0]
     needed = [name for name, optional in parameters.memory.items() if not optional]
+    if parameters.unknown and len(parameters.unknown) < len(parameters.memory):
+        raise _needs(start, parameters.unknown)
     if needed and not subject.recurrent:
-        flags = " ".join(f"--set call.{name}=VALUE" for name in needed)
-        raise Unusable(f"{start.path} needs {', '.join(needed)}, which no space tells. Add {flags}")
+        raise _needs(start, needed)
     raise errors[0] if errors else Unusable(f"{start.path} takes a softmax across the batch.")
+
+
+def _needs(call: Call, names: list[str]) -> Unusable:
+    flags = " ".join(f"--set call.{name}=VALUE" for name in names)
+    return Unusable(
+        f"{call.path} needs {', '.join(names)}, which no space tells. Add {flags} or, if that is "
+        "its memory, mark the next one as state in --returns."
+    )
 
 
 def _with_memory(subject: Subject, call: Call, parameters: Parameters) -> Iterator[Call]:

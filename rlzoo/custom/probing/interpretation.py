@@ -251,7 +251,7 @@ def _with_support(
         if isinstance(held, torch.Tensor) and held.numel() == atoms and not held.is_meta:
             steps = held.flatten().diff()
             if (steps > 0).all() and same(steps, steps.mean().expand_as(steps), 1e-3):
-                return replace(reading, support=Constant(held.flatten().cpu()))
+                return replace(reading, support=Constant(held.flatten().tolist()))
     note = (
         "The returns that its atoms stand for are kept elsewhere, so Q-values count atoms from 0. "
         "Any evenly spaced support gives the same actions."

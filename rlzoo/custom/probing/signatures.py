@@ -35,6 +35,12 @@ class Parameters:
     #: Those that may be memory, and whether each has a default.
     memory: dict[str, bool]
 
+    @property
+    def unknown(self) -> list[str]:
+        """Those that must be given, and whose names do not say that they are memory."""
+        required = [name for name, optional in self.memory.items() if not optional]
+        return [name for name in required if not _MEMORY.fullmatch(name.lower())]
+
     def arguments(self, exploring: bool) -> dict[str, Argument]:
         switches = self.switches.items()
         return self.known | {n: Argument("constant", on == exploring) for n, on in switches}
