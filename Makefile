@@ -3,8 +3,9 @@ VENV ?= .venv
 BIN := $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 INSTALL := $(BIN)/python -m pip install --quiet -c constraints.txt
 PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal
+ORACLES := $(patsubst tests/oracles/%.txt,$(VENV)/oracles/%/.installed,$(wildcard tests/oracles/*.txt))
 
-.PHONY: demo test test-all test-gpu lint benchmarks models-table
+.PHONY: demo test test-all test-gpu lint benchmarks models-table oracles
 
 demo: $(VENV)/.all
 	$(BIN)/rlzoo list
@@ -12,11 +13,11 @@ demo: $(VENV)/.all
 	$(BIN)/rlzoo forward vision --env ALE/Pong-v5 --steps 200
 	$(BIN)/rlzoo bench lstm
 
-test: $(VENV)/.dev
+test: $(VENV)/.dev oracles
 	$(PYTEST)
 
 # Also compiles every model.
-test-all: $(VENV)/.dev
+test-all: $(VENV)/.dev oracles
 	$(PYTEST) --exhaustive
 
 # The sweep comes first: without a GPU it fails and says why, where the tests would only skip.
@@ -38,6 +39,14 @@ benchmarks: $(VENV)/.dev
 
 models-table: $(VENV)/.all
 	$(BIN)/rlzoo list --markdown > docs/model-table.md
+
+# Libraries that the tests compare with. Their pins clash with ours and with each other's.
+oracles: $(ORACLES)
+
+$(VENV)/oracles/%/.installed: tests/oracles/%.txt | $(VENV)/pyvenv.cfg
+	rm -rf $(@D)
+	$(BIN)/python -m pip install --quiet --no-deps --no-compile --target $(@D) -r $<
+	touch $@
 
 $(VENV)/pyvenv.cfg:
 	$(PYTHON) -m venv $(VENV)

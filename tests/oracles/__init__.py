@@ -1,0 +1,23 @@
+"""Other RL libraries, each installed apart from NAME.txt in this folder by `make oracles`."""
+
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+
+@contextmanager
+def oracle(name):
+    """Makes that folder importable, and forgets its modules after, so that versions take turns."""
+    folder = Path(sys.prefix, "oracles", name)
+    if not (folder / ".installed").exists():
+        pytest.skip("it needs `make oracles`")
+    sys.path.insert(0, str(folder))
+    try:
+        yield
+    finally:
+        sys.path.remove(str(folder))
+        packages = {path.name for path in folder.iterdir()}
+        for module in [m for m in sys.modules if m.partition(".")[0] in packages]:
+            del sys.modules[module]
