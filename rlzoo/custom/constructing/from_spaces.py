@@ -12,7 +12,6 @@ from gymnasium.vector.utils import batch_space
 
 from rlzoo.catalog.arguments import meaning
 from rlzoo.custom.constructing.usage import Usage
-from rlzoo.spaces.describe import describe
 from rlzoo.spaces.images import Layout, is_image, layout_of
 from rlzoo.spaces.leaves import Leaf, leaves_of, size_of
 
@@ -38,8 +37,7 @@ class SpacesEnv(gymnasium.Env[Any, Any]):
         self.action_space = batch_space(act_space, 1) if vector else act_space
 
     def __repr__(self) -> str:
-        obs, act = self.single_observation_space, self.single_action_space
-        return f"<env of {describe(obs)}, {describe(act)}>"
+        return "<an environment with these spaces>"
 
 
 def implied(name: str, usage: Usage) -> str | None:
