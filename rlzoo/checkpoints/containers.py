@@ -1,10 +1,8 @@
-"""Opening zip files and torch.save's files within rlzoo's limits, and running nothing from them."""
+"""Zip files and state dicts within rlzoo's limits."""
 
-import io
-import pickle
 import zipfile
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import torch
 from torch import Tensor
@@ -13,7 +11,7 @@ from rlzoo import limits
 from rlzoo.errors import RlzooError, shorten
 
 
-def open_zip(source: Path | io.BytesIO) -> zipfile.ZipFile:
+def open_zip(source: Path | IO[bytes]) -> zipfile.ZipFile:
     """The archive, unless its content is too large or packed in a way that hides its size."""
     archive = zipfile.ZipFile(source)
     members = archive.infolist()
@@ -24,21 +22,6 @@ def open_zip(source: Path | io.BytesIO) -> zipfile.ZipFile:
     packed = sum(member.compress_size for member in members)
     limits.within(unpacked, limits.METADATA_BYTES + 100 * packed, "its unpacked size in bytes")
     return archive
-
-
-def read_torch_file(data: bytes) -> Any:
-    """What torch.save wrote, if it holds only tensors and plain values."""
-    if zipfile.is_zipfile(io.BytesIO(data)):
-        with open_zip(io.BytesIO(data)) as archive:
-            if any(name.endswith("/constants.pkl") for name in archive.namelist()):
-                raise RlzooError("it is TorchScript, which is code. Give rlzoo the weights.")
-    try:
-        return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError as error:
-        raise RlzooError(
-            "it holds Python objects besides tensors, and rlzoo runs nothing from a file. "
-            "Save a state dict, or name the network's code as file.py:factory."
-        ) from error
 
 
 def checked_tensors(tensors: dict[Any, Any]) -> dict[str, Tensor]:

@@ -4,10 +4,13 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+import safetensors.torch
 import torch
 from torch import Tensor
 
-from rlzoo.checkpoints.training_files import read_tensors
+from rlzoo.checkpoints.named_tensors import named_tensors
+from rlzoo.checkpoints.reader import Signature, reading
+from rlzoo.checkpoints.torch_files import is_torch_file, read_torch_file
 from rlzoo.contract.model import Model
 from rlzoo.custom.calling.holder import Holder
 from rlzoo.custom.plain import PlainModel
@@ -57,6 +60,20 @@ def load_own_weights(model: Model, weights: str) -> None:
     model.loaded = True
     model.eval()
     model.notes.append(_note(fits, path, [name for name in own if name not in loaded]))
+
+
+def read_tensors(path: Path) -> Tensors:
+    with reading(path):
+        found = Signature.of(path)
+        if found.first_bytes[8:9] == b"{":
+            tensors = named_tensors(safetensors.torch.load_file(path))
+        elif is_torch_file(found):
+            tensors = named_tensors(read_torch_file(path))
+        else:
+            raise RlzooError("it is neither a file of torch.save nor a .safetensors file.")
+    if not tensors:
+        raise RlzooError(f"{path} holds no state dict.")
+    return tensors
 
 
 def _identity(tensor: Tensor) -> object:

@@ -1,12 +1,12 @@
 """Reading a pickle as data. Nothing that it names is imported, and nothing is called.
 
 Even a restricted `pickle.Unpickler` allocates, hashes and recurses as the file tells it to, so
-this follows the opcodes itself and builds only plain values, `PickledName` and `PickledObject`.
+this follows the opcodes itself and builds only plain values and the `Pickled` classes below.
 """
 
 import pickletools
 from dataclasses import dataclass, field
-from typing import Any
+from typing import IO, Any
 
 from rlzoo import limits
 from rlzoo.errors import RlzooError, shorten
@@ -42,18 +42,32 @@ class PickledObject:
         return self.maker.name if isinstance(self.maker, PickledName) else ""
 
 
-def read_pickle(data: bytes) -> Any:
+@dataclass(eq=False, repr=False)
+class PickledReference:
+    """Something that is kept outside the pickle, as torch.save keeps a tensor's values."""
+
+    key: Any
+
+
+def read_pickle(data: bytes | IO[bytes], steps: int = limits.PICKLE_STEPS) -> Any:
     """The pickle's content. Tuples and sets come back as lists."""
     machine = _Machine()
     try:
         for count, (opcode, argument, _) in enumerate(pickletools.genops(data)):
-            limits.within(count, limits.PICKLE_STEPS, "the number of steps in a pickle")
+            limits.within(count, steps, "the number of steps in a pickle")
             if opcode.name == "STOP":
                 return machine.stack.pop()
             machine.do(opcode.name, argument)
     except RlzooError:
         raise
-    except (ValueError, LookupError, TypeError, AttributeError, OverflowError) as error:
+    except (
+        ValueError,
+        LookupError,
+        TypeError,
+        AttributeError,
+        OverflowError,
+        MemoryError,
+    ) as error:
         raise RlzooError(f"its pickle is cut short or damaged ({shorten(error, 60)}).") from error
 
 
@@ -123,6 +137,8 @@ class _Machine:
             case "REDUCE" | "NEWOBJ" | "NEWOBJ_EX":
                 maker, args, *_ = self._taken(3 if name == "NEWOBJ_EX" else 2)
                 return PickledObject(maker, args)
+            case "BINPERSID":
+                return PickledReference(self.stack.pop())
         if name in _CONSTANTS:
             return _CONSTANTS[name]
         if name in _EMPTY:

@@ -99,8 +99,8 @@ def test_dicts_that_refer_to_themselves_or_multiply_are_refused(tmp_path):
     circle["next"] = circle
     for _ in range(30):
         tree = {"left": tree, "right": tree}
-    for content in (circle, tree):
-        with pytest.raises(RlzooError, match="limit"):
+    for content, cause in [(circle, "no state dict"), (tree, "limit")]:
+        with pytest.raises(RlzooError, match=cause):
             read(tmp_path, content)
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from rlzoo import limits
-from rlzoo.checkpoints.containers import checked_tensors, open_zip, read_torch_file
+from rlzoo.checkpoints.containers import checked_tensors, open_zip
 from rlzoo.checkpoints.contents import Checkpoint
 from rlzoo.checkpoints.counting import count_saved
 from rlzoo.checkpoints.pickled_spaces import as_space
@@ -16,6 +16,7 @@ from rlzoo.checkpoints.reader import Flags, Reader, Signature
 from rlzoo.checkpoints.sb3.last_observations import Normalised, were_normalised
 from rlzoo.checkpoints.sb3.policies import translate
 from rlzoo.checkpoints.sb3.vecnormalize import fold_statistics, tell_of_missing_statistics
+from rlzoo.checkpoints.torch_files import read_torch_file
 from rlzoo.errors import Obstacle
 from rlzoo.files import user_path
 

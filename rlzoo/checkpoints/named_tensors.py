@@ -1,0 +1,117 @@
+"""The tensors in what `read_torch_file` returns, under the names that a state dict gives them."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import count
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from rlzoo import limits
+from rlzoo.checkpoints.containers import checked_tensors
+from rlzoo.checkpoints.pickles import PickledObject
+from rlzoo.checkpoints.torch_files import is_optimiser
+from rlzoo.torch_tools.tensors import Tensors
+
+_HOLDERS = (dict, list, PickledObject)
+
+
+class _Child(NamedTuple):
+    name: str
+    value: Any
+    is_buffer: bool = False
+
+
+def named_tensors(content: Any) -> Tensors:
+    """Those of dicts and of modules that were saved whole, at any depth, by dotted name.
+
+    An optimiser's are left out, and so are loose ones in a list or an object, such as a replay
+    buffer's.
+    """
+    return checked_tensors({found.name: found.value for found in _tensors(content)})
+
+
+def named_buffers(content: Any) -> set[str]:
+    """The names that are known to be buffers, as they are in a module that was saved whole."""
+    return {found.name for found in _tensors(content) if found.is_buffer}
+
+
+def module_attributes(value: Any) -> dict[Any, Any]:
+    """The attributes of an nn.Module that was saved whole; none for anything else."""
+    state = value.state if isinstance(value, PickledObject) else None
+    return state if isinstance(state, dict) and "_modules" in state else {}
+
+
+def _tensors(content: Any) -> Iterator[_Child]:
+    ways = _ways_to_tensors(content)
+    visits, tensors = count(1), count(1)
+    # The same state dict or module may stand under several names; another object only once.
+    closed: set[int] = set()
+
+    def visit(holder: Any, path: tuple[str, ...]) -> Iterator[_Child]:
+        limits.within(len(path), limits.CHECKPOINT_DEPTH, "the nesting of its dicts")
+        closed.add(id(holder))
+        for name, value, is_buffer in ways[id(holder)]:
+            limits.within(next(visits), limits.PICKLE_STEPS, "the number of its entries")
+            if isinstance(value, Tensor):
+                limits.within(next(tensors), limits.TENSORS, "its number of tensors")
+                yield _Child(".".join((*path, name)), value, is_buffer)
+            elif id(value) not in closed:
+                yield from visit(value, (*path, name))
+        if not isinstance(holder, PickledObject) or module_attributes(holder):
+            closed.remove(id(holder))
+
+    return visit(content, ()) if id(content) in ways else iter(())
+
+
+def _ways_to_tensors(content: Any) -> dict[int, list[_Child]]:
+    """For each holder that leads to a tensor, by its id, the children that do."""
+    children: dict[int, list[_Child]] = {}
+    parents: dict[int, list[int]] = defaultdict(list)
+    waiting, fruitful = [content], []
+    while waiting:
+        if id(holder := waiting.pop()) in children:
+            continue
+        children[id(holder)] = _children(holder)
+        for child in children[id(holder)]:
+            parents[id(child.value)].append(id(holder))
+            if isinstance(child.value, Tensor):
+                fruitful.append(id(child.value))
+            else:
+                waiting.append(child.value)
+    for found in fruitful:
+        fruitful += parents.pop(found, [])
+    leads = set(fruitful)
+    return {
+        holder: [child for child in own if id(child.value) in leads]
+        for holder, own in children.items()
+        if holder in leads
+    }
+
+
+def _children(holder: Any) -> list[_Child]:
+    if attributes := module_attributes(holder):
+        unsaved = attributes.get("_non_persistent_buffers_set", [])
+        # Before protocol 4, a set is a call with a list.
+        unsaved = unsaved.args[0] if isinstance(unsaved, PickledObject) else unsaved
+        unsaved = {name for name in unsaved if isinstance(name, str)}
+        return [
+            _Child(child.name, child.value, part == "_buffers")
+            for part in ("_parameters", "_buffers", "_modules")
+            for child in _entries(attributes.get(part), (Tensor, PickledObject))
+            if child.name not in unsaved
+        ]
+    if isinstance(holder, PickledObject):
+        return _entries(holder.items, (Tensor, *_HOLDERS)) or _entries(holder.state, _HOLDERS)
+    return _entries(holder, _HOLDERS if isinstance(holder, list) else (Tensor, *_HOLDERS))
+
+
+def _entries(holder: Any, kinds: tuple[type, ...]) -> list[_Child]:
+    if not isinstance(holder, dict | list) or is_optimiser(holder):
+        return []
+    pairs = holder.items() if isinstance(holder, dict) else enumerate(holder)
+    return [
+        _Child(str(key), value)
+        for key, value in pairs
+        if isinstance(key, str | int) and isinstance(value, kinds)
+    ]

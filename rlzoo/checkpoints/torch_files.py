@@ -1,0 +1,143 @@
+"""Files of torch.save as data, without torch.load: nothing that one names is imported or called.
+
+Such a file is a pickle, and apart from it the values of its tensors, in storages. A storage is
+read only when a tensor needs it, so an optimiser's state stays on the disk.
+"""
+
+import io
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import IO, Any
+
+import torch
+from torch import Tensor
+
+from rlzoo import limits
+from rlzoo.checkpoints.containers import open_zip
+from rlzoo.checkpoints.pickled_tensors import ReadStorage, as_tensor, is_tensor, storage_dtype
+from rlzoo.checkpoints.pickles import PickledObject, PickledReference, read_pickle
+from rlzoo.checkpoints.reader import Signature
+from rlzoo.errors import RlzooError
+
+# The number that starts the format from before it was a zip file, as a pickle spells it.
+_OLD_FORMAT = b"\x8a\nl\xfc"
+_OPTIMISER_KEYS = ("param_groups", "exp_avg", "square_avg", "momentum_buffer")
+_CHUNK = 2**22
+
+
+def is_torch_file(found: Signature) -> bool:
+    zipped = any(name.endswith("/data.pkl") for name in found.zip_members)
+    return zipped or (found.first_bytes.startswith(b"\x80") and _OLD_FORMAT in found.first_bytes)
+
+
+def is_torchscript(found: Signature) -> bool:
+    return any(name.endswith("/constants.pkl") for name in found.zip_members)
+
+
+def is_optimiser(value: Any) -> bool:
+    return isinstance(value, dict) and any(key in value for key in _OPTIMISER_KEYS)
+
+
+def read_torch_file(source: Path | bytes) -> Any:
+    """What `read_pickle` gives, with tensors on the CPU and OrderedDicts as dicts.
+
+    Any other object stays a PickledObject, and so does every tensor of an optimiser.
+    """
+    with io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as file:
+        zipped = file.read(2) == b"PK"
+        file.seek(0)
+        return _read_zip(file) if zipped else _read_old_format(file)
+
+
+def _read_zip(file: IO[bytes]) -> Any:
+    with open_zip(file) as archive:
+        names = archive.namelist()
+        pickles = [name for name in names if name.endswith("/data.pkl")]
+        if not pickles:
+            raise RlzooError("it is not a file of torch.save.")
+        folder = min(pickles, key=len).removesuffix("data.pkl")
+        for member in archive.infolist():
+            # torch can be told to compute no checksums, and then writes zeros.
+            member.CRC = member.CRC or None  # type: ignore[assignment]
+        if f"{folder}byteorder" in names and archive.read(f"{folder}byteorder") == b"big":
+            raise RlzooError("it was saved on a big-endian machine. Load and save it with torch.")
+
+        def storage(key: str) -> Tensor:
+            member = archive.getinfo(f"{folder}data/{key}")
+            with archive.open(member) as values:
+                return _read_values(values, member.file_size)
+
+        content = read_pickle(archive.read(f"{folder}data.pkl"), limits.TORCH_PICKLE_STEPS)
+        return _with_tensors(content, cache(storage))
+
+
+def _read_old_format(file: IO[bytes]) -> Any:
+    """Three short pickles, the content, the storages' keys, then each one's length and values."""
+    *_, content, keys = (read_pickle(file, limits.TORCH_PICKLE_STEPS) for _ in range(5))
+    dtypes: dict[str, torch.dtype] = {}
+
+    def note_dtype(value: Any) -> Any:
+        if isinstance(value, PickledReference) and value.key[0] == "storage":
+            dtypes[value.key[2]] = storage_dtype(value)
+        return value
+
+    _replace_all(content, note_dtype, skip=lambda _: False)
+    places, at, end = {}, file.tell(), file.seek(0, io.SEEK_END)
+    for key in keys:
+        file.seek(at)
+        size = int.from_bytes(file.read(8), "little") * dtypes[key].itemsize
+        places[key] = at + 8, size
+        if (at := at + 8 + size) > end:
+            raise EOFError("a tensor's values are missing")
+
+    def storage(key: str) -> Tensor:
+        start, size = places[key]
+        file.seek(start)
+        return _read_values(file, size)
+
+    return _with_tensors(content, cache(storage))
+
+
+def _read_values(file: IO[bytes], size: int) -> Tensor:
+    values = torch.empty(size, dtype=torch.uint8)
+    view = values.numpy().data
+    for start in range(0, size, _CHUNK):
+        # A short read does not fit the slice, and raises.
+        view[start : start + _CHUNK] = file.read(min(_CHUNK, size - start))
+    return values
+
+
+def _with_tensors(content: Any, storage: ReadStorage) -> Any:
+    @cache
+    def plain(value: PickledObject) -> Any:
+        if value.kind in ("OrderedDict", "defaultdict"):
+            # Python 2 gave an OrderedDict its items as an argument.
+            pairs = value.args[0] if value.args and isinstance(value.args[0], list) else []
+            return {key: item for key, item in pairs if isinstance(key, str)} or value.items
+        return as_tensor(value, storage) if is_tensor(value) else value
+
+    def replace(value: Any) -> Any:
+        if isinstance(value, PickledReference) and value.key[0] == "module":
+            # The old format keeps a module's class together with its source.
+            return value.key[1]
+        return plain(value) if isinstance(value, PickledObject) else value
+
+    return _replace_all(content, replace, skip=is_optimiser)
+
+
+def _replace_all(content: Any, replace: Callable[[Any], Any], skip: Callable[[Any], bool]) -> Any:
+    """In place and with no recursion, as a pickle may be deep, or refer to itself."""
+    root = [content]
+    waiting: list[Any] = [root]
+    seen: set[int] = set()
+    while waiting:
+        holder = waiting.pop()
+        slots = vars(holder) if isinstance(holder, PickledObject) else holder
+        for key in range(len(slots)) if isinstance(slots, list) else slots:
+            slots[key] = child = replace(slots[key])
+            is_holder = isinstance(child, list | dict | PickledObject)
+            if is_holder and id(child) not in seen and not skip(child):
+                seen.add(id(child))
+                waiting.append(child)
+    return root[0]
