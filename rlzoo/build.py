@@ -21,6 +21,7 @@ from rlzoo.contract.actions import ActionLayout
 from rlzoo.contract.model import Model, Recipe
 from rlzoo.custom.wrapping import from_factory
 from rlzoo.errors import RlzooError, TooLargeError, UnfitSpaceError, shorten
+from rlzoo.models.sides import with_sides
 from rlzoo.nn.context import BuildContext
 from rlzoo.spaces.describe import describe
 from rlzoo.spaces.images import has_image
@@ -113,6 +114,8 @@ class Plan:
         options = canonical(self.options)
         settings = resolve(factory, self.inherited, options)
         context = context.with_encoder_leaves(settings.group("", ModelOptions).reads_masks())
+        stated = any("shared" in layer for layer in (*self.inherited, options))
+        settings, context = with_sides(settings, context, stated)
         every, in_effect = settings.values(), settings.in_effect(_scope(settings, context))
         settings.require_effect([*options, *(k for k in self.insisted if k in every)], in_effect)
         model: Model = builtin(factory.builder)(settings, context)

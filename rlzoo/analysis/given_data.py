@@ -14,7 +14,7 @@ from rlzoo.analysis.graph.costs import Costs
 from rlzoo.analysis.single_pass import Pass, chosen_action, fault_of, listed, on_device, stats_of
 from rlzoo.contract.distributions import Bernoulli, Gaussian, SquashedGaussian
 from rlzoo.contract.model import Model
-from rlzoo.contract.ports import FEEDBACK, Port, with_role
+from rlzoo.contract.ports import FEEDBACK, Port, acting_leaves, with_role
 from rlzoo.errors import RlzooError
 from rlzoo.runtime.devices import exact_float32
 from rlzoo.spaces.arrays import Array
@@ -51,9 +51,12 @@ def read_given(model: Model, source: str) -> Given:
     def arrange(name: str, rows: Array) -> Array:
         return ports[name].arranged(torch.from_numpy(rows)).numpy() if name in ports else rows
 
-    data = read_data(source, model.obs_leaves, others, arrange)
+    critics = [leaf for name in model.critic_inputs if (leaf := ports[name].leaf)]
+    data = read_data(source, acting_leaves(ports), others, arrange, critics)
     inputs = {name: torch.from_numpy(array) for name, array in data.arrays.items()}
-    needed = [name for name, port in ports.items() if port.required and port.role not in FEEDBACK]
+    needed = [
+        n for n, port in ports.items() if port.required and port.role not in ("obs", *FEEDBACK)
+    ]
     if missing := [name for name in needed if name not in inputs]:
         raise RlzooError(
             f"{model.name} also reads {', '.join(missing)}. Give an .npz with arrays of those "
@@ -68,6 +71,8 @@ def run_given(
     model: Model, given: Given, device: torch.device, *, seed: int, deterministic: bool
 ) -> tuple[Pass, dict[str, Any]]:
     """The pass, and what the policy makes of each row. There are no values after a fault."""
+    if not given.inputs.keys() >= set(model.critic_inputs):
+        model = model.for_inference()
     rows, in_order = len(given.reset), has_memory(model)
     costs = Costs(model)
     costs.require_room(1, 1)

@@ -95,9 +95,9 @@ def _is_our_wrapper(module: nn.Module, layer: Layer) -> bool:
 
 
 def _leaf_read(name: str, modules: dict[str, nn.Module]) -> list[str]:
-    """The input that a stream reads, in an encoder with several."""
+    """The input that a stream reads, unless it is the whole observation."""
     encoder, _, place = name.rpartition(".streams.")
     owner = modules[encoder]
-    if not isinstance(owner, Encoder) or not place.isdigit() or len(owner.keys) == 1:
+    if not isinstance(owner, Encoder) or not place.isdigit() or owner.keys == ["obs"]:
         return []
     return [owner.keys[int(place)]]

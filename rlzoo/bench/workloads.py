@@ -9,7 +9,7 @@ from torch import Tensor
 from rlzoo import memory
 from rlzoo.bench.results import Case
 from rlzoo.contract.model import Model
-from rlzoo.contract.ports import with_role
+from rlzoo.contract.ports import acting_leaves
 from rlzoo.errors import RlzooError
 from rlzoo.runtime.actor import Actor, acting_program
 from rlzoo.runtime.backends.program import Program
@@ -69,8 +69,7 @@ def _acting(subject: Subject, case: Case, device: torch.device) -> Workload:
         model, num_envs=case.batch, backend=case.backend, device=device, dtype=case.dtype, seed=0
     )
     inputs = model.example_inputs(case.batch, 1)
-    ports = with_role(model.input_ports, "obs")
-    rows = {port.leaf.path: inputs[port.name][:, 0].numpy() for port in ports if port.leaf}
+    rows = {f.path: inputs[f.key("obs")][:, 0].numpy() for f in acting_leaves(model.input_ports)}
     obs = assemble(model.obs_space, rows.get)
     weights = weight_bytes(model.for_inference()) * DTYPES[case.dtype].itemsize // 4
     return Workload(

@@ -15,7 +15,7 @@ from rlzoo.contract.model import Model
 from rlzoo.errors import Obstacle, RlzooError, TooLargeError, shorten
 from rlzoo.spaces.describe import describe
 from rlzoo.spaces.fitting import Trained
-from rlzoo.spaces.leaves import forms_of
+from rlzoo.spaces.leaves import forms_of, holds_just, leaves_of
 from rlzoo.spaces.parse import SpaceLike, read_space
 from rlzoo.spaces.stacking import Library, conventions_for
 from rlzoo.torch_tools.tensors import Tensors
@@ -68,7 +68,7 @@ class Checkpoint:
             if not self._takes_observations(given := read_space(obs_space, "obs")):
                 raise self.mismatch("observation", plan.obs_space, given)
             # Its images are turned.
-            if forms_of(given) != forms_of(plan.obs_space):
+            if forms_of(given) != forms_of(plan.obs_space) and not self._is_actors(given):
                 plan = replace(plan, obs_space=given)
         # The seed only keeps the discarded first weights from advancing torch's generator.
         model = replace(plan, options=flatten(options or {})).build(seed=0)
@@ -130,12 +130,21 @@ class Checkpoint:
             "`rlzoo inspect` shows what it holds."
         )
 
+    def _is_actors(self, given: Space[Any]) -> bool:
+        """Whether this is the part of the observation that the actor reads."""
+        assert self.obs_space is not None and self.translation is not None
+        names = self.translation.options.get("actor_reads") or []
+        read = [leaf for leaf in leaves_of(self.obs_space) if leaf.name in names]
+        return bool(read) and holds_just(given, read)
+
     def _takes_observations(self, given: Space[Any]) -> bool:
         """Whether the weights fit, perhaps with images turned as SB3's `predict` turns them."""
         assert self.obs_space is not None and self.translation is not None
         turnable = self.translation.options.get("either_layout") or []
         ours, theirs = forms_of(self.obs_space), forms_of(given)
         unlike = [(a, b) for a, b in zip(ours, theirs, strict=False) if a != b]
+        if self._is_actors(given):
+            return True
         return len(ours) == len(theirs) and all(
             name == other
             and (name or "obs") in turnable

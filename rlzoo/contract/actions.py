@@ -114,10 +114,12 @@ class ActionLayout:
         self.logits = sum(self.group_widths)
         self.means = sum(self.box_widths)
 
-    def require(self, kind: Literal["discrete", "bounded"], who: str) -> None:
-        """Refuse a space that is not all discrete, or not all bounded Boxes."""
+    def require(self, kind: Literal["discrete", "continuous", "bounded"], who: str) -> None:
+        """Refuse a space that is not all discrete, not all Boxes, or not all bounded ones."""
         if kind == "discrete" and self.boxes:
             needs = "discrete actions"
+        elif kind == "continuous" and self.groups:
+            needs = "Box actions"
         elif kind == "bounded" and (self.groups or not all(box.finite for box in self.boxes)):
             needs = "Box actions with finite bounds"
         else:

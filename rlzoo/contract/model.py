@@ -53,6 +53,8 @@ class Model(nn.Module):
     reads: tuple[Role, ...] = ()
     #: The kinds of input that a caller may leave out.
     optional_reads: tuple[Role, ...] = ()
+    #: The inputs of the observation that the critic reads and acting does not.
+    critic_inputs: tuple[str, ...] = ()
     #: Whether its outputs choose an action.
     acts: bool = True
     #: Whether it can be called at all. A user's network that cannot is still counted.
@@ -165,7 +167,8 @@ class Model(nn.Module):
         """Fold these observations into any running statistics. Nothing else changes those."""
         rows = dict(validation.require_dict(inputs))
         for port in with_role(self.input_ports, "obs"):
-            if port.leaf and not (port.leaf.categorical or port.leaf.is_mask):
+            read = port.acting or port.name in self.critic_inputs
+            if read and port.leaf and not (port.leaf.categorical or port.leaf.is_mask):
                 rows[port.name] = validation.checked_rows(port, inputs)
         self._observe(rows)
 

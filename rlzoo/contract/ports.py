@@ -54,5 +54,10 @@ def with_role(ports: Ports, *roles: Role) -> list[Port]:
     return [port for port in ports.values() if port.role in roles]
 
 
+def acting_leaves(ports: Ports) -> list[Leaf]:
+    """The leaves of the observation that acting reads."""
+    return [port.leaf for port in with_role(ports, "obs") if port.leaf and port.acting]
+
+
 def output(name: str, *shape: int, acting: bool = True) -> Port:
     return Port(name, "output", shape, acting=acting)

@@ -77,9 +77,11 @@ def checked_rows(port: Port, inputs: Inputs) -> Tensor:
 def _require_present(ports: Ports, given: list[Port]) -> None:
     names = [port.name for port in given]
     # The optional leaves of one space come together or not at all.
-    begun = [port.role for port in given if not port.required]
+    together = [p for p in ports.values() if not p.required and (p.acting or p.role != "obs")]
+    begun = [port.role for port in together if port.name in names]
     for port in ports.values():
-        if port.name not in names and (port.required or port.role in begun or not given):
+        wanted = port.required or (port.role in begun and port in together)
+        if port.name not in names and (wanted or (port.acting and not given)):
             read = [name for name, other in ports.items() if other.role not in ("mask", "noise")]
             raise RlzooError(
                 f"the input {port.name} is missing. The model reads {', '.join(read)}."

@@ -1,5 +1,9 @@
 """A user's module as the encoder of a zoo model."""
 
+from typing import Any
+
+from gymnasium import Space
+from gymnasium.spaces import Dict
 from torch import Tensor, nn
 
 from rlzoo.catalog.options.encoders import CustomEncoderOptions
@@ -8,6 +12,7 @@ from rlzoo.custom.calling.observation_forms import Form
 from rlzoo.custom.constructing.factory import constructions
 from rlzoo.errors import RlzooError
 from rlzoo.nn.context import BuildContext
+from rlzoo.spaces.leaves import Leaf, leaves_of
 from rlzoo.torch_tools.modes import probing
 from rlzoo.torch_tools.tensors import Inputs, float_reference
 
@@ -19,7 +24,9 @@ class CustomEncoder(nn.Module):
 
     def __init__(self, options: CustomEncoderOptions, context: BuildContext) -> None:
         super().__init__()
-        spaces = context.obs_space, context.act_space
+        self.keys = [leaf.key("obs") for leaf in context.read]
+        self.obs_space, self.leaves = _observed(context)
+        spaces = self.obs_space, context.act_space
         built = next(constructions(options.kind, options.model_extra or {}, *spaces))
         if not isinstance(built.network, nn.Module):
             raise RlzooError(
@@ -28,11 +35,11 @@ class CustomEncoder(nn.Module):
         for note in built.notes:
             context.note(note)
         self.module = built.network
-        self.obs_space, self.leaves = context.obs_space, list(context.leaves)
         sampler = Model(*spaces)
         sampler.module = self.module
         with probing(sampler, "the encoder"):
-            result = self._features(sampler.example_inputs(_ROWS, 1), 2)
+            example = sampler.example_inputs(_ROWS, 1)
+            result = self._features([example[leaf.key("obs")] for leaf in self.leaves], 2)
         if not isinstance(result, Tensor) or result.dim() < 2 or len(result) != _ROWS:
             found = tuple(result.shape) if isinstance(result, Tensor) else type(result).__name__
             raise RlzooError(
@@ -42,14 +49,25 @@ class CustomEncoder(nn.Module):
         self.width = result[0].numel()
 
     def forward(self, inputs: Inputs) -> Tensor:
-        first = inputs[self.leaves[0].key("obs")]
+        first = inputs[self.keys[0]]
         leading = first.shape[: first.dim() - len(self.leaves[0].shape)]
-        return self._features(inputs, len(leading)).reshape(*leading, self.width)
+        features = self._features([inputs[key] for key in self.keys], len(leading))
+        return features.reshape(*leading, self.width)
 
-    def _features(self, inputs: Inputs, leading: int) -> Tensor:
-        rows = {
-            leaf.key("obs"): inputs[leaf.key("obs")].flatten(0, leading - 1) for leaf in self.leaves
-        }
+    def _features(self, given: list[Tensor], leading: int) -> Tensor:
+        pairs = zip(self.leaves, given, strict=True)
+        rows = {leaf.key("obs"): value.flatten(0, leading - 1) for leaf, value in pairs}
         values = Form().tensors(self.leaves, rows, float_reference(self.module).dtype)
         features: Tensor = self.module(Form().nested(self.obs_space, self.leaves, values))
         return features
+
+
+def _observed(context: BuildContext) -> tuple[Space[Any], list[Leaf]]:
+    """The space that the module is made for and its leaves: all, or those that its side reads."""
+    read = context.read
+    if context.side is None or len(read) == len(leaves_of(context.obs_space)):
+        return context.obs_space, read
+    if len(read) == 1:
+        return read[0].space, [Leaf((), read[0].space)]
+    space = Dict([(leaf.name, leaf.space) for leaf in read])
+    return space, [Leaf((leaf.name,), leaf.space) for leaf in read]

@@ -20,8 +20,8 @@ def ending_in_outputs(encoder: Options, head: StochasticOptions, context: BuildC
         return encoder.model_copy(update={"output_size": width})
     if encoder.hiddens:
         return encoder.model_copy(update={"hiddens": [*encoder.hiddens[:-1], width]})
-    leaf, *others = context.leaves
-    one_image = not others and encoder.images_among(context.inputs)
+    leaf, *others = context.read
+    one_image = not others and context.leaves[leaf] in encoder.images_among(context.inputs)
     if type(encoder) is not ConvOptions or encoder.image_hiddens or not one_image:
         return encoder
     *first, last = filters_for(leaf, layout_of(leaf.shape, encoder.layout), encoder, context)

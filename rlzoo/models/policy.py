@@ -1,10 +1,12 @@
 """A policy: encoder -> core -> neck -> head, and a critic. Parts share only a feature width."""
 
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, Self
 
 from torch import Tensor, nn
 
+from rlzoo.catalog.options.cores import CoreOptions
 from rlzoo.catalog.options.declaration import Options
 from rlzoo.catalog.options.factories import PolicyOptions
 from rlzoo.catalog.options.heads import CriticOptions, QOptions
@@ -26,7 +28,7 @@ class Policy(Model, Tower):
     def __init__(self, encoder: Options, settings: Settings, context: BuildContext) -> None:
         super().__init__(context.obs_space, context.act_space)
         self.encoder: Any = build_part(encoder, context)
-        self.build_tower(self.encoder.width, settings, context)
+        self.build_tower(self.encoder, settings.group("core", CoreOptions), settings, context)
         self.head = build_part(settings.groups["head"], context, self.width)
         has_critic = settings.kinds["critic"] != "none" and not context.inference_only
         self.critic = Critic(self, settings, context) if has_critic else None
@@ -36,6 +38,10 @@ class Policy(Model, Tower):
             self.layout, self.exploration = self.head.layout, self.head.exploration
         self.reads = self.feedback_reads + (self.critic.head.reads if self.critic else ())
         self._bind_masks(settings.group("", PolicyOptions))
+        acting = {leaf.key("obs") for leaf in (*context.read, *self.mask_leaves)}
+        observed = (leaf.key("obs") for leaf in self.obs_leaves)
+        self.idle_inputs = frozenset(observed) - acting
+        self.critic_inputs = self.critic.own_inputs if self.critic else ()
 
     def compute(
         self, inputs: Inputs, state: Inputs, reset: Tensor | None
@@ -59,11 +65,22 @@ class Policy(Model, Tower):
 
     def for_inference(self) -> Self:
         lean = self._without("critic")
-        lean.reads = self.feedback_reads
+        lean.reads, lean.critic_inputs = self.feedback_reads, ()
         return lean
 
     def noise_shapes(self) -> dict[str, tuple[int, ...]]:
         return self.head.noise_shapes() if self.head else {}
+
+    @cached_property
+    def input_ports(self) -> Ports:
+        """A leaf that acting does not read may be left out, unless the critic's memory needs it."""
+        needed = self.critic_inputs if self.critic and self.critic.state_keys else ()
+        return by_name(
+            replace(port, acting=False, required=name in needed)
+            if name in self.idle_inputs
+            else port
+            for name, port in super().input_ports.items()
+        )
 
     @cached_property
     def state_ports(self) -> Ports:
@@ -105,19 +122,21 @@ class Critic(nn.Module, Tower):
             raise RlzooError(
                 "a Q head and a Q(s, a) critic would both give `q`. Set critic.kind=none."
             )
-        shared = settings.group("", PolicyOptions).shared
-        self.shared = shared is True
+        policy = settings.group("", PolicyOptions)
+        self.shared = policy.shared is True
+        actors, context = context.read, context.reading(policy.critic_reads, "critic")
+        self.own_inputs = tuple(leaf.key("obs") for leaf in context.read if leaf not in actors)
         own: Any = settings.groups["encoder"]
-        self.encoder = build_part(own.for_critic(), context) if shared is False else None
+        self.encoder = build_part(own.for_critic(), context) if policy.shared is False else None
         if not self.shared:
-            encoder = self.encoder or actor.encoder
-            self.build_tower(encoder.width, settings, context, memory=options.memory)
+            core = options.core_options(settings.group("core", CoreOptions))
+            self.build_tower(self.encoder or actor.encoder, core, settings, context, options.memory)
         self.head = build_part(options, context, actor.width if self.shared else self.width)
 
     def forward(
         self, encoded: Tensor, features: Tensor, inputs: Inputs, state: Inputs, reset: Tensor | None
     ) -> tuple[Tensors, Tensors]:
-        runs = self.head.can_run(inputs)
+        runs = self.head.can_run(inputs) and all(name in inputs for name in self.own_inputs)
         after: Tensors = {}
         # Its memory advances also on the steps for which no estimate can be made.
         if not self.shared and (runs or self.state_keys):

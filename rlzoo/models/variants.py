@@ -11,8 +11,10 @@ from rlzoo.nn.context import BuildContext
 
 def build_policy(settings: Settings, context: BuildContext) -> Policy:
     family, encoder, head = Policy, settings.groups["encoder"], settings.groups["head"]
-    if names := settings.group("", PolicyOptions).either_layout:
+    options = settings.group("", PolicyOptions)
+    if names := options.either_layout:
         family, context = EitherLayoutPolicy, read_channels_first(names, context)
+    context = context.reading(options.actor_reads, "actor")
     if isinstance(head, StochasticOptions) and not head.final_linear:
         encoder = ending_in_outputs(encoder, head, context)
     return family(encoder, settings, context)

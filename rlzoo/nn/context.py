@@ -12,7 +12,7 @@ from rlzoo.catalog.references import builtin
 from rlzoo.errors import RlzooError, shorten
 from rlzoo.spaces.describe import describe
 from rlzoo.spaces.images import could_be_image, holds_pixels, is_image
-from rlzoo.spaces.leaves import Leaf, leaves_of
+from rlzoo.spaces.leaves import MASK, Leaf, leaves_of
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,8 @@ class BuildContext:
     inference_only: bool = False
     #: The leaves that feed the encoder, each with the description that options choose it by.
     leaves: Mapping[Leaf, Input] = field(default_factory=dict)
+    #: The names of those that the encoder being built reads, in order. None: all.
+    side: list[str] | None = None
     notes: list[str] = field(default_factory=list)
     #: What options left on auto came to, each time that one was needed.
     decisions: dict[str, list[Any]] = field(default_factory=dict)
@@ -34,6 +36,12 @@ class BuildContext:
     @property
     def inputs(self) -> list[Input]:
         return list(self.leaves.values())
+
+    @property
+    def read(self) -> list[Leaf]:
+        """The leaves of this encoder. Options choose among those of all encoders."""
+        by_name = {found.name: leaf for leaf, found in self.leaves.items()}
+        return [by_name[name] for name in self.side or by_name]
 
     def note(self, text: str) -> None:
         if text not in self.notes:
@@ -54,6 +62,15 @@ class BuildContext:
         # By position, since weights do not depend on what a leaf is called.
         place = f"the encoder's input {list(self.leaves).index(leaf) + 1}"
         self.leaf_settings.update({f"the {name} of {place}": x for name, x in settings.items()})
+
+    def reading(self, side: list[str] | None, who: str) -> Self:
+        """For the encoder of the actor or the critic, which reads these leaves."""
+        context = replace(self, side=side)
+        fed = (leaf for leaf in leaves_of(self.obs_space) if leaf.readable and not leaf.is_mask)
+        place = {leaf.path: number for number, leaf in enumerate(fed, 1)}
+        places = [place.get(leaf.path, MASK) for leaf in context.read]
+        self.leaf_settings[f"the choice of leaves for the {who}"] = places
+        return context
 
     def with_encoder_leaves(self, reads_masks: bool) -> Self:
         """With the leaves that feed the encoder, noting those that are left out."""

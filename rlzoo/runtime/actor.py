@@ -171,7 +171,7 @@ class Actor:
 
     def _advance(self, record: bool, obs: Any, reset: Any, mask: Any, reward: Any) -> Arrays:
         with self._lock:
-            self._arguments.write(obs, reset, mask, reward)
+            self._arguments.write(obs, reset, mask, reward, record)
             sample, carried = self._sample, self._carried
             # A refused call leaves its noise to the next, so that it does not change a seeded run.
             if sample and self._noise_used:

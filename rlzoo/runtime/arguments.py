@@ -8,8 +8,8 @@ import torch
 from rlzoo.contract.model import Model
 from rlzoo.contract.ports import Port, with_role
 from rlzoo.errors import NonFiniteError, RlzooError
-from rlzoo.runtime.buffers import Array, Buffers
-from rlzoo.runtime.step import RESET
+from rlzoo.runtime.buffers import Array, Arrays, Buffers
+from rlzoo.runtime.step import RESET, value_inputs
 from rlzoo.spaces.leaves import Path
 
 STATE_KEPT = "The Actor's state is as it was."
@@ -20,9 +20,11 @@ class Arguments:
 
     def __init__(self, model: Model, buffers: Buffers) -> None:
         arrays, ports = buffers.arrays, model.input_ports
-        observed = [(p, p.leaf) for p in with_role(ports, "obs") if p.leaf and p.acting]
-        self._observed = [_observed(port, leaf.path, arrays[port.name]) for port, leaf in observed]
-        self._choices = [(p.name, arrays[p.name], *f.bounds) for p, f in observed if f.categorical]
+        acting = [port for port in with_role(ports, "obs") if port.acting]
+        valued = [ports[name] for name in value_inputs(model)]
+        #: What a call reads of the observation, without and with the value.
+        self._read = (_leaves(acting, arrays), _leaves(acting + valued, arrays))
+        self._alone = acting[0] if len(acting) == 1 else None
         rewards = [arrays[port.name] for port in with_role(ports, "prev_reward")]
         self._reward = rewards[0] if rewards else None
         # A model that reads neither still has them checked, so that loops work with any model.
@@ -35,23 +37,23 @@ class Arguments:
             self._optional["mask"] = arrays[port.name]
         self._written: set[str] = set()
 
-    def write(self, obs: Any, reset: Any, mask: Any, reward: Any) -> None:
-        for port, path, target, shape, dtype, flat, floats in self._observed:
+    def write(self, obs: Any, reset: Any, mask: Any, reward: Any, record: bool = False) -> None:
+        observed, choices = self._read[record]
+        for port, path, target, shape, dtype, flat, floats in observed:
             value = obs
-            try:
-                for key in path:
-                    value = value[key]
-            except (LookupError, TypeError):
-                raise RlzooError(
-                    f"the observation has no {port.name}. It must be nested as the space is."
-                ) from None
+            if path and (type(obs) is dict or not self._is_alone(port, obs)):
+                try:
+                    for key in path:
+                        value = value[key]
+                except (LookupError, TypeError):
+                    raise _absent(port) from None
             if type(value) is not np.ndarray or value.shape != shape or value.dtype is not dtype:
                 value = conformed(port.name, value, target, port)
             target[...] = value
             # argmax stops at a NaN.
             if floats is not None and (found := floats[flat.argmax()]) != found:
                 _require_no_nan(port.name, target)
-        for name, target, low, high in self._choices:
+        for name, target, low, high in choices:
             outside = (target < low) | (target > high)
             if np.count_nonzero(outside):
                 raise RlzooError(f"{name} holds {target[outside][0]}, which is not in its space.")
@@ -61,6 +63,17 @@ class Arguments:
                     self._write_optional(name, value)
             if reward is not None and self._reward is not None:
                 self._check_reward(self._reward)
+
+    def _is_alone(self, port: Port, obs: Any) -> bool:
+        """Whether `obs` is this leaf's own array, which will do if acting reads no other."""
+        if isinstance(obs, np.ndarray | torch.Tensor):
+            bare = not getattr(obs.dtype, "names", None)
+        else:
+            # A list may also stand for a Tuple.
+            bare = isinstance(obs, list) and bool(port.leaf and isinstance(port.leaf.path[0], str))
+        if bare and not port.acting:
+            raise _absent(port)
+        return bare and port is self._alone
 
     def _write_optional(self, name: str, value: Any) -> None:
         """Set an optional input, or clear what an earlier call left in it."""
@@ -82,6 +95,24 @@ class Arguments:
             # No reward comes with the first observation of an episode, so NaN may stand for it.
             reward[np.isnan(reward) & self.reset] = 0
             _require_no_nan("reward", reward)
+
+
+def _absent(port: Port) -> RlzooError:
+    if port.acting:
+        return RlzooError(f"the observation has no {port.name}. It must be nested as the space is.")
+    return RlzooError(
+        f"the observation has no {port.name}, which `step` needs for the value. Give the whole "
+        "observation, call actor(obs), or make the Actor from model.for_inference()."
+    )
+
+
+def _leaves(ports: list[Port], arrays: Arrays) -> tuple[list[Any], list[Any]]:
+    """How to write each of these ports, and the bounds of those that hold choices."""
+    leaves = [(port, port.leaf, arrays[port.name]) for port in ports if port.leaf]
+    return (
+        [_observed(port, leaf.path, target) for port, leaf, target in leaves],
+        [(port.name, target, *leaf.bounds) for port, leaf, target in leaves if leaf.categorical],
+    )
 
 
 def _observed(

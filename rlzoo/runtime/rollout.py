@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 from rlzoo.contract.model import Model
+from rlzoo.contract.ports import acting_leaves
 from rlzoo.errors import NonFiniteError, shorten
 from rlzoo.runtime.actor import Actor
 from rlzoo.runtime.arguments import STATE_KEPT
 from rlzoo.runtime.devices import exact_on
 from rlzoo.spaces.envs import Env, failing_as
-from rlzoo.spaces.leaves import MASK, assemble, forms_of
+from rlzoo.spaces.leaves import MASK, Leaf, assemble, forms_of, holds_just, leaves_of
 from rlzoo.torch_tools.tensors import Tensors
 
 
@@ -35,14 +36,32 @@ class Rollout:
 
 
 def suits(model: Model, env: Env) -> bool:
-    """Whether the environment's observations and actions have the model's leaves and sizes."""
-    pairs = ((model.obs_space, env.observation_space), (model.act_space, env.action_space))
-    return all(forms_of(ours) == forms_of(theirs) for ours, theirs in pairs)
+    """Whether the environment has the model's actions, and its observations or its actor's."""
+    observed = gives_all(model, env) or holds_just(
+        env.observation_space, acting_leaves(model.input_ports)
+    )
+    return observed and forms_of(model.act_space) == forms_of(env.action_space)
+
+
+def gives_all(model: Model, env: Env) -> bool:
+    """Whether the environment also observes what only the critic reads."""
+    return forms_of(model.obs_space) == forms_of(env.observation_space)
+
+
+def _picker(env: Env) -> Callable[[Leaf, Any], Any]:
+    """How to find a leaf in the environment's observation, which may be that leaf alone."""
+    alone = not leaves_of(env.observation_space)[0].path
+    return (lambda _, obs: obs) if alone else Leaf.pick
 
 
 def observe(model: Model, env: Env, batch: int, seq: int, seed: int) -> tuple[Tensors, Tensor]:
     """Inputs and resets from consecutive steps of a random policy; each row starts an episode."""
-    inputs = model.example_inputs(batch, seq)
+    ports, pick, whole = model.input_ports, _picker(env), gives_all(model, env)
+    inputs = {
+        name: value
+        for name, value in model.example_inputs(batch, seq).items()
+        if whole or ports[name].acting or ports[name].role != "obs"
+    }
     reset = torch.zeros(batch, seq, dtype=torch.bool)
     env.action_space.seed(seed)
     for row in range(batch):
@@ -56,8 +75,9 @@ def observe(model: Model, env: Env, batch: int, seq: int, seed: int) -> tuple[Te
             following, reward, done, _ = _step(env, action)
             seen |= {"obs": obs, "action": action, "next_obs": following}
             for name, target in inputs.items():
-                port = model.input_ports[name]
-                value = port.leaf.pick(seen[port.role]) if port.leaf else seen[port.role]
+                port, value = ports[name], seen[ports[name].role]
+                if port.leaf:
+                    value = pick(port.leaf, value) if port.role == "obs" else port.leaf.pick(value)
                 with failing_as(f"take the environment's {name} as {port.shape}"):
                     target[row, step] = torch.tensor(np.array(value).reshape(port.shape))
             obs = following
@@ -73,8 +93,9 @@ def roll_out(
     lengths: list[int] = []
     total, length, reward, acting = 0.0, 0, 0.0, 0.0
     obs, info = _reset(env, seed)
+    read, pick = acting_leaves(model.input_ports), _picker(env)
     for step in range(steps):
-        rows = {leaf.path: np.asarray(leaf.pick(obs))[None] for leaf in model.obs_leaves}
+        rows = {leaf.path: np.asarray(pick(leaf, obs))[None] for leaf in read}
         batched, mask = assemble(model.obs_space, rows.get), _env_mask(env, info, model)
         with exact_on(actor.device):
             start = time.perf_counter()

@@ -88,8 +88,10 @@ class Step(nn.Module):
 
     def _declare(self, masked: bool, mask_leaves: bool) -> Iterator[StepPort]:
         model, inputs = self.model, self.model.input_ports
+        valued = value_inputs(model) if self.record else ()
         for port in with_role(inputs, "obs", *FEEDBACK):
-            if port.acting and (mask_leaves or port.required or port.leaf not in model.mask_leaves):
+            needed = mask_leaves or port.required or port.leaf not in model.mask_leaves
+            if (port.acting and needed) or port.name in valued:
                 yield StepPort(port.name, port.role, port.shape, port.dtype)
         if self.state or with_role(inputs, *FEEDBACK):
             yield StepPort(RESET, "reset", dtype=torch.bool)
@@ -181,6 +183,11 @@ def _deciding(
     for box in model.layout.boxes:
         found += [sample[box.leaf], action[box.leaf] if box.dtype == torch.float16 else None]
     return found
+
+
+def value_inputs(model: Model) -> tuple[str, ...]:
+    """The inputs that only `value` needs."""
+    return model.critic_inputs if model.critic_inputs and VALUE in model.output_ports else ()
 
 
 def exploration_of(model: Model) -> Exploration:

@@ -28,9 +28,11 @@ def read_data(
     observed: Sequence[Leaf],
     others: Mapping[str, Leaf] | None = None,
     arrange: Arrange = lambda _, rows: rows,
+    optional: Sequence[Leaf] = (),
 ) -> Data:
-    """One observation or many from `--data`, and those of the `others` that it has."""
+    """Observations from `--data`, with those of the `optional` leaves and `others` that it has."""
     found = open_arrays(source)
+    observed = [*observed, *(leaf for leaf in optional if _name_of(leaf, found, alone=False))]
     leaves = {leaf.key("obs"): leaf for leaf in observed}
     names = {key: _name_of(leaf, found, alone=len(observed) == 1) for key, leaf in leaves.items()}
     if missing := [leaves[key].name or "obs" for key, name in names.items() if name is None]:

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -82,6 +82,12 @@ def size_of(space: Space[Any]) -> int:
     if isinstance(space, spaces.MultiDiscrete):
         return int(space.nvec.sum(dtype=np.int64))
     return math.prod(map(int, space.shape or ()))
+
+
+def holds_just(space: Space[Any], leaves: Sequence[Leaf]) -> bool:
+    """Whether a space has these leaves of another and no more, or is the only one of them."""
+    wanted = [(leaf.name, *forms_of(leaf.space)[0][1:]) for leaf in leaves]
+    return forms_of(space) in (wanted, *(forms_of(f.space) for f in leaves if len(leaves) == 1))
 
 
 def forms_of(space: Space[Any]) -> list[tuple[str, tuple[int, ...], bool, int]]:

@@ -20,6 +20,9 @@ class MemoryOptions(CoreOptions):
     size: Width = option(256, "Width of the state.")
     layers: Depth = option(1, "Stacked layers.")
     init: Init = option("default", "Initialiser of the weights.", changes="training")
+    norm: bool = option(False, "Layer norm on its output.")
+    concat_input: bool = option(False, "Append what the encoder's dense layers read to its input.")
+    concat_output: bool = option(False, "Append the same to its output.")
 
 
 class GRUOptions(MemoryOptions):

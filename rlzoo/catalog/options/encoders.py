@@ -54,8 +54,8 @@ class EncoderOptions(InputOptions, StackOptions):
         return key in InputOptions.model_fields
 
     def for_critic(self) -> Self:
-        own = self.critic_hiddens
-        return self if own is None else self.model_copy(update={"hiddens": own})
+        own = {"hiddens": self.critic_hiddens, "normalize": self.critic_normalize}
+        return self.model_copy(update={key: x for key, x in own.items() if x is not None})
 
     def has_joined_layers(self, scope: Scope) -> bool:
         """Whether dense layers follow the join of the streams, for the actor or the critic."""

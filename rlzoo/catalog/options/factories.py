@@ -13,6 +13,8 @@ from rlzoo.catalog.options.types import Leaves, Maybe, Width
 
 Kinds = Mapping[str, str]
 
+_CRITIC = Need("a critic", lambda o, s: s.critic)
+
 
 class ModelOptions(Options):
     """The options without a dot, which belong to a model as a whole."""
@@ -26,8 +28,23 @@ class PolicyOptions(ModelOptions):
     shared: Literal[True, False, "encoder"] = option(
         True,
         "Whether the critic reads the actor's tower, has its own, or shares only the encoder.",
-        needs=Need("a critic", lambda o, s: s.critic),
+        needs=_CRITIC,
         changes="tensors",
+    )
+    actor_reads: Maybe[Leaves[list[str]]] = option(
+        None, "The leaves that the actor reads, joined in this order. Auto: all.", changes="leaves"
+    )
+    critic_reads: Maybe[Leaves[list[str]]] = option(
+        None,
+        "The leaves that the critic reads. Auto: all, or the actor's if shared is set.",
+        needs=_CRITIC,
+        changes="leaves",
+    )
+    reads_by_name: bool = option(
+        False,
+        "Where those are on auto, give a leaf called policy to the actor and one called critic "
+        "to the critic.",
+        changes="leaves",
     )
     mask: Literal[True, False, "input"] = option(
         True,

@@ -4,12 +4,24 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
+from rlzoo.catalog.options.cores import CORES, CoreOptions
 from rlzoo.catalog.options.declaration import Need, Options, option
+from rlzoo.catalog.options.scope import Scope
 from rlzoo.catalog.options.stacks import OutputOptions
-from rlzoo.catalog.options.types import Depth, Maybe, Positive, Real, Width, Word
+from rlzoo.catalog.options.types import (
+    NONE_AS_WORD,
+    Activation,
+    Depth,
+    Maybe,
+    Positive,
+    Real,
+    Width,
+    Word,
+)
 
 _BOX = Need("a Box action", lambda o, s: s.box_action)
 _BOUNDED = Need("a Box action with bounds", lambda o, s: s.bounded_action)
+_OWN_CORE = Need("a core and a tower of the critic's own", lambda o, s: o.has_core(s))
 
 
 class HeadOptions(OutputOptions):
@@ -17,11 +29,24 @@ class HeadOptions(OutputOptions):
     critic: ClassVar[str] = "value"
 
 
-class GaussianOptions(HeadOptions):
+class MeanOptions(HeadOptions):
+    mean_activation: Activation = option("none", "Activation of the means.", needs=_BOX)
+    mean_scale: Positive = option(1.0, "Factor on the means, after that activation.", needs=_BOX)
+
+
+class GaussianOptions(MeanOptions):
     log_std: Word[Literal["state", "free", "sde", "sde-shared"]] = option(
         "state",
         "Log-std from the features, a free vector, or gSDE's matrix (sde-shared: one column).",
         needs=_BOX,
+    )
+    std_form: Word[Literal["log", "plain", "softplus"]] = option(
+        "log",
+        "What is learned: the log-std, the std itself, or what softplus turns into the std.",
+        needs=Need(
+            "head.log_std=state or free",
+            lambda o, s: s.box_action and o.log_std in ("state", "free"),
+        ),
     )
     log_std_init: Real = option(
         0.0,
@@ -51,6 +76,11 @@ class GaussianOptions(HeadOptions):
         ),
     )
     mean_clip: Maybe[Positive] = option(None, "Clip the mean to this size.", needs=_BOX)
+    mean_bound: Word[Literal["clamp", "tanh"]] = option(
+        "clamp",
+        "How it is clipped; tanh: size * tanh(mean / size).",
+        needs=Need("head.mean_clip", lambda o, s: s.box_action and o.mean_clip),
+    )
 
 
 class StochasticOptions(GaussianOptions):
@@ -90,15 +120,22 @@ class SquashedOptions(GaussianOptions):
     log_std_max: Maybe[Real] = option(2.0, "Upper bound of the log-std.")
 
 
-class DeterministicOptions(HeadOptions):
+class DeterministicOptions(MeanOptions):
     """One action through tanh, as in TD3."""
 
     builder = "rlzoo.nn.heads.deterministic:DeterministicHead"
     critic = "q"
 
+    mean_activation: Activation = option("tanh", "Activation of the means.")
+    rescale: bool = option(True, "Map -1..1 to the bounds. If false, the mean is the action.")
     noise: float = option(
-        0.1, "Std of the exploration noise, in -1..1 units.", ge=0, le=1e6, changes="training"
+        0.1, "Std of the exploration noise, in the mean's units.", ge=0, le=1e6, changes="training"
     )
+
+    @classmethod
+    def inherits(cls, key: str) -> bool:
+        # How a Gaussian is bounded says nothing about this head.
+        return key in HeadOptions.model_fields
 
 
 class QOptions(HeadOptions):
@@ -165,10 +202,32 @@ class CriticOptions(OutputOptions):
     memory: bool = option(
         True,
         "If false, the critic's own tower has a dense layer in place of the core.",
-        needs=Need(
-            "a core and a tower of the critic's own", lambda o, s: s.core and s.critic_tower
-        ),
+        needs=_OWN_CORE,
     )
+    core: Annotated[Word[Literal["auto", "none", "lstm", "gru"]], NONE_AS_WORD] = option(
+        "auto",
+        "The kind of core in the critic's own tower. Auto: core.kind.",
+        needs=Need("a tower of the critic's own", lambda o, s: s.critic_tower),
+        changes="tensors",
+    )
+    core_size: Maybe[Width] = option(
+        None, "Width of its state. Auto: core.size.", needs=_OWN_CORE, changes="tensors"
+    )
+    core_layers: Maybe[Depth] = option(
+        None, "Its stacked layers. Auto: core.layers.", needs=_OWN_CORE, changes="tensors"
+    )
+
+    def has_core(self, scope: Scope) -> bool:
+        return scope.critic_tower and (scope.core if self.core == "auto" else self.core != "none")
+
+    def core_options(self, actors: CoreOptions) -> CoreOptions:
+        """The options of the critic's core: the actor's, but for what is set here."""
+        kind = type(actors) if self.core == "auto" else CORES[self.core]
+        own = {"size": self.core_size, "layers": self.core_layers}
+        given = dict(actors) | {key: x for key, x in own.items() if x is not None}
+        core = kind(**{key: x for key, x in given.items() if key in kind.model_fields})
+        assert isinstance(core, CoreOptions)
+        return core
 
 
 class ValueOptions(CriticOptions):

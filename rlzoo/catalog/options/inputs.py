@@ -1,17 +1,21 @@
 """The options for how observations become floats, which every built-in encoder has."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 from rlzoo.catalog.options.declaration import Need, Options, option
-from rlzoo.catalog.options.scope import Input, named
-from rlzoo.catalog.options.types import Leaves, Maybe, Positive, Real, Width
+from rlzoo.catalog.options.scope import Input, Scope, named
+from rlzoo.catalog.options.types import Leaves, Maybe, Positive, Real, Width, Word
 
 _BOX = Need("a Box observation", lambda o, s: any(found.box for found in s.inputs))
 _SCALED = Need("a Box observation", lambda o, s: o.scaled_among(s.inputs))
-_STANDARDISED = Need("encoder.normalize", lambda o, s: o.standardised_among(s.inputs))
+_STANDARDISED = Need("encoder.normalize", lambda o, s: o.standardises(s))
 
 
 class InputOptions(Options):
+    clip: Maybe[Positive] = option(
+        None, "Clip Box leaves to this size before all else.", needs=_BOX
+    )
     scale: Maybe[Real] = option(
         None,
         "Factor on images (without one, on Box leaves). Auto: 1/255 for images in 0..255, else 1.",
@@ -33,10 +37,22 @@ class InputOptions(Options):
         needs=_BOX,
         changes="tensors",
     )
+    critic_normalize: Maybe[bool] = option(
+        None,
+        "Whether the critic's own encoder standardises. Auto: as encoder.normalize.",
+        needs=Need(
+            "a Box observation, a critic and shared=false",
+            lambda o, s: s.critic_encoder and any(found.box for found in s.inputs),
+        ),
+        changes="tensors",
+    )
     normalize_clip: Maybe[Positive] = option(
         None, "Clip standardised values to this size.", needs=_STANDARDISED
     )
-    normalize_eps: Positive = option(1e-8, "Added to the variance.", needs=_STANDARDISED)
+    normalize_eps: Positive = option(1e-8, "Keeps the divisor above 0.", needs=_STANDARDISED)
+    normalize_eps_on: Word[Literal["var", "std"]] = option(
+        "var", "Whether that is added to the variance or to its root.", needs=_STANDARDISED
+    )
     normalize_double: bool = option(
         False,
         "Standardise in float64, as SB3's VecNormalize does.",
@@ -60,3 +76,10 @@ class InputOptions(Options):
         if isinstance(self.normalize, list) and boxes:
             return named("encoder.normalize", self.normalize, boxes)
         return boxes if self.normalize else []
+
+    def standardises(self, scope: Scope) -> bool:
+        for_critic = scope.critic_encoder and self.critic_normalize
+        return bool(
+            self.standardised_among(scope.inputs)
+            or (for_critic and any(found.box for found in scope.inputs))
+        )

@@ -47,3 +47,11 @@ def named(key: str, names: Iterable[str], candidates: Iterable[Input]) -> list[I
                 f"({', '.join(known) or 'none'}).{nearest(name, known)}"
             )
     return [found for name, found in known.items() if name in wanted]
+
+
+def under(name: str, inputs: Sequence[Input], key: str = "") -> list[str]:
+    """The leaf of this name, or those nested in it. The option `key`, if given, must find one."""
+    found = [leaf.name for leaf in inputs if f"{leaf.name}.".startswith(f"{name}.")]
+    if name in found:
+        return [name]
+    return found if found or not key else [leaf.name for leaf in named(key, [name], inputs)]

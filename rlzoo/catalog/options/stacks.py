@@ -30,6 +30,11 @@ class StackOptions(Options):
         "Layer norm before each activation.",
         needs=Need("a plain hidden layer", lambda o, s: o.has_plain_layers(s)),
     )
+    norm_after: bool = option(
+        False,
+        "Put that norm after the activation instead.",
+        needs=Need("norm=true and a dense layer", lambda o, s: o.has_dense_norms(s)),
+    )
     norm_eps: Positive = option(
         1e-3,
         "Epsilon of the layer norm.",
@@ -80,6 +85,9 @@ class StackOptions(Options):
     def has_residual_blocks(self, scope: Scope) -> bool:
         return self.has_dense_layers(scope) and self.block != "dense"
 
+    def has_dense_norms(self, scope: Scope) -> bool:
+        return self.norm and self.has_dense_layers(scope) and self.block == "dense"
+
     def has_norms(self, scope: Scope) -> bool:
         return (self.norm and self.has_plain_layers(scope)) or self.has_residual_blocks(scope)
 
@@ -99,11 +107,15 @@ class OutputOptions(StackOptions):
     projection: Maybe[Width] = option(
         None, "Width of a first dense layer with layer norm and tanh, as in DrQ-v2.", needs=_BUILT
     )
+    output_bias: bool = option(True, "Whether the last layer has a bias.", needs=_BUILT)
     output_init: Init = option(
         "default", "Initialiser of the last layer's weights.", needs=_BUILT, changes="training"
     )
     output_bias_init: Init = option(
-        "default", "Initialiser of the last layer's bias.", needs=_BUILT, changes="training"
+        "default",
+        "Initialiser of the last layer's bias.",
+        needs=Need("a last layer with a bias", lambda o, s: o.is_built() and o.output_bias),
+        changes="training",
     )
 
     def has_layers(self, scope: Scope) -> bool:

@@ -85,6 +85,7 @@ Positive = Annotated[float, Field(ge=1e-30, le=1e30)]
 Widths = Annotated[list[Width], Field(max_length=limits.LAYERS), BeforeValidator(_listed)]
 Maybe = Annotated[T | None, BeforeValidator(_unset)]
 Word = Annotated[T, BeforeValidator(_word)]
+NONE_AS_WORD = BeforeValidator(lambda value: "none" if value is None else value)
 Leaves = Annotated[T, BeforeValidator(_names)]
 Filters = Annotated[list[list[Any]], BeforeValidator(_filters)]
 Activation = Annotated[str, BeforeValidator(_call(ACTIVATIONS, "none"))]

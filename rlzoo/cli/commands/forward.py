@@ -53,7 +53,7 @@ def run(
     from rlzoo.cli.rendering.forward import show_pass, show_rollout, show_values
     from rlzoo.runtime.actor import Actor
     from rlzoo.runtime.devices import resolve_device, untested_note
-    from rlzoo.runtime.rollout import observe, roll_out, suits
+    from rlzoo.runtime.rollout import gives_all, observe, roll_out, suits
     from rlzoo.spaces.arrays import is_typed
 
     out, where = context.out, resolve_device(device)
@@ -73,6 +73,8 @@ def run(
         if data is None:
             out.note(f"the spaces are not those of {spaces.env}, so the input is random.")
         env = None
+    elif env is not None and data is None and not gives_all(built, env):
+        built = built.for_inference()
 
     extra: dict[str, Any] = {}
     if data is not None:

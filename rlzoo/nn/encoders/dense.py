@@ -7,5 +7,5 @@ from rlzoo.nn.encoders.inputs import InputLayers
 
 
 def dense_encoder(options: DenseOptions, context: BuildContext) -> Encoder:
-    streams = list(map(InputLayers(options, context).flat, context.leaves))
-    return Encoder(context.leaves, streams, joined_layers(streams, options))
+    streams = list(map(InputLayers(options, context).flat, context.read))
+    return Encoder(context.read, streams, joined_layers(streams, options))

@@ -25,10 +25,14 @@ class Encoder(nn.Module):
         self.streams = nn.ModuleList(streams)
         self.dense = dense if len(dense) else None
         self.width = dense.width
+        self.joined_width = sum(stream.width for stream in streams)
+        #: Whether the joined streams follow the `width` features, for a core that reads them too.
+        self.appends_joined = False
 
     def forward(self, inputs: Inputs) -> Tensor:
         x = join([stream(inputs[key]) for key, stream in zip(self.keys, self.streams, strict=True)])
-        return x if self.dense is None else self.dense(x)
+        features = x if self.dense is None else self.dense(x)
+        return join([features, x]) if self.appends_joined else features
 
     def observe_inputs(self, inputs: Inputs) -> None:
         for key, stream in zip(self.keys, self.streams, strict=True):

@@ -59,9 +59,9 @@ def image_encoder(convs: MakeConvs, options: ImageOptions, context: BuildContext
         raise RlzooError("encoder.images names no leaf. For no convs, set encoder.kind=dense.")
     streams = [
         image_stream(leaf, convs, options, inputs) if leaf in inputs.images else inputs.flat(leaf)
-        for leaf in context.leaves
+        for leaf in context.read
     ]
-    return Encoder(context.leaves, streams, joined_layers(streams, options.for_dense_layers()))
+    return Encoder(context.read, streams, joined_layers(streams, options.for_dense_layers()))
 
 
 def image_stream(

@@ -20,15 +20,20 @@ def keeps_statistics(module: nn.Module) -> bool:
 
 
 class Values(Typed):
-    """A Box or MultiBinary leaf as x * scale + offset, standardised if the options say so."""
+    """A Box or MultiBinary leaf as x * scale + offset, clipped before and standardised after."""
 
     def __init__(
-        self, leaf: Leaf, scale: float, offset: float, standardize: Standardize | None
+        self,
+        leaf: Leaf,
+        clip: float | None,
+        scale: float,
+        offset: float,
+        standardize: Standardize | None,
     ) -> None:
         super().__init__()
         self.axes = len(leaf.shape)
         self.width = leaf.size
-        self.scale, self.offset = scale, offset
+        self.clip, self.scale, self.offset = clip, scale, offset
         self.standardize = standardize
 
     def scaled(self, x: Tensor) -> Tensor:
@@ -38,6 +43,8 @@ class Values(Typed):
             dtype = torch.float32
         copied = x.dtype != dtype
         x = cast(x, dtype)
+        if self.clip is not None:
+            x = x.clamp(-self.clip, self.clip)
         if self.scale != 1:
             # A second batch of float images costs about as much as the first conv on them.
             x = x.mul_(self.scale) if copied else x * self.scale
@@ -153,7 +160,7 @@ class InputLayers:
         )
         return Standardize(leaf.shape, self.options)
 
-    def _scaling(self, leaf: Leaf) -> tuple[float, float]:
+    def _scaling(self, leaf: Leaf) -> tuple[float | None, float, float]:
         options, context, found = self.options, self.context, self.context.leaves[leaf]
         scale, offset = 1.0, 0.0
         if leaf in self.scaled:
@@ -163,7 +170,7 @@ class InputLayers:
             if note := _scaling_note(leaf, found, scale, offset):
                 context.note(f"{leaf.key('obs')} {note}.")
         context.read_with(leaf, scale=scale, offset=offset)
-        return scale, offset
+        return options.clip if found.box else None, scale, offset
 
 
 def _scaling_note(leaf: Leaf, found: Input, scale: float, offset: float) -> str | None:

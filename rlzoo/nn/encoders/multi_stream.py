@@ -18,19 +18,20 @@ from rlzoo.nn.layers.dense import Stack, stack
 
 def multi_stream_encoder(options: MultiStreamOptions, context: BuildContext) -> Encoder:
     inputs = InputLayers(options, context)
-    hiddens = _stream_hiddens(options, len(context.leaves) - len(inputs.images))
+    others = [leaf for leaf in context.leaves if leaf not in inputs.images]
+    hiddens = dict(zip(others, _stream_hiddens(options, len(others)), strict=True))
     streams: list[Any] = []
-    for leaf in context.leaves:
+    for leaf in context.read:
         if leaf in inputs.images:
             streams.append(image_stream(leaf, plain_convs, options, inputs))
         else:
             flat = inputs.flat(leaf)
             own = options.for_dense_layers(
-                hiddens=next(hiddens), activation=options.stream_activation
+                hiddens=hiddens[leaf], activation=options.stream_activation
             )
             dense = stack(flat.width, own)
             streams.append(Stack.of([flat, *dense], dense.width))
-    return Encoder(context.leaves, streams, Fusion(sum(s.width for s in streams), options))
+    return Encoder(context.read, streams, Fusion(sum(s.width for s in streams), options))
 
 
 class Fusion(nn.ModuleList):

@@ -4,6 +4,7 @@ import math
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from rlzoo.catalog.options.heads import (
     GaussianOptions,
@@ -15,8 +16,19 @@ from rlzoo.contract.ports import output
 from rlzoo.errors import RlzooError
 from rlzoo.nn.context import BuildContext
 from rlzoo.nn.heads.head import Head
+from rlzoo.nn.layers.activations import optional_activation
 from rlzoo.nn.layers.dense import hidden_layers, output_layer, unless_empty
 from rlzoo.torch_tools.tensors import Inputs, Tensors, at_least_float32
+
+_LEAST_STD = 1e-20
+
+
+def _learned(log_std: float, form: str) -> float:
+    """What a parameter of this form holds for a log-std."""
+    if form == "log":
+        return log_std
+    std = torch.tensor(log_std, dtype=torch.float64, device="cpu").exp()
+    return float(std if form == "plain" else std + (-(-std).expm1()).log())
 
 
 class LogStd(nn.Module):
@@ -28,7 +40,7 @@ class LogStd(nn.Module):
 
     def __init__(self, features: int, means: int, options: GaussianOptions) -> None:
         super().__init__()
-        self.source = options.log_std
+        self.source, self.form = options.log_std, options.std_form
         self.low, self.high = options.log_std_min, options.log_std_max
         self.smooth = options.log_std_bound == "tanh"
         if self.low is None or self.high is None:
@@ -43,9 +55,9 @@ class LogStd(nn.Module):
 
     def forward(self, features: Tensor, mean: Tensor, given: Tensor) -> Tensor:
         if self.source == "state":
-            log_std = given
+            log_std = self._as_log(given)
         elif self.source == "free":
-            log_std = at_least_float32(self.weight).expand_as(mean).clone()
+            log_std = self._as_log(at_least_float32(self.weight)).expand_as(mean).clone()
         else:
             log_std = self._from_sde(features).expand_as(mean)
         if self.smooth and self.low is not None and self.high is not None:
@@ -53,6 +65,13 @@ class LogStd(nn.Module):
         if self.low is None and self.high is None:
             return log_std
         return log_std.clamp(self.low, self.high)
+
+    def _as_log(self, learned: Tensor) -> Tensor:
+        if self.form == "log":
+            return learned
+        std = functional.softplus(learned) if self.form == "softplus" else learned
+        # Nothing keeps a std that is learned as itself above 0.
+        return std.clamp(min=_LEAST_STD).log()
 
     def _start(self, options: GaussianOptions) -> float:
         """The weight that gives head.log_std_init once it has been bounded."""
@@ -66,7 +85,8 @@ class LogStd(nn.Module):
                 f"head.log_std_init ({start:g}) must lie between head.log_std_min and _max, or no "
                 "gradient would reach it."
             )
-        return math.atanh(2 * (start - low) / (high - low) - 1) if self.smooth else start
+        start = math.atanh(2 * (start - low) / (high - low) - 1) if self.smooth else start
+        return _learned(start, self.form)
 
     def _from_sde(self, features: Tensor) -> Tensor:
         weight = at_least_float32(self.weight)
@@ -87,7 +107,8 @@ class GaussianHead(Head):
         super().__init__()
         self.layout = layout
         self.widths = output_widths(layout, options)
-        self.mean_clip = options.mean_clip
+        self.mean_scale, self.mean_clip = options.mean_scale, options.mean_clip
+        self.smooth_clip = options.mean_bound == "tanh"
         widths = {"mean": layout.means, "log_std": layout.means, "logits": layout.logits}
         self.outputs = [output(name, width) for name, width in widths.items() if width]
         self.hidden = self.out = None
@@ -98,6 +119,10 @@ class GaussianHead(Head):
             self.out = output_layer(features, sum(self.widths), options)
             if self.widths[2] and options.log_std_gain != 1:
                 self.out.weight.data[-layout.means :] *= options.log_std_gain
+            if self.widths[2] and options.std_form == "plain" and self.out.bias is not None:
+                # Half of the stds would otherwise start below 0.
+                self.out.bias.data[-layout.means :] += 1
+        self.activation = optional_activation(options.mean_activation) if layout.means else None
         self.log_std = LogStd(features, layout.means, options) if layout.means else None
 
     def forward(self, x: Tensor, mask: Tensor | None, inputs: Inputs) -> Tensors:
@@ -106,13 +131,19 @@ class GaussianHead(Head):
         outputs = {}
         if self.log_std is not None:
             logits, mean, given = _thirds(logits, self.widths)
-            if self.mean_clip is not None:
-                mean = mean.clamp(-self.mean_clip, self.mean_clip)
+            mean = self._bounded(mean)
             outputs = {"mean": mean, "log_std": self.log_std(x, mean, given)}
         if self.widths[0]:
             logits = logits if self.temperature == 1 else logits / self.temperature
             outputs["logits"] = self.layout.masked(logits, mask)
         return outputs
+
+    def _bounded(self, mean: Tensor) -> Tensor:
+        mean = mean if self.activation is None else self.activation(mean)
+        mean = mean if self.mean_scale == 1 else mean * self.mean_scale
+        if (size := self.mean_clip) is None:
+            return mean
+        return (mean / size).tanh() * size if self.smooth_clip else mean.clamp(-size, size)
 
 
 class StochasticHead(GaussianHead):

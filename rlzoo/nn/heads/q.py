@@ -38,7 +38,7 @@ class QStream(nn.Sequential):
         if options.noisy and options.hiddens and options.block != "dense":
             raise RlzooError("head.noisy needs head.block=dense. Use the blocks in the encoder.")
         hidden = stack(features, options, linear)
-        last = linear(hidden.width, width, bias)
+        last = linear(hidden.width, width, bias and options.output_bias)
         super().__init__(*hidden, initialised(last, options.output_init, options.output_bias_init))
         self.noise_widths = [
             layer.in_features + layer.out_features

@@ -20,3 +20,7 @@ def activation(spec: str, axis: int = -1) -> list[nn.Module]:
     except (AssertionError, RuntimeError, ValueError) as error:
         raise RlzooError(f"the activation {spec} is not valid: {first_line(error)}") from error
     return [module.train()]
+
+
+def optional_activation(spec: str) -> nn.Module | None:
+    return next(iter(activation(spec)), None)

@@ -49,7 +49,9 @@ def stack(features: int, options: StackOptions, linear: MakeLinear = nn.Linear) 
 
 def _plain(features: int, width: int, options: StackOptions, linear: MakeLinear) -> list[nn.Module]:
     norm = [nn.LayerNorm(width, options.norm_eps)] if options.norm else []
-    return [_dense(features, width, options, linear), *norm, *activation(options.activation)]
+    active = activation(options.activation)
+    rest = [*active, *norm] if options.norm_after else [*norm, *active]
+    return [_dense(features, width, options, linear), *rest]
 
 
 def _simba(features: int, width: int, options: StackOptions, linear: MakeLinear) -> list[nn.Module]:
@@ -93,7 +95,8 @@ def projection(features: int, options: OutputOptions) -> Stack:
 
 
 def output_layer(features: int, width: int, options: OutputOptions) -> nn.Linear:
-    return initialised(nn.Linear(features, width), options.output_init, options.output_bias_init)
+    linear = nn.Linear(features, width, options.output_bias)
+    return initialised(linear, options.output_init, options.output_bias_init)
 
 
 def hidden_layers(features: int, options: OutputOptions) -> Stack:

@@ -20,6 +20,7 @@ class Standardize(nn.Module):
         super().__init__()
         self.clip = options.normalize_clip
         self.eps = options.normalize_eps
+        self.eps_on_std = options.normalize_eps_on == "std"
         dtype = torch.float64 if options.normalize_double else None
         self.register_buffer("mean", torch.zeros(shape, dtype=dtype))
         self.register_buffer("var", torch.ones(shape, dtype=dtype))
@@ -28,7 +29,10 @@ class Standardize(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         # The floor is for the ONNX exporter, which drops the addition of a tiny epsilon.
         floor = max(self.eps, torch.finfo(x.dtype).tiny)
-        x = (x - self.mean) * (self.var + self.eps).clamp(min=floor).rsqrt()
+        if self.eps_on_std:
+            x = (x - self.mean) / (self.var.sqrt() + self.eps).clamp(min=floor)
+        else:
+            x = (x - self.mean) * (self.var + self.eps).clamp(min=floor).rsqrt()
         return x if self.clip is None else x.clamp(-self.clip, self.clip)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:

@@ -141,4 +141,4 @@ def _conv_at(layers: list[nn.Module]) -> tuple[nn.Conv2d, Pads, int] | None:
 
 def _only_scales(pixels: Pixels) -> bool:
     """Whether it can be folded into a conv's weight."""
-    return not pixels.offset and pixels.standardize is None
+    return not (pixels.offset or pixels.clip) and pixels.standardize is None
