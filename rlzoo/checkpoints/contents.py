@@ -1,24 +1,33 @@
 """What a checkpoint holds, whoever wrote it, and the model that it becomes."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from gymnasium import Space
 
 from rlzoo.build import Plan
+from rlzoo.catalog.options.settings import canonical
 from rlzoo.catalog.options.values import flatten
+from rlzoo.checkpoints.questions import Question, Told, asking
 from rlzoo.checkpoints.saved_call import changed_output
 from rlzoo.checkpoints.translation import Translation
 from rlzoo.contract.model import Model
 from rlzoo.errors import Obstacle, RlzooError, TooLargeError, shorten
 from rlzoo.spaces.describe import describe
 from rlzoo.spaces.fitting import Trained
+from rlzoo.spaces.images import has_image
 from rlzoo.spaces.leaves import forms_of, holds_just, leaves_of
 from rlzoo.spaces.parse import SpaceLike, read_space
 from rlzoo.spaces.stacking import Library, conventions_for
 from rlzoo.torch_tools.tensors import Tensors
+
+
+class Rebuilt(NamedTuple):
+    translation: Translation
+    obs_space: Space[Any]
+    act_space: Space[Any]
 
 
 @dataclass
@@ -42,6 +51,26 @@ class Checkpoint:
     library: Library = "gymnasium"
     #: Whether RLlib's algorithm had connectors of its own between the environment and the module.
     had_connectors: bool = False
+    #: For a file that does not say everything: its translation, given what the user says.
+    rebuild: Callable[[Told], Rebuilt] | None = None
+    #: What is still open. Until nothing is, the translation is only good for counting.
+    questions: list[Question] = field(default_factory=list)
+    #: A sentence on where its library keeps the answers.
+    hint: str = ""
+
+    def tell(self, told: Told) -> None:
+        """Translate it anew. The options that this uses are taken out of `told`."""
+        assert self.rebuild is not None
+        self.notes = told.notes
+        try:
+            self.translation, self.obs_space, self.act_space = self.rebuild(told)
+        except Obstacle as obstacle:
+            self.translation, self.obstacle, self.questions = None, str(obstacle), []
+        else:
+            self.obstacle, self.questions = "", told.questions
+
+    def knows(self, key: str) -> bool:
+        return all(question.key != key for question in self.questions)
 
     def model(
         self,
@@ -49,8 +78,21 @@ class Checkpoint:
         act_space: SpaceLike | None = None,
         options: Mapping[str, Any] | None = None,
         inference_only: bool = False,
+        *,
+        to_count: bool = False,
     ) -> Model:
-        """The network with its weights, in eval mode. Raises Obstacle if it cannot be exact."""
+        """The network with its weights, in eval mode. Raises Obstacle if it cannot be exact.
+
+        A model that is only `to_count` may leave questions open that change none of its shapes.
+        """
+        if self.rebuild is not None:
+            obs = None if obs_space is None else read_space(obs_space, "obs")
+            act = None if act_space is None else read_space(act_space, "act")
+            told = Told(self.path, obs, act, canonical(flatten(options or {})))
+            self.tell(told)
+            obs_space, act_space, options = None, None, told.options
+            if any(question.shapes or not to_count for question in self.questions):
+                raise Obstacle(asking(self.path, self.questions, self.hint))
         if (translation := self.translation) is None:
             raise self._blocked(self.obstacle)
         plan = self._plan(translation)
@@ -90,6 +132,8 @@ class Checkpoint:
         """What an environment must give it; None if it cannot run."""
         if self.translation is None or self.obs_space is None:
             return None
+        if self.rebuild is not None and not self._has_known_image():
+            return None
         # Only SB3's policies have that option, and they keep it in rlzoo's own files.
         from_sb3 = self.translation.options.get("either_layout") is not None
         library = "sb3" if from_sb3 else self.library
@@ -110,6 +154,12 @@ class Checkpoint:
             f"{self.path} was trained on the {what} {shorten(describe(saved), 100)}, not "
             f"{shorten(describe(given), 100)}.\n{way_out or usual}"
         )
+
+    def _has_known_image(self) -> bool:
+        """Of other observations a state dict shows only the size, which many spaces have."""
+        space = self.obs_space
+        assert space is not None
+        return self.knows("obs") and has_image(space) and len(leaves_of(space)) == 1
 
     def _plan(self, translation: Translation) -> Plan:
         assert self.obs_space is not None and self.act_space is not None

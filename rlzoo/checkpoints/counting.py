@@ -11,7 +11,9 @@ from rlzoo.torch_tools.tensors import Inputs
 #: The shape of each tensor of a module, by its name within the module.
 Shapes = dict[tuple[str, ...], tuple[int, ...]]
 
-_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+_STATISTICS = ("running_mean", "running_var", "running_variance", "num_batches_tracked")
+# A module that holds nothing but these is a normaliser.
+_MOMENTS = {"mean", "var", "variance", "std", "count", "n", "eps", "epsilon"}
 _WRAPPERS = ("_orig_mod", "module")
 _TARGET = {"target", "targ", "tgt"}
 _ONLINE = {"online", "main", "local", "eval", "current"}
@@ -27,25 +29,53 @@ class Count(NamedTuple):
 
 
 def count_saved(
-    tensors: Inputs, *, targets: Collection[str] | None = None, buffers: Collection[str] = ()
+    tensors: Inputs,
+    *,
+    targets: Collection[str] | None = None,
+    buffers: Collection[str] = (),
+    copies: Collection[str] = (),
+    aids: Collection[str] = (),
 ) -> Count:
     """Without target networks and buffers, and with tensors that are the same memory once.
 
-    A reader that knows its library gives the modules that are `targets`, and further `buffers`.
+    A reader that knows its library gives the modules that are `targets`, further `buffers`,
+    the tensors that are `copies` of shared ones, and `aids`: modules that are neither actor nor
+    critic, such as a discriminator.
     """
     targets = list(target_networks(tensors)) if targets is None else targets
     prefixes = tuple(f"{target}." for target in targets)
     online = [name for name in tensors if not f"{name}.".startswith(prefixes)]
-    learned = [tensors[n] for n in online if not n.endswith(_STATISTICS) and n not in buffers]
-    distinct = {(t.data_ptr(), t.shape, t.stride()): t.numel() for t in learned}
+    unlearned = {*buffers, *statistics(tensors)}
+    learned = {name: tensors[name] for name in online if name not in unlearned}
+    apart = {aid: [n for n in learned if f"{n}.".startswith(f"{aid}.")] for aid in aids}
+    sizes = {aid: sum(learned[n].numel() for n in names) for aid, names in apart.items() if names}
+    skipped = {name for names in apart.values() for name in names}
+    counted = [name for name in learned if name not in skipped]
+    once = (tensors[name] for name in set(counted) - set(copies))
+    distinct = {(t.data_ptr(), t.shape, t.stride()): t.numel() for t in once}
+    training = ", ".join(f"{aid} ({size:,})" for aid, size in sizes.items())
     left_out = {
         f"the target network{'s' * (len(targets) > 1)} {shorten(', '.join(targets), 200)}": targets,
         "running statistics and other buffers": len(learned) < len(online),
-        "the repeats of shared tensors": len(distinct) < len(learned),
+        "the repeats of shared tensors": len(distinct) < len(counted),
+        f"what only serves training: {shorten(training, 200)}": sizes,
     }
     listed = "; ".join(what for what, found in left_out.items() if found)
     how = f"leaves out {listed}" if listed else "takes in every tensor that is listed"
     return Count(sum(distinct.values()), f"The parameter count {how}.")
+
+
+def statistics(tensors: Inputs) -> Iterator[str]:
+    """The buffers of batch norms and of the normalisers that libraries write."""
+    modules: dict[str, dict[str, str]] = defaultdict(dict)
+    for name in tensors:
+        module, _, own = name.rpartition(".")
+        modules[module][name] = re.sub("^(running|current)?_", "", own)
+    for names in modules.values():
+        kinds = set(names.values())
+        # A mean and a std alone could be the parameters of a policy.
+        is_normaliser = kinds <= _MOMENTS and "mean" in kinds and not kinds <= {"mean", "std"}
+        yield from (name for name in names if is_normaliser or name.endswith(_STATISTICS))
 
 
 def target_networks(tensors: Inputs) -> Iterator[str]:

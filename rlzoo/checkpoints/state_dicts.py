@@ -1,13 +1,17 @@
-"""Files of torch.save that hold state dicts and name no network. They can only be listed."""
+"""Files of torch.save: those of a known framework, and others, which can only be listed."""
 
 from pathlib import Path
 
 from rlzoo.checkpoints.contents import Checkpoint
 from rlzoo.checkpoints.counting import count_saved
+from rlzoo.checkpoints.frameworks.framework import Saved
+from rlzoo.checkpoints.frameworks.table import FRAMEWORKS
 from rlzoo.checkpoints.named_tensors import named_buffers, named_tensors
 from rlzoo.checkpoints.reader import Flags, Reader, Signature
 from rlzoo.checkpoints.torch_files import is_torch_file, is_torchscript, read_torch_file
 from rlzoo.errors import RlzooError
+
+_NAMES = ", ".join(framework.name for framework in FRAMEWORKS)
 
 
 def _read(path: Path, flags: Flags) -> Checkpoint:
@@ -16,9 +20,12 @@ def _read(path: Path, flags: Flags) -> Checkpoint:
     content = read_torch_file(path)
     if not (tensors := named_tensors(content)):
         raise RlzooError("it holds no state dict.")
+    saved = Saved.of(path, content, tensors)
+    if framework := next((known for known in FRAMEWORKS if known.recognises(saved)), None):
+        return framework.checkpoint(saved)
     count = count_saved(tensors, buffers=named_buffers(content))
     obstacle = "it is a bare state dict, which names no spaces, layers or activations"
     return Checkpoint(path, "torch.save", tensors, *count, obstacle=obstacle)
 
 
-READER = Reader("torch's state dicts (for inspect)", is_torch_file, _read)
+READER = Reader(f"torch.save's files ({_NAMES}; others for inspect)", is_torch_file, _read)

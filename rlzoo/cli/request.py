@@ -85,10 +85,12 @@ class Request:
         inference_only: bool = False,
         seed: int = 0,
         shapes_suffice: bool = False,
+        to_count: bool = False,
     ) -> "Model":
         if checkpoint := checkpoint or self.checkpoint():
             options = self.options(checkpoint.translation.factory if checkpoint.translation else "")
-            return checkpoint.model(*environment.spaces(checkpoint), options, inference_only)
+            spaces = environment.spaces(checkpoint)
+            return checkpoint.model(*spaces, options, inference_only, to_count=to_count)
         catalog = self.context.catalog
         entry = catalog.get(self.name)
         options = self.options(entry.factory)

@@ -38,11 +38,14 @@ def run(
             checkpoint=checkpoint,
             inference_only=inference_only,
             shapes_suffice=not time,
+            to_count=not time,
         )
     except Obstacle:
         from rlzoo.cli.rendering.contents import show_contents
 
         assert checkpoint is not None
+        if time and checkpoint.questions:
+            raise
         show_contents(context.out, checkpoint)
         return
 
@@ -54,7 +57,13 @@ def run(
     summary = summarize(
         built, batch=batch, seq=seq, depth=depth if out.as_json else None, time=time
     )
+    extra = {}
+    if checkpoint and checkpoint.rebuild:
+        from rlzoo.cli.rendering.contents import as_in_file, contents_json
+
+        summary = as_in_file(summary, checkpoint, inference_only)
+        extra = contents_json(checkpoint)
     if out.as_json:
-        out.json(summary.to_dict() | {"notes": [*summary.notes, *environment.notes]})
+        out.json(summary.to_dict() | extra | {"notes": [*summary.notes, *environment.notes]})
     else:
         show_summary(out, built, summary, depth)

@@ -1,7 +1,11 @@
-"""What `inspect` prints for a file whose network cannot be rebuilt."""
+"""What `inspect` prints for a file whose network cannot be rebuilt, or not yet."""
+
+from dataclasses import replace
+from typing import Any
 
 from rlzoo.analysis.findings.finding import Finding
 from rlzoo.analysis.findings.weights import NON_FINITE, spoilt_tensors
+from rlzoo.analysis.summary import Summary
 from rlzoo.checkpoints.contents import Checkpoint
 from rlzoo.cli.output import Column, Output, shape_text
 from rlzoo.cli.rendering.summary import show_remarks
@@ -10,21 +14,12 @@ from rlzoo.spaces.describe import describe
 
 def show_contents(out: Output, checkpoint: Checkpoint) -> None:
     spaces = {"obs": checkpoint.obs_space, "act": checkpoint.act_space}
-    texts = {key: None if space is None else describe(space) for key, space in spaces.items()}
-    tensors = [
-        {
-            "name": name,
-            "shape": list(x.shape),
-            "dtype": str(x.dtype).removeprefix("torch."),
-            "values": x.numel(),
-        }
-        for name, x in checkpoint.tensors.items()
-    ]
-    notes = [
-        f"It cannot be rebuilt exactly: {checkpoint.obstacle}.",
-        checkpoint.count_note,
-        *checkpoint.notes,
-    ]
+    texts = {
+        key: describe(space) if space is not None and checkpoint.knows(key) else None
+        for key, space in spaces.items()
+    }
+    obstacle = [f"It cannot be rebuilt exactly: {checkpoint.obstacle}."] * bool(checkpoint.obstacle)
+    notes = [*obstacle, *_needs(checkpoint), checkpoint.count_note, *checkpoint.notes]
     findings = [Finding(NON_FINITE, *fault) for fault in spoilt_tensors(checkpoint.tensors)]
     if out.as_json:
         unknown = {"total": None, "inference": None}
@@ -37,7 +32,7 @@ def show_contents(out: Output, checkpoint: Checkpoint) -> None:
             "macs": unknown,
         }
         document |= {"state": {}, "layers": [], "notes": notes, "findings": findings}
-        out.json(document | {"tensors": tensors, "obstacle": checkpoint.obstacle})
+        out.json(document | contents_json(checkpoint))
         return
     known = {key: text for key, text in texts.items() if text}
     out.facts({"file": str(checkpoint.path), "from": checkpoint.source, **known})
@@ -47,3 +42,53 @@ def show_contents(out: Output, checkpoint: Checkpoint) -> None:
     out.line()
     out.facts({"parameters": f"{checkpoint.params:,}"})
     show_remarks(out, notes, findings)
+
+
+def contents_json(checkpoint: Checkpoint) -> dict[str, Any]:
+    """The keys of a file that cannot run as it is."""
+    questions = checkpoint.questions
+    if not (checkpoint.obstacle or questions):
+        return {}
+    tensors = [
+        {
+            "name": name,
+            "shape": list(x.shape),
+            "dtype": str(x.dtype).removeprefix("torch."),
+            "values": x.numel(),
+        }
+        for name, x in checkpoint.tensors.items()
+    ]
+    return {
+        "tensors": tensors,
+        "obstacle": checkpoint.obstacle or f"it does not say {'; '.join(map(str, questions))}",
+        "questions": [{"about": q.about, "key": q.key, "flags": q.flags} for q in questions],
+        **{role: None for role in ("obs", "act") if not checkpoint.knows(role)},
+    }
+
+
+def as_in_file(summary: Summary, checkpoint: Checkpoint, inference_only: bool) -> Summary:
+    """With the networks that the model leaves out counted, and nothing that is still open."""
+    notes, params, bounds = [*_needs(checkpoint), *summary.notes], summary.params, summary.bounds
+    if not inference_only:
+        notes.append(checkpoint.count_note)
+        if (more := checkpoint.params - params.total) > 0:
+            params = replace(params, total=checkpoint.params, trainable=params.trainable + more)
+            bounds = bounds | {"macs.total": "lower", "memory.weights_bytes": "lower"}
+            notes.append(f"{more:,} of its parameters are in networks that are not shown.")
+    summary = replace(summary, notes=notes, params=params, bounds=bounds)
+    if not checkpoint.questions:
+        return summary
+    return replace(
+        summary,
+        act=summary.act if checkpoint.knows("act") else "not in the file",
+        options={},
+        findings=[finding for finding in summary.findings if finding.code == NON_FINITE],
+    )
+
+
+def _needs(checkpoint: Checkpoint) -> list[str]:
+    return [
+        f"The file does not say {question.about}. To run it, give that: {question.flags}"
+        + " is usual." * (len(question.answers) == 1)
+        for question in checkpoint.questions
+    ]

@@ -1,0 +1,137 @@
+"""The settings that a library wrote beside a checkpoint, read as plain data."""
+
+import json
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from rlzoo import limits
+from rlzoo.catalog.options.calls import ACTIVATIONS, parse_call
+from rlzoo.errors import Obstacle, RlzooError, first_line, shorten
+from rlzoo.files import read_text
+
+_MOST_FILES = 20
+
+
+@dataclass(frozen=True)
+class Config:
+    """Without a path, it is the empty one of a file that has none."""
+
+    path: Path | None = None
+    data: Any = None
+
+    def __bool__(self) -> bool:
+        return self.data is not None
+
+    def get(self, keys: str, default: Any = None) -> Any:
+        """The value at a dotted path, such as `params.network.mlp`."""
+        value = self.data
+        for key in keys.split("."):
+            value = value.get(key) if isinstance(value, dict) else None
+        return default if value is None else value
+
+    def part(self, keys: str) -> "Config":
+        return Config(self.path, self.get(keys))
+
+    def activation(self, name: Any, spellings: dict[str, str] | None = None) -> str | None:
+        """One that it names, as options spell it. `spellings` has the library's own."""
+        # Hydra leaves a reference such as ${activation} in a config that was not resolved.
+        if name is None or (isinstance(name, str) and "${" in name):
+            return None
+        text = name.lower() if isinstance(name, str) else type(name).__name__
+        try:
+            return str(parse_call((spellings or {}).get(text, text), ACTIVATIONS))
+        except ValueError:
+            raise Obstacle(
+                f"{self.path} names the activation {shorten(text)}, which rlzoo lacks"
+            ) from None
+
+
+def find_config(
+    checkpoint: Path, patterns: Iterable[str], fits: Callable[[Config], object], notes: list[str]
+) -> Config:
+    """The config that `fits` among the files of the first pattern that has one.
+
+    Patterns start at the checkpoint's folder. Where several fit and differ, none is taken.
+    """
+    for pattern in patterns:
+        folder = checkpoint.absolute().parent
+        while pattern.startswith("../"):
+            folder, pattern = folder.resolve().parent, pattern.removeprefix("../")
+        found = []
+        for path in sorted(folder.glob(pattern))[:_MOST_FILES]:
+            try:
+                config = Config(path, read_config(path))
+            except RlzooError as error:
+                notes.append(f"{path.name} is not used: {error}")
+                continue
+            found += [config] if fits(config) else []
+        if any(config.data != found[0].data for config in found):
+            names = ", ".join(config.path.name for config in found if config.path)
+            notes.append(f"{shorten(names, 200)} could each be its config, so none is used.")
+            break
+        if found:
+            notes.append(f"Its settings are from {found[0].path}.")
+            return found[0]
+    return Config()
+
+
+def read_config(path: Path) -> Any:
+    text = read_text(path, limits.CONFIG_BYTES)
+    try:
+        if path.suffix.lower() == ".json":
+            return json.loads(text)
+        _require_small(text)
+        return yaml.load(text, _InertLoader)
+    except RlzooError:
+        raise
+    except (
+        yaml.YAMLError,
+        ValueError,
+        TypeError,
+        KeyError,
+        AttributeError,
+        RecursionError,
+    ) as error:
+        raise RlzooError(f"{path} is damaged ({shorten(first_line(error), 120)}).") from error
+
+
+class _InertLoader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
+    """Reads what a tag such as !!python/object stands on as a plain dict, list or text."""
+
+
+def _untagged(loader: Any, tag: str, node: yaml.Node) -> Any:
+    if isinstance(node, yaml.MappingNode):
+        return loader.construct_mapping(node, deep=True)
+    if isinstance(node, yaml.SequenceNode):
+        return loader.construct_sequence(node, deep=True)
+    # `!!python/name:torch.nn.ELU ''` has all that it says in its tag.
+    return loader.construct_scalar(node) or tag.rpartition(":")[2]
+
+
+_InertLoader.add_multi_constructor("", _untagged)
+
+
+def _require_small(text: str) -> None:
+    """Aliases can make a few lines stand for any number of values, or for a circle."""
+    sizes: dict[str | None, int] = {}
+    started: list[tuple[str | None, int]] = []
+    total = 0
+    for event in yaml.parse(text, _InertLoader):
+        if isinstance(event, yaml.AliasEvent):
+            if any(event.anchor == anchor for anchor, _ in started):
+                raise RlzooError("a value in it contains itself.")
+            total += sizes.get(event.anchor, 1)
+        elif isinstance(event, yaml.CollectionStartEvent):
+            started.append((event.anchor, total))
+            total += 1
+            limits.within(len(started), limits.CHECKPOINT_DEPTH, "its nesting")
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = started.pop()
+            sizes[anchor] = total - before
+        else:
+            total += 1
+        limits.within(total, limits.CONFIG_VALUES, "its number of values")

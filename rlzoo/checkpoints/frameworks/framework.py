@@ -1,0 +1,71 @@
+"""What the reader of a framework declares, and the checkpoint that it becomes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rlzoo.checkpoints.contents import Checkpoint, Rebuilt
+from rlzoo.checkpoints.counting import Count
+from rlzoo.checkpoints.frameworks.network import Network
+from rlzoo.checkpoints.frameworks.placement import translate
+from rlzoo.checkpoints.questions import Told
+from rlzoo.errors import Obstacle, RlzooError, first_line
+from rlzoo.torch_tools.tensors import Tensors
+
+
+@dataclass(frozen=True)
+class Saved:
+    path: Path
+    #: What torch.save was given.
+    content: Any
+    #: By dotted name, without an optimiser's, and without the prefix that torch.compile adds.
+    tensors: Tensors
+
+    @classmethod
+    def of(cls, path: Path, content: Any, tensors: Tensors) -> "Saved":
+        return cls(path, content, {n.replace("_orig_mod.", ""): x for n, x in tensors.items()})
+
+    def has(self, *prefixes: str) -> bool:
+        """Whether there is a tensor under any of these."""
+        starts = tuple(f"{prefix}." for prefix in prefixes)
+        return any(f"{name}.".startswith(starts) for name in self.tensors)
+
+
+@dataclass(frozen=True)
+class Framework:
+    name: str
+    recognises: Callable[[Saved], bool]
+    #: It must hold also for a network that cannot be rebuilt.
+    count: Callable[[Saved], Count]
+    #: Called anew with whatever the user says. Raises Obstacle for a network that is not standard.
+    network: Callable[[Saved, Told], Network]
+    #: A sentence for the error that asks, on where the library keeps the answers.
+    hint: str = ""
+
+    def checkpoint(self, saved: Saved) -> Checkpoint:
+        checkpoint = Checkpoint(saved.path, self.name, saved.tensors, *self.count(saved))
+        checkpoint.hint = self.hint
+        return rebuilt_from(checkpoint, lambda told: self.network(saved, told))
+
+
+def rebuilt_from(checkpoint: Checkpoint, describe: Callable[[Told], Network]) -> Checkpoint:
+    """The checkpoint, with a translation that follows what the user says of it."""
+
+    def rebuild(told: Told) -> Rebuilt:
+        try:
+            network = describe(told)
+            translation, obs_space = translate(network, told)
+        except RlzooError:
+            raise
+        except (LookupError, TypeError, ValueError, ArithmeticError, RuntimeError) as error:
+            raise Obstacle(
+                f"its tensors and settings are not those of a standard network of "
+                f"{checkpoint.source} ({first_line(error)})"
+            ) from error
+        checkpoint.warnings = network.warnings
+        return Rebuilt(translation, obs_space, network.act_space)
+
+    checkpoint.rebuild = rebuild
+    checkpoint.tell(Told(checkpoint.path))
+    return checkpoint

@@ -1,0 +1,120 @@
+"""What a framework's reader makes of a file: its network as layers in a row."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from gymnasium import Space
+from torch import Tensor
+
+from rlzoo.checkpoints.frameworks.layers import (
+    Conv,
+    Dense,
+    Keyed,
+    Layer,
+    Normaliser,
+    Recurrent,
+    tensors_of,
+)
+from rlzoo.errors import Obstacle
+
+#: The options of a network whose last layer gives the action itself, and no std.
+RAW_MEAN = {"head.kind": "deterministic", "head.rescale": False, "head.mean_activation": "none"}
+
+
+@dataclass
+class Network:
+    """Each list of layers runs all the way from the observation to the outputs.
+
+    The order is: a Normaliser, Convs, Denses, one Recurrent, Denses; a Keyed may stand for the
+    first few. Only the last Dense is required, and no activation follows it. Where two lists start
+    with equal layers, those are shared.
+    """
+
+    actor: Sequence[Layer]
+    act_space: Space[Any]
+    #: One for V(s); with `critic.kind` q among the options, any number for Q(s, a).
+    critics: Sequence[Sequence[Layer]] = ()
+    #: The state-value stream of a dueling Q-network, whose advantages are `actor`.
+    dueling: Sequence[Layer] = ()
+    #: The free vector behind a Gaussian's std. Without it, the last layer gives means, then stds.
+    std: Tensor | None = None
+    #: Options of the zoo's policy that the layers do not show, chiefly the head's formula.
+    #: Nothing is scaled or clamped unless they say so, and images are read channels first.
+    options: dict[str, Any] = field(default_factory=dict)
+    #: After each hidden layer that names none. None: the user is asked, and told the usual one.
+    activation: str | None = None
+    usual_activation: str = "relu"
+    #: The observation, where the library fixes more of it than the layers show.
+    obs_space: Space[Any] | None = None
+    #: Whether the library flattens a Dict or Tuple in sorted order, with choices as one-hot.
+    flattens: bool = False
+    #: Reasons to expect wrong actions, whatever the user says.
+    warnings: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Stream:
+    """What one leaf of the observation passes before the leaves are joined."""
+
+    normaliser: Normaliser | None = None
+    convs: list[Conv] = field(default_factory=list)
+    dense: list[Dense] = field(default_factory=list)
+
+    @property
+    def weights(self) -> list[Tensor]:
+        return tensors_of([*self.convs, *self.dense])
+
+
+@dataclass
+class Side:
+    """An actor or a critic, taken apart. A plain observation has the key ""."""
+
+    streams: dict[str, Stream]
+    hidden: list[Dense | Recurrent]
+    last: Dense
+
+    @classmethod
+    def of(cls, layers: Sequence[Layer]) -> "Side":
+        rest = list(layers)
+        keyed = rest.pop(0).streams if rest and isinstance(rest[0], Keyed) else {"": ()}  # type: ignore[union-attr]
+        if len(keyed) == 1:
+            [(key, own)] = keyed.items()
+            rest = [*own, *rest]
+            streams = {key: _take_stream(rest, dense=False)}
+        else:
+            waiting = {key: list(own) for key, own in keyed.items()}
+            streams = {key: _take_stream(own, dense=True) for key, own in waiting.items()}
+            if any(waiting.values()):
+                raise Obstacle("a part of its observation passes layers in an unusual order")
+        hidden = [layer for layer in rest[:-1] if isinstance(layer, Dense | Recurrent)]
+        cores = sum(isinstance(layer, Recurrent) for layer in hidden)
+        last = rest[-1] if rest else None
+        if not isinstance(last, Dense) or last.norm or len(hidden) < len(rest) - 1 or cores > 1:
+            raise Obstacle("its layers are not convs, dense layers and a memory in the usual order")
+        return cls(streams, hidden, last)
+
+    @property
+    def core(self) -> Recurrent | None:
+        return next((layer for layer in self.hidden if isinstance(layer, Recurrent)), None)
+
+    @property
+    def inputs(self) -> int:
+        """The width of the joined streams."""
+        return (self.hidden[0] if self.hidden else self.last).inputs
+
+
+def _take_stream(layers: list[Layer], dense: bool) -> Stream:
+    stream = Stream()
+    while layers:
+        match layers[0]:
+            case Normaliser() as normaliser if stream == Stream():
+                stream.normaliser = normaliser
+            case Conv() as conv if not stream.dense:
+                stream.convs.append(conv)
+            case Dense() as layer if dense:
+                stream.dense.append(layer)
+            case _:
+                break
+        del layers[0]
+    return stream

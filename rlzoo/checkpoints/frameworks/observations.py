@@ -1,0 +1,159 @@
+"""The observation that a network's first layers fit, and which leaves each side reads."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from gymnasium import Space, spaces
+
+from rlzoo.catalog.options.encoders import ConvOptions
+from rlzoo.catalog.options.factories import FACTORIES
+from rlzoo.catalog.options.settings import resolve
+from rlzoo.checkpoints.frameworks.layers import Conv
+from rlzoo.checkpoints.frameworks.network import Network, Side, Stream
+from rlzoo.checkpoints.questions import Question, Told
+from rlzoo.errors import Obstacle, RlzooError
+from rlzoo.nn.layers.filters import Filter, padded, sizes_through
+from rlzoo.spaces.describe import describe
+from rlzoo.spaces.images import could_be_image, layout_of
+from rlzoo.spaces.leaves import Leaf, leaves_of, size_of
+
+# What libraries call the observations of an actor, and those of a privileged critic.
+_ACTOR_KEYS = ("policy", "actor", "student", "obs", "state")
+_CRITIC_KEYS = ("critic", "privileged", "privileged_state", "states")
+_SIDES = (84, 64, 96, 128, 42, *range(1, 513))
+
+
+@dataclass
+class Observation:
+    space: Space[Any]
+    #: The leaves that each side reads, in the order in which it joins them.
+    actor: list[Leaf]
+    critic: list[Leaf] = field(default_factory=list)
+
+
+def filters_of(convs: Sequence[Conv], told: Told) -> list[Filter]:
+    """Channels and kernels are in the file. Strides and padding may have to be asked for."""
+    # Half the kernel is the stride of each conv in DQN's Nature network.
+    rows = [
+        Filter.of((len(c.weight), k, c.stride or [max(n // 2, 1) for n in k]), c.padding).row()
+        for c in convs
+        for k in [list(c.weight.shape[2:])]
+    ]
+    about = "[channels, kernel, stride, padding] of its convs"
+    found = rows if all(conv.stride for conv in convs) else None
+    given = told.setting("encoder.filters", about, rows, found=found, shapes=True)
+    layer = {"encoder.kind": "conv", "encoder.filters": given}
+    checked = resolve(FACTORIES["policy"], [], layer).group("encoder", ConvOptions).filters
+    filters = padded(checked or rows, "valid")
+    shapes = [[(f.channels, f.kernel) for f in each] for each in (filters, padded(rows, "valid"))]
+    if shapes[0] != shapes[1]:
+        raise RlzooError(f"encoder.filters must have the channels and kernels of {rows}.")
+    return filters
+
+
+class Fitter:
+    def __init__(self, network: Network, actor: Side, filters: list[Filter], told: Told) -> None:
+        self.network, self.actor, self.filters, self.told = network, actor, filters, told
+        self.order = told.options.get(
+            "encoder.layout", network.options.get("encoder.layout", "chw")
+        )
+
+    def observation(self, critic_inputs: int | None) -> Observation:
+        """`critic_inputs` is the width that a critic reads, if that is not the actor's."""
+        given = self.told.obs or self.network.obs_space or self._own_space()
+        leaves = self._actors_leaves(given)
+        if leaves is None:
+            if self.told.obs is None:
+                raise Obstacle("the sizes of its first layers do not fit one another")
+            raise self.told.misfit("obs", self.network.obs_space or self._own_space())
+        others = [leaf for leaf in leaves_of(given) if leaf.name not in {f.name for f in leaves}]
+        width = critic_inputs or sum(size_of(leaf.space) for leaf in leaves)
+        own = _named(others, _CRITIC_KEYS, width, alone=bool(critic_inputs))
+        if own or critic_inputs is None:
+            return Observation(given, leaves, own or leaves)
+        if leaves[0].path:
+            return Observation(given, leaves)
+        both = spaces.Dict({"policy": given, "critic": _vector(critic_inputs)})
+        critic, policy = leaves_of(both)
+        return Observation(both, [policy], [critic])
+
+    def _actors_leaves(self, given: Space[Any]) -> list[Leaf] | None:
+        leaves = [leaf for leaf in leaves_of(given) if leaf.readable]
+        by_name, streams = {leaf.name: leaf for leaf in leaves}, self.actor.streams
+        if streams.keys() <= by_name.keys():
+            chosen = [by_name[key] for key in streams]
+        elif len(streams) > 1:
+            return None
+        elif len(leaves) == 1:
+            chosen = leaves
+        elif self.network.flattens and not self.filters:
+            return leaves if sum(size_of(f.space) for f in leaves) == self.actor.inputs else None
+        else:
+            [stream] = streams.values()
+            fitting = [f for f in leaves if self._width(f, stream) == self.actor.inputs]
+            chosen = _named(fitting, _ACTOR_KEYS, None, alone=True)
+        widths = [self._width(*pair) for pair in zip(chosen, streams.values(), strict=False)]
+        return chosen if all(widths) and sum(widths) == self.actor.inputs else None
+
+    def _width(self, leaf: Leaf, stream: Stream) -> int:
+        """What the stream makes of the leaf; 0 if it cannot read it."""
+        width = size_of(leaf.space)
+        if leaf.categorical and not self.network.flattens:
+            return 0
+        if stream.normaliser and (stream.normaliser.mean.numel() != width or not leaf.continuous):
+            return 0
+        if stream.convs:
+            if not could_be_image(leaf):
+                return 0
+            layout = layout_of(leaf.shape, self.order)
+            fits = layout.channels == stream.convs[0].weight.shape[1]
+            width = self._features(layout.height, layout.width) if fits else 0
+        if stream.dense:
+            return stream.dense[-1].outputs if width == stream.dense[0].inputs else 0
+        return width
+
+    def _features(self, height: int, width: int) -> int:
+        sizes = sizes_through(self.filters, (height, width))
+        return self.filters[-1].channels * math.prod(sizes[-1]) * (len(sizes) > len(self.filters))
+
+    def _own_space(self) -> Space[Any]:
+        streams = self.actor.streams
+        found = {key: self._leaf_space(stream) for key, stream in streams.items()}
+        own = {key: space for key, (space, _) in found.items()}
+        space = own[""] if "" in own else spaces.Dict(own)
+        if not all(known for _, known in found.values()):
+            about = "the shape of its observation"
+            self.told.ask(Question(about, "obs", (describe(space),), shapes=True))
+        return space
+
+    def _leaf_space(self, stream: Stream) -> tuple[Space[Any], bool]:
+        """A space that fits the stream, and whether the file fixes it."""
+        alone = len(self.actor.streams) == 1
+        width = stream.dense[0].inputs if stream.dense else self.actor.inputs if alone else None
+        shape = tuple(stream.normaliser.mean.shape) if stream.normaliser else ()
+        if not stream.convs:
+            size = math.prod(shape) if shape else width
+            return _vector(size or 1), size is not None
+        known = len(shape) == 3
+        if not known:
+            side = next((side for side in _SIDES if self._features(side, side) == width), _SIDES[0])
+            channels = stream.convs[0].weight.shape[1]
+            shape = (channels, side, side) if self.order == "chw" else (side, side, channels)
+        # Libraries scale bytes and leave floats as they are, and no file says which it saw.
+        return spaces.Box(
+            0, 255, shape, np.uint8
+        ), known and "encoder.scale" in self.network.options
+
+
+def _named(leaves: list[Leaf], names: Sequence[str], width: int | None, alone: bool) -> list[Leaf]:
+    """The leaf of this width that has such a name; or with `alone`, the only one of this width."""
+    fitting = [leaf for leaf in leaves if width in (None, leaf.size) and leaf.continuous]
+    named = [leaf for name in names for leaf in fitting if leaf.name == name]
+    return named[:1] or (fitting if alone and len(fitting) == 1 else [])
+
+
+def _vector(size: int) -> Space[Any]:
+    return spaces.Box(-np.inf, np.inf, (size,))

@@ -1,0 +1,142 @@
+"""What a file does not say: taking it from the user, or asking for it."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from gymnasium import Space, spaces
+
+from rlzoo.errors import RlzooError, shorten
+from rlzoo.spaces.describe import describe
+from rlzoo.spaces.leaves import leaves_of, size_of
+
+
+@dataclass(frozen=True)
+class Question:
+    #: What is unknown, such as "the activation of its hidden layers".
+    about: str
+    #: An option's key, or `obs` or `act`.
+    key: str
+    #: The library's usual value, or each of several that are equally likely.
+    answers: tuple[Any, ...]
+    #: Whether the layers' shapes or MACs depend on it.
+    shapes: bool = False
+
+    @property
+    def flags(self) -> str:
+        start = f"--{self.key} " if self.key in ("obs", "act") else f"--set {self.key}="
+        return " or ".join(start + _as_typed(answer) for answer in self.answers)
+
+    def __str__(self) -> str:
+        return f"{self.about}: {self.flags}"
+
+
+@dataclass
+class Told:
+    """What the user has said of a file. It collects what is still open, and goes on regardless."""
+
+    path: Path
+    obs: Space[Any] | None = None
+    act: Space[Any] | None = None
+    #: Those that a reader has taken are removed; the others go to the model as they are.
+    options: dict[str, Any] = field(default_factory=dict)
+    questions: list[Question] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def ask(self, question: Question) -> None:
+        if all(question.key != other.key for other in self.questions):
+            self.questions.append(question)
+
+    def setting(
+        self, key: str, about: str, *answers: Any, found: Any = None, shapes: bool = False
+    ) -> Any:
+        """The user's value, or the one `found` in a config; else it asks, and gives an answer."""
+        if key in self.options:
+            return self.options.pop(key)
+        if found is None:
+            self.ask(Question(about, key, answers, shapes))
+        return answers[0] if found is None else found
+
+    def assume(self, key: str, note: str) -> None:
+        """For what a library lets its users change, and hardly any do. The note names the flag."""
+        if key not in self.options:
+            self.notes.append(note)
+
+    def choices(self, *sizes: int) -> Space[Any]:
+        """The action space of these logits or Q-values. One size may be split by the user."""
+        own = spaces.Discrete(sizes[0]) if len(sizes) == 1 else spaces.MultiDiscrete(list(sizes))
+        if self.act is None:
+            return own
+        given = _choice_sizes(self.act)
+        if given != list(sizes) and [sum(given)] != list(sizes):
+            raise self.misfit("act", own)
+        return self.act
+
+    def box(self, size: int, *, needs_bounds: bool = False) -> Space[Any]:
+        """The action space of this many means. Without bounds from the user, it has none."""
+        if self.act is None:
+            if needs_bounds:
+                self.ask(Question("the bounds of its actions", "act", (box_text(size),)))
+            limit = 1 if needs_bounds else np.inf
+            return spaces.Box(-limit, limit, (size,))
+        if not isinstance(self.act, spaces.Box) or size_of(self.act) != size:
+            raise self.misfit("act", spaces.Box(-1, 1, (size,)))
+        return self.act
+
+    def saved_box(self, low: Any, high: Any) -> Space[Any]:
+        """The action space of a network that scales its own outputs to these bounds."""
+        own = spaces.Box(*(np.asarray(bound, np.float32).ravel() for bound in (low, high)))
+        if self.act is not None and self.box(size_of(own)) != own:
+            self.notes.append(f"Its actions keep its own bounds: {shorten(describe(own), 200)}.")
+        return own
+
+    def choices_or_box(self, choices: int, means: int, *, needs_bounds: bool = False) -> Space[Any]:
+        """For a last layer that may give either. With `needs_bounds`, a Box is taken to have some."""
+        if self.act is None:
+            answers = (f"discrete:{choices}", box_text(means, 1 if needs_bounds else np.inf))
+            self.ask(Question("whether its outputs are choices or numbers", "act", answers))
+        return self.box(means) if isinstance(self.act, spaces.Box) else self.choices(choices)
+
+    def misfit(self, role: str, own: Space[Any] | str) -> RlzooError:
+        what, given = ("observation", self.obs) if role == "obs" else ("action", self.act)
+        assert given is not None
+        like = own if isinstance(own, str) else describe(own)
+        return RlzooError(
+            f"the weights of {self.path} fit an {what} such as {shorten(like, 100)}, and not "
+            f"{shorten(describe(given), 100)}.\nGive the space, or the environment with the "
+            "wrappers, that it was trained with."
+        )
+
+
+def box_text(size: int, limit: float = 1) -> str:
+    return f"Box({-limit:g},{limit:g},({size},))"
+
+
+def asking(path: Path, questions: Sequence[Question], hint: str) -> str:
+    """One message with every flag that is needed."""
+    options = {q.key: q.answers[0] for q in questions if q.key not in ("obs", "act")}
+    arguments = [f'{q.key}_space="{q.answers[0]}"' for q in questions if q.key not in options]
+    arguments += [f"options={options!r}".replace("'", '"')] * bool(options)
+    return "\n".join(
+        [
+            f"{path} does not say all that its actions depend on. Give what it was trained with; "
+            "these are the usual values:",
+            *(f"  {question}" for question in questions),
+            f"In rlzoo.load: {', '.join(arguments)}. {hint}".strip(),
+        ]
+    )
+
+
+def _as_typed(value: Any) -> str:
+    text = value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
+    return f'"{text.replace(chr(34), "")}"' if set(text) & set("([ ") else text
+
+
+def _choice_sizes(space: Space[Any]) -> list[int]:
+    leaves = leaves_of(space)
+    if not all(leaf.categorical and not leaf.bounds[0].any() for leaf in leaves):
+        return []
+    return [int(highest) + 1 for leaf in leaves for highest in np.ravel(leaf.bounds[1])]
