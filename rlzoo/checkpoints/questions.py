@@ -94,7 +94,7 @@ class Told:
         return own
 
     def choices_or_box(self, choices: int, means: int, *, needs_bounds: bool = False) -> Space[Any]:
-        """For a last layer that may give either. With `needs_bounds`, a Box is taken to have some."""
+        """For a last layer that may give either. `needs_bounds` is for the Box that it suggests."""
         if self.act is None:
             answers = (f"discrete:{choices}", box_text(means, 1 if needs_bounds else np.inf))
             self.ask(Question("whether its outputs are choices or numbers", "act", answers))

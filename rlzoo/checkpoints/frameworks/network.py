@@ -35,6 +35,8 @@ class Network:
     act_space: Space[Any]
     #: One for V(s); with `critic.kind` q among the options, any number for Q(s, a).
     critics: Sequence[Sequence[Layer]] = ()
+    #: Whether they read an action in the units of its Box, and not mapped to -1..1.
+    raw_actions: bool = False
     #: The state-value stream of a dueling Q-network, whose advantages are `actor`.
     dueling: Sequence[Layer] = ()
     #: The free vector behind a Gaussian's std. Without it, the last layer gives means, then stds.

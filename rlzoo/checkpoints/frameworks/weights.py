@@ -29,7 +29,7 @@ class Weights(UnclaimedTensors):
         """The dense, conv and recurrent layers under each prefix; [] if there are none.
 
         In an nn.Sequential, the positions show where an activation is missing and where something
-        else stands. With `norms`, a weight vector and its bias after a dense layer are a layer norm.
+        else stands. With `norms`, two vectors after a dense layer are its layer norm.
         """
         return [layer for prefix in prefixes for layer in self._layers(prefix, norms)]
 

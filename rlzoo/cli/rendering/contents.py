@@ -70,7 +70,8 @@ def as_in_file(summary: Summary, checkpoint: Checkpoint, inference_only: bool) -
     """With the networks that the model leaves out counted, and nothing that is still open."""
     notes, params, bounds = [*_needs(checkpoint), *summary.notes], summary.params, summary.bounds
     if not inference_only:
-        notes.append(checkpoint.count_note)
+        if checkpoint.params < sum(tensor.numel() for tensor in checkpoint.tensors.values()):
+            notes.append(checkpoint.count_note)
         if (more := checkpoint.params - params.total) > 0:
             params = replace(params, total=checkpoint.params, trainable=params.trainable + more)
             bounds = bounds | {"macs.total": "lower", "memory.weights_bytes": "lower"}
@@ -88,7 +89,7 @@ def as_in_file(summary: Summary, checkpoint: Checkpoint, inference_only: bool) -
 
 def _needs(checkpoint: Checkpoint) -> list[str]:
     return [
-        f"The file does not say {question.about}. To run it, give that: {question.flags}"
-        + " is usual." * (len(question.answers) == 1)
+        f"The file does not say {question.about}. To run it, give that"
+        f"{', usually' * (len(question.answers) == 1)}: {question.flags}"
         for question in checkpoint.questions
     ]
