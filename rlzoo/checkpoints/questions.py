@@ -88,7 +88,8 @@ class Told:
 
     def saved_box(self, low: Any, high: Any) -> Space[Any]:
         """The action space of a network that scales its own outputs to these bounds."""
-        own = spaces.Box(*(np.asarray(bound, np.float32).ravel() for bound in (low, high)))
+        low, high = (np.asarray(bound, np.float32).ravel() for bound in (low, high))
+        own = spaces.Box(low, high)
         if self.act is not None and self.box(size_of(own)) != own:
             self.notes.append(f"Its actions keep its own bounds: {shorten(describe(own), 200)}.")
         return own

@@ -125,7 +125,8 @@ def stacked(*layers: Layer) -> Dense:
     """Dense layers on one input as a single layer, such as a mean's and a log-std's."""
     if not all(isinstance(layer, Dense) and not layer.norm for layer in layers):
         raise Obstacle("its outputs do not come from plain dense layers")
-    return Dense(*map(torch.cat, zip(*(layer.tensors for layer in layers), strict=True)))
+    weight, *bias = map(torch.cat, zip(*(layer.tensors for layer in layers), strict=True))
+    return Dense(weight, bias[0] if bias else None)
 
 
 def same(first: Sequence[Tensor], second: Sequence[Tensor]) -> bool:
