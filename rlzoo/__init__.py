@@ -17,6 +17,7 @@ _HOMES = {
     "load": "rlzoo.checkpoints.load",
     "save": "rlzoo.checkpoints.zoo_format",
     "summarize": "rlzoo.analysis.summary",
+    "transfer": "rlzoo.checkpoints.own_weights",
     "wrap": "rlzoo.custom.wrapping",
 }
 
@@ -31,6 +32,7 @@ __all__ = [
     "load",
     "save",
     "summarize",
+    "transfer",
     "wrap",
 ]
 
@@ -40,6 +42,7 @@ if TYPE_CHECKING:
     from rlzoo.build import create_model
     from rlzoo.catalog.registry import list_models
     from rlzoo.checkpoints.load import load
+    from rlzoo.checkpoints.own_weights import transfer
     from rlzoo.checkpoints.zoo_format import save
     from rlzoo.contract.model import Model
     from rlzoo.custom.wrapping import wrap

@@ -1,232 +1,150 @@
-"""`--weights FILE[:KEY]`: finding a network's state dict in a training checkpoint."""
+"""Trained weights into a network that exists: `--weights FILE[:KEY]`, and `transfer`."""
 
+import os
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-import safetensors.torch
-import torch
-from torch import Tensor
+from torch import nn
 
+from rlzoo.build import Plan
+from rlzoo.catalog.options.factories import FACTORIES
+from rlzoo.catalog.registry import StrPath
+from rlzoo.checkpoints.contents import Checkpoint
+from rlzoo.checkpoints.load import read_checkpoint
 from rlzoo.checkpoints.named_tensors import named_tensors
-from rlzoo.checkpoints.reader import Signature, reading
+from rlzoo.checkpoints.reader import Flags, Signature, reading
 from rlzoo.checkpoints.torch_files import is_torch_file, read_torch_file
+from rlzoo.checkpoints.transfer.onto import from_model, from_tensors, other_settings, tensors_of
+from rlzoo.checkpoints.transfer.pairing import renaming_between
+from rlzoo.checkpoints.transfer.report import Transfer
+from rlzoo.checkpoints.weight_search import find_similar, find_whole, shares_names
 from rlzoo.contract.model import Model
 from rlzoo.custom.calling.holder import Holder
 from rlzoo.custom.plain import PlainModel
-from rlzoo.errors import RlzooError, nearest, shorten
+from rlzoo.errors import RlzooError
 from rlzoo.files import user_path
-from rlzoo.torch_tools.tensors import Tensors
+from rlzoo.torch_tools.tensors import Tensors, float_reference
 
-# What DataParallel and torch.compile put into the names of tensors.
-_WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod)\.")
-_COPY = re.compile(r"targ|old|(?<![a-z])(tgt|ema)(?![a-z])", re.IGNORECASE)
-_SHOWN = 6
+_NO_FLAGS = Flags()
 
 
 @dataclass(frozen=True)
-class _Fit:
-    """The tensors under `key` in the file are those of `part` of the network, or of all of it."""
-
-    key: str
-    part: str
+class _Source:
+    path: Path
     tensors: Tensors
+    key: str = ""
+    #: The network that they belong to, if it is known, and built as the target is.
+    model: Model | None = None
+    notes: list[str] = field(default_factory=list)
 
 
-def load_own_weights(model: Model, weights: str) -> None:
-    """Load trained weights into a model, all that fit or none. Nothing in the file is run."""
-    path, key = _split(weights)
-    saved = read_tensors(path)
-    network = model.module if isinstance(model, PlainModel) else model
-    prefix = "" if network is model else "module."
-    state = {n: t for n, t in model.state_dict().items() if n.startswith(prefix)}
-    own = {n.removeprefix(prefix): t for n, t in state.items() if isinstance(t, Tensor)}
-    groups = _groups(saved, key, path)
-    whole = _fits(groups, own, "")
-    fits = [_choose(whole, path)] if whole else _by_parts(groups, own, path)
-    # A plain object's networks are saved one by one. For a module, a missing part is a mismatch.
-    covered = sum(len(fit.tensors) for fit in fits) == len(own)
-    is_object = isinstance(network, Holder)
-    if not fits or not (covered or key or is_object):
-        raise RlzooError(_mismatch(groups, own, path, model.name, is_object))
-    loaded = {name: tensor for fit in fits for name, tensor in fit.tensors.items()}
-    # A tensor that two parts share is loaded through either name.
-    by_identity = {_identity(own[name]): tensor for name, tensor in loaded.items()}
-    loaded = {
-        n: by_identity[_identity(t)] for n, t in own.items() if _identity(t) in by_identity
-    } | loaded
-    if not any(tensor.is_meta for tensor in own.values()):
-        model.load_state_dict(model.state_dict() | {prefix + n: t for n, t in loaded.items()})
+def transfer(source: nn.Module | Mapping[str, Any] | StrPath, target: nn.Module) -> Transfer:
+    """Copy what fits into `target`, which may have other inputs and actions, and report on it.
+
+    New inputs get zero weights, and the old actions keep their outputs. `source` is a network, a
+    state dict, or any checkpoint, as FILE or FILE:KEY. Nothing in a file is run.
+    """
+    if not isinstance(target, nn.Module) or float_reference(target).is_meta:
+        raise RlzooError("transfer needs a network with weights as its target, which comes second.")
+    if isinstance(source, str | os.PathLike):
+        return _transfer(_open(os.fspath(source), target, _NO_FLAGS), target)
+    if isinstance(source, nn.Module):
+        model = source if isinstance(source, Model) else None
+        name = Path(model.name if model else type(source).__name__)
+        return _transfer(_Source(name, tensors_of(source), model=model), target)
+    if not isinstance(source, Mapping) or not (tensors := named_tensors(dict(source))):
+        raise RlzooError("transfer takes a network, a state dict or a path as its source.")
+    return _transfer(_Source(Path("the state dict"), tensors), target)
+
+
+def load_own_weights(
+    model: Model, weights: str, flags: Flags = _NO_FLAGS, *, partial: bool = False
+) -> Transfer | None:
+    """All that fit or none, unless `partial`. The model's notes tell what was done."""
+    source, report = _open(weights, model, flags), None
+    if partial:
+        report = _transfer(source, model)
+        model.notes += report.sentences()
+    else:
+        prefix, own = _own_tensors(model)
+        is_object = isinstance(model, PlainModel) and isinstance(model.module, Holder)
+        saved = source.tensors
+        if source.model and (renaming := renaming_between(source.model, model)):
+            saved = {renaming.name(name): tensor for name, tensor in saved.items()}
+        found = find_whole(saved, own, source.path, source.key, model.name, is_object=is_object)
+        if not any(tensor.is_meta for tensor in own.values()):
+            loaded = {prefix + name: tensor for name, tensor in found.tensors.items()}
+            model.load_state_dict(model.state_dict() | loaded)
+        model.notes += [*source.notes, found.note]
+        if source.model and (unlike := other_settings(source.model, model)):
+            model.notes.append(f"{model.name} may act otherwise than they were trained to{unlike}.")
     model.loaded = True
     model.eval()
-    model.notes.append(_note(fits, path, [name for name in own if name not in loaded]))
+    return report
 
 
-def read_tensors(path: Path) -> Tensors:
+def _transfer(source: _Source, target: nn.Module) -> Transfer:
+    name = f"{source.path.name}:{source.key}" if source.key else source.path.name
+    if source.model and isinstance(target, Model):
+        report = from_model(source.model, target, name)
+    else:
+        prefix, own = _own_tensors(target)
+        found = find_similar(source.tensors, own, source.path, source.key)
+        report = from_tensors({prefix + n: tensor for n, tensor in found.items()}, target, name)
+    report.notes += source.notes
+    if isinstance(target, Model):
+        target.loaded = True
+    return report
+
+
+def _own_tensors(target: nn.Module) -> tuple[str, Tensors]:
+    """By the names that the user's own code gives them, and what the Model puts before those."""
+    prefix = "module." if isinstance(target, PlainModel) else ""
+    tensors = tensors_of(target).items()
+    return prefix, {n.removeprefix(prefix): t for n, t in tensors if n.startswith(prefix)}
+
+
+def _open(weights: str, target: nn.Module, flags: Flags) -> _Source:
+    path, key = _split(weights)
+    recipe = target.recipe if isinstance(target, Model) else None
+    is_built_in = recipe is not None and recipe.factory in FACTORIES
     with reading(path):
-        found = Signature.of(path)
-        if found.first_bytes[8:9] == b"{":
-            tensors = named_tensors(safetensors.torch.load_file(path))
-        elif is_torch_file(found):
-            tensors = named_tensors(read_torch_file(path))
-        else:
-            raise RlzooError("it is neither a file of torch.save nor a .safetensors file.")
-    if not tensors:
-        raise RlzooError(f"{path} holds no state dict.")
-    return tensors
+        is_raw = flags == _NO_FLAGS and path.is_file() and is_torch_file(Signature.of(path))
+        raw = named_tensors(read_torch_file(path)) if is_raw else {}
+    if raw and (key or not is_built_in or shares_names(raw, tensors_of(target))):
+        return _Source(path, raw, key)
+    checkpoint = read_checkpoint(path, flags)
+    model = None
+    if not key and is_built_in and checkpoint.translation:
+        model = checkpoint.model()
+    elif not key and isinstance(target, Model):
+        model = _as_trained(target, checkpoint)
+    tensors = tensors_of(model) if model else checkpoint.tensors
+    return _Source(path, tensors, key, model, checkpoint.warnings)
 
 
-def _identity(tensor: Tensor) -> object:
-    return (tensor.data_ptr() or id(tensor), tensor.shape, tensor.stride())
+def _as_trained(target: Model, checkpoint: Checkpoint) -> Model | None:
+    """The user's own network, built again for the spaces that a file of its weights names."""
+    recipe, obs, act = target.recipe, checkpoint.obs_space, checkpoint.act_space
+    if recipe is None or not recipe.runs_user_code or obs is None or act is None:
+        return None
+    try:
+        model = Plan(target.name, recipe.factory, obs, act, [dict(target.options)]).build(seed=0)
+        prefix, own = _own_tensors(model)
+        found = find_whole(checkpoint.tensors, own, checkpoint.path, "", "", is_object=False)
+    except RlzooError:
+        return None
+    model.load_state_dict(model.state_dict() | {prefix + n: t for n, t in found.tensors.items()})
+    return model.eval()
 
 
 def _split(weights: str) -> tuple[Path, str]:
     """A colon may be the file's own, as after a Windows drive."""
     file, colon, key = weights.rpartition(":")
     in_path = (len(file) == 1 and not Path(file).is_file()) or re.search(r"\\", key)
-    if not colon or in_path or user_path(weights).is_file():
+    if not colon or in_path or user_path(weights).exists():
         return user_path(weights), ""
     return user_path(file), key
-
-
-def _groups(saved: Tensors, key: str, path: Path) -> dict[str, Tensors]:
-    """For each place in the file at or below `key`, its tensors by their names from there."""
-    groups: dict[str, Tensors] = {}
-    for name, tensor in saved.items():
-        words = name.split(".")
-        for cut in range(len(words)):
-            groups.setdefault(".".join(words[:cut]), {})[".".join(words[cut:])] = tensor
-    if key and key not in groups:
-        tops = [name for name in groups if name and "." not in name]
-        has = f"It has {shorten(', '.join(tops), 200)}." if tops else "Leave the key out."
-        raise RlzooError(
-            f"{path} has no tensors under {shorten(key)!r}.{nearest(key, groups)} {has}"
-        )
-    return {k: group for k, group in groups.items() if not key or f"{k}.".startswith(f"{key}.")}
-
-
-def _bare(tensors: Tensors) -> dict[str, str]:
-    """Names without their wrappers -> the names as they are."""
-    bare = {_WRAPPERS.sub("", name): name for name in tensors}
-    return bare if len(bare) == len(tensors) else {name: name for name in tensors}
-
-
-def _fits(groups: dict[str, Tensors], own: Tensors, part: str) -> list[_Fit]:
-    start = f"{part}." if part else ""
-    wanted = {name.removeprefix(start): t for name, t in own.items() if name.startswith(start)}
-    names, fits = _bare(wanted), []
-    for key, group in groups.items():
-        if len(group) == len(wanted) and (theirs := _bare(group)).keys() == names.keys():
-            tensors = {start + names[name]: group[theirs[name]] for name in names}
-            if all(tensor.shape == own[name].shape for name, tensor in tensors.items()):
-                fits.append(_Fit(key, part, tensors))
-    return fits
-
-
-def _choose(fits: list[_Fit], path: Path) -> _Fit:
-    first, *others = [fit for fit in fits if not _COPY.search(fit.key)] or fits
-    if all(torch.equal(t, other.tensors[n]) for other in others for n, t in first.tensors.items()):
-        return first
-    keys = dict.fromkeys(_WRAPPERS.sub("", f"{fit.key}.").rstrip(".") or fit.key for fit in fits)
-    raise RlzooError(
-        f"{path} has several sets of weights that fit, and they differ: "
-        f"{shorten(', '.join(keys), 200)}. Choose one, as in --weights {path}:{first.key}"
-    )
-
-
-def _by_parts(groups: dict[str, Tensors], own: Tensors, path: Path) -> list[_Fit]:
-    """A file with some of the network's parts, each whole. Empty if any of it does not fit."""
-    parts = list(dict.fromkeys(name.partition(".")[0] for name in own if "." in name))
-    top = min(groups, key=len)
-    fitting = {part: _fits(groups, own, part) for part in parts}
-    chosen = [
-        _choose(named, path)
-        for part, fits in fitting.items()
-        if (named := [fit for fit in fits if _names(fit.key, part)])
-    ]
-    if not chosen:
-        online = [fits for part, fits in fitting.items() if fits and not _COPY.search(part)]
-        if len(online) > 1:
-            online = [fits for fits in online if _says(f"{path.stem} {top}", fits[0].part)]
-            if len(online) != 1:
-                raise RlzooError(
-                    f"{path} fits several parts of the network, and names none. Put the part's "
-                    f"name into the file's, as in {path.stem}_{parts[0]}{path.suffix}."
-                )
-        chosen = [_choose(online[0], path)] if online else []
-    taken = {id(tensor) for fit in chosen for tensor in fit.tensors.values()}
-    for fit in chosen:
-        # What else stands beside a part must be a loose value or a copy, or it is another network.
-        beside = groups.get(fit.key.rpartition(".")[0], {}) if fit.key != top else {}
-        if any(id(t) not in taken and "." in n and not _COPY.search(n) for n, t in beside.items()):
-            return []
-    # PPO's `policy_old` is what acts, and holds the same weights between updates.
-    for fit in list(chosen):
-        olds = (f"{fit.part}_old", f"old_{fit.part}")
-        free = [old for old in olds if all(old != other.part for other in chosen)]
-        chosen += [same for old in free for same in fitting.get(old, []) if same.key == fit.key]
-    return chosen
-
-
-def _words(text: str) -> list[str]:
-    fillers = ("state", "dict", "statedict", "model", "net", "network", "weights", "params", "sd")
-    return [word for word in re.findall(r"[a-z]+|\d+", text.lower()) if word not in fillers]
-
-
-def _names(key: str, part: str) -> bool:
-    """Whether a key such as `agent.actor_state_dict` ends with the part's name."""
-    name = _WRAPPERS.sub("", f"{key}.").rstrip(".").rpartition(".")[2]
-    return name == part or (bool(_words(part)) and sorted(_words(name)) == sorted(_words(part)))
-
-
-def _says(text: str, part: str) -> bool:
-    return bool(_words(part)) and set(_words(part)) <= set(_words(text))
-
-
-def _note(fits: list[_Fit], path: Path, untouched: list[str]) -> str:
-    def place(fit: _Fit) -> str:
-        return f"{path.name}:{fit.key}" if fit.key else path.name
-
-    if not fits[0].part:
-        return f"The weights are from {place(fits[0])}."
-    note = f"Weights were loaded for {', '.join(f'{f.part} (from {place(f)})' for f in fits)}."
-    left = dict.fromkeys(name.partition(".")[0] for name in untouched)
-    return f"{note} These stay untrained: {', '.join(left)}." if left else note
-
-
-def _mismatch(
-    groups: dict[str, Tensors], own: Tensors, path: Path, name: str, by_parts: bool
-) -> str:
-    """How the place in the file that is most like the network, or like a part of it, differs."""
-    targets = [own]
-    for part in dict.fromkeys(n.partition(".")[0] for n in own if by_parts and "." in n):
-        targets.append({n.partition(".")[2]: t for n, t in own.items() if n.startswith(f"{part}.")})
-    sides = [{bare: each[n] for bare, n in _bare(each).items()} for each in targets]
-    places = {
-        k: {bare: group[n] for bare, n in _bare(group).items()} for k, group in groups.items()
-    }
-    # On a tie the whole network wins, which comes first.
-    key, wanted = max(
-        ((key, side) for side in sides for key in places),
-        key=lambda pair: len(places[pair[0]].keys() & pair[1].keys()),
-    )
-    saved = places[key]
-    shapes = [
-        f"{n} is {list(saved[n].shape)} in the file and {list(t.shape)} in the network"
-        for n, t in wanted.items()
-        if n in saved and saved[n].shape != t.shape
-    ]
-    lists = {
-        "Shapes differ": shapes,
-        "Missing from the file": [n for n in wanted if n not in saved],
-        "Only in the file": [shorten(n) for n in saved if n not in wanted],
-    }
-    lines = [
-        f"{path}{':' if key else ''}{shorten(key)} does not fit {name}, so nothing was loaded."
-    ]
-    for title, items in lists.items():
-        more = f", and {len(items) - _SHOWN} more" if len(items) > _SHOWN else ""
-        lines += [f"{title}: {', '.join(items[:_SHOWN])}{more}."] if items else []
-    return "\n".join(
-        [*lines, "Check the spaces and --set, or name a place in it: --weights FILE:KEY"]
-    )

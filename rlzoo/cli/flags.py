@@ -104,6 +104,12 @@ class Source:
         str | None,
         Option(metavar="FILE[:KEY]", help="Load trained weights into your own or a zoo network."),
     ] = None
+    partial: Annotated[
+        bool,
+        Option(
+            "--partial", help="With --weights from other spaces: copy what fits, grow the rest."
+        ),
+    ] = False
 
 
 @dataclass(frozen=True)

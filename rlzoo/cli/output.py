@@ -39,13 +39,16 @@ class _Console(Console):
 class Output:
     def __init__(self, stdout: TextIO, as_json: bool) -> None:
         self.as_json = as_json
+        #: Keys for the JSON document that do not depend on the command.
+        self.besides: dict[str, Any] = {}
         self._stdout = stdout
         self._results = _Console(file=stdout, highlight=False)
         self._messages = _Console(file=sys.stderr, highlight=False)
         self._warned: set[str] = set()
 
     def json(self, document: Mapping[str, Any]) -> None:
-        self.raw(json.dumps({"schema": 1, **_jsonable(document)}, indent=2) + "\n")
+        whole = _jsonable({"schema": 1, **document, **self.besides})
+        self.raw(json.dumps(whole, indent=2) + "\n")
 
     def raw(self, text: str) -> None:
         self._stdout.write(text)

@@ -35,9 +35,13 @@ class Request:
         is_code = is_reference(name) or name.endswith(".py")
         like_path = bool(Path(name).suffix) or Path(name).name != name
         flags = {flag: getattr(source, flag) for flag in ("normalize", "module", "factory")}
+        if source.partial and source.weights is None:
+            raise RlzooError(
+                "--partial needs --weights. Name a network as MODEL, and the trained file there."
+            )
         if name in self.context.catalog or is_code or not name or not (on_disk or like_path):
             for flag, value in flags.items():
-                if value is not None:
+                if value is not None and (source.weights is None or flag == "factory"):
                     raise RlzooError(f"--{flag} has no effect on {name}: it is for checkpoints.")
             return None
         self._refuse(_CALLING, "it is for your own code, and a checkpoint says how it acts")
@@ -104,12 +108,15 @@ class Request:
                 plan, catalog, lambda p: p.build(seed, shapes_suffice=shapes_suffice)
             )
         from rlzoo.checkpoints.own_weights import load_own_weights
+        from rlzoo.checkpoints.reader import Flags
 
         # Whole and in memory, whatever the command needs: the file has values for every part.
         plan = plan_model(entry, obs, act, options)
         model = build_or_advise(plan, catalog, lambda p: p.build(seed))
         known = len(model.notes)
-        load_own_weights(model, weights)
+        flags = Flags(normalize=self.source.normalize, module=self.source.module)
+        if report := load_own_weights(model, weights, flags, partial=self.source.partial):
+            self.context.out.besides.setdefault("transfer", report.to_dict())
         model.assumptions = (*model.assumptions, *model.notes[known:])
         return model.for_inference() if inference_only else model
 

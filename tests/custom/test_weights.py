@@ -114,7 +114,7 @@ def test_nothing_in_the_file_is_run(file, tmp_path):
 
 def test_files_that_are_no_checkpoints(file):
     torch.save(network().state_dict(), file)
-    for content, says in [(file.read_bytes()[:200], "cut short"), (b"text", "neither")]:
+    for content, says in [(file.read_bytes()[:200], "cut short"), (b"text", "not a checkpoint")]:
         file.write_bytes(content)
         with pytest.raises(RlzooError, match=says):
             load_own_weights(plain(network()), str(file))

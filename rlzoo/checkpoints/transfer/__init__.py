@@ -1,0 +1,1 @@
+"""Trained weights onto a network for other spaces."""

@@ -1,0 +1,81 @@
+"""Whether a target computes what its source does, whatever its new inputs hold."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlzoo.checkpoints.transfer.slots import Renaming, Slot, output_slots
+from rlzoo.contract.model import Model
+from rlzoo.spaces.leaves import Leaf
+from rlzoo.torch_tools.modes import probing
+from rlzoo.torch_tools.tensors import Tensors
+
+_ROWS, _STEPS = 4, 3
+
+
+def largest_difference(source: Model, target: Model, renaming: Renaming) -> float | None:
+    """In the old actions' outputs and the critic's, on random inputs. None if they share none."""
+    old_inputs, new_inputs = _alike_inputs(source, target, renaming)
+    old, new = _outputs(source, old_inputs), _outputs(target, new_inputs)
+    old = {renaming.slot(slot): values for slot, values in old.items()}
+    entries: dict[Slot, list[Tensor]] = defaultdict(list)
+    for slot in old.keys() & new.keys():
+        is_choice = slot.role == "logits" and len(slot.place) > 1
+        entry = slot._replace(place=slot.place[:-1]) if is_choice else slot
+        entries[entry].append(new[slot] - old[slot])
+    # Logits may be normalised, which shifts all of one choice by the same amount.
+    gaps = [torch.stack(e) - (len(e) > 1) * torch.stack(e).mean(0) for e in entries.values()]
+    return max((float(gap.abs().max()) for gap in gaps), default=None)
+
+
+def other_bounds(source: Model, target: Model, renaming: Renaming) -> Iterator[str]:
+    """The actions whose old entries are now mapped or clipped to other bounds."""
+    boxes = {leaf.name: leaf for leaf in target.layout.leaves if leaf.continuous}
+    for old in source.layout.leaves:
+        new = boxes.get(renaming.action.get(old.name, old.name))
+        if new and old.continuous and (shared := _shared(old, new)):
+            pairs = zip(old.bounds, new.bounds, strict=True)
+            if not all(np.allclose(*(np.atleast_1d(b)[shared] for b in pair)) for pair in pairs):
+                yield new.key("action")
+
+
+def _shared(old: Leaf, new: Leaf) -> tuple[slice, ...]:
+    shapes = old.shape or (1,), new.shape or (1,)
+    return tuple(slice(min(sizes)) for sizes in zip(*shapes, strict=False))
+
+
+def _alike_inputs(source: Model, target: Model, renaming: Renaming) -> tuple[Tensors, Tensors]:
+    old, new = source.example_inputs(_ROWS, _STEPS), target.example_inputs(_ROWS, _STEPS, seed=1)
+    ports = {(p.role, p.leaf.name if p.leaf else ""): p for p in target.input_ports.values()}
+    for name, values in old.items():
+        port = source.input_ports[name]
+        slot = renaming.slot(Slot(port.role, port.leaf.name if port.leaf else "", ()))
+        if (twin := ports.get((slot.role, slot.name))) is None:
+            continue
+        shared = _shared(port.leaf, twin.leaf) if port.leaf and twin.leaf else ()
+        ours, theirs = (
+            (x if x.dim() > 2 else x.unsqueeze(-1))[(..., *shared)]
+            for x in (values, new[twin.name])
+        )
+        if twin.leaf and twin.leaf.categorical:
+            bounds = (torch.tensor(np.atleast_1d(b)[shared]).to(ours) for b in twin.leaf.bounds)
+            ours.clamp_(*bounds)
+        if ours.shape == theirs.shape:
+            theirs.copy_(ours)
+    return old, new
+
+
+def _outputs(model: Model, inputs: Tensors) -> dict[Slot, Tensor]:
+    with probing(model, model.name):
+        outputs, _ = model(inputs)
+    found = {}
+    for name in outputs.keys() & {"logits", "mean", "log_std", "q", "value"}:
+        columns = outputs[name].cpu().float().reshape(_ROWS * _STEPS, -1).unbind(1)
+        slots = output_slots(model.layout, name)
+        if name == "value" or not model.output_ports[name].acting or len(slots) != len(columns):
+            slots = [Slot("layer", name, (number,)) for number in range(len(columns))]
+        found |= zip(slots, columns, strict=True)
+    return found

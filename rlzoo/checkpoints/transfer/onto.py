@@ -1,0 +1,120 @@
+"""A source's weights onto a target, with the account of it."""
+
+from torch import Tensor, nn
+
+from rlzoo.checkpoints.transfer.agreement import largest_difference, other_bounds
+from rlzoo.checkpoints.transfer.copying import Moves, moved, plan_moves
+from rlzoo.checkpoints.transfer.old_spaces import infer
+from rlzoo.checkpoints.transfer.pairing import renaming_between
+from rlzoo.checkpoints.transfer.report import Transfer
+from rlzoo.checkpoints.transfer.slots import Axes, Renaming, streams_of
+from rlzoo.checkpoints.transfer.wiring import axes_of
+from rlzoo.contract.model import Model
+from rlzoo.custom.plain import PlainModel
+from rlzoo.errors import RlzooError, shorten
+from rlzoo.spaces.leaves import forms_of
+from rlzoo.torch_tools.tensors import Tensors
+
+_TOLERANCE = 1e-4
+
+
+def tensors_of(module: nn.Module) -> Tensors:
+    return {name: t for name, t in module.state_dict().items() if isinstance(t, Tensor)}
+
+
+def from_model(source: Model, target: Model, name: str) -> Transfer:
+    """Both know their spaces, so leaves are matched by name, and the result can be checked."""
+    renaming = renaming_between(source, target)
+    if renaming is None or not (source.runs and target.runs):
+        return from_tensors(tensors_of(source), target, name)
+    tensors, own = tensors_of(source), tensors_of(target)
+    with_actions = _action_forms(source) != _action_forms(target) or _rows_differ(tensors, own)
+    old = {
+        renaming.name(n): {
+            number: axis._replace(slots=list(map(renaming.slot, axis.slots)))
+            for number, axis in axes.items()
+        }
+        for n, axes in axes_of(source, with_actions=with_actions).items()
+    }
+    new = axes_of(target, with_actions=with_actions)
+    report = _copy(tensors, target, renaming, old, new, name)
+    report.max_difference = gap = largest_difference(source, target, renaming)
+    if gap is not None and not gap <= _TOLERANCE:
+        report.notes.append(
+            f"Outputs differ from the source's by up to {gap:.2g} on random inputs"
+            f"{other_settings(source, target)}."
+        )
+    elif gap is not None:
+        report.notes.append("On random inputs, its outputs equal those that the source has.")
+    for key in other_bounds(source, target, renaming):
+        report.notes.append(f"{key} has other bounds, so the same outputs may give other actions.")
+    return report
+
+
+def from_tensors(tensors: Tensors, target: nn.Module, name: str) -> Transfer:
+    """`tensors` go by the target's names."""
+    own = tensors_of(target)
+    if all(n in tensors and tensors[n].shape == t.shape for n, t in own.items()):
+        return _copy(tensors, target, Renaming(), {}, {}, name)
+    if not isinstance(target, Model) or not target.runs:
+        report = _copy(tensors, target, Renaming(), {}, {}, name)
+        if report.grown:
+            report.notes.append(
+                "Every new row and column was taken to come last. For a Dict, a Q(s, a) critic, "
+                "or means and log-stds in one layer, give a Model that runs, as from rlzoo.wrap."
+            )
+        return report
+    new = axes_of(target, with_actions=_rows_differ(tensors, own))
+    inferred = infer(tensors, new, streams_of(target), name)
+    report = _copy(tensors, target, inferred.renaming, inferred.axes, new, name)
+    report.notes += inferred.notes
+    return report
+
+
+def other_settings(source: Model, target: Model) -> str:
+    """The end of a sentence, if the two compute differently with the same weights."""
+    old, new = (model.recipe.behaviour if model.recipe else {} for model in (source, target))
+    unlike = [f"{key} was {x}" for key, x in old.items() if key in new and new[key] != x]
+    return f". In the source, {shorten('; '.join(unlike), 300)}" if unlike else ""
+
+
+def _action_forms(model: Model) -> object:
+    groups = [(group.count, group.choices, group.start) for group in model.layout.groups]
+    return forms_of(model.act_space), groups
+
+
+def _rows_differ(source: Tensors, target: Tensors) -> bool:
+    return any(n in source and source[n].shape[:1] != t.shape[:1] for n, t in target.items())
+
+
+def _copy(
+    tensors: Tensors, target: nn.Module, renaming: Renaming, old: Axes, new: Axes, name: str
+) -> Transfer:
+    source, own = {renaming.name(n): t for n, t in tensors.items()}, tensors_of(target)
+    plans = plan_moves(source, own, old, new)
+    values = {n: moved(source[n], own[n], moves) for n, moves in plans.items() if moves is not None}
+    prefix = ""
+    if isinstance(target, PlainModel):
+        prefix = "module."
+        # The bounds of its actions belong to its own space.
+        for buffer in target.readings[0].stretch.buffers if target.readings else ():
+            if not values.get(prefix + buffer, own[prefix + buffer]).equal(own[prefix + buffer]):
+                del values[prefix + buffer]
+    if not values:
+        raise RlzooError(f"no tensor of {name} fits the network, so nothing was loaded.")
+    target.load_state_dict(target.state_dict() | values)
+    report = Transfer(name)
+    for n, tensor in own.items():
+        outcome = _outcome(source[n], tensor, plans[n]) if n in values else "left"
+        getattr(report, outcome).append(n.removeprefix(prefix))
+        if n in source and source[n].shape != tensor.shape:
+            report.shapes[n.removeprefix(prefix)] = [list(source[n].shape), list(tensor.shape)]
+    report.unused = [n.removeprefix(prefix) for n in tensors if renaming.name(n) not in own]
+    return report
+
+
+def _outcome(source: Tensor, target: Tensor, moves: Moves) -> str:
+    sizes = list(zip(moves or [], source.shape, target.shape, strict=True))
+    if all(old == new and move.keeps(old) for move, old, new in sizes):
+        return "copied"
+    return "cut" if all(len(move.new) == new for move, _, new in sizes) else "grown"
