@@ -9,13 +9,14 @@ import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Tuple
 
 import rlzoo
-from tests.support import count, observations, shaken
+from tests.support import ROOT, close, count, observations, shaken
 
 pytest.importorskip("ray")
 pytestmark = pytest.mark.rllib
 
 import ray
 import tree
+from ray.rllib.algorithms.appo.torch.default_appo_torch_rl_module import DefaultAPPOTorchRLModule
 from ray.rllib.algorithms.ppo import PPOConfig
 from ray.rllib.algorithms.ppo.ppo_catalog import PPOCatalog
 from ray.rllib.algorithms.ppo.torch.default_ppo_torch_rl_module import DefaultPPOTorchRLModule
@@ -26,6 +27,8 @@ from ray.rllib.examples.rl_modules.classes.custom_action_distribution_rlm import
 )
 from ray.rllib.examples.rl_modules.classes.lstm_containing_rlm import LSTMContainingRLModule
 from ray.rllib.utils.spaces.space_utils import get_base_struct_from_space, unsquash_action
+
+from rlzoo.interop.rllib import AddFeedback, module_spec
 
 VECTOR, TORQUE = Box(-3, 3, (5,)), Box(np.float32([-2, 0]), np.float32([2, 5]))
 NESTED = Dict(move=TORQUE, fire=Discrete(3), aux=Tuple([MultiDiscrete([2, 2]), Box(-1, 1, (1,))]))
@@ -153,3 +156,56 @@ def test_an_unknown_module_class_is_shown_but_not_rebuilt(tmp_path, cli):
     )
     assert cli("inspect", tmp_path, "--json").json["params"]["total"] == count(module)
     assert "Linear" in cli("forward", tmp_path, status=2).err
+
+
+@pytest.mark.parametrize("cls", [DefaultPPOTorchRLModule, DefaultAPPOTorchRLModule])
+def test_the_names_and_filters_of_ray_2_40(tmp_path, cls):
+    filters = [[channels, 4, 2] for channels in (32, 64, 128, 256)]
+    image, config = Box(0, 1, (64, 64, 1)), {"conv_filters": filters}
+    theirs = RLModuleSpec(cls, image, Discrete(3), model_config=config, catalog_class=PPOCatalog)
+    theirs = shaken(theirs.build())
+    parameters = count(theirs)
+    if cls is DefaultAPPOTorchRLModule:
+        theirs.make_target_networks()
+    theirs.save_to_path(tmp_path)
+    (tmp_path / "module_state.pkl").rename(tmp_path / "module_state.pt")
+    arguments = tmp_path / "class_and_ctor_args.pkl"
+    made = pickle.loads(arguments.read_bytes())
+    made["ctor_args_and_kwargs"][1]["model_config"] = {"fcnet_use_layernorm": True}
+    older = pickle.dumps(made, 2).replace(b".default_", b".").replace(b"\nDefault", b"\n")
+    arguments.write_bytes(older)
+    model = rlzoo.load(tmp_path)
+    inputs = model.example_inputs(2, 1)
+    wanted = theirs.forward_inference({"obs": inputs["obs"][:, 0]})["action_dist_inputs"]
+    close(model(inputs)[0]["logits"][:, 0], wanted)
+    assert count(model) == parameters
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "act"),
+    [
+        ("sb3-mlp", {}, TORQUE),
+        ("mlp", {"head": {"rescale": False}, "encoder.hiddens": (8,)}, TORQUE),
+        ("lstm", {"core.size": 8, "core.prev_action": True}, Discrete(3)),
+        ("icm", {}, TORQUE),
+    ],
+)
+def test_what_was_trained_through_the_adapter(tmp_path, name, options, act):
+    obs = VECTOR
+    if "core.prev_action" in options:
+        obs = AddFeedback().recompute_output_observation_space(obs, act)
+    theirs = shaken(module_spec(name, options, observation_space=obs, action_space=act).build())
+    theirs.save_to_path(tmp_path)
+    model, inputs = rlzoo.load(tmp_path), theirs.model.example_inputs(2, 3)
+    close(model(inputs), theirs.model(inputs), 0)
+    assert model.layout.units == theirs.model.layout.units and model.obs_space == VECTOR
+
+
+def test_a_users_code_in_the_adapter_runs_only_when_named_again(tmp_path):
+    code, image = f"{ROOT}/examples/encoder.py:Patches", Box(0, 255, (8, 8, 3), np.uint8)
+    made = module_spec("mlp", {"encoder.kind": code}, observation_space=image, action_space=TORQUE)
+    (theirs := made.build()).save_to_path(tmp_path)
+    with pytest.raises(rlzoo.RlzooError, match="--factory"):
+        rlzoo.load(tmp_path)
+    inputs = theirs.model.example_inputs(2, 1)
+    close(rlzoo.load(tmp_path, factory=code)(inputs), theirs.model(inputs), 0)

@@ -14,11 +14,16 @@ from rlzoo.checkpoints.pickled_values import as_array, describe_class
 from rlzoo.checkpoints.pickles import as_dict, read_pickle
 from rlzoo.checkpoints.reader import Flags, Reader
 from rlzoo.checkpoints.rllib.modules import translate
+from rlzoo.checkpoints.rllib.zoo_modules import CLASSES, RESCALE, translate_own
 from rlzoo.errors import Obstacle, RlzooError, choose
 from rlzoo.files import read_bytes
 from rlzoo.spaces.leaves import leaves_of
 
-_ARGUMENTS, _WEIGHTS = "class_and_ctor_args.pkl", "module_state.pkl"
+_ARGUMENTS = "class_and_ctor_args.pkl"
+# Ray 2.40 gave the same plain pickle the second name.
+_WEIGHTS = ("module_state.pkl", "module_state.pt")
+# APPO's target networks.
+_TARGETS = ("_old_encoder", "_old_pi")
 _WAY_DOWN = ("learner_group", "learner", "rl_module")
 
 
@@ -26,25 +31,35 @@ def _read(folder: Path, flags: Flags) -> Checkpoint:
     home = _module_folder(folder, flags.module)
     made = as_dict(read_pickle(read_bytes(home / _ARGUMENTS, limits.METADATA_BYTES)))
     arguments = as_dict(made["ctor_args_and_kwargs"][1])
-    state = as_dict(read_pickle(read_bytes(home / _WEIGHTS, limits.CHECKPOINT_BYTES)))
+    state = as_dict(read_pickle(read_bytes(_weights_file(home), limits.CHECKPOINT_BYTES)))
     limits.within(len(state), limits.TENSORS, "its number of tensors")
     arrays = {name: as_array(value) for name, value in state.items()}
     total = sum(array.nbytes for array in arrays.values())
     limits.within(total, limits.CHECKPOINT_BYTES, "the size of its tensors in bytes")
     tensors = checked_tensors({name: torch.tensor(array) for name, array in arrays.items()})
     constants = [name for name in tensors if name.endswith("log_std_clip_param_const")]
-    weights = {name: tensor for name, tensor in tensors.items() if name not in constants}
+    targets = [part for part in _TARGETS if any(name.startswith(part) for name in tensors)]
+    weights = {
+        n: t for n, t in tensors.items() if n not in constants and not n.startswith(_TARGETS)
+    }
     checkpoint = Checkpoint(
         folder,
         f"RLlib's {describe_class(made['class']).rpartition('.')[2]}",
         tensors,
-        *count_saved(tensors, buffers=constants),
+        *count_saved(tensors, targets=targets or None, buffers=constants),
         as_space(arguments["observation_space"]),
         as_space(arguments["action_space"]),
         library="rllib",
     )
+    is_ours = made["class"] in CLASSES
+    if flags.factory is not None and not is_ours:
+        raise RlzooError("--factory has no effect on it, as rlzoo's adapter did not make it.")
     try:
-        checkpoint.translation = translate(made["class"], arguments, checkpoint, weights)
+        checkpoint.translation = (
+            translate_own(as_dict(arguments["model_config"]), checkpoint, flags)
+            if is_ours
+            else translate(made["class"], arguments, checkpoint, weights)
+        )
     except Obstacle as obstacle:
         checkpoint.obstacle = str(obstacle)
         return checkpoint
@@ -70,10 +85,14 @@ def _module_folder(folder: Path, module: str | None) -> Path:
             f"it holds several modules. Choose one with --module: {', '.join(modules)}."
         )
     name = next(iter(modules)) if module is None else module
-    home = modules.get(name) or modules[choose("module", name, modules)]
-    if not (home / _WEIGHTS).exists():
-        raise RlzooError("its weights are not in module_state.pkl. Save it without use_msgpack.")
-    return home
+    return modules.get(name) or modules[choose("module", name, modules)]
+
+
+def _weights_file(home: Path) -> Path:
+    for name in _WEIGHTS:
+        if (home / name).exists():
+            return home / name
+    raise RlzooError(f"its weights are not in {_WEIGHTS[0]}. Save it without use_msgpack.")
 
 
 def _algorithm_config(home: Path) -> dict[Any, Any] | None:
@@ -95,9 +114,10 @@ def _algorithm_config(home: Path) -> dict[Any, Any] | None:
 def _follow_algorithm(checkpoint: Checkpoint, config: dict[Any, Any] | None) -> None:
     assert checkpoint.translation is not None and checkpoint.act_space is not None
     settings = config or {}
-    if any(leaf.continuous for leaf in leaves_of(checkpoint.act_space)):
-        rescale = bool(settings.get("normalize_actions", True))
-        checkpoint.translation.options["head.rescale"] = rescale
+    options, is_policy = checkpoint.translation.options, checkpoint.translation.factory == "policy"
+    is_open = RESCALE not in options or "normalize_actions" in settings
+    if is_policy and is_open and any(leaf.continuous for leaf in leaves_of(checkpoint.act_space)):
+        options[RESCALE] = rescale = bool(settings.get("normalize_actions", True))
         basis = "as the algorithm's normalize_actions says"
         if "normalize_actions" not in settings:
             basis = "which is RLlib's default; a module's checkpoint lacks normalize_actions"
@@ -113,4 +133,6 @@ def _follow_algorithm(checkpoint: Checkpoint, config: dict[Any, Any] | None) -> 
         )
 
 
-READER = Reader("RLlib checkpoint folders", lambda found: found.is_folder, _read, ("module",))
+READER = Reader(
+    "RLlib checkpoint folders", lambda found: found.is_folder, _read, ("module", "factory")
+)

@@ -21,6 +21,16 @@ from rlzoo.spaces.leaves import leaves_of, size_of
 from rlzoo.torch_tools.tensors import Tensors
 
 _PPO_CATALOG = PickledName("ray.rllib.algorithms.ppo.ppo_catalog", "PPOCatalog")
+# APPO's is PPO's with target networks. The names without "Default" are those of Ray 2.40.
+_DEFAULT_MODULES = [
+    PickledName(f"ray.rllib.algorithms.{module}_torch_rl_module", f"{name}TorchRLModule")
+    for module, name in (
+        ("ppo.torch.default_ppo", "DefaultPPO"),
+        ("ppo.torch.ppo", "PPO"),
+        ("appo.torch.default_appo", "DefaultAPPO"),
+        ("appo.torch.appo", "APPO"),
+    )
+]
 _EXAMPLES = "ray.rllib.examples.rl_modules.classes"
 
 
@@ -44,7 +54,7 @@ def _default_ppo(
         options |= {
             "encoder.kind": "conv",
             "encoder.layout": "hwc",
-            "encoder.filters": _filters(as_setting(config.get("conv_filters")), shape),
+            "encoder.filters": _filters(config, shape, parts["encoder"]),
             "encoder.activation": as_activation(config.get("conv_activation", "relu")),
         }
     else:
@@ -98,9 +108,7 @@ def _temperature_module(
 _BY_CLASS: dict[
     PickledName, Callable[[UnclaimedTensors, dict[Any, Any], Checkpoint], Translation]
 ] = {
-    PickledName(
-        "ray.rllib.algorithms.ppo.torch.default_ppo_torch_rl_module", "DefaultPPOTorchRLModule"
-    ): _default_ppo,
+    **dict.fromkeys(_DEFAULT_MODULES, _default_ppo),
     PickledName(f"{_EXAMPLES}.lstm_containing_rlm", "LSTMContainingRLModule"): _lstm_module,
     PickledName(
         f"{_EXAMPLES}.custom_action_distribution_rlm", "CustomActionDistributionRLModule"
@@ -131,19 +139,27 @@ def translate(
 def _dense(
     group: str, tensors: list[Tensor], config: dict[Any, Any], prefix: str, activation: str
 ) -> dict[str, Any]:
+    # By the tensors, as older versions ignore the setting.
+    has_norms = len(tensors) > 2 * len(widths(tensors))
     return {
         f"{group}.hiddens": widths(tensors),
         f"{group}.activation": as_activation(config.get(f"{prefix}_activation", activation)),
-        f"{group}.norm": bool(config.get(f"{prefix}_use_layernorm", False)),
+        f"{group}.norm": has_norms,
     }
 
 
-def _filters(rows: list[Any] | None, shape: tuple[int, ...]) -> list[list[Any]]:
+def _filters(
+    config: dict[Any, Any], shape: tuple[int, ...], tensors: list[Tensor]
+) -> list[list[Any]]:
     # RLlib also matches its table by the last two axes, and still reads the image channels-last.
     table = [found for size, found in RLLIB_FILTERS.items() if size in (shape[:2], shape[1:])]
+    rows = as_setting(config.get("conv_filters"))
+    if not rows:
+        # Older versions have twice the channels for 64x64 images.
+        channels = [len(tensor) for tensor in tensors if tensor.dim() == 4]
+        rows = [(count, *row[1:]) for count, row in zip(channels, table[0], strict=False)]
     filters = [
-        Filter.of(row, "same" if list(row[3:]) in ([], ["same"]) else "valid")
-        for row in rows or table[0]
+        Filter.of(row, "same" if list(row[3:]) in ([], ["same"]) else "valid") for row in rows
     ]
     for conv, size in zip(filters, sizes_through(filters, (shape[0], shape[1])), strict=False):
         axes = zip(conv.output(size), conv.stride, conv.kernel, size, strict=True)
