@@ -90,7 +90,8 @@ def _recurrent(layer: Any) -> list[str]:
 def _scaling(layer: Any) -> list[str]:
     factor = "/ 255" if layer.scale == 1 / 255 else f"* {layer.scale:g}" * (layer.scale != 1)
     shift = f"{'+-'[layer.offset < 0]} {abs(layer.offset):g}" * bool(layer.offset)
-    return [" ".join(filter(None, ("x", factor, shift))) * bool(factor or shift)]
+    clip = [] if layer.clip is None else [f"clip {layer.clip:g}"]
+    return [*clip, " ".join(filter(None, ("x", factor, shift))) * bool(factor or shift)]
 
 
 # By the name of a class or of one of its bases, since TorchScript keeps only the name.
@@ -119,6 +120,7 @@ _SETTINGS: dict[str, Callable[[Any], list[str]]] = {
     "Values": _scaling,
     "OneHot": lambda m: [f"{m.width} choices"],
     "Standardize": lambda m: [] if m.clip is None else [f"clip {m.clip:g}"],
+    "BatchRenorm": lambda m: [str(len(m.mean))],
     "WindowAttention": lambda m: ["{} heads of {}".format(*m.heads), f"memory {m.memory}"],
     "Feedback": lambda m: list(m.reads),
     "CategoricalHead": lambda m: [f"{m.points} atoms"],

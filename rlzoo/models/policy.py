@@ -16,6 +16,7 @@ from rlzoo.contract.ports import Port, Ports, by_name, output
 from rlzoo.errors import RlzooError, UnfitSpaceError, shorten
 from rlzoo.models.tower import Tower
 from rlzoo.nn.context import BuildContext, build_part
+from rlzoo.nn.layers.renorm import renormalises, update_renorms
 from rlzoo.spaces.describe import describe
 from rlzoo.spaces.leaves import MASK
 from rlzoo.torch_tools.tensors import Inputs, Tensors, float_reference
@@ -42,6 +43,11 @@ class Policy(Model, Tower):
         observed = (leaf.key("obs") for leaf in self.obs_leaves)
         self.idle_inputs = frozenset(observed) - acting
         self.critic_inputs = self.critic.own_inputs if self.critic else ()
+        if renormalises(self):
+            context.note(
+                "In train mode, batch renormalisation uses the batch's statistics. Acting uses "
+                "running ones, which change only through model.update_statistics."
+            )
 
     def compute(
         self, inputs: Inputs, state: Inputs, reset: Tensor | None
@@ -62,6 +68,17 @@ class Policy(Model, Tower):
             raise RlzooError(f"batch must be at least 1, not {batch}.")
         like = float_reference(self)
         return {name: like.new_zeros(batch, *p.shape) for name, p in self.state_ports.items()}
+
+    def update_statistics(self, inputs: Inputs) -> None:
+        super().update_statistics(inputs)
+        if renormalises(self):
+            ports = self.input_ports
+            steps = {
+                name: x.unsqueeze(1) if x.dim() == len(ports[name].shape) + 1 else x
+                for name, x in inputs.items()
+                if name in ports
+            }
+            update_renorms(self, lambda: self(steps))
 
     def for_inference(self) -> Self:
         lean = self._without("critic")

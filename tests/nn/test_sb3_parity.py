@@ -4,13 +4,15 @@ import pytest
 import torch
 from sb3_contrib.common.recurrent.policies import RecurrentActorCriticPolicy
 from sb3_contrib.common.recurrent.type_aliases import RNNStates
+from sb3_contrib.crossq.policies import CrossQPolicy
 from sb3_contrib.qrdqn import policies as qrdqn
+from sb3_contrib.tqc.policies import TQCPolicy
 from stable_baselines3.common import policies
 from stable_baselines3.dqn import policies as dqn
 from stable_baselines3.sac import policies as sac
 from stable_baselines3.td3 import policies as td3
 
-from rlzoo import create_model
+from rlzoo import RlzooError, create_model
 from tests.support import close, copy_weights, shaken
 
 
@@ -124,6 +126,52 @@ def test_continuous_control(obs, policy):
     got = ours(inputs)[0]
     close(got["mean"][:, 0], theirs.actor(x))
     close(got["q"][:, 0], torch.cat(theirs.critic(x, inputs["action"][:, 0]), -1))
+
+
+def off_policy_pair(name, cls):
+    ours, theirs, _, _ = pair(name, cls)
+    actor = theirs.actor
+    halves = zip(actor.mu.parameters(), actor.log_std.parameters(), strict=True)
+    copy_weights(ours, [actor.latent_pi, *map(torch.cat, halves), theirs.critic])
+    return ours, theirs
+
+
+def test_tqc():
+    ours, theirs = off_policy_pair("tqc", TQCPolicy)
+    inputs = ours.example_inputs(3, 1)
+    got = {name: value[:, 0] for name, value in ours(inputs)[0].items()}
+    x, action = inputs["obs"][:, 0], inputs["action"][:, 0]
+    close((got["mean"], got["log_std"]), theirs.actor.get_action_dist_params(x)[:2])
+    close(got["q_quantiles"], theirs.critic(x, action))
+
+
+def test_crossq_in_warm_up_after_it_and_in_eval_mode():
+    ours, theirs = off_policy_pair("crossq", CrossQPolicy)
+    counters = [x for m in (ours, theirs) for x in m.buffers() if x.dtype == torch.int64]
+    for seed, (training, steps) in enumerate([(True, 0), (True, 100_001), (False, 7)]):
+        for counter in counters:
+            counter.fill_(steps)
+        inputs = ours.train(training).example_inputs(16, 1, seed=seed)
+        inputs["obs"] = 5 * inputs["obs"] + 4
+        x, action = inputs["obs"][:, 0], inputs["action"][:, 0]
+        got = ours(inputs)[0]
+        mean, _, _ = theirs.train(training).actor.get_action_dist_params(x)
+        q = torch.cat(theirs.critic(x, action), -1)
+        close((got["mean"][:, 0], got["q"][:, 0]), (mean, q), 2e-4)
+        if training:
+            ours.eval().update_statistics({"obs": x, "action": action})
+        close(list(ours.buffers()), list(theirs.buffers()), 1e-4)
+        assert not any(layer.training for layer in ours.modules())
+
+
+def test_crossq_takes_a_single_row_and_refuses_a_batch_that_would_spoil_it():
+    model = create_model("crossq", options={"critic.hiddens": [4]})
+    row, rows = model.example_inputs(1, 1), model.example_inputs(4, 1)
+    close(model(row)[0], model.eval()(row)[0])
+    for inputs, cause in ((row, "two rows"), (rows | {"action": rows["action"] / 0}, "not finite")):
+        with pytest.raises(RlzooError, match=cause):
+            model.update_statistics(inputs)
+    assert not any(x for name, x in model.named_buffers() if name.endswith("count"))
 
 
 def test_the_documented_options_give_the_multi_input_q_network():

@@ -32,11 +32,26 @@ def test_acting_costs_only_the_actors_leaves(cli):
 @pytest.mark.parametrize("name", POLICIES)
 def test_any_policy_acts_without_the_other_leaves(name):
     entry = CATALOG.get(name)
-    obs = f"Dict(mine={entry.obs}, theirs=5)"
-    model = plan_model(entry, obs, options={"actor_reads": "mine"}).outline()
-    alone = plan_model(entry).outline()
+    own = "4" if name.startswith("rsl-rl") else entry.obs
+    model = plan_model(entry, f"Dict(mine={own}, theirs=5)", options={"actor_reads": "mine"})
+    model, alone = model.outline(), plan_model(entry, own).outline()
     assert count(model.for_inference()) == count(alone.for_inference())
     assert not model.input_ports["obs.theirs"].acting
+
+
+@pytest.mark.parametrize(
+    ("obs", "actor", "critic"),
+    [
+        ("7", 7, 7),
+        ("Dict(a=2, b=3)", 5, 5),
+        ("Dict(policy=2, debug=3)", 2, 2),
+        ("Dict(obs=2, critic=3)", 2, 3),
+        ("Dict(policy=Dict(a=2, b=4), critic=3, debug=9)", 6, 3),
+    ],
+)
+def test_rsl_rl_finds_its_leaves_by_name(obs, actor, critic):
+    model = rlzoo.create_model("rsl-rl", obs, options={"encoder.hiddens": []})
+    assert (model.encoder.width, model.critic.encoder.width) == (actor, critic)
 
 
 def test_each_side_reads_its_own_leaves():

@@ -15,6 +15,7 @@ from rlzoo.analysis.checks.probe import (
 )
 from rlzoo.analysis.checks.verdicts import Skip, require_same
 from rlzoo.contract.ports import FEEDBACK, with_role
+from rlzoo.nn.layers.renorm import renormalises
 from rlzoo.torch_tools.tensors import Inputs
 
 
@@ -24,7 +25,8 @@ def independent_rows(probe: Probe) -> str:
     _row_stands_alone(probe, 0, *(spliced(own, other, 1, 0) for own, other in pairs))
     last = BATCH - 1
     _row_stands_alone(probe, last, *(spliced(other, own, last, 0) for own, other in pairs))
-    return "a row gives the same alone and among any others"
+    mode = " (in eval mode: it trains on the batch's statistics)" * renormalises(probe.model)
+    return f"a row gives the same alone and among any others{mode}"
 
 
 def _row_stands_alone(probe: Probe, number: int, inputs: Inputs, state: Inputs) -> None:
@@ -34,6 +36,8 @@ def _row_stands_alone(probe: Probe, number: int, inputs: Inputs, state: Inputs) 
     require_same(rows(probe.run(inputs, state), row), wanted, when)
     alone = probe.run(rows(probe.inputs, row), rows(probe.state, row))
     require_same(alone, wanted, f"when row {number} is run alone")
+    if renormalises(probe.model):
+        return
     before = copies(dict(probe.model.named_buffers()))
     with probe.training():
         wanted = rows(probe.run(probe.inputs), row)

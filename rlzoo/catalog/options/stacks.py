@@ -37,8 +37,8 @@ class StackOptions(Options):
     )
     norm_eps: Positive = option(
         1e-3,
-        "Epsilon of the layer norm.",
-        needs=Need("norm=true or residual blocks", lambda o, s: o.has_norms(s)),
+        "Epsilon of the norms.",
+        needs=Need("norm=true or another block", lambda o, s: o.has_norms(s)),
     )
     bias: bool = option(
         True,
@@ -57,9 +57,10 @@ class StackOptions(Options):
         needs=Need("a hidden layer with a bias", lambda o, s: o.has_biases(s)),
         changes="training",
     )
-    block: Word[Literal["dense", "simba", "bro"]] = option(
+    block: Word[Literal["dense", "simba", "bro", "renorm"]] = option(
         "dense",
-        "Plain layers, or a stem and residual blocks as in SimBa or BRO for each width.",
+        "Plain layers; a stem and residual blocks for each width, as in SimBa or BRO; or layers "
+        "between batch renormalisations, as in CrossQ.",
         needs=Need("a dense hidden layer", lambda o, s: o.has_dense_layers(s)),
     )
     blocks: Depth = option(
@@ -83,13 +84,14 @@ class StackOptions(Options):
         return self.has_dense_layers(scope) and self.block == "dense"
 
     def has_residual_blocks(self, scope: Scope) -> bool:
-        return self.has_dense_layers(scope) and self.block != "dense"
+        return self.has_dense_layers(scope) and self.block in ("simba", "bro")
 
     def has_dense_norms(self, scope: Scope) -> bool:
         return self.norm and self.has_dense_layers(scope) and self.block == "dense"
 
     def has_norms(self, scope: Scope) -> bool:
-        return (self.norm and self.has_plain_layers(scope)) or self.has_residual_blocks(scope)
+        in_blocks = self.has_dense_layers(scope) and self.block != "dense"
+        return in_blocks or (self.norm and self.has_plain_layers(scope))
 
     def has_biases(self, scope: Scope) -> bool:
         return self.bias and self.has_layers(scope)

@@ -9,14 +9,14 @@ from rlzoo.catalog.options.inputs import InputOptions
 from rlzoo.catalog.options.scope import Input
 from rlzoo.contract.choices import one_hot, runs_of
 from rlzoo.nn.context import BuildContext
-from rlzoo.nn.layers.standardize import Standardize
+from rlzoo.nn.layers.standardize import Moments, Standardize
 from rlzoo.spaces.images import Layout
 from rlzoo.spaces.leaves import Leaf
 from rlzoo.torch_tools.tensors import Constant, Typed, cast, cleared, flatten_last
 
 
 def keeps_statistics(module: nn.Module) -> bool:
-    return any(isinstance(part, Standardize) for part in module.modules())
+    return any(isinstance(part, Moments) for part in module.modules())
 
 
 class Values(Typed):

@@ -20,7 +20,7 @@ from rlzoo.nn.layers.activations import optional_activation
 from rlzoo.nn.layers.dense import hidden_layers, output_layer, unless_empty
 from rlzoo.torch_tools.tensors import Inputs, Tensors, at_least_float32
 
-_LEAST_STD = 1e-20
+_LEAST_STD = 1e-6
 
 
 def _learned(log_std: float, form: str) -> float:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from rlzoo.catalog.options.stacks import OutputOptions, StackOptions
 from rlzoo.nn.layers.activations import activation
 from rlzoo.nn.layers.init import initialised
+from rlzoo.nn.layers.renorm import BatchRenorm
 
 MakeLinear = Callable[[int, int, bool], nn.Linear]
 
@@ -41,6 +42,8 @@ class Residual(nn.Sequential):
 def stack(features: int, options: StackOptions, linear: MakeLinear = nn.Linear) -> Stack:
     """A block of the options' kind for each of their `hiddens`."""
     layers: list[nn.Module] = []
+    if options.hiddens and options.block == "renorm":
+        layers.append(BatchRenorm(features, options.norm_eps))
     for width in options.hiddens:
         layers += _BLOCKS[options.block](features, width, options, linear)
         features = width
@@ -78,7 +81,15 @@ def _bro(features: int, width: int, options: StackOptions, linear: MakeLinear) -
     return layers
 
 
-_BLOCKS = {"dense": _plain, "simba": _simba, "bro": _bro}
+def _renorm(
+    features: int, width: int, options: StackOptions, linear: MakeLinear
+) -> list[nn.Module]:
+    """A norm after each activation; `stack` adds one on the input (Bhatt et al., 2024)."""
+    dense = _dense(features, width, options, linear)
+    return [dense, *activation(options.activation), BatchRenorm(width, options.norm_eps)]
+
+
+_BLOCKS = {"dense": _plain, "simba": _simba, "bro": _bro, "renorm": _renorm}
 
 
 def _dense(features: int, width: int, options: StackOptions, linear: MakeLinear) -> nn.Linear:

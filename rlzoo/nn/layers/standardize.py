@@ -9,31 +9,18 @@ from torch import Tensor, nn
 from rlzoo.catalog.options.inputs import InputOptions
 
 
-class Standardize(nn.Module):
-    """(x - mean) / std by running statistics, which only `update` changes."""
+class Moments(nn.Module):
+    """A layer with running statistics, which no call of it changes."""
 
     mean: Tensor
     var: Tensor
     count: Tensor
 
-    def __init__(self, shape: tuple[int, ...], options: InputOptions) -> None:
+    def __init__(self, shape: tuple[int, ...], dtype: torch.dtype | None = None) -> None:
         super().__init__()
-        self.clip = options.normalize_clip
-        self.eps = options.normalize_eps
-        self.eps_on_std = options.normalize_eps_on == "std"
-        dtype = torch.float64 if options.normalize_double else None
         self.register_buffer("mean", torch.zeros(shape, dtype=dtype))
         self.register_buffer("var", torch.ones(shape, dtype=dtype))
         self.register_buffer("count", torch.zeros((), dtype=torch.int64))
-
-    def forward(self, x: Tensor) -> Tensor:
-        # The floor is for the ONNX exporter, which drops the addition of a tiny epsilon.
-        floor = max(self.eps, torch.finfo(x.dtype).tiny)
-        if self.eps_on_std:
-            x = (x - self.mean) / (self.var.sqrt() + self.eps).clamp(min=floor)
-        else:
-            x = (x - self.mean) * (self.var + self.eps).clamp(min=floor).rsqrt()
-        return x if self.clip is None else x.clamp(-self.clip, self.clip)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Statistics follow the model's device, but a variance would not fit its half precision."""
@@ -43,6 +30,25 @@ class Standardize(nn.Module):
             return tensor.to(result.device) if result.dtype.itemsize < 4 else result
 
         return super()._apply(moved, recurse)  # type: ignore[no-any-return, no-untyped-call]
+
+
+class Standardize(Moments):
+    """(x - mean) / std by running statistics, which only `update` changes."""
+
+    def __init__(self, shape: tuple[int, ...], options: InputOptions) -> None:
+        super().__init__(shape, torch.float64 if options.normalize_double else None)
+        self.clip = options.normalize_clip
+        self.eps = options.normalize_eps
+        self.eps_on_std = options.normalize_eps_on == "std"
+
+    def forward(self, x: Tensor) -> Tensor:
+        # The floor is for the ONNX exporter, which drops the addition of a tiny epsilon.
+        floor = max(self.eps, torch.finfo(x.dtype).tiny)
+        if self.eps_on_std:
+            x = (x - self.mean) / (self.var.sqrt() + self.eps).clamp(min=floor)
+        else:
+            x = (x - self.mean) * (self.var + self.eps).clamp(min=floor).rsqrt()
+        return x if self.clip is None else x.clamp(-self.clip, self.clip)
 
     @torch.no_grad()
     def update(self, x: Tensor) -> None:
