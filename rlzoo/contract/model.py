@@ -167,8 +167,7 @@ class Model(nn.Module):
         """Fold these observations into any running statistics. Nothing else changes those."""
         rows = dict(validation.require_dict(inputs))
         for port in with_role(self.input_ports, "obs"):
-            read = port.acting or port.name in self.critic_inputs
-            if read and port.leaf and not (port.leaf.categorical or port.leaf.is_mask):
+            if port.leaf and not (port.leaf.categorical or port.leaf.is_mask):
                 rows[port.name] = validation.checked_rows(port, inputs)
         self._observe(rows)
 

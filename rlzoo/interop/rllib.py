@@ -142,7 +142,7 @@ class ZooModule(_Wrapper, ValueFunctionAPI):  # type: ignore[misc]
     def setup(self) -> None:
         super().setup()
         model, outputs = self.model, self.model.output_ports
-        gaussian = "log_std" in outputs and model.layout.units != "squashed"
+        gaussian = "log_std" in outputs and model.layout.units in ("action", "rescaled")
         if "value" not in outputs or not (gaussian if model.layout.means else "logits" in outputs):
             raise RlzooError(
                 f"{model.name} is not an actor-critic with logits or a plain Gaussian and a state "

@@ -13,7 +13,7 @@ from rlzoo.catalog.options.settings import Settings
 from rlzoo.contract.ports import Port, Ports, by_name
 from rlzoo.models.policy import Policy
 from rlzoo.nn.context import BuildContext
-from rlzoo.spaces.leaves import Leaf
+from rlzoo.spaces.leaves import Leaf, leaves_of
 from rlzoo.torch_tools.tensors import Inputs, Tensors
 
 
@@ -34,7 +34,7 @@ class EitherLayoutPolicy(Policy):
         names = settings.group("", PolicyOptions).either_layout or []
         read = {f.key("obs"): f.shape for f, found in context.leaves.items() if found.name in names}
         self.images = list(read)
-        given = {leaf.key("obs"): leaf.shape for leaf in self.obs_leaves}
+        given = {leaf.key("obs"): leaf.shape for leaf in leaves_of(self.obs_space)}
         self.channels_last = [name for name, shape in read.items() if shape != given[name]]
 
     @cached_property
@@ -53,7 +53,8 @@ class EitherLayoutPolicy(Policy):
         super()._observe(self._channels_first(inputs))
 
     def _channels_first(self, inputs: Inputs) -> Inputs:
-        return {**inputs, **{name: inputs[name].movedim(-1, -3) for name in self.channels_last}}
+        given = (name for name in self.channels_last if name in inputs)
+        return {**inputs, **{name: inputs[name].movedim(-1, -3) for name in given}}
 
 
 def read_channels_first(names: list[str], context: BuildContext) -> BuildContext:

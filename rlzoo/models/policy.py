@@ -13,6 +13,7 @@ from rlzoo.catalog.options.heads import CriticOptions, QOptions
 from rlzoo.catalog.options.settings import Settings
 from rlzoo.contract.model import Model
 from rlzoo.contract.ports import Port, Ports, by_name, output
+from rlzoo.contract.validation import require_dict
 from rlzoo.errors import RlzooError, UnfitSpaceError, shorten
 from rlzoo.models.tower import Tower
 from rlzoo.nn.context import BuildContext, build_part
@@ -39,10 +40,10 @@ class Policy(Model, Tower):
             self.layout, self.exploration = self.head.layout, self.head.exploration
         self.reads = self.feedback_reads + (self.critic.head.reads if self.critic else ())
         self._bind_masks(settings.group("", PolicyOptions))
-        acting = {leaf.key("obs") for leaf in (*context.read, *self.mask_leaves)}
-        observed = (leaf.key("obs") for leaf in self.obs_leaves)
-        self.idle_inputs = frozenset(observed) - acting
         self.critic_inputs = self.critic.own_inputs if self.critic else ()
+        read = {leaf.key("obs") for leaf in (*context.read, *self.mask_leaves)}
+        self.unread: set[str] = set()
+        self._leave_out({f.key("obs") for f in self.obs_leaves} - read - {*self.critic_inputs})
         if renormalises(self):
             context.note(
                 "In train mode, batch renormalisation uses the batch's statistics. Acting uses "
@@ -83,6 +84,7 @@ class Policy(Model, Tower):
     def for_inference(self) -> Self:
         lean = self._without("critic")
         lean.reads, lean.critic_inputs = self.feedback_reads, ()
+        lean._leave_out(set(self.critic_inputs))
         return lean
 
     def noise_shapes(self) -> dict[str, tuple[int, ...]]:
@@ -90,12 +92,10 @@ class Policy(Model, Tower):
 
     @cached_property
     def input_ports(self) -> Ports:
-        """A leaf that acting does not read may be left out, unless the critic's memory needs it."""
-        needed = self.critic_inputs if self.critic and self.critic.state_keys else ()
+        """The critic's own leaves may be left out, unless its memory needs every step."""
+        needed = bool(self.critic and self.critic.state_keys)
         return by_name(
-            replace(port, acting=False, required=name in needed)
-            if name in self.idle_inputs
-            else port
+            replace(port, acting=False, required=needed) if name in self.critic_inputs else port
             for name, port in super().input_ports.items()
         )
 
@@ -108,6 +108,18 @@ class Policy(Model, Tower):
         heads = (self.head, self.critic and self.critic.head)
         features = output("features", self.width, acting=not self.acts)
         return [features, *(port for head in heads if head for port in head.outputs)]
+
+    def validated(
+        self, inputs: Inputs, state: Inputs | None, reset: Tensor | None
+    ) -> tuple[Inputs, Inputs]:
+        if self.unread:
+            inputs = {n: x for n, x in require_dict(inputs).items() if n not in self.unread}
+        return super().validated(inputs, state, reset)
+
+    def _leave_out(self, names: set[str]) -> None:
+        """These leaves of the observation stay in its space, but are no inputs."""
+        self.unread = self.unread | names
+        self.obs_leaves = [leaf for leaf in self.obs_leaves if leaf.key("obs") not in names]
 
     def _bind_masks(self, options: PolicyOptions) -> None:
         self.mask_leaves = [f for f in self.obs_leaves if f.is_mask and not options.reads_masks()]

@@ -8,6 +8,7 @@ from torch import nn
 
 from rlzoo.contract.choices import Run, runs_of
 from rlzoo.contract.model import Model
+from rlzoo.contract.ports import acting_leaves
 from rlzoo.errors import RlzooError, shorten
 from rlzoo.spaces.describe import describe
 from rlzoo.torch_tools.copies import attribute_tensors, copied
@@ -76,7 +77,7 @@ def take_the_rest(ours: Model, theirs: Model) -> None:
 
 
 def _choices(model: Model) -> list[list[Run]]:
-    return [runs_of(leaf) for leaf in model.obs_leaves if leaf.categorical]
+    return [runs_of(leaf) for leaf in acting_leaves(model.input_ports) if leaf.categorical]
 
 
 def _undeclared(model: Model) -> tuple[object, ...]:

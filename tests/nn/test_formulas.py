@@ -1,5 +1,7 @@
 """The options that other libraries' policies need, each against its arithmetic."""
 
+import math
+
 import pytest
 import torch
 from torch.nn.functional import layer_norm, softplus
@@ -76,6 +78,14 @@ def test_bounding(act, head, formula):
     (weight,) = model.head.parameters()
     dist = model.distribution(outputs(model))
     close(dist.to_action(dist.mode()), formula(X @ weight[:2].T))
+
+
+def test_a_beta_head():
+    model = lively("mlp", "3", "Box(-1, 3, (2,))", options={"head.kind": "beta", **BARE})
+    wanted = torch.distributions.Beta(*(softplus(model.head.layers(X)) + 1).chunk(2, -1))
+    dist, unit = model.distribution(outputs(model)), wanted.sample()
+    close(dist.mode(), 4 * wanted.mean - 1)
+    close(dist.log_prob(4 * unit - 1), (wanted.log_prob(unit) - math.log(4)).sum(-1), 1e-3)
 
 
 @pytest.mark.parametrize(("into", "around"), [(True, False), (False, True), (True, True)])

@@ -148,6 +148,7 @@ def test_tqc():
 def test_crossq_in_warm_up_after_it_and_in_eval_mode():
     ours, theirs = off_policy_pair("crossq", CrossQPolicy)
     counters = [x for m in (ours, theirs) for x in m.buffers() if x.dtype == torch.int64]
+    kept = ("mean", "var", "count", "steps")
     for seed, (training, steps) in enumerate([(True, 0), (True, 100_001), (False, 7)]):
         for counter in counters:
             counter.fill_(steps)
@@ -160,7 +161,7 @@ def test_crossq_in_warm_up_after_it_and_in_eval_mode():
         close((got["mean"][:, 0], got["q"][:, 0]), (mean, q), 2e-4)
         if training:
             ours.eval().update_statistics({"obs": x, "action": action})
-        close(list(ours.buffers()), list(theirs.buffers()), 1e-4)
+        close(*([x for k, x in m.state_dict().items() if k.endswith(kept)] for m in (ours, theirs)))
         assert not any(layer.training for layer in ours.modules())
 
 

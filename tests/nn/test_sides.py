@@ -36,7 +36,7 @@ def test_any_policy_acts_without_the_other_leaves(name):
     model = plan_model(entry, f"Dict(mine={own}, theirs=5)", options={"actor_reads": "mine"})
     model, alone = model.outline(), plan_model(entry, own).outline()
     assert count(model.for_inference()) == count(alone.for_inference())
-    assert not model.input_ports["obs.theirs"].acting
+    assert "obs.theirs" not in model.for_inference().example_inputs()
 
 
 @pytest.mark.parametrize(

@@ -16,11 +16,13 @@ from rlzoo.catalog.options.types import (
     Positive,
     Real,
     Width,
+    Widths,
     Word,
 )
 
 _BOX = Need("a Box action", lambda o, s: s.box_action)
 _BOUNDED = Need("a Box action with bounds", lambda o, s: s.bounded_action)
+_SDE = Need("head.log_std=sde", lambda o, s: s.box_action and o.log_std in ("sde", "sde-shared"))
 _OWN_CORE = Need("a core and a tower of the critic's own", lambda o, s: o.has_core(s))
 
 
@@ -71,9 +73,12 @@ class GaussianOptions(MeanOptions):
     expln: bool = option(
         False,
         "Let gSDE's std grow logarithmically above 1.",
-        needs=Need(
-            "head.log_std=sde", lambda o, s: s.box_action and o.log_std in ("sde", "sde-shared")
-        ),
+        needs=_SDE,
+    )
+    sde_hiddens: Maybe[Widths] = option(
+        None,
+        "Dense layers of gSDE's own, on the head's input. Auto: it reads what the mean does.",
+        needs=_SDE,
     )
     mean_clip: Maybe[Positive] = option(None, "Clip the mean to this size.", needs=_BOX)
     mean_bound: Word[Literal["clamp", "tanh"]] = option(
@@ -81,6 +86,13 @@ class GaussianOptions(MeanOptions):
         "How it is clipped; tanh: size * tanh(mean / size).",
         needs=Need("head.mean_clip", lambda o, s: s.box_action and o.mean_clip),
     )
+
+    def has_sde_input(self) -> bool:
+        return self.log_std in ("sde", "sde-shared") and self.sde_hiddens is not None
+
+    def uses_activation(self, scope: Scope) -> bool:
+        in_sde = scope.box_action and self.has_sde_input() and bool(self.sde_hiddens)
+        return in_sde or super().uses_activation(scope)
 
 
 class StochasticOptions(GaussianOptions):
@@ -118,6 +130,12 @@ class SquashedOptions(GaussianOptions):
     critic = "q"
 
     log_std_max: Maybe[Real] = option(2.0, "Upper bound of the log-std.")
+
+
+class BetaOptions(HeadOptions):
+    """A Beta distribution over the action's bounds, which acts by its mean."""
+
+    builder = "rlzoo.nn.heads.beta:BetaHead"
 
 
 class DeterministicOptions(MeanOptions):
@@ -248,6 +266,7 @@ class ActionValueOptions(CriticOptions):
 HEADS: dict[str, type[Options]] = {
     "stochastic": StochasticOptions,
     "squashed": SquashedOptions,
+    "beta": BetaOptions,
     "deterministic": DeterministicOptions,
     "q": QOptions,
     "c51": CategoricalOptions,

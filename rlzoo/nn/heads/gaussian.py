@@ -11,13 +11,14 @@ from rlzoo.catalog.options.heads import (
     SquashedOptions,
     StochasticOptions,
 )
+from rlzoo.catalog.options.stacks import StackOptions
 from rlzoo.contract.actions import ActionLayout
 from rlzoo.contract.ports import output
 from rlzoo.errors import RlzooError
 from rlzoo.nn.context import BuildContext
 from rlzoo.nn.heads.head import Head
 from rlzoo.nn.layers.activations import optional_activation
-from rlzoo.nn.layers.dense import hidden_layers, output_layer, unless_empty
+from rlzoo.nn.layers.dense import hidden_layers, output_layer, stack, unless_empty
 from rlzoo.torch_tools.tensors import Inputs, Tensors, at_least_float32
 
 _LEAST_STD = 1e-6
@@ -112,6 +113,7 @@ class GaussianHead(Head):
         widths = {"mean": layout.means, "log_std": layout.means, "logits": layout.logits}
         self.outputs = [output(name, width) for name, width in widths.items() if width]
         self.hidden = self.out = None
+        given = features
         if linear:
             hidden = hidden_layers(features, options)
             features = hidden.width
@@ -123,16 +125,21 @@ class GaussianHead(Head):
                 # Half of the stds would otherwise start below 0.
                 self.out.bias.data[-layout.means :] += 1
         self.activation = optional_activation(options.mean_activation) if layout.means else None
+        self.sde = None
+        if layout.means and options.has_sde_input():
+            own = StackOptions(hiddens=options.sde_hiddens or [], activation=options.activation)
+            self.sde = stack(given, own)
+            features = self.sde.width
         self.log_std = LogStd(features, layout.means, options) if layout.means else None
 
     def forward(self, x: Tensor, mask: Tensor | None, inputs: Inputs) -> Tensors:
-        x = x if self.hidden is None else self.hidden(x)
-        logits = at_least_float32(x if self.out is None else self.out(x))
+        hidden = x if self.hidden is None else self.hidden(x)
+        logits = at_least_float32(hidden if self.out is None else self.out(hidden))
         outputs = {}
         if self.log_std is not None:
             logits, mean, given = _thirds(logits, self.widths)
-            mean = self._bounded(mean)
-            outputs = {"mean": mean, "log_std": self.log_std(x, mean, given)}
+            mean, explored = self._bounded(mean), hidden if self.sde is None else self.sde(x)
+            outputs = {"mean": mean, "log_std": self.log_std(explored, mean, given)}
         if self.widths[0]:
             logits = logits if self.temperature == 1 else logits / self.temperature
             outputs["logits"] = self.layout.masked(logits, mask)
