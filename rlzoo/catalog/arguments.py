@@ -24,7 +24,7 @@ _FORMS = {
     "space": "(single)?(@)(space|spaces|spec)?",
 }
 _OTHERS = {
-    "obs size": "(n|num)features",
+    "obs size": "(n|num)(features|(actor|critic)obs)",
     "obs shape": "(img|image|frame)shape",
     "channels": "(n|num)?(in|input|img|image|obs)(channels?|ch|chans|c)|historylength|channelsin",
     "channels?": "(n|num)?(channels?|frames)|c|framestack|(n|num)stack|stackedframes",

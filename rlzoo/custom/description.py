@@ -6,6 +6,7 @@ import numpy as np
 
 from rlzoo.contract.actions import ActionLayout
 from rlzoo.contract.model import Model
+from rlzoo.custom.calling.attributes import dotted
 from rlzoo.custom.calling.observation_forms import Form
 from rlzoo.custom.calling.reading import Reading, Stretch
 from rlzoo.torch_tools.sizes import count_parameters
@@ -26,7 +27,7 @@ def describe_readings(model: Model, readings: list[Reading], outputs: list[str])
     if str(call.form) != str(Form()) or not call.batched:
         yield f"It gets observations {'' if call.batched else 'one at a time, '}as {call.form}."
     if names := acting.state_names:
-        held = [".".join(filter(None, key)) for key in call.attributes]
+        held = list(map(dotted, call.attributes))
         held += [name for name, argument in call.arguments.items() if argument.kind == "memory"]
         yield (
             f"Its memory ({', '.join(held) or 'beside the observation'}) is carried as the state "
@@ -59,7 +60,8 @@ def _called(reading: Reading) -> str:
     given = [f"{call.encoder}(obs)" if call.encoder else "obs"]
     for name, argument in call.arguments.items():
         given.append(f"{name}={argument.value!r}" if argument.kind == "constant" else name)
-    return f"{call.path.removesuffix('.forward')}({', '.join(given)})"
+    held = ", ".join(f"{dotted(key)}={value:g}" for key, value in call.settings.items())
+    return f"{call.path.removesuffix('.forward')}({', '.join(given)})" + (held and f" with {held}")
 
 
 def _stretched(stretch: Stretch) -> str:

@@ -1,6 +1,7 @@
 """A user's own network under the model contract, as it stands."""
 
 from collections.abc import Mapping
+from functools import reduce
 from typing import Any, Self
 
 import torch
@@ -15,7 +16,7 @@ from rlzoo.custom.description import describe_readings, why_it_cannot_act
 from rlzoo.custom.probing.acting_method import acting_reading
 from rlzoo.custom.probing.critics import CRITIC_NAME, critic_readings
 from rlzoo.custom.probing.recording import same
-from rlzoo.custom.probing.subject import Subject
+from rlzoo.custom.probing.subject import Subject, with_telling_weights
 from rlzoo.errors import RlzooError
 from rlzoo.spaces.images import holds_pixels
 from rlzoo.torch_tools.copies import shallow_copy
@@ -43,9 +44,10 @@ class PlainModel(Model):
     def read(self, options: Mapping[str, Any], by_spaces: bool) -> None:
         """Find out how to call the network and what it gives. `options` are those under `call.`."""
         subject = Subject(self.module, self, options, by_spaces)
-        acting = acting_reading(subject)
-        copies = target_networks(self.module, set(acting.parameters))
-        self.readings = [acting, *critic_readings(subject, acting, copies)]
+        with with_telling_weights(self.module):
+            acting = acting_reading(subject)
+            copies = target_networks(self.module, set(acting.parameters))
+            self.readings = [acting, *critic_readings(subject, acting, copies)]
         self.runs = True
         self._require_effect(options)
         used = set[str]().union(*(reading.parameters for reading in self.readings))
@@ -188,9 +190,10 @@ class PlainModel(Model):
 
 
 def _require_same_bounds(model: Any, weights: Inputs, prefix: str, *_: Any) -> None:
-    """The scale and shift of its actions were read once, from buffers that must then stay."""
+    """The scale and shift of its actions were read once, from tensors that must then stay."""
     for name in model.readings[0].stretch.buffers:
-        own, given = model.module.get_buffer(name), weights.get(f"{prefix}module.{name}")
+        own = reduce(getattr, name.split("."), model.module)
+        given = weights.get(f"{prefix}module.{name}")
         if given is not None and not same(own, given.to(own.dtype)):
             raise RlzooError(
                 f"{name} is {given.flatten().tolist()} in these weights and "

@@ -1,5 +1,6 @@
 """Users' recurrent networks, against their own code stepped through episodes that end."""
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -130,7 +131,53 @@ class InAttributes(Recurrent):
         return self(obs), None
 
 
+class AnyName(Recurrent):
+    def __init__(self):
+        super().__init__(nn.Linear(5 + HIDDEN, HIDDEN))
+
+    def forward(self, x, trace=None):
+        trace = x.new_zeros(len(x), HIDDEN) if trace is None else trace
+        trace = self.core(torch.cat([x, trace], 1)).tanh()
+        return self.out(trace), trace
+
+
+class InABuffer(AnyName):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("trace", torch.zeros(1, HIDDEN))
+
+    def start(self):
+        self.trace = torch.zeros(1, HIDDEN)
+
+    def forward(self, x):
+        logits, self.trace = super().forward(x, self.trace)
+        return logits
+
+    def own_step(self, obs, memory):
+        return self(obs), None
+
+
+class InADict(Recurrent):
+    def __init__(self):
+        super().__init__(nn.LSTMCell(5, HIDDEN))
+
+    def forward(self, x, state=None):
+        h, c = self.core(x, state and (state["hidden"], state["cell"]))
+        return self.out(h), {"cell": c, "hidden": h}
+
+
+class HalvesSwapped(BesideTheObservation):
+    def forward(self, x, hx, cx):
+        hx, cx = self.core(x, (hx, cx))
+        return self.out(hx), cx, hx
+
+    def own_step(self, obs, memory):
+        logits, cx, hx = self(obs, *memory)
+        return logits, (hx, cx)
+
+
 KINDS = [Optional, MixesRows, TakesDone, TakesMasks, JoinedHalves, BesideTheObservation]
+KINDS += [AnyName, InABuffer, InADict, HalvesSwapped]
 
 
 @pytest.mark.parametrize("kind", [*KINDS, InAttributes])
@@ -172,13 +219,59 @@ class StartsElsewhere(Optional):
         return super().forward(x, torch.ones(len(x), HIDDEN) if h is None else h)
 
 
+class LearnsItsStart(InAttributes):
+    def __init__(self):
+        super().__init__()
+        self.first = nn.Parameter(torch.zeros(2, 1, HIDDEN))
+
+    def forward(self, x):
+        self.hidden = self.first.clone() if self.hidden is None else self.hidden
+        return super().forward(x)
+
+
+class InAnArray(Optional):
+    def __init__(self):
+        super().__init__()
+        self.last = np.zeros((1, HIDDEN), np.float32)
+
+    def forward(self, x):
+        logits, h = super().forward(x, torch.tensor(self.last))
+        self.last[:] = h.detach().numpy()
+        return logits
+
+
+class InAList(Recurrent):
+    def __init__(self):
+        super().__init__(nn.Linear(5, HIDDEN))
+        self.seen = []
+
+    def forward(self, x):
+        self.seen.append(self.core(x))
+        return self.out(sum(self.seen))
+
+
 @pytest.mark.parametrize(
     ("kind", "says"),
-    [(Forgets, "does not return the next one"), (StartsElsewhere, "that is not zero")],
+    [
+        (Forgets, "does not return the next one"),
+        (StartsElsewhere, "that is not zero"),
+        (LearnsItsStart, "that is not zero"),
+        (InAnArray, "keeps last for its next call"),
+        (InAList, "keeps seen for its next call"),
+    ],
 )
 def test_memory_that_cannot_be_carried_is_refused(kind, says):
     with pytest.raises(RlzooError, match=says):
-        rlzoo.wrap(kind(), "box:5", "3")
+        rlzoo.Actor(rlzoo.wrap(kind(), "box:5", "3"))
+
+
+def test_a_state_that_goes_nowhere_is_an_error():
+    class Features(Recurrent):
+        def forward(self, x):
+            return self.out(features := self.core(x)), features
+
+    with pytest.raises(RlzooError, match="no argument or attribute"):
+        rlzoo.wrap(Features(nn.Linear(5, HIDDEN)), "box:5", "3", returns="logits,state")
 
 
 def test_a_state_argument_that_is_ignored_is_no_memory():

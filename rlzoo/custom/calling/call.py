@@ -12,6 +12,7 @@ from gymnasium import Space
 from torch import Tensor, nn
 
 from rlzoo.contract.actions import ActionLayout
+from rlzoo.custom.calling.attributes import Key, holder_at
 from rlzoo.custom.calling.holder import owner
 from rlzoo.custom.calling.interception import Interceptor
 from rlzoo.custom.calling.observation_forms import Form
@@ -20,7 +21,7 @@ from rlzoo.torch_tools.hooks import has_hooks
 from rlzoo.torch_tools.modes import without_validation
 from rlzoo.torch_tools.tensors import Inputs, Tensors, float_reference
 
-#: Tuples and lists as the code nests its memory, with the name of a state entry for each tensor.
+#: Tuples, lists and dicts as the code nests its memory, with a state entry's name for each tensor.
 Nesting = Any
 _READ_AS_THEY_ARE = (
     torch.distributions.Categorical,
@@ -80,9 +81,13 @@ class Call:
     #: Memory that comes in one tuple with the observation.
     packed: Nesting = None
     #: Memory that is kept on an object, by module and attribute.
-    attributes: Mapping[tuple[str, str], Nesting] = field(default_factory=dict)
+    attributes: Mapping[Key, Nesting] = field(default_factory=dict)
     #: Lists that every call appends to, such as saved log-probabilities.
-    logs: tuple[tuple[str, str], ...] = ()
+    logs: tuple[Key, ...] = ()
+    #: Attributes that hold these values during the call, such as an epsilon of 0.
+    settings: Mapping[Key, Any] = field(default_factory=dict)
+    #: Whether it explores on the high draws of NumPy's or Python's generator, and not on the low.
+    explores_on_high_draws: bool = False
     #: Whether the method samples only while its own object is in train mode.
     samples_in_training: bool = False
     #: Whether to sample a distribution that it returns, to see what that does with its parameters.
@@ -105,7 +110,7 @@ class Call:
         observations: Tensors,
         state: Inputs,
         interceptor: Interceptor | None,
-    ) -> tuple[Any, dict[tuple[str, str], Any]]:
+    ) -> tuple[Any, dict[Key, Any]]:
         """The method's own result, and what its attributes of memory then hold."""
         like = float_reference(network)
         memory = {name: slot.taken(state[name].to(like.dtype)) for name, slot in self.slots.items()}
@@ -137,7 +142,9 @@ class Call:
             else:
                 with without_validation():
                     result = interceptor.call(call)
-            return result, {key: getattr(_holder(network, key), key[1]) for key in self.attributes}
+            return result, {
+                key: getattr(holder_at(network, key[0]), key[1]) for key in self.attributes
+            }
 
     def _value(
         self,
@@ -167,15 +174,16 @@ class Call:
     def _prepared(self, network: nn.Module, memory: Tensors) -> Iterator[None]:
         """The user's objects hold this memory for the block, and are afterwards as they were."""
         settings = {key: filled(nesting, memory) for key, nesting in self.attributes.items()}
+        settings |= self.settings
         if self.samples_in_training:
             settings[self.path.rpartition(".")[0], "training"] = True
         with ExitStack() as undo:
             for key, value in settings.items():
-                holder = _holder(network, key)
+                holder = holder_at(network, key[0])
                 undo.callback(setattr, holder, key[1], getattr(holder, key[1], None))
                 setattr(holder, key[1], value)
             for key in self.logs:
-                items = getattr(_holder(network, key), key[1])
+                items = getattr(holder_at(network, key[0]), key[1])
                 undo.callback(items.__delitem__, slice(len(items), None))
             yield
 
@@ -194,6 +202,8 @@ def resolve(network: nn.Module, path: str) -> Any:
 def filled(nesting: Nesting, tensors: Inputs) -> Any:
     if isinstance(nesting, str):
         return tensors[nesting]
+    if isinstance(nesting, dict):
+        return {key: filled(part, tensors) for key, part in nesting.items()}
     return type(nesting)(filled(part, tensors) for part in nesting)
 
 
@@ -206,10 +216,6 @@ def sampled(result: Any) -> Any:
     inner = result.base_dist if isinstance(result, torch.distributions.Independent) else result
     draws = callable(getattr(type(result), "sample", None))
     return result.sample() if draws and not isinstance(inner, _READ_AS_THEY_ARE) else result
-
-
-def _holder(network: nn.Module, key: tuple[str, str]) -> Any:
-    return owner(network.get_submodule(key[0]))
 
 
 def _as_array(x: Tensor, blank: bool) -> Any:

@@ -1,21 +1,15 @@
-"""Networks that are attributes of a plain object, and the attributes that a call changes."""
+"""Networks that are attributes of a plain object, and copies of networks."""
 
 import copy
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
-from rlzoo.custom.calling.interception import operands
 from rlzoo.errors import RlzooError
 
-_REGISTERS = frozenset(vars(nn.Module()))
 _COPY_NAME = re.compile(r"(^|_)(target|targ|tgt|old)s?(_|\d|$)|target", re.IGNORECASE)
 _DEEPEST = 2
-# Larger tensors are replay buffers, which acting does not write to.
-_LARGEST_KEPT = 1_000_000
 
 
 class Holder(nn.Module):
@@ -63,13 +57,13 @@ def _as_module(value: Any, depth: int) -> nn.Module | None:
         return nn.ModuleList(value)
     if isinstance(value, dict) and value and all(isinstance(v, nn.Module) for v in value.values()):
         return nn.ModuleDict({str(key).replace(".", "_"): part for key, part in value.items()})
-    if depth < _DEEPEST and _is_users(value) and hasattr(value, "__dict__") and not callable(value):
+    if depth < _DEEPEST and is_users(value) and hasattr(value, "__dict__") and not callable(value):
         holder = Holder(value, depth + 1)
         return holder if next(holder.children(), None) is not None else None
     return None
 
 
-def _is_users(value: object) -> bool:
+def is_users(value: object) -> bool:
     library = type(value).__module__.partition(".")[0]
     return library not in ("torch", "numpy", "gymnasium", "builtins", "rlzoo")
 
@@ -77,48 +71,6 @@ def _is_users(value: object) -> bool:
 def owner(module: nn.Module) -> Any:
     """The object that has the user's methods and attributes."""
     return module.held if isinstance(module, Holder) else module
-
-
-def owners(network: nn.Module) -> Iterator[tuple[str, Any]]:
-    """Each object of the user's own classes, by the name of its module."""
-    return ((name, owner(m)) for name, m in network.named_modules() if _is_users(owner(m)))
-
-
-def attributes(network: nn.Module) -> dict[tuple[str, str], Any]:
-    """The values that those objects hold besides layers and parameters, by module and name."""
-    found: dict[tuple[str, str], Any] = {}
-    for path, holder in owners(network):
-        own = {name: value for name, value in vars(holder).items() if name not in _REGISTERS}
-        own |= dict(holder.named_buffers(recurse=False)) if isinstance(holder, nn.Module) else {}
-        found |= {
-            (path, n): v for n, v in own.items() if not isinstance(v, nn.Module | nn.Parameter)
-        }
-    return found
-
-
-@contextmanager
-def left_unchanged(network: nn.Module) -> Iterator[None]:
-    """Undo what a trial call rebinds, adds, appends or overwrites on the user's objects."""
-    before = attributes(network)
-    lengths = [(value, len(value)) for value in before.values() if isinstance(value, list)]
-    small = [x for x in before.values() if isinstance(x, Tensor) and x.numel() < _LARGEST_KEPT]
-    values = [(x, x._version, x.clone()) for x in operands(small) if not x.is_inference()]
-    modes = [(m, m.training) for m in network.modules() if hasattr(m, "training")]
-    try:
-        yield
-    finally:
-        for (path, name), value in attributes(network).items():
-            if (path, name) not in before:
-                delattr(owner(network.get_submodule(path)), name)
-            elif value is not before[path, name]:
-                setattr(owner(network.get_submodule(path)), name, before[path, name])
-        for items, length in lengths:
-            del items[length:]
-        for tensor, version, value in values:
-            if tensor._version != version:
-                tensor.detach().copy_(value)
-        for module, training in modes:
-            module.training = training
 
 
 def target_networks(network: nn.Module, used: set[str]) -> tuple[str, ...]:

@@ -20,6 +20,8 @@ from rlzoo.torch_tools.tensors import Constant, Inputs, Tensors, join
 Source = str | Tap | float
 #: Before a role, these mark a state entry, and an output that has no part in the contract.
 STATE, OTHER = "state:", "other:"
+# A method that explores 99 times in 100 fails this often in a row once in 10**43.
+_TRIES = 10_000
 
 
 class Certainty(IntEnum):
@@ -75,6 +77,10 @@ class Reading:
     takes_length: bool = False
     #: The parameters that the sources depend on.
     parameters: frozenset[str] = frozenset()
+    #: The functions that change an observation before the first layer gets it.
+    preparation: tuple[str, ...] = ()
+    #: Whether NumPy's or Python's generator may send it past the network, to explore.
+    explores: bool = False
     assumptions: tuple[str, ...] = ()
     #: Why it cannot act.
     obstacle: str = ""
@@ -129,18 +135,20 @@ class Reading:
         rows: int,
         tracing: bool,
     ) -> tuple[Tensors, Tensors]:
-        call, interceptor = self.call, None
+        call, taps = self.call, self.taps
         observations = call.observations(network, spaces, inputs)
-        if taps := self.taps:
-            given = {tap: observations[name] for tap, name in self.entries.items() if tracing}
-            interceptor = Interceptor(taps, given, stop=tracing)
+        given = {tap: observations[name] for tap, name in self.entries.items() if tracing}
         like = next(iter(observations.values()))
         unread = {
             n: like.new_zeros(rows, *s.entry_shape) for n, s in call.slots.items() if n not in state
         }
-        result, _ = call.make(
-            network, spaces, inputs, observations, {**state, **unread}, interceptor
-        )
+        for _ in range(_TRIES if self.explores else 1):
+            interceptor = Interceptor(taps, given, stop=tracing) if taps else None
+            result, _ = call.make(
+                network, spaces, inputs, observations, {**state, **unread}, interceptor
+            )
+            if interceptor is None or interceptor.found.keys() >= set(taps):
+                break
         found: Mapping[Any, Tensor] = interceptor.found if interceptor else tensors_in(result)
         try:
             tensors = {

@@ -110,7 +110,7 @@ def _resolved(annotation: Any, names: Mapping[str, Any]) -> Any:
     return annotation if issubclass(type(annotation), type) else None
 
 
-def values_for(argument: Argument, others: list[str], sources: Sources) -> list[Any]:
+def values_for(argument: Argument, others: list[Argument], sources: Sources) -> list[Any]:
     """Empty if only the user can say."""
     name, usage, default = argument.name, argument.usage, argument.default
     if name in sources.given:
@@ -127,7 +127,15 @@ def values_for(argument: Argument, others: list[str], sources: Sources) -> list[
     if group:
         sources.read.update({k: v for k, v in sources.given.items() if k.startswith(f"{name}.")})
         return [group]
-    is_other = outranked(name, others, optional=default is not REQUIRED)
+    required = [other.name for other in others if other.default is REQUIRED]
+    if default is REQUIRED:
+        is_other = outranked(name, required)
+    else:
+        # Beside a required `num_inputs`, `state_size=256` is the width of a memory.
+        repeats = meaning(name) in ("obs size", "act size") and meaning(name) in map(
+            meaning, required
+        )
+        is_other = repeats or outranked(name, [other.name for other in others], optional=True)
     told = [] if is_other else sources.view.values(name, usage)
     if meaning(name) == "device" and (argument.annotation is str or isinstance(default, str)):
         told = [str(device) for device in told]

@@ -137,7 +137,7 @@ class _Factory:
         for view in views:
             sources = Sources(self.name, self.options, view, defaults, callables)
             with running(self.name):
-                values = {a.name: values_for(a, self.names, sources) for a in self.arguments}
+                values = {a.name: values_for(a, self.arguments, sources) for a in self.arguments}
             for argument, space in zip(spaces or [], (view.obs, act), strict=False):
                 if argument.name not in self.options and not meaning(argument.name):
                     values[argument.name] = [space]

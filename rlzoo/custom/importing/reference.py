@@ -70,6 +70,7 @@ def import_reference(reference: str, given: Mapping[str, Any] | None = None) -> 
     dtype_set = _dtypes.get(module.__name__)
     if not (scripts := scripts_of(module)):
         return Imported(factory, module, dtype=dtype_set)
+    scripts[0].notes += _off_the_gpu(module)
     pruned, names = scripts[0].pruned, vars(module)
     lacking = {name for name in pruned.needed if isinstance(names.get(name), Absent)}
     parsed = {
@@ -96,6 +97,17 @@ def _notes(scripts: list[Script]) -> tuple[str, ...]:
     if missing := sorted({package for script in scripts for package in script.missing}):
         notes.insert(0, f"{scripts[0].path.name} was loaded without {', '.join(missing)}.")
     return tuple(dict.fromkeys(notes))
+
+
+def _off_the_gpu(module: ModuleType) -> list[str]:
+    """Without a GPU, a script's `device = torch.device("cuda")` becomes the CPU."""
+    names = vars(module)
+    devices = [n for n, value in names.items() if type(value) in (str, torch.device)]
+    moved = [n for n in devices if "dev" in n.lower() and str(names[n]).startswith("cuda")]
+    if not moved or torch.cuda.is_available():
+        return []
+    names.update({name: type(names[name])("cpu") for name in moved})
+    return [f"There is no GPU, so the script's {', '.join(moved)} is the CPU."]
 
 
 def _find(module: ModuleType, target: str, attribute: str) -> Callable[..., Any]:

@@ -1,6 +1,8 @@
 """Choosing the method that acts, among those that a user's network has."""
 
+import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 
 from torch import nn
@@ -8,10 +10,12 @@ from torch import nn
 from rlzoo.custom.calling.call import Call, resolve
 from rlzoo.custom.calling.holder import owner
 from rlzoo.custom.calling.reading import Certainty, Reading
-from rlzoo.custom.probing.call_search import Unusable, find_call
-from rlzoo.custom.probing.interpretation import policy_of, read
+from rlzoo.custom.probing.call_search import Found, Unusable, find_call
+from rlzoo.custom.probing.confirmation import policy_of, with_all_its_memory
+from rlzoo.custom.probing.host_draws import holds_generator, without_exploration
+from rlzoo.custom.probing.interpretation import ACTING_METHOD, read
 from rlzoo.custom.probing.recording import same
-from rlzoo.custom.probing.signatures import parameters_of
+from rlzoo.custom.probing.signatures import Parameters, parameters_of
 from rlzoo.custom.probing.subject import Subject, require_ordinary
 from rlzoo.errors import MissingError, RlzooError, nearest
 
@@ -19,6 +23,10 @@ _METHODS = (
     *("forward", "get_action_and_value", "step", "act", "get_action", "select_action"),
     *("choose_action", "sample", "sample_action", "take_action", "compute_action", "predict"),
     *("get_dist", "get_distribution", "act_inference", "pi", "policy", "actor", "evaluate"),
+)
+_LIKE_THOSE = re.compile(
+    r"sample_(normal|policy)|(?!.*rand)(get|select|choose|sample|take|compute|predict|pick|greedy)"
+    r"_?(\w+_)?[aA]ctions?"
 )
 # Where an agent usually keeps the network that acts.
 _PARTS = (
@@ -31,6 +39,7 @@ def acting_reading(subject: Subject) -> Reading:
     """The reading of the method that shows most of the policy. Raises if none even runs."""
     readings: list[Reading] = []
     errors: list[RlzooError] = []
+    unread: list[str] = []
     for path in _paths(subject):
         # The methods of a part are for agents whose own methods do not show the policy.
         top = max(readings, key=lambda reading: reading.certainty, default=None)
@@ -41,6 +50,8 @@ def acting_reading(subject: Subject) -> Reading:
         except RlzooError as error:
             require_ordinary(error)
             errors.append(error)
+            if isinstance(error, MissingError) or ACTING_METHOD.fullmatch(path):
+                unread.append(str(error).partition("\n")[0])
         if readings and readings[-1].certainty == Certainty.SAMPLE:
             break
     # What the user can supply says most, and a `forward` that only raises says least.
@@ -51,25 +62,40 @@ def acting_reading(subject: Subject) -> Reading:
     if best.certainty == Certainty.NONE:
         return replace(best, obstacle=best.obstacle or (str(errors[0]) if errors else ""))
     chosen = next(reading for reading in readings if _will_do(subject, reading, best))
-    if chosen.certainty < Certainty.ACTION:
-        # A method that finishes the action may do more to it than the one that was read.
-        unread = [r.obstacle for r in readings if r.obstacle]
-        unread += [str(error) for error in errors if isinstance(error, MissingError)]
+    # A method that finishes the action may do more to it than the one that was read.
+    unread[:0] = [
+        r.obstacle or f"{r.call.path} makes its action in a way that rlzoo cannot follow"
+        for r in readings
+        if r.obstacle or (r.certainty == Certainty.NONE and ACTING_METHOD.fullmatch(r.call.path))
+    ]
+    if unread and (best.certainty < Certainty.ACTION or "." in chosen.call.path):
         path = chosen.call.path.removesuffix(".forward")
-        unread = [f"It acts through {path}, and may differ from its own code: {x}." for x in unread]
-        return replace(chosen, assumptions=(*chosen.assumptions, *unread[:1]))
+        note = f"It acts through {path}, and may differ from its own code: {unread[0].rstrip('.')}."
+        return replace(chosen, assumptions=(*chosen.assumptions, note))
     return chosen
 
 
 def read_method(subject: Subject, path: str) -> Reading:
-    """Its most telling reading: as it explores, as it does when told not to, or in train mode."""
     parameters = parameters_of(subject, path)
-    found = find_call(subject, Call(path, arguments=parameters.arguments(True)), parameters)
+    start = Call(path, arguments=parameters.arguments(True))
+    found = find_call(subject, start, parameters)
+    on_host = found.trial.draws_on_host or holds_generator(subject.network)
+    if on_host or any(found.trial.recorder.called("rand")):
+        for greedy in without_exploration(subject.network, start, noise_too=on_host):
+            with suppress(Unusable):
+                quiet = _most_telling(subject, find_call(subject, greedy, parameters), parameters)
+                if quiet.certainty >= Certainty.ACTION:
+                    return with_all_its_memory(subject, quiet)
+    return with_all_its_memory(subject, _most_telling(subject, found, parameters))
+
+
+def _most_telling(subject: Subject, found: Found, parameters: Parameters) -> Reading:
+    """Of its readings as it explores, as it does when told not to, and in train mode."""
     best, call = read(subject, found), found.trial.call
     others = []
     if parameters.switches:
         others.append(replace(call, arguments={**call.arguments, **parameters.arguments(False)}))
-    if best.certainty >= Certainty.ACTION or path != "forward" or not subject.by_spaces:
+    if best.certainty >= Certainty.ACTION or call.path != "forward" or not subject.by_spaces:
         others.append(replace(call, samples_in_training=True))
     for other in others if best.certainty < Certainty.SAMPLE else ():
         trial = subject.attempt(other)
@@ -98,7 +124,8 @@ def _paths(subject: Subject) -> Iterator[str]:
         # With --returns, the first method with that many results is the one.
         parts = [name for name, _ in network.named_children() if name in _PARTS]
         acts_itself = has_method(network, "forward") and subject.by_spaces
-        paths = [name for name in _METHODS if name not in parts]
+        alike = [name for name in dir(type(owner(network))) if _LIKE_THOSE.fullmatch(name)]
+        paths = [name for name in dict.fromkeys((*_METHODS, *alike)) if name not in parts]
         for name in sorted(parts, key=_PARTS.index) if not acts_itself else ():
             paths += [f"{name}.{method}" for method in _METHODS]
     return (path for path in paths if has_method(network, path))
@@ -126,6 +153,7 @@ def _will_do(subject: Subject, reading: Reading, best: Reading) -> bool:
     if reading is best:
         return True
     alike = reading.stretch.units == best.stretch.units and reading.state_names == best.state_names
+    alike = alike and reading.preparation == best.preparation
     assumes_more = reading.call.form.pixel_scale != best.call.form.pixel_scale
     if reading.certainty == Certainty.NONE or reading.taps or assumes_more or not alike:
         return False
@@ -144,5 +172,13 @@ def _will_do(subject: Subject, reading: Reading, best: Reading) -> bool:
         return "logits" in ours and same(
             ours["logits"].log_softmax(-1), wanted["logits"].log_softmax(-1)
         )
+    # Few actions may tell two sets of scores apart.
+    scores = [
+        x.log_softmax(-1)
+        for x in (ours.get("q", ours.get("logits")), wanted.get("q"))
+        if x is not None
+    ]
+    if len(scores) == 2 and not same(scores[0], scores[1]):
+        return False
     greedy_scores = "q" in wanted and "q" not in ours and reading.certainty == Certainty.TENSORS
     return same(action, best_action) and (subject.by_spaces or not greedy_scores)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from rlzoo.custom.calling.attributes import attributes
 from rlzoo.custom.calling.call import Argument, Call
 from rlzoo.custom.calling.interception import operands
 from rlzoo.custom.calling.observation_forms import Form, forms
@@ -40,6 +41,9 @@ def find_call(
     pixel_scale: float | None = None,
 ) -> Found:
     """`start` completed so that it runs. `prefix` goes before the names of memory in attributes."""
+    for name in parameters.optional if not parameters.memory else ():
+        if found := _with_optional_memory(subject, start, parameters, name, prefix, pixel_scale):
+            return found
     plain = start.path == "forward" and not parameters.memory and not subject.recurrent
     if plain and (trial := subject.attempt(replace(start, batched=True))):
         # The usual module. If it mixes the rows of a batch, that is a fault for `check` to show.
@@ -56,6 +60,31 @@ def find_call(
     _require_zero_start(subject, trial.call, call, parameters)
     trial = _batched(subject, call) or subject.run(call)
     return _scaled(subject, Found(_logging(trial), tuple(carried)), pixel_scale)
+
+
+def _with_optional_memory(
+    subject: Subject,
+    start: Call,
+    parameters: Parameters,
+    name: str,
+    prefix: str,
+    pixel_scale: float | None,
+) -> Found | None:
+    """The call, if one of its results is the next value of this optional argument."""
+    taking = replace(parameters, memory={name: True})
+    try:
+        found = find_call(subject, start, taking, prefix, pixel_scale)
+    except RlzooError as error:
+        require_ordinary(error)
+        return None
+    trial = found.trial
+    after = memory.next_memory(trial, None) or {}
+    keys = [key for key in after.values() if isinstance(key, str)]
+    if name not in trial.call.arguments or not 0 < len(keys) < len(trial.tensors):
+        return None
+    again = subject.run(trial.call, None, subject.memory(trial.call, trial.rows, seed=1))
+    recurs = not any(same(trial.tensors[key].value, again.tensors[key].value) for key in keys)
+    return found if recurs else None
 
 
 def _first_that_runs(subject: Subject, start: Call, parameters: Parameters) -> Trial:
@@ -144,8 +173,12 @@ def _require_zero_start(subject: Subject, bare: Call, call: Call, parameters: Pa
     """A reset gives the code zeros, so those must be what it starts from when given nothing."""
     optional = [name for name, has_default in parameters.memory.items() if has_default]
     fresh = replace(bare, arguments={n: a for n, a in bare.arguments.items() if n not in optional})
-    if not (optional and call.slots):
+    held = attributes(subject.network)
+    unset = [key for key in call.attributes if held.get(key, 0) is None]
+    if not ((optional or unset) and call.slots):
         return
+    kept = {key: nesting for key, nesting in call.attributes.items() if key not in unset}
+    fresh = replace(fresh, slots=call.slots, attributes=kept)
     zeros = subject.memory(call, 1, seed=None)
     trials = subject.run(fresh, None, zeros), subject.run(call, None, zeros)
     if not all(map(same, trials[0].evidence(), trials[1].evidence())):
@@ -171,6 +204,11 @@ def _batched(subject: Subject, call: Call) -> Trial | None:
 def _agrees(subject: Subject, whole: Trial, call: Call, row: int) -> bool:
     given = subject.inputs(subject.rows), subject.memory(call, subject.rows)
     alone = subject.run(call, *({n: x[row : row + 1] for n, x in part.items()} for part in given))
+    # One choice for all the rows is an argmax over the whole batch.
+    results = {key: node.value for key, node in whole.tensors.items() if OBS in node.origins}
+    choices = [x for x in (results | whole.numbers).values() if not x.is_floating_point()]
+    if choices and all(x.numel() == 1 for x in choices):
+        return False
     compared = 0
     for many, one in itertools.zip_longest(whole.evidence(), alone.evidence()):
         if many is None or one is None:

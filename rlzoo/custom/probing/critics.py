@@ -50,9 +50,11 @@ def _read(
 ) -> Reading | None:
     parameters = parameters_of(subject, path)
     start = Call(path, arguments=parameters.arguments(True))
+    given = {n: a for n, a in acting.call.arguments.items() if a.kind == "memory"}
+    if not given and all(parameters.memory.values()):
+        parameters = replace(parameters, memory={}, optional=[])
     if parameters.memory:
         # It reads the actor's memory, as that was before the step.
-        given = {n: a for n, a in acting.call.arguments.items() if a.kind == "memory"}
         if len(given) != len(parameters.memory):
             return None
         shared = dict(zip(parameters.memory, given.values(), strict=True))

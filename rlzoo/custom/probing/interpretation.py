@@ -7,37 +7,41 @@ from typing import Any
 import numpy as np
 import torch
 
-from rlzoo.contract.action_distribution import ActionDistribution
-from rlzoo.custom.calling.holder import attributes, owner
+from rlzoo.custom.calling.attributes import attributes
+from rlzoo.custom.calling.holder import owner
 from rlzoo.custom.calling.reading import OTHER, SPREADS, STATE, Certainty, Reading, Stretch
 from rlzoo.custom.probing import memory
 from rlzoo.custom.probing.call_search import Found, Unusable
-from rlzoo.custom.probing.recording import DRAW, OBS, RECURRENT, Node, same
+from rlzoo.custom.probing.confirmation import confirmed
+from rlzoo.custom.probing.recording import DRAW, OBS, RECURRENT, RESHAPING, Node, same
 from rlzoo.custom.probing.returned_actions import Policy, read_action
 from rlzoo.custom.probing.returned_tensors import Results, is_contract_name, is_position
 from rlzoo.custom.probing.signatures import returned_names
+from rlzoo.custom.probing.stated import stated_policy, stated_roles
 from rlzoo.custom.probing.subject import Subject, Trial
-from rlzoo.errors import choose
-from rlzoo.torch_tools.tensors import Constant, Tensors
+from rlzoo.torch_tools.tensors import Constant
 
-ROLES = (
-    *("logits", "probs", "q", "q_atoms", "mean", "log_std", "std", "action", "log_prob", "value"),
-    *("dist", "state", "_"),
-)
 _Q_NETWORK = re.compile(r"DQN|Dueling|^Q(?![a-z])|Q_?[Nn]et|Rainbow")
 _Q_VARIABLE = re.compile(r"q(s|_?val\w*|_\w+)?", re.IGNORECASE)
-_ACTING_METHOD = re.compile(r"(.*\.)?(act|act_\w+|\w+_action|predict)")
+ACTING_METHOD = re.compile(r"(.*\.)?(act|act_\w+|\w+_action|predict)")
 
 
 def read(subject: Subject, found: Found) -> Reading:
     trial = found.trial
-    stated = _stated_roles(subject, trial)
+    stated = stated_roles(subject, trial)
     told = None if stated is None else [key for key, role in stated.items() if role == "state"]
     after = memory.next_memory(trial, told or None)
+    if told and not trial.call.slots:
+        raise Unusable(
+            f"--returns calls a result state, but rlzoo finds no argument or attribute in which "
+            f"{trial.call.path} takes that back."
+        )
     if found.carried and after is None:
         raise Unusable(f"{trial.call.path} takes a memory, but does not return the next one.")
     keys = [key for key in (*trial.tensors, *trial.numbers) if key not in (after or {}).values()]
-    policy = _guessed(subject, trial, keys) if stated is None else _stated(subject, trial, stated)
+    policy = (
+        _guessed(subject, trial, keys) if stated is None else stated_policy(subject, trial, stated)
+    )
     roles = dict(policy.roles)
     if policy.action is not None and "value" not in roles and stated is None:
         roles |= value_beside(trial, keys, roles)
@@ -55,7 +59,7 @@ def read(subject: Subject, found: Found) -> Reading:
         assumptions=(*found.assumptions, *policy.assumptions, *_forgetting(found)),
         obstacle=policy.obstacle,
     )
-    return _confirmed(subject, _with_support(subject, trial, roles, reading))
+    return confirmed(subject, _with_support(subject, trial, roles, reading))
 
 
 def with_sources(trial: Trial, roles: dict[str, list[Any]]) -> Reading:
@@ -80,7 +84,17 @@ def with_sources(trial: Trial, roles: dict[str, list[Any]]) -> Reading:
         entries=entries,
         takes_length=recorder.takes_length,
         parameters=frozenset[str]().union(*used) & recorder.parameters,
+        preparation=_preparation(trial),
+        explores=trial.draws_on_host,
     )
+
+
+def _preparation(trial: Trial) -> tuple[str, ...]:
+    recorder = trial.recorder
+    layers = (node for node in recorder.nodes if node.origins & recorder.parameters)
+    first = next((node.ancestors() for node in layers if OBS in node.origins), set())
+    steps = (n for n in recorder.nodes if n in first and n.origins.isdisjoint(recorder.parameters))
+    return tuple(n.function for n in steps if OBS in n.origins and n.function not in RESHAPING)
 
 
 def value_beside(
@@ -103,7 +117,7 @@ def value_beside(
 def _guessed(subject: Subject, trial: Trial, keys: list[str]) -> Policy:
     layout, path = subject.spaces.layout, trial.call.path
     named = any(not is_position(key) and key.rpartition(".")[2] != "action" for key in keys)
-    policy = read_action(trial, layout, keys)
+    policy = read_action(subject, trial, keys)
     if policy and not (named and policy.certainty < Certainty.SAMPLE):
         return policy
     variables = returned_names(subject.network, path)
@@ -118,16 +132,12 @@ def _guessed(subject: Subject, trial: Trial, keys: list[str]) -> Policy:
             _Q_NETWORK.search(network) or _Q_VARIABLE.fullmatch(variables.get(key, ""))
         ):
             policy.roles["q"] = policy.roles.pop("policy")
-    if list(policy.roles) == ["policy"] and not layout.logits and _ACTING_METHOD.fullmatch(path):
+    if list(policy.roles) == ["policy"] and not layout.logits and ACTING_METHOD.fullmatch(path):
         return replace(policy, certainty=Certainty.ACTION)
+    if not subject.by_spaces and (question := _question(results)):
+        return replace(policy, obstacle=question)
     if guessed := results.guessed():
         order = ", ".join(f"[{key}] {results.roles[key]}" for key in guessed)
-        if not subject.by_spaces and len(guessed) == 2 and "log_std" not in results.roles.values():
-            return replace(
-                policy,
-                obstacle="its two results may be a mean with a log-std, or with a value. Say "
-                "which: --returns mean,log_std or --returns mean,value",
-            )
         doubt = (
             "Some of its results have the same shape, so their order decided what each is: "
             f"{order}. --returns overrides."
@@ -136,59 +146,22 @@ def _guessed(subject: Subject, trial: Trial, keys: list[str]) -> Policy:
     return policy
 
 
-def _stated_roles(subject: Subject, trial: Trial) -> dict[str, str] | None:
-    """The role that --returns gives to each key of the result."""
-    if (given := subject.options.get("returns")) is None:
-        return None
-    words = given.split(",") if isinstance(given, str) else given
-    roles = [choose("role", str(word), ROLES) for word in words]
-    result = trial.result
-    result = result._asdict() if hasattr(result, "_asdict") else result
-    tops = [""]
-    if isinstance(result, dict | tuple) or (isinstance(result, list) and len(result) == len(roles)):
-        tops = list(map(str, result if isinstance(result, dict) else range(len(result))))
-    if len(tops) != len(roles):
-        raise Unusable(
-            f"--returns names {len(roles)} results, but {trial.call.path} gives {len(tops)}."
-        )
-    return {
-        key: role
-        for top, role in zip(tops, roles, strict=True)
-        for key in (*trial.tensors, *trial.numbers)
-        if not top or key == top or key.startswith(f"{top}.")
-    }
-
-
-def _stated(subject: Subject, trial: Trial, stated: dict[str, str]) -> Policy:
-    layout = subject.spaces.layout
-    deciding = [key for key, role in stated.items() if role in ("action", "dist")]
-    direct = {key: role for key, role in stated.items() if role in ROLES[:7] or role == "value"}
-    policy = Policy({}, Certainty.SAMPLE)
-    if deciding and set(direct.values()) <= {"value"}:
-        policy = (
-            read_action(trial, layout, deciding) or Results(trial, layout, deciding, {}).policy()
-        )
-    for key, role in direct.items():
-        exits = (n for n in trial.recorder.exits if same(n.value, trial.numbers[key]))
-        part = key if key in trial.tensors else next(exits, None)
-        if part is None:
-            raise Unusable(
-                f"result {key or 0} of {trial.call.path} is not one that torch computed."
-            )
-        node: Any = trial.tensors.get(key, part)
-        width, extra = divmod(node.value.numel(), trial.rows)
-        if role == "q_atoms" and node.unshaped().function != "softmax":
-            role = "atom_logits"
-        elif role == "q" and layout.logits and width > layout.logits:
-            role = "q_quantiles"
-        wanted = {"mean": layout.means, "value": 1} | dict.fromkeys(ROLES[:3], layout.logits)
-        if role in wanted and (extra or width != wanted[role]):
-            raise Unusable(
-                f"--returns calls result {key or 0} {role}, which needs {wanted[role]} values for "
-                f"each observation, but it is {tuple(node.value.shape)} for {trial.rows}."
-            )
-        policy.roles.setdefault(role, []).append(part)
-    return replace(policy, certainty=Certainty.SAMPLE)
+def _question(results: Results) -> str:
+    """What to ask, where two readings would act differently and nothing decides."""
+    trial, guessed, rivals = results.trial, results.guessed(), results.rivals()
+    if len(guessed) == 2 and "log_std" not in results.roles.values():
+        doubt = "two of its results may be a mean with a log-std, or with a value"
+        ways = [dict(zip(guessed, ("mean", role), strict=True)) for role in ("log_std", "value")]
+    elif len(rivals) > 1:
+        doubt = f"{len(rivals)} of its results have the shape of the actions' scores"
+        ways = [dict.fromkeys(rivals, "_") | {key: "logits"} for key in rivals[:2]]
+    else:
+        return ""
+    tops = dict.fromkeys((key.partition(".")[0] for key in trial.tensors), "_")
+    tops |= {key.partition(".")[0]: "state" for key in trial.tensors if key not in results.nodes}
+    known = {key: role for key, role in results.roles.items() if key in tops and role != "policy"}
+    flags = (f"--returns {','.join((tops | known | way).values())}" for way in ways)
+    return f"{doubt}. Say which: {' or '.join(flags)}"
 
 
 def _others(trial: Trial, keys: list[str], roles: dict[str, list[Any]]) -> dict[str, list[Any]]:
@@ -273,59 +246,3 @@ def _forgetting(found: Found) -> list[str]:
         f"{found.trial.call.path} runs a recurrent layer for one step, but neither takes nor keeps "
         "its state, so it has no memory. If another method does, name it with --call."
     ]
-
-
-def policy_of(
-    subject: Subject, reading: Reading, inputs: Tensors, state: Tensors
-) -> tuple[Tensors, torch.Tensor]:
-    """The reading's outputs, and its deterministic action as [B, entries]."""
-    with subject.undisturbed():
-        outputs, _ = reading.run(
-            subject.network, subject.spaces, {n: x.clone() for n, x in inputs.items()}, state
-        )
-    layout = reading.stretch.layout(subject.spaces.layout)
-    distribution = ActionDistribution(layout, outputs)
-    action = distribution.fit_leaves(distribution.mode_leaves())
-    return outputs, torch.cat([x.reshape(len(x), -1).double() for x in action.values()], -1)
-
-
-def _confirmed(subject: Subject, reading: Reading) -> Reading:
-    """The reading, if on other inputs its deterministic action is what the method returns."""
-    layout = subject.spaces.layout
-    roles = {role for role in reading.sources if ":" not in role}
-    discrete = roles & {
-        "policy",
-        "logits",
-        "probs",
-        "switch_probs",
-        "q",
-        "q_atoms",
-        "atom_logits",
-        "q_quantiles",
-    }
-    if (
-        reading.obstacle
-        or reading.call.takes_action
-        or not (discrete or roles & {"mean", "beta", "beta_pairs"})
-    ):
-        return replace(reading, certainty=Certainty.NONE)
-    for seed in (1, 2, 3) if reading.action is not None else ():
-        rows = subject.rows if reading.call.batched else 1
-        inputs, state = subject.inputs(rows, seed), subject.memory(reading.call, rows, seed)
-        trial = subject.run(reading.call, inputs, state)
-        returned = {key: node.value for key, node in trial.tensors.items()} | trial.numbers
-        own, (_, ours) = (
-            returned.get(str(reading.action)),
-            policy_of(subject, reading, inputs, state),
-        )
-        bounds = [
-            np.concatenate([leaf.bounds[n].ravel() for leaf in layout.leaves]) for n in (0, 1)
-        ]
-        low, high = (ours.new_tensor(bound) for bound in bounds)
-        if own is not None and own.numel() == ours.numel():
-            own = own.reshape(ours.shape).to(ours)
-            own = own + low if layout.logits else own.clamp(low, high)
-        if own is None or not same(own, ours):
-            obstacle = f"{reading.call.path} changes its action in a way that rlzoo cannot follow"
-            return replace(reading, certainty=Certainty.NONE, obstacle=obstacle)
-    return reading

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rlzoo.custom.calling.attributes import is_statistic
 from rlzoo.custom.calling.call import Argument, Call, Nesting, Slot
 from rlzoo.custom.calling.holder import owner
 from rlzoo.custom.calling.interception import operands
@@ -59,6 +60,8 @@ def _of_layer(layer: Any) -> Iterator[Any]:
 
 
 def _is_memory(value: Any) -> bool:
+    if type(value) is dict:
+        return _is_memory(list(value.values()))
     if type(value) in (tuple, list):
         return bool(value) and all(map(_is_memory, value))
     return isinstance(value, Tensor) and value.is_floating_point() and value.dim() > 0
@@ -67,7 +70,7 @@ def _is_memory(value: Any) -> bool:
 def with_argument(call: Call, names: list[str], example: Any) -> Call | None:
     """The call with memory like `example` in these parameters, or with none beside the first."""
     nesting, slots = _slots(example, "", call)
-    if len(names) > 1 and (isinstance(nesting, str) or len(nesting) != len(names)):
+    if len(names) > 1 and (isinstance(nesting, str | dict) or len(nesting) != len(names)):
         return None
     if not names:
         return replace(call, packed=nesting, slots=slots)
@@ -84,10 +87,7 @@ def with_attributes(subject: Subject, trial: Trial, prefix: str) -> Call:
         starts_empty = not any(x.is_meta or x.any() for x in operands(before))
         if not _is_memory(after) or not all(OBS in node.origins for node in nodes):
             continue
-        # Running statistics are also written and read, but are no memory of an episode.
-        if all(map(_from_recurrent_layer, nodes)) or (
-            starts_empty and not _is_buffer(subject, key)
-        ):
+        if all(map(_from_recurrent_layer, nodes)) or (starts_empty and not is_statistic(key)):
             nesting, slots = _slots(after, prefix, call)
             wider = replace(call, slots=slots, attributes={**call.attributes, key: nesting})
             if depends_on(subject, wider, list(slots)[len(call.slots) :]):
@@ -124,6 +124,10 @@ def next_memory(trial: Trial, stated: list[str] | None) -> dict[str, Node | str]
         return found
     sizes = [trial.rows * torch.Size(call.slots[name].shape).numel() for name in names]
     keys = list(trial.tensors) if stated is None else stated
+    # Results need not come in the order of the arguments.
+    paired = {n: k for n in names for k in keys if _follows(trial.tensors[k], trial.state[n])}
+    if len(set(paired.values())) == len(names):
+        return found | paired
     runs = [keys[start : start + len(names)] for start in range(len(keys))]
     fitting = [run for run in runs if [trial.tensors[key].value.numel() for key in run] == sizes]
     # A memory may be as wide as the logits. What a recurrent layer gave comes first, then the last.
@@ -138,8 +142,14 @@ def _from_recurrent_layer(node: Node) -> bool:
     return node.function in RECURRENT
 
 
-def _is_buffer(subject: Subject, key: tuple[str, str]) -> bool:
-    return f"{key[0]}.{key[1]}".lstrip(".") in subject.network.state_dict()
+def _follows(node: Node, before: Tensor) -> bool:
+    """Whether a recurrent layer gave this in the place in which it took that."""
+    node = node.unshaped()
+    if node.function not in RECURRENT or node.tap is None or before.is_meta:
+        return False
+    # A cell gives (h, c), and a whole layer its outputs before them. Both take (x, h, c).
+    half = max(0, node.tap.position - (not node.function.endswith("cell")))
+    return node.value.numel() == before.numel() and same(node.sources[1 + half].value, before)
 
 
 def _slots(example: Any, prefix: str, call: Call) -> tuple[Nesting, dict[str, Slot]]:
@@ -147,6 +157,8 @@ def _slots(example: Any, prefix: str, call: Call) -> tuple[Nesting, dict[str, Sl
     slots = dict(call.slots)
 
     def named(value: Any, letter: str) -> Nesting:
+        if isinstance(value, dict):
+            return dict(zip(value, named(list(value.values()), letter), strict=True))
         if not isinstance(value, Tensor):
             letters = "hc" if len(value) == 2 and isinstance(value[0], Tensor) else "h" * len(value)
             return type(value)(map(named, value, letters))
@@ -160,4 +172,5 @@ def _slots(example: Any, prefix: str, call: Call) -> tuple[Nesting, dict[str, Sl
 
 
 def _names(nesting: Nesting) -> list[str]:
-    return [nesting] if isinstance(nesting, str) else [n for part in nesting for n in _names(part)]
+    parts = nesting.values() if isinstance(nesting, dict) else nesting
+    return [nesting] if isinstance(nesting, str) else [n for part in parts for n in _names(part)]

@@ -20,7 +20,7 @@ RECURRENT = {
     f"{kind}{cell}" for kind in ("lstm", "gru", "rnn_tanh", "rnn_relu") for cell in ("", "_cell")
 }
 _TO_HOST = ("numpy", "item", "tolist", "__array__", "__int__", "__float__")
-_READS_ONLY_SHAPES = ("zeros_like", "ones_like", "empty_like", "full_like", "randn_like")
+_READS_ONLY_SHAPES = tuple(f"{x}_like" for x in ("zeros", "ones", "empty", "full", "randn", "rand"))
 _READS_ONLY_THE_FIRST = ("expand_as", "view_as", "type_as", "to")
 
 
@@ -72,6 +72,7 @@ class Recorder(Interceptor):
         #: Whether the code took len() of a batch, which fixes that size in an export.
         self.takes_length = False
         self.parameters = {name for name, _ in network.named_parameters()}
+        self.learned = {name for name, p in network.named_parameters() if p.requires_grad}
         self.observations: Mapping[str, Tensor] = {}
         # Each tensor is kept beside its node, so that its id is not given to another.
         self._known: dict[int, tuple[Tensor, Node]] = {}

@@ -8,8 +8,9 @@ import torch
 
 from rlzoo.contract.actions import ActionLayout
 from rlzoo.custom.calling.reading import Certainty, Stretch
+from rlzoo.custom.probing.numpy_steps import numpy_steps
 from rlzoo.custom.probing.recording import DRAW, OBS, RESHAPING, Node, same
-from rlzoo.custom.probing.subject import Trial
+from rlzoo.custom.probing.subject import Subject, Trial
 
 _NORMALS = ("normal", "randn", "randn_like")
 _CLIPS = ("clamp", "clip")
@@ -30,8 +31,9 @@ class Policy:
     obstacle: str = ""
 
 
-def read_action(trial: Trial, layout: ActionLayout, keys: list[str]) -> Policy | None:
+def read_action(subject: Subject, trial: Trial, keys: list[str]) -> Policy | None:
     """The policy behind an action among these keys of the result, if one is an action."""
+    layout = subject.spaces.layout
     if layout.logits and layout.means:
         return None
     if layout.logits:
@@ -39,30 +41,27 @@ def read_action(trial: Trial, layout: ActionLayout, keys: list[str]) -> Policy |
     size = trial.rows * layout.means
     found = []
     for key in keys:
-        node, factor = _behind(trial, key, layout)
-        if node is not None and node.value.numel() == size and node.value.is_floating_point():
-            if DRAW in node.origins and (policy := _sample(node, trial, layout)):
-                found.append(replace(policy, action=key, stretch=_times(policy.stretch, factor)))
-            elif key in trial.numbers and DRAW not in node.origins:
-                found.append(Policy({"mean": [node]}, Certainty.ACTION, key, Stretch(scale=factor)))
+        node, later = trial.tensors.get(key), Stretch()
+        if node is None and trial.numbers[key].numel() == size:
+            node, later = numpy_steps(subject, trial, key) or (None, later)
+        if node is None or node.value.numel() != size or not node.value.is_floating_point():
+            continue
+        if DRAW in node.origins:
+            policy = _sample(node, trial, layout)
+        else:
+            policy = Policy({"mean": [node]}, Certainty.ACTION) if key in trial.numbers else None
+        if policy and (stretch := _followed_by(policy.stretch, later)):
+            found.append(replace(policy, action=key, stretch=stretch))
     # The sample before its tanh is sometimes returned as well.
     return max(found, key=lambda p: (p.certainty, p.stretch.units == "squashed"), default=None)
 
 
-def _behind(trial: Trial, key: str, layout: ActionLayout) -> tuple[Node | None, float]:
-    """The node of a result; for an array, the tensor that it is a multiple of, and the factor."""
-    if key in trial.tensors:
-        return trial.tensors[key], 1.0
-    array = trial.numbers[key].flatten().double()
-    exits = [node for node in trial.recorder.exits if node.value.numel() == len(array)]
-    for node in exits:
-        if same(node.value, array):
-            return node, 1.0
-    for node in exits[:1]:
-        factor = float((array / node.value.flatten().cpu()).median())
-        if np.isfinite(factor) and same(node.value * factor, array):
-            return node, float(f"{factor:.6g}")
-    return None, 1.0
+def _followed_by(first: Stretch, later: Stretch) -> Stretch | None:
+    start = _squashed(first) if later.units == "squashed" else first
+    if start is None:
+        return None
+    s = _plus(_times(start, later.scale), later.shift)
+    return replace(s, low=np.fmax(s.low, later.low), high=np.fmin(s.high, later.high))
 
 
 def _choice(trial: Trial, layout: ActionLayout, keys: list[str]) -> Policy | None:
@@ -87,9 +86,24 @@ def _choice(trial: Trial, layout: ActionLayout, keys: list[str]) -> Policy | Non
     # The best of some scores, found by torch or, once they are an array, by NumPy.
     compared = [node.sources[0] for node in recorder.called("argmax", "max")] + recorder.exits
     for scores in (node for node in compared if node.value.numel() == size):
+        if logits_of_gumbel := _before_gumbel_noise(scores):
+            return Policy({"logits": [logits_of_gumbel]}, Certainty.SAMPLE, whole[0])
         raw = _before_softmax(scores)
+        if raw and trial.draws_on_host and scores in recorder.exits:
+            # NumPy draws the choice, so it need not be the likeliest one.
+            return Policy({"logits": [raw]}, Certainty.SAMPLE)
         return Policy({"logits": [raw]} if raw else {"q": [scores]}, Certainty.ACTION, whole[0])
     return None
+
+
+def _before_gumbel_noise(scores: Node) -> Node | None:
+    """The argmax of logits - log(-log(uniform)) is a sample of them."""
+    node = scores.unshaped()
+    if node.function not in (*_ADDS, "sub") or len(node.sources) != 2:
+        return None
+    logits, noise = sorted(node.sources, key=lambda source: DRAW in source.origins)
+    logs = sum(step.function == "log" for step in noise.ancestors())
+    return logits if logs == 2 and noise.origins == {DRAW} and DRAW not in logits.origins else None
 
 
 def _before_softmax(chances: Node) -> Node | None:
@@ -183,11 +197,10 @@ def _after(step: Node, s: Stretch, trial: Trial, layout: ActionLayout) -> Stretc
     if step.function in RESHAPING and step.unshaped() is not step:
         return s
     if step.function == "tanh":
-        untouched = s.units == "action" and np.all(s.scale == 1) and not np.any(s.shift)
-        return replace(s, units="squashed") if untouched and np.all(np.isinf(s.low)) else None
+        return _squashed(s)
     fixed = [source for source in step.sources if DRAW not in source.origins]
     origins = frozenset[str]().union(*(source.origins for source in fixed))
-    if OBS in origins or origins & trial.recorder.parameters:
+    if OBS in origins or origins & trial.recorder.learned:
         return None
     s = replace(s, buffers=s.buffers | origins)
     given = [
@@ -204,9 +217,17 @@ def _after(step: Node, s: Stretch, trial: Trial, layout: ActionLayout) -> Stretc
     if step.function in ("div", "truediv") and first:
         return _times(s, 1 / other)
     if step.function in _ADDS or (step.function in ("sub", "isub") and first):
-        other = other if step.function in _ADDS else -other
-        return replace(s, shift=s.shift + other, low=s.low + other, high=s.high + other)
+        return _plus(s, other if step.function in _ADDS else -other)
     return None
+
+
+def _squashed(s: Stretch) -> Stretch | None:
+    untouched = s.units == "action" and np.all(s.scale == 1) and not np.any(s.shift)
+    return replace(s, units="squashed") if untouched and np.all(np.isinf(s.low)) else None
+
+
+def _plus(s: Stretch, term: Any) -> Stretch:
+    return replace(s, shift=s.shift + term, low=s.low + term, high=s.high + term)
 
 
 def _times(s: Stretch, factor: Any) -> Stretch:

@@ -25,6 +25,8 @@ _WORDS = {
     "std": re.compile(r"std|sigma"),
     "value": re.compile(r"value|critic|baseline|(^|[._])vf?($|[._\d])"),
 }
+_POLICY_WORDS = re.compile(r"logit|policy|actor|prob|adv|(^|[._])(pi|a)($|[._\d])")
+_OTHER_WORDS = re.compile(r"feat|hidden|embed|latent|value|critic|(^|[._])q")
 _POSITIVE = ("softplus", "exp")
 _POLICY = ("policy", "probs", "switch_probs", "q", "mean", "beta", "q_atoms", "atom_logits")
 
@@ -41,6 +43,7 @@ class Results:
         self._by_key()
         self._by_making()
         self.sure = set(self.roles)
+        self._free_keys = self._free()
         self._by_shape()
 
     def policy(self) -> Policy:
@@ -55,6 +58,20 @@ class Results:
         """The keys whose order alone decided what they are, although others have their shape."""
         guessed = [key for key in self.roles if key not in self.sure]
         return guessed if len({self._shape(key) for key in guessed}) < len(guessed) else []
+
+    def rivals(self) -> list[str]:
+        """The unlike results that may each be the scores of discrete actions, by all signs."""
+        if self.layout.means or any(self.roles[key] in _POLICY for key in self.sure):
+            return []
+        keys = [key for key in self._free_keys if self._fits(key, "q")]
+        named = [key for key in keys if _POLICY_WORDS.search(self._name(key))]
+        keys = named or [key for key in keys if not _OTHER_WORDS.search(self._name(key))] or keys
+        best = [self.nodes[key].value.reshape(self.trial.rows, -1) for key in keys]
+        return keys[:1] if all(same(x, best[0]) for x in best) else keys
+
+    def _name(self, key: str) -> str:
+        """Of its variable or, if it is returned without one, of its last layer."""
+        return (self.variables.get(key) or _last_layer(self.nodes[key], self.trial)).lower()
 
     def _by_key(self) -> None:
         for key in self.nodes:
@@ -99,6 +116,11 @@ class Results:
             and all(_is_above_one(self.nodes[k]) for k in means[:2])
         ):
             self.roles |= dict.fromkeys(means[:2], "beta")
+        # A value has the shape of one continuous action, and may come before it.
+        values = [key for key in means if _WORDS["value"].search(self._name(key))]
+        if len(values) == 1 and len(means) > 1 and self._fits(values[0], "value"):
+            self.roles.setdefault(values[0], "value")
+            means.remove(values[0])
         # The first tensor of the action's shape is the mean, however it was made.
         for key in (key for key in self._free() if layout.means and key not in means[:1]):
             role = self._spread_or_value(key)
@@ -122,6 +144,7 @@ class Results:
         for role in ("policy", "value", "log_std"):
             taken = {"log_std": ("log_std", "std", "beta"), "policy": _POLICY}.get(role, (role,))
             fitting = [key for key in self._free() if self._fits(key, role)]
+            fitting = (self.rivals() if role == "policy" else []) or fitting
             if fitting and set(taken).isdisjoint(self.roles.values()):
                 # In (mean, log_std, value) of one continuous action, all three have one shape.
                 self.roles[fitting[-1 if role == "value" and self.layout.means == 1 else 0]] = role

@@ -20,7 +20,11 @@ _CLOCK = re.compile(r"t|(global_|time_?|num_|total_)?(steps?|frames?|episodes?)(
 _ENDED = re.compile(r"(is_)?(dones?|resets?|terminals?|firsts?|episode_starts?)")
 _GOES_ON = re.compile(r"masks?|not_?dones?|non_?terminals?")
 _LEGAL = re.compile(r"action_masks?|avail\w*|legal\w*")
-_MEMORY = re.compile(r"[hc][\d_xst]?|hc|[hc]x?s|[hc]_(in|prev)|.*(hidden|hxs|memory|state|carry).*")
+_MEMORY = re.compile(
+    r"((prev|last|old|init)_?)?([hc][\d_xst]?|hc|[hc]x?s)|[hc]_(in|prev|[\dt])|mems?"
+    r"|.*(hidden|hxs|memory|state|carry).*"
+)
+_NO_MEMORY = re.compile(r".*(action|mask|noise|eps|goal|task|context|info|temp|std|done|reset).*|a")
 # Past the end of any schedule of exploration.
 _LATE = 10**9
 
@@ -34,6 +38,8 @@ class Parameters:
     switches: dict[str, bool]
     #: Those that may be memory, and whether each has a default.
     memory: dict[str, bool]
+    #: The others whose default is None. Only what the code does with them shows a memory.
+    optional: list[str]
 
     @property
     def unknown(self) -> list[str]:
@@ -47,7 +53,7 @@ class Parameters:
 
 
 def parameters_of(subject: Subject, path: str) -> Parameters:
-    found = Parameters({}, {}, {})
+    found = Parameters({}, {}, {}, [])
     try:
         _, *declared = inspect.signature(_function(subject.network, path)).parameters.values()
     except (ValueError, TypeError):
@@ -69,6 +75,8 @@ def parameters_of(subject: Subject, path: str) -> Parameters:
             found.known[name] = argument
         elif required or (default is None and _MEMORY.fullmatch(word)):
             found.memory[name] = not required
+        elif default is None and not _NO_MEMORY.fullmatch(word):
+            found.optional.append(name)
     return found
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import random
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -14,9 +13,11 @@ from torch import Tensor, nn
 
 from rlzoo import memory
 from rlzoo.contract.model import Model
+from rlzoo.custom.calling.attributes import Key, attributes, left_unchanged
 from rlzoo.custom.calling.call import Call, Spaces
-from rlzoo.custom.calling.holder import attributes, left_unchanged
 from rlzoo.custom.calling.interception import operands
+from rlzoo.custom.importing.isolation import generators_restored
+from rlzoo.custom.probing.host_draws import seeded
 from rlzoo.custom.probing.recording import Node, Recorder
 from rlzoo.errors import RlzooError, TooLargeError, is_interrupt, is_out_of_memory
 from rlzoo.torch_tools.allowance import Allowance, Overdrawn
@@ -33,6 +34,8 @@ _SMALLER = "Make it or its spaces smaller. `rlzoo inspect` works at any size."
 class Trial:
     call: Call
     rows: int
+    #: The memory that it was given.
+    state: Inputs
     recorder: Recorder
     result: Any
     #: The tensors of the result, by their dotted position or key.
@@ -40,9 +43,11 @@ class Trial:
     #: Its NumPy arrays and numbers, in the same way.
     numbers: Tensors
     #: The attributes in which it left other tensors, with what they held before and after.
-    changed: dict[tuple[str, str], tuple[Any, Any]]
+    changed: dict[Key, tuple[Any, Any]]
     #: The lists that it appended to.
-    grown: tuple[tuple[str, str], ...]
+    grown: tuple[Key, ...]
+    #: Whether it drew from NumPy's or Python's generator.
+    draws_on_host: bool
 
     def evidence(self) -> list[Tensor]:
         """All that shows what the call computed, beyond the one choice that it may return."""
@@ -94,7 +99,7 @@ class Subject:
         inputs = self.inputs(self.rows if call.batched else 1) if inputs is None else inputs
         rows = len(next(iter(inputs.values())))
         state = self.memory(call, rows) if state is None else state
-        with self.undisturbed(), self._within_memory():
+        with self.undisturbed(), self._within_memory(), seeded(call) as has_drawn:
             before = attributes(self.network)
             lengths = {key: len(value) for key, value in before.items() if isinstance(value, list)}
             recorder = Recorder(self.network)
@@ -108,14 +113,15 @@ class Subject:
             tensors = recorder.call(lambda: tensors_in(result))
             after = attributes(self.network) | kept
             grown = tuple(key for key, n in lengths.items() if len(before[key]) > n)
-            made = set(recorder.nodes)
+            made, drew = set(recorder.nodes), has_drawn()
             changed = {
                 key: (before.get(key), value)
                 for key, value in after.items()
                 if key not in grown and any(recorder.knows(x, made) for x in operands(value))
             }
         nodes = {key: recorder.node(tensor) for key, tensor in tensors.items()}
-        return Trial(call, rows, recorder, result, nodes, numbers_in(result), changed, grown)
+        numbers = numbers_in(result)
+        return Trial(call, rows, state, recorder, result, nodes, numbers, changed, grown, drew)
 
     def attempt(
         self, call: Call, inputs: Inputs | None = None, state: Inputs | None = None
@@ -138,20 +144,37 @@ class Subject:
             ) from None
 
     @contextlib.contextmanager
-    def undisturbed(self) -> Iterator[None]:
-        generators = random.getstate(), np.random.get_state()
-        try:
-            with (
-                left_unchanged(self.network),
-                probing(self.model, self.name),
-                torch.random.fork_rng(devices=[]),
-                warnings.catch_warnings(action="ignore"),
-                contextlib.redirect_stdout(io.StringIO()),
-            ):
-                yield
-        finally:
-            random.setstate(generators[0])
-            np.random.set_state(generators[1])
+    def undisturbed(self) -> Iterator[list[Key]]:
+        """Afterwards the list names the attributes that had to be put back."""
+        with (
+            left_unchanged(self.network) as changed,
+            probing(self.model, self.name),
+            generators_restored(),
+            warnings.catch_warnings(action="ignore"),
+            contextlib.redirect_stdout(io.StringIO()),
+        ):
+            yield changed
+
+
+@contextlib.contextmanager
+def with_telling_weights(network: nn.Module) -> Iterator[None]:
+    """For the block, parameters that are all but zero hold values of a usual size.
+
+    Behind a last layer that starts at zero, a tanh looks like no tanh and a memory like none.
+    """
+    generator = torch.Generator().manual_seed(0)
+    learned = [p for p in network.parameters() if p.requires_grad and not nn.parameter.is_lazy(p)]
+    real = [p for p in learned if not p.is_meta and p.is_floating_point() and p.numel()]
+    sizes = {p: (p[0].numel() if p.dim() > 1 else 25) ** -0.5 for p in real}
+    faint = {p: p.data for p in real if torch.linalg.vector_norm(p, torch.inf) < 0.2 * sizes[p]}
+    try:
+        for parameter in faint:
+            values = torch.randn(parameter.shape, generator=generator, device="cpu")
+            parameter.data = (sizes[parameter] * values).to(parameter)
+        yield
+    finally:
+        for parameter, values in faint.items():
+            parameter.data = values
 
 
 def require_ordinary(error: RlzooError) -> None:
