@@ -120,6 +120,7 @@ class Checkpoint:
             cause = "with these options, " if options else ""
             raise RlzooError(f"cannot load {self.path}: {cause}{error}.") from error
         model.loaded, model.assumptions = True, tuple(self.notes)
+        model.warnings = tuple(self.warnings)
         model.eval()
         if not options and (name := changed_output(model, translation.sample)):
             raise self._blocked(

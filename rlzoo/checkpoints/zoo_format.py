@@ -1,6 +1,7 @@
 """rlzoo's own format: one safetensors file, with the recipe in its metadata."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +35,7 @@ from rlzoo.version import __version__
 FORMAT_VERSION = 1
 _KEY, _VERSION_KEY = "rlzoo", "format_version"
 _SAMPLE = "rlzoo.sample."
+_FOLDERS = re.compile(r"\S*[/\\](?=\S*\.\w)")
 
 
 class _Header(BaseModel):
@@ -47,6 +49,7 @@ class _Header(BaseModel):
     act: str
     inference_only: bool
     params: int
+    warnings: list[str] = []
 
 
 def save(model: Model, path: StrPath, *, dtype: str = "float32") -> None:
@@ -107,6 +110,7 @@ def _read(path: Path, flags: Flags) -> Checkpoint:
     spaces = read_space(header.obs, "obs"), read_space(header.act, "act")
     source, note = f"rlzoo's {shorten(header.name)}", "The parameters were counted at saving."
     checkpoint = Checkpoint(path, source, tensors, header.params, note, *spaces)
+    checkpoint.warnings = [shorten(warning, 1000) for warning in header.warnings[:10]]
     translation = Translation(
         header.options, named=tensors, factory=header.factory, inference_only=header.inference_only
     )
@@ -167,6 +171,7 @@ def _header(model: Model) -> str:
         act=act,
         inference_only=recipe.inference_only,
         params=count_parameters(model),
+        warnings=[_FOLDERS.sub("", warning) for warning in model.warnings],
     )
     try:
         return json.dumps(dict(header))

@@ -67,6 +67,8 @@ class Model(nn.Module):
     loaded: bool = False
     #: What had to be assumed about that file, or about a plain module's outputs.
     assumptions: tuple[str, ...] = ()
+    #: Reasons to expect wrong actions from the weights that it was given. A saved file keeps them.
+    warnings: tuple[str, ...] = ()
     #: Why it cannot act, if more is known than that its outputs do not fit.
     obstacle: str = ""
     #: Submodules that are copies of others, and are therefore not counted.
@@ -139,7 +141,9 @@ class Model(nn.Module):
 
     def _only_computes(self) -> bool:
         """Whether a call is `compute` and nothing else, with no other `forward` and no hook."""
-        return getattr(self.forward, "__func__", None) is Model.forward and not has_hooks(self)
+        steps = {name: getattr(self, name) for name in ("forward", "validated")}
+        own = all(getattr(f, "__func__", None) is getattr(Model, n) for n, f in steps.items())
+        return own and type(self).__call__ is Model.__call__ and not has_hooks(self)
 
     def initial_state(self, batch: int) -> Tensors:
         """The state at the start of an episode: batch-first tensors, none without memory."""

@@ -3,6 +3,7 @@
 import logging
 import threading
 import warnings
+import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass
 from numbers import Integral, Real
@@ -88,6 +89,7 @@ class Actor:
         if self.drift and self.drift.overflows:
             warnings.warn(f"In {self.dtype}, {model.name}'s {self.drift}.", stacklevel=2)
 
+        self._known = weakref.WeakSet([model])
         self._arguments = Arguments(own, programs.buffers)
         self._carried = CarriedState(own, programs.buffers)
         rng = np.random.default_rng(None if seed is None else int(seed) % 2**64)
@@ -115,7 +117,8 @@ class Actor:
     def load_weights(self, model: Model) -> None:
         """Take new weights of the same architecture. The state stays; nothing is exported again."""
         with self._lock, torch_threads(self.threads):
-            weights = require_same_weights(self._model, model)
+            weights = require_same_weights(self._model, model, self._known)
+            self._known.add(model)
             require_finite_weights(model, self._model, "Nothing was loaded.")
             self._model.load_state_dict(weights)
             try:

@@ -128,8 +128,11 @@ def _observed(
 
 def conformed(name: str, value: Any, target: Array, port: Port | None = None) -> Array:
     """`value` as an array that can be written to `target` with nothing broadcast or cut off."""
+    if isinstance(value, torch.Tensor):
+        # NumPy has no bfloat16.
+        value = value.detach().to("cpu", torch.float32 if value.dtype == torch.bfloat16 else None)
     try:
-        array = np.asarray(value.detach().cpu() if isinstance(value, torch.Tensor) else value)
+        array = np.asarray(value)
     except (ValueError, TypeError):
         array = np.asarray(None)
     if array.dtype.kind not in "biuf":

@@ -20,6 +20,7 @@ class CarriedState:
         #: Where each leaf of the previous action is kept, and the output that it comes from.
         self.previous = [(buffers.arrays[name], leaf.key("action")) for name, leaf in actions]
         self._tensors = buffers.state | {n: torch.from_numpy(buffers.arrays[n]) for n, _ in actions}
+        self._choices = {name: leaf.bounds for name, leaf in actions if leaf.categorical}
         self._needed = {name for name, port in model.state_ports.items() if port.acting}
         self._critic = [x for name, x in buffers.state.items() if name not in self._needed]
         # An entry that starts out infinite, as a running maximum does, may be set so.
@@ -39,6 +40,10 @@ class CarriedState:
             array[...] = conformed(label, value, array)
             if (np.isnan(array) if name in self._unbounded else ~np.isfinite(array)).any():
                 raise RlzooError(f"{label} holds NaN or an infinity. {STATE_KEPT}")
+            low, high = self._choices.get(name, (array, array))
+            # Before the first step it holds zeros, whatever the first choice is.
+            if (((array < low) | (array > high)) & (array != 0)).any():
+                raise RlzooError(f"{label} holds a choice that the space lacks. {STATE_KEPT}")
         for name, array in arrays.items():
             self._tensors[name].copy_(torch.from_numpy(array))
 

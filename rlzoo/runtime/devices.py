@@ -26,7 +26,8 @@ def why_no_cuda() -> str | None:
 
 
 def present_devices() -> list[str]:
-    return ["cpu"] if why_no_cuda() else ["cpu", "cuda"]
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    return ["cpu", *([accelerator.type] if accelerator else [])]
 
 
 def resolve_device(device: str | torch.device) -> torch.device:

@@ -1,7 +1,7 @@
 """Giving an Actor's snapshot the weights of another model, which must act the same on them."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 import torch
 from torch import nn
@@ -19,12 +19,19 @@ from rlzoo.torch_tools.tensors import Inputs
 _ROWS, _STEPS = 8, 2
 
 
-def require_same_weights(ours: Model, theirs: Model) -> Mapping[str, torch.Tensor]:
-    """Their state dict, if it has each of our tensors and acts through no other."""
+def require_same_weights(
+    ours: Model, theirs: Model, known: Container[Model]
+) -> Mapping[str, torch.Tensor]:
+    """Their state dict, if it has each of our tensors and acts through no other.
+
+    The `known` models have been seen to compute what ours does.
+    """
     if not isinstance(theirs, Model):
         raise RlzooError(f"load_weights takes an rlzoo.Model, not {type(theirs).__name__}.")
     own, given = ours.state_dict(), theirs.state_dict()
-    for name in (*own, *theirs.for_inference().state_dict()):
+    # With a critic of its own, ours must also have every layer that theirs gives a value by.
+    gives_values = "value" in ours.output_ports
+    for name in (*own, *(given if gives_values else theirs.for_inference().state_dict())):
         shapes = [tuple(d[name].shape) if name in d else "absent" for d in (given, own)]
         if shapes[0] != shapes[1]:
             raise RlzooError(
@@ -36,10 +43,11 @@ def require_same_weights(ours: Model, theirs: Model) -> Mapping[str, torch.Tenso
             f"load_weights needs the Actor's action space, {shorten(describe(ours.act_space))}, "
             f"but the given model has {shorten(describe(theirs.act_space))}. Nothing was loaded."
         )
-    if _choices(theirs) != _choices(ours):
+    if _choices(theirs) != _choices(ours) or _lengths(theirs) != _lengths(ours):
         raise RlzooError(
-            f"load_weights needs the choices of {shorten(describe(ours.obs_space))}, but the "
-            f"given model observes {shorten(describe(theirs.obs_space))}. Nothing was loaded."
+            f"load_weights needs the sizes and choices of {shorten(describe(ours.obs_space))}, "
+            f"but the given model observes {shorten(describe(theirs.obs_space))}. "
+            "Nothing was loaded."
         )
     expected, behaviour = (m.recipe.behaviour if m.recipe else {} for m in (ours, theirs))
     for key, value in behaviour.items():
@@ -49,7 +57,8 @@ def require_same_weights(ours: Model, theirs: Model) -> Mapping[str, torch.Tenso
                 f"model and {expected[key]} in the Actor's. Nothing was loaded."
             )
     weights = {name: given[name] for name in own}
-    if _undeclared(ours) != _undeclared(theirs):
+    # Without a recipe, not even two objects of one class need compute the same.
+    if _undeclared(ours) != _undeclared(theirs) or (theirs.recipe is None and theirs not in known):
         _require_same_outputs(ours, theirs, weights)
     return weights
 
@@ -78,6 +87,14 @@ def take_the_rest(ours: Model, theirs: Model) -> None:
 
 def _choices(model: Model) -> list[list[Run]]:
     return [runs_of(leaf) for leaf in acting_leaves(model.input_ports) if leaf.categorical]
+
+
+def _lengths(model: Model) -> list[int]:
+    """Of the vectors that acting reads, which may be joined to the same width."""
+    leaves = [
+        port.leaf for port in model.input_ports.values() if port.role == "obs" and port.acting
+    ]
+    return [leaf.size for leaf in leaves if leaf and len(leaf.shape) == 1 and not leaf.is_mask]
 
 
 def _undeclared(model: Model) -> tuple[object, ...]:

@@ -203,3 +203,9 @@ def test_an_installed_plugin(tmp_path):
     assert "plugged" in listed.stdout and "slim" in listed.stdout
     assert "imported" not in listed.stderr
     assert f"parameters   {5 * 3 + 4 * 3} in all" in run("inspect", "slim").stdout
+
+
+def test_a_quoted_name_with_a_dot_is_not_blamed_for_another_key(tmp_path):
+    text = '[models."a.options"]\nextends = "mlp"\n[models.a]\nextends = "mlp"\noptions = 3\n'
+    with pytest.raises(RlzooError, match="line 5"):
+        load_catalog(write(tmp_path, "zoo.toml", text))

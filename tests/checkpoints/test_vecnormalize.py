@@ -106,6 +106,9 @@ def test_every_command_warns_once_until_it_gets_the_statistics(tmp_path, cli):
     commands = [[name] for name in ("info", "inspect", "forward", "check")]
     for command in (*commands, bench.split(), ["export", "-o", tmp_path / "a.safetensors"]):
         assert cli(*command, path).err.count("--normalize FILE.pkl") == 1
+    converted = cli("forward", tmp_path / "a.safetensors").err
+    assert "VecNormalize" in converted
+    assert str(tmp_path) not in converted
     envs.save(statistics := tmp_path / "stats.pkl")
     PPO.load(path, env=envs, device="cpu").save(path)
     assert f"--normalize {statistics}" in cli("info", path).err

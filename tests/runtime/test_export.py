@@ -170,6 +170,19 @@ def test_code_that_takes_the_length_of_a_batch_exports_for_any_batch(tmp_path):
     close(exported_action(plain(network), tmp_path / "a.pt2", obs=obs), network(obs).argmax(-1))
 
 
+def test_the_actor_follows_a_subclass_that_changes_its_inputs():
+    model, obs = lively("mlp", "4", "box:2"), torch.randn(2, 4)
+
+    class Flipped(type(model)):
+        def __call__(self, inputs, *rest):
+            return super().__call__({"obs": -inputs["obs"]}, *rest)
+
+    wanted = model({"obs": -obs[:, None]})[0]["mean"][:, 0].detach().clamp(-1, 1)
+    model.__class__ = Flipped
+    actor = rlzoo.Actor(model, num_envs=2, backend="eager", deterministic=True)
+    close(torch.from_numpy(actor(obs.numpy())), wanted)
+
+
 def test_the_actor_and_the_export_follow_the_forward_of_a_subclass(tmp_path):
     model = lively("gru", "4", "box:2")
 

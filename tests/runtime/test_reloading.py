@@ -2,8 +2,9 @@
 
 import numpy as np
 import pytest
+import torch
 
-from rlzoo import Actor, RlzooError, create_model
+from rlzoo import Actor, RlzooError, create_model, wrap
 from tests.support import lively, observations, write
 
 NET = """from torch import nn
@@ -64,3 +65,33 @@ def test_a_users_options_are_tried(tmp_path, as_encoder):
     with pytest.raises(RlzooError, match="another mean"):
         actor.load_weights(build(activation="ReLU"))
     acts_as(actor, model)
+
+
+def test_another_network_of_the_same_class_is_refused():
+    def wrapped(activation):
+        layers = torch.nn.Linear(4, 8), activation(), torch.nn.Linear(8, 2)
+        return wrap(torch.nn.Sequential(*layers), "box:4", "box:2")
+
+    actor = Actor(wrapped(torch.nn.ReLU), backend="eager")
+    actor.load_weights(wrapped(torch.nn.ReLU))
+    with pytest.raises(RlzooError, match="computes another mean"):
+        actor.load_weights(wrapped(torch.nn.Tanh))
+
+
+@pytest.mark.parametrize(
+    ("obs", "options", "says"),
+    [("Dict(a=2, b=4)", {"shared": False}, "critic"), ("Dict(a=4, b=2)", {}, "sizes")],
+)
+def test_a_critic_or_leaves_that_differ_are_refused(obs, options, says):
+    ours = create_model("mlp", "Dict(a=2, b=4)", "2", options={"shared": True})
+    theirs = create_model("mlp", obs, "2", options={"shared": True} | options)
+    with pytest.raises(RlzooError, match=says):
+        Actor(ours, backend="eager").load_weights(theirs)
+
+
+def test_a_previous_action_outside_the_space_is_no_state():
+    actor = Actor(
+        create_model("lstm", "4", "3", options={"core.prev_action": True}), backend="eager"
+    )
+    with pytest.raises(RlzooError, match="a choice that the space lacks"):
+        actor.state = actor.state | {"prev_action": np.array([7])}

@@ -13,6 +13,8 @@ Flags = np.ndarray[Any, np.dtype[np.bool_]]
 # For the rows and for the columns: which are needed.
 Need = tuple[Flags, Flags]
 
+# A longer one belongs to no image, and its mask could be larger than memory.
+_LONGEST_SIDE = 2**26
 _REARRANGING = ("permute", "transpose", "view", "reshape", "flatten", "flip", "roll", "movedim")
 
 
@@ -65,6 +67,8 @@ def needs(nodes: list[Node]) -> dict[Node, Need]:
     for node in reversed(nodes):
         if node.call is not None and node.call.out.dim() in (3, 4):
             shape = node.call.out.shape
+            if max(shape[-2:]) > _LONGEST_SIDE:
+                continue
             asked = [input_need(user, found.get(user), shape) for user in node.users]
             rows, columns = zip(*asked or [everything(shape)], strict=True)
             found[node] = np.any(rows, 0), np.any(columns, 0)

@@ -158,6 +158,7 @@ def _subjects(
 ) -> "tuple[dict[str, Subject], dict[str, dict[str, Any]]]":
     from rlzoo.analysis.graph.costs import Costs
     from rlzoo.bench.workloads import Subject
+    from rlzoo.torch_tools.tensors import non_finite
 
     subjects, described = {}, {}
     environment = Environment(context, spaces)
@@ -171,6 +172,8 @@ def _subjects(
             context.out.note(f"left out: {str(error).splitlines()[0]}")
             continue
         warn_of_assumptions(context, model)
+        if broken := non_finite(model.state_dict()):
+            context.out.warn(f"{name}: {min(broken)} is not finite, which can change the timings.")
         costs = Costs(model)
         # Two checkpoints in different folders may have one file name.
         label = name if model.loaded else model.name
