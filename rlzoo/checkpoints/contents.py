@@ -66,6 +66,7 @@ class Checkpoint:
             self.translation, self.obs_space, self.act_space = self.rebuild(told)
         except Obstacle as obstacle:
             self.translation, self.obstacle, self.questions = None, str(obstacle), []
+            self.notes = []
         else:
             self.obstacle, self.questions = "", told.questions
 
@@ -91,7 +92,7 @@ class Checkpoint:
             told = Told(self.path, obs, act, canonical(flatten(options or {})))
             self.tell(told)
             obs_space, act_space, options = None, None, told.options
-            if any(question.shapes or not to_count for question in self.questions):
+            if any(question.shapes for question in self.questions):
                 raise Obstacle(asking(self.path, self.questions, self.hint))
         if (translation := self.translation) is None:
             raise self._blocked(self.obstacle)
@@ -104,6 +105,8 @@ class Checkpoint:
                 raise
             except RlzooError as error:
                 raise self._blocked(str(error).rstrip(".")) from error
+        if self.questions and not to_count:
+            raise Obstacle(asking(self.path, self.questions, self.hint))
         if act_space is not None and not self.takes_actions(given := read_space(act_space, "act")):
             raise self.mismatch("action", plan.act_space, given)
         if obs_space is not None:
@@ -175,7 +178,7 @@ class Checkpoint:
         )
 
     def _blocked(self, reason: str) -> Obstacle:
-        self.obstacle = reason
+        self.obstacle, self.questions = reason, []
         return Obstacle(
             f"{self.path} cannot be rebuilt exactly: {reason}.\n"
             "`rlzoo inspect` shows what it holds."

@@ -11,7 +11,7 @@ from gymnasium import Space, spaces
 
 from rlzoo.errors import RlzooError, shorten
 from rlzoo.spaces.describe import describe
-from rlzoo.spaces.leaves import leaves_of, size_of
+from rlzoo.spaces.leaves import leaves_of, size_of, stated_bounds
 
 
 @dataclass(frozen=True)
@@ -110,6 +110,10 @@ class Told:
             f"{shorten(describe(given), 100)}.\nGive the space, or the environment with the "
             "wrappers, that it was trained with."
         )
+
+
+def is_bounded(space: Space[Any]) -> bool:
+    return all(np.isfinite(x).all() for leaf in leaves_of(space) for x in stated_bounds(leaf))
 
 
 def box_text(size: int, limit: float = 1) -> str:

@@ -68,7 +68,7 @@ def find_config(
             except RlzooError as error:
                 notes.append(f"{path.name} is not used: {error}")
                 continue
-            found += [config] if fits(config) else []
+            found += [config] if _fits(fits, config) else []
         if any(config.data != found[0].data for config in found):
             names = ", ".join(config.path.name for config in found if config.path)
             notes.append(f"{shorten(names, 200)} could each be its config, so none is used.")
@@ -77,6 +77,13 @@ def find_config(
             notes.append(f"Its settings are from {found[0].path}.")
             return found[0]
     return Config()
+
+
+def _fits(fits: Callable[[Config], object], config: Config) -> bool:
+    try:
+        return bool(fits(config))
+    except (LookupError, TypeError, AttributeError, StopIteration):
+        return False
 
 
 def read_config(path: Path) -> Any:

@@ -58,7 +58,14 @@ def rebuilt_from(checkpoint: Checkpoint, describe: Callable[[Told], Network]) ->
             translation, obs_space = translate(network, told)
         except RlzooError:
             raise
-        except (LookupError, TypeError, ValueError, ArithmeticError, RuntimeError) as error:
+        except (
+            LookupError,
+            TypeError,
+            AttributeError,
+            ValueError,
+            ArithmeticError,
+            RuntimeError,
+        ) as error:
             raise Obstacle(
                 f"its tensors and settings are not those of a standard network of "
                 f"{checkpoint.source} ({first_line(error)})"

@@ -49,6 +49,8 @@ class Network:
     usual_activation: str = "relu"
     #: The observation, where the library fixes more of it than the layers show.
     obs_space: Space[Any] | None = None
+    #: The keys that a config has the actor read and join, should the observation be a Dict.
+    reads: Sequence[str] = ()
     #: Whether the library flattens a Dict or Tuple in sorted order, with choices as one-hot.
     flattens: bool = False
     #: Reasons to expect wrong actions, whatever the user says.

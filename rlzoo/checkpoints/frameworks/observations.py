@@ -54,6 +54,19 @@ def filters_of(convs: Sequence[Conv], told: Told) -> list[Filter]:
     return filters
 
 
+def image_layout(side: Side, told: Told, usual: str) -> str | None:
+    """Where the channels are, by the shape of its statistics or of --obs. None without convs."""
+    stream = next((stream for stream in side.streams.values() if stream.convs), None)
+    if stream is None:
+        return None
+    statistics = tuple(stream.normaliser.mean.shape) if stream.normaliser else ()
+    shape = statistics if len(statistics) == 3 else told.obs is not None and told.obs.shape
+    channels = stream.convs[0].weight.shape[1]
+    if not shape or len(shape) != 3 or (shape[0] == channels) == (shape[-1] == channels):
+        return usual
+    return "chw" if shape[0] == channels else "hwc"
+
+
 class Fitter:
     def __init__(self, network: Network, actor: Side, filters: list[Filter], told: Told) -> None:
         self.network, self.actor, self.filters, self.told = network, actor, filters, told
@@ -63,7 +76,7 @@ class Fitter:
 
     def observation(self, critic_inputs: int | None) -> Observation:
         """`critic_inputs` is the width that a critic reads, if that is not the actor's."""
-        given = self.told.obs or self.network.obs_space or self._own_space()
+        given = self._given()
         leaves = self._actors_leaves(given)
         if leaves is None:
             if self.told.obs is None:
@@ -80,9 +93,20 @@ class Fitter:
         critic, policy = leaves_of(both)
         return Observation(both, [policy], [critic])
 
+    def _given(self) -> Space[Any]:
+        for space in (self.told.obs, self.network.obs_space):
+            if space is not None:
+                return space
+        return self._own_space()
+
     def _actors_leaves(self, given: Space[Any]) -> list[Leaf] | None:
         leaves = [leaf for leaf in leaves_of(given) if leaf.readable]
         by_name, streams = {leaf.name: leaf for leaf in leaves}, self.actor.streams
+        names = self.told.options.get("actor_reads", self.network.reads)
+        names = [names] if isinstance(names, str) else list(map(str, names))
+        if names and set(names) <= by_name.keys() and len(streams) == 1 and not self.filters:
+            chosen = [by_name[name] for name in names]
+            return chosen if sum(size_of(f.space) for f in chosen) == self.actor.inputs else None
         if streams.keys() <= by_name.keys():
             chosen = [by_name[key] for key in streams]
         elif len(streams) > 1:
@@ -105,8 +129,10 @@ class Fitter:
             return 0
         if stream.normaliser and (stream.normaliser.mean.numel() != width or not leaf.continuous):
             return 0
+        if stream.normaliser and stream.convs and stream.normaliser.mean.dim() == 3:
+            width *= stream.normaliser.mean.shape == leaf.shape
         if stream.convs:
-            if not could_be_image(leaf):
+            if not width or not could_be_image(leaf):
                 return 0
             layout = layout_of(leaf.shape, self.order)
             fits = layout.channels == stream.convs[0].weight.shape[1]

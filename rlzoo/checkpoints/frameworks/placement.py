@@ -1,5 +1,7 @@
 """A network's layers as the options and weights of the zoo's own policy."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import takewhile
 from typing import Any
@@ -32,13 +34,18 @@ def translate(network: Network, told: Told) -> tuple[Translation, Space[Any]]:
     """The translation and its observation space. A critic that has no place is left out."""
     placer = _Placer(network, told)
     if network.critics:
-        try:
+        with optional_critic(told):
             return placer.place(list(map(Side.of, network.critics)))
-        except Obstacle as obstacle:
-            placed = placer.place([])
-            told.notes.append(f"The critic is left out of the model, since {obstacle}.")
-            return placed
     return placer.place([])
+
+
+@contextmanager
+def optional_critic(told: Told) -> Iterator[None]:
+    """Acting needs no critic, so what stands in the way of one is only noted."""
+    try:
+        yield
+    except Obstacle as obstacle:
+        told.notes.append(f"The critic is left out of the model, since {obstacle}.")
 
 
 class _Placer:

@@ -3,6 +3,7 @@
 import math
 import re
 from dataclasses import dataclass
+from itertools import count, takewhile
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from rlzoo.checkpoints.frameworks.configs import Config, find_config
 from rlzoo.checkpoints.frameworks.framework import Framework, Saved
 from rlzoo.checkpoints.frameworks.layers import Dense, Layer, Normaliser, activated
 from rlzoo.checkpoints.frameworks.network import RAW_MEAN, Network, Side
+from rlzoo.checkpoints.frameworks.placement import optional_critic
 from rlzoo.checkpoints.frameworks.weights import Weights
 from rlzoo.checkpoints.questions import Told
 from rlzoo.errors import Obstacle, choose, shorten
@@ -49,9 +51,8 @@ class _Keys:
 
     @classmethod
     def of(cls, saved: Saved, role: str) -> "_Keys | None":
-        own = f"{role}_state_dict."
-        if saved.has(f"{own}mlp"):
-            return cls(role, own, f"{own}mlp", f"{own}rnn.rnn", (f"{own}obs_normalizer",))
+        if found := cls.inside(saved, role, f"{role}_state_dict."):
+            return found
         # Up to version 3 one module holds both sides, and people save it alone too.
         own = _WHOLE if saved.has(_WHOLE[:-1]) else ""
         if f"{own}{role}.0.weight" not in saved.tensors:
@@ -59,6 +60,11 @@ class _Keys:
         beside = ("critic_obs", "privileged_obs") if role == "critic" else ("obs",)
         normalisers = (f"{own}{role}_obs_normalizer", *(f"{b}_norm_state_dict" for b in beside))
         return cls(role, own, own + role, f"{own}memory_{role[0]}.rnn", normalisers)
+
+    @classmethod
+    def inside(cls, saved: Saved, role: str, own: str) -> "_Keys | None":
+        keys = cls(role, own, f"{own}mlp", f"{own}rnn.rnn", (f"{own}obs_normalizer",))
+        return keys if saved.has(keys.mlp) else None
 
     @property
     def apart(self) -> bool:
@@ -104,7 +110,10 @@ def _network(saved: Saved, told: Told) -> Network:
             *(keys.own + n for n in (other, f"memory_{other[0]}", f"{other}_obs_normalizer"))
         )
     weights.require_empty()
-    _add_critic(network, saved, config, told)
+    with optional_critic(told):
+        _add_critics(network, saved, config)
+    groups = config.part("runner") or config
+    network.reads = groups.get(f"obs_groups.{keys.role}") or groups.get("obs_groups.policy", ())
     if keys.role == "student":
         told.notes.append("The model is the student. The teacher is only counted.")
     if (
@@ -129,28 +138,30 @@ def _side(weights: Weights, keys: _Keys) -> list[Layer]:
     for prefix in filter(weights.has, keys.normalisers):
         mean, std = weights.tensor(f"{prefix}._mean"), weights.tensor(f"{prefix}._std")
         weights.take(f"{prefix}._var")
-        count = next(iter(weights.take(f"{prefix}.count")), None)
-        layers.append(Normaliser(mean[0], std[0].square(), 0.01, "std", count=count))
+        seen = next(iter(weights.take(f"{prefix}.count")), None)
+        layers.append(Normaliser(mean[0], std[0].square(), 0.01, "std", count=seen))
     return layers + weights.layers(keys.rnn, keys.mlp)
 
 
-def _add_critic(network: Network, saved: Saved, config: Config, told: Told) -> None:
-    if keys := _Keys.of(saved, "critic"):
-        weights = Weights(saved.tensors)
-        try:
-            critic = _side(weights, keys)
-            if keys.apart and weights.has(keys.own[:-1]):
-                raise Obstacle("it has more than a normaliser, a memory and dense layers")
-            own = config.activation(config.get("critic.activation"), _SPELLINGS)
-            network.critics = [activated(critic, own if keys.apart else None)]
-        except Obstacle as obstacle:
-            told.notes.append(f"The critic is left out of the model, since {obstacle}.")
+def _add_critics(network: Network, saved: Saved, config: Config) -> None:
+    weights, one = Weights(saved.tensors), _Keys.of(saved, "critic")
+    # SAC has a list of them.
+    listed = (_Keys.inside(saved, "critic", f"critic_state_dict.{n}.") for n in count())
+    sides = [one] if one else list(takewhile(bool, listed))
+    critics = [_side(weights, keys) for keys in sides if keys]
+    if weights.has("critic_state_dict"):
+        raise Obstacle("it has more than a normaliser, a memory and dense layers")
+    if saved.has("critic_state_dict"):
+        own = config.activation(_settings(config, "critic").get("activation"), _SPELLINGS)
+        critics = [activated(critic, own) for critic in critics]
+    network.critics, network.raw_actions = critics, True
+    network.options = network.options | {"critic.kind": "value" if one else "q"}
 
 
 def _settings(config: Config, role: str) -> Config:
     """From version 4 each side has its own."""
-    config = config.part("runner") if config.get("runner.policy") else config
-    return config.part(role if config.get(f"{role}.hidden_dims") else "policy")
+    config = config.part("runner") if config.get("runner.algorithm") else config
+    return config.part(role if config.get(role) else "policy")
 
 
 def _describes(config: Config, keys: _Keys, widths: list[int]) -> bool:

@@ -36,6 +36,8 @@ class Weights(UnclaimedTensors):
     def _layers(self, prefix: str, norms: bool) -> list[Layer]:
         layers: list[Layer] = []
         start = previous = ""
+        # For each layer that another follows in one Sequential: whether anything stands between.
+        followed: dict[int, bool] = {}
         for name, own in self._modules(prefix).items():
             last, gap = layers[-1] if layers else None, _gap(start, name)
             is_norm = own.keys() == {"weight", "bias"} and own["weight"].dim() == 1
@@ -52,11 +54,17 @@ class Weights(UnclaimedTensors):
                         f"more than an activation stands between its layers {shorten(start)} and "
                         f"{shorten(name)}, and the file does not say what"
                     )
-                if between < 1:
-                    layers[-1] = replace(last, activation="none")
+                followed[len(layers) - 1] = between == 1
             layers.append(layer)
             start = previous = name
-        return layers
+        # With nothing between any two, it is more likely a ModuleList, whose forward has the rest.
+        bare = [n for n, filled in followed.items() if not filled and any(followed.values())]
+        return [
+            replace(layer, activation="none")
+            if n in bare and isinstance(layer, Dense | Conv)
+            else layer
+            for n, layer in enumerate(layers)
+        ]
 
     def _modules(self, prefix: str) -> dict[str, Tensors]:
         modules: dict[str, Tensors] = {}

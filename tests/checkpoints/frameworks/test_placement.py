@@ -124,7 +124,7 @@ def test_layers_that_a_file_does_not_describe_are_an_obstacle(between, reason):
 @pytest.mark.parametrize("order", [(0, 1), (1, 0), (1,), ()])
 def test_positions_show_the_order_of_norm_and_activation(order):
     between = [(nn.Tanh(), nn.LayerNorm(4))[number] for number in order]
-    net = nn.Sequential(nn.Linear(3, 4), *between, nn.Linear(4, 2))
+    net = nn.Sequential(nn.Linear(3, 4), *between, nn.Linear(4, 5), nn.Tanh(), nn.Linear(5, 2))
     network = Network(layers(net), spaces.Discrete(2), activation="tanh")
     x = torch.randn(5, 3)
     torch.testing.assert_close(outputs(opened(lambda _: network).model(), x)["logits"], net(x))

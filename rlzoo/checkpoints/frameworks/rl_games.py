@@ -1,0 +1,289 @@
+"""rl_games' actor_critic and soft_actor_critic networks."""
+
+from dataclasses import replace
+from itertools import product
+from typing import Any
+
+from gymnasium import Space, spaces
+
+from rlzoo.checkpoints.counting import Count, count_saved
+from rlzoo.checkpoints.frameworks.configs import Config, find_config
+from rlzoo.checkpoints.frameworks.framework import Framework, Saved
+from rlzoo.checkpoints.frameworks.layers import (
+    Conv,
+    Dense,
+    Layer,
+    Normaliser,
+    Recurrent,
+    activated,
+    stacked,
+)
+from rlzoo.checkpoints.frameworks.network import Network, Side
+from rlzoo.checkpoints.frameworks.observations import image_layout
+from rlzoo.checkpoints.frameworks.weights import Weights
+from rlzoo.checkpoints.questions import Told, is_bounded
+from rlzoo.errors import Obstacle, shorten
+from rlzoo.spaces.leaves import size_of
+
+_A2C, _SAC = "a2c_network.", "actor.trunk.0.weight"
+_CENTRAL = "assymetric_vf_nets."
+_CONFIGS = ("../params/agent.yaml", "params/agent.yaml", "../config.yaml", "*.y*ml")
+# The discriminator of Isaac Gym's AMP.
+_AIDS = ("_disc_mlp", "_disc_logits")
+_STATISTICS = "running_mean_std"
+_LAYOUTS = ("core.before_mlp", "core.concat_input", "core.concat_output")
+
+
+def _root(saved: Saved) -> str | None:
+    """What the names of the network's own tensors start with."""
+    for name in saved.tensors:
+        if _A2C in name and _CENTRAL not in name:
+            return name[: name.index(_A2C) + len(_A2C)]
+        if name.endswith(_SAC) and (name != _SAC or "critic.Q1.0.weight" in saved.tensors):
+            root = name.removesuffix(_SAC)
+            if root.endswith("sac_network.") or _has_run_keys(saved):
+                return root
+    return None
+
+
+def _has_run_keys(saved: Saved) -> bool:
+    """Other SAC code has the same names for its networks, and bounds its actions otherwise."""
+    return isinstance(saved.content, dict) and "critic_target" in saved.content
+
+
+def _count(saved: Saved) -> Count:
+    root = _root(saved) or ""
+    own = (root, _CENTRAL) if root else ("actor.", "critic")
+    others = [name for name in saved.tensors if not name.startswith(own)]
+    return count_saved(saved.tensors, buffers=others, aids=[root + aid for aid in _AIDS])
+
+
+def _network(saved: Saved, told: Told) -> Network:
+    root = _root(saved) or ""
+    weights = Weights({n[len(root) :]: x for n, x in saved.tensors.items() if n.startswith(root)})
+    is_sac = not root.endswith(_A2C)
+    hidden = [x for n, x in weights.left.items() if n.startswith(("actor_mlp.", "actor.trunk."))]
+    units = [len(x) for x in hidden if x.dim() == 2][: -1 if is_sac else None]
+    whole = find_config(
+        saved.path, _CONFIGS, lambda c: _params(c).get("network.mlp.units") == units, told.notes
+    )
+    params = _params(whole)
+    start = _normaliser(saved, root)
+    if is_sac:
+        network = _sac(weights, start, params, told)
+    else:
+        network = _actor_critic(weights, start, params, told, _bounds(whole))
+        weights.take(*_AIDS)
+        weights.require_empty()
+    network.activation = params.activation(params.get("network.mlp.activation"))
+    network.usual_activation = "elu" if saved.has(f"{root}mu") else "relu"
+    name = params.get("network.name", "actor_critic")
+    if name not in ("actor_critic", "soft_actor_critic", "amp"):
+        network.warnings.append(
+            f"{params.path} names the network {shorten(name)}, which is not rl_games' own. If "
+            "that computes more than its layers show, the actions are wrong."
+        )
+    _read_observations(network, whole, told)
+    if any("value_mean_std." in key or "reward_mean_std." in key for key in saved.tensors):
+        told.notes.append("Its value is in the normalised units that it was trained in.")
+    return network
+
+
+def _params(config: Config) -> Config:
+    """Isaac Gym's config.yaml has rl_games' own under `train`."""
+    return config.part("train.params" if config.get("train.params") else "params")
+
+
+def _normaliser(saved: Saved, root: str) -> list[Layer]:
+    model = root.removesuffix(_A2C).removesuffix("sac_network.")
+    # A player loads the statistics that lie beside the model last.
+    for prefix in (model.removesuffix("model.") + _STATISTICS, model + _STATISTICS):
+        if saved.has(prefix):
+            own = Weights(saved.tensors)
+            mean, var = (own.tensor(f"{prefix}.running_{name}") for name in ("mean", "var"))
+            return [Normaliser(mean, var, 1e-5, clip=5.0, count=own.left.get(f"{prefix}.count"))]
+    return []
+
+
+def _read_observations(network: Network, config: Config, told: Told) -> None:
+    if told.obs is not None and told.obs.dtype == "uint8":
+        network.options["encoder.scale"] = 1 / 255
+    if limit := _finite(_params(config).get("env.clip_observations")):
+        network.options["encoder.clip"] = limit
+        told.notes.append(f"Observations are clipped to {limit:g}, as by Isaac Lab's wrapper.")
+    elif limit := _finite(config.get("task.env.clipObservations")):
+        told.notes.append(
+            f"Its environment clipped observations to {limit:g}, and the model does not. "
+            f"--set encoder.clip={limit:g} adds that."
+        )
+    permutes = _params(config).get("network.cnn.permute_input", True)
+    if layout := image_layout(Side.of(network.actor), told, "hwc" if permutes else "chw"):
+        network.options["encoder.layout"] = layout
+
+
+def _finite(value: Any) -> float | None:
+    return float(value) if type(value) in (int, float) and 0 < value < 1e30 else None
+
+
+def _bounds(config: Config) -> float | None:
+    """The bound of the action space that Isaac Lab's wrapper or Isaac Gym's tasks show a player."""
+    in_isaac_gym = config.get("task.env") and config.get("train.params")
+    return 1.0 if in_isaac_gym else _finite(_params(config).get("env.clip_actions"))
+
+
+def _actor_critic(
+    weights: Weights, start: list[Layer], params: Config, told: Told, bound: float | None
+) -> Network:
+    if weights.has("actor_mlp.linears"):
+        raise Obstacle("its dense layers each read the observation again (d2rl)")
+    separate = any(map(weights.has, ("critic_mlp", "critic_cnn", "c_rnn")))
+    network = _head(weights, params, told, bound)
+    last = Side.of(network.actor).last
+    sides = [("actor", "a_" if weights.has("a_rnn") else ""), ("critic", "c_")][: 1 + separate]
+    convs = [_convs(weights.layers(f"{side}_cnn"), params) for side, _ in sides]
+    mlps = [weights.layers(f"{side}_mlp", norms=True) for side, _ in sides]
+    cores = [_core(weights, letter) for _, letter in sides]
+    before = False
+    if cores[0]:
+        width = None if convs[0] else _observed(start, told)
+        before, *concat = _memory_layout(mlps[0], cores[0][0], last, width, params, told)
+        network.options |= dict(zip(_LAYOUTS[1:], concat, strict=True))
+    bodies = [
+        [*start, *conv, *(core + mlp if before else mlp + core)]
+        for conv, mlp, core in zip(convs, mlps, cores, strict=True)
+    ]
+    network.actor = [*bodies[0], last]
+    value = weights.layers("value")
+    if params.activation(params.get("network.value_activation", "none")) == "none":
+        network.critics = [bodies[-1] + value]
+    return network
+
+
+def _convs(layers: list[Layer], params: Config) -> list[Layer]:
+    if not layers or not params.get("network.cnn"):
+        return layers
+    kind, rows = params.get("network.cnn.type"), params.get("network.cnn.convs", [])
+    if kind not in ("conv2d", "conv2d_flatten"):
+        raise Obstacle(f"its convs are of the type {shorten(kind)}, which rlzoo lacks")
+    known = [
+        replace(conv, stride=row["strides"], padding=row["padding"])
+        for conv, row in zip(layers, rows, strict=True)
+        if isinstance(conv, Conv)
+    ]
+    return activated(known, params.activation(params.get("network.cnn.activation")))
+
+
+def _core(weights: Weights, letter: str) -> list[Recurrent]:
+    cores = [layer for layer in weights.layers(f"{letter}rnn") if isinstance(layer, Recurrent)]
+    return [replace(core, norm=weights.take(f"{letter}layer_norm")) for core in cores]
+
+
+def _observed(start: list[Layer], told: Told) -> int | None:
+    if start:
+        return start[0].tensors[0].numel()
+    return size_of(told.obs) if isinstance(told.obs, spaces.Box) else None
+
+
+def _memory_layout(
+    mlp: list[Layer], core: Recurrent, last: Dense, width: int | None, params: Config, told: Told
+) -> tuple[bool, ...]:
+    """Whether the RNN is before the MLP, and whether the input joins its input and its output."""
+    dense = [layer for layer in mlp if isinstance(layer, Dense)]
+
+    def fits(before: bool, into: bool, around: bool) -> bool:
+        if before:
+            ends = (core.outputs + around * core.inputs, last.inputs)
+            return bool(dense) and not into and ends == (dense[0].inputs, dense[-1].outputs)
+        seen = dense[0].inputs if dense else core.inputs // (1 + into)
+        ends = ((dense[-1].outputs if dense else seen) + into * seen, core.outputs + around * seen)
+        return ends == (core.inputs, last.inputs)
+
+    def reads(before: bool, into: bool, around: bool) -> int:
+        return dense[0].inputs if dense and not before else core.inputs // (1 + into)
+
+    layouts = [layout for layout in product((False, True), repeat=3) if fits(*layout)]
+    layouts = [layout for layout in layouts if reads(*layout) == width] or layouts
+    if not layouts:
+        raise Obstacle("the sizes of its memory and its dense layers do not fit one another")
+    for number, key in enumerate(_LAYOUTS):
+        found = params.get(f"network.rnn.{key.removeprefix('core.')}", False) if params else None
+        # Without dense layers, concat_input would only give the RNN everything twice.
+        if len({layout[number] for layout in layouts}) == 1 or (not dense and found is None):
+            found = layouts[0][number]
+        about = f"its setting rnn.{key.removeprefix('core.')}"
+        value = told.setting(key, about, False, True, found=found, shapes=True)
+        if not (layouts := [layout for layout in layouts if layout[number] is value]):
+            raise Obstacle(f"the sizes of its layers rule out {key}={str(value).lower()}")
+    return layouts[0]
+
+
+def _head(weights: Weights, params: Config, told: Told, bound: float | None) -> Network:
+    """A network of nothing but its last layer."""
+    if logits := [layer for layer in weights.layers("logits") if isinstance(layer, Dense)]:
+        return Network([stacked(*logits)], told.choices(*(layer.outputs for layer in logits)))
+    mean = weights.dense("mu")
+    space, rescale = _action_space(mean.outputs, params, told, bound)
+    options: dict[str, Any] = {"head.rescale": rescale}
+    settings = params.part("network.space.continuous")
+    options["head.mean_activation"] = params.activation(settings.get("mu_activation")) or "none"
+    if not params:
+        told.assume(
+            "head.mean_activation",
+            "Its means are taken to have no activation, as in nearly all of rl_games' configs. "
+            "For a mu_activation, --set head.mean_activation=tanh.",
+        )
+    model = params.get("model.name", "continuous_a2c_logstd")
+    sigma = params.activation(settings.get("sigma_activation", "none"))
+    if model == "continuous_a2c" and sigma in ("none", "softplus"):
+        options["head.std_form"] = "plain" if sigma == "none" else sigma
+    elif model == "continuous_a2c_tanh" or sigma != "none":
+        told.notes.append("Its sampled actions are not distributed as in rl_games.")
+    if "sigma" in weights.left:
+        return Network([mean], space, std=weights.tensor("sigma"), options=options)
+    return Network([stacked(mean, weights.dense("sigma"))], space, options=options)
+
+
+def _action_space(
+    size: int, params: Config, told: Told, bound: float | None
+) -> tuple[Space[Any], bool]:
+    """And whether the mean is clamped to -1..1 and then mapped onto its bounds."""
+    if not told.options.get("head.rescale", params.get("config.clip_actions", True)):
+        told.options.pop("head.rescale", None)
+        return told.box(size), False
+    space = told.box(size, needs_bounds=bound is None)
+    if is_bounded(space):
+        return space, True
+    if bound is not None:
+        return spaces.Box(-bound, bound, space.shape), True
+    told.notes.append("Its action has no bounds, so it is the raw mean, as with clip_actions off.")
+    return space, False
+
+
+def _sac(weights: Weights, start: list[Layer], params: Config, told: Told) -> Network:
+    actor = start + weights.layers("actor.trunk", norms=True)
+    names = filter(weights.has, ("critic.Q1", "critic.Q2"))
+    critics = [start + weights.layers(name, norms=True) for name in names]
+    if weights.has("actor"):
+        raise Obstacle("its actor has more than dense layers")
+    size = Side.of(actor).last.outputs // 2
+    space = spaces.Box(-1, 1, (size,)) if told.act is None else told.box(size)
+    low, high = map(float, params.get("network.log_std_bounds", (-5, 2)))
+    options: dict[str, Any] = {"head.kind": "squashed", "critic.kind": "q"}
+    options |= {"head.log_std_bound": "tanh", "head.log_std_min": low, "head.log_std_max": high}
+    if not told.options.pop("head.rescale", False):
+        told.notes.append(
+            "Its actions are in -1..1, as rl_games' player gives them. Training maps them onto "
+            "the bounds from version 1.6.5; for that, --set head.rescale=true with --act."
+        )
+        if space != spaces.Box(-1, 1, space.shape):
+            options |= {"head.kind": "stochastic", "head.mean_activation": "tanh"}
+    return Network(actor, space, critics, raw_actions=True, options=options)
+
+
+FRAMEWORK = Framework(
+    "rl_games",
+    lambda saved: _root(saved) is not None,
+    _count,
+    _network,
+    "Its YAML is read if it lies beside it, or as ../params/agent.yaml or ../config.yaml.",
+)

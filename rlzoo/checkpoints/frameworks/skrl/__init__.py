@@ -1,0 +1,1 @@
+"""skrl: the roles in an agent's file, and what its YAML says of each model."""

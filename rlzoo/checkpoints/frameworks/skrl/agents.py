@@ -1,0 +1,242 @@
+"""An skrl agent's network. Its action is the mean or the output itself, and is not rescaled."""
+
+from dataclasses import replace
+from typing import Any
+
+from gymnasium import spaces
+
+from rlzoo.checkpoints.frameworks.configs import Config, find_config
+from rlzoo.checkpoints.frameworks.framework import Framework, Saved
+from rlzoo.checkpoints.frameworks.layers import Conv, Layer, Normaliser, stacked
+from rlzoo.checkpoints.frameworks.network import RAW_MEAN, Network, Side
+from rlzoo.checkpoints.frameworks.observations import image_layout
+from rlzoo.checkpoints.frameworks.placement import optional_critic
+from rlzoo.checkpoints.frameworks.skrl import roles
+from rlzoo.checkpoints.frameworks.skrl.definitions import Definition
+from rlzoo.checkpoints.frameworks.weights import Weights
+from rlzoo.checkpoints.named_tensors import named_tensors
+from rlzoo.checkpoints.questions import Question, Told
+from rlzoo.checkpoints.torch_files import read_torch_file
+from rlzoo.errors import Obstacle, shorten
+from rlzoo.torch_tools.tensors import Tensors
+
+_CONFIGS = ("../params/agent.yaml", "params/agent.yaml", "*.y*ml")
+_SCALERS = ("observation_preprocessor", "state_preprocessor", "shared_state_preprocessor")
+
+
+class _Agent:
+    def __init__(self, saved: Saved, told: Told) -> None:
+        self.told, self.warnings = told, list[str]()
+        self.saved = self._with_roles(saved)
+        self.role = next(filter(self.saved.has, roles.ACTORS))
+        weights = Weights(roles.under(self.saved, self.role))
+        self.log_std = next(iter(weights.take(*filter(self._is_log_std, weights.left))), None)
+        self.modules = roles.modules_of(weights)
+        self.value: list[Layer] = []
+        value = roles.under(self.saved, "value")
+        if not value or roles.is_shared(value, roles.under(self.saved, self.role)):
+            self.modules, self.value = roles.split_shared(self.modules)
+            if value and not self.value:
+                raise Obstacle("its shared model has no layer whose name says that it is the value")
+        self.std_layers = [self.modules.pop(name) for name in list(self.modules) if "std" in name]
+        self.layers = [layer for layers in self.modules.values() for layer in layers]
+        self.config = find_config(saved.path, _CONFIGS, self._describes, told.notes)
+        self.definition = self._definition(self.config, self.role)
+
+    def network(self) -> Network:
+        layers = self.definition.applied(self.layers) if self.definition else self.layers
+        network = self._acting(layers)
+        network.actor = self._scaler(self.definition, layers, acts=True) + list(network.actor)
+        network.flattens, network.warnings = True, self.warnings
+        is_on_policy = self.saved.has("value") or self.value
+        network.usual_activation = "elu" if is_on_policy else "relu"
+        network.options |= self._reading(network)
+        with optional_critic(self.told):
+            self._add_critics(network, layers)
+        if not self.definition and len(self.modules) > 1:
+            self.told.notes.append(f"Its layers are taken to run as: {', '.join(self.modules)}.")
+        if self.saved.has("value_preprocessor"):
+            self.told.notes.append("Its value is in the normalised units that it was trained in.")
+        return network
+
+    def _with_roles(self, saved: Saved) -> Saved:
+        """A single model gets the scalers that were saved beside it, under the same tag."""
+        if (agents := roles.agents(saved)) == [""]:
+            return saved
+        if agents:
+            names = shorten(", ".join(agent[:-1] for agent in agents), 200)
+            raise Obstacle(f"it holds the agents {names}. Choose one with --module")
+        name = saved.path.name
+        role = next((role for role in roles.ACTORS if role in name), None)
+        if role is None and name.startswith(("value_", "critic_", "best_value", "best_critic")):
+            raise Obstacle("it is a critic, and not a policy")
+        tensors = {f"{role or 'policy'}.{key}": x for key, x in saved.tensors.items()}
+        for scaler in _SCALERS if role else ():
+            if (beside := saved.path.with_name(name.replace(str(role), scaler, 1))).is_file():
+                found = named_tensors(read_torch_file(beside))
+                tensors |= {f"{scaler}.{key}": x for key, x in found.items()}
+                self.told.notes.append(f"The statistics of {beside.name} are folded in.")
+        if len(tensors) == len(saved.tensors):
+            self.warnings.append(
+                f"{saved.path} holds one model and no scaler. If its agent had a preprocessor, "
+                "its actions on raw observations are wrong: give the agent's whole file."
+            )
+        return replace(saved, tensors=tensors)
+
+    @staticmethod
+    def _is_log_std(name: str) -> bool:
+        return "." not in name and "log" in name and "std" in name
+
+    @staticmethod
+    def _definition(config: Config, role: str) -> Definition:
+        return Definition(config.part(f"models.{role}"))
+
+    def _describes(self, config: Config) -> bool:
+        definition = self._definition(config, self.role)
+        return bool(definition) and definition.fits(self.layers)
+
+    def _scaler(self, definition: Definition, layers: list[Layer], acts: bool) -> list[Layer]:
+        """Version 1 calls the observation's scaler `state_preprocessor`; version 2, a critic's."""
+        found = {name: own for name in _SCALERS if _size(own := roles.under(self.saved, name))}
+        in_2 = _SCALERS[0] in found or _SCALERS[0] in self.config.get("agent", {})
+        width = None if isinstance(layers[0], Conv) else getattr(layers[0], "inputs", None)
+        names = [_SCALERS[1]] if acts else [_SCALERS[2], _SCALERS[1]]
+        if in_2 and definition:
+            names = [_SCALERS["STATES" in definition.source]]
+        elif in_2:
+            names = [_SCALERS[0]] if acts else list(_SCALERS[:2])
+        for own in (found[name] for name in names if name in found):
+            extra = 0 if width is None else width - _size(own)
+            if extra == 0 or (not acts and extra == Side.of(self.layers).last.outputs):
+                weights = Weights(own)
+                mean, var = weights.tensor("running_mean"), weights.tensor("running_variance")
+                settings = self.config.get(f"agent.{names[0]}_kwargs") or {}
+                eps, clip = settings.get("epsilon", 1e-8), settings.get("clip_threshold", 5.0)
+                count = own.get("current_count")
+                return [Normaliser(mean, var, float(eps), "std", float(clip), count)]
+        # In version 2, a scaler of another size may be a critic's alone.
+        if acts and _SCALERS[0] in found and _SCALERS[0] in names:
+            raise Obstacle("its first layer does not read the observation as its scaler leaves it")
+        if acts and not in_2 and found and not self._critic_reads(_size(found[min(found)])):
+            raise Obstacle("its first layer does not read the observation as its scaler leaves it")
+        return []
+
+    def _critic_reads(self, width: int) -> bool:
+        critics = (roles.under(self.saved, role) for role in ("value", *roles.Q_CRITICS))
+        firsts = (next((x for x in own.values() if x.dim() == 2), None) for own in critics)
+        widths = (width, width + Side.of(self.layers).last.outputs)
+        return any(x is not None and x.shape[1] in widths for x in firsts)
+
+    def _reading(self, network: Network) -> dict[str, Any]:
+        options = self.definition.reading() if self.definition else {}
+        side, told = Side.of(network.actor), self.told
+        if layout := image_layout(side, told, options.get("encoder.layout", "chw")):
+            options["encoder.layout"] = layout
+            if not self.definition and (told.obs is None or told.obs.dtype == "uint8"):
+                about = "the factor on its pixels"
+                options["encoder.scale"] = told.setting("encoder.scale", about, 1 / 255, 1.0)
+        if options.get("encoder.scale", 1) != 1 and isinstance(network.actor[0], Normaliser):
+            raise Obstacle("it scales its input after its scaler")
+        return options
+
+    def _acting(self, layers: list[Layer]) -> Network:
+        told, settings, last = self.told, self.definition.config, Side.of(layers).last
+        kind = str(settings.get("class", "")).lower()
+        if self.role == "q_network":
+            return Network(layers, self._choices(last.outputs, kind), options={"head.kind": "q"})
+        is_gaussian = self.log_std is not None or bool(self.std_layers)
+        has_q = any(map(self.saved.has, roles.Q_CRITICS))
+        if is_gaussian or has_q or "deterministic" in kind:
+            clips = settings.get("clip_mean_actions" if is_gaussian else "clip_actions", False)
+            space = told.box(last.outputs, needs_bounds=bool(clips))
+        elif "categorical" in kind:
+            space = self._choices(last.outputs, kind)
+        else:
+            space = told.choices_or_box(last.outputs, last.outputs)
+        if not isinstance(space, spaces.Box):
+            return Network(layers, self._checked_choices(space, layers))
+        options = self._mean(layers, has_q)
+        if not is_gaussian:
+            return Network(layers, space, options=RAW_MEAN | options)
+        if settings.get("clip_log_std", True):
+            options["head.log_std_min"] = float(settings.get("min_log_std", -20))
+            options["head.log_std_max"] = float(settings.get("max_log_std", 2))
+            # Only so that the bounds may exclude a fresh model's usual start.
+            options["head.log_std_init"] = options["head.log_std_max"]
+        if self.std_layers:
+            [[std]] = self.std_layers
+            return Network([*layers[:-1], stacked(last, std)], space, options=options)
+        assert self.log_std is not None
+        return Network(layers, space, std=self.log_std, options=options)
+
+    def _choices(self, outputs: int, kind: str) -> Any:
+        if "multicategorical" in kind and self.told.act is None:
+            example = f"MultiDiscrete([{outputs // 2},{outputs - outputs // 2}])"
+            about = f"how its {outputs} logits divide into choices, for example"
+            self.told.ask(Question(about, "act", (example,)))
+        return self.told.choices(outputs)
+
+    def _checked_choices(self, space: Any, layers: list[Layer]) -> Any:
+        if self.definition:
+            activation, scale = self.definition.output(Side.of(layers).last)
+            gives_logits = self.definition.config.get("unnormalized_log_prob", True)
+            if (activation, scale) != ("none" if gives_logits else "softmax", 1):
+                raise Obstacle(f"its logits pass through {activation} * {scale:g}")
+        return space
+
+    def _mean(self, layers: list[Layer], has_q: bool) -> dict[str, Any]:
+        key = "head.mean_activation"
+        if self.definition:
+            activation, scale = self.definition.output(Side.of(layers).last)
+            return {key: activation, "head.mean_scale": scale}
+        # skrl's own examples of SAC, TD3 and DDPG mostly end in a tanh, and those of PPO do not.
+        if has_q:
+            about = "the activation of its output (a factor on that is head.mean_scale)"
+            return {key: self.told.setting(key, about, "tanh", "none")}
+        self.told.assume(
+            key,
+            "Its last layer is taken to give the action as it is. If its output is "
+            f"tanh(ACTIONS), --set {key}=tanh; a factor on that is head.mean_scale.",
+        )
+        return {}
+
+    def _add_critics(self, network: Network, acting: list[Layer]) -> None:
+        if self.value:
+            # The trunk's layers, with what the YAML says of them.
+            known = dict(zip(self.layers, acting, strict=True))
+            start = [layer for layer in network.actor[:1] if isinstance(layer, Normaliser)]
+            network.critics = [[*start, *(known.get(layer, layer) for layer in self.value)]]
+            return
+        critics = []
+        for role in filter(self.saved.has, ("value", *roles.Q_CRITICS)):
+            modules = roles.modules_of(Weights(roles.under(self.saved, role)))
+            layers = [layer for own in modules.values() for layer in own]
+            definition = self._definition(self.config, role)
+            if definition and definition.fits(layers):
+                if (
+                    definition.reading(role != "value") != self.definition.reading()
+                    and role == "value"
+                ):
+                    raise Obstacle("it scales or turns its input unlike the policy")
+                layers = definition.applied(layers)
+                if definition.output(Side.of(layers).last) != ("none", 1):
+                    raise Obstacle("its output passes through an activation or a factor")
+            elif self.definition:
+                raise Obstacle("the YAML does not describe it")
+            critics.append(self._scaler(definition, layers, acts=False) + layers)
+        network.critics, network.raw_actions = critics, True
+        if critics and not self.saved.has("value"):
+            network.options["critic.kind"] = "q"
+
+
+def _size(scaler: Tensors) -> int:
+    return scaler["running_mean"].numel() if "running_mean" in scaler else len(scaler)
+
+
+FRAMEWORK = Framework(
+    "skrl",
+    roles.recognises,
+    roles.count,
+    lambda saved, told: _Agent(saved, told).network(),
+    "The agent's YAML is read if it lies beside it, or as ../params/agent.yaml.",
+)

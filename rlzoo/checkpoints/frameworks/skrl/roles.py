@@ -1,0 +1,120 @@
+"""Which tensors of an skrl file belong to which model, and which are repeats."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from rlzoo.checkpoints.counting import Count, count_saved
+from rlzoo.checkpoints.frameworks.framework import Saved
+from rlzoo.checkpoints.frameworks.layers import Dense, Layer, Recurrent, same
+from rlzoo.checkpoints.frameworks.weights import Weights
+from rlzoo.errors import Obstacle
+from rlzoo.torch_tools.tensors import Tensors
+
+ACTORS = ("policy", "q_network")
+Q_CRITICS = ("critic", "critic_1", "critic_2")
+LOG_STD = "log_std_parameter"
+
+_MODELS = (*ACTORS, "value", *Q_CRITICS, "discriminator")
+_ENTRY = re.compile(rf"(target_)?({'|'.join(_MODELS)})|\w*(optimizer|preprocessor|scheduler)")
+_MARK = re.compile(
+    rf"(^|\.)(\w+_container\.\d+\.weight|{LOG_STD}|\w+_preprocessor\.current_count)$"
+)
+_VALUE = re.compile("value|critic|^vf?(_|$)")
+_POLICY = re.compile("policy|actor|action|mean|logit|std|^(mu|pi)(_|$)")
+
+
+def recognises(saved: Saved) -> bool:
+    return bool(agents(saved)) or is_one_model(saved)
+
+
+def agents(saved: Saved) -> list[str]:
+    """What the names of each agent's roles start with: "" unless there are several."""
+    content = saved.content if isinstance(saved.content, dict) else {}
+    marked = any(map(_MARK.search, saved.tensors))
+
+    def is_agent(roles: Any) -> bool:
+        if not isinstance(roles, dict) or not any(isinstance(roles.get(a), dict) for a in ACTORS):
+            return False
+        # People's own scripts use these words too, but then keep a step or a score beside them.
+        return marked or (len(roles) > 1 and all(_ENTRY.fullmatch(str(key)) for key in roles))
+
+    if is_agent(content):
+        return [""]
+    return [f"{name}." for name, roles in content.items() if marked and is_agent(roles)]
+
+
+def is_one_model(saved: Saved) -> bool:
+    """As `store_separately` and `Model.save` write it."""
+    flat = isinstance(saved.content, dict) and all(
+        not isinstance(value, dict) for value in saved.content.values()
+    )
+    own = (name for name in saved.tensors if name.count(".") <= 2)
+    return flat and any(_MARK.match(name) for name in own)
+
+
+def count(saved: Saved) -> Count:
+    roles = [(agent, role) for agent in agents(saved) for role in _MODELS]
+    targets = [f"{a}target_{role}" for a, role in roles if saved.has(f"{a}target_{role}")]
+    aids = [agent + role for agent, role in roles if role == "discriminator"]
+    # Twin critics may start as copies of one another.
+    models = [agent + role for agent, role in roles if role != "critic_2"]
+    return count_saved(
+        saved.tensors, targets=targets, copies=set(_copies(saved, models)), aids=aids
+    )
+
+
+def under(saved: Saved, role: str) -> Tensors:
+    start = f"{role}."
+    return {n.removeprefix(start): x for n, x in saved.tensors.items() if n.startswith(start)}
+
+
+def is_shared(first: Tensors, second: Tensors) -> bool:
+    return first.keys() == second.keys() and same([*first.values()], [second[n] for n in first])
+
+
+def _copies(saved: Saved, models: list[str]) -> Iterator[str]:
+    """The best checkpoint is a deep copy for each role, so sharing shows only in the values."""
+    wholes: list[Tensors] = []
+    layers: dict[tuple[Any, ...], list[Tensors]] = defaultdict(list)
+    for model in filter(saved.has, models):
+        own = under(saved, model)
+        if any(is_shared(own, other) for other in wholes):
+            yield from (f"{model}.{name}" for name in own)
+            continue
+        wholes.append(own)
+        by_layer: dict[str, Tensors] = defaultdict(dict)
+        for name, tensor in own.items():
+            by_layer[name.rpartition(".")[0]][name.rpartition(".")[2]] = tensor
+        for name, layer in by_layer.items():
+            first = next(iter(layer.values())).detach().float().nan_to_num()
+            # Constants, such as a fresh layer norm's, are equal by chance.
+            if first.numel() and first.min() < first.max():
+                alike = layers[first.shape, float(first.sum())]
+                if any(is_shared(layer, other) for other in alike):
+                    yield from (".".join(filter(None, (model, name, key))) for key in layer)
+                alike.append(layer)
+
+
+def modules_of(weights: Weights) -> dict[str, list[Layer]]:
+    """The layers of each of a model's modules, in the order in which it made them."""
+    names = dict.fromkeys(name.partition(".")[0] for name in weights.left if "." in name)
+    modules = {name: weights.layers(name, norms=True) for name in names}
+    weights.require_empty()
+    return modules
+
+
+def split_shared(modules: dict[str, list[Layer]]) -> tuple[dict[str, list[Layer]], list[Layer]]:
+    """The modules that act, and the layers of the value that the same model gives, if it does."""
+    acting = {name: layers for name, layers in modules.items() if not _VALUE.search(name)}
+    own = [layer for name, layers in modules.items() if name not in acting for layer in layers]
+    trunk = [x for name, layers in acting.items() if not _POLICY.search(name) for x in layers]
+    if not own or not isinstance(own[0], Dense | Recurrent):
+        return acting, own
+    # The value reads the last of the common layers that is as wide as its input.
+    while trunk and getattr(trunk[-1], "outputs", own[0].inputs) != own[0].inputs:
+        trunk.pop()
+    if not acting:
+        raise Obstacle("it holds a value, and no policy")
+    return acting, trunk + own
