@@ -17,7 +17,10 @@ _MOMENTS = {"mean", "var", "variance", "std", "count", "n", "eps", "epsilon"}
 _WRAPPERS = ("_orig_mod", "module")
 _TARGET = {"target", "targ", "tgt"}
 _ONLINE = {"online", "main", "local", "eval", "current"}
-_NETWORK = {"net", "nets", "network", "networks", "model", "models", "q", "dqn", "dict", "weights"}
+_NETWORK = {"net", "nn", "model", "module", "q", "qf", "dqn", "ddqn", "function", "func", "dict"}
+# At the end of a name these say how it is stored; `state_encoder` is another matter.
+_STORED = re.compile(r"(?i)(_?(state_?dicts?|dicts?|state|weights?|params|parameters|ckpt)|_sd)+$")
+_LONGEST = 200
 # Random network distillation calls its fixed network a target, and that is a copy of nothing.
 _RANDOM, _PREDICTOR = {"rnd", "random"}, {"predictor", "predict", "prediction", "pred"}
 
@@ -124,6 +127,9 @@ def _fits(copy: Shapes, original: Shapes) -> bool:
 
 
 def _words(name: str) -> set[str]:
-    """Of snake_case or camelCase, with numbers apart and `state_dict` as the one word `dict`."""
-    name = re.sub("targets?", "_target_", name.replace("state_dict", "dict"), flags=re.IGNORECASE)
+    """Of snake_case or camelCase, with numbers apart, and one word for a network or its state."""
+    name = _STORED.sub("_dict", name[:_LONGEST].replace("state_dict", "dict"))
+    name = re.sub(
+        "(?i)(target|model)s?", r"_\1_", re.sub("(?i)net(work)?s?(?![a-z])", "_net", name)
+    )
     return {word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+", name)}

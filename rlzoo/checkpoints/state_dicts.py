@@ -1,6 +1,7 @@
 """Files of torch.save: those of a known framework, and others, which can only be listed."""
 
 from pathlib import Path
+from typing import Any
 
 from rlzoo.checkpoints.contents import Checkpoint
 from rlzoo.checkpoints.counting import count_saved
@@ -9,7 +10,7 @@ from rlzoo.checkpoints.frameworks.table import FRAMEWORKS
 from rlzoo.checkpoints.named_tensors import named_buffers, named_tensors
 from rlzoo.checkpoints.reader import Flags, Reader, Signature
 from rlzoo.checkpoints.torch_files import is_torch_file, is_torchscript, read_torch_file
-from rlzoo.errors import RlzooError
+from rlzoo.errors import RlzooError, shorten
 
 _NAMES = ", ".join(framework.name for framework in FRAMEWORKS)
 
@@ -18,6 +19,8 @@ def _read(path: Path, flags: Flags) -> Checkpoint:
     if is_torchscript(Signature.of(path)):
         raise RlzooError("it is TorchScript, which is code. Give rlzoo the weights.")
     content = read_torch_file(path)
+    if flags.module is not None:
+        content = _entry(content, flags.module)
     if not (tensors := named_tensors(content)):
         raise RlzooError("it holds no state dict.")
     saved = Saved.of(path, content, tensors)
@@ -28,4 +31,16 @@ def _read(path: Path, flags: Flags) -> Checkpoint:
     return Checkpoint(path, "torch.save", tensors, *count, obstacle=obstacle)
 
 
-READER = Reader(f"torch.save's files ({_NAMES}; others for inspect)", is_torch_file, _read)
+def _entry(content: Any, key: str) -> Any:
+    """One agent of several."""
+    entries = content.items() if isinstance(content, dict) else ()
+    found = {str(name): value for name, value in entries if isinstance(value, dict)}
+    if key not in found:
+        known = shorten(", ".join(found), 200) or "none"
+        raise RlzooError(f"--module names no dict in it: {shorten(key)}. Its dicts: {known}.")
+    return found[key]
+
+
+READER = Reader(
+    f"torch.save's files ({_NAMES}; others for inspect)", is_torch_file, _read, ("module",)
+)

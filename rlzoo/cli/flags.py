@@ -82,7 +82,7 @@ class Source:
         ),
     ] = None
     module: Annotated[
-        str | None, Option(metavar="ID", help="RLlib checkpoint: which of its modules to read.")
+        str | None, Option(metavar="ID", help="Which RLlib module or skrl agent to read.")
     ] = None
     factory: Annotated[
         str | None,

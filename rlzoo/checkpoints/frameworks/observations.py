@@ -78,6 +78,9 @@ class Fitter:
         """`critic_inputs` is the width that a critic reads, if that is not the actor's."""
         given = self._given()
         leaves = self._actors_leaves(given)
+        if leaves is None and any(question.shapes for question in self.told.questions):
+            # The fault may lie with a usual value. Going on finds the other questions.
+            leaves = leaves_of(given)[: len(self.actor.streams)]
         if leaves is None:
             if self.told.obs is None:
                 raise Obstacle("the sizes of its first layers do not fit one another")

@@ -1,0 +1,190 @@
+"""rsl_rl's files, against four major versions of the library."""
+
+import importlib
+
+import pytest
+import torch
+import yaml
+
+import rlzoo
+from rlzoo.errors import RlzooError
+from tests.checkpoints.frameworks.holding import (
+    counted,
+    first_outputs,
+    hold,
+    shake_statistics,
+    steps,
+)
+from tests.oracles import oracle
+from tests.support import close, count, shaken
+
+ELU = {"encoder.activation": "elu"}
+RUN = {"iter": 3, "infos": None}
+GROUPS = {"policy": ["policy"], "actor": ["policy"], "student": ["policy"]}
+GROUPS |= {"critic": ["critic"], "teacher": ["critic"]}
+
+
+@pytest.fixture(scope="module")
+def versions():
+    """Each version's `modules`, and from 4 its `models` too."""
+    found = {}
+    with oracle("robotics_needs"):
+        for version in (2, 3, 4, 6):
+            with oracle(f"rsl_rl_{version}"):
+                names = ("modules", "models") if version > 3 else ("modules",)
+                found[version] = {
+                    key: value
+                    for name in names
+                    for key, value in vars(importlib.import_module(f"rsl_rl.{name}")).items()
+                }
+        yield found
+
+
+def sides(obs, width=7):
+    return {"policy": obs, "critic": torch.randn(len(obs), width)}
+
+
+def save(folder, content, config=None):
+    torch.save(content | RUN, folder / "model_3.pt")
+    if config:
+        (folder / "params").mkdir()
+        (folder / "params/agent.yaml").write_text(yaml.dump(config))
+    return folder / "model_3.pt"
+
+
+def lively(module, size=0.1):
+    shake_statistics(shaken(module, size))
+    module.eval()
+    return module
+
+
+@pytest.mark.parametrize("critic", [5, 7])
+@pytest.mark.parametrize("rnn", [None, "lstm", "gru"])
+@pytest.mark.parametrize("key", [None, "critic_obs", "privileged_obs"])
+def test_versions_1_and_2(versions, tmp_path, cli, critic, rnn, key):
+    library = versions[2]
+    memory = {"rnn_type": rnn, "rnn_hidden_dim": 6, "rnn_num_layers": 2} if rnn else {}
+    kind = library["ActorCriticRecurrent" if rnn else "ActorCritic"]
+    policy = lively(kind(5, critic, 3, [8, 9], [10], **memory))
+    content, norms = {"model_state_dict": policy.state_dict()}, [torch.nn.Identity()] * 2
+    if key:
+        norms = [lively(library["EmpiricalNormalization"]([n])) for n in (5, critic)]
+        for name, norm in zip(("obs", key), norms, strict=True):
+            content[f"{name}_norm_state_dict"] = norm.state_dict()
+    path = save(tmp_path, content)
+    model = rlzoo.load(path, options=ELU)
+    assert count(model) == count(policy)
+    hold(model, steps(5), lambda obs: policy.act_inference(norms[0](obs)))
+    obs = sides(torch.randn(3, 5), critic)
+    inputs = {f"obs.{k}": x for k, x in obs.items()} if critic != 5 else obs["critic"]
+    found = first_outputs(model, inputs)
+    close(found["value"], policy.evaluate(norms[1](obs["critic"]))[:, 0].detach(), 1e-4)
+    close(found["log_std"][0].exp(), policy.std.detach())
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("ActorCritic", {"actor_obs_normalization": True, "noise_std_type": "log"}),
+        ("ActorCritic", {"critic_obs_normalization": True, "state_dependent_std": True}),
+        ("ActorCriticRecurrent", {"actor_obs_normalization": True, "rnn_hidden_dim": 6}),
+        ("StudentTeacher", {"student_obs_normalization": True, "teacher_obs_normalization": True}),
+        ("StudentTeacherRecurrent", {"rnn_hidden_dim": 6, "teacher_recurrent": True}),
+    ],
+)
+def test_version_3_with_its_yaml(versions, tmp_path, cli, kind, settings):
+    roles = ("actor", "critic") if "Actor" in kind else ("student", "teacher")
+    settings = (
+        settings | {f"{role}_hidden_dims": [8, 9] for role in roles} | {"activation": "crelu"}
+    )
+    policy = lively(versions[3][kind](sides(torch.zeros(3, 5)), GROUPS, 3, **settings))
+    config = {"policy": settings | {"class_name": kind}, "clip_actions": None}
+    path = save(tmp_path, {"model_state_dict": policy.state_dict()}, config)
+    assert counted(cli, path) == count(policy)
+    options = {"encoder.activation": "celu"} if kind == "ActorCriticRecurrent" else {}
+    hold(rlzoo.load(path, options=options), steps(5), lambda obs: policy.act_inference(sides(obs)))
+
+
+def model_of(library, role, outputs, rnn=None, **settings):
+    memory = {"rnn_type": rnn, "rnn_hidden_dim": 6 + outputs} if rnn else {}
+    kind = library["RNNModel" if rnn else "MLPModel"]
+    return lively(kind(sides(torch.zeros(3, 5)), GROUPS, role, outputs, **settings, **memory))
+
+
+@pytest.mark.parametrize("rnns", [(None, None), ("lstm", None), (None, "gru"), ("gru", "lstm")])
+@pytest.mark.parametrize("version", [4, 6])
+def test_later_versions_have_a_model_for_each_side(versions, tmp_path, version, rnns):
+    library = versions[version]
+    own = {"hidden_dims": (8, 9), "activation": "lrelu", "obs_normalization": True}
+    other = {"hidden_dims": (4,), "activation": "tanh"}
+    noise = {"stochastic": True}
+    if version == 6:
+        noise = {"distribution_cfg": {"class_name": library["GaussianDistribution"]}}
+    actor = model_of(library, "actor", 3, rnns[0], **own, **noise)
+    critic = model_of(library, "critic", 1, rnns[1], **other)
+    content = {"actor_state_dict": actor.state_dict(), "critic_state_dict": critic.state_dict()}
+    model = rlzoo.load(save(tmp_path, content, {"policy": {}, "actor": own, "critic": other}))
+    assert count(model) == count(actor) + count(critic)
+    hold(model, steps(5), lambda obs: actor(sides(obs)))
+    obs = sides(torch.randn(3, 5))
+    found = first_outputs(model, {f"obs.{key}": x for key, x in obs.items()})
+    close(found["value"], critic(obs)[:, 0].detach())
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "kind", "act"),
+    [
+        ("HeteroscedasticGaussian", {"std_type": "log"}, "stochastic", None),
+        ("Beta", {"action_range": (-2.0, 3.0)}, "beta", "Box(-2,3,(3,))"),
+        (None, {}, "deterministic", None),
+    ],
+)
+def test_a_doubled_last_layer_is_asked_about(versions, tmp_path, cli, name, settings, kind, act):
+    own = {"hidden_dims": [8], "activation": "elu"}
+    head = name and settings | {"class_name": versions[6][f"{name}Distribution"]}
+    student = model_of(versions[6], "student", 3 if name else 6, **own, distribution_cfg=head)
+    teacher = model_of(versions[6], "teacher", 3, **own)
+    content = {
+        "student_state_dict": student.state_dict(),
+        "teacher_state_dict": teacher.state_dict(),
+    }
+    path = save(tmp_path, content)
+    with pytest.raises(RlzooError, match=r"--set head\.kind=stochastic or "):
+        rlzoo.load(path, options=ELU)
+    shown = cli("inspect", path, "--json").json
+    assert shown["params"]["total"] == count(student) + count(teacher)
+    assert shown["params"]["inference"] == count(student)
+    told = rlzoo.load(path, act_space=act, options=ELU | {"head.kind": kind})
+    hold(told, steps(5), lambda obs: student(sides(obs)))
+    head = name and settings | {"class_name": f"{name}Distribution"}
+    save(tmp_path, content, {"student": own | {"distribution_cfg": head}})
+    hold(rlzoo.load(path), steps(5), lambda obs: student(sides(obs)))
+
+
+def test_sac_keeps_its_bounds_and_counts_no_target(versions, tmp_path, cli):
+    library, obs = versions[6], sides(torch.randn(3, 5))
+    head = {
+        "class_name": library["SquashedGaussianDistribution"],
+        "action_range": ([-1, 0], [2, 5]),
+    }
+    actor = model_of(library, "actor", 2, hidden_dims=[8], distribution_cfg=head)
+    critics = torch.nn.ModuleList(
+        lively(library["QMLPModel"](obs, GROUPS, "critic", 1, 2, [6])) for _ in range(2)
+    )
+    content = {"actor_state_dict": actor.state_dict(), "log_alpha": torch.zeros(1)}
+    content |= {f"{name}_state_dict": critics.state_dict() for name in ("critic", "target_critic")}
+    path = save(tmp_path, content | {"rnd_state_dict": torch.nn.Linear(2, 2).state_dict()})
+    assert counted(cli, path) == count(actor) + count(critics)
+    model, action = rlzoo.load(path, options=ELU), torch.rand(3, 2)
+    hold(model, steps(5), lambda obs: actor(sides(obs)))
+    found = first_outputs(model, {f"obs.{key}": x for key, x in obs.items()} | {"action": action})
+    close(found["q"], torch.cat([critic(obs, action) for critic in critics], 1).detach())
+
+
+def test_a_forks_own_layers_are_counted_and_not_run(versions, tmp_path, cli):
+    policy = versions[2]["ActorCritic"](5, 5, 3, [8], [8])
+    policy.adaptation = torch.nn.Linear(9, 2)
+    norm = versions[2]["EmpiricalNormalization"]([5]).state_dict()
+    path = save(tmp_path, {"model_state_dict": policy.state_dict(), "obs_norm_state_dict": norm})
+    assert counted(cli, path) == count(policy)
+    assert "adaptation" in cli("forward", path, "--set", "encoder.activation=elu", status=2).err
