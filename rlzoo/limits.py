@@ -27,6 +27,8 @@ CHECKPOINT_DEPTH = 32
 PICKLE_STEPS = 1_000_000
 TORCH_PICKLE_STEPS = 4_000_000
 ONNX_BYTES = 2**31 - 2**24
+ONNX_OPERATIONS = 100_000
+ONNX_CALL_SECONDS = 10
 
 
 def within(value: int, limit: int, what: str) -> None:

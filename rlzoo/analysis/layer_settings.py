@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from rlzoo.contract.declared import DeclaredLayer
 from rlzoo.errors import shorten
 
 # Subclasses that compute what their base does, by another route.
@@ -17,6 +18,8 @@ _PLAIN_NAMES = {
 
 
 def class_name(module: nn.Module) -> str:
+    if isinstance(module, DeclaredLayer):
+        return module.kind
     if isinstance(module, torch.jit.ScriptModule):
         return str(getattr(module, "original_name", type(module).__name__))
     name = type(module).__name__
@@ -30,6 +33,8 @@ def is_users(module: nn.Module) -> bool:
 
 def settings_of(module: nn.Module) -> list[str]:
     """From the table for the layers that it knows, and otherwise what the layer says of itself."""
+    if isinstance(module, DeclaredLayer):
+        return module.settings
     names = [class_name(module), *(kind.__name__ for kind in type(module).__mro__)]
     try:
         if describe := next((_SETTINGS[name] for name in names if name in _SETTINGS), None):

@@ -64,7 +64,10 @@ def run_pass(
 
 
 def on_device(model: Model, device: torch.device) -> Model:
-    return model if device.type == "cpu" else module_on(copied(model, model.name), device)
+    if device.type == "cpu":
+        return model
+    model.require_torch(f"run on {device}")
+    return module_on(copied(model, model.name), device)
 
 
 def chosen_action(

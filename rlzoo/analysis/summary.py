@@ -1,17 +1,18 @@
 """Everything that `rlzoo inspect` shows about a model."""
 
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from itertools import accumulate
 from typing import Any
 
 from rlzoo import limits
 from rlzoo.analysis.findings.finding import Finding
 from rlzoo.analysis.findings.table import find
-from rlzoo.analysis.graph.costs import Bound, Costs, Macs, Params
+from rlzoo.analysis.graph.costs import Costs, Macs, Params
 from rlzoo.analysis.graph.layers import Layer, layer_rows
 from rlzoo.analysis.graph.shapes import Shapes, output_shapes
 from rlzoo.analysis.graph.times import layer_times
+from rlzoo.contract.declared import Bound, FilePort
 from rlzoo.contract.model import Model, require_model
 from rlzoo.custom.plain import PlainModel
 from rlzoo.errors import RlzooError, shorten
@@ -43,6 +44,8 @@ class Summary:
     findings: list[Finding]
     #: The figures that are not exact, such as {"macs.total": "lower"}.
     bounds: dict[str, Bound]
+    #: The inputs and outputs of a file that runs as it is.
+    ports: list[FilePort] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -67,7 +70,7 @@ def summarize(
     return Summary(
         model.name,
         describe(model.obs_space),
-        describe(model.act_space),
+        describe(model.act_space) if model.acts or not model.declared_graph else "not known",
         dict(model.options),
         batch,
         seq,
@@ -79,6 +82,7 @@ def summarize(
         [*model.notes, *_notes(costs, shapes)],
         find(costs),
         costs.bounds,
+        list(model.declared_graph.ports) if model.declared_graph else [],
     )
 
 
@@ -90,6 +94,8 @@ def _notes(costs: Costs, shapes: Shapes) -> Iterator[str]:
             yield f"Acting needs {shorten(acting, 200)}, and not {shorten(others, 200)}."
     if costs.on_meta:
         yield "It is large, so it was traced without values, on the meta device."
+    if costs.model.declared_graph is not None:
+        return
     if unknown := [name for name, shape in shapes.items() if name and shape is None]:
         yield (
             f"The output of {shorten(', '.join(unknown), 200)} is left blank: only a whole pass of "

@@ -3,7 +3,7 @@
 import itertools
 import re
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import torch
@@ -11,9 +11,10 @@ import torch
 from rlzoo import limits
 from rlzoo.bench.results import MODES, Case
 from rlzoo.catalog.registry import Catalog
+from rlzoo.contract.model import Model
 from rlzoo.errors import RlzooError, choose, shorten
 from rlzoo.runtime.backends.table import backend_name, candidates, why_only_acting
-from rlzoo.runtime.devices import present_devices, resolve_device, thread_count
+from rlzoo.runtime.devices import CPU, present_devices, resolve_device, thread_count
 from rlzoo.runtime.snapshot import dtype_name
 
 T = TypeVar("T")
@@ -51,6 +52,14 @@ class Sweep:
             "--seq", (catalog.bench.seq or 1) if seq is None else seq, limits.SEQUENCE
         )
         return cls(devices, modes, backends, dtypes, sorted(threads), sorted(batches), steps)
+
+    def suited_to(self, model: Model) -> "Sweep":
+        """With defaults that leave out what a finished graph cannot do."""
+        if model.declared_graph is None:
+            return self
+        modes, devices = self.modes or ["act"], self.devices or ["cpu"]
+        usual = candidates(CPU, "float32", model) if modes == ["act"] else []
+        return replace(self, devices=devices, modes=modes, backends=self.backends or usual)
 
     def cases(self, model: str, acts: bool) -> Iterator[Case]:
         modes = self.modes or [mode for mode in MODES if acts or mode != "act"]

@@ -54,6 +54,7 @@ class _Timer:
                 # Watching the allocations can fail where the call does not: it may need a kernel
                 # that this CPU lacks, or a temporary file.
                 with suppress(RuntimeError, RlzooError, OSError, MemoryError):
+                    self.subject.model.require_torch("watched as it allocates")
                     estimate = self.subject.needed_bytes(self.case)
                     self.peak = peak_bytes(workload, self.device, estimate)
             self.workload = workload

@@ -13,7 +13,7 @@ from rlzoo.contract.ports import acting_leaves
 from rlzoo.errors import RlzooError
 from rlzoo.runtime.actor import Actor, acting_program
 from rlzoo.runtime.backends.program import Program
-from rlzoo.runtime.backends.table import BACKENDS, require_usable, why_only_acting
+from rlzoo.runtime.backends.table import program_type, require_usable, why_only_acting
 from rlzoo.runtime.devices import free_memory, resolve_device, synchronize
 from rlzoo.runtime.drift import model_drift
 from rlzoo.runtime.snapshot import DTYPES, snapshot
@@ -86,7 +86,7 @@ def _passing(subject: Subject, case: Case, device: torch.device) -> Workload:
     """The whole model on inputs that are already on the device."""
     model = snapshot(subject.model, device, case.dtype)
     inputs, state = model.example_inputs(case.batch, case.seq), model.initial_state(case.batch)
-    run = BACKENDS[case.backend].whole_model(model)
+    run = program_type(case.backend, model).whole_model(model)
     lowered = case.dtype != "float32" and model.acts
     drift = model_drift(subject.model, model).max_abs if lowered else None
     flops = 2 * subject.macs * case.batch * case.seq
@@ -105,6 +105,7 @@ def _passing(subject: Subject, case: Case, device: torch.device) -> Workload:
 
     if case.mode == "forward":
         return Workload(forward, flops, held, case.backend, drift)
+    model.require_torch("trained")
     pairs = zip(model.train().parameters(), subject.model.parameters(), strict=True)
     trainable = [ours.requires_grad_() for ours, theirs in pairs if theirs.requires_grad]
     # Backward takes two products for each of forward's.

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from gymnasium import Space
 
@@ -57,6 +57,8 @@ class Checkpoint:
     questions: list[Question] = field(default_factory=list)
     #: A sentence on where its library keeps the answers.
     hint: str = ""
+    #: Whether `--returns` may say what its outputs are.
+    takes_returns: ClassVar[bool] = False
 
     def tell(self, told: Told) -> None:
         """Translate it anew. The options that this uses are taken out of `told`."""

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from rlzoo.catalog.registry import StrPath
-from rlzoo.checkpoints import state_dicts, zoo_format
+from rlzoo.checkpoints import onnx_files, state_dicts, zoo_format
 from rlzoo.checkpoints.contents import Checkpoint
 from rlzoo.checkpoints.reader import Flags, Signature, reading
 from rlzoo.checkpoints.rllib import folders
@@ -17,7 +17,7 @@ from rlzoo.files import user_path
 from rlzoo.spaces.parse import SpaceLike
 
 #: The first that recognises a file reads it.
-READERS = (zoo_format.READER, archive.READER, folders.READER, state_dicts.READER)
+READERS = (zoo_format.READER, archive.READER, folders.READER, state_dicts.READER, onnx_files.READER)
 
 
 def load(

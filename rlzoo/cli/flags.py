@@ -96,8 +96,8 @@ class Source:
         str | None,
         Option(
             metavar="ROLE,...",
-            help="Your own network: what each result is: logits, probs, q, q_atoms, mean, log_std, "
-            "std, action, log_prob, value, dist, state, or _ to ignore it.",
+            help="Your own network, or an ONNX file: what each result is: logits, probs, q, "
+            "q_atoms, mean, log_std, std, action, log_prob, value, dist, state, or _ to ignore it.",
         ),
     ] = None
     weights: Annotated[

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 #: The flags that say how to call a user's network, and the option that each of them sets.
 _CALLING = {"call": "call.method", "returns": "call.returns"}
+_ACTS_ITSELF = "it is for your own code, and a checkpoint says how it acts"
 
 
 @dataclass(frozen=True)
@@ -44,12 +45,14 @@ class Request:
                 if value is not None and (source.weights is None or flag == "factory"):
                     raise RlzooError(f"--{flag} has no effect on {name}: it is for checkpoints.")
             return None
-        self._refuse(_CALLING, "it is for your own code, and a checkpoint says how it acts")
+        self._refuse(["call"], _ACTS_ITSELF)
         self._refuse(["weights"], "a checkpoint has its own. Name a network as MODEL")
         from rlzoo.checkpoints.load import read_checkpoint
         from rlzoo.checkpoints.reader import Flags
 
         checkpoint = read_checkpoint(name, Flags(config=self.context.common.config, **flags))
+        if not checkpoint.takes_returns:
+            self._refuse(["returns"], _ACTS_ITSELF)
         for warning in checkpoint.warnings:
             self.context.out.warn(warning)
         return checkpoint

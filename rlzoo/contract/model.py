@@ -14,6 +14,7 @@ from rlzoo.catalog.references import is_reference
 from rlzoo.contract import validation
 from rlzoo.contract.action_distribution import ActionDistribution
 from rlzoo.contract.actions import ActionLayout
+from rlzoo.contract.declared import DeclaredGraph
 from rlzoo.contract.ports import Port, Ports, Role, by_name, with_role
 from rlzoo.errors import RlzooError, UnfitSpaceError, shorten
 from rlzoo.spaces.describe import describe
@@ -77,6 +78,8 @@ class Model(nn.Module):
     idle_parts: tuple[str, ...] = ()
     #: Whether its code computes more than the outputs, such as a sample that is thrown away.
     discards_results: bool = False
+    #: Only for a network that torch does not compute, and so cannot trace, train, cast or move.
+    declared_graph: DeclaredGraph | None = None
 
     def __init__(
         self, obs_space: Space[Any] | None = None, act_space: Space[Any] | None = None
@@ -304,6 +307,13 @@ class Model(nn.Module):
     def require_running(self) -> None:
         if not self.runs:
             raise RlzooError(f"{self.name} can be inspected, but not run: {self.obstacle}")
+
+    def require_torch(self, treated: str) -> None:
+        if self.declared_graph is not None:
+            raise RlzooError(
+                f"{self.name} cannot be {treated}: it is a finished graph, which runs as it was "
+                "exported, on the CPU. Use the checkpoint that it came from."
+            )
 
     def require_policy(self) -> None:
         if not self.acts and self.obstacle:

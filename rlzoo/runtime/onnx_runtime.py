@@ -1,12 +1,9 @@
-"""ONNX Runtime's sessions and its quantiser."""
+"""ONNX Runtime's quantiser."""
 
 import tempfile
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-import torch
-
-from rlzoo.errors import RlzooError, first_line
 from rlzoo.runtime.tracing import quiet
 
 if TYPE_CHECKING:
@@ -39,24 +36,3 @@ def quantised(graph: "onnx.ModelProto") -> "onnx.ModelProto":
             extra_options={"DefaultTensorType": onnx.TensorProto.FLOAT},
         )
         return onnx.load(path)
-
-
-def session(graph: bytes | str, threads: int | None = None, record: Path | None = None) -> Any:
-    """An ONNX Runtime session on the CPU. Without `threads`, it uses as many as torch does.
-
-    With `record`, it writes the graph as optimised to that file, and a profile beside it.
-    """
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads or torch.get_num_threads()
-    options.log_severity_level = 4
-    if record is not None:
-        options.enable_profiling = True
-        options.optimized_model_filepath = options.profile_file_prefix = str(record)
-    # Between calls the cores belong to the environment.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    try:
-        return onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
-    except Exception as error:
-        raise RlzooError(f"ONNX Runtime cannot run this model: {first_line(error)}") from error

@@ -9,7 +9,7 @@ from rlzoo.contract.model import Model
 from rlzoo.errors import RlzooError, is_interrupt, shorten
 from rlzoo.runtime.backends.in_torch import InTorch
 from rlzoo.runtime.backends.program import Program
-from rlzoo.runtime.backends.table import AUTO, BACKENDS, candidates
+from rlzoo.runtime.backends.table import AUTO, candidates, program_type
 from rlzoo.runtime.buffers import Arrays, Buffers
 from rlzoo.runtime.devices import torch_threads
 from rlzoo.runtime.drift import Drift, measure_drift
@@ -39,7 +39,8 @@ class Programs:
     def choose(self, backend: str, sample: bool) -> tuple[str, str]:
         """The back end to use, which for auto is the fastest, and the reason."""
         variant = (sample, False, False)
-        names = candidates(self.buffers.device, self._dtype) if backend == AUTO else [backend]
+        tried = candidates(self.buffers.device, self._dtype, self._model)
+        names = tried if backend == AUTO else [backend]
         programs = {names[0]: self._build(names[0], variant)}
         notes = ["the only candidate" if backend == AUTO else "as requested"]
         for name in names[1:]:
@@ -97,7 +98,9 @@ class Programs:
                 expose=self._dtype != "float32",
                 checked=True,
             )
-            return BACKENDS[backend](step, self.buffers, self._threads, self._dtype)
+            return program_type(backend, self._model)(
+                step, self.buffers, self._threads, self._dtype
+            )
 
     def _run_with_care(self, variant: Variant) -> Arrays:
         sample, record, masked = variant

@@ -32,6 +32,8 @@ def snapshot(model: Model, device: torch.device, dtype: str) -> Model:
     require_model(model)
     if float_reference(model).is_meta:
         raise RlzooError(f"{model.name} is on the meta device, so it has no weights to run.")
+    if dtype != "float32" or device.type != "cpu":
+        model.require_torch(f"run in {dtype}" if device.type == "cpu" else f"run on {device}")
     model.require_batch_first()
     twin = module_on(copied(model, model.name).eval().requires_grad_(False), device)
     # Casting only when it must leaves float64 statistics as they are.

@@ -74,6 +74,8 @@ def _require_sound_weights(probe: Probe, *, outputs_finite: bool) -> None:
 
 
 def cuda_agrees(probe: Probe) -> str:
+    if probe.model.declared_graph is not None:
+        raise Skip("a finished graph runs on the CPU only")
     if reason := why_no_cuda():
         raise Skip(reason)
     arguments = (probe.inputs, probe.state, {"reset": one_reset(MIDDLE)})

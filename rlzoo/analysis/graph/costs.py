@@ -2,7 +2,6 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Literal
 
 import torch
 
@@ -10,13 +9,13 @@ from rlzoo import memory
 from rlzoo.analysis.graph.nodes import Node
 from rlzoo.analysis.graph.recorder import VMAP
 from rlzoo.analysis.graph.trace import DRAWING, Trace, input_bytes, trace
+from rlzoo.contract.declared import Bound
 from rlzoo.contract.model import Model
 from rlzoo.errors import RlzooError
 from rlzoo.torch_tools.modes import without_validation
 from rlzoo.torch_tools.sizes import count_values, weight_bytes
 from rlzoo.torch_tools.tensors import float_reference
 
-Bound = Literal["lower", "upper"]
 MAKE_IT_SMALLER = "Make it or its spaces smaller. `rlzoo inspect` works at any size."
 
 
@@ -101,7 +100,8 @@ def _bounds(trace: Trace, for_acting: set[Node]) -> dict[str, Bound]:
     short = ["macs.total"] * bool(uncounted) + ["macs.inference"] * bool(uncounted & for_acting)
     if trace.unregistered or _has_built_in_weights(trace):
         short += ["params.total", "params.inference", "memory.weights_bytes"]
-    return dict.fromkeys(short, "lower")
+    declared = trace.model.declared_graph
+    return {**dict.fromkeys(short, "lower"), **(declared.bounds if declared else {})}
 
 
 def _has_built_in_weights(trace: Trace) -> bool:

@@ -9,6 +9,7 @@ from torch import nn
 
 from rlzoo.analysis.graph.shapes import Shapes
 from rlzoo.analysis.graph.trace import Trace
+from rlzoo.contract.declared import DeclaredLayer
 from rlzoo.contract.model import Model, lies_in
 from rlzoo.torch_tools.sizes import count_values
 
@@ -63,7 +64,7 @@ def layer_rows(
             rows.append(
                 Layer(
                     name or "(model)",
-                    type(modules[name]).__name__,
+                    _type_of(modules[name]),
                     _depth(name),
                     shapes.get(name),
                     *own,
@@ -74,6 +75,10 @@ def layer_rows(
                 )
             )
     return rows
+
+
+def _type_of(module: nn.Module) -> str:
+    return module.kind if isinstance(module, DeclaredLayer) else type(module).__name__
 
 
 def _depth(name: str) -> int:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 from rlzoo.torch_tools.calls import Call
+from rlzoo.torch_tools.contractions import einsum_macs
 
 
 def _rows(x: Tensor) -> int:
@@ -69,35 +70,11 @@ def _tensordot(call: Call) -> int:
 
 
 def _einsum(call: Call) -> int | None:
-    """Operands contracted from left to right, as torch does without opt_einsum."""
     equation, *operands = call.args
     if not isinstance(equation, str):
         return None
     operands = list(operands[0]) if isinstance(operands[0], list | tuple) else operands
-    left, arrow, right = equation.replace(" ", "").partition("->")
-    terms = [_axes(term, x) for term, x in zip(left.split(","), operands, strict=True)]
-    kept = set(right) if arrow else {letter for letter in left if left.count(letter) == 1}
-    kept |= {
-        axis for term in terms for axis in term if axis[0] == "." and ("." in right or not arrow)
-    }
-    total, current = 0, terms[0]
-    for number, term in enumerate(terms[1:], 2):
-        needed = kept.union(*terms[number:])
-        axes = {
-            axis: max(current.get(axis, 1), term.get(axis, 1))
-            for axis in current | term
-            if axis in needed or (axis in current and axis in term)
-        }
-        total += math.prod(axes.values())
-        current = {axis: size for axis, size in axes.items() if axis in needed}
-    return total
-
-
-def _axes(term: str, operand: Tensor) -> dict[str, int]:
-    before, _, after = term.partition("...")
-    hidden = operand.dim() - len(before) - len(after)
-    names = [*before, *(f".{hidden - i}" for i in range(hidden)), *after]
-    return dict(zip(names, operand.shape, strict=True))
+    return einsum_macs(equation, [x.shape for x in operands])
 
 
 _COUNTERS: dict[str, Callable[[Call], int | None]] = {

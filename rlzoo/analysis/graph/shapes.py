@@ -9,6 +9,7 @@ import torch
 
 from rlzoo.analysis.graph.costs import Costs
 from rlzoo.analysis.graph.meta import on_meta
+from rlzoo.contract.declared import DeclaredLayer
 from rlzoo.contract.model import Model
 from rlzoo.errors import RlzooError
 from rlzoo.torch_tools.allowance import SMALL_PASS, Allowance, Overdrawn
@@ -32,6 +33,10 @@ def output_shapes(costs: Costs, batch: int, seq: int) -> Shapes:
     The shapes of our layers and torch's grow linearly, so small passes tell them. A user's code may
     do anything at a larger size, so it gets a pass on the meta device, cut short if it loops.
     """
+    if costs.model.declared_graph is not None:
+        layers = costs.model.named_children()
+        rows = {name: layer.shape for name, layer in layers if isinstance(layer, DeclaredLayer)}
+        return {name: None if row is None else [batch, seq, *row] for name, row in rows.items()}
     if batch * seq == 1:
         return _run(costs.trace.model, 1, 1)
     if seq <= (_MOST_STEPS_ON_META if costs.on_meta else _MOST_STEPS):

@@ -14,6 +14,7 @@ _WARM_UP, _LEAST_PASSES, _SECONDS = 2, 5, 0.5
 
 def layer_times(model: Model, batch: int, seq: int) -> dict[str, float]:
     """Median seconds in each called layer, its children included, for one eager pass on the CPU."""
+    model.require_torch("timed layer by layer")
     passes: list[Counter[str]] = []
     starts: list[int] = []
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from rlzoo import memory
+from rlzoo.analysis.graph.declared import declared_nodes
 from rlzoo.analysis.graph.meta import on_meta
 from rlzoo.analysis.graph.nodes import Node, ancestors
 from rlzoo.analysis.graph.recorder import InsideTorchScript, Recorder
@@ -65,6 +66,8 @@ def trace(model: Model, *, every_path: bool = False) -> Trace:
     `every_path` runs a copy in train mode instead, on several rows, with a reset and with the
     model's noise inputs.
     """
+    if model.declared_graph is not None:
+        return Trace(model, *declared_nodes(model, model.declared_graph), {}, [], [])
     try:
         return _trace(model, every_path, SMALL_PASS)
     except Overdrawn:

@@ -95,7 +95,11 @@ def run(
     given = {key: ",".join(values) for key, values in flags.items() if values}
     sweep = Sweep.parse(given, seq, context.catalog)
     subjects, described = _subjects(context, names, spaces, source)
-    cases = [case for name, s in subjects.items() for case in sweep.cases(name, s.model.acts)]
+    cases = [
+        case
+        for name, s in subjects.items()
+        for case in sweep.suited_to(s.model).cases(name, s.model.acts)
+    ]
     for note in filter(None, map(untested_note, dict.fromkeys(case.device for case in cases))):
         out.note(f"{note}.")
     with out.progress() as update:

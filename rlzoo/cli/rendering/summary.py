@@ -17,6 +17,10 @@ _NARROWEST_LABEL = 30
 def show_summary(out: Output, model: Model, summary: Summary, depth: int | None) -> None:
     out.facts({"model": summary.model, "obs": summary.obs, "act": summary.act})
     out.line()
+    if summary.ports:
+        rows = [[p.side, p.name, p.dtype, shape_text(p.shape), p.role] for p in summary.ports]
+        out.table(list(map(Column, ("", "name", "dtype", "shape", "taken as"))), rows)
+        out.line()
     _show_layers(out, summary, outline(model, summary.layers, depth))
     out.line()
     out.facts(_totals(summary))

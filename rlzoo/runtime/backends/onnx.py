@@ -10,10 +10,11 @@ import numpy as np
 import torch
 
 from rlzoo.errors import RlzooError, first_line
+from rlzoo.onnx_model.sessions import session
 from rlzoo.runtime.backends import tuning
 from rlzoo.runtime.backends.program import Program
 from rlzoo.runtime.buffers import Arrays, Buffers
-from rlzoo.runtime.onnx_runtime import quantised, session
+from rlzoo.runtime.onnx_runtime import quantised
 from rlzoo.runtime.step import Step
 from rlzoo.runtime.tracing import ONNX_MODULES, WEIGHT_PREFIX, to_onnx
 

@@ -2,11 +2,13 @@
 
 import torch
 
+from rlzoo.contract.model import Model
 from rlzoo.errors import RlzooError, choose, installed, require_extra
 from rlzoo.runtime.backends.compiled import Compiled
 from rlzoo.runtime.backends.cuda_graph import CudaGraph
 from rlzoo.runtime.backends.eager import Eager
 from rlzoo.runtime.backends.onnx import Onnx
+from rlzoo.runtime.backends.own_graph import OwnGraph
 from rlzoo.runtime.backends.program import Program
 
 AUTO = "auto"
@@ -17,14 +19,24 @@ BACKENDS: dict[str, type[Program]] = {
     "compile": Compiled,
     "cudagraph": CudaGraph,
 }
+#: The back ends of a model that declares its graph. The first is the one that `auto` takes.
+_FOR_GRAPHS: dict[str, type[Program]] = {"onnx": OwnGraph, "eager": Eager}
+
+
+def program_type(name: str, model: Model) -> type[Program]:
+    if name not in _FOR_GRAPHS:
+        model.require_torch(f"run by the {name} back end")
+    return (BACKENDS if model.declared_graph is None else _FOR_GRAPHS)[name]
 
 
 def backend_name(name: str) -> str:
     return choose("back end", name, (AUTO, *BACKENDS))
 
 
-def candidates(device: torch.device, dtype: str) -> list[str]:
+def candidates(device: torch.device, dtype: str, model: Model | None = None) -> list[str]:
     """What `auto` tries. If none can run, the one that is best placed to say why."""
+    if model is not None and model.declared_graph is not None:
+        return list(_FOR_GRAPHS)[:1]
     able = [name for name in _with_dtype(dtype) if BACKENDS[name].tried_by_auto]
     usable = [n for n in able if _runs_on(BACKENDS[n], device) and installed(*BACKENDS[n].modules)]
     return usable or able[:1]

@@ -5,11 +5,12 @@ from pathlib import Path
 import torch
 
 from rlzoo.contract.model import Model
+from rlzoo.onnx_model.sessions import session
 from rlzoo.runtime import tracing
 from rlzoo.runtime.drift import BATCH, Drift, measure_drift, model_drift
 from rlzoo.runtime.export.format import Format, Written
 from rlzoo.runtime.export.policy import Runner, example, exported_step, verified
-from rlzoo.runtime.onnx_runtime import quantised, session
+from rlzoo.runtime.onnx_runtime import quantised
 from rlzoo.runtime.step import POLICY, Step
 from rlzoo.spaces.describe import describe
 from rlzoo.torch_tools.tensors import Inputs, Tensors

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from rlzoo.catalog.registry import StrPath
-from rlzoo.contract.model import Model
+from rlzoo.contract.model import Model, require_model
 from rlzoo.errors import RlzooError
 from rlzoo.files import already_exists, atomic_write, require_writable, user_path
 from rlzoo.runtime.drift import Drift
@@ -45,6 +45,8 @@ def export(
     The file takes its name only after it has been reloaded and checked.
     """
     path, dtype = user_path(path), dtype_name(dtype)
+    require_model(model)
+    model.require_torch("exported again")
     write = check_destination(path, dtype, force).write
     with atomic_write(path, overwrite=force) as scratch:
         written = write(model, scratch, dtype, mask)

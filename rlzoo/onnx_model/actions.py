@@ -1,0 +1,279 @@
+"""From a graph's outputs to those of a Model: logits, Q-values, means, log-stds and a value."""
+
+import math
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+from gymnasium import Space, spaces
+
+from rlzoo.contract.actions import ActionLayout, Group, Units
+from rlzoo.errors import Obstacle, RlzooError, shorten
+from rlzoo.onnx_model.graph import RESHAPING, Array, Graph
+from rlzoo.onnx_model.inputs import Slot
+from rlzoo.onnx_model.names import is_mask, output_role
+from rlzoo.onnx_model.roles import Roles, draws_in, weights_behind
+from rlzoo.spaces.describe import describe
+
+# The logit of a choice that the graph did not make: out of any sample's reach, and not masked.
+_NOT_CHOSEN = -1e4
+_SB3_SQUASHED = re.compile(r"(^|\.)(latent_pi|mu)\.\d")
+
+
+@dataclass(frozen=True)
+class Source:
+    """A value of the graph that is, or that `convert` turns into, part of an output."""
+
+    slot: Slot
+    width: int
+    convert: Callable[[Array], Array] | None = None
+
+
+@dataclass
+class Acting:
+    act_space: Space[Any]
+    #: The parts of each output of the model, side by side.
+    outputs: dict[str, list[Source]]
+    units: Units = "action"
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class _Scores:
+    """What an ArgMax or a Multinomial chooses by."""
+
+    slot: Slot
+    choices: int
+    are_logits: bool
+
+
+class ActionReader:
+    def __init__(self, graph: Graph, slot: Callable[[str], Slot], given: Space[Any] | None) -> None:
+        self._graph, self._slot, self._given = graph, slot, given
+        self._layout = None if given is None else ActionLayout(given)
+        self._means: list[Source] = []
+        self._scores: list[Source] = []
+        self._choices: list[int] = []
+        self._greedy = False
+        self._others: dict[str, list[Source]] = {}
+        self._notes: list[str] = []
+
+    def read(self, roles: Roles, rescale: bool | None) -> Acting:
+        for name, role in roles.items():
+            self._take(self._slot(name), role)
+        space = self._own_space() if self._given is None else self._given
+        layout = ActionLayout(space)
+        outputs = {"q" if self._greedy else "logits": self._scores, "mean": self._means}
+        widths = [sum(source.width for source in sources) for sources in outputs.values()]
+        sizes = [group.choices for group in layout.groups for _ in range(group.count)]
+        if widths != [layout.logits, layout.means] or self._choices not in ([], sizes):
+            raise RlzooError(
+                f"it gives actions of {shorten(describe(self._own_space()), 100)}, not of "
+                f"{shorten(describe(space), 100)}. Check --act, or name its outputs with --returns."
+            )
+        units = self._units(layout, rescale)
+        if spread := self._others.pop("log_std", None):
+            # After a tanh or a draw, the action is no longer the mean that the std belongs to.
+            plain = not any(map(self._is_squashed, self._means))
+            plain &= not draws_in(self._graph, [source.slot.name for source in self._means])
+            if plain and sum(source.width for source in spread) == layout.means:
+                outputs["log_std"] = spread
+        outputs = {name: sources for name, sources in outputs.items() if sources} | self._others
+        return Acting(space, outputs, units, self._notes)
+
+    def _take(self, slot: Slot, role: str) -> None:
+        whole = Source(slot, slot.size)
+        if role == "action":
+            self._take_action(slot)
+        elif role == "mean":
+            self._means.append(whole)
+        elif role == "dist":
+            half = slot.size // 2
+            self._means.append(Source(slot, half, partial(_columns, slice(half))))
+            self._others["log_std"] = [Source(slot, half, partial(_columns, slice(half, None)))]
+        elif role in ("logits", "probs", "q"):
+            self._scores.append(Source(slot, slot.size, _log if role == "probs" else None))
+            self._greedy = role == "q"
+        elif role in ("log_std", "std"):
+            self._others["log_std"] = [Source(slot, slot.size, _log if role == "std" else None)]
+        elif role == "value" and slot.size == 1:
+            self._others.setdefault("value", [whole])
+
+    def _take_action(self, slot: Slot) -> None:
+        """An output that may be the action itself, or scores that it is still to be chosen by."""
+        graph, layout = self._graph, self._layout
+        parts = list(self._parts(slot.name))
+        scores = [found for name in parts if (found := self._scores_behind(name))]
+        kinds = {graph.kind_of(name) for name in parts}
+        # Older versions of ML-Agents give log(softmax + epsilon).
+        logs = all(graph.kind_of(graph.origin(name, ("Log", "Add"))) == "Softmax" for name in parts)
+        mixed = layout is not None and layout.means and layout.logits
+        if len(scores) == len(parts) and (all(s.are_logits for s in scores) or not mixed):
+            self._take_scores(scores, slot.name)
+        elif (logs or kinds == {"LogSoftmax"}) and (layout is None or layout.logits):
+            self._take(slot, "probs" if kinds == {"Softmax"} else "logits")
+            self._choices += [self._slot(name).size for name in parts] * (len(parts) > 1)
+        elif layout is None and slot.dtype.kind != "f":
+            raise Obstacle(
+                f"its output {slot.name} holds whole numbers, and it does not say of what range. "
+                "Give the action space, as in --act 6 or --act 'MultiDiscrete([3, 3])'."
+            )
+        elif layout is None and any(
+            is_mask(t.name) and self._slot(t.name).size == slot.size for t in graph.inputs
+        ):
+            self._take(slot, "logits")
+        elif layout is None:
+            self._take(slot, "mean")
+            unnamed = slot.size > 1 and not output_role(slot.name)
+            self._notes.append(
+                f"Its output {slot.name} is taken as the action itself. --act gives its bounds"
+                + f", or says that it holds the logits of choices: --act {slot.size}" * unnamed
+                + "."
+            )
+        elif groups := self._groups_chosen_by(slot, layout):
+            width = sum(group.width for group in groups)
+            self._scores.append(Source(slot, width, partial(_as_logits, groups)))
+        elif layout.means:
+            self._take(slot, "mean")
+        else:
+            self._take(slot, "logits")
+            self._notes.append(
+                f"Its output {slot.name} is taken as logits; --returns can name it q or probs."
+            )
+
+    def _take_scores(self, scores: list[_Scores], output: str) -> None:
+        self._scores += [Source(found.slot, found.slot.size) for found in scores]
+        self._choices += [s.choices for s in scores for _ in range(s.slot.size // s.choices)]
+        self._greedy = not all(found.are_logits for found in scores)
+        if self._greedy:
+            self._notes.append(
+                f"Its output {output} picks the highest score. The graph does not say whether the "
+                "scores are logits, so they are shown as q and never sampled from."
+            )
+        elif draws_in(self._graph, [output]):
+            self._notes.append(
+                f"The graph only samples {output}. rlzoo reads the logits that it draws from, so "
+                "a deterministic action is the likeliest one."
+            )
+
+    def _origin(self, value: str) -> str:
+        """Turning a single row or column leaves its order as it is, like reshaping it."""
+        graph = self._graph
+        while graph.kind_of(value := graph.origin(value)) == "Transpose":
+            if self._slot(value).size not in self._slot(value).shape:
+                break
+            value = graph.makers[value].input(0)
+        return value
+
+    def _parts(self, value: str) -> Iterator[str]:
+        """The values that lie side by side in this one."""
+        node = self._graph.makers.get(value := self._origin(value))
+        joined = self._slot(value)
+        if node and node.kind == "Concat" and joined.shape:
+            axis = node.setting("axis", 0) % len(joined.shape)
+            before = (size for i, size in enumerate(joined.shape[:axis]) if i != joined.axis)
+            if math.prod(before) == 1:
+                yield from map(self._origin, node.inputs)
+                return
+        yield value
+
+    def _scores_behind(self, value: str) -> _Scores | None:
+        graph, node = self._graph, self._graph.makers.get(value)
+        if node is None or node.kind not in ("ArgMax", "Multinomial") or node.nested:
+            return None
+        scores = node.input(0)
+        shape = self._slot(scores).shape
+        axis = node.setting("axis", 0 if node.kind == "ArgMax" else 1) % max(len(shape), 1)
+        if math.prod(shape[axis + 1 :]) != 1 or not shape or node.setting("sample_size", 1) != 1:
+            return None
+        are_logits = node.kind == "Multinomial"
+        before = graph.makers.get(graph.origin(scores, RESHAPING | {"Log"}))
+        if before and before.kind in ("Softmax", "LogSoftmax"):
+            scores, are_logits = before.input(0), True
+        return _Scores(self._slot(scores), shape[axis], are_logits)
+
+    def _groups_chosen_by(self, slot: Slot, layout: ActionLayout) -> list[Group]:
+        """The discrete entries that come next in the space, if this output holds their values."""
+        own = [leaf for leaf in layout.leaves if leaf.key("action") == slot.name and leaf.path]
+        if own:
+            return [group for group in layout.groups if group.leaf is own[0]]
+        entries = sum(group.count for group in layout.groups)
+        # As many floats as there are switches may as well be their logits.
+        rounded = self._graph.kind_of(self._graph.origin(slot.name)) in ("Round", "Greater")
+        whole = slot.dtype.kind != "f" or rounded or (entries < layout.logits and not layout.means)
+        return layout.groups if whole and slot.size == entries else []
+
+    def _own_space(self) -> Space[Any]:
+        parts: dict[str, Space[Any]] = {}
+        if self._means:
+            width = sum(source.width for source in self._means)
+            parts["continuous"] = spaces.Box(-np.inf, np.inf, (width,))
+        if sizes := self._choices or [n for source in self._scores for n in _sizes(source)]:
+            several = len(sizes) > 1
+            parts["discrete"] = (
+                spaces.MultiDiscrete(sizes) if several else spaces.Discrete(sizes[0])
+            )
+        return spaces.Dict(parts) if len(parts) > 1 else next(iter(parts.values()))
+
+    def _is_squashed(self, source: Source) -> bool:
+        return self._graph.kind_of(self._graph.origin(source.slot.name)) == "Tanh"
+
+    def _units(self, layout: ActionLayout, rescale: bool | None) -> Units:
+        """Whether -1..1 stands for the bounds, which libraries see to outside the graph."""
+        bounded = bool(layout.boxes) and all(box.finite for box in layout.boxes)
+        if rescale and not bounded:
+            raise RlzooError("head.rescale needs Box actions with finite bounds. Give --act.")
+        if rescale is not None or not self._means:
+            return "rescaled" if rescale else "action"
+        weights = [
+            n for source in self._means for n in weights_behind(self._graph, source.slot.name)
+        ]
+        squashed = all(map(self._is_squashed, self._means))
+        bounds = [box.leaf.bounds for box in layout.boxes]
+        differs = bounded and any((low != -1).any() or (high != 1).any() for low, high in bounds)
+        if squashed and any(map(_SB3_SQUASHED.search, weights)):
+            self._notes.append(
+                "It is an SB3 actor, whose -1..1 is mapped onto the bounds of --act or --env, as "
+                "`predict` does. --set head.rescale=false leaves it as it is."
+            )
+            return "rescaled" if bounded else "action"
+        from_rl_games = any("a2c_network" in name for name in weights)
+        if differs and (squashed or from_rl_games):
+            raise Obstacle(
+                "it does not say whether -1..1 in its output stands for the action's bounds. Add "
+                "--set head.rescale=true if so (as is usual "
+                f"{'in rl_games' if from_rl_games else 'after a tanh'}), or "
+                "--set head.rescale=false if the output is the action itself."
+            )
+        return "action"
+
+
+def _sizes(source: Source) -> list[int]:
+    """[3, 4] scores are three choices of four."""
+    row = source.slot.row
+    return [row[-1]] * math.prod(row[:-1]) if row and row[-1] > 1 else [source.width]
+
+
+def _log(values: Array) -> Array:
+    return np.log(np.maximum(values.astype(np.float32), np.finfo(np.float32).tiny))
+
+
+def _columns(which: slice, values: Array) -> Array:
+    return values[:, which]
+
+
+def _as_logits(groups: list[Group], chosen: Array) -> Array:
+    """Logits that leave no choice but the one that the graph has made."""
+    ends = np.cumsum([group.count for group in groups])
+    parts = []
+    for group, values in zip(groups, np.split(chosen, ends[:-1], 1), strict=True):
+        hits = values[..., None] == group.start + np.arange(group.choices or 2)
+        if not (known := hits.any(-1)).all():
+            space = describe(group.leaf.space)
+            raise RlzooError(f"the graph chose {values[~known][0]}, which is not in {space}.")
+        logits = np.where(hits, 0, _NOT_CHOSEN)
+        parts.append(logits if group.choices else logits[..., 1] - logits[..., 0])
+    return np.concatenate([part.reshape(len(chosen), -1) for part in parts], 1)

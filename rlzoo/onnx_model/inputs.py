@@ -1,0 +1,169 @@
+"""What each input of a graph is for, and where its batch axis lies."""
+
+import math
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from gymnasium import Space, spaces
+
+from rlzoo.errors import RlzooError, shorten
+from rlzoo.onnx_model import names
+from rlzoo.onnx_model.graph import MOVING, Graph, Shape, Terminal
+from rlzoo.onnx_model.shapes import Measured
+from rlzoo.spaces.describe import describe
+from rlzoo.spaces.leaves import Leaf, leaves_of
+
+# The places of a cell's first states among its inputs, and of the last ones among its outputs.
+_CELL_STATES = {"LSTM": {5: 1, 6: 2}, "GRU": {5: 1}, "RNN": {5: 1}}
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A value that goes in or comes out, with its shape in a call of the file's batch size."""
+
+    name: str
+    dtype: np.dtype[Any]
+    shape: Shape
+    #: None if it has no batch axis.
+    axis: int | None
+
+    @property
+    def row(self) -> Shape:
+        return tuple(size for axis, size in enumerate(self.shape) if axis != self.axis)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.row)
+
+
+def batch_size(graph: Graph) -> int:
+    """The number of observations that the file takes in a call; 1 if that is free."""
+    leading = [terminal.dims[0] for terminal in graph.inputs if len(terminal.dims) > 1]
+    size = leading[0] if leading else 1
+    shared = all(size in t.dims for t in graph.inputs) and any(
+        t.dims[:1] == (size,) for t in graph.outputs
+    )
+    return size if isinstance(size, int) and size > 0 and shared else 1
+
+
+def sized(graph: Graph, obs_space: Space[Any] | None) -> list[Terminal]:
+    """The inputs with a number for each free size: the observation's if it has one, or else 1."""
+    given = _leaves_for([t.name for t in graph.inputs], obs_space) if obs_space else {}
+    found = []
+    for terminal in graph.inputs:
+        shape = given[terminal.name].shape if terminal.name in given else ()
+        fill = (*[1] * len(terminal.dims), *shape)[len(shape) :]
+        dims = (n if isinstance(n, int) else m for n, m in zip(terminal.dims, fill, strict=True))
+        found.append(replace(terminal, dims=tuple(dims)))
+    return found
+
+
+def slot(measured: Measured, name: str, batch: int, *, axis: int | None = None) -> Slot:
+    """Its batch axis is the first of that size, unless `axis` has that size too."""
+    shape = measured.shape(name) or ()
+    places = [place for place, size in enumerate(shape) if size == batch]
+    dtype = measured.values[name].dtype if name in measured.values else np.dtype(object)
+    return Slot(name, dtype, shape, axis if axis in places else next(iter(places), None))
+
+
+def state_axis(terminal: Terminal) -> int:
+    """The free axis, or else that of torch's [layers, batch, size]."""
+    free = [axis for axis, size in enumerate(terminal.dims) if isinstance(size, str)]
+    return free[0] if free else int(len(terminal.dims) == 3)
+
+
+def state_pairs(
+    graph: Graph, measured: Measured, inputs: list[str], outputs: list[str], *, told: bool
+) -> tuple[dict[str, str], dict[str, str]]:
+    """Each input that one of these outputs is fed back to, and the pairs that only seem to be.
+
+    Names decide, and then the cell that reads and writes the two. Shapes and order decide only
+    once the user has `told` that the outputs are state.
+    """
+    pairs: dict[str, str] = {}
+
+    def left() -> list[tuple[str, str]]:
+        free = [name for name in outputs if name not in pairs.values()]
+        every = [(a, b) for a in inputs if a not in pairs for b in free]
+        return [(a, b) for a, b in every if measured.size(a) == measured.size(b)]
+
+    def take(likely: Iterable[tuple[str, str]]) -> None:
+        for before, after in likely:
+            # The last input that is left can only be the observation.
+            if before not in pairs and after not in pairs.values() and len(pairs) < len(inputs) - 1:
+                pairs[before] = after
+
+    # Neither `prev_action` and `action` nor `obs` and `next_obs` are state.
+    named = [(a, b) for a, b in left() if told or not names.output_role(b)]
+    take((a, b) for a, b in named if names.stem(a) == names.stem(b) not in ("", "obs"))
+    take(pair for pair in _through_cells(graph) if pair in left())
+    # The first input is the observation, whatever its shape.
+    alike = [(a, b) for a, b in left() if a != inputs[0]]
+    if told:
+        take(alike)
+        return pairs, {}
+    fed = {name: graph.downstream([name]) for name, _ in alike}
+    alike = [(a, b) for a, b in alike if b in fed[a] and not names.output_role(b)]
+    return pairs, dict(alike) if len(outputs) - len(pairs) > 1 else {}
+
+
+def observation_space(slots: list[Slot]) -> Space[Any]:
+    """One array, or a Dict by the inputs' names."""
+    boxes = {found.name: _box(found) for found in slots}
+    return spaces.Dict(dict(boxes)) if len(boxes) > 1 else next(iter(boxes.values()))
+
+
+def observed(slots: list[Slot], space: Space[Any], file: str) -> dict[str, Leaf]:
+    """The leaf that each input is fed from."""
+    leaves = _leaves_for([found.name for found in slots], space)
+    if all(s.name in leaves and _squeezed(leaves[s.name].shape) == _squeezed(s.row) for s in slots):
+        return leaves
+    raise RlzooError(
+        f"{file} takes the observation {shorten(describe(observation_space(slots)), 200)}, not "
+        f"{shorten(describe(space), 200)}.\nLeave the space out, or use the environment with the "
+        "wrappers that it was trained with."
+    )
+
+
+def _leaves_for(inputs: list[str], space: Space[Any]) -> dict[str, Leaf]:
+    leaves = [leaf for leaf in leaves_of(space) if leaf.readable]
+    spellings = {f"{start}{f.name}": f for start in ("obs.", "obs_", "") for f in leaves}
+    found = {name: spellings[name] for name in inputs if name in spellings}
+    plain = [leaf for leaf in leaves if not leaf.is_mask]
+    return found or dict(zip(inputs, plain if len(plain) == 1 else (), strict=False))
+
+
+def _through_cells(graph: Graph) -> Iterable[tuple[str, str]]:
+    def made_of(output: str) -> set[str]:
+        node = graph.makers.get(value := graph.origin(output, MOVING))
+        parts = node.inputs if node and node.kind == "Concat" else [value]
+        return {graph.origin(part, MOVING) for part in parts}
+
+    results = {terminal.name: made_of(terminal.name) for terminal in graph.outputs}
+    for node in graph.nodes:
+        for before, after in _CELL_STATES.get(node.kind, {}).items():
+            written = node.proto.output[after : after + 1]
+            for output in (name for name, parts in results.items() if parts.intersection(written)):
+                yield graph.origin(node.input(before), MOVING), output
+
+
+def _squeezed(shape: Shape) -> Shape:
+    return tuple(size for size in shape if size != 1)
+
+
+def _box(found: Slot) -> spaces.Box:
+    # [batch, time, features] is how a recurrent network takes one step.
+    shape = found.row[1:] if len(found.row) == 2 and found.row[0] == 1 else found.row
+    kind: Any = found.dtype.type
+    if found.dtype.kind == "f":
+        return spaces.Box(-np.inf, np.inf, shape, np.promote_types(kind, np.float32).type)
+    # How many choices an index has is not recorded, and every table has a row 0.
+    return spaces.Box(0, 255 if found.dtype == np.uint8 else 1, shape, kind)
+
+
+def state_name(name: str) -> str:
+    """`h` for `h_in` and for rlzoo's own `state.h`."""
+    return re.sub(r"^state\.|_in$", "", name) or name

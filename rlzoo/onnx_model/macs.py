@@ -1,0 +1,96 @@
+"""Multiply-accumulates of one ONNX operation, from the shapes of its values."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import onnx.defs
+
+from rlzoo.onnx_model.graph import Node, Shape
+from rlzoo.onnx_model.shapes import Measured
+from rlzoo.torch_tools.contractions import einsum_macs
+
+
+@dataclass(frozen=True)
+class Product:
+    """An operation with products, and the places of its inputs."""
+
+    count: Callable[[Node, list[Shape], Shape], int]
+    #: The data first. None for all inputs.
+    factors: tuple[int, ...] | None = (0, 1)
+    biases: tuple[int, ...] = ()
+
+
+def _matmul(node: Node, factors: list[Shape], out: Shape) -> int:
+    return math.prod(out) * factors[0][-2 if node.setting("transA") else -1]
+
+
+def _conv(node: Node, factors: list[Shape], out: Shape) -> int:
+    # A transposed conv spreads each input value over one filter; a plain one gathers each output.
+    values = factors[0] if node.kind == "ConvTranspose" else out
+    return math.prod(values) * math.prod(factors[1][1:])
+
+
+def _recurrent(node: Node, factors: list[Shape], out: Shape) -> int:
+    return math.prod(factors[0][:-1]) * sum(map(math.prod, factors[1:]))
+
+
+def _einsum(node: Node, factors: list[Shape], out: Shape) -> int:
+    return einsum_macs(node.setting("equation").decode(), factors)
+
+
+def _attention(node: Node, factors: list[Shape], out: Shape) -> int:
+    query, key = factors
+    if node.input(4):
+        raise LookupError("the keys of earlier steps add to it")
+    return key[-2] * (math.prod(query) + math.prod(out))
+
+
+# The fused and quantised ones are those that ONNX Runtime's own tools write.
+PRODUCTS = {
+    **dict.fromkeys(("MatMul", "MatMulInteger", "FusedMatMul"), Product(_matmul)),
+    **dict.fromkeys(("Gemm", "FusedGemm"), Product(_matmul, biases=(2,))),
+    **dict.fromkeys(("Conv", "ConvTranspose", "FusedConv"), Product(_conv, biases=(2,))),
+    **dict.fromkeys(("RNN", "GRU", "LSTM"), Product(_recurrent, (0, 1, 2), (3, 7))),
+    "DynamicQuantizeLSTM": Product(_recurrent, (0, 1, 2), (3, 7)),
+    "DynamicQuantizeMatMul": Product(_matmul, biases=(4,)),
+    "MatMulIntegerToFloat": Product(_matmul, biases=(6,)),
+    "ConvInteger": Product(_conv),
+    "QLinearMatMul": Product(_matmul, (0, 3)),
+    "QGemm": Product(_matmul, (0, 3), (6,)),
+    "QLinearConv": Product(_conv, (0, 3), (8,)),
+    "Einsum": Product(_einsum, None),
+    "Attention": Product(_attention),
+}
+_OTHER_PRODUCTS = ("DFT", "STFT", "Det", "DeformConv", "AffineGrid", "GridSample")
+_WITHOUT_PRODUCTS = ("Gelu", "BiasGelu", "FastGelu", "QuickGelu", "SkipLayerNormalization")
+
+
+def factors_of(node: Node) -> list[str]:
+    places = PRODUCTS[node.kind].factors
+    return node.inputs if places is None else [node.input(place) for place in places]
+
+
+def is_known(node: Node) -> bool:
+    """Whether it is clear what the operation does with its inputs."""
+    if node.proto.domain in ("", "ai.onnx"):
+        return bool(onnx.defs.has(node.kind))
+    fused = node.kind in (*PRODUCTS, *_WITHOUT_PRODUCTS) and node.kind != "Attention"
+    return fused and node.proto.domain == "com.microsoft"
+
+
+def count_macs(node: Node, measured: Measured) -> int | None:
+    """0 for an operation without products; None for one that cannot be counted."""
+    if not is_known(node) or node.kind in _OTHER_PRODUCTS:
+        return None
+    if node.kind not in PRODUCTS:
+        return 0
+    names = [*factors_of(node), *node.outputs[:1]]
+    shapes = [shape for name in names if (shape := measured.shape(name)) is not None]
+    # How often a branch or a loop's body runs is not known.
+    if node.nested or len(shapes) < len(names):
+        return None
+    try:
+        return PRODUCTS[node.kind].count(node, shapes[:-1], shapes[-1])
+    except (LookupError, ValueError, AttributeError):
+        return None

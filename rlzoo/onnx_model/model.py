@@ -1,0 +1,206 @@
+"""A Model whose steps ONNX Runtime computes."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlzoo.contract.actions import ActionLayout
+from rlzoo.contract.model import Model
+from rlzoo.contract.ports import FEEDBACK, Ports, by_name, output
+from rlzoo.errors import shorten
+from rlzoo.onnx_model.graph import Array, Arrays
+from rlzoo.onnx_model.layers import declare
+from rlzoo.onnx_model.parameters import Parameters
+from rlzoo.onnx_model.runner import Runner, agree
+from rlzoo.onnx_model.wiring import RESET, Wiring
+from rlzoo.spaces.leaves import MASK
+from rlzoo.torch_tools.tensors import Inputs, Tensors, torch_dtype
+
+# A state entry of our own, for a graph that starts an episode from something other than zeros.
+_STARTED = "started"
+
+
+class Loaded:
+    """What the copies of a model share."""
+
+    def __init__(self, wiring: Wiring) -> None:
+        self.wiring = wiring
+        self.parameters = Parameters(wiring.graph, wiring.measured)
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+
+class OnnxModel(Model):
+    """Its parameters are copies for counting. Changing them would not change the graph."""
+
+    loaded = True
+
+    def __init__(self, name: str, file: Loaded, *, inference_only: bool = False) -> None:
+        wiring = file.wiring
+        super().__init__(wiring.obs_space, wiring.acting.act_space)
+        self.name, self._file = name, file
+        self.layout = ActionLayout(self.act_space, wiring.acting.units)
+        self.obstacle = wiring.obstacle
+        self.runs = self.acts = not wiring.obstacle
+        self.reads = tuple(r for r in FEEDBACK if any(name.startswith(r) for name in wiring.feeds))
+        self.reads_mask_leaves = any(leaf.key("obs") in wiring.feeds for leaf in self.mask_leaves)
+        self.always_masks |= MASK in wiring.feeds and bool(self.layout.logits)
+        self.assumptions = tuple(wiring.notes)
+        self.notes = [*self.assumptions, *self._remarks()]
+
+        outputs = wiring.acting.outputs.items()
+        self._outputs = {n: parts for n, parts in outputs if n != "value" or not inference_only}
+        results = [source.slot for sources in self._outputs.values() for source in sources]
+        results += [after for _, after in wiring.state.values()]
+        given = [*wiring.feeds.values(), *(before for before, _ in wiring.state.values())]
+        self._runner = Runner(wiring.graph, given, results, wiring.batch)
+        self._only_acts = inference_only or not self.acts
+        nodes = wiring.graph.nodes
+        if inference_only and self.acts:
+            nodes = wiring.graph.upstream(slot.name for slot in results)
+        self._needs_start = self.runs and RESET in wiring.feeds and self._starts_elsewhere()
+        layers, self.declared_graph = declare(wiring, file.parameters, nodes, dir(self))
+        for layer_name, layer in layers.items():
+            self.add_module(layer_name, layer)
+        self.eval()
+
+    def forward(
+        self, inputs: Inputs, state: Inputs | None = None, reset: Tensor | None = None
+    ) -> tuple[Tensors, Tensors]:
+        self.require_running()
+        inputs, state = self.validated(inputs, state, reset)
+        batch, time = next(iter(inputs.values())).shape[:2]
+        if not state and RESET not in self._file.wiring.feeds:
+            flat = {name: value.flatten(0, 1) for name, value in inputs.items()}
+            outputs, _ = self.one_step(flat, state, None)
+            return {name: x.unflatten(0, (batch, time)) for name, x in outputs.items()}, {}
+        steps = []
+        for now in range(time):
+            given = {name: value[:, now] for name, value in inputs.items()}
+            outputs, state = self.one_step(given, state, None if reset is None else reset[:, now])
+            steps.append(outputs)
+        return {name: torch.stack([x[name] for x in steps], 1) for name in steps[0]}, dict(state)
+
+    def one_step(
+        self, inputs: Inputs, state: Inputs, reset: Tensor | None
+    ) -> tuple[Tensors, Tensors]:
+        given, before = ({n: x.detach().numpy() for n, x in d.items()} for d in (inputs, state))
+        if (mask := self.action_mask(inputs)) is not None:
+            # The contract leaves a choice with nothing legal unmasked.
+            given[MASK] = (self.layout.masked(torch.zeros(mask.shape), mask) == 0).numpy()
+        results = self.step_arrays(given, before, None if reset is None else reset.numpy())
+        outputs, after = ({n: torch.from_numpy(x) for n, x in part.items()} for part in results)
+        for name in outputs.keys() & {"logits", "q"}:
+            outputs[name] = self.layout.masked(outputs[name], mask)
+        return outputs, after
+
+    def step_arrays(
+        self,
+        inputs: Mapping[str, Array],
+        state: Mapping[str, Array],
+        reset: Array | None,
+        threads: int | None = None,
+    ) -> tuple[Arrays, Arrays]:
+        wiring, rows = self._file.wiring, len(next(iter(inputs.values())))
+        if self._needs_start:
+            reset = (state[_STARTED] == 0) | (False if reset is None else reset)
+        feeds = {}
+        for name, slot in wiring.feeds.items():
+            value = reset if name == RESET else inputs.get(name)
+            # Without a mask every action is legal, and without noise the graph gives its mode.
+            feeds[slot.name] = np.full((rows, slot.size), name == MASK) if value is None else value
+        clears = reset is not None and np.count_nonzero(reset)
+        for name, (slot, _) in wiring.state.items():
+            feeds[slot.name] = value = state[name].copy() if clears else state[name]
+            if clears:
+                value[reset] = 0
+        results = self._runner(feeds, rows, threads)
+        outputs = {}
+        for name, sources in self._outputs.items():
+            parts = [
+                s.convert(results[s.slot.name]) if s.convert else results[s.slot.name]
+                for s in sources
+            ]
+            value = parts[0] if len(parts) == 1 else np.concatenate(parts, 1)
+            outputs[name] = value[:, 0] if name == "value" else value
+            outputs[name] = outputs[name].astype(np.float32, copy=False)
+        after = {
+            name: results[slot.name].reshape(state[name].shape).astype(state[name].dtype)
+            for name, (_, slot) in wiring.state.items()
+        }
+        if self._needs_start:
+            after[_STARTED] = np.ones_like(state[_STARTED])
+        return outputs, after
+
+    def initial_state(self, batch: int) -> Tensors:
+        state = {}
+        for name, (slot, _) in self._file.wiring.state.items():
+            dtype = torch.float32 if slot.dtype.kind == "f" else torch_dtype(slot.dtype)
+            state[name] = torch.zeros(batch, *slot.row, dtype=dtype)
+        return state | ({_STARTED: torch.zeros(batch)} if self._needs_start else {})
+
+    def for_inference(self) -> Self:
+        return self if self._only_acts else self._acting_part[0]
+
+    @cached_property
+    def _acting_part(self) -> tuple[Self]:
+        # In a tuple, so that it does not become a submodule.
+        return (type(self)(self.name, self._file, inference_only=True),)
+
+    @cached_property
+    def input_ports(self) -> Ports:
+        """A leaf that the graph has no input for, such as a critic's own, may be left out."""
+        fed = {*self._file.wiring.feeds, *(leaf.key("obs") for leaf in self.mask_leaves)}
+        return by_name(
+            replace(port, acting=False, required=False)
+            if port.role == "obs" and n not in fed
+            else port
+            for n, port in super().input_ports.items()
+        )
+
+    @cached_property
+    def output_ports(self) -> Ports:
+        if not self.runs:
+            # Any of the file's outputs may then be needed.
+            return by_name([output("file")])
+        widths = {n: sum(source.width for source in parts) for n, parts in self._outputs.items()}
+        return by_name(
+            output(name, acting=False) if name == "value" else output(name, width)
+            for name, width in widths.items()
+        )
+
+    def noise_shapes(self) -> dict[str, tuple[int, ...]]:
+        feeds = self._file.wiring.feeds.items()
+        return {name: slot.row for name, slot in feeds if name.startswith("noise.")}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
+        if state_dict:
+            self.require_torch("given other weights")
+        return super().load_state_dict(state_dict, *args, **kwargs)
+
+    def _starts_elsewhere(self) -> bool:
+        """Whether a step after `reset` differs from one on a state of zeros."""
+        wiring, runner = self._file.wiring, self._runner
+        feeds = runner.trial_feeds(1)
+        carried = [slot for name, slot in wiring.feeds.items() if name.startswith(FEEDBACK)]
+        carried += [slot for slot, _ in wiring.state.values()]
+        feeds |= {slot.name: np.zeros((1, slot.size)) for slot in carried}
+        flag = wiring.feeds[RESET].name
+        return not agree(*(runner(feeds | {flag: np.array([on])}, 1) for on in (True, False)))
+
+    def _remarks(self) -> Iterator[str]:
+        wiring, parameters = self._file.wiring, self._file.parameters
+        if wiring.obstacle:
+            yield f"It cannot run as it is: {wiring.obstacle}"
+        if doubtful := parameters.doubtful:
+            count = sum(parameters.value(name).size for name in doubtful)
+            yield (
+                f"The graph does not show whether {shorten(', '.join(doubtful), 200)} "
+                f"({count:,} values) were trained. They are not counted as parameters."
+            )

@@ -1,0 +1,163 @@
+"""Which of a graph's constants are trained parameters, and the operation that each belongs to.
+
+A file does not mark them, so what is done with a constant decides, and then its name.
+"""
+
+import re
+from collections.abc import Iterator
+
+from rlzoo.onnx_model.graph import MOVING, RESHAPING, Array, Graph, Node
+from rlzoo.onnx_model.macs import PRODUCTS, factors_of, is_known
+from rlzoo.onnx_model.shapes import Measured
+
+_NORMS = ("Layer", "Batch", "Group", "Instance", "RMS", "SimplifiedLayer")
+_WEIGHT_INPUTS: dict[str, tuple[int, ...]] = {
+    **{f"{norm}Normalization": (1, 2) for norm in _NORMS},
+    "SkipLayerNormalization": (2, 3, 4),
+    "BiasGelu": (1,),
+    "PRelu": (1,),
+}
+_QUANTISING = frozenset({"QuantizeLinear", "DequantizeLinear"})
+_UNCHANGED = MOVING | _QUANTISING
+_TRAINED = re.compile(
+    r"(^|[./])(weight|bias|kernel|gamma|beta)(_[a-z]{2}(_l\d+)?)?(:0)?$"
+    r"|(log_?std|log_?sigma|_param(eter)?|_token|_embed(ding)?s?)$|(^|\.)(sigma|std)$"
+)
+_NOT_TRAINED = re.compile(r"normali[sz]|running|moving|scaler|rms\b|mean|lifted_tensor|_scale$")
+
+
+class Parameters:
+    def __init__(self, graph: Graph, measured: Measured) -> None:
+        self._graph, self._measured = graph, measured
+        self._constants = graph.constants | _equal_copies(graph)
+        products = [node for node in graph.nodes if node.kind in PRODUCTS or not is_known(node)]
+        # What some layer is fed by.
+        self._inside = set(graph.upstream(name for node in products for name in node.outputs))
+        #: The operation that first uses each parameter, by the name of its value.
+        self.owners: dict[str, Node] = {}
+        self._owning: set[Node] = set()
+        for node in graph.nodes:
+            for value in self._weights_of(node):
+                for name in self._behind(value):
+                    self.owners.setdefault(name, node)
+                    self._owning.add(node)
+        trained = graph.downstream(self.owners)
+        #: Constants that may be parameters or not.
+        self.doubtful: list[str] = []
+        for name, array in self._constants.items():
+            users = graph.users[name]
+            if name in self.owners or not users or array.dtype.kind in "biuOSU":
+                continue
+            if _TRAINED.search(name) and not _is_statistic(name, users):
+                self.owners[name] = users[0]
+            elif array.size > 1 and array.min() < array.max() and self._may_train(name, trained):
+                if re.search("(weight|bias|gain|scale)$", name):
+                    self.owners[name] = users[0]
+                else:
+                    self.doubtful.append(name)
+
+    def value(self, name: str) -> Array:
+        return self._constants[name]
+
+    def _weights_of(self, node: Node) -> Iterator[str]:
+        """The inputs that are weights if they are constant."""
+        graph = self._graph
+        if product := PRODUCTS.get(node.kind):
+            yield from (*factors_of(node), *map(node.input, product.biases))
+        elif node.kind == "InstanceNormalization" and self._is_blank(node.input(1)):
+            # torch writes GroupNorm as this with ones and zeros, followed by the real weights.
+            return
+        elif node.kind in _WEIGHT_INPUTS:
+            yield from map(node.input, _WEIGHT_INPUTS[node.kind])
+        elif node.kind == "Gather" and node.input(1) in graph.varying:
+            # An embedding feeds a layer, unlike a table of poses that is only handed out.
+            if node in self._inside:
+                yield node.input(0)
+        elif node.kind in ("Add", "Mul") and len(node.inputs) == 2:
+            for data, other in (node.inputs, node.inputs[::-1]):
+                if data in graph.varying and self._completes(node.kind, data, other):
+                    yield other
+
+    def _completes(self, kind: str, data: str, constant: str) -> bool:
+        """Whether this adds a layer's bias, or is the scale or shift of a norm written in parts."""
+        graph, size = self._graph, self._measured.size(constant)
+        maker = graph.makers.get(graph.origin(data, RESHAPING | _QUANTISING | {"Transpose"}))
+        if maker is None or constant in graph.varying:
+            return False
+        if size == 1 and (self._measured.shape(data) or (1,))[-1] != 1:
+            return False
+        if kind == "Mul":
+            return size != 1 and self._normalises(maker)
+        if maker.kind == "Mul":
+            scaled = (graph.kind_of(graph.origin(name)) for name in maker.inputs)
+            return maker in self._owning or any("Integer" in kind for kind in scaled)
+        product = PRODUCTS.get(maker.kind)
+        return product is not None and not any(map(maker.input, product.biases))
+
+    def _normalises(self, node: Node) -> bool:
+        """Whether it divides by a root of the data, as a layer norm does."""
+        graph = self._graph
+        roots = [graph.origin(name, RESHAPING | {"Reciprocal"}) for name in node.inputs]
+        by_root = any(name in graph.varying and graph.kind_of(name) == "Sqrt" for name in roots)
+        return node.kind == "InstanceNormalization" or (node.kind in ("Div", "Mul") and by_root)
+
+    def _behind(self, value: str) -> Iterator[str]:
+        """The constants that a value is made of, if it does not vary."""
+        graph, waiting, seen = self._graph, [value], set()
+        worked_on = graph.origin(value, _UNCHANGED) not in self._constants
+        while waiting and value not in graph.varying:
+            name = waiting.pop()
+            if name in seen:
+                continue
+            seen.add(name)
+            if name in self._constants:
+                # A number in the arithmetic on a weight is none itself.
+                alone = self._constants[name].size == 1 and worked_on
+                if not alone and "lifted_tensor" not in name:
+                    yield name
+            elif (node := graph.makers.get(name)) and node.kind != "ConstantOfShape":
+                waiting += node.sources[: 1 if node.kind in _UNCHANGED | {"Pad"} else None]
+
+    def _is_blank(self, value: str) -> bool:
+        array = self._constants.get(self._graph.origin(value, _UNCHANGED))
+        return array is None or bool((array == 1).all() and not _TRAINED.search(value))
+
+    def _may_train(self, name: str, trained: set[str]) -> bool:
+        """Whether it lies between layers. Normalisers come before the first, and bounds after."""
+        if _NOT_TRAINED.search(name) or _is_statistic(name, self._graph.users[name]):
+            return False
+        graph, waiting = self._graph, [name]
+        seen: set[Node] = set()
+        while waiting:
+            for user in set(graph.users[waiting.pop()]) - seen:
+                seen.add(user)
+                if graph.varying.isdisjoint(user.sources):
+                    waiting += user.outputs
+                elif not is_known(user):
+                    return True
+                elif user in self._inside and not trained.isdisjoint(user.sources):
+                    return user.kind in ("Add", "Mul", "Concat", "Where")
+        return False
+
+
+def _is_statistic(name: str, users: list[Node]) -> bool:
+    """A batch norm's mean or variance, a quantiser's scale, or what an observation is scaled by."""
+    if name.endswith("std") and "log" not in name:
+        return any(user.kind in ("Div", "Add", "Reciprocal") for user in users)
+    return all(
+        (user.kind == "BatchNormalization" and name in user.inputs[3:])
+        or (user.kind in _QUANTISING | PRODUCTS.keys() and name in user.inputs[1:])
+        for user in users
+    )
+
+
+def _equal_copies(graph: Graph) -> dict[str, Array]:
+    """torch's older exporter stores equal tensors once, and names the others by an Identity."""
+    results = {terminal.name for terminal in graph.outputs}
+    return {
+        name: graph.constants[node.input(0)]
+        for node in graph.nodes
+        if node.kind == "Identity" and node.input(0) in graph.constants
+        for name in node.outputs
+        if graph.model.producer_name == "pytorch" and "." in name and name not in results
+    }

@@ -1,0 +1,125 @@
+"""What each output of a graph is: as the user says, by its name, or by how it is computed."""
+
+import re
+from collections.abc import Callable, Iterator
+
+from rlzoo.errors import Obstacle, RlzooError, choose, shorten
+from rlzoo.onnx_model import names
+from rlzoo.onnx_model.graph import DRAWS, MOVING, Graph
+from rlzoo.onnx_model.inputs import Slot
+
+Roles = dict[str, str]
+
+#: The roles that decide the action. Of those that a graph has, the first is used.
+DECIDING = ("action", "mean", "dist", "logits", "probs", "q")
+_ROLES = (*DECIDING, "log_std", "std", "log_prob", "value", "state", "_")
+_LAYER_ROLES = {
+    r"(^|[./_])(value|critic|vf)": "value",
+    r"(^|[./_])log_?(std|sigma)": "log_std",
+}
+_IN_LOG_PROBS = {"Log", "LogSoftmax", "ReduceLogSumExp"}
+
+
+def told_roles(graph: Graph, text: str) -> Roles:
+    """From `--returns`: one role for each output, in the file's order."""
+    roles = [choose("role", role, _ROLES) for role in text.split(",")]
+    outputs = [terminal.name for terminal in graph.outputs]
+    if len(roles) != len(outputs):
+        raise RlzooError(
+            f"--returns names {len(roles)} roles, but the graph's outputs are "
+            f"{shorten(', '.join(outputs), 200)}. Give one for each, with _ for those to ignore."
+        )
+    if not set(roles) & set(DECIDING):
+        raise RlzooError(f"--returns needs one of {', '.join(DECIDING)}, to act by.")
+    return dict(zip(outputs, roles, strict=True))
+
+
+def read_roles(graph: Graph, outputs: list[Slot], known: Roles, width: int | None) -> Roles:
+    """The role of every output. `width` is that of the action space, if one was given."""
+    roles = {}
+    for found in outputs:
+        role = known.get(found.name) or names.output_role(found.name)
+        if not role and (found.name not in graph.varying or found.dtype.kind not in "biuf"):
+            role = "_"
+        if role:
+            roles[found.name] = role
+    # A policy may well return the logarithms of all its probabilities.
+    roles |= {s.name: "logits" for s in outputs if roles.get(s.name) == "log_prob" and s.size > 1}
+    unknown = [found for found in outputs if found.name not in roles]
+    if not set(roles.values()) & set(DECIDING):
+        roles |= dict(_by_computation(graph, unknown))
+        unknown = [found for found in unknown if found.name not in roles]
+        tests: list[Callable[[Slot], bool]] = [
+            lambda found: True,
+            lambda found: found.dtype.kind in "iu",
+            lambda found: found.size == width,
+        ]
+        fitting = (list(filter(test, unknown)) for test in tests)
+        chosen = next((found for found in fitting if len(found) == 1), None)
+        if chosen is None:
+            raise _question(outputs, roles, unknown)
+        roles[chosen[0].name] = "action"
+    return _without_repeats(graph, {s.name: roles.get(s.name, "_") for s in outputs})
+
+
+def draws_in(graph: Graph, values: list[str]) -> set[str]:
+    return {node.kind for node in graph.upstream(values)} & DRAWS
+
+
+def weights_behind(graph: Graph, value: str) -> list[str]:
+    """The names of the matrices that a value is computed with, in order."""
+    read = (name for node in graph.upstream([value]) for name in node.sources)
+    return [name for name in read if name in graph.constants and graph.constants[name].ndim > 1]
+
+
+def _by_computation(graph: Graph, outputs: list[Slot]) -> Iterator[tuple[str, str]]:
+    """SB3's recipe, for one, leaves its action, value and log-probability unnamed."""
+    for found in outputs if len(outputs) > 1 else ():
+        last = (weights_behind(graph, found.name) or [""])[-1]
+        role = next((role for form, role in _LAYER_ROLES.items() if re.search(form, last)), None)
+        direct = graph.kind_of(graph.origin(found.name, MOVING)) in ("Gemm", "MatMul", "Add")
+        kinds = {node.kind for node in graph.upstream([found.name])}
+        if role and direct and (role != "value" or found.size == 1):
+            yield found.name, role
+        elif found.dtype.kind == "f" and not found.row and kinds & _IN_LOG_PROBS:
+            yield found.name, "log_prob"
+
+
+def _without_repeats(graph: Graph, roles: Roles) -> Roles:
+    """Of several outputs that say how to act, those to go by."""
+    best = next(role for role in DECIDING if role in roles.values())
+    # Means and logits are the two halves of a mixed action.
+    kept = {best, "logits"} if best == "mean" else {best}
+    chosen = [name for name, role in roles.items() if role in kept]
+    # ML-Agents gives each action sampled and not, and once gave it a third time as `action`.
+    for sign in ("deterministic", "continuous_|discrete_"):
+        chosen = [name for name in chosen if re.match(sign, name)] or chosen
+    chosen = [name for name in chosen if not draws_in(graph, [name])] or chosen
+    kinds = {name.removeprefix("deterministic_") for name in chosen}
+    halves = kinds == {"continuous_actions", "discrete_actions"}
+    if len(chosen) > 1 and best == "action" and not halves:
+        raise Obstacle(
+            f"any of its outputs {shorten(', '.join(chosen), 200)} may be the action. "
+            f"{advice(dict.fromkeys(roles, '_') | _states(roles) | {chosen[0]: best})}"
+        )
+    return {n: "_" if role in DECIDING and n not in chosen else role for n, role in roles.items()}
+
+
+def _states(roles: Roles) -> Roles:
+    return {name: role for name, role in roles.items() if role == "state"}
+
+
+def _question(outputs: list[Slot], roles: Roles, unknown: list[Slot]) -> Obstacle:
+    likely = {found.name: roles.get(found.name, "_") for found in outputs}
+    likely[(unknown or outputs)[0].name] = "action"
+    listed = shorten(", ".join(f"{found.name} {list(found.row)}" for found in outputs), 200)
+    return Obstacle(
+        f"it does not say which of its outputs is the action: {listed}. {advice(likely)}"
+    )
+
+
+def advice(likely: Roles) -> str:
+    return (
+        f"Give each output a role, in order, as in --returns {','.join(likely.values())} "
+        f"(the roles: {', '.join(_ROLES)})."
+    )

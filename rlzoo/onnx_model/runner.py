@@ -1,0 +1,127 @@
+"""Running a graph on any number of rows, whatever batch size it was exported with."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+from rlzoo.errors import RlzooError, first_line
+from rlzoo.onnx_model.graph import Array, Arrays, Graph, Terminal
+from rlzoo.onnx_model.inputs import Slot
+from rlzoo.onnx_model.names import is_mask
+from rlzoo.onnx_model.sessions import session
+
+
+class Runner:
+    """Arrays come and go by the names of the graph's values, with the rows first.
+
+    It never changes, so the copies of a model share it and its sessions.
+    """
+
+    def __init__(
+        self, graph: Graph, inputs: Sequence[Slot], outputs: Sequence[Slot], batch: int
+    ) -> None:
+        self.graph, self.inputs, self.batch = graph, inputs, batch
+        self.outputs = list({slot.name: slot for slot in outputs}.values())
+        self._names = [slot.name for slot in self.outputs]
+        self._sessions: dict[tuple[int, bool], Any] = {}
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_sessions": {}}
+
+    def __call__(self, feeds: Mapping[str, Array], rows: int, threads: int | None = None) -> Arrays:
+        threads = threads or torch.get_num_threads()
+        if rows == self.batch or (rows > self.batch and self.takes_any_batch):
+            return self._call(feeds, rows, threads)
+        return self._in_turns(feeds, rows, threads)
+
+    @cached_property
+    def takes_any_batch(self) -> bool:
+        """Whether a call on more rows gives what several calls do. Most fixed sizes are nominal."""
+        if any(slot.axis is None for slot in self.inputs):
+            return False
+        threads = torch.get_num_threads()
+        try:
+            # Two sizes, since one may happen to equal another axis.
+            for rows in (2 * self.batch + 1, 2 * self.batch + 3):
+                feeds = self.trial_feeds(rows)
+                wanted, got = self._in_turns(feeds, rows, threads), self._call(feeds, rows, threads)
+                if not agree(got, wanted):
+                    return False
+        except RlzooError:
+            return False
+        return True
+
+    def trial_feeds(self, rows: int) -> Arrays:
+        rng = np.random.default_rng(0)
+        feeds: Arrays = {}
+        for slot in self.inputs:
+            shape, top = (rows, *slot.row), 256 if slot.dtype == np.uint8 else 2
+            values = (
+                rng.normal(size=shape) if slot.dtype.kind == "f" else rng.integers(0, top, shape)
+            )
+            # Masked scores are so large that they would hide any difference.
+            feeds[slot.name] = np.ones(shape) if is_mask(slot.name) else values
+        return feeds
+
+    def _in_turns(self, feeds: Mapping[str, Array], rows: int, threads: int) -> Arrays:
+        turns = []
+        for start in range(0, rows, self.batch):
+            end = start + self.batch
+            # The last row fills up a turn that is short.
+            which = slice(start, end) if end <= rows else np.arange(start, end).clip(max=rows - 1)
+            turns.append(self._call({n: x[which] for n, x in feeds.items()}, self.batch, threads))
+        return {name: np.concatenate([turn[name] for turn in turns])[:rows] for name in self._names}
+
+    def _call(self, feeds: Mapping[str, Array], rows: int, threads: int) -> Arrays:
+        key = (threads, rows == self.batch)
+        running = self._sessions.get(key) or self._start(*key)
+        try:
+            given = {slot.name: _packed(slot, feeds[slot.name], rows) for slot in self.inputs}
+            results = zip(self.outputs, running.run(self._names, given), strict=True)
+            return {slot.name: _unpacked(slot, value, rows) for slot, value in results}
+        except Exception as error:
+            raise RlzooError(f"ONNX Runtime fails on these inputs: {first_line(error)}") from error
+
+    def _start(self, threads: int, fixed: bool) -> Any:
+        """With fixed sizes, ONNX Runtime works out all shapes beforehand."""
+        inputs = []
+        for slot in self.inputs:
+            dims = (n if fixed or i != slot.axis else "rows" for i, n in enumerate(slot.shape))
+            inputs.append(Terminal(slot.name, slot.dtype, tuple(dims)))
+        part = self.graph.part(inputs, self._names).SerializeToString()
+        return self._sessions.setdefault((threads, fixed), session(part, threads))
+
+
+def agree(got: Arrays, wanted: Arrays) -> bool:
+    """Whether they differ by no more than rounding."""
+    for name, value in wanted.items():
+        exact = value.astype(np.float64)
+        size = np.abs(exact[np.abs(exact) < 1e4]).max(initial=1e-2)
+        if not np.allclose(got[name].astype(np.float64), exact, 1e-5, 1e-5 * size, equal_nan=True):
+            return False
+    return True
+
+
+def _packed(slot: Slot, value: Array, rows: int) -> Array:
+    value = value.astype(slot.dtype, copy=False)
+    if slot.axis is None or rows == 1:
+        return value.reshape(slot.shape)
+    return np.moveaxis(value.reshape(rows, *slot.row), 0, slot.axis)
+
+
+def _unpacked(slot: Slot, value: Array, rows: int) -> Array:
+    """[rows, values]"""
+    if rows == 1:
+        return value.reshape(1, slot.size)
+    if slot.axis is None or value.size == slot.size:
+        # Such as a log-std that does not depend on the observation.
+        return np.tile(value.reshape(1, slot.size), (rows, 1))
+    if value.shape[slot.axis] != rows:
+        raise ValueError(f"{slot.name} does not have a row for each observation")
+    return np.moveaxis(value, slot.axis, 0).reshape(rows, slot.size)

@@ -1,0 +1,82 @@
+"""The shape of every value in a graph, from one call on zeros."""
+
+import math
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+import numpy as np
+import onnx
+import onnxruntime
+from onnx import helper
+
+from rlzoo import limits, memory
+from rlzoo.errors import RlzooError, first_line
+from rlzoo.onnx_model.graph import Graph, Shape, Terminal
+from rlzoo.onnx_model.sessions import session
+
+
+@dataclass(frozen=True)
+class Measured:
+    #: By the name of the value. Those in branches and loops are missing.
+    values: Mapping[str, Terminal]
+    #: Why the call failed, if it did. Only the shapes that ONNX can infer are known then.
+    failure: str = ""
+
+    def shape(self, name: str) -> Shape | None:
+        return tuple(map(int, self.values[name].dims)) if name in self.values else None
+
+    def size(self, name: str) -> int:
+        """0 if it is not known."""
+        return math.prod(self.shape(name) or ()) * (name in self.values)
+
+    def bytes(self, name: str) -> int:
+        return self.size(name) and self.size(name) * self.values[name].dtype.itemsize
+
+
+def measure(graph: Graph, inputs: list[Terminal]) -> Measured:
+    """`inputs` have fixed sizes. Inference alone loses track of shapes that are computed."""
+    made = [name for node in graph.nodes if not node.nested for name in node.outputs]
+    made = [name for name in made if name not in graph.constants]
+    part = graph.part(inputs, made or [terminal.name for terminal in graph.outputs])
+    known = {name: Terminal(name, x.dtype, x.shape) for name, x in graph.constants.items()}
+    known |= {terminal.name: terminal for terminal in (*_inferred(part), *inputs)}
+    inferred = Measured(known)
+    needed = sum(map(inferred.bytes, known.keys() - graph.constants.keys()))
+    try:
+        memory.require(2 * needed, "one call of it", "")
+        results = _call(part, inputs)
+    except RlzooError as error:
+        return replace(inferred, failure=str(error).strip().rstrip("."))
+    return Measured(known | {terminal.name: terminal for terminal in results})
+
+
+def _inferred(part: onnx.ModelProto) -> Iterator[Terminal]:
+    with suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
+        graph = onnx.shape_inference.infer_shapes(part).graph
+        for value in (*graph.value_info, *graph.output):
+            tensor = value.type.tensor_type
+            sizes = [d.dim_value if d.HasField("dim_value") else -1 for d in tensor.shape.dim]
+            if tensor.elem_type and tensor.HasField("shape") and min(sizes, default=0) >= 0:
+                dtype = helper.tensor_dtype_to_np_dtype(tensor.elem_type)
+                yield Terminal(value.name, dtype, tuple(sizes))
+
+
+def _call(part: onnx.ModelProto, inputs: list[Terminal]) -> list[Terminal]:
+    running = session(part.SerializeToString(), optimise=False)
+    feeds = {t.name: np.zeros(tuple(map(int, t.dims)), t.dtype) for t in inputs}
+    options = onnxruntime.RunOptions()
+    # A Loop may never end.
+    timer = threading.Timer(limits.ONNX_CALL_SECONDS, setattr, (options, "terminate", True))
+    timer.start()
+    try:
+        results = running.run(None, feeds, options)
+    except Exception as error:
+        if options.terminate:
+            raise RlzooError(f"one call takes over {limits.ONNX_CALL_SECONDS} seconds") from error
+        raise RlzooError(f"ONNX Runtime fails on it: {first_line(error)}") from error
+    finally:
+        timer.cancel()
+    named = zip((value.name for value in part.graph.output), results, strict=True)
+    return [Terminal(name, x.dtype, x.shape) for name, x in named if isinstance(x, np.ndarray)]

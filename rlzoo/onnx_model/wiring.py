@@ -1,0 +1,172 @@
+"""How a graph's inputs and outputs are connected to a Model's ports."""
+
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+from gymnasium import Space, spaces
+
+from rlzoo.contract.actions import ActionLayout
+from rlzoo.contract.ports import FEEDBACK
+from rlzoo.errors import Obstacle, RlzooError, shorten
+from rlzoo.onnx_model import inputs, names
+from rlzoo.onnx_model.actions import Acting, ActionReader
+from rlzoo.onnx_model.graph import DRAWS, NORMAL_DRAWS, Graph
+from rlzoo.onnx_model.inputs import Slot
+from rlzoo.onnx_model.roles import Roles, advice, read_roles, told_roles
+from rlzoo.onnx_model.shapes import Measured, measure
+from rlzoo.spaces.images import holds_pixels
+from rlzoo.spaces.leaves import MASK, leaves_of, size_of
+from rlzoo.spaces.parse import read_space
+
+RESET = "reset"
+
+
+@dataclass(frozen=True)
+class Told:
+    """What the user says about a file."""
+
+    obs_space: Space[Any] | None = None
+    act_space: Space[Any] | None = None
+    returns: str | None = None
+    rescale: bool | None = None
+
+
+@dataclass
+class Wiring:
+    graph: Graph
+    measured: Measured
+    #: How many observations the file takes in a call.
+    batch: int
+    obs_space: Space[Any]
+    acting: Acting
+    #: By the names of the model's inputs, with `reset`. Noise takes the place of a node that draws.
+    feeds: dict[str, Slot] = field(default_factory=dict)
+    #: Each state entry's input and output.
+    state: dict[str, tuple[Slot, Slot]] = field(default_factory=dict)
+    #: Of the graph's outputs.
+    roles: Roles = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    #: Why it cannot run, or what has to be told first.
+    obstacle: str = ""
+
+
+def own_spaces(graph: Graph) -> tuple[Space[Any] | None, Space[Any] | None]:
+    """Those that `rlzoo export` has recorded."""
+    obs, act = (graph.metadata.get(f"rlzoo.{side}") for side in ("obs", "act"))
+    return (read_space(obs, "obs"), read_space(act, "act")) if obs and act else (None, None)
+
+
+def wire(graph: Graph, told: Told, file: str) -> Wiring:
+    own_obs, own_act = own_spaces(graph)
+    obs_space = own_obs if told.obs_space is None else told.obs_space
+    act_space = own_act if told.act_space is None else told.act_space
+    measured, batch = measure(graph, inputs.sized(graph, obs_space)), inputs.batch_size(graph)
+    slot = partial(inputs.slot, measured, batch=batch)
+    given = {terminal.name: slot(terminal.name) for terminal in graph.inputs}
+    outputs = [terminal.name for terminal in graph.outputs]
+    mask = next(filter(names.is_mask, given), None)
+    feeds = {} if mask is None else {MASK: given.pop(mask)}
+    if own_obs is not None:
+        own = [name for name in given if name == RESET or name.startswith(FEEDBACK)]
+        feeds |= {name: given.pop(name) for name in own}
+
+    roles = told_roles(graph, told.returns) if told.returns else {}
+    fed_back = [name for name, role in roles.items() if role == "state"] if roles else outputs
+    pairs, unsure = inputs.state_pairs(graph, measured, list(given), fed_back, told=bool(roles))
+    if unpaired := [name for name in fed_back if roles and name not in pairs.values()]:
+        raise RlzooError(f"--returns calls {unpaired[0]} state, but no input has its shape.")
+    state = {}
+    for terminal in (terminal for terminal in graph.inputs if terminal.name in pairs):
+        ends = (given.pop(terminal.name).name, pairs[terminal.name])
+        before, after = (slot(name, axis=inputs.state_axis(terminal)) for name in ends)
+        state[inputs.state_name(terminal.name)] = before, after
+
+    seen = [found for found in given.values() if found.size]
+    if not seen:
+        raise RlzooError(f"{file} has no input that an observation could go into.")
+    feeds |= {found.name: found for found in given.values() if not found.size}
+    obs_space = inputs.observation_space(seen) if obs_space is None else obs_space
+    leaves = inputs.observed(seen, obs_space, file)
+    feeds |= {leaves[found.name].key("obs"): found for found in seen}
+    unread = Acting(act_space or spaces.Box(-np.inf, np.inf, (slot(outputs[0]).size or 1,)), {})
+    wiring = Wiring(graph, measured, batch, obs_space, unread, feeds, state)
+    wiring.roles = roles or dict.fromkeys(pairs.values(), "state")
+    wiring.notes += [
+        f"Pixels go into {found.name} as 0..255. If the graph does not scale them itself, as "
+        "those of ML-Agents do not, give it floats."
+        for found in seen
+        if own_obs is None and found.dtype.kind == "f" and holds_pixels(leaves[found.name])
+    ]
+    try:
+        _require_clear(wiring, unsure)
+        if not roles:
+            actions = (name for name in outputs if name not in wiring.roles and own_act is not None)
+            wiring.roles |= dict.fromkeys(actions, "action")
+        if not roles and own_act is None:
+            width = sum(size_of(leaf.space) for leaf in leaves_of(act_space)) if act_space else None
+            wiring.roles = read_roles(graph, list(map(slot, outputs)), wiring.roles, width)
+        # rlzoo's own exports bring their actions into the space themselves.
+        rescale = False if told.rescale is None and own_act is not None else told.rescale
+        wiring.acting = ActionReader(graph, slot, act_space).read(wiring.roles, rescale)
+        _require_fitting_mask(wiring)
+    except Obstacle as obstacle:
+        wiring.obstacle = str(obstacle)
+        return wiring
+    except RlzooError as error:
+        raise RlzooError(f"{file}: {error}") from error
+    wiring.notes += wiring.acting.notes
+    _feed_noise(wiring)
+    return wiring
+
+
+def _require_clear(wiring: Wiring, unsure: dict[str, str]) -> None:
+    graph = wiring.graph
+    if failure := wiring.measured.failure:
+        free = any(isinstance(size, str) for t in graph.inputs for size in t.dims[1:])
+        raise Obstacle(f"{failure}." + " Its inputs have free sizes, which --obs gives." * free)
+    if unsure:
+        likely = {t.name: wiring.roles.get(t.name, "_") for t in graph.outputs}
+        likely[next(name for name, role in likely.items() if role == "_")] = "action"
+        sizes = set(map(wiring.measured.size, unsure))
+        rest = [n for n, role in likely.items() if role == "_" and wiring.measured.size(n) in sizes]
+        raise Obstacle(
+            f"it does not say which of its outputs, if any, are fed back to "
+            f"{shorten(', '.join(unsure), 200)}. {advice(likely | dict.fromkeys(rest, 'state'))} "
+            "Each state then goes to the next input of its shape."
+        )
+
+
+def _require_fitting_mask(wiring: Wiring) -> None:
+    mask, choices = wiring.feeds.get(MASK), ActionLayout(wiring.acting.act_space).logits
+    if mask is not None and mask.size != choices:
+        raise Obstacle(
+            f"its input {mask.name} has {mask.size} flags, but its action has {choices} choices. "
+            "Give the action space with --act."
+        )
+
+
+def _feed_noise(wiring: Wiring) -> None:
+    """Unit normal draws become inputs, so that zeros give the mode and a seed repeats a run."""
+    graph, outputs = wiring.graph, wiring.acting.outputs
+    values = [source.slot.name for sources in outputs.values() for source in sources]
+    values += [after.name for _, after in wiring.state.values()]
+    noise, left = [], []
+    for node in (node for node in graph.upstream(values) if node.kind in DRAWS):
+        unit = (node.setting("mean", 0), node.setting("scale", 1)) == (0, 1)
+        if node.kind in NORMAL_DRAWS and unit and not node.nested:
+            noise.append(inputs.slot(wiring.measured, node.outputs[0], wiring.batch))
+        else:
+            left.append(node.kind)
+    wiring.feeds |= {f"noise.{number}": found for number, found in enumerate(noise)}
+    if left:
+        wiring.notes.append(
+            f"The graph only samples: it draws random numbers itself ({left[0]}), so its actions "
+            "are never deterministic and no seed repeats them. Export it again without sampling."
+        )
+    elif noise:
+        wiring.notes.append(
+            "The graph only samples. rlzoo supplies the normal noise that it would draw, which is "
+            "zero for a deterministic action."
+        )
