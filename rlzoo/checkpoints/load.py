@@ -8,6 +8,7 @@ from typing import Any
 from rlzoo.catalog.registry import StrPath
 from rlzoo.checkpoints import onnx_files, state_dicts, zoo_format
 from rlzoo.checkpoints.contents import Checkpoint
+from rlzoo.checkpoints.frameworks.cleanrl import is_flax
 from rlzoo.checkpoints.reader import Flags, Signature, reading
 from rlzoo.checkpoints.rllib import folders
 from rlzoo.checkpoints.sb3 import archive
@@ -51,6 +52,11 @@ def read_checkpoint(path: StrPath, flags: Flags) -> Checkpoint:
     with reading(path):
         signature = Signature.of(path)
         reader = next((reader for reader in READERS if reader.recognises(signature)), None)
+        if reader is None and is_flax(signature.first_bytes):
+            raise RlzooError(
+                "it holds Flax's parameters, as CleanRL's JAX scripts save them, and rlzoo reads "
+                "no JAX network. Export it to ONNX."
+            )
         if reader is None:
             known = ", ".join(reader.files for reader in READERS)
             raise RlzooError(f"it is not a checkpoint that rlzoo knows. Those are: {known}.")

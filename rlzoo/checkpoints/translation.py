@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from rlzoo.errors import Obstacle, RlzooError, shorten
 from rlzoo.spaces.describe import describe
-from rlzoo.spaces.leaves import leaves_of
+from rlzoo.spaces.leaves import leaves_of, size_of
 from rlzoo.torch_tools.tensors import Tensors
 
 
@@ -78,6 +78,16 @@ def widths(tensors: Iterable[Tensor]) -> list[int]:
 def stacked_layers(first: list[Tensor], second: list[Tensor]) -> list[Tensor]:
     """Two dense layers on one input as a single layer."""
     return [torch.cat(pair) for pair in zip(first, second, strict=True)]
+
+
+def rows_by_role(actions: Space[Any]) -> Tensor:
+    """From a last layer that goes leaf by leaf to all logits, all means, then all log-stds."""
+    roles = [
+        torch.full((size_of(leaf.space),), role)
+        for leaf in leaves_of(actions)
+        for role in ((1, 2) if leaf.continuous else (0,))
+    ]
+    return torch.cat(roles).argsort(stable=True)
 
 
 def require_zero_based(*spaces: Space[Any], library: str) -> None:

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from rlzoo.checkpoints.contents import Checkpoint
@@ -13,11 +12,12 @@ from rlzoo.checkpoints.translation import (
     Translation,
     UnclaimedTensors,
     require_zero_based,
+    rows_by_role,
     widths,
 )
 from rlzoo.errors import Obstacle
 from rlzoo.nn.layers.filters import RLLIB_FILTERS, Filter, sizes_through
-from rlzoo.spaces.leaves import leaves_of, size_of
+from rlzoo.spaces.leaves import leaves_of
 from rlzoo.torch_tools.tensors import Tensors
 
 _PPO_CATALOG = PickledName("ray.rllib.algorithms.ppo.ppo_catalog", "PPOCatalog")
@@ -72,7 +72,7 @@ def _default_ppo(
     if free:
         options["head.log_std"] = "free"
     else:
-        rows = _rows(checkpoint)
+        rows = rows_by_role(checkpoint.act_space)
         head[-2:] = [tensor[rows] for tensor in head[-2:]]
     parts["head"] = head + free
     if critic:
@@ -166,15 +166,3 @@ def _filters(
         if conv.padding == "same" and any((out - 1) * s + k < n for out, s, k, n in axes):
             raise Obstacle(f"RLlib pads its filter {conv} by a negative amount, cropping the image")
     return [conv.row() for conv in filters]
-
-
-def _rows(checkpoint: Checkpoint) -> Tensor:
-    """RLlib's last layer goes leaf by leaf; rlzoo's has all logits, all means, all log-stds."""
-    assert checkpoint.act_space is not None
-    roles = []
-    for leaf in leaves_of(checkpoint.act_space):
-        roles += [
-            torch.full((size_of(leaf.space),), role)
-            for role in ((1, 2) if leaf.continuous else (0,))
-        ]
-    return torch.cat(roles).argsort(stable=True)

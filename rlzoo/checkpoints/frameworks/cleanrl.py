@@ -1,0 +1,165 @@
+"""CleanRL's scripts, known by what they call their layers. None of them writes a config."""
+
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from rlzoo.checkpoints.counting import Count, count_saved
+from rlzoo.checkpoints.frameworks.framework import Framework, Saved
+from rlzoo.checkpoints.frameworks.known_convs import NATURE, atari_frames, with_strides
+from rlzoo.checkpoints.frameworks.layers import Conv, Layer, stacked
+from rlzoo.checkpoints.frameworks.network import Network, Side
+from rlzoo.checkpoints.frameworks.weights import Weights
+from rlzoo.checkpoints.questions import Told
+from rlzoo.errors import Obstacle
+from rlzoo.torch_tools.tensors import Tensors
+
+_BUFFERS = ("atoms", "action_scale", "action_bias")
+_CRITIC = ("fc1", "fc2", "fc3")
+_NO_STATISTICS = (
+    "CleanRL's continuous PPO trains on normalised observations, and does not save their "
+    "statistics. The actions are wrong unless you give it (x - mean) / sqrt(var + 1e-8), clipped "
+    "to 10, with those of its run."
+)
+
+
+def _discrete_ppo(weights: Weights, told: Told) -> Network:
+    trunk = weights.layers("network", "lstm")
+    actor, critic = trunk + weights.layers("actor"), trunk + weights.layers("critic")
+    network = _choosing(actor, told, {})
+    network.critics, network.usual_activation = [critic], "relu" if trunk else "tanh"
+    return network
+
+
+def _continuous_ppo(weights: Weights, told: Told) -> Network:
+    actor = weights.layers("actor_mean")
+    return Network(
+        actor,
+        told.box(Side.of(actor).last.outputs),
+        critics=[weights.layers("critic")],
+        std=weights.tensor("actor_logstd"),
+        usual_activation="tanh",
+        flattens=True,
+        warnings=[_NO_STATISTICS],
+    )
+
+
+def _dqn(weights: Weights, told: Told) -> Network:
+    return _choosing(weights.layers("network", norms=True), told, {"head.kind": "q"})
+
+
+def _c51(weights: Weights, told: Told) -> Network:
+    atoms = weights.tensor("atoms")
+    options = {"head.kind": "c51", "head.atoms": len(atoms)}
+    options |= {"head.v_min": float(atoms[0]), "head.v_max": float(atoms[-1])}
+    return _choosing(weights.layers("network"), told, options, len(atoms))
+
+
+def _discrete_sac(weights: Weights, told: Told) -> Network:
+    return _choosing(weights.layers("conv", "fc1", "fc_logits"), told, {})
+
+
+def _td3(weights: Weights, told: Told) -> Network:
+    actor = weights.layers("fc1", "fc2", "fc_mu")
+    return _bounded(
+        actor, Side.of(actor).last.outputs, weights, told, {"head.kind": "deterministic"}
+    )
+
+
+def _sac(weights: Weights, told: Told) -> Network:
+    mean, log_std = weights.dense("fc_mean"), weights.dense("fc_logstd")
+    options = {"head.kind": "squashed", "head.log_std_bound": "tanh"}
+    limits = {"head.log_std_min": -5.0, "head.log_std_max": 2.0}
+    actor = [*weights.layers("fc1", "fc2"), stacked(mean, log_std)]
+    return _bounded(actor, mean.outputs, weights, told, options | limits)
+
+
+def _bounded(
+    actor: list[Layer], size: int, weights: Weights, told: Told, options: dict[str, Any]
+) -> Network:
+    scale, bias = (weights.tensor(name).flatten().expand(size) for name in _BUFFERS[1:])
+    space = told.saved_box(bias - scale, bias + scale)
+    return Network(actor, space, raw_actions=True, options=options | {"critic.kind": "q"})
+
+
+def _choosing(actor: list[Layer], told: Told, options: dict[str, Any], atoms: int = 1) -> Network:
+    actor = with_strides(actor, NATURE)
+    network = Network(actor, told.choices(Side.of(actor).last.outputs // atoms), options=options)
+    if isinstance(actor[0], Conv):
+        network.obs_space = atari_frames(actor)
+        network.options = options | {"encoder.scale": 1 / 255}
+    return network
+
+
+class _Script(NamedTuple):
+    name: str
+    #: The attributes of its network that hold tensors.
+    parts: str
+    read: Callable[[Weights, Told], Network]
+
+
+_SCRIPTS = (
+    _Script("ppo", "actor critic", _discrete_ppo),
+    _Script("ppo_atari", "network actor critic", _discrete_ppo),
+    _Script("ppo_atari_lstm", "network lstm actor critic", _discrete_ppo),
+    _Script("ppo_continuous_action", "actor_mean actor_logstd critic", _continuous_ppo),
+    _Script("dqn", "network", _dqn),
+    _Script("c51", "network atoms", _c51),
+    _Script("td3_continuous_action", "fc1 fc2 fc_mu action_scale action_bias", _td3),
+    _Script("sac_continuous_action", "fc1 fc2 fc_mean fc_logstd action_scale action_bias", _sac),
+    _Script("sac_atari", "conv fc1 fc_logits", _discrete_sac),
+)
+
+
+def _state_dicts(saved: Saved) -> list[Tensors]:
+    """The actor's first. C51 saves it with its arguments, and DDPG and TD3 in a tuple."""
+    found: dict[str, Tensors] = {}
+    for name, tensor in saved.tensors.items():
+        start = re.match(r"(model_weights\.|\d+\.)?", name)
+        assert start
+        found.setdefault(start[0], {})[name[start.end() :]] = tensor
+    return list(found.values())
+
+
+def _script(saved: Saved) -> _Script | None:
+    actor, *critics = _state_dicts(saved)
+    if not all(re.fullmatch(r"\w+(\.\d+)?(\.\w+)?", name) for name in actor):
+        return None
+    parts = [{name.partition(".")[0] for name in each} for each in (actor, *critics)]
+    if critics and ("action_scale" not in actor or any(own != set(_CRITIC) for own in parts[1:])):
+        return None
+    return next((script for script in _SCRIPTS if set(script.parts.split()) == parts[0]), None)
+
+
+def _count(saved: Saved) -> Count:
+    return count_saved(saved.tensors, buffers=[n for n in saved.tensors if n.endswith(_BUFFERS)])
+
+
+def _network(saved: Saved, told: Told) -> Network:
+    script, (actor, *critics) = _script(saved), map(Weights, _state_dicts(saved))
+    assert script is not None
+    network = script.read(actor, told)
+    actor.require_empty()
+    if critics:
+        network.critics = [critic.layers(*_CRITIC) for critic in critics]
+    if any(Side.of(critic).last.outputs != 1 for critic in network.critics):
+        raise Obstacle("it has the names of CleanRL's layers, but its critic gives several values")
+    told.notes.append(
+        f"Its layers are named as in CleanRL's {script.name}.py, and it is read as that computes."
+    )
+    return network
+
+
+def is_flax(first_bytes: bytes) -> bool:
+    """A MessagePack map whose first key is one that CleanRL's JAX scripts write."""
+    keys = (b"\xa6params", b"\xa10", b"\xadmodel_weights")
+    return b"\x81" <= first_bytes[:1] <= b"\x8f" and first_bytes[1:].startswith(keys)
+
+
+FRAMEWORK = Framework(
+    "CleanRL",
+    lambda saved: _script(saved) is not None,
+    _count,
+    _network,
+    "The training script has the answers, or give it as MODEL with --weights.",
+)

@@ -1,0 +1,239 @@
+"""Finding the actor and the critics in a policy's or an algorithm's tensors."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from gymnasium import spaces
+
+from rlzoo.checkpoints.counting import Count, count_saved
+from rlzoo.checkpoints.frameworks.draft import take_activation
+from rlzoo.checkpoints.frameworks.framework import Framework, Saved
+from rlzoo.checkpoints.frameworks.known_convs import atari_frames
+from rlzoo.checkpoints.frameworks.layers import Conv, Dense, Layer, Normaliser, same, stacked
+from rlzoo.checkpoints.frameworks.network import Network, Side
+from rlzoo.checkpoints.frameworks.tianshou.actions import Continuous
+from rlzoo.checkpoints.frameworks.tianshou.nets import Nets, Noisy, by_quantile
+from rlzoo.checkpoints.frameworks.tianshou.objects import Module
+from rlzoo.checkpoints.frameworks.weights import Weights
+from rlzoo.checkpoints.named_tensors import named_tensors
+from rlzoo.checkpoints.pickled_values import as_array, as_setting
+from rlzoo.checkpoints.pickles import as_dict
+from rlzoo.checkpoints.questions import Question, Told
+from rlzoo.errors import Obstacle, shorten
+from rlzoo.spaces.leaves import size_of
+from rlzoo.torch_tools.tensors import Tensors
+
+_ACTOR = re.compile(
+    r"(?P<prefix>(policy\.)?(actor|model)\.)"
+    r"(model\.model\.0\.|nn\.weight_ih_l0|net\.0\.0\.weight|[QV]\.(model\.)?0\.)"
+    r"|(?P<above>(policy\.)?((actor|model)\.)?)preprocess\.(model\.model|module|net|nn)\."
+)
+_CRITICS = ("critic.", "critic1.", "critic2.", "critics.")
+_CONSTANTS = ("support", "tau_hat", "eps_p", "eps_q")
+_MANY_ACTIONS = 50
+
+
+@dataclass(frozen=True)
+class _Policy:
+    #: Without what DataParallelNet adds to their names.
+    tensors: Tensors
+    actor: str
+    whole: Module
+
+
+def _policy(saved: Saved) -> _Policy | None:
+    """Tianshou's examples save it alone, or in a dict with an optimiser or with statistics."""
+    content = saved.content
+    nested = (
+        [x for x in content.values() if isinstance(x, dict)] if isinstance(content, dict) else []
+    )
+    for part in (*nested[:8], content):
+        own = saved.tensors if part is content else named_tensors(part)
+        tensors = {re.sub(r"\b(net\.module|_orig_mod)\.", "", n): x for n, x in own.items()}
+        if found := next(filter(None, map(_ACTOR.match, tensors)), None):
+            return _Policy(tensors, found["prefix"] or found["above"], Module(part))
+    return None
+
+
+def _count(saved: Saved) -> Count:
+    tensors = saved.tensors
+    targets = (re.match(r"(.*?\w+_(old|target))\.", name) for name in tensors)
+    copies = [name for name in tensors if "_actor_critic." in name]
+    for name, tensor in tensors.items():
+        # A shared trunk loses its common memory when the tensors are copied one by one.
+        twin = re.sub(r"\bcritic\d?\.(?=(net\.module\.)?preprocess\.)", "actor.", name)
+        twins = (twin, twin.replace("actor.", "policy.actor.", 1)) if twin != name else ()
+        if any(other in tensors and same([tensors[other]], [tensor]) for other in twins):
+            copies.append(name)
+    return count_saved(
+        tensors,
+        targets=list(dict.fromkeys(found[1] for found in targets if found)),
+        buffers=[name for name in tensors if name.endswith(_CONSTANTS)],
+        copies=copies,
+        aids=[name for name in tensors if name.endswith("log_alpha")],
+    )
+
+
+def _network(saved: Saved, told: Told) -> Network:
+    policy = _policy(saved)
+    assert policy is not None
+    weights, prefix = Weights(policy.tensors), policy.actor
+    policy.whole.at(prefix).require_standard()
+    nets = Nets(weights, policy.whole, take_activation(told))
+    critics = _critics(nets, told)
+    if any(weights.has(prefix + part) for part in ("last", "mu")):
+        network = _actor(nets, policy, critics, told)
+    else:
+        network = _net(nets, policy, told)
+    if left := [name for name in weights.left if name.startswith(prefix)]:
+        raise Obstacle(f"rlzoo has no place for its tensor {shorten(left[0])}")
+    if weights.has("vae") or weights.has("imitator"):
+        raise Obstacle("its actions also depend on a model of its training data")
+    network.critics, network.activation = critics, nets.activation
+    _observe(network, saved, policy, told)
+    return network
+
+
+def _critics(nets: Nets, told: Told) -> list[list[Layer]]:
+    critics = []
+    try:
+        for prefix in (prefix for prefix in _CRITICS if nets.weights.has(prefix[:-1])):
+            critics.append(nets.trunk(f"{prefix}preprocess.") + nets.head(f"{prefix}last"))
+            Side.of(critics[-1])
+            if nets.weights.has(prefix[:-1]):
+                raise Obstacle("it is not one of Tianshou's usual critics")
+    except Obstacle as obstacle:
+        told.notes.append(f"The critic is left out of the model, since {obstacle}.")
+        return []
+    return critics
+
+
+def _actor(nets: Nets, policy: _Policy, critics: list[list[Layer]], told: Told) -> Network:
+    weights, prefix = nets.weights, policy.actor
+    is_gaussian = weights.has(f"{prefix}mu")
+    trunk = nets.trunk(f"{prefix}preprocess.") or nets.trunk(prefix)
+    head = nets.head(prefix + ("mu" if is_gaussian else "last"))
+    size, actor = Side.of(head).last.outputs, policy.whole.at(prefix)
+    owner = policy.whole.at("policy") or (policy.whole if prefix else Module())
+    continuous = Continuous(owner, actor, told, size)
+    off_policy = any(re.match(r"critic\w*_old\.", name) for name in policy.tensors)
+    std, options = None, {"critic.kind": "q"} if off_policy else {}
+    if is_gaussian:
+        has_critic = any(name.startswith(_CRITICS) for name in policy.tensors)
+        space, formula = continuous.gaussian(off_policy if has_critic else None)
+        if sigma := nets.head(f"{prefix}sigma"):
+            if len(sigma) > 1:
+                raise Obstacle("its means and its stds have hidden layers of their own")
+            head = [stacked(*head, *sigma)]
+            formula |= {"head.log_std_min": -20.0, "head.log_std_max": 2.0}
+        else:
+            std = weights.tensor(f"{prefix}sigma_param")
+    elif _is_continuous(policy, size, told):
+        space, formula = continuous.deterministic()
+    else:
+        space, formula, options = told.choices(size), {}, {}
+    formula = {"critic.kind": "value"} | options | formula
+    network = Network(trunk + head, space, std=std, options=formula)
+    network.raw_actions = formula.get("head.rescale") is False
+    if not actor and len(trunk) > 1 and isinstance(trunk[-1], Dense) and trunk[-1].outputs == size:
+        network.warnings.append(
+            "Its preprocess net ends as wide as its actions. If that Net was given an "
+            "action_shape, no activation follows its last layer, and the actions are wrong."
+        )
+    return network
+
+
+def _is_continuous(policy: _Policy, size: int, told: Told) -> bool:
+    """Discrete and deterministic actors have the same keys."""
+    if actor := policy.whole.at(policy.actor):
+        return actor.get("softmax_output") is None
+    if told.act is None and any(name.startswith("actor_old.") for name in policy.tensors):
+        return True
+    return isinstance(told.choices_or_box(size, size, needs_bounds=True), spaces.Box)
+
+
+def _net(nets: Nets, policy: _Policy, told: Told) -> Network:
+    """A network that gives Q-values, or for a plain policy gradient, the actions' scores."""
+    prefix, tensors = policy.actor, policy.tensors
+    trunk = nets.trunk(prefix)
+    activation = _dueling_activation(nets, prefix, told)
+    actor, value = (trunk + nets.mlp(prefix + stream, activation) for stream in "QV")
+    dueling = value if len(value) > len(trunk) else []
+    options: dict[str, Any] = {"head.kind": "q" if prefix.endswith("model.") else "stochastic"}
+    outputs, points = Side.of(actor).last.outputs, 1
+    if (support := tensors.get("support", tensors.get("policy.support"))) is not None:
+        points, limits = len(support), {"head.v_min": support[0], "head.v_max": support[-1]}
+        options = {"head.kind": "c51", "head.atoms": points}
+        options |= {key: float(limit) for key, limit in limits.items()}
+    elif options["head.kind"] == "q" and (points := _quantiles(policy, outputs, told)) > 1:
+        options = {"head.kind": "quantile", "head.quantiles": points}
+        actor[-1] = by_quantile(actor[-1], points)
+    if any(isinstance(layer, Noisy) for layer in actor):
+        options["head.noisy"] = True
+    return Network(actor, told.choices(outputs // points), dueling=dueling, options=options)
+
+
+def _dueling_activation(nets: Nets, prefix: str, told: Told) -> str:
+    """The streams have their own, which is ReLU unless dueling_param says otherwise."""
+    has_hidden = nets.weights.has(f"{prefix}Q.model.2")
+    if has_hidden and not nets.whole and nets.activation not in (None, "relu"):
+        about = "the activation of its dueling streams"
+        return str(told.setting("head.activation", about, "relu", nets.activation))
+    return "relu"
+
+
+def _quantiles(policy: _Policy, outputs: int, told: Told) -> int:
+    if "tau_hat" in policy.tensors:
+        return policy.tensors["tau_hat"].numel()
+    # From version 2, QR-DQN's policy alone looks like DQN's with very many actions.
+    space = told.act or policy.whole.space("action_space")
+    if space is None and outputs > _MANY_ACTIONS:
+        about = f"its actions, as its {outputs} outputs may be several quantiles for each"
+        told.ask(Question(about, "act", (f"discrete:{outputs}",)))
+    is_divided = isinstance(space, spaces.Discrete) and outputs % size_of(space) == 0
+    return outputs // size_of(space) if space and is_divided and outputs > _MANY_ACTIONS else 1
+
+
+def _observe(network: Network, saved: Saved, policy: _Policy, told: Told) -> None:
+    if isinstance(network.actor[0], Conv):
+        wrapper = policy.whole.at(f"{policy.actor}preprocess") or policy.whole.at(policy.actor)
+        scaled = any(
+            ".module.net." in f".{n}" for n in policy.tensors if n.startswith(policy.actor)
+        )
+        found = 1 / (wrapper.get("denom") or 255) if scaled else None
+        about = "the factor on its pixels, in the network or by scale_obs"
+        network.options["encoder.scale"] = told.setting(
+            "encoder.scale", about, 1, 1 / 255, found=found
+        )
+        network.obs_space = atari_frames(network.actor)
+    else:
+        owner = policy.whole.at("policy") or policy.whole
+        if isinstance(own := owner.space("observation_space"), spaces.Box):
+            network.obs_space = own
+    if isinstance(saved.content, dict) and saved.content.get("obs_rms") is not None:
+        normaliser = _normaliser(as_dict(saved.content["obs_rms"]))
+        network.actor = [normaliser, *network.actor]
+        network.critics = [[normaliser, *critic] for critic in network.critics]
+        network.dueling = network.dueling and [normaliser, *network.dueling]
+    elif not isinstance(network.actor[0], Conv):
+        told.notes.append(
+            "It holds no observation statistics. If it was trained under VectorEnvNormObs, give it "
+            "normalised observations."
+        )
+
+
+def _normaliser(statistics: dict[Any, Any]) -> Normaliser:
+    mean, var, count = (torch.tensor(as_array(statistics[n])) for n in ("mean", "var", "count"))
+    eps, clip = (as_setting(statistics.get(name)) for name in ("eps", "clip_max"))
+    return Normaliser(mean, var, eps, clip=clip or None, count=count)
+
+
+FRAMEWORK = Framework(
+    "Tianshou",
+    lambda saved: _policy(saved) is not None,
+    _count,
+    _network,
+    "The training script has the answers, and so has a policy that was saved whole.",
+)

@@ -1,0 +1,120 @@
+"""Files as CleanRL's scripts save them. It is no package, so its formulas are written out here."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import rlzoo
+from rlzoo import RlzooError
+from rlzoo.checkpoints.load import read_checkpoint
+from rlzoo.checkpoints.reader import Flags
+from tests.support import close, count, shaken
+
+LOW, HIGH = torch.tensor([-2.0, 0.0]), torch.tensor([2.0, 5.0])
+
+
+def module(buffers=(), **parts):
+    made = nn.Module()
+    for name, part in parts.items():
+        setattr(made, name, part)
+    for name, tensor in dict(buffers).items():
+        made.register_buffer(name, tensor)
+    return shaken(made)
+
+
+def mlp(activation, outputs):
+    layers = (nn.Linear(5, 8), activation(), nn.Linear(8, 7), activation(), nn.Linear(7, outputs))
+    return nn.Sequential(*layers)
+
+
+def nature(channels):
+    shapes = ((channels, 32, 8, 4), (32, 64, 4, 2), (64, 64, 3, 1))
+    convs = [layer for shape in shapes for layer in (nn.Conv2d(*shape), nn.ReLU())]
+    return [*convs, nn.Flatten(), nn.Linear(3136, 8), nn.ReLU()]
+
+
+def opened(folder, content, activation, parameters):
+    torch.save(content, path := folder / "run.cleanrl_model")
+    assert read_checkpoint(path, Flags()).params == parameters
+    with pytest.raises(RlzooError, match=f"--set encoder.activation={activation}"):
+        rlzoo.load(path)
+    model = rlzoo.load(path, options={"encoder.activation": activation})
+    assert count(model) == parameters
+    inputs = model.example_inputs(3, 2)
+    outputs = model(inputs)[0]
+    return inputs, outputs, model.distribution(outputs).mode()
+
+
+def test_discrete_ppo(tmp_path):
+    agent = module(critic=mlp(nn.Tanh, 1), actor=mlp(nn.Tanh, 3))
+    inputs, outputs, _ = opened(tmp_path, agent.state_dict(), "tanh", count(agent))
+    close(outputs["logits"], agent.actor(inputs["obs"]))
+    close(outputs["value"], agent.critic(inputs["obs"])[..., 0])
+
+
+def test_continuous_ppo_warns_of_its_lost_statistics(tmp_path, cli):
+    log_std = nn.Parameter(torch.zeros(1, 2))
+    agent = module(critic=mlp(nn.Tanh, 1), actor_mean=mlp(nn.Tanh, 2), actor_logstd=log_std)
+    with pytest.warns(UserWarning, match="does not save their statistics"):
+        inputs, outputs, action = opened(tmp_path, agent.state_dict(), "tanh", count(agent))
+    close(action, agent.actor_mean(inputs["obs"]))
+    close(outputs["log_std"][0, :1], log_std)
+    assert "statistics" in cli("inspect", tmp_path / "run.cleanrl_model").err
+
+
+def test_atari_ppo_with_memory(tmp_path):
+    heads = {"actor": nn.Linear(6, 3), "critic": nn.Linear(6, 1)}
+    agent = module(network=nn.Sequential(*nature(1)), lstm=nn.LSTM(8, 6), **heads)
+    inputs, outputs, _ = opened(tmp_path, agent.state_dict(), "relu", count(agent))
+    hidden, _ = agent.lstm(agent.network(inputs["obs"][0] / 255))
+    close(outputs["logits"][0], agent.actor(hidden))
+    close(outputs["value"][0], agent.critic(hidden)[:, 0])
+
+
+@pytest.mark.parametrize("atari", [False, True])
+def test_dqn(tmp_path, atari):
+    q = module(network=nn.Sequential(*nature(4), nn.Linear(8, 3)) if atari else mlp(nn.ReLU, 3))
+    inputs, outputs, _ = opened(tmp_path, q.state_dict(), "relu", count(q))
+    close(outputs["q"][0], q.network(inputs["obs"][0] / (255 if atari else 1)))
+
+
+def test_c51(tmp_path):
+    q = module({"atoms": torch.linspace(-100, 50, 7)}, network=mlp(nn.ReLU, 3 * 7))
+    content = {"model_weights": q.state_dict(), "args": {"n_atoms": 7, "env_id": "CartPole-v1"}}
+    inputs, outputs, _ = opened(tmp_path, content, "relu", count(q))
+    wanted = q.network(inputs["obs"]).unflatten(-1, (3, 7)).softmax(-1) @ q.atoms
+    close(outputs["q"], wanted, 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("heads", "critics"), [("fc_mu", 1), ("fc_mu", 2), ("fc_mean fc_logstd", 0)]
+)
+def test_ddpg_td3_and_sac(tmp_path, heads, critics):
+    bounds = {"action_scale": (HIGH - LOW) / 2, "action_bias": (HIGH + LOW) / 2}
+    last = {name: nn.Linear(7, 2) for name in heads.split()}
+    actor = module(bounds, fc1=nn.Linear(5, 8), fc2=nn.Linear(8, 7), **last)
+    qs = [
+        module(fc1=nn.Linear(7, 8), fc2=nn.Linear(8, 7), fc3=nn.Linear(7, 1))
+        for _ in range(critics)
+    ]
+    content = tuple(net.state_dict() for net in (actor, *qs)) if qs else actor.state_dict()
+    inputs, outputs, action = opened(tmp_path, content, "relu", sum(map(count, (actor, *qs))))
+
+    def hidden(net, x):
+        return net.fc2(net.fc1(x).relu()).relu()
+
+    mean, *log_std = (layer(hidden(actor, inputs["obs"])) for layer in last.values())
+    close(action, mean.tanh() * actor.action_scale + actor.action_bias)
+    for raw in log_std:
+        close(outputs["log_std"], -5 + 3.5 * (raw.tanh() + 1))
+    for number, q in enumerate(qs):
+        both = torch.cat([inputs["obs"], inputs["action"]], -1)
+        close(outputs["q"][..., number], q.fc3(hidden(q, both))[..., 0])
+
+
+def test_flax_bytes_are_named(tmp_path):
+    path = tmp_path / "dqn_jax.cleanrl_model"
+    path.write_bytes(b"\x81\xa6params\x81\xa7Dense_0" + np.ones(4).tobytes())
+    with pytest.raises(RlzooError, match="Flax"):
+        rlzoo.load(path)
