@@ -71,7 +71,7 @@ class _Timer:
         if self.workload is None or spent:
             return
         call, times, clock = self.workload.call, self.times, time.perf_counter
-        with self._guarded(), self._settings(), _without_collection():
+        with self._guarded(), self._settings(), without_collection():
             # The other cases have emptied the caches since its last round.
             if not times or times[-1] < _QUICK_CALL:
                 call()
@@ -167,7 +167,7 @@ def measure(
 
 
 @contextmanager
-def _without_collection() -> Iterator[None]:
+def without_collection() -> Iterator[None]:
     """As timeit does: a collection of torch's many objects would land on one unlucky call."""
     enabled = gc.isenabled()
     gc.disable()

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -62,20 +63,26 @@ def prepare(subject: Subject, case: Case) -> Workload:
     return _passing(subject, case, device)
 
 
+def example_observations(model: Model, batch: int) -> Any:
+    """What an Actor takes: NumPy arrays, nested as the space is."""
+    inputs = model.example_inputs(batch, 1)
+    rows = {f.path: inputs[f.key("obs")][:, 0].numpy() for f in acting_leaves(model.input_ports)}
+    return assemble(model.obs_space, rows.get)
+
+
 def _acting(subject: Subject, case: Case, device: torch.device) -> Workload:
     """NumPy observations to sampled NumPy actions, copies included."""
     model = subject.model
     actor = Actor(
         model, num_envs=case.batch, backend=case.backend, device=device, dtype=case.dtype, seed=0
     )
-    inputs = model.example_inputs(case.batch, 1)
-    rows = {f.path: inputs[f.key("obs")][:, 0].numpy() for f in acting_leaves(model.input_ports)}
-    obs = assemble(model.obs_space, rows.get)
+    obs = example_observations(model, case.batch)
+    rows = [leaf.pick(obs) for leaf in acting_leaves(model.input_ports)]
     weights = weight_bytes(model.for_inference()) * DTYPES[case.dtype].itemsize // 4
     return Workload(
         lambda: actor(obs),
         2 * subject.inference_macs * case.batch,
-        weights + sum(array.nbytes for array in (*rows.values(), *actor.state.values())),
+        weights + sum(array.nbytes for array in (*rows, *actor.state.values())),
         actor.backend,
         actor.drift.max_abs if actor.drift else None,
         acting_program(actor),

@@ -20,7 +20,10 @@ def complete_model(incomplete: str) -> list[str]:
     return []
 
 
-MODEL_HELP = "A catalogue name, file.py:factory, package.module:factory or a checkpoint."
+MODEL_HELP = (
+    "A catalogue name, file.py:factory, package.module:factory or a checkpoint, with any options "
+    'of its own: "mlp(shared=false)".'
+)
 ModelName = Annotated[
     str, Argument(metavar="MODEL", help=MODEL_HELP, autocompletion=complete_model)
 ]

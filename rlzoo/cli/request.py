@@ -2,13 +2,13 @@
 
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rlzoo.cli.command import Context
 from rlzoo.cli.environment import Environment
 from rlzoo.cli.flags import Source
+from rlzoo.cli.own_options import with_own_options
 from rlzoo.cli.repeats import warn_if_repeated
 from rlzoo.errors import RlzooError
 
@@ -21,11 +21,12 @@ _CALLING = {"call": "call.method", "returns": "call.returns"}
 _ACTS_ITSELF = "it is for your own code, and a checkpoint says how it acts"
 
 
-@dataclass(frozen=True)
 class Request:
-    context: Context
-    name: str
-    source: Source
+    def __init__(self, context: Context, model: str, source: Source) -> None:
+        self.context = context
+        #: MODEL as it was typed. `name` is without its own options, which `source` has.
+        self.typed = model
+        self.name, self.source = with_own_options(model, source)
 
     def checkpoint(self) -> "Checkpoint | None":
         """What the file holds, if MODEL is a path. A name of the catalogue comes first."""
@@ -93,6 +94,19 @@ class Request:
         seed: int = 0,
         shapes_suffice: bool = False,
         to_count: bool = False,
+    ) -> "Model":
+        model = self._build(environment, checkpoint, inference_only, seed, shapes_suffice, to_count)
+        model.name += self.typed.removeprefix(self.name).strip()
+        return model
+
+    def _build(
+        self,
+        environment: Environment,
+        checkpoint: "Checkpoint | None",
+        inference_only: bool,
+        seed: int,
+        shapes_suffice: bool,
+        to_count: bool,
     ) -> "Model":
         if checkpoint := checkpoint or self.checkpoint():
             options = self.options(checkpoint.translation.factory if checkpoint.translation else "")

@@ -10,6 +10,7 @@ from rlzoo.cli.command import Context, explain
 from rlzoo.cli.environment import Environment
 from rlzoo.cli.flags import MODEL_HELP, Source, Spaces, complete_model
 from rlzoo.cli.output import Output, bound_text
+from rlzoo.cli.own_options import split_model
 from rlzoo.cli.request import Request, identity, warn_of_assumptions
 from rlzoo.cli.status import FAILED, WRONG_REQUEST, interrupts
 from rlzoo.errors import RlzooError, UnfitSpaceError, is_interrupt, shorten
@@ -144,14 +145,17 @@ def _expand(context: Context, models: list[str]) -> dict[str, bool]:
     from rlzoo.catalog.registry import is_glob
 
     names: dict[str, bool] = {}
-    for model in models:
+    for typed in models:
+        model, _ = split_model(typed)
+        own = typed.removeprefix(model)
         if not is_glob(model) or ":" in model or user_path(model).exists():
             name = context.catalog.get(model).name if model in context.catalog else model
+            name += own
             if names.get(name) is False:
                 context.out.warn(f"{name} is named more than once, and is measured once.")
             names[name] = False
         elif entries := context.catalog.matching(model):
-            names |= {entry.name: names.get(entry.name, True) for entry in entries}
+            names |= {e.name + own: names.get(e.name + own, True) for e in entries}
         else:
             raise RlzooError(f"no model matches {shorten(model)!r}. `rlzoo list` shows them all.")
     return names
@@ -168,7 +172,8 @@ def _subjects(
     environment = Environment(context, spaces)
     for name, from_glob in names.items():
         try:
-            model = Request(context, name, source).model(environment)
+            request = Request(context, name, source)
+            model = request.model(environment)
             model.require_running()
         except UnfitSpaceError as error:
             if not from_glob:
@@ -184,7 +189,7 @@ def _subjects(
         size = costs.activation_bytes + 4 * costs.input_bytes
         subjects[label] = Subject(model, costs.macs.total, costs.macs.inference, size)
         counts = {"params": costs.params.total, "macs": costs.macs.total, "bounds": costs.bounds}
-        described[label] = identity(model) | counts | {"settings": source.settings or []}
+        described[label] = identity(model) | counts | {"settings": request.source.settings or []}
     if not subjects:
         raise RlzooError(
             "none of these models fits the spaces. `rlzoo list` with them shows which do."

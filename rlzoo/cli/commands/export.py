@@ -42,13 +42,14 @@ def run(
     from rlzoo.runtime.export.table import check_destination, export
     from rlzoo.runtime.snapshot import dtype_name
 
-    out = context.out
+    out, request = context.out, Request(context, model, source)
+    source = request.source
     # FILE[:KEY], where the colon may also be the file's own.
     weights = [source.weights, source.weights.rpartition(":")[0]] if source.weights else []
-    if any(_same_file(output, user_path(name)) for name in (model, *weights)):
+    if any(_same_file(output, user_path(name)) for name in (request.name, *weights)):
         raise RlzooError(f"{output} is the input, which is never written to. Choose another name.")
     check_destination(output, dtype_name(dtype), force)
-    built = Request(context, model, source).model(Environment(context, spaces), seed=seed)
+    built = request.model(Environment(context, spaces), seed=seed)
     warn_of_assumptions(context, built)
     written = export(built, output, dtype=dtype, mask=mask, force=force)
     if not built.loaded:

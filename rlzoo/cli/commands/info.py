@@ -24,13 +24,13 @@ def run(context: Context, *, model: ModelName, source: Source) -> None:
         facts = identity(built) | {"origin": checkpoint.source}
         options = describe_options(built.recipe.factory, [built.recipe.options], {})
     else:
-        entry = context.catalog.get(model)
+        entry = context.catalog.get(request.name)
         facts = {"model": entry.name}
         facts |= {
             k: getattr(entry, k) for k in ("summary", "family", "matches", "origin", "obs", "act")
         }
         image, conditional = _by_observation(entry)
-        if source.weights is not None:
+        if request.source.weights is not None:
             context.out.note(
                 "info builds nothing, so --weights is not read; `rlzoo inspect` reads it."
             )

@@ -7,9 +7,11 @@ from typer import Argument, Option
 from rlzoo.cli.command import Context
 from rlzoo.cli.environment import Environment
 from rlzoo.cli.flags import Spaces, complete_model
-from rlzoo.errors import RlzooError, UnfitSpaceError, nearest, shorten
+from rlzoo.cli.ranking import LATENCY, Ranker, Ranking
+from rlzoo.errors import RlzooError, UnfitSpaceError, is_interrupt, nearest, shorten
 
 if TYPE_CHECKING:
+    from rlzoo.build import Plan
     from rlzoo.catalog.registry import Entry
 
 Row = dict[str, Any]
@@ -23,6 +25,7 @@ def run(
         str | None, Argument(help="A word, a glob or a family.", autocompletion=complete_model)
     ] = None,
     spaces: Spaces,
+    ranking: Ranking,
     markdown: Annotated[
         bool, Option("--markdown", help="Print a Markdown table with parameters and MACs.")
     ] = False,
@@ -33,6 +36,7 @@ def run(
     out, catalog, environment = context.out, context.catalog, Environment(context, spaces)
     if markdown and out.as_json:
         raise RlzooError("choose one of --json and --markdown.")
+    ranker = Ranker(ranking)
     entries = catalog.matching(pattern)
     if not entries:
         hint = nearest(pattern or "", [name for e in catalog for name in (e.name, e.family)])
@@ -42,26 +46,28 @@ def run(
     rows = [{key: getattr(entry, key) for key in _DESCRIBED} for entry in entries]
     read: dict[str, str] = {}
     unfit: list[Row] = []
-    if markdown or spaces != Spaces():
-        read = _add_costs(context, entries, rows, environment)
+    over: list[str] = []
+    if counted := markdown or ranker.asked or spaces != Spaces():
+        read = _add_costs(context, entries, rows, environment, ranker)
         unfit = [{"name": row["name"], "reason": row["reason"]} for row in rows if "reason" in row]
         rows = [row for row in rows if "reason" not in row]
+        over = [row["name"] for row in rows if not ranker.allows(row)]
+        rows = ranker.ranked(rows)
     if out.as_json:
-        out.json(
-            {
-                "models": rows,
-                **read,
-                **({"unfit": unfit, "notes": environment.notes} if read else {}),
-            }
-        )
+        left_out = {"unfit": unfit, "over_budget": over, "notes": environment.notes}
+        out.json({"models": rows, **read, **(left_out if counted else {})})
     elif markdown:
         out.raw(markdown_table(rows, read, unfit))
     else:
-        show_models(out, rows, read, unfit)
+        show_models(out, rows, read, unfit, over, by_family=ranker.key is None)
 
 
 def _add_costs(
-    context: Context, entries: list["Entry"], rows: list[Row], environment: Environment
+    context: Context,
+    entries: list["Entry"],
+    rows: list[Row],
+    environment: Environment,
+    ranker: Ranker,
 ) -> dict[str, str]:
     """Add counts, or a reason, to each row. Returns how the given spaces were read."""
     from rlzoo.analysis.graph.costs import Costs
@@ -74,6 +80,7 @@ def _add_costs(
     obs = None if obs is None else read_space(obs, "obs")
     act = None if act is None else read_space(act, "act")
     read = {key: describe(s) for key, s in (("obs", obs), ("act", act)) if s is not None}
+    to_time = []
     for entry, row in zip(entries, rows, strict=True):
         # A row shows the spaces that its figures are for.
         row |= read | {f"default_{key}": getattr(entry, key) for key in ("obs", "act")}
@@ -88,8 +95,29 @@ def _add_costs(
                 "inference_macs": costs.macs.inference,
                 "bounds": costs.bounds,
             }
+            if ranker.timed and ranker.allows(row):
+                to_time.append((row, plan))
         except RlzooError as error:
             row["reason"] = str(error).splitlines()[0]
             if entry.origin != BUILT_IN and not isinstance(error, UnfitSpaceError):
                 context.out.note(f"{entry.name} is left out: {row['reason']}")
+    if ranker.timed:
+        _add_latencies(context, to_time, ranker.backend)
     return read
+
+
+def _add_latencies(context: Context, plans: "list[tuple[Row, Plan]]", backend: str) -> None:
+    from rlzoo.bench.latency import measure_latency, usable_backend
+
+    backend = usable_backend(backend)
+    with context.out.progress() as update:
+        for done, (row, plan) in enumerate(plans):
+            update(done, len(plans), f"timing {plan.name}")
+            try:
+                latency = measure_latency(plan.build(0), backend)
+                row |= {LATENCY: latency.seconds, "backend": latency.backend}
+            except RlzooError as error:
+                if is_interrupt(error):
+                    raise
+                row["reason"] = str(error).splitlines()[0]
+                context.out.note(f"left out: {row['reason']}")

@@ -5,45 +5,62 @@ from typing import Any
 
 from rlzoo.catalog.registry import BUILT_IN
 from rlzoo.cli.output import Cell, Column, Output, bound_text
-from rlzoo.text import markdown_cell
+from rlzoo.cli.ranking import LATENCY
+from rlzoo.text import duration_text, markdown_cell
 
 Row = dict[str, Any]
 #: The counts of a row, and what `bounds` calls them.
 _FIGURES = {"params": "params.total", "macs": "macs.total", "inference_macs": "macs.inference"}
+_HEADERS = {"params": "parameters", "macs": "MACs", LATENCY: "latency", "backend": "back end"}
 
 
-def show_models(out: Output, rows: list[Row], read: dict[str, str], unfit: list[Row]) -> None:
+def show_models(
+    out: Output,
+    rows: list[Row],
+    read: dict[str, str],
+    unfit: list[Row],
+    over_budget: list[str],
+    *,
+    by_family: bool,
+) -> None:
     """`read` holds the spaces that the user gave."""
-    columns = [Column("model")]
-    if read:
+    figures = [key for key in _HEADERS if rows and key in rows[0]]
+    if figures or read:
         out.facts({"obs": "each model's default", "act": "each model's default"} | read)
         out.line()
-        columns += [Column("parameters", right=True), Column("MACs", right=True)]
-    columns.append(Column("summary", wraps=True))
+    columns = [Column(_HEADERS[key], right=True) for key in figures]
+    columns = [Column("model"), *columns, Column("summary", wraps=True)]
     families: dict[str, list[Row]] = {}
     for row in rows:
-        families.setdefault(row["family"], []).append(row)
+        families.setdefault(row["family"] if by_family else "", []).append(row)
     lines: list[list[Cell]] = []
     for family, members in families.items():
-        lines.append([(family, "bold"), *[""] * (len(columns) - 1)])
+        if by_family:
+            lines.append([(family, "bold"), *[""] * (len(columns) - 1)])
         for row in members:
-            counts = [_count(row, "params"), _count(row, "macs")] if read else []
+            name = ("  " * by_family + row["name"], "cyan")
             origin = "" if row["origin"] == BUILT_IN else f" ({row['origin']})"
-            lines.append([(f"  {row['name']}", "cyan"), *counts, row["summary"] + origin])
-    out.table(columns, lines)
-    if unfit:
+            lines.append([name, *(_figure(row, key) for key in figures), row["summary"] + origin])
+    if rows:
+        out.table(columns, lines)
+    else:
+        out.line(f"No model {'is within the budget' if over_budget else 'fits'}.")
+    remarks = [f"Over the budget: {', '.join(over_budget)}."] * bool(over_budget)
+    for remark in remarks + [_unfit_text(row["name"] for row in unfit)] * bool(unfit):
         out.line()
-        out.paragraph(_unfit_text(row["name"] for row in unfit), style="dim")
+        out.paragraph(remark, style="dim")
 
 
 def markdown_table(rows: list[Row], read: dict[str, str], unfit: list[Row]) -> str:
     spaces = "Obs; act" if read else "Default obs; act"
+    timed = any(LATENCY in row for row in rows)
     lines = [
-        f"| Model | Family | {spaces} | Parameters | MACs | MACs to act | Matches |",
-        "|---|---|---|--:|--:|--:|---|",
+        f"| Model | Family | {spaces} | Parameters | MACs | MACs to act |"
+        f"{' Latency |' * timed} Matches |",
+        f"|---|---|---|--:|--:|--:|{'--:|' * timed}---|",
     ]
     for row in rows:
-        counts = [_count(row, key) for key in _FIGURES]
+        counts = [_figure(row, key) for key in [*_FIGURES, *[LATENCY] * timed]]
         cells = [row["name"], row["family"], f"{row['obs']}; {row['act']}", *counts, row["matches"]]
         lines.append(f"| {' | '.join(map(markdown_cell, cells))} |")
     if unfit:
@@ -51,7 +68,9 @@ def markdown_table(rows: list[Row], read: dict[str, str], unfit: list[Row]) -> s
     return "\n".join([*lines, ""])
 
 
-def _count(row: Row, key: str) -> str:
+def _figure(row: Row, key: str) -> str:
+    if key not in _FIGURES:
+        return duration_text(row[key]) if key == LATENCY else str(row[key])
     return f"{bound_text(row['bounds'], _FIGURES[key])}{row[key]:,}"
 
 

@@ -1,0 +1,44 @@
+"""Limits on what a model may cost, as people write them: 250k, 1.5M, 40us."""
+
+import re
+from decimal import Decimal
+from numbers import Real
+
+from rlzoo.errors import RlzooError, shorten
+
+_COUNTS = {"": 0, "k": 3, "m": 6, "g": 9, "b": 9, "t": 12}
+_TIMES = {"ns": -9, "us": -6, "μs": -6, "ms": -3, "s": 0}
+_AMOUNT = re.compile(r"((?:\d{1,3}(?:,\d{3})+|\d[\d_]*)?\.?\d*(?:e[-+]?\d{1,2})?)\s*(\D*)")
+_MOST = 10**18
+
+
+def read_count(what: str, given: str | float) -> int:
+    """A number of parameters or MACs."""
+    amount = _amount(given, _COUNTS)
+    if amount is None or amount < 1 or amount != int(amount):
+        raise RlzooError(
+            f"{what} takes a positive count such as 50000, 250k or 1.5M, "
+            f"not {shorten(repr(given))}."
+        )
+    return int(amount)
+
+
+def read_time(what: str, given: str | float) -> float:
+    """In seconds. A number is seconds already, and text must have its unit."""
+    if (amount := _amount(given, _TIMES)) is None:
+        raise RlzooError(
+            f"{what} takes a positive time with its unit, such as 40us or 2ms, "
+            f"not {shorten(repr(given))}."
+        )
+    return float(amount)
+
+
+def _amount(given: object, powers: dict[str, int]) -> Decimal | None:
+    if isinstance(given, Real) and not isinstance(given, bool):
+        return Decimal(str(float(given))) if 0 < float(given) <= _MOST else None
+    found = _AMOUNT.fullmatch(str(given).strip().casefold()[:100])
+    if not found or found[2] not in powers or not re.match(r"\.?\d", found[1]):
+        return None
+    # A Decimal, since 1.1 * 1000 is no whole float.
+    amount = Decimal(re.sub("[,_]", "", found[1])).scaleb(powers[found[2]])
+    return amount if 0 < amount <= _MOST else None
