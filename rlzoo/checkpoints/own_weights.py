@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -117,13 +118,30 @@ def _open(weights: str, target: nn.Module, flags: Flags) -> _Source:
     if raw and (key or not is_built_in or shares_names(raw, tensors_of(target))):
         return _Source(path, raw, key)
     checkpoint = read_checkpoint(path, flags)
-    model = None
-    if not key and is_built_in and checkpoint.translation:
-        model = checkpoint.model()
+    model, notes = None, list[str]()
+    if not key and isinstance(target, Model) and is_built_in and checkpoint.translation:
+        model = _answered_by(target, checkpoint, notes)
     elif not key and isinstance(target, Model):
         model = _as_trained(target, checkpoint)
     tensors = tensors_of(model) if model else checkpoint.tensors
-    return _Source(path, tensors, key, model, checkpoint.warnings)
+    return _Source(path, tensors, key, model, [*checkpoint.warnings, *notes])
+
+
+def _answered_by(target: Model, checkpoint: Checkpoint, notes: list[str]) -> Model:
+    """The file's own network. What the file does not say, the target says in its place."""
+    keys = [question.key for question in checkpoint.questions if question.key in target.options]
+    options = {key: target.options[key] for key in keys}
+    if keys:
+        notes.append(
+            f"{checkpoint.path.name} does not say its {', '.join(keys)}: {target.name}'s is used."
+        )
+    for question in (question for question in checkpoint.questions if question.key == "act"):
+        with suppress(RlzooError):
+            return checkpoint.model(None, target.act_space, options, to_count=True)
+        # Its actions are fewer or more, and of the target's kind. A Box is the last answer.
+        act = question.answers[-1 if target.layout.means else 0]
+        return checkpoint.model(None, act, options, to_count=True)
+    return checkpoint.model(None, None, options, to_count=True)
 
 
 def _as_trained(target: Model, checkpoint: Checkpoint) -> Model | None:

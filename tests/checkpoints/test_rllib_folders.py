@@ -21,7 +21,7 @@ from ray.rllib.algorithms.ppo import PPOConfig
 from ray.rllib.algorithms.ppo.ppo_catalog import PPOCatalog
 from ray.rllib.algorithms.ppo.torch.default_ppo_torch_rl_module import DefaultPPOTorchRLModule
 from ray.rllib.core.rl_module.multi_rl_module import MultiRLModuleSpec
-from ray.rllib.core.rl_module.rl_module import RLModuleSpec
+from ray.rllib.core.rl_module.rl_module import RLModule, RLModuleSpec
 from ray.rllib.examples.rl_modules.classes.custom_action_distribution_rlm import (
     CustomActionDistributionRLModule,
 )
@@ -209,3 +209,10 @@ def test_a_users_code_in_the_adapter_runs_only_when_named_again(tmp_path):
         rlzoo.load(tmp_path)
     inputs = theirs.model.example_inputs(2, 1)
     close(rlzoo.load(tmp_path, factory=code)(inputs), theirs.model(inputs), 0)
+
+
+def test_what_the_released_adapter_trained():
+    folder = ROOT / "tests/released/files/rllib-adapter"
+    model, theirs = rlzoo.load(folder), RLModule.from_checkpoint(folder.resolve()).model
+    inputs = model.example_inputs(2, 3)
+    close(model(inputs), theirs(inputs), 0)

@@ -209,3 +209,16 @@ def test_a_file_of_a_users_network_brings_its_spaces(tmp_path, cli):
     report = rlzoo.transfer(file, target)
     require_kept(source, target)
     assert json.loads(json.dumps(report.to_dict()))["grown"] == ["out.weight"]
+
+
+def test_a_frameworks_file_is_told_what_the_target_says(tmp_path):
+    def side(inputs, outputs):
+        return nn.Sequential(nn.Linear(inputs, 8), nn.ELU(), nn.Linear(8, outputs))
+
+    theirs = nn.ModuleDict({"actor": side(4, 2), "critic": side(4, 1)})
+    torch.save(theirs.state_dict() | {"std": torch.ones(2)}, file := tmp_path / "model_1.pt")
+    target = rlzoo.create_model("rsl-rl", "6", "Box(-inf, inf, (3,))", options=SMALL)
+    report = rlzoo.transfer(file, target)
+    x = torch.randn(3, 1, 6)
+    close(target({"obs": x})[0]["mean"][..., :2], theirs.actor(x[..., :4]))
+    assert report.max_difference < 1e-5 and "does not say its encoder.activation" in str(report)
