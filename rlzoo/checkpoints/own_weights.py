@@ -14,6 +14,7 @@ from rlzoo.build import Plan
 from rlzoo.catalog.options.factories import FACTORIES
 from rlzoo.catalog.registry import StrPath
 from rlzoo.checkpoints.contents import Checkpoint
+from rlzoo.checkpoints.frameworks.draft import ACTIVATION
 from rlzoo.checkpoints.load import read_checkpoint
 from rlzoo.checkpoints.named_tensors import named_tensors
 from rlzoo.checkpoints.reader import Flags, Signature, reading
@@ -124,13 +125,18 @@ def _open(weights: str, target: nn.Module, flags: Flags) -> _Source:
     elif not key and isinstance(target, Model):
         model = _as_trained(target, checkpoint)
     tensors = tensors_of(model) if model else checkpoint.tensors
+    if not tensors:
+        raise RlzooError(f"{path} holds no state dict. Give it as MODEL to run it as it is.")
     return _Source(path, tensors, key, model, [*checkpoint.warnings, *notes])
 
 
 def _answered_by(target: Model, checkpoint: Checkpoint, notes: list[str]) -> Model:
     """The file's own network. What the file does not say, the target says in its place."""
-    keys = [question.key for question in checkpoint.questions if question.key in target.options]
-    options = {key: target.options[key] for key in keys}
+    # The question on the activation is about all hidden layers, wherever the target has those.
+    activations = (x for key, x in target.options.items() if key.endswith(".activation"))
+    said = {ACTIVATION: next(activations, "none")} | target.options
+    keys = [question.key for question in checkpoint.questions if question.key in said]
+    options = {key: said[key] for key in keys}
     if keys:
         notes.append(
             f"{checkpoint.path.name} does not say its {', '.join(keys)}: {target.name}'s is used."

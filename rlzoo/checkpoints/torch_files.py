@@ -133,7 +133,7 @@ def _replace_all(content: Any, replace: Callable[[Any], Any], skip: Callable[[An
     seen: set[int] = set()
     while waiting:
         holder = waiting.pop()
-        slots = vars(holder) if isinstance(holder, PickledObject) else holder
+        slots: Any = vars(holder) if isinstance(holder, PickledObject) else holder
         for key in range(len(slots)) if isinstance(slots, list) else slots:
             slots[key] = child = replace(slots[key])
             is_holder = isinstance(child, list | dict | PickledObject)

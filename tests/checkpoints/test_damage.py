@@ -2,6 +2,7 @@
 
 import copy
 import io
+import itertools
 import json
 import pickle
 import random
@@ -25,7 +26,7 @@ RELU = {"encoder.activation": "relu"}
 
 
 def mlp(prefix, *widths):
-    pairs = zip(widths, widths[1:], strict=False)
+    pairs = itertools.pairwise(widths)
     layers = [layer for pair in pairs for layer in (nn.Linear(*pair), nn.ReLU())]
     return dict(nn.Sequential(*layers).state_dict(prefix=f"{prefix}."))
 

@@ -37,8 +37,8 @@ def other_bounds(source: Model, target: Model, renaming: Renaming) -> Iterator[s
     for old in source.layout.leaves:
         new = boxes.get(renaming.action.get(old.name, old.name))
         if new and old.continuous and (shared := _shared(old, new)):
-            pairs = zip(old.bounds, new.bounds, strict=True)
-            if not all(np.allclose(*(np.atleast_1d(b)[shared] for b in pair)) for pair in pairs):
+            before, after = ([np.atleast_1d(b)[shared] for b in f.bounds] for f in (old, new))
+            if not np.allclose(before, after):
                 yield new.key("action")
 
 
@@ -49,7 +49,7 @@ def _shared(old: Leaf, new: Leaf) -> tuple[slice, ...]:
 
 def _alike_inputs(source: Model, target: Model, renaming: Renaming) -> tuple[Tensors, Tensors]:
     old, new = source.example_inputs(_ROWS, _STEPS), target.example_inputs(_ROWS, _STEPS, seed=1)
-    ports = {(p.role, p.leaf.name if p.leaf else ""): p for p in target.input_ports.values()}
+    ports = {(str(p.role), p.leaf.name if p.leaf else ""): p for p in target.input_ports.values()}
     for name, values in old.items():
         port = source.input_ports[name]
         slot = renaming.slot(Slot(port.role, port.leaf.name if port.leaf else "", ()))
@@ -57,7 +57,7 @@ def _alike_inputs(source: Model, target: Model, renaming: Renaming) -> tuple[Ten
             continue
         shared = _shared(port.leaf, twin.leaf) if port.leaf and twin.leaf else ()
         ours, theirs = (
-            (x if x.dim() > 2 else x.unsqueeze(-1))[(..., *shared)]
+            (x if x.dim() > 2 else x.unsqueeze(-1))[slice(None), slice(None), *shared]
             for x in (values, new[twin.name])
         )
         if twin.leaf and twin.leaf.categorical:
@@ -71,7 +71,7 @@ def _alike_inputs(source: Model, target: Model, renaming: Renaming) -> tuple[Ten
 def _outputs(model: Model, inputs: Tensors) -> dict[Slot, Tensor]:
     with probing(model, model.name):
         outputs, _ = model(inputs)
-    found = {}
+    found: dict[Slot, Tensor] = {}
     for name in outputs.keys() & {"logits", "mean", "log_std", "q", "value"}:
         columns = outputs[name].cpu().float().reshape(_ROWS * _STEPS, -1).unbind(1)
         slots = output_slots(model.layout, name)

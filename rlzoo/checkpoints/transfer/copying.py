@@ -41,7 +41,8 @@ def plan_moves(source: Tensors, target: Tensors, old: Axes, new: Axes) -> dict[s
         for name in names
     }
     # Tensors that no trial call showed, such as a target network's, follow one of their sizes.
-    by_shapes, by_sizes = {}, {}
+    by_shapes: dict[object, dict[int, Move | None]] = {}
+    by_sizes: dict[object, Move] = {}
     for name in (name for name in names if known[name]):
         by_shapes.setdefault((source[name].shape, target[name].shape), known[name])
         for axis, move in known[name].items():

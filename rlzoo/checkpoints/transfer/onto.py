@@ -101,7 +101,10 @@ def _copy(
             if not values.get(prefix + buffer, own[prefix + buffer]).equal(own[prefix + buffer]):
                 del values[prefix + buffer]
     if not values:
-        raise RlzooError(f"no tensor of {name} fits the network, so nothing was loaded.")
+        raise RlzooError(
+            f"no tensor of {name} fits the network, so nothing was loaded. Give the network the "
+            "same layers; `rlzoo inspect` shows those of both."
+        )
     target.load_state_dict(target.state_dict() | values)
     report = Transfer(name)
     for n, tensor in own.items():

@@ -22,7 +22,7 @@ def renaming_between(source: Model, target: Model) -> Renaming | None:
     # One policy may have a layer in its encoder that the other has in its head, as SB3's do.
     ours = _layers(source, renaming.name, _unmatched(old, new, renaming))
     theirs = _layers(target, str, _unmatched(new, old, Renaming()))
-    layers = {}
+    layers: dict[str, str] = {}
     for of_critic in (False, True):
         first, second = (
             {n: kind for n, kind in each.items() if n.startswith("critic.") == of_critic}

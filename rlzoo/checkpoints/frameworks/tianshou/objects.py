@@ -52,7 +52,7 @@ class Module:
 
     def require_standard(self) -> None:
         """A subclass may have the same layers, and compute something else with them."""
-        waiting, seen = [self] if self else [], set()
+        waiting, seen = [self] if self else [], set[int]()
         for module in waiting:
             maker = module.pickled.maker
             if not isinstance(maker, PickledName) or not maker.module.startswith(
