@@ -9,10 +9,12 @@ from rlzoo.checkpoints.frameworks.framework import Saved
 from rlzoo.checkpoints.frameworks.table import FRAMEWORKS
 from rlzoo.checkpoints.named_tensors import named_buffers, named_tensors
 from rlzoo.checkpoints.reader import Flags, Reader, Signature
+from rlzoo.checkpoints.sb3.policy_file import is_policy_file, read_policy_file
 from rlzoo.checkpoints.torch_files import is_torch_file, is_torchscript, read_torch_file
 from rlzoo.errors import RlzooError, shorten
 
-_NAMES = ", ".join(framework.name for framework in FRAMEWORKS)
+_NAMES = ", ".join(["SB3's policy.save", *(framework.name for framework in FRAMEWORKS)])
+_SB3_FLAGS = ("normalize", "factory")
 
 
 def _read(path: Path, flags: Flags) -> Checkpoint:
@@ -21,6 +23,10 @@ def _read(path: Path, flags: Flags) -> Checkpoint:
     content = read_torch_file(path)
     if flags.module is not None:
         content = _entry(content, flags.module)
+    if is_policy_file(content):
+        return read_policy_file(path, content, flags)
+    for flag in (flag for flag in _SB3_FLAGS if getattr(flags, flag) is not None):
+        raise RlzooError(f"--{flag} has no effect on {path}: SB3's policy.save did not write it.")
     if not (tensors := named_tensors(content)):
         raise RlzooError("it holds no state dict.")
     saved = Saved.of(path, content, tensors)
@@ -42,5 +48,8 @@ def _entry(content: Any, key: str) -> Any:
 
 
 READER = Reader(
-    f"torch.save's files ({_NAMES}; others for inspect)", is_torch_file, _read, ("module",)
+    f"torch.save's files ({_NAMES}; others for inspect)",
+    is_torch_file,
+    _read,
+    ("module", *_SB3_FLAGS),
 )

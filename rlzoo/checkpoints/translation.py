@@ -27,6 +27,8 @@ class Translation:
     named: Tensors = field(default_factory=dict)
     factory: str = "policy"
     inference_only: bool = False
+    #: Whether the file holds networks that the model leaves out.
+    partial: bool = False
     #: One call from before it was saved, for a user's own code.
     sample: Tensors = field(default_factory=dict)
 

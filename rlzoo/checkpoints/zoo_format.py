@@ -131,18 +131,23 @@ def _read(path: Path, flags: Flags) -> Checkpoint:
         )
         return checkpoint
     else:
-        _name_code(translation, flags.factory, flags.config)
+        _name_code(translation, named_code(flags.factory, flags.config))
     checkpoint.translation = translation
     return checkpoint
 
 
-def _name_code(translation: Translation, factory: str, config: StrPath | None) -> None:
-    """Put the code that the user named where the file had its own reference."""
+def named_code(factory: str, config: StrPath | None) -> str:
+    """The reference that --factory gives, itself or through an entry of the catalogue."""
     entry = load_catalog(config).get(factory)
     kinds = [layer["encoder.kind"] for layer in entry.layers(True) if "encoder.kind" in layer]
     reference = next(filter(is_reference, (entry.factory, *kinds[-1:])), None)
     if reference is None:
         raise RlzooError(f"--factory must name your own code, and {factory} is built in.")
+    return str(reference)
+
+
+def _name_code(translation: Translation, reference: str) -> None:
+    """Put the code that the user named where the file had its own reference."""
     if translation.factory in FACTORIES:
         translation.options["encoder.kind"] = reference
     else:

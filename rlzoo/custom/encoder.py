@@ -10,6 +10,7 @@ from rlzoo.catalog.options.encoders import CustomEncoderOptions
 from rlzoo.contract.model import Model
 from rlzoo.custom.calling.observation_forms import Form
 from rlzoo.custom.constructing.factory import constructions
+from rlzoo.custom.sb3_extractor import SB3Extractor
 from rlzoo.errors import RlzooError
 from rlzoo.nn.context import BuildContext
 from rlzoo.spaces.leaves import Leaf, leaves_of
@@ -17,6 +18,10 @@ from rlzoo.torch_tools.modes import probing
 from rlzoo.torch_tools.tensors import Inputs, float_reference
 
 _ROWS = 7
+
+
+def custom_encoder(options: CustomEncoderOptions, context: BuildContext) -> nn.Module:
+    return (CustomEncoder if options.sb3_inputs is None else SB3Extractor)(options, context)
 
 
 class CustomEncoder(nn.Module):

@@ -11,7 +11,7 @@ from torch import Tensor
 from rlzoo.build import create_model
 from rlzoo.catalog.options.values import flatten
 from rlzoo.catalog.registry import load_catalog
-from rlzoo.checkpoints.sb3.policies import is_sb3_image
+from rlzoo.checkpoints.sb3.extractors import is_sb3_image
 from rlzoo.errors import RlzooError, require_extra
 from rlzoo.nn.encoders.inputs import keeps_statistics
 from rlzoo.spaces.leaves import Leaf, leaves_of
@@ -37,7 +37,9 @@ class ZooExtractor(BaseFeaturesExtractor):
                 "pass model='mlp' and options={'encoder.kind': 'file.py:factory'}."
             )
         options = flatten(options or {})
-        if other := [key for key in options if not key.lower().startswith("encoder.")]:
+        if other := [
+            key for key in options if not key.lower().startswith(("encoder.", "actor_reads"))
+        ]:
             raise RlzooError(f"{other[0]} has no effect: SB3 takes only the model's encoder.")
         # SB3 masks by itself, so a leaf called action_mask is an input like any other.
         options = {"mask": False, **options}
@@ -46,6 +48,12 @@ class ZooExtractor(BaseFeaturesExtractor):
             warnings.warn(
                 f"SB3 takes only the encoder of {model}, without its memory. "
                 "sb3-contrib's RecurrentPPO adds an LSTM after any extractor.",
+                stacklevel=2,
+            )
+        if policy.options.get("critic_reads") not in (None, policy.options.get("actor_reads")):
+            warnings.warn(
+                f"SB3 gives its critic the same extractor as its actor, so both read only "
+                f"{', '.join(policy.options['actor_reads'])}.",
                 stacklevel=2,
             )
         encoder: Any = policy.encoder

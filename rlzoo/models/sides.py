@@ -48,6 +48,9 @@ def with_sides(
         shared = False
         context.note("The critic reads other leaves than the actor, so it has its own tower.")
     sides = {"actor_reads": actor, "critic_reads": critic, "shared": shared}
+    if options.either_layout:
+        unread = set(every) - {*actor, *(critic or ())}
+        sides["either_layout"] = [name for name in options.either_layout if name not in unread]
     groups = {**settings.groups, "": options.model_copy(update=sides)}
     return replace(settings, groups=groups), _narrowed(context, actor, critic or [])
 

@@ -10,15 +10,18 @@ import onnxruntime
 import pytest
 import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
-from sb3_contrib import QRDQN, MaskablePPO, RecurrentPPO
-from stable_baselines3 import A2C, DDPG, DQN, PPO, SAC, TD3
+from sb3_contrib import ARS, QRDQN, TQC, TRPO, CrossQ, MaskablePPO, RecurrentPPO
+from sb3_contrib.crossq.policies import CrossQPolicy
+from stable_baselines3 import A2C, DDPG, DQN, PPO, SAC, TD3, HerReplayBuffer
 from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.torch_layers import FlattenExtractor
+from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor
 from stable_baselines3.common.vec_env import VecNormalize
 from torch import nn
 
 import rlzoo
 from rlzoo import RlzooError
+from rlzoo.checkpoints.load import read_checkpoint
+from rlzoo.checkpoints.reader import Flags
 from tests.support import SpacesOnly, close, count, observations, shaken
 
 VECTOR, IMAGE = Box(-3, 3, (5,)), Box(0, 255, (40, 44, 3), np.uint8)
@@ -32,14 +35,21 @@ MIXED = Dict(
 )
 TORQUE = Box(np.float32([-2, 0]), np.float32([2, 0.2]))
 THREE = Discrete(3)
+GOALS = Dict(observation=VECTOR, desired_goal=Box(-1, 1, (2,)), achieved_goal=Box(-1, 1, (2,)))
 
 
 def saved(tmp_path, algorithm, obs, act, kwargs, **settings):
     kind = "MultiInput" if isinstance(obs, Dict) else "Cnn" if obs == IMAGE else "Mlp"
     kind = settings.pop("kind", kind) + ("LstmPolicy" if algorithm is RecurrentPPO else "Policy")
-    settings |= {"buffer_size": 10} if algorithm in (DQN, QRDQN, SAC, TD3, DDPG) else {}
+    kind = settings.pop("policy", kind)
+    settings |= (
+        {"buffer_size": 10} if algorithm in (DQN, QRDQN, SAC, TD3, DDPG, TQC, CrossQ) else {}
+    )
     agent = algorithm(kind, SpacesOnly(obs, act), policy_kwargs=kwargs, device="cpu", **settings)
     shaken(agent.policy, 0.6)
+    for name, statistic in agent.policy.named_buffers():
+        if name.endswith(("mean", "var")):
+            statistic.uniform_(0.2, 2)
     agent.save(tmp_path / "agent.zip")
     return agent, tmp_path / "agent.zip"
 
@@ -102,11 +112,31 @@ CASES = [
     ),
     (MaskablePPO, MIXED, MultiDiscrete([2, 3]), {}, {}),
     (MaskablePPO, VECTOR, MultiBinary(2), {}, {}),
+    (TRPO, VECTOR, TORQUE, {}, {}),
+    (TQC, IMAGE, TORQUE, {"net_arch": [8], "n_quantiles": 5}, {"use_sde": True}),
+    (TQC, GOALS, TORQUE, {"net_arch": [8]}, {"replay_buffer_class": HerReplayBuffer}),
+    (CrossQ, VECTOR, TORQUE, {"net_arch": [8, 6], "batch_norm_eps": 0.1}, {}),
+    (CrossQ, VECTOR, TORQUE, {"net_arch": [8], "batch_norm": False}, {}),
+    (
+        CrossQ,
+        GOALS,
+        TORQUE,
+        {
+            "net_arch": [8, 6],
+            "features_extractor_class": CombinedExtractor,
+            "activation_fn": nn.Identity,
+        },
+        {"policy": CrossQPolicy, "use_sde": True},
+    ),
+    (ARS, VECTOR, TORQUE, {}, {}),
+    (ARS, Discrete(4), THREE, {"net_arch": [8], "with_bias": False}, {}),
+    (ARS, VECTOR, TORQUE, {}, {"kind": "Linear"}),
+    (ARS, VECTOR, TORQUE, {"with_bias": True, "squash_output": True}, {"kind": "Linear"}),
 ]
 
 
 # Between them these have every part that an archive can bring into an exported graph.
-ALWAYS_EXPORTED = (6, 10, 13, 16, 19)
+ALWAYS_EXPORTED = (6, 10, 13, 16, 19, 24)
 
 
 @pytest.mark.parametrize(("algorithm", "obs", "act", "kwargs", "settings"), CASES)
@@ -118,6 +148,18 @@ def test_actions_equal_predict(tmp_path, algorithm, obs, act, kwargs, settings):
     actor = rlzoo.Actor(model, num_envs=4, backend="eager", deterministic=True)
     for x, reset, mask, wanted in predictions(agent, rlzoo.load(path, obs)):
         np.testing.assert_allclose(actor(x, reset=reset, mask=mask), wanted, atol=1e-4)
+
+    # policy.save records fewer settings, and ARS's squash_output not at all.
+    agent.policy.save(tmp_path / "policy.pt")
+    alone = rlzoo.load(tmp_path / "policy.pt")
+    assert count(alone) == count(model) == read_checkpoint(path, Flags()).params
+    if algorithm is ARS and "squash_output" in kwargs:
+        assert "--set head.mean_activation=tanh --set head.rescale=True" in alone.assumptions[0]
+        options = {"head.mean_activation": "tanh", "head.rescale": True}
+        alone = rlzoo.load(tmp_path / "policy.pt", options=options)
+    inputs = model.example_inputs(2, 3)
+    close(alone(inputs)[0], model(inputs)[0])
+    assert alone.layout.units == model.layout.units
 
 
 @pytest.mark.parametrize(
@@ -158,7 +200,7 @@ def predictions(agent, model):
 
 @pytest.mark.parametrize(
     ("algorithm", "obs", "act", "kwargs", "settings"),
-    [c for c in CASES if c[0] not in (DQN, QRDQN)],
+    [c for c in CASES if c[0] not in (DQN, QRDQN, ARS)],
 )
 def test_critics_and_spreads_come_along(tmp_path, algorithm, obs, act, kwargs, settings):
     agent, path = saved(tmp_path, algorithm, obs, act, kwargs, **settings)
@@ -168,7 +210,8 @@ def test_critics_and_spreads_come_along(tmp_path, algorithm, obs, act, kwargs, s
     x = policy.obs_to_tensor(observations(model, 3, 0))[0]
     if "q" in got:
         action = torch.from_numpy(policy.scale_action(inputs["action"][:, 0].numpy()))
-        close(got["q"], torch.cat(policy.critic(x, action), -1), 1e-4)
+        wanted = policy.eval().critic(x, action)
+        close(got["q"], wanted.mean(-1) if algorithm is TQC else torch.cat(wanted, -1), 1e-4)
         return
     memory = (
         ([torch.zeros(policy.lstm_actor.num_layers, 3, policy.lstm_output_dim)] * 2, torch.zeros(3))

@@ -241,9 +241,14 @@ class CustomEncoderOptions(Options):
     """A user's module as the encoder. Its options go to their factory unchecked."""
 
     model_config = ConfigDict(extra="allow")
-    builder: ClassVar[str] = "rlzoo.custom.encoder:CustomEncoder"
+    builder: ClassVar[str] = "rlzoo.custom.encoder:custom_encoder"
 
     kind: str = option("", "file.py:factory or package.module:factory.")
+    sb3_inputs: dict[str, Any] | None = option(
+        None,
+        "For a features extractor of SB3: the built-in encoders' options for its input.",
+        needs=Need("a policy from SB3", lambda o, s: o.sb3_inputs is not None),
+    )
 
     def for_critic(self) -> Self:
         return self

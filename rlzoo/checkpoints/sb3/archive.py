@@ -2,23 +2,40 @@
 
 import base64
 import json
+import re
 from pathlib import Path
 from typing import Any
+
+from gymnasium.spaces import Box
 
 from rlzoo import limits
 from rlzoo.checkpoints.containers import checked_tensors, open_zip
 from rlzoo.checkpoints.contents import Checkpoint
-from rlzoo.checkpoints.counting import count_saved
-from rlzoo.checkpoints.pickled_spaces import as_space
 from rlzoo.checkpoints.pickled_values import describe_class
-from rlzoo.checkpoints.pickles import as_dict, read_pickle
+from rlzoo.checkpoints.pickles import PickledName, as_dict, read_pickle
 from rlzoo.checkpoints.reader import Flags, Reader, Signature
 from rlzoo.checkpoints.sb3.last_observations import Normalised, were_normalised
-from rlzoo.checkpoints.sb3.policies import translate
+from rlzoo.checkpoints.sb3.policies import listed, translate
+from rlzoo.checkpoints.sb3.saved import SavedPolicy
 from rlzoo.checkpoints.sb3.vecnormalize import fold_statistics, tell_of_missing_statistics
 from rlzoo.checkpoints.torch_files import read_torch_file
 from rlzoo.errors import Obstacle
 from rlzoo.files import user_path
+
+_VERSION = "_stable_baselines3_version"
+_BY_MODULE = {
+    "stable_baselines3.common.policies": "actor-critic",
+    "stable_baselines3.ppo.policies": "actor-critic",
+    "stable_baselines3.dqn.policies": "dqn",
+    "stable_baselines3.sac.policies": "sac",
+    "stable_baselines3.td3.policies": "td3",
+    "sb3_contrib.common.recurrent.policies": "actor-critic",
+    "sb3_contrib.common.maskable.policies": "maskable",
+    "sb3_contrib.ars.policies": "ars",
+    "sb3_contrib.qrdqn.policies": "qr-dqn",
+    "sb3_contrib.tqc.policies": "sac",
+    "sb3_contrib.crossq.policies": "sac",
+}
 
 
 def _recognises(found: Signature) -> bool:
@@ -31,30 +48,35 @@ def _read(path: Path, flags: Flags) -> Checkpoint:
         limits.within(size, limits.METADATA_BYTES, "the size of its settings in bytes")
         data = json.loads(archive.read("data"))
         tensors = checked_tensors(read_torch_file(archive.read("policy.pth")))
-    parts = dict.fromkeys(name.partition(".")[0] for name in tensors)
-    targets = [part for part in parts if part.endswith("_target")]
-    online = {n: t for n, t in tensors.items() if n.partition(".")[0] not in targets}
+        version = archive.open(_VERSION).read(20) if _VERSION in archive.namelist() else b"0.0"
     policy = _entry(data, "policy_class")
-    checkpoint = Checkpoint(
-        path,
-        f"SB3's {describe_class(policy).rpartition('.')[2]}",
-        tensors,
-        *count_saved(tensors, targets=targets),
-        as_space(_entry(data, "observation_space")),
-        as_space(_entry(data, "action_space")),
-        library="sb3",
-    )
+    source = f"SB3's {describe_class(policy).rpartition('.')[2]}"
+    spaces = [_entry(data, key) for key in ("observation_space", "action_space")]
+    checkpoint = listed(path, source, tensors, spaces)
     try:
-        kwargs = as_dict(_entry(data, "policy_kwargs") or {})
-        checkpoint.translation = translate(policy, kwargs, data, checkpoint, online)
+        arguments = as_dict(_entry(data, "policy_kwargs") or {})
+        numbers = tuple(map(int, re.findall(rb"\d+", version)[:2]))
+        saved = SavedPolicy(_family(policy), arguments, tensors, numbers, data)
+        checkpoint.translation = translate(saved, checkpoint, flags)
     except Obstacle as obstacle:
         checkpoint.obstacle = str(obstacle)
         return checkpoint
+    if "goal_selection_strategy" in data and isinstance(checkpoint.obs_space, Box):
+        checkpoint.notes.append(
+            "HER joined its input before 1.1: give it observation and then desired_goal, in one "
+            "array."
+        )
     if flags.normalize is None:
         tell_of_missing_statistics(checkpoint, _were_normalised(data, checkpoint))
     else:
         fold_statistics(user_path(flags.normalize), checkpoint)
     return checkpoint
+
+
+def _family(policy: Any) -> str:
+    if not isinstance(policy, PickledName) or policy.module not in _BY_MODULE:
+        raise Obstacle(f"its policy class is {describe_class(policy)}, which rlzoo does not know")
+    return "ars-linear" if policy.name == "ARSLinearPolicy" else _BY_MODULE[policy.module]
 
 
 def _were_normalised(data: dict[str, Any], checkpoint: Checkpoint) -> Normalised:
@@ -77,4 +99,4 @@ def _entry(data: dict[str, Any], key: str) -> Any:
     return entry
 
 
-READER = Reader("SB3 archives", _recognises, _read, ("normalize",))
+READER = Reader("SB3 archives", _recognises, _read, ("normalize", "factory"))

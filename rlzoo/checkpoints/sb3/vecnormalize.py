@@ -1,11 +1,17 @@
 """Folding the statistics of SB3's VecNormalize into a model, or telling that they are missing."""
 
+from collections.abc import Iterator
 from contextlib import suppress
+from itertools import product
 from pathlib import Path
+from typing import Any
 
 import torch
+from torch import nn
 
 from rlzoo import limits
+from rlzoo.build import Plan
+from rlzoo.catalog.references import is_reference
 from rlzoo.checkpoints.contents import Checkpoint
 from rlzoo.checkpoints.pickled_values import as_array, as_setting
 from rlzoo.checkpoints.pickles import PickledObject, as_dict, read_pickle
@@ -13,14 +19,15 @@ from rlzoo.checkpoints.reader import reading
 from rlzoo.checkpoints.sb3.last_observations import Normalised
 from rlzoo.errors import RlzooError
 from rlzoo.files import read_bytes
+from rlzoo.nn.encoders.encoder import Encoder
+from rlzoo.nn.encoders.inputs import Values
 from rlzoo.spaces.leaves import leaves_of
 
 _MOST_NEIGHBOURS, _HEAD_BYTES = 200, 256
 
 
 def fold_statistics(path: Path, checkpoint: Checkpoint) -> None:
-    translation = checkpoint.translation
-    assert translation is not None and checkpoint.obs_space is not None
+    assert checkpoint.obs_space is not None
     with reading(path):
         wrapper = read_pickle(read_bytes(path, limits.METADATA_BYTES))
         if not isinstance(wrapper, PickledObject) or wrapper.kind != "VecNormalize":
@@ -33,7 +40,7 @@ def fold_statistics(path: Path, checkpoint: Checkpoint) -> None:
         by_leaf = moments if isinstance(moments, dict) else {"obs": moments}
         leaves = leaves_of(checkpoint.obs_space)
         names = [leaf.name or "obs" for leaf in leaves]
-        towers = [part for part in translation.parts if part.endswith("encoder")]
+        statistics = {}
         for name, running in by_leaf.items():
             mean, var = (as_array(as_dict(running)[key]) for key in ("mean", "var"))
             if name not in names or leaves[names.index(name)].shape != mean.shape:
@@ -42,23 +49,62 @@ def fold_statistics(path: Path, checkpoint: Checkpoint) -> None:
                     f"the observation of {checkpoint.path.name}."
                 )
             count = round(as_setting(as_dict(running)["count"]))
-            tensors = {"mean": mean, "var": var, "count": count}
-            convolved = name in translation.options.get("encoder.images", ())
-            reader = f"streams.{names.index(name)}{'.pixels' if convolved else ''}.standardize"
-            for tower in towers:
-                translation.named |= {
-                    f"{tower}.{reader}.{k}": torch.tensor(v) for k, v in tensors.items()
-                }
+            statistics[name] = {"mean": mean, "var": var, "count": count}
         clip = as_setting(state["clip_obs"])
-        translation.options |= {
-            "encoder.normalize": list(by_leaf),
-            "encoder.normalize_clip": clip if clip < 1e30 else None,
-            "encoder.normalize_eps": max(as_setting(state["epsilon"]), 1e-30),
-            "encoder.normalize_double": True,
+        options = {
+            "normalize_clip": clip if clip < 1e30 else None,
+            "normalize_eps": max(as_setting(state["epsilon"]), 1e-30),
+            "normalize_eps_on": "var",
+            "normalize_double": True,
         }
+    _put_first(statistics, options, checkpoint)
     checkpoint.notes.append(
         f"The statistics of {path.name} are folded in: give it raw observations."
     )
+
+
+def _put_first(
+    statistics: dict[str, dict[str, Any]], options: dict[str, Any], checkpoint: Checkpoint
+) -> None:
+    """Standardise these leaves before all else, in each of the translation's encoders."""
+    translation, space = checkpoint.translation, checkpoint.obs_space
+    assert translation is not None and space is not None and checkpoint.act_space is not None
+    given, reads = translation.options, translation.options.get("actor_reads")
+    statistics = {name: x for name, x in statistics.items() if reads is None or name in reads}
+    options = options | {"normalize": list(statistics)}
+    places = {}
+    if inputs := given.get("encoder.sb3_inputs"):
+        given["encoder.sb3_inputs"] = inputs | options
+        towers = ["encoder", *["critic.encoder"] * (given.get("shared") is False)]
+        for tower, (number, leaf) in product(towers, enumerate(leaves_of(space))):
+            places[f"{tower}.streams.{number}.standardize"] = leaf.name or "obs"
+    else:
+        if is_reference(given.get("encoder.kind")) or given.get("encoder.normalize"):
+            raise RlzooError(
+                f"--normalize cannot be folded into {checkpoint.path}, whose encoder standardises "
+                "or is your own. Give it observations that VecNormalize has normalised."
+            )
+        given |= {f"encoder.{key}": value for key, value in options.items()}
+        outline = Plan(checkpoint.path.name, "policy", space, checkpoint.act_space, [given])
+        places = dict(_standardisers(outline.outline()))
+    for place, name in places.items():
+        found = statistics.get(name, {}).items()
+        translation.named |= {f"{place}.{key}": torch.tensor(value) for key, value in found}
+
+
+def _standardisers(model: nn.Module) -> Iterator[tuple[str, str]]:
+    """The name of each, and of the leaf that it reads."""
+    encoders = ((n, part) for n, part in model.named_modules() if isinstance(part, Encoder))
+    for tower, encoder in encoders:
+        for number, (leaf, stream) in enumerate(zip(encoder.leaves, encoder.streams, strict=True)):
+            for name, part in stream.named_modules(prefix=f"{tower}.streams.{number}"):
+                if isinstance(part, Values) and part.standardize is not None:
+                    if part.scale != 1 or part.offset or part.clip:
+                        raise RlzooError(
+                            f"--normalize cannot be folded in, since the encoder scales or clips "
+                            f"{leaf.key('obs')} first. Give it normalised observations."
+                        )
+                    yield f"{name}.standardize", leaf.name or "obs"
 
 
 def tell_of_missing_statistics(checkpoint: Checkpoint, normalised: Normalised) -> None:

@@ -54,6 +54,9 @@ class Values(Typed):
         x = self.scaled(x)
         return cast(x if self.standardize is None else self.standardize(x), self.like.dtype)
 
+    def forward(self, x: Tensor) -> Tensor:
+        return self.read(x)
+
     def observe(self, x: Tensor) -> None:
         if self.standardize is not None:
             self.standardize.update(self.scaled(x))
@@ -147,6 +150,9 @@ class InputLayers:
         flags = OneHot(leaf)
         note(f"{name} becomes {flags.width:,} one-hot inputs.")
         return flags
+
+    def values(self, leaf: Leaf) -> Values:
+        return Values(leaf, *self._scaling(leaf), self._standardize(leaf))
 
     def pixels(self, leaf: Leaf, layout: Layout) -> Pixels:
         return Pixels(layout, leaf, *self._scaling(leaf), self._standardize(leaf))

@@ -1,0 +1,77 @@
+"""A user's Stable-Baselines3 features extractor as the encoder of a zoo model."""
+
+from dataclasses import replace
+from typing import Any
+
+from gymnasium.spaces import Dict
+from torch import Tensor, nn
+
+from rlzoo.catalog.options.encoders import CustomEncoderOptions
+from rlzoo.catalog.options.inputs import InputOptions
+from rlzoo.contract.model import Model
+from rlzoo.custom.importing.isolation import contained
+from rlzoo.custom.importing.reference import import_factory
+from rlzoo.errors import RlzooError
+from rlzoo.nn.context import BuildContext
+from rlzoo.nn.encoders.inputs import InputLayers, Values
+from rlzoo.torch_tools.modes import probing, running
+from rlzoo.torch_tools.tensors import Inputs
+
+#: How an argument that is a class of torch.nn starts, as text.
+TORCH_CLASS = "torch.nn."
+
+
+class SB3Extractor(nn.Module):
+    """It is built and called as SB3 does that: on floats, with choices as one-hot."""
+
+    def __init__(self, options: CustomEncoderOptions, context: BuildContext) -> None:
+        super().__init__()
+        # What they decide is no option of this encoder.
+        apart = replace(context, decisions={})
+        inputs = InputLayers(InputOptions.model_validate(options.sb3_inputs), apart)
+        self.leaves = context.read
+        self.streams = nn.ModuleList(
+            inputs.flat(leaf) if leaf.categorical else inputs.values(leaf) for leaf in self.leaves
+        )
+        # An extractor may join the leaves in the order of the space, which need not be sorted.
+        self.order = list(getattr(context.obs_space, "spaces", ()))
+        by_key = {leaf.path[-1]: leaf.space for leaf in self.leaves if leaf.path}
+        space = Dict([(key, by_key[key]) for key in self.order]) if by_key else self.leaves[0].space
+        arguments = {key: _restored(x) for key, x in (options.model_extra or {}).items()}
+        file, _, name = options.kind.rpartition(":")
+        factory = import_factory(options.kind)
+        with running(name), contained(file):
+            self.module = factory(space, **arguments)
+        if not isinstance(self.module, nn.Module):
+            raise RlzooError(f"{name} gives a {type(self.module).__name__}, not an nn.Module.")
+        sampler = Model(space, context.act_space)
+        sampler.extractor = self
+        with probing(sampler, name):
+            self.width = self(sampler.example_inputs(2, 1)).shape[-1]
+
+    def forward(self, inputs: Inputs) -> Tensor:
+        first = inputs[self.leaves[0].key("obs")]
+        leading = first.shape[: first.dim() - len(self.leaves[0].shape)]
+        rows = {
+            leaf.path: stream(inputs[leaf.key("obs")].flatten(0, len(leading) - 1))
+            for leaf, stream in zip(self.leaves, self.streams, strict=True)
+        }
+        given = {key: rows[key,] for key in self.order} if self.order else rows[()]
+        features: Tensor = self.module(given)
+        return features.unflatten(0, leading)
+
+    def observe_inputs(self, inputs: Inputs) -> None:
+        for leaf, stream in zip(self.leaves, self.streams, strict=True):
+            if isinstance(stream, Values):
+                stream.observe(inputs[leaf.key("obs")])
+
+
+def _restored(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _restored(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_restored, value))
+    if isinstance(value, str) and value.startswith(TORCH_CLASS):
+        name = value.removeprefix(TORCH_CLASS)
+        return getattr(nn, name) if name in nn.modules.__all__ else value
+    return value
