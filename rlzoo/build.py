@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -114,8 +114,7 @@ class Plan:
         options = canonical(self.options)
         settings = resolve(factory, self.inherited, options)
         context = context.with_encoder_leaves(settings.group("", ModelOptions).reads_masks())
-        stated = any("shared" in layer for layer in (*self.inherited, options))
-        settings, context = with_sides(settings, context, stated)
+        settings, context = with_sides(settings, context, [*self.inherited, options])
         every, in_effect = settings.values(), settings.in_effect(_scope(settings, context))
         settings.require_effect([*options, *(k for k in self.insisted if k in every)], in_effect)
         model: Model = builtin(factory.builder)(settings, context)
@@ -172,13 +171,27 @@ def plan_model(
         key: anchored(value, Path.cwd()) if key == "encoder.kind" and is_reference(value) else value
         for key, value in flatten(options or {}).items()
     }
-    layers = entry.layers(has_image(obs))
+    layers = entry.layers(has_image(obs) and _reads_an_image(entry, obs, own))
     # An entry is written for its own spaces; on others, some of its options may well not apply.
     as_written = entry.origin != BUILT_IN and obs_space is None and act_space is None and not own
     insisted = tuple(key for layer in layers[-2:] for key in layer) if as_written else ()
     return Plan(
         entry.name, entry.factory, obs, act, layers, own, insisted, inference_only, tuple(notes)
     )
+
+
+def _reads_an_image(entry: Entry, obs: Space[Any], own: Layer) -> bool:
+    """Whether the actor or the critic reads any of the images that the observation has."""
+    layers = [*entry.layers(False), canonical(own)]
+    if entry.factory != "policy" or not any("reads" in key for layer in layers for key in layer):
+        return True
+    # Building reports what is wrong with the options.
+    with suppress(RlzooError):
+        context = BuildContext(entry.name, obs, obs).with_encoder_leaves(reads_masks=True)
+        settings = resolve(FACTORIES["policy"], layers, {})
+        _, context = with_sides(settings, context, layers)
+        return any(found.looks_like_image for found in context.inputs)
+    return True
 
 
 def _space(entry: Entry, role: Role, given: SpaceLike | None, notes: list[str]) -> Space[Any]:

@@ -58,7 +58,7 @@ class SB3Extractor(nn.Module):
         }
         given = {key: rows[key,] for key in self.order} if self.order else rows[()]
         features: Tensor = self.module(given)
-        return features.unflatten(0, leading)
+        return features.reshape(*leading, -1)
 
     def observe_inputs(self, inputs: Inputs) -> None:
         for leaf, stream in zip(self.leaves, self.streams, strict=True):

@@ -5,17 +5,17 @@ from dataclasses import replace
 
 from rlzoo.catalog.options.factories import PolicyOptions
 from rlzoo.catalog.options.scope import Input, under
-from rlzoo.catalog.options.settings import OptionError, Settings
+from rlzoo.catalog.options.settings import Layer, OptionError, Settings
 from rlzoo.nn.context import BuildContext
 
 
 def with_sides(
-    settings: Settings, context: BuildContext, sharing_stated: bool
+    settings: Settings, context: BuildContext, layers: Sequence[Layer]
 ) -> tuple[Settings, BuildContext]:
     """Settings that list each side's leaves, and a context without those that neither reads.
 
-    Sides that read different leaves cannot share an encoder. They get one each, unless `shared`
-    was stated; then a critic that names no leaves reads the actor's.
+    Sides that read different leaves cannot share an encoder. They get one each, unless one of the
+    `layers` states `shared`; then a critic that names no leaves reads the actor's.
     """
     options, inputs = settings.groups[""], context.inputs
     if not isinstance(options, PolicyOptions):
@@ -32,6 +32,7 @@ def with_sides(
         return settings, context
 
     actor, shared = actor or every, options.shared
+    sharing_stated = any("shared" in layer for layer in layers)
     if settings.kinds["critic"] == "none":
         critic = None
     elif shared is False or not sharing_stated:

@@ -84,6 +84,13 @@ def test_a_critic_on_the_state_gets_neither_convs_nor_the_images_offset():
     close(model.critic.encoder({"obs.state": state}), state)
 
 
+def test_an_image_that_nothing_reads_does_not_choose_the_architecture():
+    obs, options = "Dict(image=64x64x3, state=4)", {"actor_reads": "state"}
+    assert count(rlzoo.create_model("dqn", obs, "2", options=options)) == 4_610
+    with pytest.raises(RlzooError, match="actor_reads leaves that out"):
+        rlzoo.create_model("cnn", obs, options=options | {"critic_reads": "state"})
+
+
 def test_a_users_encoder_gets_its_sides_leaf_alone(tmp_path):
     code = (
         "from torch import nn\ndef make(obs_space):\n    return nn.Linear(obs_space.shape[0], 4)\n"

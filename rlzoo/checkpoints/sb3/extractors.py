@@ -11,6 +11,7 @@ from gymnasium import Space
 from torch import Tensor
 
 from rlzoo import limits
+from rlzoo.build import plan_model
 from rlzoo.catalog.options.encoders import CustomEncoderOptions
 from rlzoo.catalog.options.factories import FACTORIES
 from rlzoo.catalog.options.settings import canonical, resolve
@@ -27,7 +28,7 @@ from rlzoo.custom.sb3_extractor import TORCH_CLASS
 from rlzoo.errors import Obstacle, RlzooError, shorten
 from rlzoo.models.sides import with_sides
 from rlzoo.nn.context import BuildContext
-from rlzoo.spaces.images import has_image, holds_pixels
+from rlzoo.spaces.images import holds_pixels
 from rlzoo.spaces.leaves import Leaf, leaves_of, size_of
 
 _STANDARD = {
@@ -163,9 +164,9 @@ def _zoo_options(arguments: dict[Any, Any], space: Space[Any], flags: Flags) -> 
         given = canonical(flatten(_plain(arguments.get("options") or {}, count(), "")))
     except (TypeError, LookupError, AttributeError):
         raise Obstacle("the options of its encoder hold code or objects") from None
-    layers = [*catalog.get(name).layers(has_image(space)), given, {"critic.kind": "none"}]
+    layers = [*plan_model(catalog.get(name), space, options=given).inherited, given]
     context = BuildContext(name, space, space).with_encoder_leaves(reads_masks=True)
-    values = with_sides(resolve(FACTORIES["policy"], layers, {}), context, True)[0].values()
+    values = with_sides(resolve(FACTORIES["policy"], layers, {}), context, layers)[0].values()
     options = {key: value for key, value in values.items() if key.startswith("encoder.")}
     if not is_reference(kind := options["encoder.kind"]):
         _require_no_factory(flags)

@@ -13,7 +13,7 @@ from rlzoo.nn.encoders.inputs import InputLayers, Pixels
 from rlzoo.nn.layers.dense import stack, unless_empty
 from rlzoo.nn.layers.filters import Pair
 from rlzoo.spaces.describe import describe
-from rlzoo.spaces.images import Layout, layout_of
+from rlzoo.spaces.images import Layout, has_image, layout_of
 from rlzoo.spaces.leaves import Leaf
 
 #: The layers, and the channels and size of the map that they end in.
@@ -51,6 +51,8 @@ def image_encoder(convs: MakeConvs, options: ImageOptions, context: BuildContext
     """These convs for each image, joined with the other leaves, then dense layers."""
     inputs = InputLayers(options, context)
     if not inputs.images:
+        if context.side and has_image(context.obs_space):
+            raise RlzooError(f"{context.name} needs an image, but actor_reads leaves that out.")
         raise UnfitSpaceError(
             f"{context.name} needs an image, but the observation is "
             f"{shorten(describe(context.obs_space))}."

@@ -16,7 +16,7 @@ from tests.checkpoints.frameworks.holding import (
     steps,
 )
 from tests.oracles import oracle
-from tests.support import close, count, shaken
+from tests.support import close, copy_weights, count, shaken
 
 ELU = {"encoder.activation": "elu"}
 RUN = {"iter": 3, "infos": None}
@@ -188,3 +188,35 @@ def test_a_forks_own_layers_are_counted_and_not_run(versions, tmp_path, cli):
     path = save(tmp_path, {"model_state_dict": policy.state_dict(), "obs_norm_state_dict": norm})
     assert counted(cli, path) == count(policy)
     assert "adaptation" in cli("forward", path, "--set", "encoder.activation=elu", status=2).err
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "widths"),
+    [
+        ("rsl-rl", "MLPModel", {"hidden_dims": [512, 256, 128]}),
+        ("rsl-rl-recurrent", "RNNModel", {}),
+    ],
+)
+def test_the_zoos_models_are_the_librarys(versions, name, kind, widths):
+    ours = rlzoo.create_model(name, options={"encoder.normalize": True})
+    inputs = ours.example_inputs(2, 3)
+    seen = [{n: inputs[f"obs.{n}"][:, time] for n in ("policy", "critic")} for time in range(3)]
+    gaussian = {"distribution_cfg": {"class_name": versions[6]["GaussianDistribution"]}}
+    actor, critic = (
+        versions[6][kind](seen[0], GROUPS, side, width, obs_normalization=True, **widths, **more)
+        for side, width, more in (("actor", 12, gaussian), ("critic", 1, {}))
+    )
+    close(ours.head.log_std.weight, actor.distribution.std_param)
+    parts = []
+    for tower, theirs in ((ours, lively(actor)), (ours.critic, lively(critic))):
+        parts += [getattr(theirs, part, None) for part in ("rnn", "mlp", "distribution")]
+        statistics = tower.encoder.streams[0].standardize
+        statistics.mean.copy_(theirs.obs_normalizer.mean)
+        statistics.var.copy_(theirs.obs_normalizer.std.square())
+    copy_weights(ours, [part for part in parts if part is not None])
+    got = ours(inputs)[0]
+    for time, obs in enumerate(seen):
+        actor(obs, stochastic_output=True)
+        close(got["mean"][:, time], actor.output_mean)
+        close(got["log_std"][:, time].exp(), actor.output_std)
+        close(got["value"][:, time], critic(obs)[:, 0])
