@@ -26,7 +26,9 @@ def _read(path: Path, flags: Flags) -> Checkpoint:
     if is_policy_file(content):
         return read_policy_file(path, content, flags)
     for flag in (flag for flag in _SB3_FLAGS if getattr(flags, flag) is not None):
-        raise RlzooError(f"--{flag} has no effect on {path}: SB3's policy.save did not write it.")
+        raise RlzooError(
+            f"--{flag} has no effect on {path}: it is for SB3's policies, and this is none."
+        )
     if not (tensors := named_tensors(content)):
         raise RlzooError("it holds no state dict.")
     saved = Saved.of(path, content, tensors)

@@ -181,7 +181,10 @@ def _zoo_options(arguments: dict[Any, Any], space: Space[Any], flags: Flags) -> 
 
 def _require_no_factory(flags: Flags) -> None:
     if flags.factory is not None:
-        raise RlzooError("it holds none of your own code, so --factory would have no effect.")
+        raise RlzooError(
+            "--factory has no effect on it: it is for rlzoo's and other libraries' files that were "
+            "saved with your own code, and this has none."
+        )
 
 
 def _plain(value: Any, visits: Iterator[int], torch_class: str = TORCH_CLASS) -> Any:
