@@ -95,7 +95,7 @@ class Checkpoint:
             self.tell(told)
             obs_space, act_space, options = None, None, told.options
             if any(question.shapes for question in self.questions):
-                raise Obstacle(asking(self.path, self.questions, self.hint))
+                raise Obstacle(asking(self.path, self.questions, self.hint, self.notes))
         if (translation := self.translation) is None:
             raise self._blocked(self.obstacle)
         plan = self._plan(translation)
@@ -108,7 +108,7 @@ class Checkpoint:
             except RlzooError as error:
                 raise self._blocked(str(error).rstrip(".")) from error
         if self.questions and not to_count:
-            raise Obstacle(asking(self.path, self.questions, self.hint))
+            raise Obstacle(asking(self.path, self.questions, self.hint, self.notes))
         if act_space is not None and not self.takes_actions(given := read_space(act_space, "act")):
             raise self.mismatch("action", plan.act_space, given)
         if obs_space is not None:

@@ -13,6 +13,9 @@ from rlzoo.errors import RlzooError, shorten
 from rlzoo.spaces.describe import describe
 from rlzoo.spaces.leaves import leaves_of, size_of, stated_bounds
 
+#: How a note starts that says why a config gave no answers.
+UNUSED = "rlzoo does not use"
+
 
 @dataclass(frozen=True)
 class Question:
@@ -120,7 +123,7 @@ def box_text(size: int, limit: float = 1) -> str:
     return f"Box({-limit:g},{limit:g},({size},))"
 
 
-def asking(path: Path, questions: Sequence[Question], hint: str) -> str:
+def asking(path: Path, questions: Sequence[Question], hint: str, notes: Sequence[str]) -> str:
     """One message with every flag that is needed."""
     options = {q.key: q.answers[0] for q in questions if q.key not in ("obs", "act")}
     arguments = [f'{q.key}_space="{q.answers[0]}"' for q in questions if q.key not in options]
@@ -130,7 +133,8 @@ def asking(path: Path, questions: Sequence[Question], hint: str) -> str:
             f"{path} does not say all that its actions depend on. Give what it was trained with; "
             "these are the usual values:",
             *(f"  {question}" for question in questions),
-            f"In rlzoo.load: {', '.join(arguments)}. {hint}".strip(),
+            f"In rlzoo.load: {', '.join(arguments)}",
+            *([note for note in notes if note.startswith(UNUSED)] or filter(None, [hint])),
         ]
     )
 

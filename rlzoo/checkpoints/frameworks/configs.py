@@ -10,6 +10,7 @@ import yaml
 
 from rlzoo import limits
 from rlzoo.catalog.options.calls import ACTIVATIONS, parse_call
+from rlzoo.checkpoints.questions import UNUSED
 from rlzoo.errors import Obstacle, RlzooError, first_line, shorten
 from rlzoo.files import read_text
 
@@ -35,6 +36,14 @@ class Config:
 
     def part(self, keys: str) -> "Config":
         return Config(self.path, self.get(keys))
+
+    def limit(self, keys: str) -> float | None:
+        """A size to clip to; None for none. YAML reads 1e2 as text."""
+        try:
+            size = float(self.get(keys))
+        except (TypeError, ValueError, OverflowError):
+            return None
+        return size if 0 < size < 1e30 else None
 
     def activation(self, name: Any, spellings: dict[str, str] | None = None) -> str | None:
         """One that it names, as options spell it. `spellings` has the library's own."""
@@ -66,12 +75,15 @@ def find_config(
             try:
                 config = Config(path, read_config(path))
             except RlzooError as error:
-                notes.append(f"{path.name} is not used: {error}")
+                notes.append(f"{UNUSED} {path.name}: {error}")
                 continue
-            found += [config] if _fits(fits, config) else []
+            if _fits(fits, config):
+                found.append(config)
+            elif "*" not in pattern:
+                notes.append(f"{UNUSED} {path}: it does not describe this network.")
         if any(config.data != found[0].data for config in found):
             names = ", ".join(config.path.name for config in found if config.path)
-            notes.append(f"{shorten(names, 200)} could each be its config, so none is used.")
+            notes.append(f"{UNUSED} {shorten(names, 200)}: each could be its config.")
             break
         if found:
             notes.append(f"Its settings are from {found[0].path}.")
@@ -139,6 +151,7 @@ def _require_small(text: str) -> None:
         elif isinstance(event, yaml.CollectionEndEvent):
             anchor, before = started.pop()
             sizes[anchor] = total - before
-        else:
-            total += 1
+        elif isinstance(event, yaml.ScalarEvent):
+            # 1:2:3 is a number in base 60, and takes quadratic time to read.
+            total += 1 + event.value[:1].isdigit() * event.value.count(":") ** 2
         limits.within(total, limits.CONFIG_VALUES, "its number of values")

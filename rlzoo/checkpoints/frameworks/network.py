@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 from gymnasium import Space
@@ -96,6 +97,16 @@ class Side:
         last = rest[-1] if rest else None
         if not isinstance(last, Dense) or last.norm or len(hidden) < len(rest) - 1 or cores > 1:
             raise Obstacle("its layers are not convs, dense layers and a memory in the usual order")
+        for before, after in pairwise([*hidden, last]):
+            if (
+                isinstance(before, Dense)
+                and isinstance(after, Dense)
+                and before.outputs != after.inputs
+            ):
+                raise Obstacle(
+                    f"a layer of {before.outputs:,} outputs is followed by one of {after.inputs:,} "
+                    "inputs, so its layers do not simply run in a row"
+                )
         return cls(streams, hidden, last)
 
     @property

@@ -87,7 +87,8 @@ class Fitter:
             raise self.told.misfit("obs", self.network.obs_space or self._own_space())
         others = [leaf for leaf in leaves_of(given) if leaf.name not in {f.name for f in leaves}]
         width = critic_inputs or sum(size_of(leaf.space) for leaf in leaves)
-        own = _named(others, _CRITIC_KEYS, width, alone=bool(critic_inputs))
+        plain = len(self.actor.streams) == 1 and not self.filters
+        own = _named(others if plain else [], _CRITIC_KEYS, width, alone=bool(critic_inputs))
         if own or critic_inputs is None:
             return Observation(given, leaves, own or leaves)
         if leaves[0].path:
@@ -146,7 +147,9 @@ class Fitter:
 
     def _features(self, height: int, width: int) -> int:
         sizes = sizes_through(self.filters, (height, width))
-        return self.filters[-1].channels * math.prod(sizes[-1]) * (len(sizes) > len(self.filters))
+        pooled = self.network.options.get("encoder.flatten") == "mean"
+        pixels = 1 if pooled else math.prod(sizes[-1])
+        return self.filters[-1].channels * pixels * (len(sizes) > len(self.filters))
 
     def _own_space(self) -> Space[Any]:
         streams = self.actor.streams

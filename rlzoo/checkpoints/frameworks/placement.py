@@ -80,11 +80,13 @@ class _Placer:
 
     def _observation(self, critic: Side | None) -> Observation:
         own = None
-        if critic and not self.filters and len(self.actor.streams) == 1:
+        if critic:
             width = critic.inputs - self.action_values * size_of(self.network.act_space)
             if width < 1:
                 raise Obstacle("it does not read the observation and the action together")
             own = None if width == self.actor.inputs else width
+            if own and (self.filters or len(self.actor.streams) > 1):
+                raise Obstacle("it reads other observations than the actor")
         found = Fitter(self.network, self.actor, self.filters, self.told).observation(own)
         every = [leaf.name for leaf in leaves_of(found.space) if leaf.readable]
         for key, leaves in (("actor_reads", found.actor), ("critic_reads", found.critic)):

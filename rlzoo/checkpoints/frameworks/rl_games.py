@@ -108,10 +108,10 @@ def _normaliser(saved: Saved, root: str) -> list[Layer]:
 def _read_observations(network: Network, config: Config, told: Told) -> None:
     if told.obs is not None and told.obs.dtype == "uint8":
         network.options["encoder.scale"] = 1 / 255
-    if limit := _finite(_params(config).get("env.clip_observations")):
+    if limit := _params(config).limit("env.clip_observations"):
         network.options["encoder.clip"] = limit
         told.notes.append(f"Observations are clipped to {limit:g}, as by Isaac Lab's wrapper.")
-    elif limit := _finite(config.get("task.env.clipObservations")):
+    elif limit := config.limit("task.env.clipObservations"):
         told.notes.append(
             f"Its environment clipped observations to {limit:g}, and the model does not. "
             f"--set encoder.clip={limit:g} adds that."
@@ -121,14 +121,10 @@ def _read_observations(network: Network, config: Config, told: Told) -> None:
         network.options["encoder.layout"] = layout
 
 
-def _finite(value: Any) -> float | None:
-    return float(value) if type(value) in (int, float) and 0 < value < 1e30 else None
-
-
 def _bounds(config: Config) -> float | None:
     """The bound of the action space that Isaac Lab's wrapper or Isaac Gym's tasks show a player."""
     in_isaac_gym = config.get("task.env") and config.get("train.params")
-    return 1.0 if in_isaac_gym else _finite(_params(config).get("env.clip_actions"))
+    return 1.0 if in_isaac_gym else _params(config).limit("env.clip_actions")
 
 
 def _actor_critic(

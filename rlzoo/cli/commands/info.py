@@ -19,10 +19,17 @@ def run(context: Context, *, model: ModelName, source: Source) -> None:
     request = Request(context, model, source)
     conditional: dict[str, dict[str, Any]] = {}
     if checkpoint := request.checkpoint():
-        built = request.model(Environment(context, Spaces()), checkpoint=checkpoint)
+        built = request.model(Environment(context, Spaces()), checkpoint=checkpoint, to_count=True)
         assert built.recipe is not None
         facts = identity(built) | {"origin": checkpoint.source}
         options = describe_options(built.recipe.factory, [built.recipe.options], {})
+        if checkpoint.questions:
+            from rlzoo.cli.rendering.contents import UNKNOWN, needs, without_guesses
+
+            facts |= {} if checkpoint.knows("act") else {"act": UNKNOWN}
+            options = without_guesses(options, checkpoint)
+            for note in needs(checkpoint):
+                context.out.note(note)
     else:
         entry = context.catalog.get(request.name)
         facts = {"model": entry.name}

@@ -6,10 +6,13 @@ from typing import Any
 from rlzoo.analysis.findings.finding import Finding
 from rlzoo.analysis.findings.weights import NON_FINITE, spoilt_tensors
 from rlzoo.analysis.summary import Summary
+from rlzoo.catalog.options.listing import OptionInfo
 from rlzoo.checkpoints.contents import Checkpoint
 from rlzoo.cli.output import Column, Output, shape_text
 from rlzoo.cli.rendering.summary import show_remarks
 from rlzoo.spaces.describe import describe
+
+UNKNOWN = "not in the file"
 
 
 def show_contents(out: Output, checkpoint: Checkpoint) -> None:
@@ -19,7 +22,7 @@ def show_contents(out: Output, checkpoint: Checkpoint) -> None:
         for key, space in spaces.items()
     }
     obstacle = [f"It cannot be rebuilt exactly: {checkpoint.obstacle}."] * bool(checkpoint.obstacle)
-    notes = [*obstacle, *_needs(checkpoint), checkpoint.count_note, *checkpoint.notes]
+    notes = [*obstacle, *needs(checkpoint), checkpoint.count_note, *checkpoint.notes]
     findings = [Finding(NON_FINITE, *fault) for fault in spoilt_tensors(checkpoint.tensors)]
     if out.as_json:
         unknown = {"total": None, "inference": None}
@@ -68,12 +71,13 @@ def contents_json(checkpoint: Checkpoint) -> dict[str, Any]:
 
 def as_in_file(summary: Summary, checkpoint: Checkpoint, inference_only: bool) -> Summary:
     """With the networks that the model leaves out counted, and nothing that is still open."""
-    notes, params, bounds = [*_needs(checkpoint), *summary.notes], summary.params, summary.bounds
+    notes, params, bounds = [*needs(checkpoint), *summary.notes], summary.params, summary.bounds
     if not inference_only:
         if checkpoint.params < sum(tensor.numel() for tensor in checkpoint.tensors.values()):
             notes.append(checkpoint.count_note)
-        if (more := checkpoint.params - params.total) > 0:
-            params = replace(params, total=checkpoint.params, trainable=params.trainable + more)
+        more = checkpoint.params - params.total
+        params = replace(params, total=checkpoint.params, trainable=params.trainable + more)
+        if more > 0:
             bounds = bounds | {"macs.total": "lower", "memory.weights_bytes": "lower"}
             notes.append(f"{more:,} of its parameters are in networks that are not shown.")
     summary = replace(summary, notes=notes, params=params, bounds=bounds)
@@ -81,13 +85,22 @@ def as_in_file(summary: Summary, checkpoint: Checkpoint, inference_only: bool) -
         return summary
     return replace(
         summary,
-        act=summary.act if checkpoint.knows("act") else "not in the file",
+        act=summary.act if checkpoint.knows("act") else UNKNOWN,
         options={},
         findings=[finding for finding in summary.findings if finding.code == NON_FINITE],
     )
 
 
-def _needs(checkpoint: Checkpoint) -> list[str]:
+def without_guesses(options: list[OptionInfo], checkpoint: Checkpoint) -> list[OptionInfo]:
+    def is_open(key: str) -> bool:
+        # One answer gives the activation of every part's hidden layers.
+        is_hidden = key.endswith((".activation", ".dense_activation", ".stream_activation"))
+        return not checkpoint.knows("encoder.activation" if is_hidden else key)
+
+    return [replace(o, value=UNKNOWN, chosen=False) if is_open(o.key) else o for o in options]
+
+
+def needs(checkpoint: Checkpoint) -> list[str]:
     return [
         f"The file does not say {question.about}. To run it, give that"
         f"{', usually' * (len(question.answers) == 1)}: {question.flags}"

@@ -181,6 +181,29 @@ def test_sac_keeps_its_bounds_and_counts_no_target(versions, tmp_path, cli):
     close(found["q"], torch.cat([critic(obs, action) for critic in critics], 1).detach())
 
 
+@pytest.mark.parametrize(
+    ("version", "more"), [(3, {}), (4, {"global_pool": "avg"}), (6, {"padding": "zeros"})]
+)
+def test_convs_beside_a_vector(versions, tmp_path, version, more):
+    cnn = {"output_channels": [3, 4], "kernel_size": [5, 3], "stride": [2, 1], "activation": "tanh"}
+    obs = {"policy": torch.randn(3, 5), "depth": torch.randn(3, 1, 12, 16)}
+    groups = dict.fromkeys(("policy", "actor", "critic"), ("policy", "depth"))
+    if version == 3:
+        own = {"actor_hidden_dims": [8], "actor_obs_normalization": True}
+        own |= {"actor_cnn_cfg": cnn, "critic_cnn_cfg": cnn, "activation": "elu"}
+        policy = lively(versions[3]["ActorCriticCNN"](obs, groups, 3, **own))
+        content, config = {"model_state_dict": policy.state_dict()}, {"policy": own}
+    else:
+        own = {"hidden_dims": [8], "activation": "elu", "cnn_cfg": cnn | more}
+        policy = lively(versions[version]["CNNModel"](obs, groups, "actor", 3, **own))
+        content, config = {"actor_state_dict": policy.state_dict()}, {"actor": own}
+    path = save(tmp_path, content, config | {"obs_groups": groups})
+    model = rlzoo.load(path, "Dict(policy=5, depth=Box(-9,9,(1,12,16)))")
+    assert count(model) == count(policy)
+    found = first_outputs(model, {f"obs.{key}": x for key, x in obs.items()})["mean"]
+    close(found, getattr(policy, "act_inference", policy)(obs).detach())
+
+
 def test_a_forks_own_layers_are_counted_and_not_run(versions, tmp_path, cli):
     policy = versions[2]["ActorCritic"](5, 5, 3, [8], [8])
     policy.adaptation = torch.nn.Linear(9, 2)

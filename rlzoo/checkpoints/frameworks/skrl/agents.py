@@ -7,21 +7,20 @@ from gymnasium import spaces
 
 from rlzoo.checkpoints.frameworks.configs import Config, find_config
 from rlzoo.checkpoints.frameworks.framework import Framework, Saved
-from rlzoo.checkpoints.frameworks.layers import Conv, Layer, Normaliser, stacked
+from rlzoo.checkpoints.frameworks.layers import Layer, Normaliser, stacked
 from rlzoo.checkpoints.frameworks.network import RAW_MEAN, Network, Side
 from rlzoo.checkpoints.frameworks.observations import image_layout
 from rlzoo.checkpoints.frameworks.placement import optional_critic
 from rlzoo.checkpoints.frameworks.skrl import roles
 from rlzoo.checkpoints.frameworks.skrl.definitions import Definition
+from rlzoo.checkpoints.frameworks.skrl.scalers import SCALERS, Scalers
 from rlzoo.checkpoints.frameworks.weights import Weights
 from rlzoo.checkpoints.named_tensors import named_tensors
 from rlzoo.checkpoints.questions import Question, Told
 from rlzoo.checkpoints.torch_files import read_torch_file
 from rlzoo.errors import Obstacle, shorten
-from rlzoo.torch_tools.tensors import Tensors
 
 _CONFIGS = ("../params/agent.yaml", "params/agent.yaml", "*.y*ml")
-_SCALERS = ("observation_preprocessor", "state_preprocessor", "shared_state_preprocessor")
 
 
 class _Agent:
@@ -42,18 +41,19 @@ class _Agent:
         self.layers = [layer for layers in self.modules.values() for layer in layers]
         self.config = find_config(saved.path, _CONFIGS, self._describes, told.notes)
         self.definition = self._definition(self.config, self.role)
+        self.scalers = Scalers(self.saved, self.config, Side.of(self.layers).last.outputs, told)
 
     def network(self) -> Network:
         layers = self.definition.applied(self.layers) if self.definition else self.layers
         network = self._acting(layers)
-        network.actor = self._scaler(self.definition, layers, acts=True) + list(network.actor)
+        network.actor = self.scalers.of_policy(self.definition, layers) + list(network.actor)
         network.flattens, network.warnings = True, self.warnings
         is_on_policy = self.saved.has("value") or self.value
         network.usual_activation = "elu" if is_on_policy else "relu"
         network.options |= self._reading(network)
         with optional_critic(self.told):
             self._add_critics(network, layers)
-        if not self.definition and len(self.modules) > 1:
+        if not self.definition and len(self.modules.keys() - {"policy_layer"}) > 1:
             self.told.notes.append(f"Its layers are taken to run as: {', '.join(self.modules)}.")
         if self.saved.has("value_preprocessor"):
             self.told.notes.append("Its value is in the normalised units that it was trained in.")
@@ -71,7 +71,7 @@ class _Agent:
         if role is None and name.startswith(("value_", "critic_", "best_value", "best_critic")):
             raise Obstacle("it is a critic, and not a policy")
         tensors = {f"{role or 'policy'}.{key}": x for key, x in saved.tensors.items()}
-        for scaler in _SCALERS if role else ():
+        for scaler in SCALERS if role else ():
             if (beside := saved.path.with_name(name.replace(str(role), scaler, 1))).is_file():
                 found = named_tensors(read_torch_file(beside))
                 tensors |= {f"{scaler}.{key}": x for key, x in found.items()}
@@ -94,38 +94,6 @@ class _Agent:
     def _describes(self, config: Config) -> bool:
         definition = self._definition(config, self.role)
         return bool(definition) and definition.fits(self.layers)
-
-    def _scaler(self, definition: Definition, layers: list[Layer], acts: bool) -> list[Layer]:
-        """Version 1 calls the observation's scaler `state_preprocessor`; version 2, a critic's."""
-        found = {name: own for name in _SCALERS if _size(own := roles.under(self.saved, name))}
-        in_2 = _SCALERS[0] in found or _SCALERS[0] in self.config.get("agent", {})
-        width = None if isinstance(layers[0], Conv) else getattr(layers[0], "inputs", None)
-        names = [_SCALERS[1]] if acts else [_SCALERS[2], _SCALERS[1]]
-        if in_2 and definition:
-            names = [_SCALERS["STATES" in definition.source]]
-        elif in_2:
-            names = [_SCALERS[0]] if acts else list(_SCALERS[:2])
-        for own in (found[name] for name in names if name in found):
-            extra = 0 if width is None else width - _size(own)
-            if extra == 0 or (not acts and extra == Side.of(self.layers).last.outputs):
-                weights = Weights(own)
-                mean, var = weights.tensor("running_mean"), weights.tensor("running_variance")
-                settings = self.config.get(f"agent.{names[0]}_kwargs") or {}
-                eps, clip = settings.get("epsilon", 1e-8), settings.get("clip_threshold", 5.0)
-                count = own.get("current_count")
-                return [Normaliser(mean, var, float(eps), "std", float(clip), count)]
-        # In version 2, a scaler of another size may be a critic's alone.
-        if acts and _SCALERS[0] in found and _SCALERS[0] in names:
-            raise Obstacle("its first layer does not read the observation as its scaler leaves it")
-        if acts and not in_2 and found and not self._critic_reads(_size(found[min(found)])):
-            raise Obstacle("its first layer does not read the observation as its scaler leaves it")
-        return []
-
-    def _critic_reads(self, width: int) -> bool:
-        critics = (roles.under(self.saved, role) for role in ("value", *roles.Q_CRITICS))
-        firsts = (next((x for x in own.values() if x.dim() == 2), None) for own in critics)
-        widths = (width, width + Side.of(self.layers).last.outputs)
-        return any(x is not None and x.shape[1] in widths for x in firsts)
 
     def _reading(self, network: Network) -> dict[str, Any]:
         options = self.definition.reading() if self.definition else {}
@@ -223,14 +191,10 @@ class _Agent:
                     raise Obstacle("its output passes through an activation or a factor")
             elif self.definition:
                 raise Obstacle("the YAML does not describe it")
-            critics.append(self._scaler(definition, layers, acts=False) + layers)
+            critics.append(self.scalers.of_critic(definition, layers) + layers)
         network.critics, network.raw_actions = critics, True
         if critics and not self.saved.has("value"):
             network.options["critic.kind"] = "q"
-
-
-def _size(scaler: Tensors) -> int:
-    return scaler["running_mean"].numel() if "running_mean" in scaler else len(scaler)
 
 
 FRAMEWORK = Framework(

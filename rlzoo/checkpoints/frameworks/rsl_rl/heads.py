@@ -1,0 +1,97 @@
+"""What the last layer of an rsl_rl actor gives."""
+
+import math
+import re
+from typing import Any
+
+import numpy as np
+from gymnasium import Space
+
+from rlzoo.checkpoints.frameworks.configs import Config
+from rlzoo.checkpoints.frameworks.layers import Layer
+from rlzoo.checkpoints.frameworks.network import RAW_MEAN, Network, Side
+from rlzoo.checkpoints.frameworks.weights import Weights
+from rlzoo.checkpoints.questions import Told
+from rlzoo.errors import Obstacle, choose, shorten
+from rlzoo.spaces.leaves import size_of
+
+WHOLE = "model_state_dict."
+_STDS = {
+    "std": "plain",
+    "log_std": "log",
+    "distribution.std_param": "plain",
+    "distribution.log_std_param": "log",
+}
+RANGE = ("distribution.range_scale", "distribution.range_offset")
+_HEADS = {
+    "HeteroscedasticGaussianDistribution": "stochastic",
+    "SquashedGaussianDistribution": "squashed",
+    "BetaDistribution": "beta",
+}
+
+
+def acting(weights: Weights, own: str, actor: list[Layer], settings: Config, told: Told) -> Network:
+    outputs = Side.of(actor).last.outputs
+    for name, form in _STDS.items():
+        if weights.has(own + name):
+            std = weights.tensor(own + name)
+            return Network(actor, told.box(outputs), std=std, options={"head.std_form": form})
+    if weights.has(own + RANGE[0]):
+        scale, offset = (weights.tensor(own + name).expand(outputs // 2) for name in RANGE)
+        return _squashed(actor, told.saved_box(offset - scale, offset + scale), settings)
+    kind = _head_kind(own, outputs, settings, told)
+    if kind == "deterministic":
+        return Network(actor, told.box(outputs), options=RAW_MEAN)
+    if kind == "stochastic":
+        form = settings.get("noise_std_type") or settings.get("distribution_cfg.std_type")
+        if form is None:
+            told.assume(
+                "head.std_form",
+                "The second half of its outputs is read as stds, which only sampling uses. For "
+                "log-stds, --set head.std_form=log.",
+            )
+        options = {"head.std_form": "log" if form == "log" else "plain"}
+        return Network(actor, told.box(outputs // 2), options=options)
+    if settings.get("distribution_cfg"):
+        low, high = settings.get("distribution_cfg.action_range", (-1, 1))
+        space = told.saved_box(*(np.broadcast_to(x, outputs // 2) for x in (low, high)))
+    else:
+        space = told.box(outputs // 2, needs_bounds=True)
+    if kind == "beta":
+        return Network(actor, space, options={"head.kind": "beta"})
+    return _squashed(actor, space, settings)
+
+
+def _squashed(actor: list[Layer], space: Space[Any], settings: Config) -> Network:
+    low, high = settings.get("distribution_cfg.std_range", (math.exp(-5), math.exp(2)))
+    options = {"head.kind": "squashed", "head.log_std_bound": "tanh"}
+    limits = {"head.log_std_min": math.log(max(low, 1e-6)), "head.log_std_max": math.log(high)}
+    return Network(actor, space, options=options | limits)
+
+
+def _head_kind(own: str, outputs: int, settings: Config, told: Told) -> str:
+    """For an actor without a std of its own, whose last layer is then usually doubled."""
+    named = settings.get("distribution_cfg.class_name")
+    found = _HEADS.get(re.split("[.:]", str(named))[-1])
+    if named and not found:
+        raise Obstacle(f"its distribution is {shorten(named)}, which does not fit its tensors")
+    if settings.get("state_dependent_std"):
+        found = "stochastic"
+    elif not found and (outputs % 2 or (told.act is not None and size_of(told.act) == outputs)):
+        found = "deterministic"
+    elif not found and own in ("", WHOLE):
+        # Up to version 3, there was no other reason for a second half.
+        found = "stochastic"
+        told.assume(
+            "head.kind",
+            f"It has no std, so its {outputs} outputs are read as means and then stds. If all are "
+            "actions, --set head.kind=deterministic.",
+        )
+    elif not found and settings.get("hidden_dims") and not settings.get("stochastic"):
+        found = "deterministic"
+    about = (
+        f"whether its {outputs} outputs are means and stds, the same before a tanh, a Beta "
+        "distribution's parameters, or all actions"
+    )
+    kinds = (*_HEADS.values(), "deterministic")
+    return choose("head.kind", str(told.setting("head.kind", about, *kinds, found=found)), kinds)
