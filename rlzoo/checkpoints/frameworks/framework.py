@@ -1,7 +1,9 @@
 """What the reader of a framework declares, and the checkpoint that it becomes."""
 
+from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -28,8 +30,20 @@ class Saved:
 
     def has(self, *prefixes: str) -> bool:
         """Whether there is a tensor under any of these."""
-        starts = tuple(f"{prefix}." for prefix in prefixes)
-        return any(f"{name}.".startswith(starts) for name in self.tensors)
+        return any(prefix in self.tensors or self._span(prefix) for prefix in prefixes)
+
+    def under(self, prefix: str) -> Tensors:
+        """Those tensors, in the file's order, by the rest of their names."""
+        found = sorted((self._sorted[n] for n in self._span(prefix)), key=lambda pair: pair[1])
+        return {name[len(prefix) + 1 :]: self.tensors[name] for name, _ in found}
+
+    def _span(self, prefix: str) -> range:
+        # In sorted order, a slash comes right after a dot.
+        return range(*(bisect_left(self._sorted, (prefix + end, 0)) for end in "./"))
+
+    @cached_property
+    def _sorted(self) -> list[tuple[str, int]]:
+        return sorted((name, place) for place, name in enumerate(self.tensors))
 
 
 @dataclass(frozen=True)

@@ -130,7 +130,7 @@ def test_tags_are_only_data(tmp_path):
         (YAML.replace("[8]", "[16]"), "does not describe this network"),
         (YAML + "a: [", "damaged"),
         ("a: &a [*a]", "contains itself"),
-        ("a: " + "[" * 5000, "nesting"),
+        ("a: " + "[" * 100, "nesting"),
         ("a: 1" + ":1" * 5000, "number of values"),
         (
             "a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(60)),

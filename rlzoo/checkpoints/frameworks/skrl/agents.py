@@ -28,12 +28,12 @@ class _Agent:
         self.told, self.warnings = told, list[str]()
         self.saved = self._with_roles(saved)
         self.role = next(filter(self.saved.has, roles.ACTORS))
-        weights = Weights(roles.under(self.saved, self.role))
+        weights = Weights(self.saved.under(self.role))
         self.log_std = next(iter(weights.take(*filter(self._is_log_std, weights.left))), None)
         self.modules = roles.modules_of(weights)
         self.value: list[Layer] = []
-        value = roles.under(self.saved, "value")
-        if not value or roles.is_shared(value, roles.under(self.saved, self.role)):
+        value = self.saved.under("value")
+        if not value or roles.is_shared(value, self.saved.under(self.role)):
             self.modules, self.value = roles.split_shared(self.modules)
             if value and not self.value:
                 raise Obstacle("its shared model has no layer whose name says that it is the value")
@@ -177,7 +177,7 @@ class _Agent:
             return
         critics = []
         for role in filter(self.saved.has, ("value", *roles.Q_CRITICS)):
-            modules = roles.modules_of(Weights(roles.under(self.saved, role)))
+            modules = roles.modules_of(Weights(self.saved.under(role)))
             layers = [layer for own in modules.values() for layer in own]
             definition = self._definition(self.config, role)
             if definition and definition.fits(layers):

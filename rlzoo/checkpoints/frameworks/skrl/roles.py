@@ -1,13 +1,17 @@
 """Which tensors of an skrl file belong to which model, and which are repeats."""
 
+import hashlib
 import re
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
+import torch
+
+from rlzoo import limits
 from rlzoo.checkpoints.counting import Count, count_saved
 from rlzoo.checkpoints.frameworks.framework import Saved
-from rlzoo.checkpoints.frameworks.layers import Dense, Layer, Recurrent, same
+from rlzoo.checkpoints.frameworks.layers import Dense, Layer, Recurrent
 from rlzoo.checkpoints.frameworks.weights import Weights
 from rlzoo.errors import Obstacle
 from rlzoo.torch_tools.tensors import Tensors
@@ -57,7 +61,7 @@ def is_one_model(saved: Saved) -> bool:
 def count(saved: Saved) -> Count:
     roles = [(agent, role) for agent in agents(saved) for role in _MODELS]
     targets = [f"{a}target_{role}" for a, role in roles if saved.has(f"{a}target_{role}")]
-    aids = [agent + role for agent, role in roles if role == "discriminator"]
+    aids = [a + role for a, role in roles if role == "discriminator" and saved.has(a + role)]
     # Twin critics may start as copies of one another.
     models = [agent + role for agent, role in roles if role != "critic_2"]
     return count_saved(
@@ -65,41 +69,47 @@ def count(saved: Saved) -> Count:
     )
 
 
-def under(saved: Saved, role: str) -> Tensors:
-    start = f"{role}."
-    return {n.removeprefix(start): x for n, x in saved.tensors.items() if n.startswith(start)}
-
-
 def is_shared(first: Tensors, second: Tensors) -> bool:
-    return first.keys() == second.keys() and same([*first.values()], [second[n] for n in first])
+    return _fingerprint(first) == _fingerprint(second)
 
 
 def _copies(saved: Saved, models: list[str]) -> Iterator[str]:
     """The best checkpoint is a deep copy for each role, so sharing shows only in the values."""
-    wholes: list[Tensors] = []
-    layers: dict[tuple[Any, ...], list[Tensors]] = defaultdict(list)
-    for model in filter(saved.has, models):
-        own = under(saved, model)
-        if any(is_shared(own, other) for other in wholes):
-            yield from (f"{model}.{name}" for name in own)
-            continue
-        wholes.append(own)
-        by_layer: dict[str, Tensors] = defaultdict(dict)
-        for name, tensor in own.items():
-            by_layer[name.rpartition(".")[0]][name.rpartition(".")[2]] = tensor
-        for name, layer in by_layer.items():
-            first = next(iter(layer.values())).detach().float().nan_to_num()
-            # Constants, such as a fresh layer norm's, are equal by chance.
-            if first.numel() and first.min() < first.max():
-                alike = layers[first.shape, float(first.sum())]
-                if any(is_shared(layer, other) for other in alike):
-                    yield from (".".join(filter(None, (model, name, key))) for key in layer)
-                alike.append(layer)
+    seen: set[bytes] = set()
+    for model in models:
+        whole = saved.under(model)
+        layers: dict[str, Tensors] = defaultdict(dict)
+        for name, tensor in whole.items():
+            module, dot, own = name.rpartition(".")
+            layers[module + dot][own] = tensor
+        # Constants, such as a fresh layer norm's, are equal by chance.
+        parts = [("", whole), *((start, x) for start, x in layers.items() if _varies(x))]
+        prints = [_fingerprint(part) for _, part in parts]
+        for (start, part), found in zip(parts, prints, strict=True):
+            if found in seen:
+                yield from (f"{model}.{start}{name}" for name in part)
+        seen.update(prints)
+
+
+def _varies(tensors: Tensors) -> bool:
+    return any(
+        bool((x != x.flatten()[:1].reshape(())).any()) for x in tensors.values() if x.numel()
+    )
+
+
+def _fingerprint(tensors: Tensors) -> bytes:
+    digest = hashlib.sha256()
+    for name, tensor in sorted(tensors.items()):
+        digest.update(ascii((name, tensor.shape)).encode())
+        digest.update(tensor.flatten().contiguous().view(torch.uint8).numpy().data)
+    return digest.digest()
 
 
 def modules_of(weights: Weights) -> dict[str, list[Layer]]:
     """The layers of each of a model's modules, in the order in which it made them."""
     names = dict.fromkeys(name.partition(".")[0] for name in weights.left if "." in name)
+    if len(names) > limits.LAYERS:
+        raise Obstacle(f"a model has more than {limits.LAYERS:,} modules")
     modules = {name: weights.layers(name, norms=True) for name in names}
     weights.require_empty()
     return modules

@@ -72,7 +72,7 @@ class Scalers:
         return Normaliser(mean, var, eps, "std", clip, own.left.get(f"{name}.current_count"))
 
     def _a_critic_reads(self, width: int) -> bool:
-        critics = (roles.under(self.saved, role) for role in ("value", *roles.Q_CRITICS))
+        critics = (self.saved.under(role) for role in ("value", *roles.Q_CRITICS))
         firsts = (next((x for x in own.values() if x.dim() == 2), None) for own in critics)
         return any(x is not None and x.shape[1] in (width, width + self.actions) for x in firsts)
 
