@@ -12,13 +12,21 @@ from rlzoo.checkpoints.frameworks.cleanrl import is_flax
 from rlzoo.checkpoints.reader import Flags, Signature, reading
 from rlzoo.checkpoints.rllib import folders
 from rlzoo.checkpoints.sb3 import archive
+from rlzoo.checkpoints.torchscript import exports
 from rlzoo.contract.model import Model
 from rlzoo.errors import RlzooError
 from rlzoo.files import user_path
 from rlzoo.spaces.parse import SpaceLike
 
 #: The first that recognises a file reads it.
-READERS = (zoo_format.READER, archive.READER, folders.READER, state_dicts.READER, onnx_files.READER)
+READERS = (
+    zoo_format.READER,
+    archive.READER,
+    folders.READER,
+    exports.READER,
+    state_dicts.READER,
+    onnx_files.READER,
+)
 
 
 def load(

@@ -8,9 +8,9 @@ from rlzoo.checkpoints.counting import count_saved
 from rlzoo.checkpoints.frameworks.framework import Saved
 from rlzoo.checkpoints.frameworks.table import FRAMEWORKS
 from rlzoo.checkpoints.named_tensors import named_buffers, named_tensors
-from rlzoo.checkpoints.reader import Flags, Reader, Signature
+from rlzoo.checkpoints.reader import Flags, Reader
 from rlzoo.checkpoints.sb3.policy_file import is_policy_file, read_policy_file
-from rlzoo.checkpoints.torch_files import is_torch_file, is_torchscript, read_torch_file
+from rlzoo.checkpoints.torch_files import is_torch_file, read_torch_file
 from rlzoo.errors import RlzooError, shorten
 
 _NAMES = ", ".join(["SB3's policy.save", *(framework.name for framework in FRAMEWORKS)])
@@ -18,8 +18,6 @@ _SB3_FLAGS = ("normalize", "factory")
 
 
 def _read(path: Path, flags: Flags) -> Checkpoint:
-    if is_torchscript(Signature.of(path)):
-        raise RlzooError("it is TorchScript, which is code. Give rlzoo the weights.")
     content = read_torch_file(path)
     if flags.module is not None:
         content = _entry(content, flags.module)

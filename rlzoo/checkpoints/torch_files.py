@@ -39,18 +39,19 @@ def is_optimiser(value: Any) -> bool:
     return isinstance(value, dict) and any(key in value for key in _OPTIMISER_KEYS)
 
 
-def read_torch_file(source: Path | bytes) -> Any:
+def read_torch_file(source: Path | bytes, record: str = "data") -> Any:
     """What `read_pickle` gives, with tensors on the CPU and OrderedDicts as dicts.
 
-    Any other object stays a PickledObject, and so does every tensor of an optimiser.
+    Any other object stays a PickledObject, and so does every tensor of an optimiser. TorchScript
+    has a second `record`, its constants.
     """
     with io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as file:
         zipped = file.read(2) == b"PK"
         file.seek(0)
-        return _read_zip(file) if zipped else _read_old_format(file)
+        return _read_zip(file, record) if zipped else _read_old_format(file)
 
 
-def _read_zip(file: IO[bytes]) -> Any:
+def _read_zip(file: IO[bytes], record: str) -> Any:
     with open_zip(file) as archive:
         names = archive.namelist()
         pickles = [name for name in names if name.endswith("/data.pkl")]
@@ -64,11 +65,11 @@ def _read_zip(file: IO[bytes]) -> Any:
             raise RlzooError("it was saved on a big-endian machine. Load and save it with torch.")
 
         def storage(key: str) -> Tensor:
-            member = archive.getinfo(f"{folder}data/{key}")
+            member = archive.getinfo(f"{folder}{record}/{key}")
             with archive.open(member) as values:
                 return _read_values(values, member.file_size)
 
-        content = read_pickle(archive.read(f"{folder}data.pkl"), limits.TORCH_PICKLE_STEPS)
+        content = read_pickle(archive.read(f"{folder}{record}.pkl"), limits.TORCH_PICKLE_STEPS)
         return _with_tensors(content, cache(storage))
 
 

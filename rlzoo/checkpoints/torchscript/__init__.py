@@ -1,0 +1,1 @@
+"""TorchScript files, rebuilt from their data. Their code is read as text and never run."""
