@@ -127,6 +127,8 @@ def _open(weights: str, target: nn.Module, flags: Flags) -> _Source:
     tensors = tensors_of(model) if model else checkpoint.tensors
     if not tensors:
         raise RlzooError(f"{path} holds no state dict. Give it as MODEL to run it as it is.")
+    if is_built_in and not (model or key or shares_names(tensors, tensors_of(target))):
+        raise RlzooError(f"no layer of {path} can be found in a zoo model: {checkpoint.obstacle}.")
     return _Source(path, tensors, key, model, [*checkpoint.warnings, *notes])
 
 

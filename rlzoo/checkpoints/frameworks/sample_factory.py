@@ -24,7 +24,7 @@ from rlzoo.spaces.leaves import leaves_of
 _HEAD = "action_parameterization.distribution_linear"
 _FREE_STD = "action_parameterization.learned_stddev"
 _STATISTICS = "obs_normalizer.running_mean_std.running_mean_std"
-_CONFIGS = ("../config.json", "../../config.json", "config.json", "../cfg.json")
+_CONFIGS = ("../config.json", "config.json", "../cfg.json")
 _CONVS = (NATURE, ((32, 8, 4), (64, 4, 2), (128, 3, 2)), ((16, 8, 4), (32, 4, 2)))
 _LOG_STD = math.log(1e4)
 
@@ -44,7 +44,8 @@ def _network(saved: Saved, told: Told) -> Network:
     start = "model." if saved.has(f"model.{_HEAD}") else ""
     own = {n.removeprefix(start): x for n, x in saved.tensors.items() if n.startswith(start)}
     weights = Weights(own)
-    config = find_config(saved.path, _CONFIGS, lambda c: _describes(c, weights), told.notes)
+    places = ["../../config.json"] if saved.path.parent.name == "milestones" else _CONFIGS
+    config = find_config(saved.path, places, lambda c: _describes(c, weights), told.notes)
     normalisers = {key: _normaliser(weights, key) for key in _keys(weights, _STATISTICS)}
     shared = not weights.has("actor_encoder") and not weights.has("actor_core")
     actor = _side(weights, "" if shared else "actor_", normalisers)
@@ -123,7 +124,8 @@ def _encoding(keyed: Layer, config: Config, told: Told) -> dict[str, Any]:
     layers = keyed.streams.get("", keyed.streams.get("obs"))
     if layers is None:
         return options
-    scale = 1 / config.get("obs_scale", 1.0) if config else None
+    divisor = float(config.get("obs_scale", 1))
+    scale = 1 / divisor if config else None
     if config or any(isinstance(layer, Conv) for layer in layers):
         scale = told.setting("encoder.scale", "1 / obs_scale", 1 / 255, 1, found=scale)
     else:
@@ -132,7 +134,7 @@ def _encoding(keyed: Layer, config: Config, told: Told) -> dict[str, Any]:
             "Without its config.json, obs_scale is taken as 1 and obs_subtract_mean as 0. "
             "--set encoder.scale and encoder.offset override.",
         )
-    offset = -config.get("obs_subtract_mean", 0.0) / config.get("obs_scale", 1.0)
+    offset = -float(config.get("obs_subtract_mean", 0)) / divisor
     scaling = {"encoder.scale": 1.0 if scale is None else scale, "encoder.offset": offset}
     return options | scaling | ({} if "" in keyed.streams else {"encoder.scaled": ["obs"]})
 
@@ -160,7 +162,7 @@ def _mean_bound(config: Config, told: Told) -> dict[str, Any]:
             "Without its config.json, continuous_tanh_scale is taken as 0, its default. For "
             "another, --set head.mean_clip.",
         )
-    size = config.get("continuous_tanh_scale", 0)
+    size = float(config.get("continuous_tanh_scale", 0))
     return {"head.mean_bound": "tanh", "head.mean_clip": size if size > 0 else None}
 
 

@@ -243,3 +243,24 @@ def test_the_atari_networks(library, tmp_path):
         scores = outputs["q"] if name == "DQN" else outputs["logits"].softmax(-1)
         wanted = policy(library.package.data.Batch(obs=inputs["obs"][:, 0], info={})).logits
         torch.testing.assert_close(scores[:, 0], wanted, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("library", [1], indirect=True)
+def test_a_trunk_counts_once_only_if_all_of_it_is_shared(library, tmp_path):
+    for recipe in (discrete_ppo, continuous_ppo):
+        saved, *_, parameters = built(library, recipe)
+        state = {n: x * ("bias" not in n) for n, x in saved.state_dict().items()}
+        torch.save(state | {"disc_net.last.model.0.weight": torch.ones(1, 7)}, tmp_path / "a.pth")
+        assert read_checkpoint(tmp_path / "a.pth", Flags()).params == parameters
+
+
+@pytest.mark.parametrize("library", [1], indirect=True)
+def test_discrete_sac_is_not_taken_for_td3(library, tmp_path):
+    actor = discrete_ppo(library)[2]["actor"]
+    critic = library.discrete.Critic(library.net(), last_size=3)
+    given = {"actor": actor, "critic": critic, "critic2": None, "action_space": CHOICE}
+    saved, policy = library.algorithm("DiscreteSAC", "", **given)
+    torch.save(saved.state_dict(), path := tmp_path / "policy.pth")
+    with pytest.raises(RlzooError, match="--act discrete:3 or"):
+        rlzoo.load(path, options=TANH)
+    require_same_actions(library, policy, rlzoo.load(path, None, "3", options=TANH))

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from itertools import combinations
 from typing import Any
 
 import torch
@@ -32,6 +33,7 @@ _ACTOR = re.compile(
 )
 _CRITICS = ("critic.", "critic1.", "critic2.", "critics.")
 _CONSTANTS = ("support", "tau_hat", "eps_p", "eps_q")
+_AIDS = re.compile(r".*(disc_net|log_alpha)")
 _MANY_ACTIONS = 50
 
 
@@ -61,18 +63,21 @@ def _count(saved: Saved) -> Count:
     tensors = saved.tensors
     targets = (re.match(r"(.*?\w+_(old|target))\.", name) for name in tensors)
     copies = [name for name in tensors if "_actor_critic." in name]
-    for name, tensor in tensors.items():
-        # A shared trunk loses its common memory when the tensors are copied one by one.
-        twin = re.sub(r"\bcritic\d?\.(?=(net\.module\.)?preprocess\.)", "actor.", name)
-        twins = (twin, twin.replace("actor.", "policy.actor.", 1)) if twin != name else ()
-        if any(other in tensors and same([tensors[other]], [tensor]) for other in twins):
-            copies.append(name)
+    # A shared trunk loses its common memory when the tensors are copied one by one.
+    trunks: dict[str, list[str]] = {}
+    for name in (name for name in tensors if ".preprocess." in name):
+        trunks.setdefault(name.partition(".preprocess.")[0], []).append(name)
+    online = [names for owner, names in trunks.items() if not re.search("_(old|target)", owner)]
+    for first, second in combinations(online[:8], 2):
+        is_actors = "critic" not in first[0] or "critic" not in second[0]
+        if is_actors and same(*([tensors[n] for n in names] for names in (first, second))):
+            copies += second
     return count_saved(
         tensors,
         targets=list(dict.fromkeys(found[1] for found in targets if found)),
         buffers=[name for name in tensors if name.endswith(_CONSTANTS)],
         copies=copies,
-        aids=[name for name in tensors if name.endswith("log_alpha")],
+        aids=list(dict.fromkeys(found[0] for found in map(_AIDS.match, tensors) if found)),
     )
 
 
@@ -130,7 +135,7 @@ def _actor(nets: Nets, policy: _Policy, critics: list[list[Layer]], told: Told) 
             formula |= {"head.log_std_min": -20.0, "head.log_std_max": 2.0}
         else:
             std = weights.tensor(f"{prefix}sigma_param")
-    elif _is_continuous(policy, size, told):
+    elif _is_continuous(policy, Side.of(trunk + head), critics, told):
         space, formula = continuous.deterministic()
     else:
         space, formula, options = told.choices(size), {}, {}
@@ -145,11 +150,12 @@ def _actor(nets: Nets, policy: _Policy, critics: list[list[Layer]], told: Told) 
     return network
 
 
-def _is_continuous(policy: _Policy, size: int, told: Told) -> bool:
+def _is_continuous(policy: _Policy, side: Side, critics: list[list[Layer]], told: Told) -> bool:
     """Discrete and deterministic actors have the same keys."""
     if actor := policy.whole.at(policy.actor):
         return actor.get("softmax_output") is None
-    if told.act is None and any(name.startswith("actor_old.") for name in policy.tensors):
+    size = side.last.outputs
+    if critics and Side.of(critics[0]).inputs == side.inputs + size:
         return True
     return isinstance(told.choices_or_box(size, size, needs_bounds=True), spaces.Box)
 
