@@ -115,7 +115,9 @@ def read_config(path: Path) -> Any:
         AttributeError,
         RecursionError,
     ) as error:
-        raise RlzooError(f"{path} is damaged ({shorten(first_line(error), 120)}).") from error
+        mark = getattr(error, "problem_mark", None)
+        problem = f"line {mark.line + 1}: {vars(error)['problem']}" if mark else first_line(error)
+        raise RlzooError(f"{path} is damaged ({shorten(problem, 120)}).") from error
 
 
 class _InertLoader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]

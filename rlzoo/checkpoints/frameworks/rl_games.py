@@ -64,9 +64,7 @@ def _network(saved: Saved, told: Told) -> Network:
     is_sac = not root.endswith(_A2C)
     hidden = [x for n, x in weights.left.items() if n.startswith(("actor_mlp.", "actor.trunk."))]
     units = [len(x) for x in hidden if x.dim() == 2][: -1 if is_sac else None]
-    whole = find_config(
-        saved.path, _CONFIGS, lambda c: _params(c).get("network.mlp.units") == units, told.notes
-    )
+    whole = find_config(saved.path, _CONFIGS, lambda c: _describes(c, weights, units), told.notes)
     params = _params(whole)
     start = _normaliser(saved, root)
     if is_sac:
@@ -83,6 +81,11 @@ def _network(saved: Saved, told: Told) -> Network:
             f"{params.path} names the network {shorten(name)}, which is not rl_games' own. If "
             "that computes more than its layers show, the actions are wrong."
         )
+    if params.get("config.normalize_input") is True and not start:
+        network.warnings.append(
+            f"{params.path} has normalize_input, but {saved.path.name} holds no statistics. Its "
+            "actions on raw observations are wrong."
+        )
     _read_observations(network, whole, told)
     if any("value_mean_std." in key or "reward_mean_std." in key for key in saved.tensors):
         told.notes.append("Its value is in the normalised units that it was trained in.")
@@ -92,6 +95,13 @@ def _network(saved: Saved, told: Told) -> Network:
 def _params(config: Config) -> Config:
     """Isaac Gym's config.yaml has rl_games' own under `train`."""
     return config.part("train.params" if config.get("train.params") else "params")
+
+
+def _describes(config: Config, weights: Weights, units: list[int]) -> bool:
+    network = _params(config).part("network")
+    contradicts = weights.has("logits") and network.get("space.continuous")
+    contradicts = contradicts or (weights.has("mu") and not network.get("space.continuous"))
+    return network.get("mlp.units") == units and not contradicts
 
 
 def _normaliser(saved: Saved, root: str) -> list[Layer]:

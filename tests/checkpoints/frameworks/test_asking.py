@@ -128,7 +128,7 @@ def test_tags_are_only_data(tmp_path):
     ("text", "reason"),
     [
         (YAML.replace("[8]", "[16]"), "does not describe this network"),
-        (YAML + "a: [", "damaged"),
+        (YAML + "\ta: 1", "damaged .line 9"),
         ("a: &a [*a]", "contains itself"),
         ("a: " + "[" * 100, "nesting"),
         ("a: 1" + ":1" * 5000, "number of values"),

@@ -140,6 +140,13 @@ def test_isaac_labs_yaml_says_everything(players, tmp_path, clips):
     hold(model, steps(5), lambda obs: acting(player)(obs.clamp(-2, 2)))
 
 
+def test_a_model_saved_without_its_statistics_warns(players, tmp_path):
+    player, params = trained(players, spaces.Discrete(2))
+    del player.model.running_mean_std
+    with pytest.warns(UserWarning, match="holds no statistics"):
+        rlzoo.load(save(tmp_path, player, params))
+
+
 def test_several_choices_and_a_central_value(players, tmp_path, cli):
     player, _ = trained(players, spaces.Tuple([spaces.Discrete(3), spaces.Discrete(4)]))
     central = trained(players, spaces.Discrete(2), spaces.Box(0, 1, (9,)))[0].model

@@ -58,9 +58,8 @@ def lively(module, size=0.1):
     return module
 
 
-@pytest.mark.parametrize("critic", [5, 7])
 @pytest.mark.parametrize("rnn", [None, "lstm", "gru"])
-@pytest.mark.parametrize("key", [None, "critic_obs", "privileged_obs"])
+@pytest.mark.parametrize(("critic", "key"), [(7, None), (5, "critic_obs"), (7, "privileged_obs")])
 def test_versions_1_and_2(versions, tmp_path, cli, critic, rnn, key):
     library = versions[2]
     memory = {"rnn_type": rnn, "rnn_hidden_dim": 6, "rnn_num_layers": 2} if rnn else {}

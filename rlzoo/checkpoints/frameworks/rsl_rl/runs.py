@@ -190,7 +190,9 @@ def _describes(config: Config, keys: _Keys, widths: list[int]) -> bool:
 def _activation(saved: Saved, settings: Config, told: Told) -> str | None:
     name = settings.get("activation")
     signs = ("_state_dict.mlp.", "_normalizer.", "privileged_obs_norm", "log_std", "student.")
-    if name == "crelu" and not any(sign in key for key in saved.tensors for sign in signs):
+    if str(name).lower() == "crelu" and not any(
+        sign in key for key in saved.tensors for sign in signs
+    ):
         if "encoder.activation" not in told.options:
             about = "what its config's crelu is, which was ReLU in rsl_rl 1 and is CELU from 2.2"
             told.setting("encoder.activation", about, "relu", "celu")

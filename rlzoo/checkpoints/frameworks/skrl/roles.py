@@ -39,7 +39,7 @@ def agents(saved: Saved) -> list[str]:
     marked = any(map(_MARK.search, saved.tensors))
 
     def is_agent(roles: Any) -> bool:
-        if not isinstance(roles, dict) or not any(isinstance(roles.get(a), dict) for a in ACTORS):
+        if not isinstance(roles, dict) or not any(map(_is_filled, map(roles.get, ACTORS))):
             return False
         # People's own scripts use these words too, but then keep a step or a score beside them.
         return marked or (len(roles) > 1 and all(_ENTRY.fullmatch(str(key)) for key in roles))
@@ -47,6 +47,10 @@ def agents(saved: Saved) -> list[str]:
     if is_agent(content):
         return [""]
     return [f"{name}." for name, roles in content.items() if marked and is_agent(roles)]
+
+
+def _is_filled(value: Any) -> bool:
+    return isinstance(value, dict) and any(isinstance(x, torch.Tensor) for x in value.values())
 
 
 def is_one_model(saved: Saved) -> bool:
