@@ -28,7 +28,8 @@ class SB3Extractor(nn.Module):
         super().__init__()
         # What they decide is no option of this encoder.
         apart = replace(context, decisions={})
-        inputs = InputLayers(InputOptions.model_validate(options.sb3_inputs), apart)
+        with running("encoder.sb3_inputs"):
+            inputs = InputLayers(InputOptions.model_validate(options.sb3_inputs), apart)
         self.leaves = context.read
         self.streams = nn.ModuleList(
             inputs.flat(leaf) if leaf.categorical else inputs.values(leaf) for leaf in self.leaves

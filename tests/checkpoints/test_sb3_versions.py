@@ -7,13 +7,16 @@ import zipfile
 import numpy as np
 import pytest
 import torch
+from gymnasium.spaces import Box
 from sb3_contrib import ARS, QRDQN, CrossQ, RecurrentPPO
 from stable_baselines3 import DQN, PPO, SAC, TD3
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import VecNormalize
 from torch import nn
 
 import rlzoo
-from tests.checkpoints.test_sb3_archives import IMAGE, THREE, TORQUE, VECTOR, saved
-from tests.support import close, count, observations, shaken
+from tests.checkpoints.test_sb3_archives import GOALS, IMAGE, THREE, TORQUE, VECTOR, saved
+from tests.support import SpacesOnly, close, count, observations, shaken
 
 X = torch.linspace(-2, 2, 20).reshape(4, 5)
 
@@ -100,6 +103,18 @@ def test_ars_before_its_layers_were_numbered_and_its_tanh_optional(tmp_path):
     agent, path = saved(tmp_path, ARS, VECTOR, TORQUE, {"squash_output": False})
     agent.policy.action_net.append(nn.Tanh())
     acts_as(as_of(path, "1.6.2", agent.policy.state_dict(), squash_output=False), agent)
+
+
+def test_her_before_dict_policies_with_its_statistics(tmp_path):
+    envs = VecNormalize(make_vec_env(lambda: SpacesOnly(GOALS, TORQUE)))
+    for running in envs.obs_rms.values():
+        running.mean = np.random.default_rng(len(running.mean)).normal(size=running.mean.shape)
+    envs.save(tmp_path / "stats.pkl")
+    agent, path = saved(tmp_path, SAC, Box(-3, 3, (7,)), TORQUE, {"net_arch": [8]})
+    raw, model = GOALS.sample(), rlzoo.load(path, normalize=tmp_path / "stats.pkl")
+    x, seen = (np.r_[o["observation"], o["desired_goal"]] for o in (raw, envs.normalize_obs(raw)))
+    got = rlzoo.Actor(model, backend="eager", deterministic=True)(x[None])[0]
+    np.testing.assert_allclose(got, agent.predict(seen, deterministic=True)[0], atol=1e-4)
 
 
 @pytest.mark.parametrize(

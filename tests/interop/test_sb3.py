@@ -72,3 +72,10 @@ def test_the_extractor_says_what_it_leaves_out():
         ZooExtractor(VECTOR, "mlp", {"head.hiddens": [8]})
     with pytest.warns(UserWarning, match="VecNormalize"):
         ZooExtractor(VECTOR, "simba")
+
+
+def test_the_critics_leaves_never_reach_the_extractor():
+    space = Dict(policy=Box(0, 1), critic=Box(0, 1))
+    with pytest.warns(UserWarning, match="both read only policy"):
+        extractor = ZooExtractor(space, "rsl-rl", {"encoder.hiddens": []})
+    assert extractor({"policy": torch.ones(1, 1), "critic": torch.zeros(1, 1)}).tolist() == [[1]]

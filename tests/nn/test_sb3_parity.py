@@ -175,6 +175,13 @@ def test_crossq_takes_a_single_row_and_refuses_a_batch_that_would_spoil_it():
     assert not any(x for name, x in model.named_buffers() if name.endswith("count"))
 
 
+def test_crossq_keeps_its_statistics_out_of_half_precision():
+    model = create_model("crossq", inference_only=True).eval()
+    model.head.hidden[0].var.fill_(1e6)
+    inputs = {"obs": 1e3 * model.example_inputs(3, 1)["obs"]}
+    close(model(inputs)[0]["mean"], model.half()(inputs)[0]["mean"], 1e-2)
+
+
 def test_the_documented_options_give_the_multi_input_q_network():
     options = {"encoder.image_hiddens": [256], "encoder.hiddens": [], "head.hiddens": [64, 64]}
     ours = create_model("dqn", "Dict(im=3x48x64, v=5)", options=options)

@@ -6,6 +6,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -37,18 +38,22 @@ def fold_statistics(path: Path, checkpoint: Checkpoint) -> None:
             checkpoint.notes.append(f"{path.name} normalises only rewards, so it changes nothing.")
             return
         moments = state["obs_rms"]
-        by_leaf = moments if isinstance(moments, dict) else {"obs": moments}
+        by_key = moments if isinstance(moments, dict) else {"obs": moments}
+        by_leaf = {name: [as_dict(running)] for name, running in by_key.items()}
         leaves = leaves_of(checkpoint.obs_space)
+        if not leaves[0].path and "desired_goal" in by_leaf:
+            # Before 1.1, HER joined these two after they were normalised.
+            by_leaf = {"obs": by_leaf["observation"] + by_leaf["desired_goal"]}
         names = [leaf.name or "obs" for leaf in leaves]
         statistics = {}
-        for name, running in by_leaf.items():
-            mean, var = (as_array(as_dict(running)[key]) for key in ("mean", "var"))
+        for name, parts in by_leaf.items():
+            mean, var = (_joined([as_array(p[key]) for p in parts]) for key in ("mean", "var"))
             if name not in names or leaves[names.index(name)].shape != mean.shape:
                 raise RlzooError(
                     f"its statistics for {name} have the shape {mean.shape}, which does not fit "
                     f"the observation of {checkpoint.path.name}."
                 )
-            count = round(as_setting(as_dict(running)["count"]))
+            count = round(as_setting(parts[0]["count"]))
             statistics[name] = {"mean": mean, "var": var, "count": count}
         clip = as_setting(state["clip_obs"])
         options = {
@@ -61,6 +66,10 @@ def fold_statistics(path: Path, checkpoint: Checkpoint) -> None:
     checkpoint.notes.append(
         f"The statistics of {path.name} are folded in: give it raw observations."
     )
+
+
+def _joined(arrays: list[Any]) -> Any:
+    return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
 
 
 def _put_first(

@@ -27,7 +27,8 @@ class Moments(nn.Module):
 
         def moved(tensor: Tensor) -> Tensor:
             result = fn(tensor)
-            return tensor.to(result.device) if result.dtype.itemsize < 4 else result
+            lowered = result.dtype.itemsize < 4 and any(tensor is x for x in self.buffers())
+            return tensor.to(result.device) if lowered else result
 
         return super()._apply(moved, recurse)  # type: ignore[no-any-return, no-untyped-call]
 
