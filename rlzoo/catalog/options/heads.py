@@ -9,9 +9,9 @@ from rlzoo.catalog.options.declaration import Need, Options, option
 from rlzoo.catalog.options.scope import Scope
 from rlzoo.catalog.options.stacks import OutputOptions
 from rlzoo.catalog.options.types import (
-    NONE_AS_WORD,
     Activation,
     Depth,
+    KindOrAuto,
     Maybe,
     Positive,
     Real,
@@ -222,7 +222,7 @@ class CriticOptions(OutputOptions):
         "If false, the critic's own tower has a dense layer in place of the core.",
         needs=_OWN_CORE,
     )
-    core: Annotated[Word[Literal["auto", "none", "lstm", "gru"]], NONE_AS_WORD] = option(
+    core: KindOrAuto[Literal["auto", "none", "lstm", "gru"]] = option(
         "auto",
         "The kind of core in the critic's own tower. Auto: core.kind.",
         needs=Need("a tower of the critic's own", lambda o, s: s.critic_tower),

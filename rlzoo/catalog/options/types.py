@@ -23,6 +23,10 @@ def _word(value: Any) -> Any:
     return value.lower().replace("_", "-") if isinstance(value, str) else value
 
 
+def _kind_or_auto(value: Any) -> Any:
+    return "none" if value is None else "auto" if value == "unset" else _word(value)
+
+
 def _call(table: Table, absent: str) -> Callable[[Any], Any]:
     def canonical(value: Any) -> Any:
         # torch's own classes and functions (nn.Tanh, nn.init.zeros_) stand for their names.
@@ -85,7 +89,7 @@ Positive = Annotated[float, Field(ge=1e-30, le=1e30)]
 Widths = Annotated[list[Width], Field(max_length=limits.LAYERS), BeforeValidator(_listed)]
 Maybe = Annotated[T | None, BeforeValidator(_unset)]
 Word = Annotated[T, BeforeValidator(_word)]
-NONE_AS_WORD = BeforeValidator(lambda value: "none" if value is None else value)
+KindOrAuto = Annotated[T, BeforeValidator(_kind_or_auto)]
 Leaves = Annotated[T, BeforeValidator(_names)]
 Filters = Annotated[list[list[Any]], BeforeValidator(_filters)]
 Activation = Annotated[str, BeforeValidator(_call(ACTIVATIONS, "none"))]
