@@ -13,6 +13,7 @@ _HOMES = {
     "check_model": "rlzoo.analysis.checks.table",
     "create_model": "rlzoo.build",
     "export": "rlzoo.runtime.export.table",
+    "fit": "rlzoo.analysis.fit.largest",
     "list_models": "rlzoo.catalog.registry",
     "load": "rlzoo.checkpoints.load",
     "save": "rlzoo.checkpoints.zoo_format",
@@ -28,6 +29,7 @@ __all__ = [
     "check_model",
     "create_model",
     "export",
+    "fit",
     "list_models",
     "load",
     "save",
@@ -38,6 +40,7 @@ __all__ = [
 
 if TYPE_CHECKING:
     from rlzoo.analysis.checks.table import check_model
+    from rlzoo.analysis.fit.largest import fit
     from rlzoo.analysis.summary import summarize
     from rlzoo.build import create_model
     from rlzoo.catalog.registry import list_models

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from rlzoo.cli.command import command
-from rlzoo.cli.commands import bench, check, compare, export, forward, info, inspect, listing
+from rlzoo.cli.commands import bench, check, compare, export, fit, forward, info, inspect, listing
 from rlzoo.cli.repeats import RepeatAwareCommand
 from rlzoo.version import __version__
 
@@ -26,6 +26,7 @@ for name, module in {
     "compare": compare,
     "check": check,
     "export": export,
+    "fit": fit,
 }.items():
     app.command(name, cls=RepeatAwareCommand)(command(module.run))
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, get_args
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -35,6 +35,15 @@ class Effect:
     changes: Change = "outputs"
 
 
+@dataclass(frozen=True)
+class Widens:
+    """In an option's type: its numbers are widths, which `fit` scales together."""
+
+    #: For a factor on widths: the options of its group that it multiplies. Each is a list of
+    #: widths, or of rows that start with one.
+    multiplies: tuple[str, ...] = ()
+
+
 def option(
     default: Any, meaning: str, *, needs: Need = ALWAYS, changes: Change = "outputs", **bounds: Any
 ) -> Any:
@@ -57,6 +66,17 @@ class Options(BaseModel):
     def inherits(cls, key: str) -> bool:
         """Whether a value set for another kind of this part carries over to this kind."""
         return key in cls.model_fields
+
+    @classmethod
+    def widens(cls, key: str) -> Widens | None:
+        """The mark of a width, however deep in the option's type it lies."""
+        field = cls.model_fields.get(key)
+        parts = [] if field is None else [field.annotation, *field.metadata]
+        for part in parts:
+            if isinstance(part, Widens):
+                return part
+            parts += get_args(part)
+        return None
 
     @classmethod
     def effect(cls, key: str) -> Effect:

@@ -1,17 +1,18 @@
 """The options of each kind of encoder."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import ConfigDict
 
-from rlzoo.catalog.options.declaration import Need, Options, option
+from rlzoo.catalog.options.declaration import Need, Options, Widens, option
 from rlzoo.catalog.options.inputs import InputOptions
 from rlzoo.catalog.options.scope import Input, Scope, named
 from rlzoo.catalog.options.stacks import StackOptions
 from rlzoo.catalog.options.types import (
     Activation,
     ActivationOverride,
+    Counts,
     Filters,
     Init,
     InitOverride,
@@ -92,7 +93,7 @@ class ImageOptions(EncoderOptions):
         needs=Need("an image", lambda o, s: any(found.could_be_image for found in s.inputs)),
         changes="tensors",
     )
-    width: Positive = option(
+    width: Annotated[Positive, Widens(multiplies=("channels", "filters"))] = option(
         1.0, "Multiplies the conv channels.", needs=_IMAGE, changes="tensors", le=1024
     )
     flatten: Word[Literal["hwc", "chw", "mean"]] = option(
@@ -231,7 +232,7 @@ class ImpalaOptions(ImageOptions):
     builder = "rlzoo.nn.encoders.impala:impala_encoder"
 
     hiddens: Widths = option([256], "Widths of the dense layers.", changes="tensors")
-    channels: Widths = option(
+    channels: Counts = option(
         [16, 32, 32], "Channels of each stage.", changes="tensors", min_length=1
     )
     stage_blocks: int = option(2, "Residual blocks in each stage.", ge=0, le=100)

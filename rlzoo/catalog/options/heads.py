@@ -10,6 +10,7 @@ from rlzoo.catalog.options.scope import Scope
 from rlzoo.catalog.options.stacks import OutputOptions
 from rlzoo.catalog.options.types import (
     Activation,
+    Count,
     Depth,
     KindOrAuto,
     Maybe,
@@ -197,7 +198,7 @@ class QuantileOptions(QOptions):
 
     builder = "rlzoo.nn.heads.q:QuantileHead"
 
-    quantiles: Width = option(200, "Quantiles for each action.")
+    quantiles: Count = option(200, "Quantiles for each action.")
 
 
 class ImplicitOptions(QOptions):
@@ -205,9 +206,9 @@ class ImplicitOptions(QOptions):
 
     builder = "rlzoo.nn.heads.q:ImplicitHead"
 
-    cosines: Width = option(64, "Size of the fractions' cosine basis.")
-    quantiles: Width = option(32, "Fractions when acting and in eval mode.")
-    train_quantiles: Width = option(8, "Fractions drawn in train mode.", changes="training")
+    cosines: Count = option(64, "Size of the fractions' cosine basis.")
+    quantiles: Count = option(32, "Fractions when acting and in eval mode.")
+    train_quantiles: Count = option(8, "Fractions drawn in train mode.", changes="training")
 
 
 class AbsentOptions(Options):
@@ -260,7 +261,7 @@ class ActionValueOptions(CriticOptions):
     builder = "rlzoo.nn.heads.critics:ActionValueHead"
 
     count: Depth = option(2, "Number of critics.")
-    quantiles: Width = option(1, "Quantiles that each critic predicts.")
+    quantiles: Count = option(1, "Quantiles that each critic predicts.")
 
 
 HEADS: dict[str, type[Options]] = {

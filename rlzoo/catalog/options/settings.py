@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from rlzoo.catalog.options.declaration import Effect, Options
+from rlzoo.catalog.options.declaration import Effect, Options, Widens
 from rlzoo.catalog.options.factories import Factory, Part
 from rlzoo.catalog.options.scope import Scope
 from rlzoo.catalog.options.values import plain
@@ -53,6 +53,11 @@ class Settings:
             for k, v, _, effect in self._declared()
             if k in keys and effect.changes == "outputs"
         }
+
+    def widths(self) -> dict[str, Widens]:
+        """The options that are declared as widths."""
+        marks = {key: group.widens(_split(key)[1]) for key, _, group, _ in self._declared()}
+        return {key: mark for key, mark in marks.items() if mark}
 
     def require_effect(self, keys: Collection[str], in_effect: Collection[str]) -> None:
         for key in keys:

@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, Field
 
 from rlzoo import limits
 from rlzoo.catalog.options.calls import ACTIVATIONS, INITIALISERS, Table, parse_call
+from rlzoo.catalog.options.declaration import Widens
 
 T = TypeVar("T")
 
@@ -82,7 +83,11 @@ def _names(value: Any) -> Any:
     return [str(item) for item in (value if isinstance(value, list) else [value])]
 
 
-Width = Annotated[int, Field(ge=1, le=limits.WIDTH)]
+#: A number of things that `fit` leaves alone, such as quantiles.
+Count = Annotated[int, Field(ge=1, le=limits.WIDTH)]
+Counts = Annotated[list[Count], Field(max_length=limits.LAYERS), BeforeValidator(_listed)]
+#: The size of a layer, which `fit` scales.
+Width = Annotated[Count, Widens()]
 Depth = Annotated[int, Field(ge=1, le=limits.LAYERS)]
 Real = Annotated[float, Field(ge=-1e30, le=1e30)]
 Positive = Annotated[float, Field(ge=1e-30, le=1e30)]

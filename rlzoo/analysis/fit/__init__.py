@@ -1,0 +1,1 @@
+"""The largest version of a model within a budget."""
