@@ -12,7 +12,7 @@ from rlzoo.analysis.fit.widths import Numbers, Place, Widths
 NEAR = 0.95
 # A factor moves in steps that change a layer of this width by one.
 _FACTOR_STEPS, _FACTOR_DIGITS = 256, 3
-_MOST_TRIALS, _MOST_NOISY_TRIALS, _MOST_TOP_UPS = 60, 10, 12
+_MOST_TRIALS, _MOST_NOISY_TRIALS, _MOST_TOP_UPS = 60, 10, 16
 # In topping up: how far past its share a width may still grow, and what that must bring.
 _MOST_LEAD, _LEAST_GAIN = 1.2, 0.002
 _LONGEST_LEAP, _LONGEST_NOISY_LEAP = 64, 4
