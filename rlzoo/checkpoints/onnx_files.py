@@ -53,10 +53,10 @@ class OnnxFile(Checkpoint):
             rescale,
         )
         try:
-            file = Loaded(wire(self.graph, told, str(self.path)))
+            file = Loaded(wire(self.graph, told))
             model = OnnxModel(self.path.name, file, inference_only=inference_only)
-        except RlzooError:
-            raise
+        except RlzooError as error:
+            raise type(error)(f"cannot use {self.path}: {error}") from error
         except Exception:
             with reading(self.path):
                 raise

@@ -81,6 +81,11 @@ class Graph:
         given = self._handed | {terminal.name for terminal in self.inputs}
         needed = {name for node in self.nodes for name in node.needs}
         needed |= {terminal.name for terminal in self.outputs}
+        # Protobuf hands over bytes where a text is no UTF-8.
+        texts = (*needed, *self.makers, *given, *(node.kind for node in self.nodes))
+        sizes = (size for terminal in (*self.inputs, *self.outputs) for size in terminal.dims)
+        if any(isinstance(text, bytes) for text in (*texts, *sizes)):
+            raise RlzooError("it is damaged: one of its names is not text.")
         if missing := needed - given - self.makers.keys() - self.constants.keys():
             raise RlzooError(f"it is damaged: nothing in it gives {shorten(min(missing))!r}.")
         drawn = (name for node in self.nodes if node.kind in DRAWS for name in node.outputs)

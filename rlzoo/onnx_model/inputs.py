@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from gymnasium import Space, spaces
 
+from rlzoo import limits
 from rlzoo.errors import RlzooError, shorten
 from rlzoo.onnx_model import names
 from rlzoo.onnx_model.graph import MOVING, Graph, Shape, Terminal
@@ -54,10 +55,16 @@ def sized(graph: Graph, obs_space: Space[Any] | None) -> list[Terminal]:
     given = _leaves_for([t.name for t in graph.inputs], obs_space) if obs_space else {}
     found = []
     for terminal in graph.inputs:
+        if terminal.dtype.kind not in "biuf":
+            raise RlzooError(
+                f"its input {shorten(terminal.name)} is not an array of plain numbers."
+            )
         shape = given[terminal.name].shape if terminal.name in given else ()
         fill = (*[1] * len(terminal.dims), *shape)[len(shape) :]
         dims = (n if isinstance(n, int) else m for n, m in zip(terminal.dims, fill, strict=True))
         found.append(replace(terminal, dims=tuple(dims)))
+    values = sum(math.prod(map(int, terminal.dims)) for terminal in found)
+    limits.within(values, limits.SPACE_VALUES, "the number of values in its inputs")
     return found
 
 
@@ -116,13 +123,13 @@ def observation_space(slots: list[Slot]) -> Space[Any]:
     return spaces.Dict(dict(boxes)) if len(boxes) > 1 else next(iter(boxes.values()))
 
 
-def observed(slots: list[Slot], space: Space[Any], file: str) -> dict[str, Leaf]:
+def observed(slots: list[Slot], space: Space[Any]) -> dict[str, Leaf]:
     """The leaf that each input is fed from."""
     leaves = _leaves_for([found.name for found in slots], space)
     if all(s.name in leaves and _squeezed(leaves[s.name].shape) == _squeezed(s.row) for s in slots):
         return leaves
     raise RlzooError(
-        f"{file} takes the observation {shorten(describe(observation_space(slots)), 200)}, not "
+        f"it takes the observation {shorten(describe(observation_space(slots)), 200)}, not "
         f"{shorten(describe(space), 200)}.\nLeave the space out, or use the environment with the "
         "wrappers that it was trained with."
     )

@@ -124,7 +124,7 @@ class Parameters:
 
     def _may_train(self, name: str, trained: set[str]) -> bool:
         """Whether it lies between layers. Normalisers come before the first, and bounds after."""
-        if _NOT_TRAINED.search(name) or _is_statistic(name, self._graph.users[name]):
+        if _is_statistic(name, self._graph.users[name]):
             return False
         graph, waiting = self._graph, [name]
         seen: set[Node] = set()
@@ -142,7 +142,9 @@ class Parameters:
 
 def _is_statistic(name: str, users: list[Node]) -> bool:
     """A batch norm's mean or variance, a quantiser's scale, or what an observation is scaled by."""
-    if name.endswith("std") and "log" not in name:
+    if _NOT_TRAINED.search(name):
+        return True
+    if name.endswith(("std", "sigma")) and "log" not in name:
         return any(user.kind in ("Div", "Add", "Reciprocal") for user in users)
     return all(
         (user.kind == "BatchNormalization" and name in user.inputs[3:])

@@ -17,7 +17,8 @@ _LAYER_ROLES = {
     r"(^|[./_])(value|critic|vf)": "value",
     r"(^|[./_])log_?(std|sigma)": "log_std",
 }
-_IN_LOG_PROBS = {"Log", "LogSoftmax", "ReduceLogSumExp"}
+# A sum over the action's entries, or the entry of the choice that was made.
+_LOG_PROB_ENDS = ("ReduceSum", "GatherElements")
 
 
 def told_roles(graph: Graph, text: str) -> Roles:
@@ -77,11 +78,10 @@ def _by_computation(graph: Graph, outputs: list[Slot]) -> Iterator[tuple[str, st
     for found in outputs if len(outputs) > 1 else ():
         last = (weights_behind(graph, found.name) or [""])[-1]
         role = next((role for form, role in _LAYER_ROLES.items() if re.search(form, last)), None)
-        direct = graph.kind_of(graph.origin(found.name, MOVING)) in ("Gemm", "MatMul", "Add")
-        kinds = {node.kind for node in graph.upstream([found.name])}
-        if role and direct and (role != "value" or found.size == 1):
+        end = graph.kind_of(graph.origin(found.name, MOVING))
+        if role and end in ("Gemm", "MatMul", "Add") and (role != "value" or found.size == 1):
             yield found.name, role
-        elif found.dtype.kind == "f" and not found.row and kinds & _IN_LOG_PROBS:
+        elif found.dtype.kind == "f" and not found.row and end in _LOG_PROB_ENDS:
             yield found.name, "log_prob"
 
 

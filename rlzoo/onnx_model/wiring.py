@@ -58,7 +58,7 @@ def own_spaces(graph: Graph) -> tuple[Space[Any] | None, Space[Any] | None]:
     return (read_space(obs, "obs"), read_space(act, "act")) if obs and act else (None, None)
 
 
-def wire(graph: Graph, told: Told, file: str) -> Wiring:
+def wire(graph: Graph, told: Told) -> Wiring:
     own_obs, own_act = own_spaces(graph)
     obs_space = own_obs if told.obs_space is None else told.obs_space
     act_space = own_act if told.act_space is None else told.act_space
@@ -85,10 +85,10 @@ def wire(graph: Graph, told: Told, file: str) -> Wiring:
 
     seen = [found for found in given.values() if found.size]
     if not seen:
-        raise RlzooError(f"{file} has no input that an observation could go into.")
+        raise RlzooError("it has no input that an observation could go into.")
     feeds |= {found.name: found for found in given.values() if not found.size}
     obs_space = inputs.observation_space(seen) if obs_space is None else obs_space
-    leaves = inputs.observed(seen, obs_space, file)
+    leaves = inputs.observed(seen, obs_space)
     feeds |= {leaves[found.name].key("obs"): found for found in seen}
     unread = Acting(act_space or spaces.Box(-np.inf, np.inf, (slot(outputs[0]).size or 1,)), {})
     wiring = Wiring(graph, measured, batch, obs_space, unread, feeds, state)
@@ -114,8 +114,6 @@ def wire(graph: Graph, told: Told, file: str) -> Wiring:
     except Obstacle as obstacle:
         wiring.obstacle = str(obstacle)
         return wiring
-    except RlzooError as error:
-        raise RlzooError(f"{file}: {error}") from error
     wiring.notes += wiring.acting.notes
     _feed_noise(wiring)
     return wiring

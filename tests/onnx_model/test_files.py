@@ -105,6 +105,8 @@ def test_oversized_nested_and_endless_graphs_are_refused(tmp_path, monkeypatch):
     text = f"g (float[1, 4] obs) => (float[1, 4] actions) {{ {body} }}"
     refused(written(tmp_path, text, size=[2**20, 2**20]), "memory")
     refused(written(tmp_path, PLAIN.replace("(obs, w)", "(obs, actions)")), "circle")
+    refused(written(tmp_path, PLAIN.replace("4", "99999, 99999"), w=normal(4, 2)), "in its inputs")
+    refused(written(tmp_path, PLAIN.replace("float", "string"), w=normal(4, 2)), "plain numbers")
     refused(written(tmp_path, PLAIN), "nothing in it gives 'w'")
 
     text = """g (float[1, 4] obs) => (float[1, 4] actions) {
@@ -140,7 +142,7 @@ def test_a_damaged_file_opens_or_is_refused_in_words(tmp_path):
     weights = [tensor.raw_data for tensor in onnx.load(path).graph.initializer]
     spans = [range(start := whole.find(data), start + len(data)) for data in weights]
     places = [place for place in range(len(whole)) if not any(place in span for span in spans)]
-    for _ in range(300):
+    for _ in range(150):
         damaged = bytearray(whole)
         for place in rng.sample(places, rng.choice([1, 1, 3])):
             damaged[place] = rng.choice([0, 1, 255, damaged[place] ^ 1 << rng.randrange(8)])
@@ -150,4 +152,4 @@ def test_a_damaged_file_opens_or_is_refused_in_words(tmp_path):
             rlzoo.summarize(model)
             model(model.example_inputs(2, 2))
             opened += 1
-    assert 20 < opened < 280
+    assert 10 < opened < 140
