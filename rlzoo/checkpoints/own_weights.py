@@ -51,6 +51,8 @@ def transfer(source: nn.Module | Mapping[str, Any] | StrPath, target: nn.Module)
     """
     if not isinstance(target, nn.Module) or float_reference(target).is_meta:
         raise RlzooError("transfer needs a network with weights as its target, which comes second.")
+    if isinstance(target, Model):
+        target.require_torch("given other weights")
     if isinstance(source, str | os.PathLike):
         return _transfer(_open(os.fspath(source), target, _NO_FLAGS), target)
     if isinstance(source, nn.Module):

@@ -60,7 +60,9 @@ def sized(graph: Graph, obs_space: Space[Any] | None) -> list[Terminal]:
                 f"its input {shorten(terminal.name)} is not an array of plain numbers."
             )
         shape = given[terminal.name].shape if terminal.name in given else ()
-        fill = (*[1] * len(terminal.dims), *shape)[len(shape) :]
+        # A free first axis is the batch, unless it is the only one.
+        known = shape[-max(len(terminal.dims) - 1, 1) :]
+        fill = (*[1] * len(terminal.dims), *known)[len(known) :]
         dims = (n if isinstance(n, int) else m for n, m in zip(terminal.dims, fill, strict=True))
         found.append(replace(terminal, dims=tuple(dims)))
     values = sum(math.prod(map(int, terminal.dims)) for terminal in found)

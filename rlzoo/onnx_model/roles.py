@@ -32,7 +32,8 @@ def told_roles(graph: Graph, text: str) -> Roles:
         )
     if not set(roles) & set(DECIDING):
         raise RlzooError(f"--returns needs one of {', '.join(DECIDING)}, to act by.")
-    return dict(zip(outputs, roles, strict=True))
+    told = dict(zip(outputs, roles, strict=True))
+    return _only(told, _most_direct(told))
 
 
 def read_roles(graph: Graph, outputs: list[Slot], known: Roles, width: int | None) -> Roles:
@@ -87,26 +88,31 @@ def _by_computation(graph: Graph, outputs: list[Slot]) -> Iterator[tuple[str, st
 
 def _without_repeats(graph: Graph, roles: Roles) -> Roles:
     """Of several outputs that say how to act, those to go by."""
-    best = next(role for role in DECIDING if role in roles.values())
-    # Means and logits are the two halves of a mixed action.
-    kept = {best, "logits"} if best == "mean" else {best}
-    chosen = [name for name, role in roles.items() if role in kept]
+    chosen = _most_direct(roles)
     # ML-Agents gives each action sampled and not, and once gave it a third time as `action`.
     for sign in ("deterministic", "continuous_|discrete_"):
         chosen = [name for name in chosen if re.match(sign, name)] or chosen
     chosen = [name for name in chosen if not draws_in(graph, [name])] or chosen
     kinds = {name.removeprefix("deterministic_") for name in chosen}
     halves = kinds == {"continuous_actions", "discrete_actions"}
-    if len(chosen) > 1 and best == "action" and not halves:
+    if len(chosen) > 1 and roles[chosen[0]] == "action" and not halves:
         raise Obstacle(
             f"any of its outputs {shorten(', '.join(chosen), 200)} may be the action. "
-            f"{advice(dict.fromkeys(roles, '_') | _states(roles) | {chosen[0]: best})}"
+            f"{advice(_only(roles, chosen[:1]))}"
         )
+    return _only(roles, chosen)
+
+
+def _most_direct(roles: Roles) -> list[str]:
+    best = next(role for role in DECIDING if role in roles.values())
+    # Means and logits are the two halves of a mixed action.
+    kept = {best, "logits"} if best == "mean" else {best}
+    return [name for name, role in roles.items() if role in kept]
+
+
+def _only(roles: Roles, chosen: list[str]) -> Roles:
+    """With no other outputs deciding the action."""
     return {n: "_" if role in DECIDING and n not in chosen else role for n, role in roles.items()}
-
-
-def _states(roles: Roles) -> Roles:
-    return {name: role for name, role in roles.items() if role == "state"}
 
 
 def _question(outputs: list[Slot], roles: Roles, unknown: list[Slot]) -> Obstacle:

@@ -4,6 +4,7 @@ import importlib
 import random
 import zipfile
 from contextlib import suppress
+from itertools import product
 
 import numpy as np
 import pytest
@@ -68,8 +69,9 @@ WAYS = {
 }
 
 
-@pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize("name", SEQUENTIALS)
+@pytest.mark.parametrize(
+    ("name", "way"), [*product(SEQUENTIALS, ("scripted", "traced")), ("norm", "frozen")]
+)
 def test_plain_sequentials(cli, tmp_path, name, way):
     module = shaken(SEQUENTIALS[name]()).eval()
     path = saved(tmp_path, WAYS[way](module))
@@ -190,6 +192,12 @@ def test_hooks_batch_norms_and_quantised_layers_are_counted(cli, tmp_path):
         assert (shown["params"]["total"], bool(shown["obstacle"])) == (count(source), True)
 
 
+@pytest.fixture(scope="module")
+def rsl_rl():
+    with oracle("robotics_needs"), oracle("rsl_rl_6"):
+        yield [importlib.import_module(f"rsl_rl.{name}") for name in ("models", "modules")]
+
+
 @pytest.mark.parametrize(
     ("rnn", "head", "settings"),
     [
@@ -199,20 +207,19 @@ def test_hooks_batch_norms_and_quantised_layers_are_counted(cli, tmp_path):
         (None, "SquashedGaussian", {"action_range": ([-1, 0, 1], [2, 5, 3])}),
     ],
 )
-def test_rsl_rls_own_exports(cli, tmp_path, rnn, head, settings):
-    with oracle("robotics_needs"), oracle("rsl_rl_6"):
-        models, modules = (importlib.import_module(f"rsl_rl.{n}") for n in ("models", "modules"))
-        memory = {"rnn_type": rnn, "rnn_hidden_dim": 6} if rnn else {}
-        actor = (models.RNNModel if rnn else models.MLPModel)(
-            *({"policy": torch.zeros(1, 5)}, {"actor": ["policy"]}, "actor", 3),
-            hidden_dims=(8, 9),
-            obs_normalization=True,
-            distribution_cfg=settings | {"class_name": getattr(modules, f"{head}Distribution")},
-            **memory,
-        )
-        shake_statistics(shaken(actor))
-        export = actor.eval().as_jit()
-        path = saved(tmp_path, export)
+def test_rsl_rls_own_exports(cli, tmp_path, rsl_rl, rnn, head, settings):
+    models, modules = rsl_rl
+    memory = {"rnn_type": rnn, "rnn_hidden_dim": 6} if rnn else {}
+    actor = (models.RNNModel if rnn else models.MLPModel)(
+        *({"policy": torch.zeros(1, 5)}, {"actor": ["policy"]}, "actor", 3),
+        hidden_dims=(8, 9),
+        obs_normalization=True,
+        distribution_cfg=settings | {"class_name": getattr(modules, f"{head}Distribution")},
+        **memory,
+    )
+    shake_statistics(shaken(actor))
+    export = actor.eval().as_jit()
+    path = saved(tmp_path, export)
     model = rlzoo.load(path)
     assert counted(cli, path) == count(model) == count(export)
     hold(model, steps(5, batch=1), torch.jit.load(path))

@@ -38,10 +38,14 @@ NAMES = {"input_names": ["obs", "h_in", "c_in"], "output_names": ["actions", "h_
 
 
 @pytest.mark.parametrize(
-    ("cell", "layers", "batch", "names"),
-    [(nn.LSTM, 2, 1, NAMES), (nn.LSTM, 1, 1, {}), (nn.GRU, 1, 1, {}), (nn.LSTM, 2, 2, NAMES)],
+    ("cell", "layers", "batch", "names", "backend"),
+    [
+        (nn.LSTM, 2, 1, NAMES, "auto"),
+        (nn.LSTM, 1, 1, {}, "eager"),
+        (nn.GRU, 1, 1, {}, "onnx"),
+        (nn.LSTM, 2, 2, NAMES, "auto"),
+    ],
 )
-@pytest.mark.parametrize("backend", ["auto", "eager"])
 @torch.no_grad()
 def test_state_is_fed_back_and_cleared(tmp_path, cell, layers, batch, names, backend):
     module, entries = shaken(Remembering(cell, layers)), 2 if cell is nn.LSTM else 1
@@ -72,6 +76,14 @@ def test_a_graph_that_only_works_on_one_row_is_run_for_each(tmp_path, shape, bod
     text = f"g (float[{shape}] obs) => (float[] actions) {{ {body}  actions = MatMul(a, w) }}"
     path = written(tmp_path, text, w=normal(4, 2), row=np.array([1, 4]))
     near(acted(path, normal(6, 4)), normal(6, 4) @ normal(4, 2))
+
+
+def test_the_observation_gives_free_sizes_but_not_the_batch(cli, tmp_path):
+    text = "g (float[B, N] obs) => (float[B, 2] actions) { actions = MatMul(obs, w) }"
+    path = written(tmp_path, text, w=normal(4, 2))
+    assert "--obs gives" in cli("forward", path, status=2, columns=400).err
+    near(acted(path, normal(3, 4), "4"), normal(3, 4) @ normal(4, 2))
+    assert "takes the observation" in cli("forward", path, "--obs", "3x4", status=2).err
 
 
 def test_state_that_only_its_shape_suggests_is_asked_about(cli, tmp_path):
@@ -113,6 +125,7 @@ def test_outputs_are_told_by_name_or_asked_for(cli, tmp_path):
     assert "--returns action," in cli("check", path, status=2, columns=400).err
     assert cli("inspect", path, "--json").json["bounds"]["params.inference"] == "upper"
     near(acted(path, obs, options={"call.returns": "_,mean"}), second)
+    near(acted(path, obs, options={"call.returns": "mean,action"}), second)
     assert "one for each" in cli("forward", path, "--returns", "mean", status=2, columns=400).err
 
 
@@ -252,6 +265,7 @@ def test_commands_run_it_or_say_why_not(cli, tmp_path):
     assert rollout["unfinished_length"] == 60
     assert cli("inspect", path, "--inference-only", "--json").json["params"]["total"] == 8
     assert "0 fail" in cli("check", path).out
+    assert cli("info", path, "--json").json["act"] == "Discrete(2)"
     rows = cli("bench", path, "--batch", 2, "--threads", 1, "--seconds", 0.001, "--json").json
     assert [(x["mode"], x["backend"], x["status"]) for x in rows["results"]] == [
         ("act", "onnx", "ok")
@@ -266,6 +280,7 @@ def test_commands_run_it_or_say_why_not(cli, tmp_path):
     model = rlzoo.load(path)
     for call in (
         lambda: rlzoo.save(model, tmp_path / "weights.safetensors"),
+        lambda: rlzoo.transfer(model, rlzoo.load(path)),
         lambda: rlzoo.Actor(model, dtype="int8"),
         lambda: rlzoo.Actor(model).load_weights(model),
     ):

@@ -20,9 +20,9 @@ def run(context: Context, *, model: ModelName, source: Source) -> None:
     conditional: dict[str, dict[str, Any]] = {}
     if checkpoint := request.checkpoint():
         built = request.model(Environment(context, Spaces()), checkpoint=checkpoint, to_count=True)
-        assert built.recipe is not None
         facts = identity(built) | {"origin": checkpoint.source}
-        options = describe_options(built.recipe.factory, [built.recipe.options], {})
+        recipe = built.recipe
+        options = describe_options(recipe.factory, [recipe.options], {}) if recipe else []
         if checkpoint.questions:
             from rlzoo.cli.rendering.contents import UNKNOWN, needs, without_guesses
 
@@ -45,6 +45,10 @@ def run(context: Context, *, model: ModelName, source: Source) -> None:
         options = describe_options(entry.factory, entry.layers(image), own)
     if context.out.as_json:
         context.out.json({"name": facts["model"], **facts, "options": options, **conditional})
+    elif checkpoint and not recipe:
+        context.out.facts(facts)
+        context.out.line()
+        context.out.paragraph("It runs as it was exported. `rlzoo inspect` shows its graph.")
     else:
         show_info(context.out, facts, options, conditional)
 
