@@ -14,7 +14,7 @@ from rlzoo.errors import RlzooError, shorten
 from rlzoo.files import read_bytes, require_file
 
 # The parsed file, its weights as tensors, and what a session is given and keeps.
-_COPIES = 5
+_COPIES = 8
 _OPERATIONS = "its number of operations"
 
 

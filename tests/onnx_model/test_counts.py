@@ -120,6 +120,14 @@ def test_an_embedding_counts_and_a_table_that_is_only_handed_out_does_not(tmp_pa
     assert figures(path) == (15 + 6, 6, {})
 
 
+def test_the_attention_operator(tmp_path):
+    text = """g (float[1, 5, 8] obs) => (float[1, 5, 8] actions) {
+        actions = Attention<q_num_heads = 2, kv_num_heads = 2>(obs, obs, obs)
+    }"""
+    # Each of 2 heads scores 5 x 5 pairs of 4 values, and then sums as many.
+    assert figures(written(tmp_path, text, opset=23)) == (0, 2 * 2 * 5 * 5 * 4, {})
+
+
 def test_quantised_weights_count_without_their_scales(tmp_path):
     text = """g (float[1, 4] obs) => (float[1, 3] actions) {
         x, step, zero = DynamicQuantizeLinear(obs)  a = MatMulInteger(x, w, zero, w0)
