@@ -26,7 +26,7 @@ from rlzoo.checkpoints.weight_search import find_similar, find_whole, shares_nam
 from rlzoo.contract.model import Model
 from rlzoo.custom.calling.holder import Holder
 from rlzoo.custom.plain import PlainModel
-from rlzoo.errors import RlzooError
+from rlzoo.errors import Obstacle, RlzooError
 from rlzoo.files import user_path
 from rlzoo.torch_tools.tensors import Tensors, float_reference
 
@@ -123,7 +123,11 @@ def _open(weights: str, target: nn.Module, flags: Flags) -> _Source:
     checkpoint = read_checkpoint(path, flags)
     model, notes = None, list[str]()
     if not key and isinstance(target, Model) and is_built_in and checkpoint.translation:
-        model = _answered_by(target, checkpoint, notes)
+        try:
+            model = _answered_by(target, checkpoint, notes)
+        except Obstacle as obstacle:
+            # `inspect` takes an Obstacle to be about MODEL, which it then lists.
+            raise RlzooError(str(obstacle)) from obstacle
     elif not key and isinstance(target, Model):
         model = _as_trained(target, checkpoint)
     tensors = tensors_of(model) if model else checkpoint.tensors

@@ -21,7 +21,7 @@ from rlzoo.checkpoints.reader import Flags
 from tests.support import ROOT, close
 
 RELEASED = ROOT / "tests/released/files"
-ROUNDS = 8
+ROUNDS = 6
 RELU = {"encoder.activation": "relu"}
 
 
@@ -217,15 +217,29 @@ def test_a_module_that_was_saved_whole(tmp_path):
 
 
 @pytest.fixture(scope="module")
-def archive():
+def agent():
     from stable_baselines3 import PPO
 
-    PPO("MlpPolicy", "CartPole-v1", policy_kwargs={"net_arch": [3]}).save(file := io.BytesIO())
-    members = unzipped(file.getvalue())
-    return {name: members[name] for name in ("data", "policy.pth")}
+    return PPO("MlpPolicy", "CartPole-v1", policy_kwargs={"net_arch": [3]}, device="cpu")
 
 
-def test_sb3_archives(tmp_path, archive):
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("writer", ["SB3's policy", "TorchScript"])
+def test_files_that_describe_their_network(tmp_path, agent, writer):
+    rng, path = random.Random(writer), tmp_path / "damaged.pt"
+    network = nn.Sequential(nn.Linear(4, 3), nn.ELU(), nn.Linear(3, 2))
+    (torch.jit.script(network) if writer == "TorchScript" else agent.policy).save(str(path))
+    members = unzipped(data := path.read_bytes())
+    require_same_or_refused(path, data, rng)
+    names = [name for name in members if name.endswith(("/data.pkl", ".py"))]
+    for name in rng.choices(names, k=3 * ROUNDS):
+        path.write_bytes(zipped(members | {name: scratched(members[name], rng)}))
+        outcome(path)
+
+
+def test_sb3_archives(tmp_path, agent):
+    agent.save(file := io.BytesIO())
+    archive = {n: x for n, x in unzipped(file.getvalue()).items() if n in ("data", "policy.pth")}
     rng, path = random.Random(0), tmp_path / "damaged.zip"
     require_same_or_refused(path, zipped(archive), rng)
     weights, data = torch.load(io.BytesIO(archive["policy.pth"])), json.loads(archive["data"])

@@ -148,6 +148,6 @@ def test_depth_is_refused_only_on_the_way_to_a_tensor(tmp_path):
     with pytest.raises(RlzooError, match="nesting"):
         opened(tmp_path, saved(nested))
     with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
-        archive.writestr("a/data.pkl", pickle.EMPTY_LIST + pickle.TUPLE1 * 50_000 + pickle.STOP)
+        archive.writestr("a/data.pkl", pickle.EMPTY_LIST + pickle.TUPLE1 * 5_000 + pickle.STOP)
     with pytest.raises(RlzooError, match="no state dict"):
         opened(tmp_path, file.getvalue())

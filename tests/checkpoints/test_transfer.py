@@ -191,6 +191,12 @@ def test_the_flag(tmp_path, cli):
     assert "--weights" in cli("inspect", "mlp", "--partial", status=2).err
 
 
+def test_a_file_that_cannot_be_rebuilt_is_an_error_for_inspect_too(tmp_path, cli):
+    layers = {"actor.0.weight": torch.ones(3, 4), "actor.2.weight": torch.ones(2, 5)}
+    torch.save(layers | {"std": torch.ones(2)}, file := tmp_path / "model_1.pt")
+    assert "model_1.pt" in cli("inspect", "mlp", "--weights", file, "--partial", status=2).err
+
+
 def test_a_file_of_a_users_network_brings_its_spaces(tmp_path, cli):
     code = write(
         tmp_path,
@@ -222,3 +228,14 @@ def test_a_frameworks_file_is_told_what_the_target_says(tmp_path):
     x = torch.randn(3, 1, 6)
     close(target({"obs": x})[0]["mean"][..., :2], theirs.actor(x[..., :4]))
     assert report.max_difference < 1e-5 and "does not say its encoder.activation" in str(report)
+
+
+def test_weights_that_no_plain_layer_holds():
+    def network(obs):
+        made = nn.utils.parametrizations.weight_norm(nn.Linear(obs, 2))
+        made.matrix = nn.Parameter(torch.ones(obs, 2))
+        return made
+
+    old, new = network(4), network(6)
+    assert "how matrix is applied" in str(rlzoo.transfer(old, new))
+    close(new(x := torch.randn(3, 6)), old(x[:, :4]))

@@ -81,9 +81,14 @@ def _by_slots(old: Axis, new: Axis) -> Move | None:
     return Move(list(kept.values()), list(kept), new.summed, tuple(a for a in added if a[1]))
 
 
+def is_layer_weight(name: str) -> bool:
+    """Whether it is known to be [outputs, inputs, ...], also under weight or spectral norm."""
+    return "weight" in name.rpartition(".")[2] or ".parametrizations.weight." in f".{name}"
+
+
 def _from_start(name: str, axis: int, old: int, new: int) -> Move | None:
     """With nothing else to go by, what is new comes last. A kernel's size cannot change."""
-    is_weight = "weight" in name.rpartition(".")[2]
+    is_weight = is_layer_weight(name)
     if old > new or (old < new and is_weight and axis > 1):
         return None
     return Move(list(range(old)), list(range(old)), summed=is_weight and axis == 1)

@@ -3,7 +3,7 @@
 from torch import Tensor, nn
 
 from rlzoo.checkpoints.transfer.agreement import largest_difference, other_bounds
-from rlzoo.checkpoints.transfer.copying import Moves, moved, plan_moves
+from rlzoo.checkpoints.transfer.copying import Moves, is_layer_weight, moved, plan_moves
 from rlzoo.checkpoints.transfer.old_spaces import infer
 from rlzoo.checkpoints.transfer.pairing import renaming_between
 from rlzoo.checkpoints.transfer.report import Transfer
@@ -112,6 +112,15 @@ def _copy(
         getattr(report, outcome).append(n.removeprefix(prefix))
         if n in source and source[n].shape != tensor.shape:
             report.shapes[n.removeprefix(prefix)] = [list(source[n].shape), list(tensor.shape)]
+    unknown = [
+        n for n in report.grown if own[prefix + n].squeeze().dim() > 1 and not is_layer_weight(n)
+    ]
+    parameters = dict(target.named_parameters())
+    if unknown := [n for n in unknown if prefix + n in parameters and not new.get(prefix + n)]:
+        report.notes.append(
+            f"No layer shows how {shorten(', '.join(unknown), 200)} is applied, so its new values "
+            "come last and are not zero. Outputs may change."
+        )
     report.unused = [n.removeprefix(prefix) for n in tensors if renaming.name(n) not in own]
     return report
 

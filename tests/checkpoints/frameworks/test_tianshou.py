@@ -27,7 +27,7 @@ TANH = {"encoder.activation": "tanh"}
 # Only its buffers, loggers and environments need these.
 UNUSED = (
     "deepdiff h5py pettingzoo pettingzoo.utils.env pettingzoo.utils.wrappers tensorboard "
-    "tensorboard.backend.event_processing torch.utils.tensorboard"
+    "tensorboard.backend.event_processing torch.utils.tensorboard matplotlib.figure"
 )
 
 
