@@ -67,7 +67,9 @@ def float_reference(module: nn.Module) -> Tensor:
 
 def non_finite(tensors: Inputs) -> dict[str, int]:
     """For each tensor that holds NaN or an infinity: how many of its values do."""
-    readable = {n: x for n, x in tensors.items() if x.is_floating_point() and not x.is_meta}
+    # The state dict of a quantised layer also holds a dtype.
+    real = {n: x for n, x in tensors.items() if isinstance(x, Tensor) and not x.is_meta}
+    readable = {n: x for n, x in real.items() if x.is_floating_point()}
     counts = {name: x.numel() - int(x.isfinite().sum()) for name, x in readable.items()}
     return {name: count for name, count in counts.items() if count}
 
