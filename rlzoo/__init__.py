@@ -12,6 +12,7 @@ _HOMES = {
     "RlzooError": "rlzoo.errors",
     "check_model": "rlzoo.analysis.checks.table",
     "create_model": "rlzoo.build",
+    "diagnose": "rlzoo.analysis.health.diagnosis",
     "export": "rlzoo.runtime.export.table",
     "fit": "rlzoo.analysis.fit.largest",
     "list_models": "rlzoo.catalog.registry",
@@ -28,6 +29,7 @@ __all__ = [
     "RlzooError",
     "check_model",
     "create_model",
+    "diagnose",
     "export",
     "fit",
     "list_models",
@@ -41,6 +43,7 @@ __all__ = [
 if TYPE_CHECKING:
     from rlzoo.analysis.checks.table import check_model
     from rlzoo.analysis.fit.largest import fit
+    from rlzoo.analysis.health.diagnosis import diagnose
     from rlzoo.analysis.summary import summarize
     from rlzoo.build import create_model
     from rlzoo.catalog.registry import list_models

@@ -1,6 +1,6 @@
 """Running a model on the observations that a user gives."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,7 +18,7 @@ from rlzoo.contract.ports import FEEDBACK, Port, acting_leaves, with_role
 from rlzoo.errors import RlzooError
 from rlzoo.runtime.devices import exact_float32
 from rlzoo.spaces.arrays import Array
-from rlzoo.spaces.data import read_data
+from rlzoo.spaces.data import Arrange, read_data
 from rlzoo.spaces.leaves import Leaf, assemble
 from rlzoo.torch_tools.modes import probing, without_validation
 from rlzoo.torch_tools.tensors import ILLEGAL, Inputs, Tensors, float_reference, non_finite
@@ -44,6 +44,16 @@ def has_memory(model: Model) -> bool:
 
 def read_given(model: Model, source: str) -> Given:
     """The observations of `--data`, and the model's other inputs as far as it has them."""
+    data = read_data(source, *data_leaves(model))
+    inputs = {name: torch.from_numpy(array) for name, array in data.arrays.items()}
+    require_other_inputs(model, inputs)
+    reset = inputs.pop("reset", torch.zeros(data.rows, dtype=torch.bool))
+    reset[0] = True
+    return Given(inputs, reset, data.warnings)
+
+
+def data_leaves(model: Model) -> tuple[list[Leaf], dict[str, Leaf], Arrange, list[Leaf]]:
+    """What `read_data` is to look for on behalf of a model."""
     ports = {name: port for name, port in model.input_ports.items() if port.role != "noise"}
     others = {name: _leaf_of(port) for name, port in ports.items() if port.role != "obs"}
     others["reset"] = _leaf_of(Port("reset", "mask", dtype=torch.bool))
@@ -52,19 +62,17 @@ def read_given(model: Model, source: str) -> Given:
         return ports[name].arranged(torch.from_numpy(rows)).numpy() if name in ports else rows
 
     critics = [leaf for name in model.critic_inputs if (leaf := ports[name].leaf)]
-    data = read_data(source, acting_leaves(ports), others, arrange, critics)
-    inputs = {name: torch.from_numpy(array) for name, array in data.arrays.items()}
-    needed = [
-        n for n, port in ports.items() if port.required and port.role not in ("obs", *FEEDBACK)
-    ]
-    if missing := [name for name in needed if name not in inputs]:
+    return acting_leaves(ports), others, arrange, critics
+
+
+def require_other_inputs(model: Model, given: Container[str]) -> None:
+    ports = model.input_ports.items()
+    needed = [n for n, port in ports if port.required and port.role not in ("obs", *FEEDBACK)]
+    if missing := [name for name in needed if name not in given]:
         raise RlzooError(
             f"{model.name} also reads {', '.join(missing)}. Give an .npz with arrays of those "
             "names beside the observations."
         )
-    reset = inputs.pop("reset", torch.zeros(data.rows, dtype=torch.bool))
-    reset[0] = True
-    return Given(inputs, reset, data.warnings)
 
 
 def run_given(
@@ -81,7 +89,7 @@ def run_given(
     memory.require(rows * (16 * widths + shown), f"the result of {rows:,} rows", "Give fewer.")
     size = 1 if in_order else max(_CHUNK_BYTES // max(costs.pass_bytes(1, 1), 1), 1)
     model, generator = on_device(model, device), torch.Generator().manual_seed(seed)
-    previous = {p.name: _nothing(p, model) for p in with_role(model.input_ports, *FEEDBACK)}
+    previous = {p.name: nothing_before(p, model) for p in with_role(model.input_ports, *FEEDBACK)}
     results: list[Tensors] = []
     actions: list[Any] = []
     with probing(model, model.name), without_validation(), exact_float32():
@@ -156,7 +164,7 @@ def _leaf_of(port: Port) -> Leaf:
     return Leaf((), spaces.Box(-np.inf, np.inf, port.shape))
 
 
-def _nothing(port: Port, model: Model) -> Tensor:
+def nothing_before(port: Port, model: Model) -> Tensor:
     """A previous action or reward for a row that has none. The reset hides it from the model."""
     if port.leaf and port.leaf.categorical:
         return torch.tensor(port.leaf.bounds[0])[None]

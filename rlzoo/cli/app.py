@@ -5,7 +5,18 @@ from typing import Annotated
 import typer
 
 from rlzoo.cli.command import command
-from rlzoo.cli.commands import bench, check, compare, export, fit, forward, info, inspect, listing
+from rlzoo.cli.commands import (
+    bench,
+    check,
+    compare,
+    diagnose,
+    export,
+    fit,
+    forward,
+    info,
+    inspect,
+    listing,
+)
 from rlzoo.cli.repeats import RepeatAwareCommand
 from rlzoo.version import __version__
 
@@ -25,6 +36,7 @@ for name, module in {
     "bench": bench,
     "compare": compare,
     "check": check,
+    "diagnose": diagnose,
     "export": export,
     "fit": fit,
 }.items():

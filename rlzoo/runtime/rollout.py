@@ -1,7 +1,7 @@
 """A model in a real environment."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -118,6 +118,49 @@ def roll_out(
     mean = sum(returns) / len(returns) if returns else None
     how = (actor.deterministic, actor.backend, actor.backend_note)
     return Rollout(steps, returns, lengths, mean, total, length, *how, acting)
+
+
+def experience(
+    act: Callable[..., Any], model: Model, env: Env, steps: int, seed: int
+) -> Iterator[dict[str, Any]]:
+    """The model's inputs and `reset` at each step. Where `act` gives None, it acts at random."""
+    pick, whole = _picker(env), gives_all(model, env)
+    ports = [
+        port
+        for port in model.input_ports.values()
+        if port.role not in ("mask", "noise") and (whole or port.acting or port.role != "obs")
+    ]
+    dtypes = {port.name: port.leaf.dtype if port.leaf else np.float32 for port in ports}
+
+    def taken(values: dict[str, Any]) -> dict[str, Any]:
+        # Copies, since an environment may write each observation over the last.
+        row = {}
+        for port in (port for port in ports if port.role in values):
+            value = values[port.role]
+            with failing_as(f"take the environment's {port.name} as {port.shape}"):
+                if port.leaf:
+                    value = pick(port.leaf, value) if port.role == "obs" else port.leaf.pick(value)
+                row[port.name] = np.array(value, dtypes[port.name]).reshape(port.shape)
+        return row
+
+    env.action_space.seed(seed)
+    read, done = acting_leaves(model.input_ports), True
+    for step in range(steps):
+        if done:
+            obs, info = _reset(env, None if step else seed)
+            action, reward = env.action_space.sample(), 0.0
+        row = taken({"obs": obs, "prev_action": action, "prev_reward": reward}) | {"reset": done}
+        if (mask := _env_mask(env, info, model)) is not None:
+            row[MASK] = mask[0].astype(bool)
+        rows = {leaf.path: row[leaf.key("obs")][None] for leaf in read}
+        chosen = act(assemble(model.obs_space, rows.get), reset=[done], reward=[reward], mask=mask)
+        if chosen is None:
+            action = env.action_space.sample()
+        else:
+            single = {leaf.path: leaf.pick(chosen)[0] for leaf in model.layout.leaves}
+            action = assemble(model.act_space, single.__getitem__)
+        obs, reward, done, info = _step(env, action)
+        yield row | taken({"action": action, "next_obs": obs})
 
 
 def _env_mask(env: Env, info: dict[str, Any], model: Model) -> Any:

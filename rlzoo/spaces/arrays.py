@@ -5,7 +5,8 @@ import math
 import re
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
@@ -42,11 +43,11 @@ def open_arrays(source: str) -> Arrays:
     with _reading(path), path.open("rb") as file:
         start = file.read(len(npy.MAGIC_PREFIX))
         if start == npy.MAGIC_PREFIX:
-            return {"obs": partial(_from_npy, path)}
+            return {"obs": Stored(path)}
         if start.startswith(b"PK"):
             members = [name for name in zipfile.ZipFile(file).namelist() if name.endswith(".npy")]
             if members:
-                return {name[:-4]: partial(_from_npz, path, name) for name in members}
+                return {name[:-4]: Stored(path, name) for name in members}
     raise RlzooError(f"{path} holds no arrays of np.save or np.savez. {_FORMS}")
 
 
@@ -78,20 +79,54 @@ def _from_lists(name: str, lists: Any) -> Array:
         ) from None
 
 
-def _from_npy(path: Path) -> Array:
-    with _reading(path), path.open("rb") as file:
-        return _read(file, path.stat().st_size, str(path))
+@dataclass(frozen=True)
+class Stored:
+    """An array in a .npy file, or that member of an .npz."""
+
+    path: Path
+    member: str | None = None
+
+    def __call__(self) -> Array:
+        with self._opened() as (file, shape, _, dtype):
+            size = math.prod(shape) * dtype.itemsize
+            memory.require(_COPIES * size, f"{self}, of shape {shape},", "Save fewer rows.")
+            file.seek(0)
+            return npy.read_array(file, allow_pickle=False)
+
+    def __str__(self) -> str:
+        return f"{self.member[:-4]} in {self.path}" if self.member else str(self.path)
+
+    def shape_in_rows(self) -> tuple[int, ...] | None:
+        """Its shape, if the file holds it row after row."""
+        with self._opened() as (_, shape, by_columns, _):
+            return None if by_columns else shape
+
+    def blocks(self, rows: int) -> Iterator[Array]:
+        """So many rows at a time, of an array that has a `shape_in_rows`."""
+        with self._opened() as (file, (total, *row), _, dtype):
+            for start in range(0, total, rows):
+                shape = (min(rows, total - start), *row)
+                data = bytearray(file.read(math.prod(shape) * dtype.itemsize))
+                yield np.frombuffer(data, dtype).reshape(shape)
+
+    @contextmanager
+    def _opened(self) -> Iterator[tuple[IO[bytes], tuple[int, ...], bool, np.dtype[Any]]]:
+        with _reading(self.path), ExitStack() as stack:
+            file: IO[bytes]
+            if self.member:
+                archive = stack.enter_context(zipfile.ZipFile(self.path))
+                file = stack.enter_context(archive.open(self.member))
+                length = archive.getinfo(self.member).file_size
+            else:
+                file, length = stack.enter_context(self.path.open("rb")), self.path.stat().st_size
+            yield file, *_header(file, length, str(self))
 
 
-def _from_npz(path: Path, member: str) -> Array:
-    with _reading(path), zipfile.ZipFile(path) as archive, archive.open(member) as file:
-        return _read(file, archive.getinfo(member).file_size, f"{member[:-4]} in {path}")
-
-
-def _read(file: IO[bytes], length: int, what: str) -> Array:
+def _header(file: IO[bytes], length: int, what: str) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
     """The header is judged first, since NumPy allocates whatever it claims."""
     old = npy.read_magic(file) == (1, 0)
-    shape, _, dtype = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(file)
+    header = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(file)
+    shape, _, dtype = header
     if dtype.hasobject:
         raise RlzooError(
             f"{what} holds Python objects, which are never unpickled. Save arrays of numbers: "
@@ -102,9 +137,7 @@ def _read(file: IO[bytes], length: int, what: str) -> Array:
     size = math.prod(shape) * dtype.itemsize
     if size > length - file.tell():
         raise RlzooError(f"{what} is cut short: it is too small for its shape {shorten(shape)}.")
-    memory.require(_COPIES * size, f"{what}, of shape {shape},", "Save fewer rows.")
-    file.seek(0)
-    return npy.read_array(file, allow_pickle=False)
+    return header
 
 
 @contextmanager

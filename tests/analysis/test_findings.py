@@ -165,7 +165,9 @@ def listed(layer):
     ],
 )
 def test_planted_faults(code, obs, faulty, mended, says):
-    (finding,) = rlzoo.summarize(plain(faulty, obs)).findings
+    findings = rlzoo.summarize(plain(faulty, obs)).findings
+    # The chain with a dropout in it has that fault too.
+    (finding,) = (finding for finding in findings if finding.code != "train-eval-gap")
     assert finding.code == code and says in finding.message
     assert rlzoo.summarize(plain(mended, obs)).findings == []
 

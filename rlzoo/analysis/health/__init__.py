@@ -1,0 +1,1 @@
+"""What training did to a network, seen on real observations."""

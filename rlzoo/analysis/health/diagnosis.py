@@ -1,0 +1,145 @@
+"""Running a copy of a model on observations, and reporting on its health."""
+
+import itertools
+import random
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from rlzoo.analysis.graph.costs import Costs
+from rlzoo.analysis.health.findings import FEWEST, Evidence, find
+from rlzoo.analysis.health.influence import Influences, memory_span, parts_of
+from rlzoo.analysis.health.observations import Stream, from_values
+from rlzoo.analysis.health.report import Diagnosis, InputHealth, LayerHealth
+from rlzoo.analysis.health.survey import Survey
+from rlzoo.analysis.health.units import WIDEST, effective_rank, weight_norm
+from rlzoo.contract.model import Model, require_model
+from rlzoo.errors import RlzooError, shorten
+from rlzoo.torch_tools.copies import copied
+from rlzoo.torch_tools.modes import probing, without_validation
+from rlzoo.torch_tools.tensors import float_reference
+
+_CHUNK_BYTES = 32 * 2**20
+# A recorded step also takes memory for its graph, however small its tensors are.
+_MOST_ROWS, _MOST_STEPS = 1024, 64
+
+Progress = Callable[[int, int, str], None]
+
+
+def diagnose(model: Model, observations: Any, *, reset: Any = None) -> Diagnosis:
+    """The health of a model's layers, policy and inputs on these observations.
+
+    They lead with [N], which a model with memory takes as consecutive steps, or with [B, T].
+    `reset` marks where episodes start. Neither the model nor any random generator is changed.
+    """
+    require_model(model)
+    model.require_running()
+    with _undisturbed(model):
+        stream = from_values(model, observations, reset)
+    return examine(model, stream).diagnosis
+
+
+def examine(model: Model, stream: Stream, progress: Progress = lambda *_: None) -> Evidence:
+    """The diagnosis, with all that its findings were drawn from."""
+    if float_reference(model).is_meta:
+        raise RlzooError(f"{model.name} is on the meta device, so it has no weights to run.")
+    with _undisturbed(model):
+        model = copied(model, model.name)
+        costs = Costs(model)
+        costs.require_room(1, 1)
+        rows = min(max(_CHUNK_BYTES // max(costs.pass_bytes(1, 1), 1), 1), _MOST_ROWS)
+        chunks = stream.chunks(min(rows, _MOST_STEPS) if model.state_ports else rows)
+        first, notes = next(chunks), list(model.assumptions)
+        if missing := [name for name in model.critic_inputs if name not in first.inputs]:
+            model = model.for_inference()
+            notes.append(f"The critic is left out, since it reads {shorten(', '.join(missing))}.")
+        survey = Survey(model, stream.total)
+        for chunk in itertools.chain([first], chunks):
+            with probing(model, model.name), without_validation():
+                survey.add(chunk)
+            progress(survey.seen, stream.total, f"{model.name}: observations")
+        with probing(model, model.name), without_validation():
+            evidence = _conclude(survey, rows, progress)
+        notes += [*stream.notes, *_notes(evidence)]
+        found = replace(evidence.diagnosis, findings=find(evidence), notes=notes)
+    return replace(evidence, diagnosis=found)
+
+
+def _conclude(survey: Survey, rows: int, progress: Progress) -> Evidence:
+    model, sample = survey.model, survey.sample()
+    actor = model.for_inference()
+    state = {name: sample.state[name] for name in actor.state_ports}
+    influences = Influences(actor, replace(sample, state=state), survey.varying, rows)
+    total = sum(len(parts_of(port)) for port in influences.ports)
+    entries = []
+    for entry in influences.entries():
+        entries.append(entry)
+        progress(len(entries), total, f"{model.name}: inputs")
+    entries.sort(key=lambda entry: 1 if entry.influence is None else -entry.influence)
+    span = memory_span(actor, survey.run(), sample.inputs, rows) if actor.state_ports else None
+    layers = [units.health() for units in survey.layers.units.values()]
+    diagnosis = Diagnosis(
+        model.name,
+        survey.seen,
+        layers or list(_weights_alone(model)),
+        survey.behaviour.health(span[0] if span else None),
+        InputHealth(influences.leaves(), entries, survey.normalisers.outliers()),
+        bounds={"policy.memory_steps": "lower"} if span and span[1] else {},
+    )
+    seen = torch.cat([x.reshape(len(x), -1).cpu().double() for x in influences.others.values()], 1)
+    variety = effective_rank((seen - seen.mean(0)).nan_to_num(0, 0, 0))
+    return Evidence(diagnosis, survey, influences.of_everything(), variety)
+
+
+def _weights_alone(model: Model) -> Iterator[LayerHealth]:
+    """For a model whose layers do not run in torch."""
+    for name, module in model.named_modules():
+        if matrices := [p.data for p in module.parameters(recurse=False) if p.dim() > 1]:
+            yield LayerHealth(name, None, None, None, None, weight_norm(matrices))
+
+
+def _notes(evidence: Evidence) -> Iterator[str]:
+    diagnosis, survey = evidence.diagnosis, evidence.survey
+    if not survey.layers.units:
+        yield (
+            "No layer with weights runs in torch, as in an ONNX file, so units, ranks and a "
+            "normaliser's statistics cannot be seen. Diagnose the training checkpoint for those."
+        )
+    if survey.normalisers.unfitted:
+        yield "The normaliser has no statistics yet, so no input is held against it."
+    widest = max((units.count for units in survey.layers.units.values()), default=0)
+    if diagnosis.observations < FEWEST:
+        yield (
+            f"With fewer than {FEWEST} observations, the only findings that are looked for are "
+            "non-finite and inputs-out-of-range."
+        )
+    elif evidence.response is None:
+        yield "The observations are all the same, so they tell little about the network."
+    elif any(
+        units.samples < units.count for units in survey.layers.units.values() if units.samples
+    ):
+        yield f"A rank cannot exceed the number of observations. Give {widest:,} or more."
+    if widest > WIDEST and any(x.rank is None and x.dormant is not None for x in diagnosis.layers):
+        yield f"The rank of a layer with more than {WIDEST:,} units is left out, to save memory."
+
+
+@contextmanager
+def _undisturbed(model: Model) -> Iterator[None]:
+    """The caller's random generators go on afterwards as if nothing had happened."""
+    device = float_reference(model).device
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        with (
+            torch.random.fork_rng(devices=[device] if device.type == "cuda" else []),
+            torch.autocast("cuda" if device.type == "cuda" else "cpu", enabled=False),
+            torch.inference_mode(False),
+        ):
+            torch.default_generator.manual_seed(0)
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)

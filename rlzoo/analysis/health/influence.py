@@ -1,0 +1,195 @@
+"""What moves the action, found by giving a model parts of one observation in place of another's.
+
+That needs no gradient, so it holds for discrete inputs and finished graphs too, and it never asks
+about a value that does not occur.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlzoo.analysis.health.policy import entry_name
+from rlzoo.analysis.health.report import Entry
+from rlzoo.contract.action_distribution import scores_of
+from rlzoo.contract.distributions import Bernoulli
+from rlzoo.contract.model import Model
+from rlzoo.contract.ports import Port, with_role
+from rlzoo.torch_tools.tensors import ILLEGAL, Inputs, Tensors
+
+#: A leaf with more entries than this is tried in so many blocks.
+MOST_ENTRIES, BLOCKS = 1024, 16
+#: A step back counts while it moves the action by this share of what the strongest step does.
+REMEMBERED = 0.01
+_TRIALS = 6
+Index = tuple[int | slice, ...]
+
+
+@dataclass(frozen=True)
+class Steps:
+    """[rows, 1, ...] inputs, each with the state and the reset that it met."""
+
+    inputs: Tensors
+    state: Tensors
+    reset: Tensor
+
+
+@dataclass(frozen=True)
+class Response:
+    #: [B, T, n]: probabilities, Q-values less their mean, and the action of a Box before clipping.
+    action: Tensor
+    #: [B, T, n]: the outputs behind that, which no softmax or tanh has flattened.
+    raw: Tensor
+    state: Inputs
+
+
+def observed(model: Model) -> list[Port]:
+    """The observations that the result is computed from; for a policy, those that acting reads."""
+    ports = with_role(model.input_ports, "obs", "next_obs")
+    read = (port for port in ports if port.acting or (port.required and not model.acts))
+    return [port for port in read if port.leaf not in model.mask_leaves]
+
+
+def respond(model: Model, inputs: Inputs, state: Inputs, reset: Tensor) -> Response:
+    # A network that draws inside must draw the same each time.
+    torch.default_generator.manual_seed(0)
+    outputs, after = model(inputs, state, reset)
+    names = [name for name, port in model.output_ports.items() if port.acting and name in outputs]
+    raw = [outputs[name].masked_fill(outputs[name] <= ILLEGAL / 2, 0) for name in names]
+    action = raw
+    if model.acts:
+        raw = [x for name, x in zip(names, raw, strict=True) if name != "log_std"]
+        dist = model.distribution(outputs)
+        action = [piece.mode() for piece in dist.continuous]
+        if "logits" in outputs:
+            pieces: list[Any] = dist.discrete
+            action += [
+                p.logits.sigmoid() if isinstance(p, Bernoulli) else p.logits.softmax(-1)
+                for p in pieces
+            ]
+        elif (q := scores_of(outputs)) is not None:
+            legal = q > ILLEGAL / 2
+            q = q.masked_fill(~legal, 0)
+            action.append((q - q.sum(-1, keepdim=True) / legal.sum(-1, keepdim=True)) * legal)
+    joined = (
+        torch.cat([x.reshape(*reset.shape, -1).float() for x in xs], -1) for xs in (action, raw)
+    )
+    return Response(next(joined), next(joined), after)
+
+
+class Influences:
+    """Each row takes a part of the observation from the row half the sample away."""
+
+    def __init__(self, model: Model, steps: Steps, varying: Inputs, rows: int) -> None:
+        self.model, self.steps, self.varying, self.rows = model, steps, varying, rows
+        self.ports = observed(model)
+        self.others = {
+            p.name: steps.inputs[p.name].roll(len(steps.reset) // 2, 0) for p in self.ports
+        }
+        self.before = self._respond({})
+
+    def of_everything(self) -> float | None:
+        """How far another observation moves the raw outputs, against their size."""
+        if all(torch.equal(self.steps.inputs[name], x) for name, x in self.others.items()):
+            return None
+        return self._relative(self.before.raw, self._respond(self.others).raw)
+
+    def leaves(self) -> list[Entry]:
+        return [self._entry(port, port.name, ()) for port in self.ports]
+
+    def entries(self) -> Iterator[Entry]:
+        for port in self.ports:
+            yield from (self._entry(port, *part) for part in parts_of(port))
+
+    def _entry(self, port: Port, name: str, index: Index) -> Entry:
+        if not self.varying[port.name][index].any():
+            return Entry(name, None, constant=True)
+        own, place = self.steps.inputs[port.name], (slice(None), slice(None), *index)
+        mixed = own.clone()
+        mixed[place] = self.others[port.name][place]
+        if torch.equal(mixed[place], own[place]):
+            # It varies so rarely that the sample has missed it.
+            return Entry(name, None)
+        before, after = self.before, self._respond({port.name: mixed})
+        change = float((after.action - before.action).abs().amax(-1).nanmean())
+        pairs = [(before.raw, after.raw), *((x, after.state[n]) for n, x in before.state.items())]
+        ignored = all(torch.equal(*pair) for pair in pairs)
+        return Entry(name, change if math.isfinite(change) else None, ignored=ignored)
+
+    def _respond(self, changed: Inputs) -> Response:
+        steps, found = self.steps, []
+        for start in range(0, len(steps.reset), self.rows):
+            part = slice(start, start + self.rows)
+            inputs = {name: x[part] for name, x in {**steps.inputs, **changed}.items()}
+            state = {name: x[part] for name, x in steps.state.items()}
+            found.append(respond(self.model, inputs, state, steps.reset[part]))
+        state = {name: torch.cat([x.state[name] for x in found]) for name in found[0].state}
+        return Response(
+            torch.cat([x.action for x in found]), torch.cat([x.raw for x in found]), state
+        )
+
+    @staticmethod
+    def _relative(before: Tensor, after: Tensor) -> float:
+        change = float((after - before).abs().max())
+        return change and change / float(before.abs().maximum(after.abs()).max())
+
+
+def parts_of(port: Port) -> list[tuple[str, Index]]:
+    """Each entry or, of a large leaf, the blocks that come of halving its longest side."""
+    shape = port.shape
+    if math.prod(shape) <= MOST_ENTRIES:
+        return [(entry_name(port.name, shape, n), at) for n, at in enumerate(np.ndindex(shape))]
+    cuts = [1] * len(shape)
+    while math.prod(cuts) < BLOCKS:
+        cuts[max(range(len(shape)), key=lambda axis: shape[axis] / cuts[axis])] *= 2
+    parts: list[tuple[str, Index]] = []
+    for block in np.ndindex(*cuts):
+        ends = [(i * n // k, (i + 1) * n // k) for i, n, k in zip(block, shape, cuts, strict=True)]
+        text = ", ".join(f"{a}:{b}" if k > 1 else ":" for (a, b), k in zip(ends, cuts, strict=True))
+        parts.append((f"{port.name}[{text}]", tuple(slice(*end) for end in ends)))
+    return parts
+
+
+def memory_span(model: Model, run: Steps, others: Inputs, rows: int) -> tuple[int, bool] | None:
+    """How many steps back an observation still moves the action, and whether that may be more.
+
+    `run` is one sequence, [1, T, ...]. Each trial replaces one observation of its longest episode.
+    """
+    time = run.reset.shape[1]
+    starts = [*run.reset[0].nonzero().flatten().tolist(), time]
+    first, end = max(itertools.pairwise(starts), key=lambda ends: ends[1] - ends[0])
+    if (length := end - first) < 2:
+        return None
+    trials = 1 + _TRIALS
+    inputs = {n: x[:, first:end].repeat_interleave(trials, 0) for n, x in run.inputs.items()}
+    # Early in the episode, so that most of it is left to show the effect.
+    places = [trial * length // (4 * _TRIALS) for trial in range(_TRIALS)]
+    for port in observed(model):
+        for trial, place in enumerate(places):
+            spare = others[port.name]
+            inputs[port.name][1 + trial, place] = spare[
+                (trial + 1) * (len(spare) - 1) // _TRIALS, 0
+            ]
+    reset = run.reset[:, first:end].repeat_interleave(trials, 0)
+    state: Inputs = model.initial_state(trials)
+    actions, size = [], max(rows // trials, 1)
+    for start in range(0, length, size):
+        part = slice(start, start + size)
+        response = respond(model, {n: x[:, part] for n, x in inputs.items()}, state, reset[:, part])
+        state = response.state
+        actions.append(response.action)
+    action = torch.cat(actions, 1)
+    moved = (action[1:] - action[:1]).abs().amax(-1)
+    reach = length - places[-1]
+    by_lag = torch.stack([moved[n, at : at + reach] for n, at in enumerate(places)]).mean(0)
+    if not by_lag.isfinite().all():
+        return None
+    # Rows of one batch may round differently.
+    floor = max(REMEMBERED * float(by_lag.max()), 1e-7 * float(action.abs().max()))
+    span = max((by_lag > floor).nonzero().flatten().tolist(), default=0)
+    return span, span == reach - 1

@@ -1,0 +1,112 @@
+"""How far the inputs lie from a normaliser's statistics.
+
+A normaliser is known by what it does: before any layer, it subtracts a tensor that the model holds
+and scales by another, or it is a batch norm.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlzoo.analysis.graph.nodes import Node
+from rlzoo.analysis.health.policy import entry_name
+from rlzoo.analysis.health.recording import RESHAPES, SCALES, FeatureRecorder
+from rlzoo.analysis.health.report import Outlier
+from rlzoo.contract.ports import Ports, with_role
+
+#: In standard deviations.
+FAR = 5.0
+_KEEPS_ORDER = {*RESHAPES, *SCALES, "add", "clamp", "clip", "cat", "concat", "concatenate"}
+
+
+@dataclass
+class _Tally:
+    far: Tensor
+    farthest: Tensor
+    rows: int = 0
+
+
+class Normalisers:
+    def __init__(self, ports: Ports) -> None:
+        self.shapes = {port.name: port.shape for port in with_role(ports, "obs")}
+        #: By the layer, and the leaves that it takes side by side; none if that is not known.
+        self._tallies: dict[tuple[str, tuple[str, ...], int], _Tally] = {}
+        #: Whether one was met that has no statistics yet.
+        self.unfitted = False
+
+    def add(self, recorder: FeatureRecorder) -> None:
+        for node, leaves, mean, scores in _standardised(recorder):
+            if not mean.any():
+                self.unfitted = True
+                continue
+            width = sum(int(np.prod(self.shapes.get(leaf, 0))) for leaf in leaves)
+            if width != mean.numel() and not (width and mean.numel() == 1):
+                width = mean.numel()
+                sizes = {name: np.prod(shape) for name, shape in self.shapes.items()}
+                # An observation that went through NumPy is known by its size.
+                leaves = tuple(sizes) if list(sizes.values()) == [width] else ()
+                if (axis := _channel_axis(mean)) is not None:
+                    scores = scores.movedim(axis, -1)
+            if scores.numel() and scores.numel() % width == 0:
+                self._count((node.layer, leaves, width), scores.reshape(-1, width))
+
+    def _count(self, key: tuple[str, tuple[str, ...], int], scores: Tensor) -> None:
+        size = scores.detach().cpu().float().abs().nan_to_num(0)
+        tally = self._tallies.setdefault(key, _Tally(*torch.zeros(2, key[2], dtype=torch.float64)))
+        tally.far += (size > FAR).sum(0)
+        tally.farthest = tally.farthest.maximum(size.amax(0))
+        tally.rows += len(size)
+
+    def outliers(self) -> list[Outlier] | None:
+        """The most often far first. An entry that actor and critic both read is listed once."""
+        found: dict[str, Outlier] = {}
+        for (layer, leaves, _), tally in self._tallies.items():
+            for place in tally.far.nonzero().flatten().tolist():
+                name = self._entry(leaves, place) or f"entry {place} of {layer or 'the input'}"
+                share, most = float(tally.far[place]) / tally.rows, float(tally.farthest[place])
+                found.setdefault(name, Outlier(name, share, most, layer))
+        return sorted(found.values(), key=lambda entry: -entry.share) if self._tallies else None
+
+    def _entry(self, leaves: tuple[str, ...], place: int) -> str | None:
+        for leaf in leaves:
+            shape = self.shapes[leaf]
+            if place < np.prod(shape):
+                return entry_name(leaf, shape, place)
+            place -= int(np.prod(shape))
+        return None
+
+
+def _channel_axis(mean: Tensor) -> int | None:
+    """For statistics of one value for each channel, as [C, 1, 1]."""
+    axes = [axis - mean.dim() for axis, size in enumerate(mean.shape) if size > 1]
+    return axes[0] if len(axes) == 1 else None
+
+
+def _standardised(
+    recorder: FeatureRecorder,
+) -> Iterator[tuple[Node, tuple[str, ...], Tensor, Tensor]]:
+    """Each normaliser's call, its leaves, its mean, and its inputs in standard deviations."""
+    fixed = recorder.fixed
+    # The nodes that no layer has touched, with the inputs that they hold in order, if they do.
+    raw: dict[Node, tuple[str, ...]] = {node: (name,) for node, name in recorder.inputs.items()}
+    for node in recorder.nodes:
+        data = [source for source in node.sources if source not in fixed]
+        if node in fixed or node in recorder.values or node.call is None:
+            continue
+        if not all(source in raw or source.name == "data" for source in data):
+            continue
+        leaves = tuple(leaf for source in data for leaf in raw.get(source, ()))
+        if node.name == "batch_norm":
+            # TorchScript's kernel takes the weight and the bias first.
+            x, mean, var = (
+                node.call.args[i] for i in ((0, 1, 2), (0, 3, 4))[len(node.call.args) > 7]
+            )
+            if mean is not None:
+                yield node, leaves, mean, (x.movedim(1, -1) - mean) * (var + 1e-5).rsqrt()
+        elif node in recorder.standardised:
+            yield node, leaves, recorder.values[data[0].sources[1]], recorder.standardised[node]
+        else:
+            raw[node] = leaves if node.name in _KEEPS_ORDER or recorder.centres(node) else ()

@@ -1,0 +1,182 @@
+"""The trend of a run as a picture: a panel for each figure, and a line for each layer."""
+
+import math
+import textwrap
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from rlzoo.analysis.health.report import Diagnosis
+from rlzoo.analysis.health.trend import Trend, trend_of
+from rlzoo.errors import RlzooError, require_extra, shorten
+from rlzoo.files import atomic_write, require_writable
+from rlzoo.text import printable
+
+_FORMATS = (".png", ".svg", ".pdf")
+#: The title of each figure's panel, and the finding that is marked in it.
+_LAYER_PANELS = {
+    "dormant": ("Dormant units", "dormant-units"),
+    "saturated": ("Saturated units", "saturated-units"),
+    "rank": ("Effective rank", "rank-collapse"),
+    "weight_norm": ("Weight norm", "non-finite"),
+}
+_POLICY_PANELS = {
+    "policy/entropy": "Entropy (nats)",
+    "policy/at_bounds": "Actions at a bound",
+    "policy/never_taken": "Choices never taken",
+    "value/mean": "Value: mean, and least to most",
+    "policy/memory_steps": "Memory (steps)",
+}
+_SHARES = ("dormant", "saturated", "policy/at_bounds")
+_COUNTS = ("rank", "policy/never_taken", "policy/memory_steps")
+_INK, _ALARM = "0.2", "#c1121f"
+_STYLE: Any = {
+    # Names are the user's text: a $ in one starts no formula.
+    "text.parse_math": False,
+    "svg.fonttype": "none",
+    "font.size": 9,
+    "axes.titlesize": 10,
+    "axes.titlelocation": "left",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "lines.markersize": 3.5,
+}
+
+
+def check_destination(path: Path) -> None:
+    if path.suffix.lower() not in _FORMATS:
+        raise RlzooError(f"cannot plot to {path}: the name must end in {', '.join(_FORMATS)}.")
+    require_extra("plot", "--plot", "matplotlib")
+    require_writable(path)
+
+
+def save_plot(diagnoses: Sequence[Diagnosis], path: Path) -> None:
+    import matplotlib
+    from matplotlib.figure import Figure
+    from matplotlib.layout_engine import ConstrainedLayoutEngine
+    from matplotlib.lines import Line2D
+
+    trend = trend_of(diagnoses)
+    scalars = [diagnosis.scalars() for diagnosis in trend.diagnoses]
+    layers = _layers_to_draw(trend)
+    figures = [
+        f for f in _LAYER_PANELS if any(f"{f}/{n}" in row for n in layers for row in scalars)
+    ]
+    if not any(row.get(f"saturated/{name}") for name in layers for row in scalars):
+        figures = [figure for figure in figures if figure != "saturated"]
+    figures += [key for key in _POLICY_PANELS if any(key in row for row in scalars)]
+    figures.append("findings")
+    columns = 4 if len(figures) in (4, 7, 8) else min(len(figures), 3)
+    rows = math.ceil(len(figures) / columns)
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings(action="ignore"):
+        legend_rows = math.ceil((len(layers) + 1) / (columns + 1))
+        size = (max(3.2 * columns, 6), 2.5 * rows + 0.4 + 0.2 * legend_rows)
+        picture = Figure(size, layout=ConstrainedLayoutEngine(h_pad=0.09, w_pad=0.08))
+        lines: dict[str, Any] = {}
+        for number, figure in enumerate(figures, 1):
+            axes = picture.add_subplot(rows, columns, number)
+            if figure in _LAYER_PANELS:
+                lines |= _draw_layers(axes, trend, figure, layers)
+            elif figure in _POLICY_PANELS:
+                _draw_policy(axes, trend, figure)
+            else:
+                _draw_findings(axes, trend)
+            _scale(axes, trend, figure)
+            if number > len(figures) - columns:
+                axes.set_xlabel("checkpoint", color="0.4")
+        title = trend.pattern if trend.pattern.strip("*") else ", ".join(trend.labels)
+        picture.suptitle(printable(shorten(title, 110)), x=0.005, ha="left", fontweight="bold")
+        if lines:
+            names = [printable(shorten(name, 36)) for name in layers if name in lines]
+            handles = [lines[name] for name in layers if name in lines]
+            if any(diagnosis.findings for diagnosis in trend.diagnoses):
+                ring = Line2D([], [], ls="", marker="o", ms=9, color=_ALARM, fillstyle="none")
+                handles, names = [*handles, ring], [*names, "has a finding"]
+            picture.legend(
+                handles, names, loc="outside lower center", ncols=columns + 1, frameon=False
+            )
+        with atomic_write(path) as scratch:
+            picture.savefig(scratch, dpi=130)
+
+
+def _layers_to_draw(trend: Trend) -> list[str]:
+    """The hidden layers if there are any. Past twenty, those with a finding come first."""
+    every = [layer for diagnosis in trend.diagnoses for layer in diagnosis.layers]
+    shown = [layer for layer in every if layer.hidden and layer.activation] or every
+    names = list(dict.fromkeys(layer.name for layer in shown))
+    blamed = {finding.layer for diagnosis in trend.diagnoses for finding in diagnosis.findings}
+    kept = sorted(names, key=lambda name: name not in blamed)[:20]
+    return [name for name in names if name in kept]
+
+
+def _places(trend: Trend) -> list[int]:
+    return trend.steps or list(range(len(trend.labels)))
+
+
+def _series(trend: Trend, key: str) -> list[float]:
+    return [diagnosis.scalars().get(key, math.nan) for diagnosis in trend.diagnoses]
+
+
+def _draw_layers(axes: Any, trend: Trend, figure: str, layers: list[str]) -> dict[str, Any]:
+    title, code = _LAYER_PANELS[figure]
+    axes.set_title(title)
+    lines = {}
+    for number, name in enumerate(layers):
+        values = _series(trend, f"{figure}/{name}")
+        style = "o-" if number < 10 else "s--"
+        # Red is kept for findings.
+        colour = ("C0", "C1", "C2", "C4", "C9", "C5", "C6", "C8", "C7", "navy")[number % 10]
+        (lines[name],) = axes.plot(_places(trend), values, style, color=colour, linewidth=1.4)
+        # Earlier layers are larger, so that they show behind later ones with the same value.
+        lines[name].set_markersize(6 - 3 * number / max(len(layers) - 1, 1))
+        for place, value, diagnosis in zip(_places(trend), values, trend.diagnoses, strict=True):
+            if any((found.code, found.layer) == (code, name) for found in diagnosis.findings):
+                axes.plot(place, value, "o", markersize=11, color=_ALARM, fillstyle="none")
+    return lines
+
+
+def _draw_policy(axes: Any, trend: Trend, key: str) -> None:
+    axes.set_title(_POLICY_PANELS[key])
+    axes.plot(_places(trend), _series(trend, key), "o-", color=_INK, linewidth=1.4)
+    if key == "value/mean":
+        ends = (_series(trend, f"value/{end}") for end in ("min", "max"))
+        axes.fill_between(_places(trend), *ends, color=_INK, alpha=0.15, linewidth=0)
+
+
+def _draw_findings(axes: Any, trend: Trend) -> None:
+    axes.set_title("Findings")
+    found = [{finding.code for finding in diagnosis.findings} for diagnosis in trend.diagnoses]
+    codes = list(dict.fromkeys(x.code for diagnosis in trend.diagnoses for x in diagnosis.findings))
+    for row, code in enumerate(codes):
+        places = [place for place, own in zip(_places(trend), found, strict=True) if code in own]
+        axes.plot(places, [row] * len(places), "o", markersize=6, color=_ALARM)
+        axes.text(0.02, row - 0.2, code, transform=axes.get_yaxis_transform(), color=_INK)
+    if not codes:
+        axes.text(0.5, 0.5, "none", transform=axes.transAxes, ha="center", color="0.4")
+    axes.set(yticks=[], ylim=(max(len(codes), 1) - 0.5, -0.7))
+    axes.spines.left.set_visible(False)
+
+
+def _scale(axes: Any, trend: Trend, figure: str) -> None:
+    from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
+
+    places = _places(trend)
+    margin = 0.05 * (places[-1] - places[0]) or 0.5
+    axes.set_xlim(places[0] - margin, places[-1] + margin)
+    if trend.steps:
+        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 2.5, 5, 10]))
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    else:
+        every = math.ceil(len(places) / 8)
+        labels = [textwrap.fill(printable(shorten(x, 36)), 18) for x in trend.labels[::every]]
+        slanted = {"rotation": 30, "ha": "right"} if sum(map(len, labels)) > 32 else {}
+        axes.set_xticks(places[::every], labels, **slanted)
+    if figure in _SHARES:
+        axes.set_ylim(-0.04, 1.06)
+        axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+    elif figure in _COUNTS or figure == "weight_norm":
+        top = max(axes.get_ylim()[1], 1.05)
+        axes.set_ylim(-0.06 * top, top)
+        axes.yaxis.set_major_locator(MaxNLocator(5, integer=figure in _COUNTS, steps=[1, 2, 5, 10]))
+    axes.grid(alpha=0.25, linewidth=0.6)

@@ -1,0 +1,209 @@
+"""Finding the layers of a recorded pass, and the features that each of them gave.
+
+A layer is a product of data with weights. Its features are those after the activation that
+follows, whether that is a module or a function, with norms, pools and sums in between.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlzoo.analysis.graph.nodes import Node, ancestors
+from rlzoo.analysis.graph.recorder import InsideTorchScript, Recorder
+from rlzoo.contract.model import Model
+from rlzoo.torch_tools.calls import Call
+from rlzoo.torch_tools.copies import attribute_tensors
+from rlzoo.torch_tools.hooks import watching
+from rlzoo.torch_tools.tensors import Inputs
+
+ACTIVATIONS = {
+    *("relu", "relu6", "leaky_relu", "prelu", "rrelu", "elu", "selu", "celu", "gelu", "silu"),
+    *("mish", "tanh", "sigmoid", "softplus", "softsign", "hardtanh", "hardsigmoid", "hardswish"),
+    *("log_sigmoid", "tanhshrink", "softshrink", "hardshrink", "threshold", "glu", "sin"),
+}
+#: Their activations are inside the call, so their features are its result.
+CELLS = {
+    **dict.fromkeys(("lstm", "lstm_cell", "mkldnn_rnn_layer"), "lstm"),
+    **dict.fromkeys(("gru", "gru_cell"), "gru"),
+    **dict.fromkeys(("rnn_tanh", "rnn_tanh_cell"), "tanh"),
+    **dict.fromkeys(("rnn_relu", "rnn_relu_cell"), "relu"),
+}
+_MOVES = {"permute", "transpose", "movedim", "swapaxes", "mT"}
+RESHAPES = {
+    *("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "contiguous", "clone"),
+    *("to", "float", "double", "type", "detach", "as_tensor", "alias", "expand"),
+}
+SCALES = {"div", "truediv", "idiv", "itruediv", "mul", "imul", "rmul"}
+_CARRIES = {*_MOVES, *RESHAPES, "getitem", "slice", "select", "split", "chunk", "pad"}
+_CARRIES |= {*SCALES, "add", "radd", "iadd", "sub", "normalize"}
+_CARRYING_WORDS = ("_norm", "pool", "dropout")
+
+
+@dataclass(frozen=True)
+class Use:
+    """One call of a layer."""
+
+    name: str
+    activation: str | None
+    #: [samples, units]. Each position of a conv's map, and each token, is a sample.
+    features: Tensor
+    weights: list[Tensor]
+    hidden: bool
+    #: Whether the action is computed from it.
+    acting: bool
+    #: Whether it is a state-value critic's own, with one layer at most between it and the value.
+    ends_in_value: bool
+    #: The most that each unit's activation was given, where that comes straight from the layer.
+    peaks: Tensor | None
+
+
+class FeatureRecorder(Recorder):
+    """Also knows which nodes are computed from the model's own tensors alone."""
+
+    def __init__(self, model: Model) -> None:
+        super().__init__(model)
+        self.model = model
+        #: For each such node, the weight matrices that it is computed from.
+        self.fixed: dict[Node, tuple[Node, ...]] = {}
+        self.values: dict[Node, Tensor] = {}
+        #: The results of (data - tensor) / tensor, as a normaliser computes them.
+        self.standardised: dict[Node, Tensor] = {}
+        self.inputs: dict[Node, str] = {}
+        self.results: list[Node] = []
+        self.deciding: list[Node] = []
+        self.state_values: list[Node] = []
+        held = (x for module in model.modules() for _, x in attribute_tensors(module))
+        for tensor in (*model.buffers(), *(x for x in held if id(x) not in self._makers)):
+            self.source(tensor, Node("constant"))
+        for tensor, node in self._makers.values():
+            self.fixed[node] = (node,) if node.parameter is not None and tensor.dim() > 1 else ()
+            self.values[node] = tensor
+
+    def step(self, inputs: Inputs, state: Inputs, reset: Tensor | None) -> tuple[Inputs, Inputs]:
+        self.inputs |= {self.source(x, Node(name)): name for name, x in inputs.items()}
+        scripts = InsideTorchScript() if self.scripted else nullcontext()  # type: ignore[no-untyped-call]
+        with self, scripts:
+            outputs, after = self.model(inputs, state, reset)
+        outputs = {name: x for name, x in outputs.items() if isinstance(x, Tensor)}
+        results = self.makers(outputs)
+        self.results += [*results.values(), *self.makers(after).values()]
+        names = results.keys() & {"logits", "mean"} or results.keys() & {"q"} or results.keys()
+        self.deciding += [results[name] for name in names]
+        self.state_values += [results[name] for name in results.keys() & {"value"}]
+        return outputs, after
+
+    def makers(self, tensors: Inputs) -> dict[str, Node]:
+        """A tensor from nowhere is data, such as an observation that went through NumPy."""
+        for tensor in tensors.values():
+            if id(tensor) not in self._makers:
+                self.source(tensor, Node("data"))
+        return super().makers(tensors)
+
+    def _record(self, func: Any, call: Call, from_torch: bool, made: list[Tensor]) -> None:
+        super()._record(func, call, from_torch, made)
+        node = self.nodes[-1]
+        if node.sources and all(source in self.fixed for source in node.sources):
+            matrices = (matrix for source in node.sources for matrix in self.fixed[source])
+            self.fixed[node], self.values[node] = tuple(dict.fromkeys(matrices)), call.out
+        elif torch._C._functorch.is_batchedtensor(call.out):
+            return
+        elif node.name in ACTIVATIONS or self.is_layer(node):
+            # A copy, since a later step may work in place.
+            self.values[node] = call.out.detach().clone()
+        elif node.name in SCALES and self._meets_fixed(node) and self.centres(node.sources[0]):
+            self.standardised[node] = call.out.detach().clone()
+
+    def centres(self, node: Node) -> bool:
+        return node.name in ("sub", "isub") and self._meets_fixed(node)
+
+    def _meets_fixed(self, node: Node) -> bool:
+        return [source in self.fixed for source in node.sources] == [False, True]
+
+    def is_layer(self, node: Node) -> bool:
+        multiplies = bool(node.macs) or node.name == "embedding"
+        return multiplies and node not in self.fixed and any(map(self.fixed.get, node.sources))
+
+    def uses(self) -> Iterator[Use]:
+        live = ancestors(self.results) if self.model.discards_results else set(self.nodes)
+        nodes = [node for node in self.nodes if node in live and node not in self.fixed]
+        activations: dict[Node, list[tuple[Node, bool]]] = {}
+        # The layer whose result a node still is, and whether its axes were moved on the way.
+        carried: dict[Node, tuple[int, Node, bool]] = {}
+        for position, node in enumerate(nodes):
+            origins = [carried[source] for source in node.sources if source in carried]
+            if node in self.values and node.name not in ACTIVATIONS:
+                activations[node] = []
+                if node.name not in CELLS:
+                    carried[node] = position, node, False
+            elif origins:
+                order, layer, moved = max(origins, key=lambda origin: origin[0])
+                if node in self.values:
+                    activations[layer].append((node, moved))
+                elif node.name in _CARRIES or any(word in node.name for word in _CARRYING_WORDS):
+                    carried[node] = order, layer, moved or node.name in _MOVES
+        read = ancestors(source for layer in activations for source in layer.sources)
+        acting = ancestors(self.deciding)
+        valuing = ancestors(self.state_values) - acting
+        hidden = (layer for layer in activations if layer in read)
+        deep = ancestors(source for layer in hidden for source in layer.sources)
+        for layer, found in activations.items():
+            name, product = self._name(layer), self.values[layer]
+            weights = [self.values[source] for source in layer.sources if self.fixed.get(source)]
+            for number, (node, moved) in enumerate(found or [(layer, False)], 1):
+                features = _by_unit(self.values[node], layer, product, weights, moved)
+                kind = node.name if found else CELLS.get(node.name)
+                label = name + f"#{number}" * (number > 1)
+                roles = node in read, layer in acting, layer in valuing and node not in deep
+                peaks = None
+                if node.sources[0] is layer and node.name != "glu" and len(features):
+                    peaks = _by_unit(product, layer, product, weights, False).amax(0)
+                yield Use(label, kind, features, weights, *roles, peaks)
+
+    def _name(self, layer: Node) -> str:
+        """The module that ran or, where that holds other layers too, the weight."""
+        used = [matrix for source in layer.sources for matrix in self.fixed.get(source, ())]
+        module = self.model.get_submodule(layer.layer) if not self.scripted else None
+        if module is not None and layer.layer:
+            taken = {id(matrix.parameter) for matrix in used}
+            whole = all(id(p) in taken for p in module.parameters() if p.dim() > 1)
+            if whole or taken == {id(module._parameters.get("weight"))}:
+                return layer.layer
+        return used[0].name.removesuffix(".weight")
+
+
+@contextmanager
+def recording(model: Model) -> Iterator[FeatureRecorder]:
+    recorder = FeatureRecorder(model)
+    try:
+        with watching(model, recorder.layers.append, lambda *_: recorder.layers.pop()):
+            yield recorder
+    finally:
+        # The graph has circles, so its tensors would otherwise wait for the garbage collector.
+        for node in recorder.nodes:
+            node.call = None
+        recorder.values.clear()
+        recorder.standardised.clear()
+        recorder._makers.clear()
+
+
+def _by_unit(x: Tensor, layer: Node, product: Tensor, weights: list[Tensor], moved: bool) -> Tensor:
+    """[samples, units]. A conv's units are its channels, and an ensemble's those of all members."""
+    if x.dim() == 0 or product.dim() == 0:
+        return x.reshape(-1, 1)
+    is_conv = layer.name.startswith("conv")
+    axis = product.dim() - weights[0].dim() + 1 if is_conv else product.dim() - 1
+    units = product.shape[axis]
+    if moved and units in x.shape:
+        places = [place for place, size in enumerate(x.shape) if size == units]
+        x = x.movedim(next((p for p in reversed(places) if p != axis), axis), -1)
+    elif is_conv and x.dim() == product.dim():
+        x = x.movedim(axis, -1)
+    elif is_conv and x.dim() == 2 and x.shape[1] % units == 0:
+        x = x.reshape(len(x), units, -1).movedim(1, -1)
+    elif not is_conv and weights[0].dim() == 3 and x.dim() > 2 and len(x) == len(weights[0]):
+        x = x.movedim(0, -2).flatten(-2)
+    return x.reshape(-1, x.shape[-1]) if x.numel() else x.new_empty(0, x.shape[-1])

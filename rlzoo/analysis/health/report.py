@@ -1,0 +1,110 @@
+"""What `diagnose` reports. docs/diagnose.md defines each figure."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from rlzoo.analysis.findings.finding import Finding
+
+
+@dataclass(frozen=True)
+class LayerHealth:
+    """A layer with weights, measured after its activation. None is a figure that is not known."""
+
+    name: str
+    units: int | None
+    dormant: float | None
+    saturated: float | None
+    rank: int | None
+    weight_norm: float
+    activation: str | None = None
+    #: Whether another layer reads it.
+    hidden: bool = False
+
+
+@dataclass(frozen=True)
+class Spread:
+    mean: float
+    std: float
+    min: float
+    max: float
+
+
+@dataclass(frozen=True)
+class PolicyHealth:
+    entropy: float | None = None
+    at_bounds: float | None = None
+    #: Such as "action=2".
+    never_taken: list[str] | None = None
+    value: Spread | None = None
+    memory_steps: int | None = None
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One entry of a leaf, or a block of a large one."""
+
+    name: str
+    influence: float | None
+    #: It never varies in the observations, so that its influence is not known.
+    constant: bool = False
+    #: It varies, and changes neither the outputs nor the memory.
+    ignored: bool = False
+
+
+@dataclass(frozen=True)
+class Outlier:
+    name: str
+    #: Of the observations, those in which it is far from the normaliser's mean.
+    share: float
+    #: The farthest, in the normaliser's standard deviations.
+    deviations: float
+    layer: str
+
+
+@dataclass(frozen=True)
+class InputHealth:
+    leaves: list[Entry]
+    #: Those that move the action most come first.
+    entries: list[Entry]
+    #: None without a normaliser that has statistics.
+    out_of_range: list[Outlier] | None
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    model: str
+    observations: int
+    layers: list[LayerHealth]
+    policy: PolicyHealth
+    inputs: InputHealth
+    findings: list[Finding] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    #: The figures that are not exact, such as {"policy.memory_steps": "lower"}.
+    bounds: dict[str, str] = field(default_factory=dict)
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def scalars(self) -> dict[str, float]:
+        """Flat, finite numbers for a logger, under names such as `dormant/encoder.dense.0`."""
+        policy, outliers = self.policy, self.inputs.out_of_range
+        figures = {
+            f"{figure}/{layer.name}": getattr(layer, figure)
+            for figure in ("dormant", "saturated", "rank", "weight_norm")
+            for layer in self.layers
+        }
+        figures |= {
+            "policy/entropy": policy.entropy,
+            "policy/at_bounds": policy.at_bounds,
+            "policy/never_taken": None if policy.never_taken is None else len(policy.never_taken),
+            "policy/memory_steps": policy.memory_steps,
+            **{
+                f"value/{name}": x
+                for name, x in (vars(policy.value) if policy.value else {}).items()
+            },
+            **{f"influence/{leaf.name}": leaf.influence for leaf in self.inputs.leaves},
+            "inputs/ignored": sum(entry.ignored for entry in self.inputs.entries),
+            "inputs/out_of_range": None if outliers is None else len(outliers),
+            "findings": len(self.findings),
+        }
+        return {n: float(x) for n, x in figures.items() if x is not None and abs(x) < float("inf")}

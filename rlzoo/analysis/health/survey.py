@@ -1,0 +1,138 @@
+"""One pass over all the observations, which keeps sums and a small sample of them."""
+
+from collections import Counter
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlzoo.analysis.given_data import has_memory, nothing_before
+from rlzoo.analysis.health.influence import Steps, observed
+from rlzoo.analysis.health.normalisers import Normalisers
+from rlzoo.analysis.health.observations import Chunk
+from rlzoo.analysis.health.policy import Behaviour
+from rlzoo.analysis.health.recording import FeatureRecorder, recording
+from rlzoo.analysis.health.units import Layers
+from rlzoo.contract.model import Model
+from rlzoo.contract.ports import FEEDBACK, with_role
+from rlzoo.torch_tools.placement import tensor_on
+from rlzoo.torch_tools.tensors import Inputs, Tensors, float_reference, non_finite
+
+#: The observations that influence is measured on, and the steps that memory is.
+SAMPLE, RUN = 128, 256
+
+
+class Survey:
+    def __init__(self, model: Model, total: int) -> None:
+        self.model, self.in_order = model, has_memory(model)
+        self.layers, self.behaviour = Layers(), Behaviour(model)
+        self.normalisers = Normalisers(model.input_ports)
+        self.seen = 0
+        #: How many values of each input and output are not finite.
+        self.bad_inputs: Counter[str] = Counter()
+        self.bad_outputs: Counter[str] = Counter()
+        #: For each leaf, which of its entries have ever differed from the first observation.
+        self.varying: Tensors = {}
+        self._first: Tensors = {}
+        # At random, since every n-th step may always meet the same phase of an episode.
+        self._picks = np.sort(np.random.default_rng(0).choice(total, min(SAMPLE, total), False))
+        self._sample: list[Steps] = []
+        self._run: list[Steps] = []
+        self._state: Inputs | None = None
+        self._previous: Tensors = {}
+
+    def add(self, chunk: Chunk) -> None:
+        device = float_reference(self.model).device
+        inputs = {name: tensor_on(x, device) for name, x in chunk.inputs.items()}
+        reset = chunk.reset.to(device)
+        self._note_inputs(inputs)
+        with recording(self.model) as recorder:
+            if self.in_order:
+                times = (slice(now, now + 1) for now in range(reset.shape[1]))
+                steps = [({n: x[:, t] for n, x in inputs.items()}, reset[:, t]) for t in times]
+            else:
+                rows = {name: x.flatten(0, 1)[:, None] for name, x in inputs.items()}
+                steps = [(rows, reset.reshape(-1, 1))]
+            results = [self._step(recorder, *step) for step in steps]
+            self.layers.add(list(recorder.uses()))
+            self.normalisers.add(recorder)
+        outputs = {name: torch.cat([x[name][:, 0] for x in results]).cpu() for name in results[0]}
+        for name in outputs.keys() & {"logits", "q"}:
+            # Minus infinity is a fair score for a forbidden choice, unless all have it.
+            scores = outputs[name]
+            forbidden = scores.isneginf() & ~scores.isneginf().all(-1, keepdim=True)
+            outputs[name] = scores.float().masked_fill(forbidden, torch.finfo(torch.float32).min)
+        self.bad_outputs.update(non_finite(outputs))
+        self.behaviour.add(outputs)
+
+    @property
+    def last_layer(self) -> str:
+        """The one that gives the action."""
+        return next((x.name for x in reversed(self.layers.units.values()) if x.acting), "")
+
+    @property
+    def first_constant_layer(self) -> str:
+        """On the way to the action."""
+        return next((x.name for x in self.layers.units.values() if x.acting and not x.varies), "")
+
+    def sample(self) -> Steps:
+        return _joined(self._sample, 0)
+
+    def run(self) -> Steps:
+        """The first steps of the first sequence."""
+        return _joined(self._run, 1)
+
+    def _note_inputs(self, inputs: Inputs) -> None:
+        self.bad_inputs.update(non_finite(inputs))
+        for port in observed(self.model):
+            rows = inputs[port.name].flatten(0, 1)
+            differs = (rows != self._first.setdefault(port.name, rows[0].clone())).any(0)
+            self.varying[port.name] = differs | self.varying.get(port.name, False)
+
+    def _step(self, recorder: FeatureRecorder, inputs: Tensors, reset: Tensor) -> Inputs:
+        model, batch = self.model, len(reset)
+        if self._state is None or not self.in_order:
+            self._state, reset = model.initial_state(batch), torch.ones_like(reset)
+            for port in with_role(model.input_ports, *FEEDBACK):
+                blank = nothing_before(port, model).to(reset.device)
+                self._previous[port.name] = blank.expand(batch, 1, *port.shape)
+        inputs, state = self._previous | inputs, self._state
+        self._keep(Steps(inputs, dict(state), reset))
+        if model.acts and any(p.name not in inputs for p in with_role(model.input_ports, "action")):
+            # A Q critic judges the policy's own action.
+            inputs |= self._action(model(_copies(inputs), state, reset)[0], "action")
+        outputs, self._state = recorder.step(_copies(inputs), state, reset)
+        if model.acts and with_role(model.input_ports, "prev_action"):
+            self._previous |= self._action(outputs, "prev_action")
+        self.seen += batch
+        return outputs
+
+    def _action(self, outputs: Inputs, role: str) -> Tensors:
+        dist = self.model.distribution(outputs)
+        return {leaf.key(role): x for leaf, x in dist.fit_leaves(dist.mode_leaves()).items()}
+
+    def _keep(self, steps: Steps) -> None:
+        start, end = np.searchsorted(self._picks, [self.seen, self.seen + len(steps.reset)])
+        if end > start:
+            self._sample.append(_rows(steps, (self._picks[start:end] - self.seen).tolist()))
+        if self.in_order and len(self._run) < RUN:
+            self._run.append(_rows(Steps(steps.inputs, {}, steps.reset), [0]))
+
+
+def _copies(inputs: Inputs) -> Tensors:
+    """A user's network may change its input in place."""
+    return {name: x.clone() for name, x in inputs.items()}
+
+
+def _rows(steps: Steps, rows: list[int]) -> Steps:
+    inputs, state = ({n: x[rows] for n, x in part.items()} for part in (steps.inputs, steps.state))
+    return Steps(inputs, state, steps.reset[rows])
+
+
+def _joined(parts: list[Steps], axis: int) -> Steps:
+    names = [name for name in parts[0].inputs if all(name in part.inputs for part in parts)]
+    return Steps(
+        {name: torch.cat([part.inputs[name] for part in parts], axis) for name in names},
+        {name: torch.cat([part.state[name] for part in parts]) for name in parts[0].state},
+        torch.cat([part.reset for part in parts], axis),
+    )

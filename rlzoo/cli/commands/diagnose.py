@@ -1,0 +1,111 @@
+"""rlzoo diagnose"""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from rlzoo.cli.command import Context
+from rlzoo.cli.environment import Environment
+from rlzoo.cli.flags import MODEL_HELP, Data, Seed, Source, Spaces, complete_model
+from rlzoo.cli.request import Request, identity
+from rlzoo.errors import RlzooError
+from rlzoo.files import user_path
+
+if TYPE_CHECKING:
+    from rlzoo.contract.model import Model
+    from rlzoo.spaces.envs import Env
+
+STEPS = 1000
+
+
+def run(
+    context: Context,
+    *,
+    models: Annotated[
+        list[str],
+        Argument(
+            metavar="MODEL...",
+            help=f"{MODEL_HELP} Several checkpoints of a run show its trend.",
+            autocompletion=complete_model,
+        ),
+    ],
+    spaces: Spaces,
+    source: Source,
+    data: Data = None,
+    steps: Annotated[
+        int | None,
+        Option(metavar="N", min=1, help=f"Steps to act in --env; {STEPS:,} unless given."),
+    ] = None,
+    deterministic: Annotated[
+        bool | None,
+        Option(
+            "--deterministic/--sample", help="Checkpoints act deterministically; others sample."
+        ),
+    ] = None,
+    seed: Seed = 0,
+    plot: Annotated[
+        Path | None,
+        Option(metavar="FILE", parser=user_path, help="Draw the trend, as .png, .svg or .pdf."),
+    ] = None,
+) -> None:
+    """Find out why a trained policy does badly, from real observations."""
+    if data is None and spaces.env is None:
+        raise RlzooError(
+            "diagnose needs real observations. Add --env ID to act in, or --data FILE."
+        )
+    if data is not None and (steps, deterministic) != (None, None):
+        raise RlzooError("--steps, --deterministic and --sample have no effect with --data.")
+    from rlzoo.analysis.health import plots
+
+    if plot:
+        plots.check_destination(plot)
+    from rlzoo.analysis.health.diagnosis import examine
+    from rlzoo.analysis.health.observations import from_data, from_env
+    from rlzoo.cli.rendering.diagnosis import show_diagnosis, show_trend
+
+    out, environment = context.out, Environment(context, spaces)
+    found, facts = [], []
+    for name in models:
+        model = Request(context, name, source).model(environment, seed=seed)
+        model.require_running()
+        if data is not None:
+            stream, origin = from_data(model, data), "--data"
+        else:
+            greedy = model.loaded if deterministic is None else deterministic
+            stream = from_env(model, _suited(model, environment), steps or STEPS, seed, greedy)
+            how = "at random" if not model.acts else "by its mode" if greedy else "by samples"
+            origin = f"{spaces.env}, acting {how}"
+        with out.progress() as update:
+            diagnosis = examine(model, stream, update).diagnosis
+        # The checkpoints of a run often differ in their folder alone.
+        found.append(replace(diagnosis, model=name) if len(models) > 1 else diagnosis)
+        count = f"{stream.total:,} observation{'s' * (stream.total > 1)}"
+        facts.append(identity(model) | {"input": f"{count} from {origin}"})
+
+    if out.as_json:
+        documents = [diagnosis.to_dict() for diagnosis in found]
+        out.json({"models": documents, "notes": environment.notes})
+    elif len(found) == 1:
+        out.facts(facts[0])
+        show_diagnosis(out, found[0])
+    else:
+        shared = [key for key in facts[0] if len({about[key] for about in facts}) == 1]
+        if shared := [key for key in shared if key != "model"]:
+            out.facts({key: facts[0][key] for key in shared})
+        show_trend(out, found)
+    if plot:
+        plots.save_plot(found, plot)
+        out.message(f"Drew {plot}.")
+
+
+def _suited(model: "Model", environment: Environment) -> "Env":
+    from rlzoo.runtime.rollout import suits
+
+    env = environment.wrapped
+    if env is None or not suits(model, env):
+        raise RlzooError(
+            f"--obs or --act does not match {environment.flags.env}, so the model cannot act in it."
+        )
+    return env
