@@ -30,6 +30,8 @@ SCRIPT_BYTES = 4 * 2**20
 ONNX_BYTES = 2**31 - 2**24
 ONNX_OPERATIONS = 100_000
 ONNX_CALL_SECONDS = 10
+DIAGRAM_BOXES = 1_000
+DIAGRAM_SECONDS = 60
 
 
 def within(value: int, limit: int, what: str) -> None:

@@ -8,6 +8,20 @@ from typing import Any
 _UNPRINTABLE = ("Cc", "Cf", "Cs", "Zl", "Zp")
 # Several scripts, and emoji, are spelt with these.
 _JOINERS = "\u200c\u200d"
+_LATEX = {
+    **{char: f"\\{char}" for char in "#$%&_{}"},
+    # After the `\\` that ends a row, these would be its arguments.
+    **{char: f"{{{char}}}" for char in "[*"},
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "`": r"\textasciigrave{}",
+    "'": r"\textquotesingle{}",
+    '"': r'\texttt{"}',
+}
 
 
 def printable(text: str, keep: str = "") -> str:
@@ -31,6 +45,16 @@ def size_text(size: float) -> str:
     return f"{size:,.1f} TiB"
 
 
+def count_text(count: int) -> str:
+    """Three significant digits: 256, 4.11k, 1.81M."""
+    value = float(f"{count:.3g}")
+    for unit in ("", "k", "M", "G"):
+        if value < 1000:
+            return f"{value:g}{unit}"
+        value /= 1000
+    return f"{value:,g}T"
+
+
 def duration_text(seconds: float) -> str:
     """Three significant digits, in a unit that suits."""
     unit, size = (
@@ -46,3 +70,18 @@ def markdown_cell(value: Any) -> str:
         return f"{value:,.0f}" if value >= 1000 else f"{value:.3g}"
     text = "" if value is None else printable(" ".join(str(value).split()))
     return re.sub(r"([\\`*\[\]<>|~&$]|\b_|_\b)", r"\\\1", text)
+
+
+def latex_cell(text: str) -> str:
+    """Text that LaTeX prints as it is."""
+    escaped = printable(" ".join(text.split())).translate(str.maketrans(_LATEX))
+    # Two in a row would become one dash, or a quotation mark.
+    return re.sub(r"([-,])(?=\1)", r"\1{}", escaped)
+
+
+def csv_cell(value: Any) -> Any:
+    """A value that no spreadsheet runs as a formula."""
+    if not isinstance(value, str):
+        return value
+    text = printable(value, keep="\n")
+    return f"'{text}" if text.lstrip()[:1] in ("=", "+", "-", "@") else text

@@ -15,7 +15,7 @@ from rlzoo.bench.results import OK, SCHEMA, Result, Run
 from rlzoo.errors import RlzooError, shorten
 from rlzoo.files import atomic_write, read_text, require_writable
 from rlzoo.key_lines import json_entries
-from rlzoo.text import markdown_cell
+from rlzoo.text import csv_cell, markdown_cell
 
 _WAY_OUT = "compare reads the files of `rlzoo bench --save FILE.json`."
 
@@ -111,15 +111,10 @@ def _json(run: Run) -> str:
 
 
 def _csv(run: Run) -> str:
-    def cell(value: Any) -> Any:
-        # A spreadsheet would run such text as a formula.
-        risky = isinstance(value, str) and value.lstrip()[:1] in ("=", "+", "-", "@")
-        return f"'{value}" if risky else value
-
     text = io.StringIO()
     writer = csv.writer(text)
     writer.writerow(Result.model_fields)
-    writer.writerows([cell(value) for _, value in result] for result in run.results)
+    writer.writerows([csv_cell(value) for _, value in result] for result in run.results)
     return text.getvalue()
 
 

@@ -37,6 +37,10 @@ Data = Annotated[
         help='Observations: a .npy file, an .npz file, or numbers such as "[0.1, 0.5]".',
     ),
 ]
+Save = Annotated[
+    list[Path] | None,
+    Option("--save", metavar="FILE", parser=user_path, help="Write the table: .md, .csv or .tex."),
+]
 Seed = Annotated[int, Option(metavar="N", min=0, max=2**32 - 1, help="Seed of all that is random.")]
 
 

@@ -7,6 +7,9 @@ from torch import nn
 
 from rlzoo.torch_tools.calls import Call
 
+#: A layer's name, and a number that tells this call of it from others.
+LayerCall = tuple[str, int]
+
 
 @dataclass(eq=False)
 class Node:
@@ -21,6 +24,10 @@ class Node:
     macs: int | None = 0
     parameter: nn.Parameter | None = None
     new_bytes: int = 0
+    #: The calls of layers that it ran in, the outermost first.
+    within: tuple[LayerCall, ...] = ()
+    #: The shape of what it takes from each source, where that was recorded.
+    source_shapes: list[tuple[int, ...]] = field(default_factory=list)
 
     def weight(self) -> "Node | None":
         """The parameter that this is, or that it is computed from alone, as `weight.T` is."""

@@ -4,6 +4,7 @@ A TorchFunctionMode sees nn.LSTM and functional calls alike, and turns off the f
 It does not see inside TorchScript, for which `InsideTorchScript` is added.
 """
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from rlzoo.analysis.graph.macs import count_macs
-from rlzoo.analysis.graph.nodes import Node
+from rlzoo.analysis.graph.nodes import LayerCall, Node
 from rlzoo.torch_tools.calls import Call, as_in_python, identify, new_bytes, writes_in_place
 from rlzoo.torch_tools.nested import tensors_in
 from rlzoo.torch_tools.tensors import Inputs
@@ -30,7 +31,8 @@ class Recorder(TorchFunctionMode):
         super().__init__()
         self.nodes: list[Node] = []
         #: The layers that are running, the innermost last.
-        self.layers = [""]
+        self._running: tuple[LayerCall, ...] = ()
+        self._numbers = itertools.count()
         self.scripted = {
             name for name, m in network.named_modules() if isinstance(m, torch.jit.ScriptModule)
         }
@@ -40,6 +42,16 @@ class Recorder(TorchFunctionMode):
         self._makers: dict[int, tuple[Tensor, Node]] = {}
         for name, parameter in network.named_parameters():
             self.source(parameter, Node(name, name.rpartition(".")[0], parameter=parameter))
+
+    @property
+    def layer(self) -> str:
+        return self._running[-1][0] if self._running else ""
+
+    def enter(self, layer: str) -> None:
+        self._running += ((layer, next(self._numbers)),)
+
+    def leave(self, layer: str, result: Any) -> None:
+        self._running = self._running[:-1]
 
     def source(self, tensor: Tensor, node: Node) -> Node:
         self._makers[id(tensor)] = tensor, node
@@ -52,7 +64,7 @@ class Recorder(TorchFunctionMode):
             if id(tensor) in self._makers:
                 found[name] = self._makers[id(tensor)][1]
             else:
-                self.outsiders.setdefault(id(tensor), (self.layers[-1], tensor))
+                self.outsiders.setdefault(id(tensor), (self.layer, tensor))
         return found
 
     def __torch_function__(
@@ -65,14 +77,20 @@ class Recorder(TorchFunctionMode):
         made = list(tensors_in(result).values())
         if name in ("setitem", "numpy", "array"):
             made = [args[0]]
-        if made:
+        if name == "broadcast_tensors" and len(args) == len(made):
+            # Each result comes from one argument, as a Normal's mean does not from its std.
+            for given, out in zip(args, made, strict=True):
+                self._record(func, Call(name, (given,), {}, out), from_torch, [out])
+        elif made:
             self._record(func, Call(name, args, kwargs, made[0]), from_torch, made)
         return result
 
     def _record(self, func: Any, call: Call, from_torch: bool, made: list[Tensor]) -> None:
         read = _tensors_read(call)
         given = list(read.values())
-        node = Node(call.name, self.layers[-1], call, list(self.makers(read).values()))
+        sources = self.makers(read)
+        node = Node(call.name, self.layer, call, list(sources.values()), within=self._running)
+        node.source_shapes = [() if read[n].is_nested else read[n].shape for n in sources]
         node.macs, node.new_bytes = count_macs(call, from_torch), new_bytes(func, made, given)
         if node.macs and torch._C._functorch.is_batchedtensor(call.out):
             # Inside vmap the shapes hide an axis, and the graph breaks at its borders.

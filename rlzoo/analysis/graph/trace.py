@@ -125,7 +125,7 @@ def _record(model: Model, every_path: bool, size: float, *, in_scripts: bool) ->
         # A distribution would refuse the NaN that a finding is there to name.
         without_validation(),
         torch.random.fork_rng(devices=[]),
-        watching(model, recorder.layers.append, lambda *_: recorder.layers.pop()),
+        watching(model, recorder.enter, recorder.leave),
     ):
         model.train(every_path)
         with Allowance(size), recorder, scripts:

@@ -1,0 +1,120 @@
+"""Choosing which layers to draw open, and putting the picture together."""
+
+import re
+from collections.abc import Hashable, Iterable, Iterator
+from itertools import pairwise
+
+from rlzoo.analysis.diagram.boxes import Box, Diagram
+from rlzoo.analysis.diagram.folding import folded
+from rlzoo.analysis.diagram.frames import merge_frames, with_forks
+from rlzoo.analysis.diagram.grouping import Calls
+from rlzoo.analysis.diagram.tidying import tidied
+from rlzoo.analysis.graph.costs import Costs
+from rlzoo.analysis.graph.nodes import LayerCall
+from rlzoo.analysis.graph.shapes import output_shapes
+from rlzoo.analysis.summary import Summary
+from rlzoo.contract.model import Model
+from rlzoo.errors import RlzooError
+from rlzoo.text import count_text
+
+# About what one page holds.
+_MOST_BOXES = 24
+_BOUNDS = {"lower": "at least ", "upper": "at most ", None: ""}
+
+
+def diagram(model: Model, summary: Summary, depth: int | None = None) -> Diagram:
+    """With `depth`, that many levels of the table and no folding. Without, what fits a page."""
+    costs = Costs(model)
+    calls = Calls(model, costs.trace, output_shapes(costs, 1, 1))
+    if not calls.outputs:
+        why = model.obstacle or "a pass of it gives no output."
+        raise RlzooError(f"{model.name} cannot be drawn, since it cannot be run: {why}")
+    if depth is None:
+        opened = _worth_opening(calls)
+    else:
+        opened = {call for call in calls.blocks if calls.rows[call[0]].level + 1 < depth}
+    boxes = tidied(calls.boxes(opened))
+    drawn = _share_out_parameters(boxes, calls)
+    boxes = folded(boxes) if depth is None else boxes
+    merge_frames(boxes)
+    boxes = with_forks(boxes)
+    # A paper has no use for the folders of a path.
+    title = re.sub(r"^.*[/\\](?=[^/\\]+\.\w)", "", summary.model)
+    return Diagram(title, list(_caption(summary, model.acts, boxes, drawn)), boxes)
+
+
+def _worth_opening(calls: Calls) -> set[LayerCall]:
+    """From the outside in, while the picture stays small. Equal blocks open together."""
+    parents = {inner: outer for path in calls.paths.values() for outer, inner in pairwise(path)}
+    opened = {call for call in calls.blocks if _acts_in_part(call, calls)}
+    size, explained = len(folded(tidied(calls.boxes(opened)))), set()
+    for alike in _equal_blocks(calls):
+        group = [call for call in alike if call not in parents or parents[call] in opened]
+        if opened.issuperset(group):
+            continue
+        kind = tuple(calls.types_in(group[0]))
+        repeats = len(set(map(parents.get, group))) < len(group)
+        # One open block shows what the other repeated ones of its kind hold, whatever their widths.
+        if repeats and kind in explained:
+            continue
+        boxes = tidied(calls.boxes(opened.union(group)))
+        if group[0] in parents and _is_one_formula(boxes, calls.names[group[0][0]]):
+            continue
+        if (wider := len(folded(boxes))) <= max(size, _MOST_BOXES):
+            opened.update(group)
+            size = wider
+            explained |= {kind} if repeats else set()
+    return opened
+
+
+def _equal_blocks(calls: Calls) -> Iterable[list[LayerCall]]:
+    alike: dict[Hashable, list[LayerCall]] = {}
+    for call in sorted(calls.blocks, key=lambda call: calls.rows[call[0]].level):
+        row = calls.rows[call[0]]
+        steps = tuple((node.name, node.macs) for node in calls.members[call])
+        alike.setdefault((row.level, row.type, steps), []).append(call)
+    return alike.values()
+
+
+def _is_one_formula(boxes: list[Box], name: str) -> bool:
+    """Whether a layer, as attention or a gate does, says more as one box than as loose calls."""
+    frame = next(
+        (box.frames[-1] for box in boxes if box.frames and box.frames[-1].name == name), None
+    )
+    inside = [box for box in boxes if frame in box.frames]
+    loose = [box for box in inside if box.kind == "operation" and not box.only_merges]
+    return len(loose) > 1 and not any(box.kind == "block" for box in inside)
+
+
+def _acts_in_part(call: LayerCall, calls: Calls) -> bool:
+    """One box could not show which part of it acts."""
+    return len({node in calls.acting for node in calls.members[call] if node.macs != 0}) > 1
+
+
+def _share_out_parameters(boxes: list[Box], calls: Calls) -> int:
+    """Each goes to the first box that reads it, or else to its layer's. Returns their sum."""
+    left = dict(calls.sizes)
+    for box in boxes:
+        box.params = sum(left.pop(name, 0) for name in box.weights)
+    by_name = {box.name: box for box in reversed(boxes) if box.name}
+    for name, size in left.items():
+        parts = name.split(".")
+        layers = (calls.names.get(".".join(parts[:n]), "") for n in range(len(parts), 0, -1))
+        if owner := next((by_name[layer] for layer in layers if layer in by_name), None):
+            owner.params += size
+    return sum(box.params for box in boxes)
+
+
+def _caption(summary: Summary, acts: bool, boxes: list[Box], drawn: int) -> Iterator[str]:
+    def figure(key: str, value: int) -> str:
+        return _BOUNDS[summary.bounds.get(key)] + count_text(value)
+
+    def costs(part: str) -> str:
+        params, macs = getattr(summary.params, part), getattr(summary.macs, part)
+        return f"{figure(f'params.{part}', params)} params, {figure(f'macs.{part}', macs)} MACs"
+
+    yield f"In all: {costs('total')}"
+    if any(box.acting for box in boxes) and not all(box.acting for box in boxes):
+        yield f"{'Acting' if acts else 'Inference'} (solid, in colour): {costs('inference')}"
+    if (missing := summary.params.total - drawn) > 0:
+        yield f"Not drawn: {count_text(missing)} params of other or unused layers"

@@ -1,0 +1,147 @@
+"""From the calls of a traced pass to boxes: one for each closed layer, port and loose call."""
+
+from collections import Counter
+from collections.abc import Collection, Iterator
+
+from rlzoo.analysis.diagram.boxes import Box, Frame, Shape, squeezed
+from rlzoo.analysis.graph.layers import layer_rows
+from rlzoo.analysis.graph.nodes import LayerCall, Node, ancestors
+from rlzoo.analysis.graph.shapes import Shapes
+from rlzoo.analysis.graph.trace import Trace
+from rlzoo.analysis.outline import Row, outline
+from rlzoo.contract.model import Model
+from rlzoo.custom.plain import PlainModel
+from rlzoo.torch_tools.sizes import count_values
+
+# In an ONNX graph these read a tensor only for its size.
+_SIZES = ("Shape", "Size")
+
+
+class Calls:
+    """The calls that are worth drawing, and the layers that each ran in."""
+
+    def __init__(self, model: Model, trace: Trace, shapes: Shapes) -> None:
+        self.trace, self.shapes = trace, shapes
+        ports = trace.model.output_ports
+        self.outputs = {n: x for n, x in trace.outputs.items() if n in ports} or trace.outputs
+        self.acting = trace.needed_for(name for name, port in ports.items() if port.acting)
+        self.sizes = {name: count_values(x) for name, x in model.counted_parameters().items()}
+        costly = (node for node in trace.nodes if node.macs != 0)
+        live = ancestors((*self.outputs.values(), *trace.state_out.values(), *costly))
+        self.nodes = [node for node in trace.nodes if node in live]
+
+        #: The table's rows, and the name that each has there with those of the rows above it.
+        self.rows: dict[str, Row] = {}
+        self.names: dict[str, str] = {}
+        # The user's network is the whole picture, and no part of it.
+        self.root = "module" if isinstance(model, PlainModel) else ""
+        above: list[str] = []
+        for row in outline(model, layer_rows(model, trace, shapes, None, {})):
+            above[row.level :] = ["" if row.layer.name == self.root else row.name]
+            self.rows[row.layer.name] = row
+            self.names[row.layer.name] = ".".join(filter(None, above))
+
+        self.paths = {node: self._path(node, n) for n, node in enumerate(self.nodes)}
+        self.members: dict[LayerCall, list[Node]] = {}
+        for node, path in self.paths.items():
+            for call in path:
+                self.members.setdefault(call, []).append(node)
+        #: The calls that can be opened, since other layers run in them.
+        self.blocks = dict.fromkeys(call for path in self.paths.values() for call in path[:-1])
+
+    def _path(self, node: Node, number: int) -> tuple[LayerCall, ...]:
+        """Lists of layers have no row in the table, and no place here."""
+        path = node.within
+        if node.macs != 0 and node.layer != (path[-1][0] if path else ""):
+            # No hook sees the layers in TorchScript or in a declared graph.
+            path += ((node.layer, -1 - number),)
+        shown = (call for call in path if call[0] in self.rows and call[0] != self.root)
+        return tuple(call for call in shown if "parametrizations" not in call[0].split("."))
+
+    def types_in(self, call: LayerCall) -> list[str]:
+        """Its own type, and then that of each innermost layer with MACs that runs in it."""
+        inner = dict.fromkeys(self.paths[x][-1] for x in self.members[call] if x.macs != 0)
+        return [self.rows[x[0]].type for x in (call, *(x for x in inner if x not in self.blocks))]
+
+    def boxes(self, opened: Collection[LayerCall]) -> list[Box]:
+        trace = self.trace
+        inputs = {name: self._input(name, node) for name, node in trace.inputs.items()}
+        states = {name: self._state(name) for name in trace.state_in}
+        owners = {trace.inputs[name]: box for name, box in inputs.items()}
+        owners |= {trace.state_in[name]: box for name, box in states.items()}
+        frames = {call: Frame(self.names[call[0]], self.rows[call[0]].type) for call in opened}
+        inner: dict[LayerCall | Node, Box] = {}
+        for node, path in self.paths.items():
+            depth = next((n for n, call in enumerate(path) if call not in frames), len(path))
+            key = (*path, node)[depth]
+            if key not in inner:
+                inner[key] = self._operation(key) if isinstance(key, Node) else self._layer(key)
+                inner[key].frames = tuple(frames[call] for call in path[:depth])
+            box = owners[node] = inner[key]
+            box.calls.append(node.name.lower())
+            box.macs += node.macs or 0
+            box.uncounted |= node.macs is None
+            box.acting |= node in self.acting
+            box.shape = self._shape(node)
+            for source, shape in self._reads(node):
+                self._connect(source, box, shape, owners)
+
+        outputs = [self._output(name, node, owners) for name, node in self.outputs.items()]
+        for name in states.keys() & trace.state_out.keys():
+            self._connect(trace.state_out[name], states[name], None, owners)
+        return [*inputs.values(), *states.values(), *inner.values(), *outputs]
+
+    def _connect(self, node: Node, box: Box, shape: Shape, owners: dict[Node, Box]) -> None:
+        """Through the nodes that stand for no call, such as a write to a part of a tensor."""
+        waiting = [node]
+        for node in waiting:
+            if node in owners:
+                if owners[node] is not box:
+                    box.sources.setdefault(owners[node], shape)
+            elif node.parameter is not None:
+                box.weights[node.name] = self.sizes.get(node.name, 0)
+            else:
+                waiting += node.sources
+
+    def _reads(self, node: Node) -> Iterator[tuple[Node, Shape]]:
+        if node.source_shapes:
+            yield from zip(node.sources, map(squeezed, node.source_shapes), strict=True)
+        elif node.name not in _SIZES:
+            yield from ((source, self._shape(source)) for source in node.sources)
+
+    def _shape(self, node: Node) -> Shape:
+        if node.call is None:
+            return squeezed(self.shapes.get(node.layer)) if node.layer else None
+        return None if node.call.out.is_nested else squeezed(node.call.out.shape)
+
+    def _input(self, name: str, node: Node) -> Box:
+        port = self.trace.model.input_ports.get(name)
+        shape = squeezed(port.shape) if port else None
+        return Box("input", name, shape=shape, acting=node in self.acting)
+
+    def _state(self, name: str) -> Box:
+        node, port = self.trace.state_in[name], self.trace.model.state_ports.get(name)
+        shape = squeezed(port.shape) if port else None
+        box = Box("state", name, shape=shape, acting=node in self.acting)
+        # The first state may be learned.
+        self._connect(node, box, None, {})
+        return box
+
+    def _output(self, name: str, node: Node, owners: dict[Node, Box]) -> Box:
+        port = self.trace.model.output_ports.get(name)
+        box = Box("output", name, shape=squeezed(port.shape) if port else None)
+        box.acting = bool(port and port.acting)
+        self._connect(node, box, self._shape(node), owners)
+        return box
+
+    def _operation(self, node: Node) -> Box:
+        return Box("operation", node.name.lower())
+
+    def _layer(self, call: LayerCall) -> Box:
+        row, name = self.rows[call[0]], self.names[call[0]]
+        if call not in self.blocks:
+            return Box("layer", row.type or row.layer.type, name, row.settings)
+        types = Counter(self.types_in(call)[1:])
+        contents = [f"{count} {kind}" for kind, count in types.items()]
+        contents[:1] = [f"with {first}" for first in contents[:1]]
+        return Box("block", row.type or row.layer.type, name, row.settings or contents)

@@ -1,0 +1,179 @@
+"""The words and colours of a picture, whatever its format. Nothing here is escaped yet."""
+
+import re
+import textwrap
+from dataclasses import dataclass
+
+from torch import nn
+
+from rlzoo.analysis.diagram.boxes import JOINS, SIGNS, Box, Frame, Repeat, Shape, shape_words
+from rlzoo.errors import shorten
+from rlzoo.text import count_text, printable
+
+INK, FAINT, FRAME, FRAME_FILL = "#1f2933", "#5f6b7a", "#c3cad3", "#f8f9fb"
+#: Fill and outline.
+COLOURS = {
+    "port": ("#ffffff", INK),
+    "memory": ("#e6dcf5", "#6b4fa3"),
+    "attention": ("#fde3c8", "#b8661a"),
+    "conv": ("#d5eedd", "#36845a"),
+    "dense": ("#d8e7f8", "#376ca8"),
+    "other": ("#fdf4cf", "#a08722"),
+    "training": ("#eef0f2", "#7d8793"),
+}
+# By the functions that a box calls. The first that fits decides.
+_FAMILIES = {
+    "memory": r"lstm|gru|rnn",
+    "attention": r"attention|softmax.*(einsum|matmul|bmm)",
+    "conv": r"conv",
+}
+# One spelling, whether the code has a layer or calls a function.
+_SPELLINGS = {
+    **{name.lower(): name for name in (*nn.modules.activation.__all__, "LayerNorm", "BatchNorm")},
+    **dict.fromkeys(JOINS - {"stack"}, "concat"),
+    **{f"{side}{name}": name for side in "ir" for name in ("add", "sub", "mul")},
+    "scaleddotproductattention": "attention",
+}
+_WIDTH, _MOST_NAMES = 44, 8
+
+
+@dataclass(frozen=True)
+class Label:
+    title: str
+    #: What follows the title on its line.
+    rest: str = ""
+    lines: tuple[str, ...] = ()
+    small: tuple[str, ...] = ()
+
+
+def family(box: Box) -> str:
+    """Its key in COLOURS."""
+    if not box.acting:
+        return "training"
+    if box.is_port:
+        return "memory" if box.kind == "state" else "port"
+    if not box.multiplies:
+        return "other"
+    calls = " ".join([box.title.lower() * (box.kind == "layer"), *box.calls])
+    return next((name for name, sign in _FAMILIES.items() if re.search(sign, calls)), "dense")
+
+
+def sign(box: Box) -> str:
+    """+ or ×, for a box that does only that to its sources."""
+    return SIGNS.get(box.title, "") if box.only_merges and not box.repeat else ""
+
+
+def box_label(box: Box) -> Label:
+    costs = _costs(box)
+    name = _telling(_relative(box.name, box.frames, box.repeat))
+    named = name and (costs or box.kind == "block")
+    small = _wrapped([name, *costs] if named else costs, " · ", _WIDTH + 8)
+    if box.is_port:
+        return _port_label(box, small)
+    times = f" ×{box.repeat.times}" if box.repeat else ""
+    before, after = (list(map(_spelt, names)) for names in (box.before, box.after))
+    if box.kind == "operation":
+        if not box.sources and box.weights:
+            return Label("Parameter", times.strip(), small=small)
+        spreads = (
+            box.title == "eq" and len(box.sources) == 1 and box.shape not in box.sources.values()
+        )
+        words = list(dict.fromkeys([*before, "one-hot" if spreads else _spelt(box.title), *after]))
+        return Label("", "", _wrapped(_few(words), ", ", 30, times), small)
+    title = " + ".join([*before, _short(box.title), *after]) + times
+    settings = ", ".join(_short(_typeset(setting)) for setting in box.settings)
+    if len(title) + len(settings) <= _WIDTH:
+        return Label(title, settings, (), small)
+    return Label(title, "", tuple(textwrap.wrap(settings, _WIDTH)), small)
+
+
+def _port_label(box: Box, small: tuple[str, ...]) -> Label:
+    names = [_short(name) for name in (box.title, *box.after)]
+    if not box.settings:
+        return Label(names[0], small=small)
+    title = "memory" if box.kind == "state" else f"{len(names)} inputs"
+    entries = [f"{name}: {shape}" for name, shape in zip(names, box.settings, strict=True)]
+    entries = box.settings if names == [title] else entries
+    return Label(title, "", _wrapped(_few(entries), ", ", 20), small)
+
+
+def frame_label(frame: Frame, around: tuple[Frame, ...]) -> Label:
+    """Narrow, so that it stays clear of the arrow into the frame."""
+    name = _relative(frame.name, around, frame.repeat)
+    # `encoder Encoder` says one thing twice.
+    kind = "" if frame.type.lower() == name.lower() else _short(frame.type)
+    if frame.repeat is None:
+        return Label(name, small=(kind,) if kind else ())
+    how = "side by side" if frame.repeat.side_by_side else "in a row"
+    small = [kind, _telling(name), "same weights" * frame.repeat.same_weights]
+    return Label(f"×{frame.repeat.times}", how, small=tuple(filter(None, small)))
+
+
+def arrow_label(source: Box, target: Box, shape: Shape) -> str:
+    """A state's box has its shapes."""
+    if "state" in (source.kind, target.kind) or (source.kind == "input" and source.settings):
+        return ""
+    if target.kind == "output" and len(target.sources) == 1 and target.shape is not None:
+        return shape_words(target.shape)
+    return shape_words(source.shape if source.kind == "input" and shape is None else shape)
+
+
+def _costs(box: Box) -> list[str]:
+    shared = bool(box.weights) and not box.params
+    costs = [f"{count_text(box.params)} params"] * bool(box.params) + ["shared weights"] * shared
+    if box.multiplies:
+        costs.append(f"{count_text(box.macs) * bool(box.macs)}{'+?' * box.uncounted} MACs")
+    repeats = [r for r in (box.repeat, *(frame.repeat for frame in box.frames)) if r]
+    if costs and repeats:
+        costs[-1] += " each"
+    if box.repeat:
+        costs += ["side by side"] * box.repeat.side_by_side
+        costs += ["same weights"] * box.repeat.same_weights
+    if box.kind == "operation" and box.weights:
+        weight = next(iter(box.weights)).removeprefix("module.")
+        costs.insert(0, _relative(weight, box.frames, None))
+    return costs
+
+
+def _relative(name: str, frames: tuple[Frame, ...], repeat: Repeat | None) -> str:
+    """Without what the frames around it say already. A repeat is named from first to last."""
+    outer = next((frame.name for frame in reversed(frames) if frame.name), "")
+    short = _short(name.removeprefix(f"{outer}."))
+    if name and repeat and repeat.last and repeat.last != name:
+        pairs = zip(name.split("."), repeat.last.split("."), strict=False)
+        same = next((n for n, (first, last) in enumerate(pairs) if first != last), -1)
+        return f"{short} … {_short('.'.join(repeat.last.split('.')[same:]))}"
+    return short
+
+
+def _telling(name: str) -> str:
+    """A bare place in a list tells nothing that the arrows do not."""
+    return "" if re.fullmatch(r"[\d.… ]*", name) else name
+
+
+def _spelt(name: str) -> str:
+    return _SPELLINGS.get(name.replace("_", ""), _short(name))
+
+
+def _short(text: str) -> str:
+    return printable(shorten(text, 60))
+
+
+def _typeset(setting: str) -> str:
+    return re.sub(r"(?<=\d) to (?=\d)", " → ", re.sub(r"(?<=\d)x(?=\d)", "×", setting))
+
+
+def _few(names: list[str]) -> list[str]:
+    more = len(names) - _MOST_NAMES
+    return names if more <= 1 else [*names[:_MOST_NAMES], f"{more} more"]
+
+
+def _wrapped(parts: list[str], joint: str, width: int, end: str = "") -> tuple[str, ...]:
+    """Lines that break only between two parts."""
+    lines: list[str] = []
+    for part in parts:
+        if lines and len(lines[-1]) + len(joint) + len(part) <= width:
+            lines[-1] += joint + part
+        else:
+            lines.append(part)
+    return (*lines[:-1], *(line + end for line in lines[-1:]))
