@@ -4,6 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from torch import nn
+
 #: Without its axes of size 1, and so without batch and time. None if it is not known.
 Shape = tuple[int, ...] | None
 #: A block is a layer that calls other layers, drawn closed. An operation is a call outside any.
@@ -11,6 +13,8 @@ Shape = tuple[int, ...] | None
 Kind = Literal["input", "output", "state", "layer", "block", "operation", "fork"]
 
 JOINS = frozenset(("cat", "concat", "concatenate", "stack", "hstack"))
+#: Their classes, by the names of their functions without underscores.
+ACTIVATIONS = {name.lower(): name for name in nn.modules.activation.__all__}
 SIGNS = {"add": "+", "iadd": "+", "radd": "+", "mul": "×", "imul": "×", "rmul": "×"}
 
 

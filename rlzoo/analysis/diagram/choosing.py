@@ -8,46 +8,60 @@ from rlzoo.analysis.diagram.boxes import Box, Diagram
 from rlzoo.analysis.diagram.folding import folded
 from rlzoo.analysis.diagram.frames import merge_frames, with_forks
 from rlzoo.analysis.diagram.grouping import Calls
-from rlzoo.analysis.diagram.tidying import tidied
+from rlzoo.analysis.diagram.tidying import fused, pruned
 from rlzoo.analysis.graph.costs import Costs
 from rlzoo.analysis.graph.nodes import LayerCall
 from rlzoo.analysis.graph.shapes import output_shapes
 from rlzoo.analysis.summary import Summary
 from rlzoo.contract.model import Model
-from rlzoo.errors import RlzooError
-from rlzoo.text import count_text
+from rlzoo.errors import RlzooError, shorten
+from rlzoo.text import count_text, printable
 
 # About what one page holds.
 _MOST_BOXES = 24
 _BOUNDS = {"lower": "at least ", "upper": "at most ", None: ""}
 
 
-def diagram(model: Model, summary: Summary, depth: int | None = None) -> Diagram:
-    """With `depth`, that many levels of the table and no folding. Without, what fits a page."""
+def diagram(
+    model: Model, summary: Summary, depth: int | None = None, unknown: Iterable[str] = ()
+) -> Diagram:
+    """With `depth`, that many levels of the table and no folding. Without, what fits a page.
+
+    `unknown` is what the model's file does not say, and the picture may therefore lack.
+    """
     costs = Costs(model)
     calls = Calls(model, costs.trace, output_shapes(costs, 1, 1))
     if not calls.outputs:
         why = model.obstacle or "a pass of it gives no output."
         raise RlzooError(f"{model.name} cannot be drawn, since it cannot be run: {why}")
+    opened = {call for call in calls.blocks if _acts_in_part(call, calls)}
     if depth is None:
-        opened = _worth_opening(calls)
+        opened = _worth_opening(calls, opened)
     else:
-        opened = {call for call in calls.blocks if calls.rows[call[0]].level + 1 < depth}
-    boxes = tidied(calls.boxes(opened))
+        opened |= {call for call in calls.blocks if calls.rows[call[0]].level + 1 < depth}
+    boxes = _tidy_boxes(calls, opened, fold_loops=depth is None)
     drawn = _share_out_parameters(boxes, calls)
     boxes = folded(boxes) if depth is None else boxes
     merge_frames(boxes)
     boxes = with_forks(boxes)
     # A paper has no use for the folders of a path.
     title = re.sub(r"^.*[/\\](?=[^/\\]+\.\w)", "", summary.model)
-    return Diagram(title, list(_caption(summary, model.acts, boxes, drawn)), boxes)
+    caption = [*_caption(summary, model.acts, boxes, drawn)]
+    caption += [printable(shorten(f"The file does not say {about}")) for about in unknown]
+    return Diagram(printable(shorten(title)), caption, boxes)
 
 
-def _worth_opening(calls: Calls) -> set[LayerCall]:
+def _tidy_boxes(calls: Calls, opened: set[LayerCall], fold_loops: bool = True) -> list[Box]:
+    boxes = pruned(calls.boxes(opened))
+    # Loops fold first, or what follows one would join its last round and set that apart.
+    return fused(folded(boxes, only_loops=True) if fold_loops else boxes)
+
+
+def _worth_opening(calls: Calls, needed: set[LayerCall]) -> set[LayerCall]:
     """From the outside in, while the picture stays small. Equal blocks open together."""
     parents = {inner: outer for path in calls.paths.values() for outer, inner in pairwise(path)}
-    opened = {call for call in calls.blocks if _acts_in_part(call, calls)}
-    size, explained = len(folded(tidied(calls.boxes(opened)))), set()
+    opened = set(needed)
+    size, explained = len(folded(_tidy_boxes(calls, opened))), set()
     for alike in _equal_blocks(calls):
         group = [call for call in alike if call not in parents or parents[call] in opened]
         if opened.issuperset(group):
@@ -57,7 +71,7 @@ def _worth_opening(calls: Calls) -> set[LayerCall]:
         # One open block shows what the other repeated ones of its kind hold, whatever their widths.
         if repeats and kind in explained:
             continue
-        boxes = tidied(calls.boxes(opened.union(group)))
+        boxes = _tidy_boxes(calls, opened.union(group))
         if group[0] in parents and _is_one_formula(boxes, calls.names[group[0][0]]):
             continue
         if (wider := len(folded(boxes))) <= max(size, _MOST_BOXES):
@@ -72,7 +86,7 @@ def _equal_blocks(calls: Calls) -> Iterable[list[LayerCall]]:
     for call in sorted(calls.blocks, key=lambda call: calls.rows[call[0]].level):
         row = calls.rows[call[0]]
         steps = tuple((node.name, node.macs) for node in calls.members[call])
-        alike.setdefault((row.level, row.type, steps), []).append(call)
+        alike.setdefault((row.level, row.type, row.params, steps), []).append(call)
     return alike.values()
 
 

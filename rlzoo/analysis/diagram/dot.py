@@ -5,17 +5,15 @@ import re
 from collections.abc import Iterator
 
 from rlzoo.analysis.diagram import labels
-from rlzoo.analysis.diagram.boxes import Box, Diagram, Frame, users_of
+from rlzoo.analysis.diagram.boxes import Box, Diagram, Frame, common_frames, users_of
 from rlzoo.analysis.diagram.labels import COLOURS, FAINT, INK, Label
-from rlzoo.errors import shorten
-from rlzoo.text import printable
 
 _FONT = 'fontname="Helvetica"'
 
 
 def dot_text(diagram: Diagram) -> str:
     ids = {box: f"n{number}" for number, box in enumerate(diagram.boxes)}
-    caption = Label(printable(shorten(diagram.title)), small=tuple(diagram.caption))
+    caption = Label(diagram.title, small=tuple(diagram.caption))
     lines = [
         "digraph network {",
         f"graph [{_FONT} fontsize=11 newrank=true ranksep=0.16 nodesep=0.3 pad=0.15",
@@ -66,6 +64,11 @@ def _arrows(diagram: Diagram, ids: dict[Box, str]) -> Iterator[str]:
         remembers = "state" in (source.kind, target.kind)
         colour = COLOURS["memory"][1] if remembers else INK
         style = f'color="{colour if target.acting else COLOURS["training"][1]}"'
+        memory = source if source.kind == "state" else target
+        if remembers and source in users[target] and len(users[memory]) > 1:
+            # With a loop for each of several layers, one line for each is enough.
+            yield from [f"{ids[source]} -> {ids[target]} [{style} dir=both]"] * (source is memory)
+            continue
         if target.kind == "state":
             # Drawn backwards, so that the loop does not upset the order from top to bottom.
             yield f"{ids[target]} -> {ids[source]} [{style} dir=back]"
@@ -78,15 +81,20 @@ def _arrows(diagram: Diagram, ids: dict[Box, str]) -> Iterator[str]:
         style += " arrowhead=none" * (target.kind == "fork")
         if text := labels.arrow_label(source, target, shape):
             nested = straight and len(source.frames) > 1 and len(users[source]) == 1
-            style += f" {_beside_the_tail(text)}" if nested else f' label="  {text} "'
+            if nested and common_frames([source, target]) in (source.frames, target.frames):
+                style += _beside_an_end(text, leaves=len(source.frames) > len(target.frames))
+            else:
+                style += f' label="  {text} "'
         yield f"{ids[source]} -> {ids[target]} [{style}]"
 
 
-def _beside_the_tail(text: str) -> str:
+def _beside_an_end(text: str, leaves: bool) -> str:
     """In a frame within a frame, Graphviz bends an arrow around an ordinary label."""
-    cells = f'<td width="{5 * len(text) + 12}"></td><td>{text}</td>'
+    cells = f'<td width="{5 * len(text) + 16}"></td><td>{text}</td>'
     table = f'<<table border="0" cellspacing="0" cellpadding="0"><tr>{cells}</tr></table>>'
-    return f'label=" " taillabel={table} labelangle=0 labeldistance=0.9'
+    # The end that no frame's border is near.
+    end = "head" if leaves else "tail"
+    return f' label=" " {end}label={table} labelangle=0 labeldistance=0.9'
 
 
 def _ranks(diagram: Diagram, ids: dict[Box, str]) -> Iterator[str]:

@@ -4,22 +4,23 @@ from collections.abc import Hashable
 
 from rlzoo.analysis.diagram.boxes import Box, Frame, Repeat, common_frames, users_of
 
-_LONGEST_BLOCK = 64
+_LONGEST_BLOCK = 128
 # Two networks side by side, such as twin critics, are clearer as two.
 _FEWEST_SIDE_BY_SIDE = 3
 
 Block = list[Box]
 
 
-def folded(boxes: list[Box]) -> list[Box]:
-    """Short blocks first, so that a block may hold repeats of its own."""
+def folded(boxes: list[Box], *, only_loops: bool = False) -> list[Box]:
+    """Short blocks first, so that a block may hold repeats. A loop repeats the same weights."""
     inner = [box for box in boxes if not box.is_port]
     users, looks = users_of(boxes), list(map(_look, inner))
     for length in range(1, _LONGEST_BLOCK + 1):
         start = 0
         while start + 2 * length <= len(inner):
-            blocks = _run_at(inner, looks, start, length, users)
-            if len(blocks) > 1:
+            may_repeat = looks[start] == looks[start + length]
+            blocks = _run_at(inner, looks, start, length, users) if may_repeat else []
+            if len(blocks) > 1 and (_same_weights(blocks) or not only_loops):
                 gone = _fold(blocks, users)
                 boxes = [box for box in boxes if box not in gone]
                 inner = [box for box in inner if box not in gone]
@@ -87,6 +88,10 @@ def _weights(block: Block) -> set[str]:
     return {name for box in block for name in box.weights}
 
 
+def _same_weights(blocks: list[Block]) -> bool:
+    return bool(_weights(blocks[0]) & _weights(blocks[1]))
+
+
 def _in_a_row(blocks: list[Block]) -> bool:
     return any(source in blocks[0] for box in blocks[1] for source in box.sources)
 
@@ -106,9 +111,8 @@ def _fold(blocks: list[Block], users: dict[Box, list[Box]]) -> set[Box]:
         user.sources = {stand_ins.get(box, box): shape for box, shape in user.sources.items()}
     depth = len(common_frames([first[0], blocks[-1][-1]]))
     last = blocks[-1][0]
-    same_weights = bool(_weights(first)) and _weights(first) == _weights(others[0])
     name = (*last.frames, last)[depth].name
-    frame = Frame(repeat=Repeat(len(blocks), not _in_a_row(blocks), same_weights, name))
+    frame = Frame(repeat=Repeat(len(blocks), not _in_a_row(blocks), _same_weights(blocks), name))
     for box in first:
         box.frames = (*box.frames[:depth], frame, *box.frames[depth:])
     return set(stand_ins)

@@ -16,6 +16,8 @@ def merge_frames(boxes: list[Box]) -> None:
             elif kept and sizes[kept[-1]] == sizes[frame] and not frame.repeat:
                 if not kept[-1].name:
                     kept[-1].name, kept[-1].type = frame.name, frame.type
+            elif kept and sizes[kept[-1]] == sizes[frame] and not kept[-1].repeat:
+                kept[-1] = frame
             else:
                 kept.append(frame)
         box.frames = tuple(kept)

@@ -36,10 +36,18 @@ class Calls:
         # The user's network is the whole picture, and no part of it.
         self.root = "module" if isinstance(model, PlainModel) else ""
         above: list[str] = []
-        for row in outline(model, layer_rows(model, trace, shapes, None, {})):
+        layers = layer_rows(model, trace, shapes, None, {})
+        for row in outline(model, layers):
             above[row.level :] = ["" if row.layer.name == self.root else row.name]
             self.rows[row.layer.name] = row
             self.names[row.layer.name] = ".".join(filter(None, above))
+        for layer in layers:
+            parent, _, name = layer.name.rpartition(".")
+            # Its parts get a frame even if they are lists, as an actor and a critic often are.
+            if self.root and parent == self.root and layer.name not in self.rows:
+                counts = layer.subtree_params, layer.subtree_macs
+                self.rows[layer.name] = Row(layer, 0, name, "", [], *counts, False, True)
+                self.names[layer.name] = name
 
         self.paths = {node: self._path(node, n) for n, node in enumerate(self.nodes)}
         self.members: dict[LayerCall, list[Node]] = {}

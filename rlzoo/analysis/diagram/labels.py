@@ -4,9 +4,16 @@ import re
 import textwrap
 from dataclasses import dataclass
 
-from torch import nn
-
-from rlzoo.analysis.diagram.boxes import JOINS, SIGNS, Box, Frame, Repeat, Shape, shape_words
+from rlzoo.analysis.diagram.boxes import (
+    ACTIVATIONS,
+    JOINS,
+    SIGNS,
+    Box,
+    Frame,
+    Repeat,
+    Shape,
+    shape_words,
+)
 from rlzoo.errors import shorten
 from rlzoo.text import count_text, printable
 
@@ -24,12 +31,13 @@ COLOURS = {
 # By the functions that a box calls. The first that fits decides.
 _FAMILIES = {
     "memory": r"lstm|gru|rnn",
-    "attention": r"attention|softmax.*(einsum|matmul|bmm)",
+    "attention": r"attention|^(?=.*softmax)(.*(einsum|matmul|bmm)){2}",
     "conv": r"conv",
 }
 # One spelling, whether the code has a layer or calls a function.
 _SPELLINGS = {
-    **{name.lower(): name for name in (*nn.modules.activation.__all__, "LayerNorm", "BatchNorm")},
+    **ACTIVATIONS,
+    **{name.lower(): name for name in ("LayerNorm", "BatchNorm", "GroupNorm", "Dropout")},
     **dict.fromkeys(JOINS - {"stack"}, "concat"),
     **{f"{side}{name}": name for side in "ir" for name in ("add", "sub", "mul")},
     "scaleddotproductattention": "attention",
@@ -79,6 +87,8 @@ def box_label(box: Box) -> Label:
             box.title == "eq" and len(box.sources) == 1 and box.shape not in box.sources.values()
         )
         words = list(dict.fromkeys([*before, "one-hot" if spreads else _spelt(box.title), *after]))
+        # How a Categorical normalises its logits.
+        words = ["LogSoftmax"] if words == ["logsumexp", "sub"] else words
         return Label("", "", _wrapped(_few(words), ", ", 30, times), small)
     title = " + ".join([*before, _short(box.title), *after]) + times
     settings = ", ".join(_short(_typeset(setting)) for setting in box.settings)
@@ -92,9 +102,11 @@ def _port_label(box: Box, small: tuple[str, ...]) -> Label:
     if not box.settings:
         return Label(names[0], small=small)
     title = "memory" if box.kind == "state" else f"{len(names)} inputs"
+    if box.kind == "state" and box.frames:
+        names = [name.removeprefix(f"{box.frames[0].name}.") for name in names]
     entries = [f"{name}: {shape}" for name, shape in zip(names, box.settings, strict=True)]
     entries = box.settings if names == [title] else entries
-    return Label(title, "", _wrapped(_few(entries), ", ", 20), small)
+    return Label(title, "", _wrapped(_few(entries), ", ", 28), small)
 
 
 def frame_label(frame: Frame, around: tuple[Frame, ...]) -> Label:
@@ -102,6 +114,8 @@ def frame_label(frame: Frame, around: tuple[Frame, ...]) -> Label:
     name = _relative(frame.name, around, frame.repeat)
     # `encoder Encoder` says one thing twice.
     kind = "" if frame.type.lower() == name.lower() else _short(frame.type)
+    if frame.repeat is None and kind and not _telling(name):
+        return Label(kind)
     if frame.repeat is None:
         return Label(name, small=(kind,) if kind else ())
     how = "side by side" if frame.repeat.side_by_side else "in a row"
@@ -130,8 +144,8 @@ def _costs(box: Box) -> list[str]:
         costs += ["side by side"] * box.repeat.side_by_side
         costs += ["same weights"] * box.repeat.same_weights
     if box.kind == "operation" and box.weights:
-        weight = next(iter(box.weights)).removeprefix("module.")
-        costs.insert(0, _relative(weight, box.frames, None))
+        # Its own name, or that of its list and its place there.
+        costs.insert(0, _short(re.sub(r"^.*\.(?!\d+(\.|$))", "", next(iter(box.weights)))))
     return costs
 
 
@@ -175,5 +189,5 @@ def _wrapped(parts: list[str], joint: str, width: int, end: str = "") -> tuple[s
         if lines and len(lines[-1]) + len(joint) + len(part) <= width:
             lines[-1] += joint + part
         else:
-            lines.append(part)
+            lines[-1:] = [*(line + joint.strip(" ·") for line in lines[-1:]), part]
     return (*lines[:-1], *(line + end for line in lines[-1:]))

@@ -7,8 +7,6 @@ from collections.abc import Iterator
 from rlzoo.analysis.diagram import labels
 from rlzoo.analysis.diagram.boxes import Box, Diagram, Frame
 from rlzoo.analysis.diagram.labels import COLOURS, INK, Label
-from rlzoo.errors import shorten
-from rlzoo.text import printable
 
 # All that Mermaid, or its Markdown and HTML, might obey. `direction TB` counts even in quotes.
 _SPECIAL = re.compile(r"[^\w ,.+=/?×→·…-]|\b_|_\b|(?<=direction) |(?<=\d)\.(?= )|^[+-]")
@@ -16,7 +14,7 @@ _SPECIAL = re.compile(r"[^\w ,.+=/?×→·…-]|\b_|_\b|(?<=direction) |(?<=\d)\
 
 def mermaid_text(diagram: Diagram) -> str:
     ids = {box: f"n{number}" for number, box in enumerate(diagram.boxes)}
-    caption = Label(printable(shorten(diagram.title)), small=tuple(diagram.caption))
+    caption = Label(diagram.title, small=tuple(diagram.caption))
     lines = [*_contents(diagram, (), ids, itertools.count())]
     for source, target, shape in diagram.arrows():
         text = "next step" if target.kind == "state" else labels.arrow_label(source, target, shape)

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 from rlzoo import limits
+from rlzoo.analysis.diagram import layout
 from rlzoo.analysis.diagram.boxes import Diagram
 from rlzoo.analysis.diagram.dot import dot_text
 from rlzoo.analysis.diagram.mermaid import mermaid_text
@@ -13,14 +14,6 @@ from rlzoo.files import atomic_write, require_writable
 
 _MERMAID = ".mmd"
 FORMATS = (".svg", ".png", ".pdf", _MERMAID)
-# In a process of its own, Graphviz can be stopped, and its remarks on fonts reach no terminal.
-_DRAW = """
-import sys, pygraphviz
-graph = pygraphviz.AGraph(string=sys.stdin.buffer.read().decode())
-if sys.argv[1] == "png":
-    graph.graph_attr["dpi"] = 144
-sys.stdout.buffer.write(graph.draw(format=sys.argv[1], prog="dot"))
-"""
 
 
 def check_destination(path: Path) -> None:
@@ -47,7 +40,7 @@ def save_diagram(diagram: Diagram, path: Path) -> None:
 def _drawn(diagram: Diagram, kind: str) -> bytes:
     try:
         drawn = subprocess.run(
-            [sys.executable, "-P", "-c", _DRAW, kind],
+            [sys.executable, "-P", layout.__file__, kind],
             input=dot_text(diagram).encode(),
             capture_output=True,
             timeout=limits.DIAGRAM_SECONDS,

@@ -2,7 +2,15 @@
 
 import math
 
-from rlzoo.analysis.diagram.boxes import JOINS, Box, Shape, common_frames, shape_words, users_of
+from rlzoo.analysis.diagram.boxes import (
+    ACTIVATIONS,
+    JOINS,
+    Box,
+    Shape,
+    common_frames,
+    shape_words,
+    users_of,
+)
 
 # These only pick, copy, convert or rearrange values. Both torch's names and ONNX's, in lower case.
 _MOVES = JOINS | {
@@ -17,12 +25,12 @@ _MOVES = JOINS | {
 _MOST_PORTS_SIDE_BY_SIDE = 4
 
 
-def tidied(boxes: list[Box]) -> list[Box]:
-    boxes = _without_moves(boxes)
-    boxes = _without_taps(boxes)
-    boxes = _with_activations_inside(boxes)
-    boxes = _with_formulas(boxes)
-    return _with_ports_joined(boxes)
+def pruned(boxes: list[Box]) -> list[Box]:
+    return _without_taps(_without_moves(boxes))
+
+
+def fused(boxes: list[Box]) -> list[Box]:
+    return _with_ports_joined(_with_formulas(_with_activations_inside(boxes)))
 
 
 def _without_moves(boxes: list[Box]) -> list[Box]:
@@ -111,7 +119,7 @@ def _with_activations_inside(boxes: list[Box]) -> list[Box]:
             host = source
             host.after += words
         elif len(users[box]) == 1 and can_join(box, host := users[box][0]) and not box.settings:
-            if len(host.sources) > 1:
+            if len(host.sources) > 1 or box.title.lower().replace("_", "") not in ACTIVATIONS:
                 continue
             host.before = words
         else:

@@ -89,7 +89,8 @@ def run(
         from rlzoo.analysis.diagram.choosing import diagram
         from rlzoo.analysis.diagram.saving import save_diagram
 
-        picture = diagram(built, summary, depth)
+        unknown = [question.about for question in checkpoint.questions] if checkpoint else []
+        picture = diagram(built, summary, depth, unknown)
         for path in plot:
             save_diagram(picture, path)
             out.message(f"saved {path}")
