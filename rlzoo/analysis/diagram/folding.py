@@ -14,17 +14,27 @@ Block = list[Box]
 def folded(boxes: list[Box], *, only_loops: bool = False) -> list[Box]:
     """Short blocks first, so that a block may hold repeats. A loop repeats the same weights."""
     inner = [box for box in boxes if not box.is_port]
-    users, looks = users_of(boxes), list(map(_look, inner))
+    numbers: dict[Hashable, int] = {}
+
+    def look(box: Box) -> int:
+        return numbers.setdefault((_look(box), only_loops and tuple(box.weights)), len(numbers))
+
+    users, looks = users_of(boxes), list(map(look, inner))
     for length in range(1, _LONGEST_BLOCK + 1):
         start = 0
         while start + 2 * length <= len(inner):
-            may_repeat = looks[start] == looks[start + length]
+            may_repeat = (
+                looks[start] == looks[start + length]
+                and looks[start : start + length] == looks[start + length : start + 2 * length]
+                and (not only_loops or any(box.weights for box in inner[start : start + length]))
+                and not _cuts_a_frame(inner, start, length, 2)
+            )
             blocks = _run_at(inner, looks, start, length, users) if may_repeat else []
-            if len(blocks) > 1 and (_same_weights(blocks) or not only_loops):
+            if len(blocks) > 1:
                 gone = _fold(blocks, users)
                 boxes = [box for box in boxes if box not in gone]
                 inner = [box for box in inner if box not in gone]
-                users, looks = users_of(boxes), list(map(_look, inner))
+                users, looks = users_of(boxes), list(map(look, inner))
             start += 1
     return boxes
 
@@ -37,12 +47,12 @@ def _look(box: Box) -> Hashable:
 
 
 def _run_at(
-    inner: list[Box], looks: list[Hashable], start: int, length: int, users: dict[Box, list[Box]]
+    inner: list[Box], looks: list[int], start: int, length: int, users: dict[Box, list[Box]]
 ) -> list[Block]:
     """The blocks from here on that the first can stand for."""
     blocks = [inner[start : start + length]]
     for at in range(start + length, len(inner) - length + 1, length):
-        if any(looks[at + n] != looks[start + n] for n in range(length)):
+        if looks[at : at + length] != looks[start : start + length]:
             break
         block = inner[at : at + length]
         if not _continues(blocks, block, users):
@@ -80,7 +90,7 @@ def _continues(blocks: list[Block], block: Block, users: dict[Box, list[Box]]) -
 
 def _wiring(box: Box, block: Block, before: Block) -> tuple[set[int], set[int], set[Box]]:
     """Its sources: by place in its own block, by place in the block before, and the others."""
-    own, handed = ({n for n, x in enumerate(b) if x in box.sources} for b in (block, before))
+    own, handed = ({b.index(x) for x in box.sources if x in b} for b in (block, before))
     return own, handed, set(box.sources).difference(block, before)
 
 

@@ -9,18 +9,24 @@ from collections.abc import Iterator
 from typing import Any
 
 _DPI, _POINTS_PER_INCH, _CLEARANCE = 144, 72, 4
+_LARGE = 150
 Point = tuple[float, float]
 
 
 def draw(dot: str, kind: str) -> bytes:
     import pygraphviz
 
-    trial, graph = pygraphviz.AGraph(string=dot), pygraphviz.AGraph(string=dot)
-    trial.layout(prog="dot")
-    points = [point for edge in trial.edges() for point in _along(edge.attr["pos"] or "")]
-    frames = {frame.name: frame for frame in _frames(graph)}
-    for frame in _frames(trial):
-        frames[frame.name].graph_attr["labeljust"] = _free_corner(frame.graph_attr, points)
+    graph = pygraphviz.AGraph(string=dot)
+    if len(graph) > _LARGE:
+        # Graphviz would polish for minutes.
+        graph.graph_attr.update(nslimit=1, mclimit=0.2)
+    else:
+        trial = pygraphviz.AGraph(string=dot)
+        trial.layout(prog="dot")
+        points = [point for edge in trial.edges() for point in _along(edge.attr["pos"] or "")]
+        frames = {frame.name: frame for frame in _frames(graph)}
+        for frame in _frames(trial):
+            frames[frame.name].graph_attr["labeljust"] = _free_corner(frame.graph_attr, points)
     if kind == "png":
         graph.graph_attr["dpi"] = _DPI
     return bytes(graph.draw(format=kind, prog="dot"))

@@ -9,7 +9,7 @@ from rlzoo.analysis.diagram.boxes import Box, Diagram, Frame
 from rlzoo.analysis.diagram.labels import COLOURS, INK, Label
 
 # All that Mermaid, or its Markdown and HTML, might obey. `direction TB` counts even in quotes.
-_SPECIAL = re.compile(r"[^\w ,.+=/?×→·…-]|\b_|_\b|(?<=direction) |(?<=\d)\.(?= )|^[+-]")
+_SPECIAL = re.compile(r"[^\w ,.:()+=/?×→·…-]|:(?! )|\b_|_\b|(?<=direction) |(?<=\d)\.(?= )|^[+-]")
 
 
 def mermaid_text(diagram: Diagram) -> str:

@@ -4,9 +4,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
+from rlzoo.cli import saved_tables
 from rlzoo.cli.command import Context
 from rlzoo.cli.environment import Environment
-from rlzoo.cli.flags import Spaces, complete_model
+from rlzoo.cli.flags import Save, Spaces, complete_model
 from rlzoo.cli.ranking import LATENCY, Ranker, Ranking
 from rlzoo.errors import RlzooError, UnfitSpaceError, is_interrupt, nearest, shorten
 
@@ -29,13 +30,16 @@ def run(
     markdown: Annotated[
         bool, Option("--markdown", help="Print a Markdown table with parameters and MACs.")
     ] = False,
+    save: Save = None,
 ) -> None:
     """List the models; with spaces, those that fit and what they cost."""
-    from rlzoo.cli.rendering.listing import markdown_table, show_models
+    from rlzoo.cli.rendering.listing import model_table, show_models
 
     out, catalog, environment = context.out, context.catalog, Environment(context, spaces)
     if markdown and out.as_json:
         raise RlzooError("choose one of --json and --markdown.")
+    for path in save or ():
+        saved_tables.check_destination(path)
     ranker = Ranker(ranking)
     entries = catalog.matching(pattern)
     if not entries:
@@ -47,17 +51,19 @@ def run(
     read: dict[str, str] = {}
     unfit: list[Row] = []
     over: list[str] = []
-    if counted := markdown or ranker.asked or spaces != Spaces():
+    if counted := markdown or save or ranker.asked or spaces != Spaces():
         read = _add_costs(context, entries, rows, environment, ranker)
         unfit = [{"name": row["name"], "reason": row["reason"]} for row in rows if "reason" in row]
         rows = [row for row in rows if "reason" not in row]
         over = [row["name"] for row in rows if not ranker.allows(row)]
         rows = ranker.ranked(rows)
+    if save:
+        saved_tables.save_table(out, model_table(rows, read, unfit), save)
     if out.as_json:
         left_out = {"unfit": unfit, "over_budget": over, "notes": environment.notes}
         out.json({"models": rows, **read, **(left_out if counted else {})})
     elif markdown:
-        out.raw(markdown_table(rows, read, unfit))
+        out.raw(saved_tables.markdown(model_table(rows, read, unfit)))
     else:
         show_models(out, rows, read, unfit, over, by_family=ranker.key is None)
 

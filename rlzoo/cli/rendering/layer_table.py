@@ -23,7 +23,9 @@ def layer_table(model: Model, summary: Summary, depth: int | None) -> Table:
         bounds = {key: bound_text(summary.bounds, f"{key}.{part}") for key in counts}
         cells = [f"{bounds[key]}{count:,}" for key, count in counts.items()]
         totals.append(Line([title, "", "", "", *cells, *[""] * timed]))
-        inexact = "; ".join(f"{key} {bound.strip()}" for key, bound in bounds.items() if bound)
+        inexact = "; ".join(
+            f"{key} {summary.bounds[f'{key}.{part}']}" for key in counts if bounds[key]
+        )
         records.append([f"({part})", *[None] * 6, *counts.values(), inexact, *[None] * timed])
     figures = ["Parameters", "MACs", *["Time"] * timed]
     return Table(
@@ -64,6 +66,6 @@ def _record(row: Row, timed: bool) -> list[object]:
     return [
         *(layer.name, row.level, row.type or layer.type, ", ".join(row.settings)),
         shape_text(layer.output_shape),
-        *(*own, row.params, row.macs, "macs at least" * row.uncounted),
+        *(*own, row.params, row.macs, "macs lower" * row.uncounted),
         *[layer.time_s] * timed,
     ]

@@ -6,11 +6,16 @@ from typing import Any
 from rlzoo.catalog.registry import BUILT_IN
 from rlzoo.cli.output import Cell, Column, Output, bound_text
 from rlzoo.cli.ranking import LATENCY
-from rlzoo.text import duration_text, markdown_cell
+from rlzoo.cli.saved_tables import Line, Table
+from rlzoo.text import duration_text
 
 Row = dict[str, Any]
 #: The counts of a row, and what `bounds` calls them.
 _FIGURES = {"params": "params.total", "macs": "macs.total", "inference_macs": "macs.inference"}
+_FIELDS = (
+    *("name", "family", "obs", "act"),
+    *("params", "macs", "inference_params", "inference_macs", "bounds"),
+)
 _HEADERS = {"params": "parameters", "macs": "MACs", LATENCY: "latency", "backend": "back end"}
 
 
@@ -51,21 +56,21 @@ def show_models(
         out.paragraph(remark, style="dim")
 
 
-def markdown_table(rows: list[Row], read: dict[str, str], unfit: list[Row]) -> str:
-    spaces = "Obs; act" if read else "Default obs; act"
+def model_table(rows: list[Row], read: dict[str, str], unfit: list[Row]) -> Table:
+    """For `--markdown` and `--save`."""
     timed = any(LATENCY in row for row in rows)
-    lines = [
-        f"| Model | Family | {spaces} | Parameters | MACs | MACs to act |"
-        f"{' Latency |' * timed} Matches |",
-        f"|---|---|---|--:|--:|--:|{'--:|' * timed}---|",
-    ]
+    figures = ["Parameters", "MACs", "MACs to act", *["Latency"] * timed]
+    fields = [*_FIELDS, *[LATENCY, "backend"] * timed, "matches", "summary"]
+    lines, records = [], []
     for row in rows:
         counts = [_figure(row, key) for key in [*_FIGURES, *[LATENCY] * timed]]
-        cells = [row["name"], row["family"], f"{row['obs']}; {row['act']}", *counts, row["matches"]]
-        lines.append(f"| {' | '.join(map(markdown_cell, cells))} |")
-    if unfit:
-        lines += ["", _unfit_text(markdown_cell(row["name"]) for row in unfit)]
-    return "\n".join([*lines, ""])
+        spaces = f"{row['obs']}; {row['act']}"
+        lines.append(Line([row["name"], row["family"], spaces, *counts, row["matches"] or ""]))
+        bounds = "; ".join(f"{figure} {side}" for figure, side in row["bounds"].items())
+        records.append([bounds if key == "bounds" else row[key] for key in fields])
+    headers = ["Model", "Family", "Obs; act" if read else "Default obs; act", *figures, "Matches"]
+    notes = [f"These do not fit: {', '.join(row['name'] for row in unfit)}."] * bool(unfit)
+    return Table(headers, figures, lines, fields, records, notes=notes)
 
 
 def _figure(row: Row, key: str) -> str:
