@@ -13,6 +13,7 @@ _HOMES = {
     "check_model": "rlzoo.analysis.checks.table",
     "create_model": "rlzoo.build",
     "diagnose": "rlzoo.analysis.health.diagnosis",
+    "diff": "rlzoo.analysis.diff.record",
     "export": "rlzoo.runtime.export.table",
     "fit": "rlzoo.analysis.fit.largest",
     "list_models": "rlzoo.catalog.registry",
@@ -30,6 +31,7 @@ __all__ = [
     "check_model",
     "create_model",
     "diagnose",
+    "diff",
     "export",
     "fit",
     "list_models",
@@ -42,6 +44,7 @@ __all__ = [
 
 if TYPE_CHECKING:
     from rlzoo.analysis.checks.table import check_model
+    from rlzoo.analysis.diff.record import diff
     from rlzoo.analysis.fit.largest import fit
     from rlzoo.analysis.health.diagnosis import diagnose
     from rlzoo.analysis.summary import summarize

@@ -9,7 +9,7 @@ from rlzoo.catalog.registry import StrPath
 from rlzoo.checkpoints import onnx_files, state_dicts, zoo_format
 from rlzoo.checkpoints.contents import Checkpoint
 from rlzoo.checkpoints.frameworks.cleanrl import is_flax
-from rlzoo.checkpoints.reader import Flags, Signature, reading
+from rlzoo.checkpoints.reader import Flags, Reader, Signature, reading
 from rlzoo.checkpoints.rllib import folders
 from rlzoo.checkpoints.sb3 import archive
 from rlzoo.checkpoints.torchscript import exports
@@ -52,7 +52,8 @@ def load(
     return checkpoint.model(obs_space, act_space, options, inference_only)
 
 
-def read_checkpoint(path: StrPath, flags: Flags) -> Checkpoint:
+def find_reader(path: StrPath) -> tuple[Path, Reader]:
+    """The file that is meant, and the reader of its format."""
     path = user_path(path)
     # SB3's own load adds the suffix too.
     if not path.exists() and Path(f"{path}.zip").exists():
@@ -68,6 +69,12 @@ def read_checkpoint(path: StrPath, flags: Flags) -> Checkpoint:
         if reader is None:
             known = ", ".join(reader.files for reader in READERS)
             raise RlzooError(f"it is not a checkpoint that rlzoo knows. Those are: {known}.")
+    return path, reader
+
+
+def read_checkpoint(path: StrPath, flags: Flags) -> Checkpoint:
+    path, reader = find_reader(path)
+    with reading(path):
         for flag, value in vars(flags).items():
             takers = [other.files for other in READERS if flag in other.flags]
             if value is not None and takers and flag not in reader.flags:

@@ -83,4 +83,4 @@ def _read(path: Path, flags: Flags) -> Checkpoint:
     return OnnxFile(path, source, {}, 0, "", graph=graph)
 
 
-READER = Reader("ONNX files", _recognises, _read)
+READER = Reader("ONNX files", _recognises, _read, options=(_RETURNS, _RESCALE))

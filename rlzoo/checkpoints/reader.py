@@ -56,6 +56,8 @@ class Reader:
     read: Callable[[Path, Flags], Checkpoint]
     #: The fields of Flags that it uses. Those of other readers are refused.
     flags: tuple[str, ...] = ()
+    #: For a format that runs as it is, and is not rebuilt: the only options that it takes.
+    options: tuple[str, ...] | None = None
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from rlzoo.cli.commands import (
     check,
     compare,
     diagnose,
+    diff,
     export,
     fit,
     forward,
@@ -38,6 +39,7 @@ for name, module in {
     "check": check,
     "diagnose": diagnose,
     "export": export,
+    "diff": diff,
     "fit": fit,
 }.items():
     app.command(name, cls=RepeatAwareCommand)(command(module.run))

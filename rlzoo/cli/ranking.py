@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Annotated, Any
 
 from typer import Option
@@ -61,4 +62,4 @@ class Ranker:
 
     def ranked(self, rows: list[Row]) -> list[Row]:
         kept = list(filter(self.allows, rows))
-        return kept if (key := self.key) is None else sorted(kept, key=lambda row: row[key])
+        return kept if self.key is None else sorted(kept, key=itemgetter(self.key))

@@ -28,20 +28,27 @@ class Request:
         self.typed = model
         self.name, self.source = with_own_options(model, source)
 
-    def checkpoint(self) -> "Checkpoint | None":
-        """What the file holds, if MODEL is a path. A name of the catalogue comes first."""
+    @property
+    def is_file(self) -> bool:
+        """Whether MODEL is a path. A name of the catalogue comes first."""
         from rlzoo.catalog.references import is_reference
 
-        name, source = self.name, self.source
+        name = self.name
         on_disk = any(os.path.exists(name + suffix) for suffix in ("", ".zip"))  # noqa: PTH110
         is_code = is_reference(name) or name.endswith(".py")
         like_path = bool(Path(name).suffix) or Path(name).name != name
+        is_named = name in self.context.catalog or is_code or not name
+        return not is_named and (on_disk or like_path)
+
+    def checkpoint(self) -> "Checkpoint | None":
+        """What the file holds, if MODEL is one."""
+        name, source = self.name, self.source
         flags = {flag: getattr(source, flag) for flag in ("normalize", "module", "factory")}
         if source.partial and source.weights is None:
             raise RlzooError(
                 "--partial needs --weights. Name a network as MODEL, and the trained file there."
             )
-        if name in self.context.catalog or is_code or not name or not (on_disk or like_path):
+        if not self.is_file:
             for flag, value in flags.items():
                 if value is not None and (source.weights is None or flag == "factory"):
                     raise RlzooError(f"--{flag} has no effect on {name}: it is for checkpoints.")

@@ -114,7 +114,8 @@ class Search:
                 self.trials = [trial for trial in self.trials if trial.numbers is not wider]
 
     def _scaled(self, size: int) -> Numbers:
-        scale, numbers = size / self._start, {}
+        scale = size / self._start
+        numbers: Numbers = {}
         for place, x in self.widths.numbers.items():
             if isinstance(x, int):
                 grain = (self._grains or {}).get(place[0], 1)

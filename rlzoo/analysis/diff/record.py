@@ -1,0 +1,143 @@
+"""Everything that `rlzoo diff` shows about two models."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from rlzoo.analysis.diff.actions import Actions, compare_actions
+from rlzoo.analysis.diff.inputs import random_stream, reader_for, why_incomparable
+from rlzoo.analysis.diff.layers import Aligned, aligned_layers
+from rlzoo.analysis.diff.sides import Side, side_of
+from rlzoo.analysis.health.observations import Stream, from_values
+from rlzoo.catalog.options.factories import FACTORIES
+from rlzoo.catalog.options.settings import resolve
+from rlzoo.catalog.options.values import plain
+from rlzoo.contract.model import Model
+from rlzoo.errors import RlzooError, shorten
+from rlzoo.spaces.describe import describe
+
+_CHUNK_BYTES, _MOST_ROWS = 64 * 2**20, 1024
+
+#: A value for each model, under the keys `a` and `b`.
+Both = dict[str, Any]
+#: Gives observations for this model's inputs.
+Observe = Callable[[Model], Stream]
+
+
+@dataclass(frozen=True)
+class Diff:
+    models: Both
+    obs: Both
+    act: Both
+    #: Only those that differ.
+    options: dict[str, Both]
+    layers: list[Aligned]
+    params: Both
+    macs: Both
+    inference_params: Both
+    inference_macs: Both
+    #: The figures that are not exact, as in a Summary.
+    bounds: Both
+    #: The weights that hold NaN or infinity.
+    non_finite: Both
+    actions: Actions | None
+    #: Why `actions` is None.
+    incomparable: str | None
+    notes: list[str]
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def fault(self) -> str | None:
+        """What is not finite, if anything."""
+        for side, names in self.non_finite.items():
+            if names:
+                return f"{self.models[side]} has NaN or infinity in {shorten(', '.join(names))}."
+        if self.actions and self.actions.non_finite:
+            return f"the outputs of {' and '.join(self.actions.non_finite)} are not finite."
+        return None
+
+    def failure(self, most: float) -> str | None:
+        """Why `--fail-above` fails; None only if the actions are known to be within `most`."""
+        if self.actions is None:
+            return f"the actions cannot be compared: {self.incomparable}"
+        if (found := self.actions.max_difference) <= most or self.fault():
+            return self.fault()
+        return f"the actions differ by up to {found:.3g}, which is above {most:g}."
+
+
+def diff(a: Model, b: Model, observations: Any = None, *, reset: Any = None, seed: int = 0) -> Diff:
+    """Options, layers, counts, weights and actions of two models, which stay as they are.
+
+    `observations` lead with [N] or [B, T] and are nested as the space is; `reset` marks where
+    episodes start. Without them, the models act on random sequences with resets.
+    """
+    if observations is None and reset is not None:
+        raise RlzooError("reset has no effect without observations.")
+    observe = None if observations is None else lambda m: from_values(m, observations, reset)
+    return diff_sides(side_of(a), side_of(b), observe, seed)
+
+
+def diff_sides(
+    a: Side,
+    b: Side,
+    observe: Observe | None,
+    seed: int,
+    progress: Callable[[int, int], None] = lambda done, total: None,
+) -> Diff:
+    def both(read: Callable[[Side], Any]) -> Both:
+        return {"a": read(a), "b": read(b)}
+
+    options, actions, notes = {}, None, []
+    incomparable: str | None = a.obstacle or b.obstacle
+    if a.model and b.model:
+        options = dict(_unlike_options(a.model, b.model))
+        if not (incomparable := why_incomparable(a.model, b.model)):
+            reader = reader_for(a.model, b.model)
+            stream = observe(reader) if observe else random_stream(reader, a.model, b.model, seed)
+            rows = min(max(_CHUNK_BYTES // max(a.pass_bytes, b.pass_bytes, 1), 1), _MOST_ROWS)
+            actions = compare_actions(
+                a.model, b.model, reader, stream, rows, lambda done: progress(done, stream.total)
+            )
+            notes += stream.notes
+    return Diff(
+        both(lambda side: side.name),
+        both(lambda side: side.model and describe(side.model.obs_space)),
+        both(lambda side: side.model and describe(side.model.act_space)),
+        options,
+        aligned_layers(a, b),
+        both(lambda side: side.params),
+        both(lambda side: side.macs),
+        both(lambda side: side.inference_params),
+        both(lambda side: side.inference_macs),
+        both(lambda side: dict(side.bounds)),
+        both(lambda side: side.spoilt),
+        actions,
+        incomparable,
+        notes,
+    )
+
+
+def _unlike_options(a: Model, b: Model) -> Iterator[tuple[str, Both]]:
+    """An option that only one of them has counts if they are of a kind, and it is no default."""
+    ours, theirs = _values(a), _values(b)
+    of_a_kind = (a.recipe and a.recipe.factory) == (b.recipe and b.recipe.factory)
+    chosen = {*_chosen(a), *_chosen(b)} if of_a_kind else set()
+    for key in dict.fromkeys([*a.options, *b.options]):
+        counts = key in chosen or (key in a.options and key in b.options)
+        if counts and (first := plain(ours.get(key))) != (second := plain(theirs.get(key))):
+            yield key, {"a": first, "b": second}
+
+
+def _values(model: Model) -> dict[str, Any]:
+    """The options in effect, with what `auto` came to."""
+    settled = model.recipe.options if model.recipe else {}
+    return {key: settled.get(key, value) for key, value in model.options.items()}
+
+
+def _chosen(model: Model) -> list[str]:
+    if model.recipe is None or model.recipe.factory not in FACTORIES:
+        return list(model.options)
+    kinds = {key: kind for key, kind in model.options.items() if key.endswith(".kind")}
+    usual = resolve(FACTORIES[model.recipe.factory], [], kinds).values()
+    return [key for key, value in model.options.items() if usual.get(key) != value]

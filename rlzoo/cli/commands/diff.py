@@ -1,0 +1,78 @@
+"""rlzoo diff"""
+
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from rlzoo.cli.command import Context
+from rlzoo.cli.environment import Environment
+from rlzoo.cli.flags import MODEL_HELP, Data, Seed, Source, Spaces, complete_model
+from rlzoo.cli.request import warn_of_assumptions
+from rlzoo.cli.status import FAILED
+from rlzoo.errors import RlzooError
+
+if TYPE_CHECKING:
+    from rlzoo.analysis.health.observations import Stream
+    from rlzoo.contract.model import Model
+
+_STEPS = 1000
+
+
+def run(
+    context: Context,
+    *,
+    a: Annotated[str, Argument(metavar="A", help=MODEL_HELP, autocompletion=complete_model)],
+    b: Annotated[str, Argument(metavar="B", help="Another.", autocompletion=complete_model)],
+    fail_above: Annotated[
+        float | None,
+        Option(metavar="X", help="Exit with 1 unless the actions differ by at most X."),
+    ] = None,
+    spaces: Spaces,
+    source: Source,
+    data: Data = None,
+    steps: Annotated[
+        int | None, Option(metavar="N", min=1, help=f"Steps to play in --env. Default: {_STEPS}.")
+    ] = None,
+    seed: Seed = 0,
+) -> int:
+    """Compare two models: their options, layers, costs, weights and actions."""
+    if fail_above is not None and not fail_above >= 0:
+        raise RlzooError(f"--fail-above takes a number from 0 up, not {fail_above}.")
+    if steps and (spaces.env is None or data is not None):
+        raise RlzooError("--steps has no effect without --env, or with --data.")
+    out, environment = context.out, Environment(context, spaces)
+
+    from rlzoo.analysis.diff.record import diff_sides
+    from rlzoo.analysis.health.observations import from_data, from_env
+    from rlzoo.cli.pairing import open_pair
+    from rlzoo.cli.rendering.diff import show_diff
+    from rlzoo.runtime.rollout import suits
+
+    first, second = open_pair(context, (a, b), source, environment, seed)
+    models = [side.model for side in (first, second) if side.model]
+    for model in models:
+        warn_of_assumptions(context, model)
+
+    def observe(reader: "Model") -> "Stream":
+        if data is not None:
+            return from_data(reader, data)
+        if (env := environment.wrapped) is None or not suits(reader, env):
+            raise RlzooError(f"--obs or --act does not match {spaces.env}, so it cannot be played.")
+        return from_env(reader, env, steps or _STEPS, seed, False)
+
+    origin = data or spaces.env
+    with out.progress() as update:
+        given = observe if origin else None
+        found = diff_sides(first, second, given, seed, lambda n, of: update(n, of, "acting"))
+    if untrained := list(dict.fromkeys(model.name for model in models if not model.loaded)):
+        found.notes.append(f"The weights of {' and '.join(untrained)} are untrained (--seed).")
+    failure = found.fault() if fail_above is None else found.failure(fail_above)
+    if out.as_json:
+        passed = None if fail_above is None else failure is None
+        notes = [*found.notes, *environment.notes]
+        out.json(found.to_dict() | {"input": origin or "random", "passed": passed, "notes": notes})
+    else:
+        show_diff(out, found, origin)
+    if failure:
+        out.message(failure, "error", "bold red")
+    return FAILED if failure else 0

@@ -1,0 +1,117 @@
+"""From two MODELs and one set of flags to the two sides of a diff."""
+
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from rlzoo.analysis.diff.inputs import why_incomparable
+from rlzoo.analysis.diff.sides import Side, side_of, side_of_file
+from rlzoo.catalog.options.factories import FACTORIES
+from rlzoo.checkpoints.contents import Checkpoint
+from rlzoo.checkpoints.load import find_reader
+from rlzoo.cli.command import Context
+from rlzoo.cli.environment import Environment
+from rlzoo.cli.flags import Source, Spaces
+from rlzoo.cli.request import Request
+from rlzoo.contract.model import Model
+from rlzoo.errors import Obstacle, RlzooError
+
+
+def open_pair(
+    context: Context, names: tuple[str, str], source: Source, environment: Environment, seed: int
+) -> list[Side]:
+    """Each flag goes to the models that take it. Without spaces, a file lends its own."""
+    takers = [_Taker.of(Request(context, name, source)) for name in names]
+    requests = [
+        Request(context, name, ours.share(source, theirs))
+        for name, ours, theirs in zip(names, takers, reversed(takers), strict=True)
+    ]
+    files = [request.checkpoint() for request in requests]
+    built: dict[int, Model | Obstacle] = {}
+    lender: Model | None = None
+    for number in sorted((0, 1), key=lambda number: _ignorance(files[number])):
+        request, file = requests[number], files[number]
+        built[number] = model = _build(request, file, environment, seed, lender)
+        if file and isinstance(model, Model) and environment.flags == Spaces():
+            lender = model
+    # Checkpoints of two runs often have one file name.
+    same_name = len({getattr(model, "name", None) for model in built.values()}) == 1
+    sides = []
+    for number, (request, file) in enumerate(zip(requests, files, strict=True)):
+        if isinstance(model := built[number], Model):
+            model.name = request.typed if same_name else model.name
+            sides.append(side_of(model))
+        elif file and file.tensors:
+            sides.append(side_of_file(file, request.typed, str(model)))
+        else:
+            raise model
+    return sides
+
+
+@dataclass(frozen=True)
+class _Taker:
+    """Which of a command's flags a model can use."""
+
+    flags: set[str]
+    #: The keys of --set, for a file that takes only a few.
+    options: tuple[str, ...] | None = None
+
+    @classmethod
+    def of(cls, request: Request) -> Self:
+        if request.is_file:
+            _, reader = find_reader(request.name)
+            returns = ["returns"] * ("call.returns" in (reader.options or ()))
+            return cls({*reader.flags, *returns}, reader.options)
+        flags = {"weights", "partial"}
+        if request.context.catalog.get(request.name).factory not in FACTORIES:
+            flags |= {"call", "returns"}
+        return cls(flags | ({"normalize", "module"} if request.source.weights else set()))
+
+    def share(self, source: Source, other: Self) -> Source:
+        """Without what is meant for the other model. What neither takes stays, to be refused."""
+        others: dict[str, Any] = {f: getattr(Source(), f) for f in other.flags - self.flags}
+        settings = source.settings or []
+        if (self.options is None) != (other.options is None):
+            few, finished = self.options or other.options or (), self.options is not None
+            settings = [s for s in settings if (s.partition("=")[0].strip() in few) == finished]
+        return replace(source, settings=settings, **others)
+
+
+def _ignorance(file: Checkpoint | None) -> int:
+    """How little a model says about its spaces."""
+    if file is None:
+        return 2
+    return int(file.rebuild is not None or file.obs_space is None)
+
+
+def _build(
+    request: Request,
+    file: Checkpoint | None,
+    environment: Environment,
+    seed: int,
+    lender: Model | None,
+) -> Model | Obstacle:
+    def on(spaces: Environment) -> Model | Obstacle:
+        try:
+            return request.model(spaces, checkpoint=file, seed=seed)
+        except Obstacle as obstacle:
+            return obstacle
+
+    if lender is None or not _ignorance(file):
+        return on(environment)
+    own = on(environment) if file else None
+    if isinstance(own, Model) and not why_incomparable(own, lender) and _knows_bounds(own, lender):
+        return own
+    spaces: list[Any] = [lender.obs_space, lender.act_space]
+    with suppress(RlzooError):
+        if isinstance(lent := on(Environment(request.context, Spaces(*spaces))), Model):
+            request.context.out.note(
+                f"{lent.name} takes the spaces of {lender.name}; --obs and --act override them."
+            )
+            return lent
+    return on(environment) if own is None else own
+
+
+def _knows_bounds(model: Model, other: Model) -> bool:
+    pairs = zip(model.layout.boxes, other.layout.boxes, strict=False)
+    return all(ours.finite >= theirs.finite for ours, theirs in pairs)

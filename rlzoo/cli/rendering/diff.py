@@ -1,0 +1,110 @@
+"""What `rlzoo diff` prints."""
+
+import math
+
+from rlzoo.analysis.diff.actions import Actions
+from rlzoo.analysis.diff.layers import Aligned
+from rlzoo.analysis.diff.record import Diff
+from rlzoo.analysis.diff.sides import Layer
+from rlzoo.cli.output import Cell, Column, Output, bound_text, value_text
+from rlzoo.errors import shorten
+
+#: The key of each count in the record, its row's name, and what `bounds` calls it.
+_COUNTS = {
+    "params": ("parameters", "params.total"),
+    "inference_params": ("  for inference", "params.inference"),
+    "macs": ("MACs", "macs.total"),
+    "inference_macs": ("  for inference", "macs.inference"),
+}
+
+
+def show_diff(out: Output, diff: Diff, origin: str | None) -> None:
+    """`origin` names the observations, unless they were random."""
+    facts = {side.upper(): name for side, name in diff.models.items()}
+    for role, both in (("obs", diff.obs), ("act", diff.act)):
+        alike = both["a"] == both["b"]
+        named = {role: both["a"]} if alike else {f"{role} {s.upper()}": x for s, x in both.items()}
+        facts |= {name: text for name, text in named.items() if text}
+    out.facts(facts)
+    if diff.options:
+        out.line()
+        rows = [[key, *map(value_text, both.values())] for key, both in diff.options.items()]
+        out.table([Column("option"), Column("A", wraps=True), Column("B", wraps=True)], rows)
+    out.line()
+    _show_layers(out, diff.layers)
+    out.line()
+    _show_counts(out, diff)
+    out.line()
+    if diff.actions is None:
+        out.paragraph(f"The actions are not compared: {diff.incomparable}")
+    else:
+        _show_actions(out, diff.actions, origin)
+    for note in diff.notes:
+        out.paragraph(note, "- ")
+
+
+def _show_layers(out: Output, layers: list[Aligned]) -> None:
+    moved = any(row.moved for row in layers)
+    alike = all(row.same for row in layers)
+    columns = [Column(""), Column("layer", wraps=True)]
+    for header in ["A and B"] if alike else ["A", "B"]:
+        columns += [Column(header, wraps=True), Column("params", right=True)]
+    columns += [Column("moved", right=True), Column("at most", right=True)] * moved
+    rows: list[list[Cell]] = []
+    for row in layers:
+        sign, style = _sign(row)
+        other = row.b.name if row.a and row.b and row.a.name != row.b.name else ""
+        name = f"{row.name} / {other}" if other else row.name
+        cells = [sign, name, *_described(row.a), *([] if alike else _described(row.b))]
+        if moved:
+            found = row.moved
+            cells += [_percent(found.relative), f"{found.max_abs:.2g}"] if found else ["", ""]
+        rows.append([(cell, style) for cell in cells])
+    out.table(columns[alike:], [row[alike:] for row in rows])
+
+
+def _sign(row: Aligned) -> tuple[str, str]:
+    if row.a and row.b:
+        return ("", "") if row.same else ("~", "yellow")
+    return ("-", "red") if row.a else ("+", "green")
+
+
+def _described(layer: Layer | None) -> list[str]:
+    if layer is None:
+        return ["", ""]
+    text = f"{layer.type} {', '.join(layer.settings)}".strip()
+    return [text, f"{layer.params:,}" if layer.params else ""]
+
+
+def _percent(share: float) -> str:
+    if not math.isfinite(share):
+        return "from 0" if share > 0 else "NaN"
+    return f"{share:,.0%}" if share >= 0.1 else f"{100 * share:.2g}%"
+
+
+def _show_counts(out: Output, diff: Diff) -> None:
+    rows = []
+    for key, (name, figure) in _COUNTS.items():
+        both = getattr(diff, key)
+        cells = [
+            "" if x is None else f"{bound_text(diff.bounds[side], figure)}{x:,}"
+            for side, x in both.items()
+        ]
+        exact = all(both.values()) and not any(figure in each for each in diff.bounds.values())
+        if any(cells):
+            rows.append([name, *cells, f"{both['b'] / both['a']:.3g}" if exact else ""])
+    out.table([Column(""), *(Column(header, right=True) for header in ("A", "B", "B / A"))], rows)
+
+
+def _show_actions(out: Output, actions: Actions, origin: str | None) -> None:
+    agreeing = round(actions.agreement * actions.steps)
+    ties = f", {actions.ties:,} of them tied but for rounding" * bool(actions.ties)
+    resets = f", with {actions.resets:,} reset{'s' * (actions.resets > 1)}" * bool(actions.resets)
+    outputs = ", ".join(f"{name} {gap:.2g}" for name, gap in actions.outputs.items())
+    out.facts(
+        {
+            "input": (shorten(origin, 60) if origin else "random sequences") + resets,
+            "agreement": f"{agreeing:,} of {actions.steps:,} steps{ties}",
+            "difference": f"at most {actions.max_difference:.3g} ({outputs})",
+        }
+    )
