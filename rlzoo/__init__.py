@@ -8,7 +8,9 @@ from rlzoo.version import __version__ as __version__
 # Names load on first use, so that `rlzoo list` never pays for torch.
 _HOMES = {
     "Actor": "rlzoo.runtime.actor",
+    "Bins": "rlzoo.contract.returns",
     "Model": "rlzoo.contract.model",
+    "Quantiles": "rlzoo.contract.returns",
     "RlzooError": "rlzoo.errors",
     "check_model": "rlzoo.analysis.checks.table",
     "create_model": "rlzoo.build",
@@ -26,7 +28,9 @@ _HOMES = {
 
 __all__ = [
     "Actor",
+    "Bins",
     "Model",
+    "Quantiles",
     "RlzooError",
     "check_model",
     "create_model",
@@ -54,6 +58,7 @@ if TYPE_CHECKING:
     from rlzoo.checkpoints.own_weights import transfer
     from rlzoo.checkpoints.zoo_format import save
     from rlzoo.contract.model import Model
+    from rlzoo.contract.returns import Bins, Quantiles
     from rlzoo.custom.wrapping import wrap
     from rlzoo.errors import RlzooError
     from rlzoo.runtime.actor import Actor

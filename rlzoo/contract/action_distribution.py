@@ -34,7 +34,8 @@ class ActionDistribution:
 
     Values are nested as the space is, with `start` added. Samples of a plain Gaussian are not
     clipped, so that their log-probability is right; `to_action` brings them into the space.
-    `exploration` is epsilon for Q-values, and the noise's std for a mean without a log-std.
+    `exploration` is epsilon for Q-values, and the noise's std for a mean without a log-std: one
+    number, or one for each row.
     """
 
     def __init__(
@@ -53,13 +54,19 @@ class ActionDistribution:
                     self.discrete.append(Bernoulli(shaped))
                 else:
                     self.discrete.append(
-                        EpsilonGreedy(shaped, exploration) if greedy else Categorical(shaped)
+                        EpsilonGreedy(shaped, _by_row(exploration, shaped))
+                        if greedy
+                        else Categorical(shaped)
                     )
         if layout.means:
             self.mean = _output(outputs.get("mean"), "mean", layout.means)
             log_std = outputs.get("log_std")
             if log_std is None:
-                log_std = (torch.zeros_like(self.mean) + exploration).clamp(min=1e-12).log()
+                log_std = (
+                    (torch.zeros_like(self.mean) + _by_row(exploration, self.mean))
+                    .clamp(min=1e-12)
+                    .log()
+                )
             elif log_std.dim() < self.mean.dim():
                 log_std = log_std.expand_as(self.mean)
             means, log_stds = split(self.mean, layout.box_widths), split(log_std, layout.box_widths)
@@ -208,6 +215,13 @@ class ActionDistribution:
         return {
             leaf: torch.as_tensor(leaf.pick(action), device=device) for leaf in self.layout.leaves
         }
+
+
+def _by_row(level: Tensor | float, like: Tensor) -> Tensor | float:
+    """`level` along the first axes of `like`."""
+    if not isinstance(level, Tensor) or not level.dim():
+        return level
+    return level[(..., *(None,) * (like.dim() - level.dim()))]
 
 
 def _output(tensor: Tensor | None, name: str, width: int) -> Tensor:

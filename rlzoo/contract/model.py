@@ -1,8 +1,9 @@
 """The contract that every model keeps."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
+from inspect import signature
 from typing import Any, Self
 
 import numpy as np
@@ -15,6 +16,7 @@ from rlzoo.contract import validation
 from rlzoo.contract.action_distribution import ActionDistribution
 from rlzoo.contract.actions import ActionLayout
 from rlzoo.contract.declared import DeclaredGraph
+from rlzoo.contract.groups import Groups, after_update_in, grouped, groups_by_trial
 from rlzoo.contract.ports import Port, Ports, Role, by_name, with_role
 from rlzoo.errors import RlzooError, UnfitSpaceError, shorten
 from rlzoo.spaces.describe import describe
@@ -110,11 +112,44 @@ class Model(nn.Module):
 
     # Computing
 
+    def __call__(self, *args: Any, only: Iterable[str] | None = None, **kwargs: Any) -> Any:
+        """`forward`, and with `only` just those outputs, whoever wrote the `forward`."""
+        if only is None:
+            return super().__call__(*args, **kwargs)
+        names = validation.checked_outputs(self.output_ports, only)
+        if "only" in _arguments(type(self).forward):
+            kwargs["only"] = names
+        outputs, state = super().__call__(*args, **kwargs)
+        return validation.selected(outputs, names), state
+
     def forward(
-        self, inputs: Inputs, state: Inputs | None = None, reset: Tensor | None = None
+        self,
+        inputs: Inputs,
+        state: Inputs | None = None,
+        reset: Tensor | None = None,
+        only: Iterable[str] | None = None,
     ) -> tuple[Tensors, Tensors]:
         """[B, T, ...] inputs -> [B, T, ...] outputs, and the state after the last step."""
-        return self.compute(*self.validated(inputs, state, reset), reset)
+        if only is None:
+            return self.compute(*self.validated(inputs, state, reset), reset)
+        names = validation.checked_outputs(self.output_ports, only)
+        if (needed := self.inputs_for(names)) is None:
+            inputs, state = self.validated(inputs, state, reset)
+        else:
+            inputs, batch = validation.checked_part(self.input_ports, needed, inputs, reset)
+            state = self._valid_state(state, batch)
+        outputs, after = self.compute_only(names, inputs, state, reset)
+        return validation.selected(outputs, names), after
+
+    def inputs_for(self, only: Collection[str]) -> Collection[str] | None:
+        """The inputs that these outputs need, besides masks and noise. None: as for any call."""
+        return None
+
+    def compute_only(
+        self, only: Collection[str], inputs: Inputs, state: Inputs, reset: Tensor | None
+    ) -> tuple[Tensors, Tensors]:
+        """At least these outputs. A family overrides it to skip what they do not need."""
+        return self.compute(inputs, state, reset)
 
     def compute(
         self, inputs: Inputs, state: Inputs, reset: Tensor | None
@@ -169,6 +204,34 @@ class Model(nn.Module):
             ]
             mask = join(flags) if mask is None else mask & join(flags)
         return mask
+
+    # Training
+
+    def parameter_groups(self) -> Groups:
+        """Each parameter once, under `actor`, `critic`, `shared` or a group of the family's own."""
+        self.require_torch("trained")
+        return grouped(self, self.declare_groups())
+
+    def declare_groups(self) -> Mapping[str, str]:
+        """The group of each part, by name. Unless a family states that, a trial call shows it."""
+        self.require_running()
+
+        def outputs() -> Tensors:
+            # Two steps, since a layer may reach the outputs through the state alone.
+            return self(self.example_inputs(2, 2), self.initial_state(2), None)[0]  # type: ignore[no-any-return]
+
+        ports = self.output_ports
+        with probing(self, self.name):
+            found = groups_by_trial(self, ports, outputs)
+        targets = (
+            name for name, _ in self.named_parameters() if lies_in(name, self.target_networks)
+        )
+        return found | dict.fromkeys(targets, "target")
+
+    @torch.no_grad()
+    def after_update(self) -> None:
+        """What must follow an optimiser step: the `after_update` of any layer that has one."""
+        after_update_in(self)
 
     def update_statistics(self, inputs: Inputs) -> None:
         """Fold these observations into any running statistics. Nothing else changes those."""
@@ -299,10 +362,13 @@ class Model(nn.Module):
     ) -> tuple[Inputs, Inputs]:
         """The arguments of `forward`, after naming whatever is missing or of the wrong shape."""
         inputs, (batch, _) = validation.checked_inputs(self.input_ports, inputs, reset)
+        return inputs, self._valid_state(state, batch)
+
+    def _valid_state(self, state: Inputs | None, batch: int) -> Inputs:
         if state is None:
-            return inputs, self.initial_state(batch)
+            return self.initial_state(batch)
         validation.require_state(self.state_ports, state, batch)
-        return inputs, state
+        return state
 
     def require_running(self) -> None:
         if not self.runs:
@@ -347,6 +413,11 @@ def require_model(model: object) -> None:
 def lies_in(name: str, submodules: tuple[str, ...]) -> bool:
     """Whether a parameter or a layer of this name is, or is inside, one of the submodules."""
     return f"{name}.".startswith(tuple(f"{submodule}." for submodule in submodules))
+
+
+@cache
+def _arguments(function: Callable[..., Any]) -> Collection[str]:
+    return signature(function).parameters
 
 
 def _port_like(name: str, role: Role, row: Tensor, acting: bool) -> Port:

@@ -1,14 +1,15 @@
 """Holding the arguments of a model to its ports, and naming what is wrong."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from rlzoo.contract.ports import Port, Ports
-from rlzoo.errors import RlzooError
+from rlzoo.errors import RlzooError, nearest
 from rlzoo.spaces.leaves import MASK
-from rlzoo.torch_tools.tensors import Inputs
+from rlzoo.torch_tools.tensors import Inputs, Tensors
 
 
 def checked_inputs(
@@ -34,6 +35,47 @@ def checked_inputs(
         if reset.dtype != torch.bool:
             raise RlzooError(f"reset must be bool, not {reset.dtype}. Pass reset.bool().")
     return checked, leading
+
+
+def checked_outputs(ports: Ports, only: Iterable[str]) -> tuple[str, ...]:
+    names = (only,) if isinstance(only, str) or not isinstance(only, Iterable) else tuple(only)
+    if not names:
+        raise RlzooError(f"only names no output. The model gives {', '.join(ports)}.")
+    for name in names:
+        if name not in ports:
+            raise RlzooError(
+                f"only names {name!r}, but the model gives {', '.join(ports)}."
+                f"{nearest(str(name), ports)}"
+            )
+    return names
+
+
+def checked_part(
+    ports: Ports, needed: Collection[str], inputs: Inputs, reset: Tensor | None
+) -> tuple[Inputs, int]:
+    """The `needed` inputs with any masks and noise, and their batch size."""
+    kept = {}
+    for name, port in ports.items():
+        if name in needed:
+            kept[name] = port if port.required else replace(port, required=True)
+        elif name in require_dict(inputs) and (
+            port.role in ("mask", "noise") or (port.leaf and port.leaf.is_mask)
+        ):
+            kept[name] = port
+    given = {
+        name: value
+        for name, value in require_dict(inputs).items()
+        if name in kept or not (name in ports or name.startswith("obs."))
+    }
+    checked, (batch, _) = checked_inputs(kept, given, reset)
+    return checked, batch
+
+
+def selected(outputs: Inputs, names: Collection[str]) -> Tensors:
+    for name in names:
+        if name not in outputs:
+            raise RlzooError(f"{name} was not computed, since an input that it needs is missing.")
+    return {name: outputs[name] for name in names}
 
 
 def require_state(ports: Ports, state: Inputs, batch: int) -> None:

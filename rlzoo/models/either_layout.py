@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 from gymnasium import spaces
 from torch import Tensor
@@ -44,10 +45,8 @@ class EitherLayoutPolicy(Policy):
             for name, port in super().input_ports.items()
         )
 
-    def compute(
-        self, inputs: Inputs, state: Inputs, reset: Tensor | None
-    ) -> tuple[Tensors, Tensors]:
-        return super().compute(self._channels_first(inputs), state, reset)
+    def _compute(self, inputs: Inputs, *rest: Any) -> tuple[Tensors, Tensors]:  # type: ignore[override]
+        return super()._compute(self._channels_first(inputs), *rest)
 
     def _observe(self, inputs: Inputs) -> None:
         super()._observe(self._channels_first(inputs))

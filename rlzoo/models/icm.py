@@ -1,5 +1,6 @@
 """The intrinsic curiosity module."""
 
+from collections.abc import Collection
 from typing import Self
 
 import torch
@@ -10,11 +11,15 @@ from rlzoo.catalog.options.factories import ICMOptions
 from rlzoo.catalog.options.settings import Settings
 from rlzoo.catalog.options.stacks import OutputOptions
 from rlzoo.contract.action_features import ActionFeatures
-from rlzoo.contract.ports import Port, output
+from rlzoo.contract.ports import Port, Role, output, with_role
 from rlzoo.models.curiosity import Curiosity
 from rlzoo.nn.context import BuildContext, build_part
 from rlzoo.nn.layers.dense import mlp
 from rlzoo.torch_tools.tensors import Inputs, Tensors, at_least_float32
+
+#: The outputs that one observation gives, and the input that holds it.
+_FEATURES: dict[str, Role] = {"phi": "obs", "next_phi": "next_obs"}
+_LOSSES = ("forward_loss", "inverse_loss", "loss")
 
 
 class ICM(Curiosity):
@@ -43,6 +48,21 @@ class ICM(Curiosity):
     def compute(
         self, inputs: Inputs, state: Inputs, reset: Tensor | None
     ) -> tuple[Tensors, Tensors]:
+        return self.compute_only(_LOSSES, inputs, state, reset)
+
+    def inputs_for(self, only: Collection[str]) -> Collection[str] | None:
+        if not _FEATURES.keys() >= set(only):
+            return None
+        return [
+            port.name for port in with_role(self.input_ports, *map(_FEATURES.__getitem__, only))
+        ]
+
+    def compute_only(
+        self, only: Collection[str], inputs: Inputs, state: Inputs, reset: Tensor | None
+    ) -> tuple[Tensors, Tensors]:
+        if _FEATURES.keys() >= set(only):
+            seen = {"phi": inputs, "next_phi": self.following(inputs)}
+            return {name: self.phi(self.encoder(seen[name])) for name in only}, {}
         phi = self.phi(self.encoder(inputs))
         next_phi = self.phi(self.encoder(self.following(inputs)))
         action = self.action(inputs, phi.dtype)
@@ -50,7 +70,7 @@ class ICM(Curiosity):
         target = next_phi.detach() if self.detach_target else next_phi
         error = 0.5 * at_least_float32(predicted - target).square().sum(-1)
         outputs = {"phi": phi, "next_phi": next_phi, "intrinsic_reward": self.eta * error}
-        if self.inverse_net is not None:
+        if self.inverse_net is not None and any(name in only for name in _LOSSES):
             guess = self.inverse_net(torch.cat([phi, next_phi], -1))
             inverse = self._inverse_loss(at_least_float32(guess), at_least_float32(action))
             loss = self.beta * error + (1 - self.beta) * inverse
@@ -58,8 +78,8 @@ class ICM(Curiosity):
         return outputs, {}
 
     def declare_outputs(self) -> list[Port]:
-        features = [output(n, self.phi.out_features, acting=False) for n in ("phi", "next_phi")]
-        losses = ("forward_loss", "inverse_loss", "loss") if self.inverse_net else ()
+        features = [output(n, self.phi.out_features, acting=False) for n in _FEATURES]
+        losses = _LOSSES if self.inverse_net else ()
         return [*features, output("intrinsic_reward"), *(output(n, acting=False) for n in losses)]
 
     def for_inference(self) -> Self:

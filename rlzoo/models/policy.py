@@ -1,5 +1,6 @@
 """A policy: encoder -> core -> neck -> head, and a critic. Parts share only a feature width."""
 
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, Self
@@ -9,10 +10,11 @@ from torch import Tensor, nn
 from rlzoo.catalog.options.cores import CoreOptions
 from rlzoo.catalog.options.declaration import Options
 from rlzoo.catalog.options.factories import PolicyOptions
-from rlzoo.catalog.options.heads import CriticOptions, QOptions
+from rlzoo.catalog.options.heads import CriticOptions, HeadOptions, QOptions
 from rlzoo.catalog.options.settings import Settings
 from rlzoo.contract.model import Model
-from rlzoo.contract.ports import Port, Ports, by_name, output
+from rlzoo.contract.ports import Port, Ports, by_name, output, with_role
+from rlzoo.contract.returns import Bins, Quantiles
 from rlzoo.contract.validation import require_dict
 from rlzoo.errors import RlzooError, UnfitSpaceError, shorten
 from rlzoo.models.tower import Tower
@@ -20,12 +22,14 @@ from rlzoo.nn.context import BuildContext, build_part
 from rlzoo.nn.layers.renorm import renormalises, update_renorms
 from rlzoo.spaces.describe import describe
 from rlzoo.spaces.leaves import MASK
-from rlzoo.torch_tools.tensors import Inputs, Tensors, float_reference
+from rlzoo.torch_tools.tensors import Inputs, Tensors, cleared, float_reference
 
 
 class Policy(Model, Tower):
     optional_reads = ("action",)
     reads_mask_leaves = False
+    #: Whether the policy's gradients stop at what it shares with the critic.
+    detaches = False
 
     def __init__(self, encoder: Options, settings: Settings, context: BuildContext) -> None:
         super().__init__(context.obs_space, context.act_space)
@@ -35,6 +39,9 @@ class Policy(Model, Tower):
         has_critic = settings.kinds["critic"] != "none" and not context.inference_only
         self.critic = Critic(self, settings, context) if has_critic else None
 
+        head = settings.groups["head"]
+        if self.critic and self.critic.encoder is None and isinstance(head, HeadOptions):
+            self.detaches = head.detach
         self.acts = self.head is not None
         if self.acts:
             self.layout, self.exploration = self.head.layout, self.head.exploration
@@ -42,6 +49,7 @@ class Policy(Model, Tower):
         self._bind_masks(settings.group("", PolicyOptions))
         self.critic_inputs = self.critic.own_inputs if self.critic else ()
         read = {leaf.key("obs") for leaf in (*context.read, *self.mask_leaves)}
+        self.actor_inputs = tuple(leaf.key("obs") for leaf in context.read)
         self.unread: set[str] = set()
         self._leave_out({f.key("obs") for f in self.obs_leaves} - read - {*self.critic_inputs})
         if renormalises(self):
@@ -53,16 +61,88 @@ class Policy(Model, Tower):
     def compute(
         self, inputs: Inputs, state: Inputs, reset: Tensor | None
     ) -> tuple[Tensors, Tensors]:
-        encoded = self.encoder(inputs)
-        features, after = self.after_encoder(encoded, inputs, state, reset)
-        results = {"features": features}
-        if (head := self.head) is not None:
-            results |= head(features, self.action_mask(inputs), inputs)
-        if (critic := self.critic) is not None:
-            estimates, critic_after = critic(encoded, features, inputs, state, reset)
+        return self._compute(inputs, state, reset, self.head, self.critic)
+
+    def compute_only(
+        self, only: Collection[str], inputs: Inputs, state: Inputs, reset: Tensor | None
+    ) -> tuple[Tensors, Tensors]:
+        head, critic, tower = self._parts_for(only)
+        results, after = self._compute(inputs, state, reset, head, critic, tower)
+        # The memory of a tower that did not run stays, but does not outlive its episode.
+        ended = None if reset is None else reset.any(1)
+        return results, {
+            name: after[name] if name in after else cleared(state[name], ended)
+            for name in self.state_ports
+        }
+
+    def _compute(
+        self,
+        inputs: Inputs,
+        state: Inputs,
+        reset: Tensor | None,
+        head: Any,
+        critic: "Critic | None",
+        tower: bool = True,
+    ) -> tuple[Tensors, Tensors]:
+        encoded = features = None
+        results: Tensors = {}
+        after: Tensors = {}
+        if tower or (critic is not None and critic.encoder is None):
+            encoded = self.encoder(inputs)
+        if tower and encoded is not None:
+            parted = self.detaches and self.critic is not None and not self.critic.shared
+            own = encoded.detach() if parted else encoded
+            features, after = self.after_encoder(own, inputs, state, reset)
+            results["features"] = features
+            if head is not None:
+                own = features.detach() if self.detaches and not parted else features
+                results |= head(own, self.action_mask(inputs), inputs)
+        if critic is not None:
+            shared = features if critic.shared else encoded
+            if self.detaches and shared is not None and critic.head.judges_policy(inputs):
+                shared = shared.detach()
+            estimates, critic_after = critic(shared, inputs, state, reset)
             results |= estimates
             after |= critic_after
         return results, after
+
+    def _parts_for(self, only: Collection[str]) -> "tuple[Any, Critic | None, bool]":
+        """The head and the critic if they are needed, and whether the actor's tower is."""
+        head, critic = self.head, self.critic
+        acts = head is not None and any(port.name in only for port in head.outputs)
+        if critic is not None and not any(port.name in only for port in critic.head.outputs):
+            critic = None
+        tower = acts or "features" in only or (critic is not None and critic.shared)
+        return head if acts else None, critic, tower
+
+    def inputs_for(self, only: Collection[str]) -> Collection[str]:
+        _, critic, tower = self._parts_for(only)
+        names = [*self.actor_inputs] if tower else []
+        roles = self.feedback_reads if tower else ()
+        if critic is not None:
+            names += critic.leaf_inputs
+            roles += critic.head.reads + (() if critic.shared else critic.feedback_reads)
+        return names + [port.name for port in with_role(self.input_ports, *roles)]
+
+    def declare_groups(self) -> Mapping[str, str]:
+        if self.critic is None or self.critic.encoder is not None:
+            return {"": "actor", "critic": "critic"}
+        tower = "shared" if self.critic.shared else "actor"
+        return {"": tower, "encoder": "shared", "head": "actor", "critic": "critic"}
+
+    @property
+    def bins(self) -> Bins | None:
+        """What makes the targets of a critic over bins, or of a C51 head."""
+        return self._of_estimator("bins")  # type: ignore[no-any-return]
+
+    @property
+    def quantiles(self) -> Quantiles | None:
+        """What makes the targets of a critic, or a head, with fixed quantiles."""
+        return self._of_estimator("quantiles")  # type: ignore[no-any-return]
+
+    def _of_estimator(self, name: str) -> Any:
+        heads = (self.critic and self.critic.head, self.head)
+        return next(filter(None, (getattr(head, name, None) for head in heads)), None)
 
     def initial_state(self, batch: int) -> Tensors:
         if batch < 1:
@@ -154,6 +234,7 @@ class Critic(nn.Module, Tower):
         policy = settings.group("", PolicyOptions)
         self.shared = policy.shared is True
         actors, context = context.read, context.reading(policy.critic_reads, "critic")
+        self.leaf_inputs = tuple(leaf.key("obs") for leaf in context.read)
         self.own_inputs = tuple(leaf.key("obs") for leaf in context.read if leaf not in actors)
         own: Any = settings.groups["encoder"]
         self.encoder = build_part(own.for_critic(), context) if policy.shared is False else None
@@ -163,12 +244,13 @@ class Critic(nn.Module, Tower):
         self.head = build_part(options, context, actor.width if self.shared else self.width)
 
     def forward(
-        self, encoded: Tensor, features: Tensor, inputs: Inputs, state: Inputs, reset: Tensor | None
+        self, features: Any, inputs: Inputs, state: Inputs, reset: Tensor | None
     ) -> tuple[Tensors, Tensors]:
+        """`features` are the last that it shares with the actor, if it shares any."""
         runs = self.head.can_run(inputs) and all(name in inputs for name in self.own_inputs)
         after: Tensors = {}
         # Its memory advances also on the steps for which no estimate can be made.
         if not self.shared and (runs or self.state_keys):
-            encoded = encoded if self.encoder is None else self.encoder(inputs)
+            encoded = features if self.encoder is None else self.encoder(inputs)
             features, after = self.after_encoder(encoded, inputs, state, reset)
         return self.head(features, inputs) if runs else {}, after

@@ -6,7 +6,7 @@ import warnings
 import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass
-from numbers import Integral, Real
+from numbers import Integral
 from typing import Any, NoReturn
 
 import numpy as np
@@ -22,6 +22,7 @@ from rlzoo.runtime.buffers import Array, Arrays, noise_stream
 from rlzoo.runtime.carried import CarriedState
 from rlzoo.runtime.devices import resolve_device, thread_count, torch_threads, untested_note
 from rlzoo.runtime.drift import Drift
+from rlzoo.runtime.levels import Level, checked_level
 from rlzoo.runtime.programs import Programs
 from rlzoo.runtime.reloading import require_same_weights, take_the_rest
 from rlzoo.runtime.snapshot import dtype_name, require_finite_weights, snapshot
@@ -100,7 +101,7 @@ class Actor:
         ]
         self._noise_used = True
         self._explores_by = exploration_of(own)
-        self._level = own.exploration
+        self._level: Level = own.exploration
         self._write_level()
 
     def __call__(self, obs: Any, *, reset: Any = None, mask: Any = None, reward: Any = None) -> Any:
@@ -155,21 +156,21 @@ class Actor:
             self._write_level()
 
     @property
-    def epsilon(self) -> float | None:
+    def epsilon(self) -> Level | None:
         """A Q-network's chance of a random legal action; None for other models."""
         return self._level_in_use if self._explores_by == "epsilon" else None
 
     @epsilon.setter
-    def epsilon(self, value: float) -> None:
+    def epsilon(self, value: Any) -> None:
         self._set_level("epsilon", value, 1.0)
 
     @property
-    def noise(self) -> float | None:
+    def noise(self) -> Level | None:
         """The std of a deterministic actor's exploration noise; None for other models."""
         return self._level_in_use if self._explores_by == "noise" else None
 
     @noise.setter
-    def noise(self, value: float) -> None:
+    def noise(self, value: Any) -> None:
         self._set_level("noise", value, 1e30)
 
     def _advance(self, record: bool, obs: Any, reset: Any, mask: Any, reward: Any) -> Arrays:
@@ -196,17 +197,15 @@ class Actor:
         return assemble(layout.space, by_path.__getitem__)
 
     @property
-    def _level_in_use(self) -> float:
+    def _level_in_use(self) -> Level:
         return self._level if self._sample else 0.0
 
-    def _set_level(self, name: str, value: float, most: float) -> None:
+    def _set_level(self, name: str, value: Any, most: float) -> None:
         with self._lock:
             if self._explores_by != name or not self._sample:
                 how = f"explores by {self._explores_by}" if self._sample else "is deterministic"
                 raise RlzooError(f"{name} would have no effect: this Actor {how}.")
-            if not isinstance(value, Real) or not 0 <= float(value) <= most:
-                raise RlzooError(f"{name} must be between 0 and {most:g}, not {value!r}.")
-            self._level = float(value)
+            self._level = checked_level(name, value, most, self.num_envs)
             self._write_level()
 
     def _write_level(self) -> None:

@@ -34,7 +34,7 @@ class Buffers:
         self.tensors = {}
         for name, row in step.example(1).items():
             role = step.ports[name].role
-            rows = row if role == "exploration" else row.expand(batch, *row.shape[1:])
+            rows = row.expand(batch, *row.shape[1:])
             self.tensors[name] = rows.clone(memory_format=torch.contiguous_format)
             if role in FEEDBACK:
                 self.tensors[name].zero_()

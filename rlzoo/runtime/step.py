@@ -118,8 +118,7 @@ class Step(nn.Module):
         device = float_reference(model).device
 
         def blank(port: StepPort) -> Tensor:
-            # One level of exploration serves the whole batch.
-            shape = (1 if port.role == "exploration" else batch, *port.shape)
+            shape = (batch, *port.shape)
             return torch.full(shape, port.role == "mask", dtype=port.dtype, device=device)
 
         return {n: known[n] if n in known else blank(port) for n, port in self.ports.items()}

@@ -25,11 +25,21 @@ _BOX = Need("a Box action", lambda o, s: s.box_action)
 _BOUNDED = Need("a Box action with bounds", lambda o, s: s.bounded_action)
 _SDE = Need("head.log_std=sde", lambda o, s: s.box_action and o.log_std in ("sde", "sde-shared"))
 _OWN_CORE = Need("a core and a tower of the critic's own", lambda o, s: o.has_core(s))
+_BINS = Need("critic.bins", lambda o, s: o.bins)
 
 
 class HeadOptions(OutputOptions):
     # The kind of critic that goes with this head unless critic.kind is set.
     critic: ClassVar[str] = "value"
+
+    detach: bool = option(
+        False,
+        "Keep the policy's loss from training what the actor shares with the critic.",
+        needs=Need(
+            "a critic that shares the encoder", lambda o, s: s.critic and not s.critic_encoder
+        ),
+        changes="training",
+    )
 
 
 class MeanOptions(HeadOptions):
@@ -235,6 +245,24 @@ class CriticOptions(OutputOptions):
     core_layers: Maybe[Depth] = option(
         None, "Its stacked layers. Auto: core.layers.", needs=_OWN_CORE, changes="tensors"
     )
+    quantiles: Count = option(1, "Quantiles that each critic predicts.")
+    bins: Maybe[Annotated[int, Field(ge=2, le=100_000)]] = option(
+        None, "Predict a distribution over this many returns."
+    )
+    v_min: Real = option(-10.0, "The lowest bin, on the bins' scale.", needs=_BINS)
+    v_max: Real = option(10.0, "The highest bin, on the bins' scale.", needs=_BINS)
+    bin_scale: Word[Literal["linear", "symlog", "sqrt"]] = option(
+        "linear", "The scale on which the bins are even; sqrt is MuZero's.", needs=_BINS
+    )
+    targets: Word[Literal["two-hot", "hl-gauss"]] = option(
+        "two-hot", "How model.bins spreads a return over the bins.", needs=_BINS, changes="training"
+    )
+    sigma: Positive = option(
+        0.75,
+        "HL-Gauss's standard deviation, in bin widths.",
+        needs=Need("critic.targets=hl-gauss", lambda o, s: o.bins and o.targets == "hl-gauss"),
+        changes="training",
+    )
 
     def has_core(self, scope: Scope) -> bool:
         return scope.critic_tower and (scope.core if self.core == "auto" else self.core != "none")
@@ -261,7 +289,6 @@ class ActionValueOptions(CriticOptions):
     builder = "rlzoo.nn.heads.critics:ActionValueHead"
 
     count: Depth = option(2, "Number of critics.")
-    quantiles: Count = option(1, "Quantiles that each critic predicts.")
 
 
 HEADS: dict[str, type[Options]] = {

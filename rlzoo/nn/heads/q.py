@@ -14,6 +14,7 @@ from rlzoo.catalog.options.heads import (
 )
 from rlzoo.contract.actions import ActionLayout
 from rlzoo.contract.ports import output
+from rlzoo.contract.returns import Bins, Quantiles
 from rlzoo.errors import RlzooError
 from rlzoo.nn.context import BuildContext
 from rlzoo.nn.heads.head import Head
@@ -112,19 +113,18 @@ class QHead(Head):
 
 
 class CategoricalHead(QHead):
-    """`q_atoms` holds the probability of each return in `support` (Bellemare et al., 2017)."""
+    """`q_atoms` holds the probability of each return in `bins` (Bellemare et al., 2017)."""
 
     def __init__(self, features: int, options: CategoricalOptions, context: BuildContext) -> None:
         if options.v_min >= options.v_max:
             raise RlzooError("head.v_min must be below head.v_max.")
         super().__init__(features, options, context, options.atoms)
-        self.support = Constant(np.linspace(options.v_min, options.v_max, options.atoms))
+        self.bins = Bins(options.atoms, options.v_min, options.v_max)
         self.outputs.append(output("q_atoms", self.layout.logits, options.atoms, acting=False))
 
     def forward(self, x: Tensor, mask: Tensor | None, inputs: Inputs) -> Tensors:
         atoms = self.estimate(x, inputs.get(WEIGHT_NOISE)).softmax(-1)
-        q = (atoms * self.support.on(atoms)).sum(-1)
-        return {"q_atoms": atoms, "q": self.layout.masked(q, mask)}
+        return {"q_atoms": atoms, "q": self.layout.masked(self.bins.mean(atoms), mask)}
 
 
 class QuantileHead(QHead):
@@ -132,6 +132,7 @@ class QuantileHead(QHead):
 
     def __init__(self, features: int, options: QuantileOptions, context: BuildContext) -> None:
         super().__init__(features, options, context, options.quantiles)
+        self.quantiles = Quantiles(options.quantiles)
         self.outputs.append(output("q_quantiles", self.layout.logits, self.points, acting=False))
 
     def arranged(self, flat: Tensor) -> Tensor:

@@ -36,7 +36,7 @@ class OwnGraph(InTorch):
     def run(self) -> tuple[Arrays, bool]:
         arrays, sample = self.buffers.arrays, self.step.sample
         # Epsilon-greedy choices are the Step's too.
-        explores = sample and EXPLORATION in arrays and arrays[EXPLORATION][0] > 0
+        explores = sample and EXPLORATION in arrays and np.count_nonzero(arrays[EXPLORATION])
         if not self._direct or explores:
             return super().run()
         outputs, after = self._model.step_arrays(

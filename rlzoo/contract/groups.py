@@ -1,0 +1,77 @@
+"""Which side of a model each parameter belongs to."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from rlzoo.contract.ports import Ports
+from rlzoo.torch_tools.tensors import Inputs
+
+Groups = dict[str, list[nn.Parameter]]
+
+_BY_READERS = {(True, False): "actor", (False, True): "critic", (True, True): "shared"}
+
+
+def grouped(model: nn.Module, declared: Mapping[str, str]) -> Groups:
+    """Each parameter in the group of the innermost part that is declared; "" is the whole."""
+    groups: Groups = {"actor": [], "critic": [], "shared": []}
+    for name, parameter in model.named_parameters():
+        part = next((part for part in _outwards(name) if part in declared), None)
+        groups.setdefault("other" if part is None else declared[part], []).append(parameter)
+    return groups
+
+
+def groups_by_trial(model: nn.Module, ports: Ports, run: Callable[[], Inputs]) -> dict[str, str]:
+    """By the outputs that each parameter reaches. One that reaches none goes with its layer."""
+    parameters = {name: p for name, p in model.named_parameters() if p.is_floating_point()}
+    acting = [name for name, port in ports.items() if port.acting]
+    judging = [name for name in ("value", "q") if name in ports and name not in acting]
+    with torch.inference_mode(False), torch.enable_grad(), _trainable(parameters):
+        outputs = run()
+        sides = [_reached([outputs[n] for n in names], parameters) for names in (acting, judging)]
+    found = {n: _BY_READERS[n in sides[0], n in sides[1]] for n in sides[0] | sides[1]}
+    inside: dict[str, set[str]] = {}
+    for name, group in found.items():
+        for part in _outwards(name):
+            inside.setdefault(part, set()).add(group)
+    # What lies beside all that was reached, such as a decoder, is no part of it.
+    owners = {name.rpartition(".")[0] for name in found} - {"", "module"}
+    return {part: min(inside[part]) for part in owners if len(inside[part]) == 1} | found
+
+
+def _reached(outputs: list[Tensor], parameters: Mapping[str, nn.Parameter]) -> set[str]:
+    terms = [x.sum() for x in outputs if x.requires_grad]
+    if not terms:
+        return set()
+    found = torch.autograd.grad(
+        terms, list(parameters.values()), retain_graph=True, allow_unused=True
+    )
+    return {name for name, gradient in zip(parameters, found, strict=True) if gradient is not None}
+
+
+@contextmanager
+def _trainable(parameters: Mapping[str, nn.Parameter]) -> Iterator[None]:
+    frozen = [p.requires_grad_() for p in parameters.values() if not p.requires_grad]
+    try:
+        yield
+    finally:
+        for parameter in frozen:
+            parameter.requires_grad_(False)
+
+
+def _outwards(name: str) -> Iterator[str]:
+    while name:
+        yield name
+        name = name.rpartition(".")[0]
+    yield ""
+
+
+def after_update_in(module: nn.Module) -> None:
+    """Call `after_update` on the outermost parts that have one."""
+    for child in module.children():
+        if callable(own := getattr(child, "after_update", None)):
+            own()
+        else:
+            after_update_in(child)

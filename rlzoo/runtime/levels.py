@@ -1,0 +1,30 @@
+"""How much an Actor explores: one number, or one for each environment."""
+
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import torch
+
+from rlzoo.errors import RlzooError, shorten
+from rlzoo.runtime.buffers import Array
+
+Level = float | Array
+
+
+def checked_level(name: str, value: Any, most: float, num_envs: int) -> Level:
+    """A float, or a read-only copy: a change in place would not reach the back end."""
+    given = value.tolist() if isinstance(value, torch.Tensor | np.ndarray) else value
+    levels = np.array(given, object)
+    if not all(isinstance(level, Real) and 0 <= float(level) <= most for level in levels.flat):
+        raise RlzooError(f"{name} must be between 0 and {most:g}, not {shorten(repr(value))}.")
+    if not levels.ndim:
+        return float(given)
+    if levels.shape not in ((num_envs,), (num_envs, 1)):
+        raise RlzooError(
+            f"{name} has shape {levels.shape}, but must be one number, or one for each of the "
+            f"{num_envs:,} environments."
+        )
+    levels = levels.astype(float).reshape(-1)
+    levels.flags.writeable = False
+    return levels
