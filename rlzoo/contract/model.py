@@ -58,6 +58,8 @@ class Model(nn.Module):
     optional_reads: tuple[Role, ...] = ()
     #: The inputs of the observation that the critic reads and acting does not.
     critic_inputs: tuple[str, ...] = ()
+    #: The leaves of the observation that it leaves out, and that a caller may pass all the same.
+    unread: frozenset[str] = frozenset()
     #: Whether its outputs choose an action.
     acts: bool = True
     #: Whether it can be called at all. A user's network that cannot is still counted.
@@ -361,6 +363,10 @@ class Model(nn.Module):
         self, inputs: Inputs, state: Inputs | None, reset: Tensor | None
     ) -> tuple[Inputs, Inputs]:
         """The arguments of `forward`, after naming whatever is missing or of the wrong shape."""
+        if self.unread:
+            inputs = {
+                n: x for n, x in validation.require_dict(inputs).items() if n not in self.unread
+            }
         inputs, (batch, _) = validation.checked_inputs(self.input_ports, inputs, reset)
         return inputs, self._valid_state(state, batch)
 

@@ -15,7 +15,6 @@ from rlzoo.catalog.options.settings import Settings
 from rlzoo.contract.model import Model
 from rlzoo.contract.ports import Port, Ports, by_name, output, with_role
 from rlzoo.contract.returns import Bins, Quantiles
-from rlzoo.contract.validation import require_dict
 from rlzoo.errors import RlzooError, UnfitSpaceError, shorten
 from rlzoo.models.tower import Tower
 from rlzoo.nn.context import BuildContext, build_part
@@ -50,7 +49,6 @@ class Policy(Model, Tower):
         self.critic_inputs = self.critic.own_inputs if self.critic else ()
         read = {leaf.key("obs") for leaf in (*context.read, *self.mask_leaves)}
         self.actor_inputs = tuple(leaf.key("obs") for leaf in context.read)
-        self.unread: set[str] = set()
         self._leave_out({f.key("obs") for f in self.obs_leaves} - read - {*self.critic_inputs})
         if renormalises(self):
             context.note(
@@ -188,13 +186,6 @@ class Policy(Model, Tower):
         heads = (self.head, self.critic and self.critic.head)
         features = output("features", self.width, acting=not self.acts)
         return [features, *(port for head in heads if head for port in head.outputs)]
-
-    def validated(
-        self, inputs: Inputs, state: Inputs | None, reset: Tensor | None
-    ) -> tuple[Inputs, Inputs]:
-        if self.unread:
-            inputs = {n: x for n, x in require_dict(inputs).items() if n not in self.unread}
-        return super().validated(inputs, state, reset)
 
     def _leave_out(self, names: set[str]) -> None:
         """These leaves of the observation stay in its space, but are no inputs."""

@@ -49,6 +49,14 @@ def test_only_gives_the_same_values_and_runs_no_other_layer(obs, act, options):
         assert state.keys() == model.state_ports.keys()
 
 
+def test_a_policy_declares_its_outputs_and_steps_without_a_whole_call(monkeypatch):
+    model = create_model("mlp")
+    monkeypatch.setattr(rlzoo.contract.validation, "checked_inputs", None)
+    assert (
+        model.one_step({"obs": torch.ones(2, 4)}, {}, None)[0].keys() == model.output_ports.keys()
+    )
+
+
 def test_only_needs_just_its_inputs():
     options = {"actor_reads": "a", "critic_reads": "b", "critic.core": "none"} | MEMORY | Q
     model = lively("mlp", "Dict(a=3, b=2)", "box:2", options=options | {"core.prev_action": False})
