@@ -76,11 +76,12 @@ def _read(path: Path, flags: Flags) -> Checkpoint:
     require_extra("onnx", "an ONNX file", "onnx", "onnxruntime")
     from rlzoo.onnx_model.files import read_model
     from rlzoo.onnx_model.graph import Graph
+    from rlzoo.onnx_model.wiring import own_spaces
 
     graph = Graph(read_model(path))
     producer = shorten(f"{graph.model.producer_name} {graph.model.producer_version}", 40)
     source = f"an ONNX graph by {producer}" if producer else "an ONNX graph"
-    return OnnxFile(path, source, {}, 0, "", graph=graph)
+    return OnnxFile(path, source, {}, 0, "", *own_spaces(graph), graph=graph)
 
 
 READER = Reader("ONNX files", _recognises, _read, options=(_RETURNS, _RESCALE))

@@ -80,8 +80,10 @@ class _Taker:
 def _ignorance(file: Checkpoint | None) -> int:
     """How little a model says about its spaces."""
     if file is None:
+        return 3
+    if not (file.knows("obs") and file.knows("act")):
         return 2
-    return int(file.rebuild is not None or file.obs_space is None)
+    return int(file.obs_space is None)
 
 
 def _build(

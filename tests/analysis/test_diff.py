@@ -150,6 +150,19 @@ def test_a_network_takes_the_spaces_of_a_file(cli, files):
     assert ran.json["obs"]["a"] == ran.json["obs"]["b"] and "mlp takes the spaces" in ran.err
 
 
+def test_an_export_keeps_the_spaces_that_it_states(cli, files, tmp_path):
+    other = lively(
+        "mlp", "Dict(policy=3, critic=5)", "Dict(a=3, b=Box(-9, 9, (2,)))", options=SMALL
+    )
+    rlzoo.save(other, file := tmp_path / "other.safetensors")
+    acts = cli("diff", file, files / "policy.onnx", "--json").json["act"]
+    assert acts["a"] != acts["b"]
+    rlzoo.save(
+        lively("mlp", "3", "Dict(a=3, b=2)", options=SMALL), file := tmp_path / "b.safetensors"
+    )
+    assert cli("diff", file, files / "policy.onnx", "--json").json["actions"] is None
+
+
 @pytest.mark.parametrize("name", ["head.out.bias", "critic.head.layers.0.bias"])
 def test_nan_never_passes(name):
     broken = changed(lively("mlp", options=SMALL), name, lambda b: b.fill_(math.nan))

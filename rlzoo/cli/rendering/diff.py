@@ -36,7 +36,8 @@ def show_diff(out: Output, diff: Diff, origin: str | None) -> None:
     _show_counts(out, diff)
     out.line()
     if diff.actions is None:
-        out.paragraph(f"The actions are not compared: {diff.incomparable}")
+        for line in f"The actions are not compared: {diff.incomparable}".splitlines():
+            out.paragraph(line)
     else:
         _show_actions(out, diff.actions, origin)
     for note in diff.notes:
