@@ -184,7 +184,7 @@ def odd():
 
 
 def test_names_stay_text_in_mermaid(odd):
-    labels = re.findall(r'<small>([^"]*?)</small>', mermaid_text(odd))
+    labels = re.findall(r'<br/>([^"<]*)', mermaid_text(odd))
     plain = [re.sub(r"#\d+;", "", label) for label in labels]
     assert not re.search(r"[<>&$`%#|\\\]]|fa:|direction ", "".join(plain))
     read = html.unescape(re.sub(r"#(\d+;)", r"&#\1", " ".join(labels)))

@@ -74,6 +74,10 @@ class Box:
         plain = self.kind == "operation" and not (self.before or self.after or self.weights)
         return plain and len(self.sources) > 1 and (self.title in JOINS or self.title in SIGNS)
 
+    def part_at(self, depth: int) -> "Box | Frame":
+        """What stands for it inside that many frames."""
+        return self.frames[depth] if depth < len(self.frames) else self
+
     def absorb(self, other: "Box") -> None:
         """Take over its costs."""
         self.calls += other.calls
@@ -97,7 +101,7 @@ class Diagram:
         """What lies directly in the innermost of these frames."""
         depth = len(frames)
         held = (box for box in self.boxes if box.frames[:depth] == frames)
-        return list(dict.fromkeys((*box.frames, box)[depth] for box in held))
+        return list(dict.fromkeys(box.part_at(depth) for box in held))
 
 
 def squeezed(shape: Sequence[int] | None) -> Shape:

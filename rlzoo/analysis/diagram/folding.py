@@ -121,7 +121,7 @@ def _fold(blocks: list[Block], users: dict[Box, list[Box]]) -> set[Box]:
         user.sources = {stand_ins.get(box, box): shape for box, shape in user.sources.items()}
     depth = len(common_frames([first[0], blocks[-1][-1]]))
     last = blocks[-1][0]
-    name = (*last.frames, last)[depth].name
+    name = last.part_at(depth).name
     frame = Frame(repeat=Repeat(len(blocks), not _in_a_row(blocks), _same_weights(blocks), name))
     for box in first:
         box.frames = (*box.frames[:depth], frame, *box.frames[depth:])

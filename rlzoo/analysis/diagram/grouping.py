@@ -81,7 +81,7 @@ class Calls:
         inner: dict[LayerCall | Node, Box] = {}
         for node, path in self.paths.items():
             depth = next((n for n, call in enumerate(path) if call not in frames), len(path))
-            key = (*path, node)[depth]
+            key: LayerCall | Node = path[depth] if depth < len(path) else node
             if key not in inner:
                 inner[key] = self._operation(key) if isinstance(key, Node) else self._layer(key)
                 inner[key].frames = tuple(frames[call] for call in path[:depth])

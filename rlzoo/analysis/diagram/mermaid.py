@@ -56,7 +56,8 @@ def _box(box: Box) -> str:
 def _quoted(label: Label, joint: str = "<br/>") -> str:
     first = [f"<b>{_text(label.title)}</b>"] * bool(label.title) + [_text(label.rest)]
     rows = [" ".join(filter(None, first)), *map(_text, label.lines)]
-    rows += [f"<small>{_text(line)}</small>" for line in label.small]
+    # <small> would be printed as it stands wherever Mermaid draws its labels as SVG text.
+    rows += map(_text, label.small)
     return f'"{joint.join(filter(None, rows)) or " "}"'
 
 

@@ -179,7 +179,7 @@ class FeatureRecorder(Recorder):
 def recording(model: Model) -> Iterator[FeatureRecorder]:
     recorder = FeatureRecorder(model)
     try:
-        with watching(model, recorder.layers.append, lambda *_: recorder.layers.pop()):
+        with watching(model, recorder.enter, recorder.leave):
             yield recorder
     finally:
         # The graph has circles, so its tensors would otherwise wait for the garbage collector.
