@@ -248,6 +248,12 @@ class Model(nn.Module):
             if callable(observe := getattr(module, "observe_inputs", None)) and module is not self:
                 observe(rows)
 
+    def inner_values(
+        self, names: Collection[str], *, inputs: Inputs, state: Inputs, reset: Tensor
+    ) -> Tensors:
+        """These values of `declared_graph` in one step: [B, ...] each, or a constant as it is."""
+        raise RlzooError(f"{self.name} gives out no values of its graph.")
+
     def for_inference(self) -> Self:
         """A model with only what acting needs, on the same tensors."""
         return self

@@ -1,6 +1,6 @@
 """A Model whose steps ONNX Runtime computes."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, Self
@@ -12,8 +12,9 @@ from torch import Tensor
 from rlzoo.contract.actions import ActionLayout
 from rlzoo.contract.model import Model
 from rlzoo.contract.ports import FEEDBACK, Ports, by_name, output
-from rlzoo.errors import shorten
+from rlzoo.errors import RlzooError, shorten
 from rlzoo.onnx_model.graph import Array, Arrays
+from rlzoo.onnx_model.inputs import slot as slot_of
 from rlzoo.onnx_model.layers import declare
 from rlzoo.onnx_model.parameters import Parameters
 from rlzoo.onnx_model.runner import Runner, agree
@@ -60,6 +61,7 @@ class OnnxModel(Model):
         results += [after for _, after in wiring.state.values()]
         given = [*wiring.feeds.values(), *(before for before, _ in wiring.state.values())]
         self._runner = Runner(wiring.graph, given, results, wiring.batch)
+        self._inner: dict[tuple[str, ...], Runner] = {}
         self._only_acts = inference_only or not self.acts
         nodes = wiring.graph.nodes
         if inference_only and self.acts:
@@ -108,19 +110,7 @@ class OnnxModel(Model):
         threads: int | None = None,
     ) -> tuple[Arrays, Arrays]:
         wiring, rows = self._file.wiring, len(next(iter(inputs.values())))
-        if self._needs_start:
-            reset = (state[_STARTED] == 0) | (False if reset is None else reset)
-        feeds = {}
-        for name, slot in wiring.feeds.items():
-            value = reset if name == RESET else inputs.get(name)
-            # Without a mask every action is legal, and without noise the graph gives its mode.
-            feeds[slot.name] = np.full((rows, slot.size), name == MASK) if value is None else value
-        clears = reset is not None and np.count_nonzero(reset)
-        for name, (slot, _) in wiring.state.items():
-            feeds[slot.name] = value = state[name].copy() if clears else state[name]
-            if clears:
-                value[reset] = 0
-        results = self._runner(feeds, rows, threads)
+        results = self._runner(self._feeds(inputs, state, reset, rows), rows, threads)
         outputs = {}
         for name, sources in self._outputs.items():
             parts = [
@@ -137,6 +127,43 @@ class OnnxModel(Model):
         if self._needs_start:
             after[_STARTED] = np.ones_like(state[_STARTED])
         return outputs, after
+
+    def inner_values(
+        self, names: Collection[str], *, inputs: Inputs, state: Inputs, reset: Tensor
+    ) -> Tensors:
+        wiring, key = self._file.wiring, tuple(names)
+        if key not in self._inner:
+            if unknown := [name for name in names if name not in wiring.measured.values]:
+                raise RlzooError(f"the shape of {shorten(unknown[0])} is not known.")
+            slots = [slot_of(wiring.measured, name, wiring.batch) for name in names]
+            self._inner[key] = Runner(wiring.graph, self._runner.inputs, slots, wiring.batch)
+        runner, rows = self._inner[key], len(reset)
+        given, before = ({n: x.numpy() for n, x in part.items()} for part in (inputs, state))
+        found = runner(self._feeds(given, before, reset.numpy(), rows), rows) if names else {}
+        values = {s.name: torch.tensor(found[s.name]).reshape(rows, *s.row) for s in runner.outputs}
+        return {name: x if name in wiring.graph.varying else x[0] for name, x in values.items()}
+
+    def _feeds(
+        self,
+        inputs: Mapping[str, Array],
+        state: Mapping[str, Array],
+        reset: Array | None,
+        rows: int,
+    ) -> Arrays:
+        wiring = self._file.wiring
+        if self._needs_start:
+            reset = (state[_STARTED] == 0) | (False if reset is None else reset)
+        feeds = {}
+        for name, slot in wiring.feeds.items():
+            value = reset if name == RESET else inputs.get(name)
+            # Without a mask every action is legal, and without noise the graph gives its mode.
+            feeds[slot.name] = np.full((rows, slot.size), name == MASK) if value is None else value
+        clears = reset is not None and np.count_nonzero(reset)
+        for name, (slot, _) in wiring.state.items():
+            feeds[slot.name] = value = state[name].copy() if clears else state[name]
+            if clears:
+                value[reset] = 0
+        return feeds
 
     def initial_state(self, batch: int) -> Tensors:
         state = {}

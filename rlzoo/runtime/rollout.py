@@ -149,7 +149,8 @@ def experience(
         if done:
             obs, info = _reset(env, None if step else seed)
             action, reward = env.action_space.sample(), 0.0
-        row = taken({"obs": obs, "prev_action": action, "prev_reward": reward}) | {"reset": done}
+        row = taken({"obs": obs, "prev_action": action, "prev_reward": reward})
+        row["reset"] = done
         if (mask := _env_mask(env, info, model)) is not None:
             row[MASK] = mask[0].astype(bool)
         rows = {leaf.path: row[leaf.key("obs")][None] for leaf in read}

@@ -82,23 +82,34 @@ def test_a_run_is_shown_in_the_order_of_its_steps_and_drawn(cli, tmp_path):
     assert all(text in picture for text in ("$a$_*", "encoder.dense.0", "saturated-units"))
 
 
-def test_an_onnx_file_says_what_cannot_be_seen(cli, tmp_path):
+def test_an_onnx_file_is_measured_inside_its_graph(cli, tmp_path):
     from onnx import TensorProto, helper, numpy_helper, save
 
-    weight = np.array([[1, -1], [0, 0], [2, 3], [1, 0]], np.float32)
+    rng = np.random.default_rng(0)
+    held = {"mean": np.full(4, 0.1), "std": np.array([1, 1, 0.01, 1])}
+    held |= {"w": rng.normal(size=(4, 8)) * [[1], [0], [1], [1]], "v": rng.normal(size=(8, 2))}
     obs, logits = (
         helper.make_tensor_value_info(name, TensorProto.FLOAT, ["batch", width])
         for name, width in (("obs", 4), ("logits", 2))
     )
-    node = helper.make_node("MatMul", ["obs", "w"], ["logits"])
-    graph = helper.make_graph([node], "g", [obs], [logits], [numpy_helper.from_array(weight, "w")])
+    steps = ("Sub obs mean a", "Div a std b", "MatMul b w c", "Tanh c d", "MatMul d v logits")
+    nodes = [
+        helper.make_node(kind, names[:-1], names[-1:]) for kind, *names in map(str.split, steps)
+    ]
+    tensors = [numpy_helper.from_array(x.astype(np.float32), name) for name, x in held.items()]
+    graph = helper.make_graph(nodes, "g", [obs], [logits], tensors)
     opsets = [helper.make_opsetid("", 17)]
     save(helper.make_model(graph, opset_imports=opsets, ir_version=8), tmp_path / "p.onnx")
-    flags = ("--env", "CartPole-v1", "--steps", 40, "--json")
+    np.save(tmp_path / "x.npy", X)
+    flags = ("--act", 2, "--data", tmp_path / "x.npy", "--json")
     (shown,) = cli("diagnose", tmp_path / "p.onnx", *flags).json["models"]
-    (layer,) = shown["layers"]
-    assert (layer["dormant"], layer["weight_norm"]) == (None, 4.0)
+    scores, layer = (X - held["mean"]) / held["std"], shown["layers"][0]
+    assert layer["saturated"] == pytest.approx((abs(np.tanh(scores @ held["w"])) > 0.99).mean())
+    assert layer["weight_norm"] == pytest.approx(np.linalg.norm(held["w"]))
+    (far,) = shown["inputs"]["out_of_range"]
+    assert (far["name"], far["share"]) == ("obs[2]", (abs(scores[:, 2]) > 5).mean())
     assert [x["name"] for x in shown["inputs"]["entries"] if x["ignored"]] == ["obs[1]"]
+    assert [x["code"] for x in shown["findings"]] == ["inputs-out-of-range", "saturated-units"]
     assert "cannot be seen" in shown["notes"][-1]
 
 

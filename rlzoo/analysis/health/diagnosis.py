@@ -96,7 +96,7 @@ def _conclude(survey: Survey, rows: int, progress: Progress) -> Evidence:
 
 
 def _weights_alone(model: Model) -> Iterator[LayerHealth]:
-    """For a model whose layers do not run in torch."""
+    """For a model whose layers cannot be watched."""
     for name, module in model.named_modules():
         if matrices := [p.data for p in module.parameters(recurse=False) if p.dim() > 1]:
             yield LayerHealth(name, None, None, None, None, weight_norm(matrices))
@@ -106,8 +106,13 @@ def _notes(evidence: Evidence) -> Iterator[str]:
     diagnosis, survey = evidence.diagnosis, evidence.survey
     if not survey.layers.units:
         yield (
-            "No layer with weights runs in torch, as in an ONNX file, so units, ranks and a "
-            "normaliser's statistics cannot be seen. Diagnose the training checkpoint for those."
+            "No layer with weights can be watched, as when they are quantised or inside a graph's "
+            "loop, so units and ranks cannot be seen. Diagnose the training checkpoint for those."
+        )
+    elif survey.model.declared_graph is not None:
+        yield (
+            "In a finished graph, dead units, an activation that is written out in several "
+            "operations, and a normaliser that is folded into the weights cannot be seen."
         )
     if survey.normalisers.unfitted:
         yield "The normaliser has no statistics yet, so no input is held against it."

@@ -76,7 +76,7 @@ def rank_collapse(evidence: Evidence) -> Iterator[Fault]:
     for layer, units in evidence.hidden:
         if layer.rank is None or layer.rank > LEAST_RANK * units.count or units.ends_in_value:
             continue
-        on_a_line = layer.rank <= 2 and units.centred_rank() < min(evidence.variety, 2)
+        on_a_line = layer.rank <= 2 and units.centred_rank() <= (evidence.variety > 2)
         if on_a_line or units.weight_rank() <= LEAST_RANK:
             yield (
                 layer.name,

@@ -4,7 +4,7 @@ A normaliser is known by what it does: before any layer, it subtracts a tensor t
 and scales by another, or it is a batch norm.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -22,6 +22,20 @@ FAR = 5.0
 _KEEPS_ORDER = {*RESHAPES, *SCALES, "add", "clamp", "clip", "cat", "concat", "concatenate"}
 
 
+@dataclass(frozen=True)
+class Standardised:
+    """What one call of a normaliser did."""
+
+    layer: str
+    #: The inputs that it takes side by side; none if that is not known.
+    leaves: tuple[str, ...]
+    mean: Tensor
+    #: The variance, the standard deviation or its inverse.
+    scale: Tensor
+    #: The inputs, in standard deviations from the mean.
+    scores: Tensor
+
+
 @dataclass
 class _Tally:
     far: Tensor
@@ -32,14 +46,15 @@ class _Tally:
 class Normalisers:
     def __init__(self, ports: Ports) -> None:
         self.shapes = {port.name: port.shape for port in with_role(ports, "obs")}
-        #: By the layer, and the leaves that it takes side by side; none if that is not known.
+        #: By the layer, its leaves and their width.
         self._tallies: dict[tuple[str, tuple[str, ...], int], _Tally] = {}
         #: Whether one was met that has no statistics yet.
         self.unfitted = False
 
-    def add(self, recorder: FeatureRecorder) -> None:
-        for node, leaves, mean, scores in _standardised(recorder):
-            if not mean.any():
+    def add(self, calls: Iterable[Standardised]) -> None:
+        for call in calls:
+            leaves, mean, scores = call.leaves, call.mean, call.scores
+            if not mean.any() and ((call.scale - 1).abs() < 0.02).all():
                 self.unfitted = True
                 continue
             width = sum(int(np.prod(self.shapes.get(leaf, 0))) for leaf in leaves)
@@ -51,7 +66,7 @@ class Normalisers:
                 if (axis := _channel_axis(mean)) is not None:
                     scores = scores.movedim(axis, -1)
             if scores.numel() and scores.numel() % width == 0:
-                self._count((node.layer, leaves, width), scores.reshape(-1, width))
+                self._count((call.layer, leaves, width), scores.reshape(-1, width))
 
     def _count(self, key: tuple[str, tuple[str, ...], int], scores: Tensor) -> None:
         size = scores.detach().cpu().float().abs().nan_to_num(0)
@@ -85,10 +100,7 @@ def _channel_axis(mean: Tensor) -> int | None:
     return axes[0] if len(axes) == 1 else None
 
 
-def _standardised(
-    recorder: FeatureRecorder,
-) -> Iterator[tuple[Node, tuple[str, ...], Tensor, Tensor]]:
-    """Each normaliser's call, its leaves, its mean, and its inputs in standard deviations."""
+def recorded_normalisers(recorder: FeatureRecorder) -> Iterator[Standardised]:
     fixed = recorder.fixed
     # The nodes that no layer has touched, with the inputs that they hold in order, if they do.
     raw: dict[Node, tuple[str, ...]] = {node: (name,) for node, name in recorder.inputs.items()}
@@ -105,8 +117,9 @@ def _standardised(
                 node.call.args[i] for i in ((0, 1, 2), (0, 3, 4))[len(node.call.args) > 7]
             )
             if mean is not None:
-                yield node, leaves, mean, (x.movedim(1, -1) - mean) * (var + 1e-5).rsqrt()
+                scores = (x.movedim(1, -1) - mean) * (var + 1e-5).rsqrt()
+                yield Standardised(node.layer, leaves, mean, var, scores)
         elif node in recorder.standardised:
-            yield node, leaves, recorder.values[data[0].sources[1]], recorder.standardised[node]
+            yield Standardised(node.layer, leaves, *recorder.standardised[node])
         else:
             raw[node] = leaves if node.name in _KEEPS_ORDER or recorder.centres(node) else ()

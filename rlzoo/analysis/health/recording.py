@@ -70,9 +70,10 @@ class FeatureRecorder(Recorder):
         #: For each such node, the weight matrices that it is computed from.
         self.fixed: dict[Node, tuple[Node, ...]] = {}
         self.values: dict[Node, Tensor] = {}
-        #: The results of (data - tensor) / tensor, as a normaliser computes them.
-        self.standardised: dict[Node, Tensor] = {}
+        #: For each (data - mean) / scale, as a normaliser computes it: mean, scale and result.
+        self.standardised: dict[Node, tuple[Tensor, Tensor, Tensor]] = {}
         self.inputs: dict[Node, str] = {}
+        self._observed: set[Node] = set()
         self.results: list[Node] = []
         self.deciding: list[Node] = []
         self.state_values: list[Node] = []
@@ -84,7 +85,9 @@ class FeatureRecorder(Recorder):
             self.values[node] = tensor
 
     def step(self, inputs: Inputs, state: Inputs, reset: Tensor | None) -> tuple[Inputs, Inputs]:
-        self.inputs |= {self.source(x, Node(name)): name for name, x in inputs.items()}
+        given = {self.source(x, Node(name)): name for name, x in inputs.items()}
+        self.inputs |= given
+        self._observed |= {*given, *self.makers(state).values()}
         scripts = InsideTorchScript() if self.scripted else nullcontext()  # type: ignore[no-untyped-call]
         with self, scripts:
             outputs, after = self.model(inputs, state, reset)
@@ -106,6 +109,8 @@ class FeatureRecorder(Recorder):
     def _record(self, func: Any, call: Call, from_torch: bool, made: list[Tensor]) -> None:
         super()._record(func, call, from_torch, made)
         node = self.nodes[-1]
+        if not self._observed.isdisjoint(node.sources):
+            self._observed.add(node)
         if node.sources and all(source in self.fixed for source in node.sources):
             matrices = (matrix for source in node.sources for matrix in self.fixed[source])
             self.fixed[node], self.values[node] = tuple(dict.fromkeys(matrices)), call.out
@@ -115,13 +120,20 @@ class FeatureRecorder(Recorder):
             # A copy, since a later step may work in place.
             self.values[node] = call.out.detach().clone()
         elif node.name in SCALES and self._meets_fixed(node) and self.centres(node.sources[0]):
-            self.standardised[node] = call.out.detach().clone()
+            centring = node.sources[0].call
+            assert centring is not None
+            statistics = centring.arg(1, "other"), call.arg(1, "other")
+            self.standardised[node] = *statistics, call.out.detach().clone()
 
     def centres(self, node: Node) -> bool:
         return node.name in ("sub", "isub") and self._meets_fixed(node)
 
     def _meets_fixed(self, node: Node) -> bool:
-        return [source in self.fixed for source in node.sources] == [False, True]
+        """Statistics may also be NumPy's, and then come from nowhere."""
+        if len(node.sources) != 2 or node.sources[0] in self.fixed:
+            return False
+        seen = [source in self._observed for source in node.sources]
+        return node.sources[1] in self.fixed or seen == [True, False]
 
     def is_layer(self, node: Node) -> bool:
         multiplies = bool(node.macs) or node.name == "embedding"

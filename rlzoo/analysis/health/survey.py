@@ -1,20 +1,23 @@
 """One pass over all the observations, which keeps sums and a small sample of them."""
 
 from collections import Counter
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from rlzoo.analysis.given_data import has_memory, nothing_before
+from rlzoo.analysis.health.finished_graph import FinishedGraph
 from rlzoo.analysis.health.influence import Steps, observed
-from rlzoo.analysis.health.normalisers import Normalisers
+from rlzoo.analysis.health.normalisers import Normalisers, recorded_normalisers
 from rlzoo.analysis.health.observations import Chunk
 from rlzoo.analysis.health.policy import Behaviour
 from rlzoo.analysis.health.recording import FeatureRecorder, recording
 from rlzoo.analysis.health.units import Layers
 from rlzoo.contract.model import Model
 from rlzoo.contract.ports import FEEDBACK, with_role
+from rlzoo.errors import RlzooError
 from rlzoo.torch_tools.placement import tensor_on
 from rlzoo.torch_tools.tensors import Inputs, Tensors, float_reference, non_finite
 
@@ -27,6 +30,8 @@ class Survey:
         self.model, self.in_order = model, has_memory(model)
         self.layers, self.behaviour = Layers(), Behaviour(model)
         self.normalisers = Normalisers(model.input_ports)
+        declared = model.declared_graph
+        self._graph = FinishedGraph(model, declared) if declared else None
         self.seen = 0
         #: How many values of each input and output are not finite.
         self.bad_inputs: Counter[str] = Counter()
@@ -55,7 +60,7 @@ class Survey:
                 steps = [(rows, reset.reshape(-1, 1))]
             results = [self._step(recorder, *step) for step in steps]
             self.layers.add(list(recorder.uses()))
-            self.normalisers.add(recorder)
+            self.normalisers.add(recorded_normalisers(recorder))
         outputs = {name: torch.cat([x[name][:, 0] for x in results]).cpu() for name in results[0]}
         for name in outputs.keys() & {"logits", "q"}:
             # Minus infinity is a fair score for a forbidden choice, unless all have it.
@@ -101,11 +106,26 @@ class Survey:
         if model.acts and any(p.name not in inputs for p in with_role(model.input_ports, "action")):
             # A Q critic judges the policy's own action.
             inputs |= self._action(model(_copies(inputs), state, reset)[0], "action")
+        self._look_inside(inputs, state, reset)
         outputs, self._state = recorder.step(_copies(inputs), state, reset)
         if model.acts and with_role(model.input_ports, "prev_action"):
             self._previous |= self._action(outputs, "prev_action")
         self.seen += batch
         return outputs
+
+    def _look_inside(self, inputs: Inputs, state: Inputs, reset: Tensor) -> None:
+        """A finished graph makes no torch calls to record, so it is asked for its values."""
+        if self._graph is not None:
+            step = {name: x[:, 0] for name, x in inputs.items()}
+            fetch = partial(self.model.inner_values, inputs=step, state=state, reset=reset[:, 0])
+            try:
+                uses, normalisers = self._graph.look(fetch)
+            except RlzooError:
+                # Such as for a layer inside a loop, whose values the graph does not give out.
+                self._graph = None
+            else:
+                self.layers.add(uses)
+                self.normalisers.add(normalisers)
 
     def _action(self, outputs: Inputs, role: str) -> Tensors:
         dist = self.model.distribution(outputs)

@@ -111,7 +111,7 @@ class Units:
         return _rank_of_gram(self._gram - mean.outer(self._sum))
 
     def _dormant(self) -> Tensor:
-        return self.magnitudes <= DORMANT * self.magnitudes.mean()
+        return torch.le(self.magnitudes, DORMANT * self.magnitudes.mean())
 
     def health(self) -> LayerHealth:
         dormant = saturated = rank = None

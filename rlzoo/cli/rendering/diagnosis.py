@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from rlzoo.analysis.findings.finding import Finding
 from rlzoo.analysis.health.normalisers import FAR
 from rlzoo.analysis.health.report import Diagnosis, Entry, LayerHealth
 from rlzoo.analysis.health.trend import trend_of
@@ -45,7 +46,8 @@ def show_trend(out: Output, diagnoses: Sequence[Diagnosis]) -> None:
         style="dim",
     )
     # Each finding once: as it reads where it is last found, with all the models that have it.
-    findings, notes = {}, {}
+    findings: dict[tuple[str, str], tuple[Finding, list[str]]] = {}
+    notes: dict[str, list[str]] = {}
     for label, diagnosis in zip(trend.labels, trend.diagnoses, strict=True):
         for finding in diagnosis.findings:
             _, labels = findings.get((finding.code, finding.layer), (finding, []))

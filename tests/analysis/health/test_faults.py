@@ -131,7 +131,19 @@ class OwnNormaliser(nn.Module):
         return self.out(((x - self.centre) / (self.variance + 1e-8).sqrt()).clamp_(-5, 5))
 
 
+class NumpyNormaliser(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.centre, self.std = torch.full((6,), 0.01).numpy(), SCALES.numpy()
+        self.out = nn.Linear(6, 3)
+
+    def forward(self, x):
+        return self.out((x - torch.as_tensor(self.centre)) / torch.from_numpy(self.std))
+
+
 def normalised(kind):
+    if kind == "own in numpy":
+        return rlzoo.wrap(NumpyNormaliser(), "6", "3")
     if kind == "own":
         return rlzoo.wrap(OwnNormaliser(), "6", "3")
     if kind == "batch norm":
@@ -144,7 +156,7 @@ def normalised(kind):
     return model
 
 
-@pytest.mark.parametrize("kind", ["zoo", "own", "batch norm"])
+@pytest.mark.parametrize("kind", ["zoo", "own", "own in numpy", "batch norm"])
 def test_entries_in_the_wrong_order_are_out_of_range(kind):
     model = normalised(kind)
     assert rlzoo.diagnose(model, X * SCALES).inputs.out_of_range == []
@@ -152,11 +164,27 @@ def test_entries_in_the_wrong_order_are_out_of_range(kind):
     diagnosis = rlzoo.diagnose(model, swapped)
     (outlier,) = diagnosis.inputs.out_of_range
     first = X[:, 0] * SCALES[0]
-    mean, std = (0.01, 0.05) if kind == "own" else (first.mean(), first.std())
+    mean, std = (0.01, 0.05) if "own" in kind else (first.mean(), first.std())
     scores = ((swapped[:, 0] - mean) / std).abs()
     assert (outlier.name, outlier.share) == ("obs[0]", pytest.approx((scores > 5).sum() / 100))
     assert outlier.deviations == pytest.approx(float(scores.max()), rel=0.01)
     assert diagnosis.findings[0].code == "inputs-out-of-range"
+
+
+@torch.no_grad()
+def test_each_gate_of_a_written_out_cell_has_a_row():
+    class Gated(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gates, self.out = nn.Linear(6, 32), nn.Linear(16, 3)
+
+        def forward(self, x):
+            gate, candidate = self.gates(x).chunk(2, -1)
+            return self.out(gate.sigmoid() * candidate.tanh())
+
+    net = Gated()
+    net.gates.weight[16:] *= 100
+    assert found(rlzoo.wrap(net, "6", "3")) == {("saturated-units", "module.gates#2")}
 
 
 class Logarithm(nn.Module):
