@@ -58,7 +58,13 @@ def mlp_params(width):
     return 5 * width + (width + 1) * width + (width + 1) * 3
 
 
-@pytest.mark.parametrize("name", MODELS)
+ONE_OF_EACH = {(entry.family, entry.factory): entry.name for entry in CATALOG}.values()
+
+
+@pytest.mark.parametrize(
+    "name",
+    [n if n in ONE_OF_EACH else pytest.param(n, marks=pytest.mark.exhaustive) for n in MODELS],
+)
 @pytest.mark.parametrize("figure", ["params", pytest.param("macs", marks=pytest.mark.exhaustive)])
 def test_every_model_lands_within_five_percent(name, figure, tmp_path):
     budget = {"params": 1_500_000, "macs": 30_000_000}[figure]
