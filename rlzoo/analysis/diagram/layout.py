@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 _DPI, _POINTS_PER_INCH, _CLEARANCE = 144, 72, 4
-_LARGE = 150
+_LARGE = 200
 Point = tuple[float, float]
 
 
@@ -19,7 +19,7 @@ def draw(dot: str, kind: str) -> bytes:
     graph = pygraphviz.AGraph(string=dot)
     if len(graph) > _LARGE:
         # Graphviz would polish for minutes.
-        graph.graph_attr.update(nslimit=1, mclimit=0.2)
+        graph.graph_attr.update(nslimit=1, nslimit1=1, mclimit=0.2, newrank="false", splines="line")
     else:
         trial = pygraphviz.AGraph(string=dot)
         trial.layout(prog="dot")
