@@ -69,9 +69,10 @@ def save_plot(diagnoses: Sequence[Diagnosis], path: Path) -> None:
     figures.append("findings")
     columns = 4 if len(figures) in (4, 7, 8) else min(len(figures), 3)
     rows = math.ceil(len(figures) / columns)
+    title = _title(trend, 30 * max(columns, 2))
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings(action="ignore"):
         legend_rows = math.ceil((len(layers) + 1) / (columns + 1))
-        size = (max(3.2 * columns, 6), 2.5 * rows + 0.4 + 0.2 * legend_rows)
+        size = (max(3.2 * columns, 6), 2.5 * rows + 0.2 * (1 + len(title) + legend_rows))
         picture = Figure(size, layout=ConstrainedLayoutEngine(h_pad=0.09, w_pad=0.08))
         lines: dict[str, Any] = {}
         for number, figure in enumerate(figures, 1):
@@ -85,8 +86,7 @@ def save_plot(diagnoses: Sequence[Diagnosis], path: Path) -> None:
             _scale(axes, trend, figure)
             if number > len(figures) - columns:
                 axes.set_xlabel("checkpoint", color="0.4")
-        title = trend.pattern if trend.pattern.strip("*") else ", ".join(trend.labels)
-        picture.suptitle(printable(shorten(title, 110)), x=0.005, ha="left", fontweight="bold")
+        picture.suptitle("\n".join(title), x=0.005, ha="left", fontweight="bold", fontsize=10)
         if lines:
             names = [printable(shorten(name, 36)) for name in layers if name in lines]
             handles = [lines[name] for name in layers if name in lines]
@@ -98,6 +98,19 @@ def save_plot(diagnoses: Sequence[Diagnosis], path: Path) -> None:
             )
         with atomic_write(path) as scratch:
             picture.savefig(scratch, dpi=130)
+
+
+def _title(trend: Trend, width: int) -> list[str]:
+    """Its lines: what the names share, and those names that are too long for an axis."""
+    lines = [trend.pattern] if trend.pattern.strip("*") else []
+    if _numbered(trend):
+        key = ",   ".join(f"{number}: {label}" for number, label in enumerate(trend.labels, 1))
+        lines += textwrap.wrap(printable(key), width, max_lines=6, break_on_hyphens=False)
+    return [printable(shorten(line, width)) for line in lines]
+
+
+def _numbered(trend: Trend) -> bool:
+    return not trend.steps and len(trend.labels) * (1 + max(map(len, trend.labels))) > 36
 
 
 def _layers_to_draw(trend: Trend) -> list[str]:
@@ -169,9 +182,8 @@ def _scale(axes: Any, trend: Trend, figure: str) -> None:
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     else:
         every = math.ceil(len(places) / 8)
-        labels = [textwrap.fill(printable(shorten(x, 36)), 18) for x in trend.labels[::every]]
-        slanted = {"rotation": 30, "ha": "right"} if sum(map(len, labels)) > 32 else {}
-        axes.set_xticks(places[::every], labels, **slanted)
+        labels = [str(n + 1) for n in places] if _numbered(trend) else trend.labels
+        axes.set_xticks(places[::every], list(map(printable, labels[::every])))
     if figure in _SHARES:
         axes.set_ylim(-0.04, 1.06)
         axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))

@@ -218,4 +218,7 @@ def _by_unit(x: Tensor, layer: Node, product: Tensor, weights: list[Tensor], mov
         x = x.reshape(len(x), units, -1).movedim(1, -1)
     elif not is_conv and weights[0].dim() == 3 and x.dim() > 2 and len(x) == len(weights[0]):
         x = x.movedim(0, -2).flatten(-2)
+    elif not is_conv and x.numel() == product.numel():
+        # A dense layer's result may be viewed as a map, as when it stands in for a conv.
+        x = x.reshape(product.shape)
     return x.reshape(-1, x.shape[-1]) if x.numel() else x.new_empty(0, x.shape[-1])

@@ -73,6 +73,12 @@ def test_layers_of_a_network_with_functional_activations():
     assert layers["conv"].dormant == 0.25 and layers["conv"].saturated == 0
 
 
+def test_a_conv_that_covers_its_map_keeps_its_channels_as_units():
+    model = rlzoo.create_model("vision", "42x42x3")
+    layers = rlzoo.diagnose(model, model.example_inputs(2, 1)).layers
+    assert [layer.units for layer in layers if layer.hidden] == [16, 32, 256]
+
+
 def test_torchscript_gives_the_same_figures():
     net, x = nn.Sequential(nn.Linear(4, 32), nn.ReLU(), nn.Linear(32, 2)), torch.randn(60, 4)
     with pytest.warns((DeprecationWarning, FutureWarning)):
