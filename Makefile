@@ -56,5 +56,5 @@ $(VENV)/.all: pyproject.toml constraints.txt | $(VENV)/pyvenv.cfg
 	touch $@
 
 $(VENV)/.dev: pyproject.toml constraints.txt | $(VENV)/pyvenv.cfg
-	$(INSTALL) -e ".[all,sb3,rllib,dev]"
+	$(INSTALL) -e ".[all,timm,sb3,rllib,dev]"
 	touch $@

@@ -18,6 +18,7 @@ _HOMES = {
     "diff": "rlzoo.analysis.diff.record",
     "export": "rlzoo.runtime.export.table",
     "fit": "rlzoo.analysis.fit.largest",
+    "input_arrays": "rlzoo.contract.observations",
     "list_models": "rlzoo.catalog.registry",
     "load": "rlzoo.checkpoints.load",
     "save": "rlzoo.checkpoints.zoo_format",
@@ -38,6 +39,7 @@ __all__ = [
     "diff",
     "export",
     "fit",
+    "input_arrays",
     "list_models",
     "load",
     "save",
@@ -58,6 +60,7 @@ if TYPE_CHECKING:
     from rlzoo.checkpoints.own_weights import transfer
     from rlzoo.checkpoints.zoo_format import save
     from rlzoo.contract.model import Model
+    from rlzoo.contract.observations import input_arrays
     from rlzoo.contract.returns import Bins, Quantiles
     from rlzoo.custom.wrapping import wrap
     from rlzoo.errors import RlzooError

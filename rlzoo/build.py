@@ -23,8 +23,11 @@ from rlzoo.custom.wrapping import from_factory
 from rlzoo.errors import RlzooError, TooLargeError, UnfitSpaceError, shorten
 from rlzoo.models.sides import with_sides
 from rlzoo.nn.context import BuildContext
+from rlzoo.nn.roles import with_roles
 from rlzoo.spaces.describe import describe
 from rlzoo.spaces.images import has_image
+from rlzoo.spaces.leaves import leaves_of
+from rlzoo.spaces.padding import is_sequence_of_arrays, is_text
 from rlzoo.spaces.parse import Role, SpaceLike, read_space
 from rlzoo.text import size_text
 from rlzoo.torch_tools.budget import Budget, OverBudget
@@ -113,7 +116,8 @@ class Plan:
         factory = FACTORIES[self.factory]
         options = canonical(self.options)
         settings = resolve(factory, self.inherited, options)
-        context = context.with_encoder_leaves(settings.group("", ModelOptions).reads_masks())
+        reads_masks = settings.group("", ModelOptions).reads_masks()
+        context = with_roles(settings.groups.get("encoder"), context, reads_masks)
         settings, context = with_sides(settings, context, [*self.inherited, options])
         every, in_effect = settings.values(), settings.in_effect(_scope(settings, context))
         settings.require_effect([*options, *(k for k in self.insisted if k in every)], in_effect)
@@ -137,6 +141,7 @@ class Plan:
 def _scope(settings: Settings, context: BuildContext) -> Scope:
     actions, kinds = ActionLayout(context.act_space), settings.kinds
     critic, shared = kinds.get("critic", "none") != "none", settings.values().get("shared", True)
+    given = [getattr(leaf, "source", leaf.space) for leaf in leaves_of(context.obs_space)]
     return Scope(
         context.inputs,
         box_action=bool(actions.means),
@@ -147,6 +152,8 @@ def _scope(settings: Settings, context: BuildContext) -> Scope:
         critic=critic,
         critic_tower=critic and shared is not True,
         critic_encoder=critic and shared is False,
+        sequence=any(map(is_sequence_of_arrays, given)),
+        text=any(map(is_text, given)),
     )
 
 
@@ -183,12 +190,13 @@ def plan_model(
 def _reads_an_image(entry: Entry, obs: Space[Any], own: Layer) -> bool:
     """Whether the actor or the critic reads any of the images that the observation has."""
     layers = [*entry.layers(False), canonical(own)]
-    if entry.factory != "policy" or not any("reads" in key for layer in layers for key in layer):
+    choosing = any("reads" in key or key == "encoder.sets" for layer in layers for key in layer)
+    if entry.factory != "policy" or not choosing:
         return True
     # Building reports what is wrong with the options.
     with suppress(RlzooError):
-        context = BuildContext(entry.name, obs, obs).with_encoder_leaves(reads_masks=True)
         settings = resolve(FACTORIES["policy"], layers, {})
+        context = with_roles(settings.groups["encoder"], BuildContext(entry.name, obs, obs), True)
         _, context = with_sides(settings, context, layers)
         return any(found.looks_like_image for found in context.inputs)
     return True

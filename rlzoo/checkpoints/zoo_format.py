@@ -112,6 +112,9 @@ def _read(path: Path, flags: Flags) -> Checkpoint:
     source, note = f"rlzoo's {shorten(header.name)}", "The parameters were counted at saving."
     checkpoint = Checkpoint(path, source, tensors, header.params, note, *spaces)
     checkpoint.warnings = [shorten(warning, 1000) for warning in header.warnings[:10]]
+    if header.options.get("encoder.kind") == "timm":
+        # The file has the weights, and nothing is fetched on its word.
+        header.options["encoder.pretrained"] = False
     translation = Translation(
         header.options, named=tensors, factory=header.factory, inference_only=header.inference_only
     )

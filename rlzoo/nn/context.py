@@ -13,6 +13,7 @@ from rlzoo.errors import RlzooError, shorten
 from rlzoo.spaces.describe import describe
 from rlzoo.spaces.images import could_be_image, holds_pixels, is_image
 from rlzoo.spaces.leaves import MASK, Leaf, leaves_of
+from rlzoo.spaces.padding import is_sequence_of_arrays, is_text
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,9 @@ class BuildContext:
     inference_only: bool = False
     #: The leaves that feed the encoder, each with the description that options choose it by.
     leaves: Mapping[Leaf, Input] = field(default_factory=dict)
-    #: The names of those that the encoder being built reads, in order. None: all.
+    #: The names of the leaves that make up each set.
+    sets: dict[str, list[str]] = field(default_factory=dict)
+    #: The names of the leaves that the encoder being built reads, in order. None: all.
     side: list[str] | None = None
     notes: list[str] = field(default_factory=list)
     #: What options left on auto came to, each time that one was needed.
@@ -74,13 +77,12 @@ class BuildContext:
 
     def with_encoder_leaves(self, reads_masks: bool) -> Self:
         """With the leaves that feed the encoder, noting those that are left out."""
-        leaves = {}
+        leaves, ways = {}, []
         for leaf in leaves_of(self.obs_space):
             if not leaf.readable:
-                self.note(
-                    f"{leaf.key('obs')} is left out, since no network can read "
-                    f"{shorten(describe(leaf.space), 40)}."
-                )
+                ways.append(way := _way_to_read(leaf))
+                unread = f"since no network can read {shorten(describe(leaf.space), 40)}"
+                self.note(f"{leaf.key('obs')} is left out{f'; {way}' if way else f', {unread}'}.")
             elif leaf.is_mask and not reads_masks:
                 self.note(f"{leaf.key('obs')} masks the actions and does not feed the encoder.")
             else:
@@ -89,6 +91,7 @@ class BuildContext:
             raise RlzooError(
                 f"the observation {shorten(describe(self.obs_space))} leaves the encoder nothing "
                 "to read. It needs a Box, Discrete, MultiDiscrete or MultiBinary besides any mask."
+                + "".join(f" Or {way}." for way in dict.fromkeys(ways) if way)
             )
         return replace(self, leaves=leaves)
 
@@ -107,4 +110,11 @@ def _described(leaf: Leaf) -> Input:
         could_be_image=could_be_image(leaf),
         looks_like_image=is_image(leaf),
         pixels=holds_pixels(leaf),
+        shape=leaf.shape,
     )
+
+
+def _way_to_read(leaf: Leaf) -> str:
+    if is_sequence_of_arrays(leaf.space):
+        return "encoder.max_elements=N reads it as a set of up to N elements"
+    return "encoder.text=words reads it" if is_text(leaf.space) else ""

@@ -10,7 +10,8 @@ from rlzoo.contract.ports import Port, with_role
 from rlzoo.errors import NonFiniteError, RlzooError
 from rlzoo.runtime.buffers import Array, Arrays, Buffers
 from rlzoo.runtime.step import RESET, value_inputs
-from rlzoo.spaces.leaves import Path
+from rlzoo.spaces.leaves import PaddedLeaf, Path
+from rlzoo.spaces.padding import padded_batch
 
 STATE_KEPT = "The Actor's state is as it was."
 
@@ -41,7 +42,9 @@ class Arguments:
         observed, choices = self._read[record]
         for port, path, target, shape, dtype, flat, floats in observed:
             value = obs
-            if path and (type(obs) is dict or not self._is_alone(port, obs)):
+            if path is None:
+                value = padded_batch(port.leaf, obs)
+            elif path and (type(obs) is dict or not self._is_alone(port, obs)):
                 try:
                     for key in path:
                         value = value[key]
@@ -110,14 +113,17 @@ def _leaves(ports: list[Port], arrays: Arrays) -> tuple[list[Any], list[Any]]:
     """How to write each of these ports, and the bounds of those that hold choices."""
     leaves = [(port, port.leaf, arrays[port.name]) for port in ports if port.leaf]
     return (
-        [_observed(port, leaf.path, target) for port, leaf, target in leaves],
+        [
+            _observed(port, None if isinstance(leaf, PaddedLeaf) else leaf.path, target)
+            for port, leaf, target in leaves
+        ],
         [(port.name, target, *leaf.bounds) for port, leaf, target in leaves if leaf.categorical],
     )
 
 
 def _observed(
-    port: Port, path: Path, target: Array
-) -> tuple[Port, Path, Array, tuple[int, ...], np.dtype[Any], Array, Any]:
+    port: Port, path: Path | None, target: Array
+) -> tuple[Port, Path | None, Array, tuple[int, ...], np.dtype[Any], Array, Any]:
     """What writing one leaf needs, worked out once: every lookup shows in a short step."""
     flat = target.reshape(-1)
     # A memoryview is indexed sooner than an array, but knows no float16.

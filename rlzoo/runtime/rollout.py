@@ -16,7 +16,7 @@ from rlzoo.runtime.actor import Actor
 from rlzoo.runtime.arguments import STATE_KEPT
 from rlzoo.runtime.devices import exact_on
 from rlzoo.spaces.envs import Env, failing_as
-from rlzoo.spaces.leaves import MASK, Leaf, assemble, forms_of, holds_just, leaves_of
+from rlzoo.spaces.leaves import MASK, Leaf, PaddedLeaf, assemble, forms_of, holds_just, leaves_of
 from rlzoo.torch_tools.tensors import Tensors
 
 
@@ -51,7 +51,7 @@ def gives_all(model: Model, env: Env) -> bool:
 def _picker(env: Env) -> Callable[[Leaf, Any], Any]:
     """How to find a leaf in the environment's observation, which may be that leaf alone."""
     alone = not leaves_of(env.observation_space)[0].path
-    return (lambda _, obs: obs) if alone else Leaf.pick
+    return lambda leaf, obs: obs if alone and not isinstance(leaf, PaddedLeaf) else leaf.pick(obs)
 
 
 def observe(model: Model, env: Env, batch: int, seq: int, seed: int) -> tuple[Tensors, Tensor]:

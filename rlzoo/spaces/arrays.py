@@ -21,7 +21,8 @@ from rlzoo.files import require_file, user_path
 
 Array = np.ndarray[Any, Any]
 #: Each array by name, read only when it is asked for. One that has no name is called `obs`.
-Arrays = Mapping[str, Callable[[], Array]]
+#: With `as_given=True` it may be text, or lists of unequal lengths.
+Arrays = Mapping[str, Callable[..., Array]]
 
 _FORMS = '--data takes a .npy file, an .npz file, or numbers such as "[0.1, 0.5]".'
 # An array is held as it was read, in its leaf's dtype, and briefly as flags for the checks.
@@ -68,7 +69,9 @@ def _typed(text: str) -> Arrays:
     return {name: partial(_from_lists, name, lists) for name, lists in named.items()}
 
 
-def _from_lists(name: str, lists: Any) -> Array:
+def _from_lists(name: str, lists: Any, as_given: bool = False) -> Any:
+    if as_given:
+        return lists
     try:
         array = np.array(lists)
         # Words such as nan, and whole numbers past int64, are still numbers.
@@ -86,8 +89,8 @@ class Stored:
     path: Path
     member: str | None = None
 
-    def __call__(self) -> Array:
-        with self._opened() as (file, shape, _, dtype):
+    def __call__(self, as_given: bool = False) -> Array:
+        with self._opened(text=as_given) as (file, shape, _, dtype):
             size = math.prod(shape) * dtype.itemsize
             memory.require(_COPIES * size, f"{self}, of shape {shape},", "Save fewer rows.")
             file.seek(0)
@@ -110,7 +113,9 @@ class Stored:
                 yield np.frombuffer(data, dtype).reshape(shape)
 
     @contextmanager
-    def _opened(self) -> Iterator[tuple[IO[bytes], tuple[int, ...], bool, np.dtype[Any]]]:
+    def _opened(
+        self, text: bool = False
+    ) -> Iterator[tuple[IO[bytes], tuple[int, ...], bool, np.dtype[Any]]]:
         with _reading(self.path), ExitStack() as stack:
             file: IO[bytes]
             if self.member:
@@ -119,10 +124,12 @@ class Stored:
                 length = archive.getinfo(self.member).file_size
             else:
                 file, length = stack.enter_context(self.path.open("rb")), self.path.stat().st_size
-            yield file, *_header(file, length, str(self))
+            yield file, *_header(file, length, str(self), text)
 
 
-def _header(file: IO[bytes], length: int, what: str) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+def _header(
+    file: IO[bytes], length: int, what: str, text: bool
+) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
     """The header is judged first, since NumPy allocates whatever it claims."""
     old = npy.read_magic(file) == (1, 0)
     header = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(file)
@@ -132,7 +139,7 @@ def _header(file: IO[bytes], length: int, what: str) -> tuple[tuple[int, ...], b
             f"{what} holds Python objects, which are never unpickled. Save arrays of numbers: "
             "np.save(file, np.stack(observations)), or np.savez with one for each leaf of a Dict."
         )
-    if dtype.kind not in "biuf":
+    if dtype.kind not in "biuf" + "U" * text:
         raise RlzooError(f"{what} holds {shorten(dtype)}, not real numbers.")
     size = math.prod(shape) * dtype.itemsize
     if size > length - file.tell():

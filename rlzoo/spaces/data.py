@@ -9,7 +9,8 @@ from rlzoo import memory
 from rlzoo.errors import RlzooError, shorten
 from rlzoo.spaces.arrays import Array, Arrays, Stored, open_arrays
 from rlzoo.spaces.describe import describe
-from rlzoo.spaces.leaves import Leaf
+from rlzoo.spaces.leaves import Leaf, PaddedLeaf
+from rlzoo.spaces.padding import with_padded
 
 #: Given an input's name and rows of another shape: those rows in its own, if it takes that form.
 Arrange = Callable[[str, Array], Array]
@@ -87,6 +88,7 @@ def _chosen(
     optional: Sequence[Leaf],
 ) -> tuple[Arrays, dict[str, Leaf], list[Leaf]]:
     """The array and the leaf of each input, and those leaves that are observations."""
+    found = with_padded(found, [*observed, *optional])
     observed = [*observed, *(leaf for leaf in optional if _name_of(leaf, found, alone=False))]
     leaves = {leaf.key("obs"): leaf for leaf in observed}
     names = {key: _name_of(leaf, found, alone=len(observed) == 1) for key, leaf in leaves.items()}
@@ -154,6 +156,9 @@ def _rows(
 
 
 def _count_outside(leaf: Leaf, rows: Array) -> int:
+    if isinstance(leaf, PaddedLeaf):
+        # Its padding need not lie within the bounds.
+        return 0
     low, high = leaf.bounds
     return int(((rows < low) | (rows > high)).reshape(len(rows), -1).any(1).sum())
 

@@ -6,6 +6,7 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from rlzoo.spaces.primitives import Opaque
+from rlzoo.spaces.ragged import Tokens
 
 
 def describe(space: Space[Any]) -> str:
@@ -37,6 +38,8 @@ def describe(space: Space[Any]) -> str:
             usual = space.character_set == spaces.Text(1).character_set
             characters = "" if usual else f", characters={space.characters!r}"
             return f"Text({space.min_length}, {space.max_length}{characters})"
+        case Tokens():
+            return describe(space.source)
         case Opaque():
             return repr(space)
     name = type(space).__name__

@@ -15,7 +15,7 @@ from rlzoo.errors import RlzooError
 from rlzoo.spaces import atari
 from rlzoo.spaces.envs import Env
 from rlzoo.spaces.images import holds_pixels, is_image, layout_of
-from rlzoo.spaces.leaves import Leaf, leaves_of, stated_bounds
+from rlzoo.spaces.leaves import Leaf, PaddedLeaf, leaves_of, stated_bounds
 from rlzoo.spaces.stacking import GYMNASIUM, Convention
 from rlzoo.spaces.wrappers import Loader, ShortWrappers, Wrapper
 
@@ -192,7 +192,7 @@ class _Search:
 
 
 def _readable(space: Space[Any]) -> list[Leaf]:
-    return [leaf for leaf in leaves_of(space) if leaf.readable]
+    return [leaf for leaf in leaves_of(space) if leaf.readable and not isinstance(leaf, PaddedLeaf)]
 
 
 def _is_vector(space: Space[Any]) -> bool:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from gymnasium import Space
 
-from rlzoo.spaces.leaves import Leaf, leaves_of
+from rlzoo.spaces.leaves import Leaf, PaddedLeaf, leaves_of
 
 Order = Literal["hwc", "chw"]
 
@@ -42,7 +42,7 @@ def is_image(leaf: Leaf) -> bool:
 
 
 def has_image(space: Space[Any]) -> bool:
-    return any(map(is_image, leaves_of(space)))
+    return any(is_image(leaf) for leaf in leaves_of(space) if not isinstance(leaf, PaddedLeaf))
 
 
 def holds_pixels(leaf: Leaf) -> bool:

@@ -10,6 +10,7 @@ from gymnasium import Space, spaces
 
 from rlzoo import limits
 from rlzoo.errors import RlzooError, shorten
+from rlzoo.spaces.ragged import ELEMENTS, PRESENT, PaddedSequence, Tokens, repeated
 
 MASK = "action_mask"
 Path = tuple[Any, ...]
@@ -31,7 +32,7 @@ class Leaf:
         self.categorical = isinstance(space, spaces.Discrete | spaces.MultiDiscrete)
         self.binary = isinstance(space, spaces.MultiBinary)
         self.continuous = isinstance(space, spaces.Box)
-        # No network can take text, graphs, sequences or empty arrays.
+        # No network can take graphs or empty arrays, nor text or sequences unless padded.
         self.readable = (self.categorical or self.binary or self.continuous) and self.size > 0
         self.is_mask = MASK in path
 
@@ -61,6 +62,36 @@ class Leaf:
         return value
 
 
+class PaddedLeaf(Leaf):
+    """An array that stands for text, or for a part of a Sequence, which lies at `origin`."""
+
+    def __init__(
+        self, origin: Path, inner: Path, space: Space[Any], source: PaddedSequence | Tokens
+    ) -> None:
+        super().__init__((*origin, *inner), space)
+        self.origin, self.source = origin, source
+        self.source_key = ".".join(map(str, ("obs", *origin)))
+        self.is_mask = False
+        parts = list(_walk(source.feature_space, ())) if isinstance(source, PaddedSequence) else []
+        self._element = next((f for f in parts if inner in ((ELEMENTS, *f.path), (PRESENT,))), None)
+
+    def pick(self, value: Any) -> Any:
+        """This leaf's part of a single observation."""
+        for step in self.origin:
+            value = value[step]
+        return self.padded(value)
+
+    def padded(self, value: Any) -> Any:
+        if isinstance(self.source, Tokens):
+            return self.source.encode(value, self.source_key)
+        assert self._element is not None
+        rows, count = self.source.column(
+            value, self._element.path, self._element.space, self.source_key
+        )
+        is_mask = self.path == (*self.origin, PRESENT)
+        return np.arange(len(rows)) < count if is_mask else rows
+
+
 def leaves_of(space: Space[Any]) -> list[Leaf]:
     """Depth first, with Dict keys sorted. Refuses a space past the limits."""
     leaves: list[Leaf] = []
@@ -86,13 +117,14 @@ def size_of(space: Space[Any]) -> int:
 
 def holds_just(space: Space[Any], leaves: Sequence[Leaf]) -> bool:
     """Whether a space has these leaves of another and no more, or is the only one of them."""
+    leaves = [leaf for leaf in leaves if not isinstance(leaf, PaddedLeaf)]
     wanted = [(leaf.name, *forms_of(leaf.space)[0][1:]) for leaf in leaves]
     return forms_of(space) in (wanted, *(forms_of(f.space) for f in leaves if len(leaves) == 1))
 
 
 def forms_of(space: Space[Any]) -> list[tuple[str, tuple[int, ...], bool, int]]:
     """What a network's weights depend on: each readable leaf's name, shape, kind and width."""
-    leaves = (leaf for leaf in leaves_of(space) if leaf.readable)
+    leaves = (f for f in leaves_of(space) if f.readable and not isinstance(f, PaddedLeaf))
     return [(leaf.name, leaf.shape, leaf.categorical, size_of(leaf.space)) for leaf in leaves]
 
 
@@ -103,6 +135,8 @@ def assemble(space: Space[Any], value_at: Callable[[Path], Any], path: Path = ()
         return {key: value for key, value in found.items() if value is not None}
     if isinstance(space, spaces.Tuple):
         return tuple(assemble(s, value_at, (*path, i)) for i, s in enumerate(space.spaces))
+    if isinstance(space, PaddedSequence) and (mask := value_at((*path, PRESENT))) is not None:
+        return {ELEMENTS: assemble(space.feature_space, value_at, (*path, ELEMENTS)), PRESENT: mask}
     return value_at(path)
 
 
@@ -167,6 +201,15 @@ def _walk(space: Space[Any], path: Path) -> Iterator[Leaf]:
     elif isinstance(space, spaces.Tuple):
         for position, child in enumerate(space.spaces):
             yield from _walk(child, (*path, position))
+    elif isinstance(space, PaddedSequence):
+        for part in _walk(space.feature_space, ()):
+            size = space.limit * size_of(part.space)
+            limits.within(size, limits.SPACE_VALUES, "the number of values in a padded Sequence")
+            yield PaddedLeaf(path, (ELEMENTS, *part.path), repeated(part.space, space.limit), space)
+        flags = spaces.Box(0, 1, (space.limit,), np.bool_)  # type: ignore[arg-type]
+        yield PaddedLeaf(path, (PRESENT,), flags, space)
+    elif isinstance(space, Tokens):
+        yield PaddedLeaf(path, (), spaces.Box(0, space.count, (space.limit,), np.int64), space)
     else:
         yield Leaf(path, space)
 

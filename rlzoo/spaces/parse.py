@@ -13,6 +13,7 @@ from rlzoo import limits
 from rlzoo.errors import RlzooError, nearest, shorten
 from rlzoo.spaces import primitives
 from rlzoo.spaces.leaves import leaves_of, size_of
+from rlzoo.spaces.padding import unmarked
 from rlzoo.spaces.scanner import Scanner
 
 Role = Literal["obs", "act"]
@@ -36,7 +37,7 @@ def read_space(space: SpaceLike, role: Role, notes: list[str] | None = None) -> 
     what = "observation" if role == "obs" else "action"
     if isinstance(space, Space):
         leaves_of(space)
-        return space
+        return unmarked(space)
     if not isinstance(space, str | int):
         raise RlzooError(
             f"the {what} space must be a Gymnasium space or text, not {type(space).__name__}. "

@@ -34,6 +34,7 @@ PARAMETERS = {
     "iqn": 1_891_046, "pqn": 1_688_550, "r2d2": 4_328_609, "sac": 217_870, "td3": 389_708,
     "drqv2": 7_276_628, "simba": 4_351_373, "bro": 2_379_476, "gtrxl": 74_755, "rnd": 3_881_280,
     "rsl-rl": 380_825, "rsl-rl-recurrent": 1_025_817, "tqc": 230_206, "crossq": 2_233_228,
+    "deepsets": 116_736 + 129 * 5, "set-transformer": 441_088 + 129 * 5,
     "gru": 3 * 256 * (25 + 256 + 2) + 257 * 128 + 129 * 128 + 129 * 5,
     "mingru": 2 * 25 * 256 + 257 * 128 + 129 * 128 + 129 * 5,
     "actor-critic-lstm": 2 * (594_179 - 257 * 3) + 257 * 3,
@@ -117,6 +118,8 @@ def test_generated_spaces(name, data):
     obs = data.draw(nested(ANY_LEAF | IMAGES))
     if ("x" in entry.obs and data.draw(st.booleans())) or name in NEED_AN_IMAGE:
         obs = spaces.Dict(rest=obs, image=data.draw(IMAGES), text=spaces.Text(3))
+    if entry.family == "sets":
+        obs = spaces.Sequence(data.draw(nested(ANY_LEAF)))
     leaves = {"q-network": DISCRETE, "continuous": BOUNDED}.get(entry.family, ANY_LEAF)
     act = data.draw(nested(leaves))
     model = create_model(name, obs, act, seed=0).eval()

@@ -17,6 +17,8 @@ from rlzoo.runtime.actor import Actor
 from rlzoo.runtime.rollout import experience
 from rlzoo.spaces.data import stream_data
 from rlzoo.spaces.envs import Env
+from rlzoo.spaces.leaves import PaddedLeaf
+from rlzoo.spaces.padding import padded_batch
 from rlzoo.torch_tools.tensors import Tensors
 
 
@@ -139,6 +141,10 @@ def _find(observations: Any, port: Port, alone: bool) -> Any:
             return named
     if port.role != "obs" or port.leaf is None:
         return None
+    if isinstance(port.leaf, PaddedLeaf):
+        if isinstance(observations, list):
+            return [port.leaf.pick(one) for one in observations]
+        return padded_batch(port.leaf, observations)
     if isinstance(observations, np.ndarray | Tensor) or not port.leaf.path:
         return observations if alone and not isinstance(observations, Mapping) else None
     try:

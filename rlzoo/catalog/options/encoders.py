@@ -6,9 +6,10 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import ConfigDict
 
 from rlzoo.catalog.options.declaration import Need, Options, Widens, option
-from rlzoo.catalog.options.inputs import InputOptions
 from rlzoo.catalog.options.scope import Input, Scope, named
+from rlzoo.catalog.options.sets import SetOptions
 from rlzoo.catalog.options.stacks import StackOptions
+from rlzoo.catalog.options.tokens import TokenOptions
 from rlzoo.catalog.options.types import (
     Activation,
     ActivationOverride,
@@ -28,7 +29,7 @@ _OUTPUT = Need("encoder.output_size", lambda o, s: o.output_size)
 _IMAGE = Need("an image", lambda o, s: o.has_convs(s))
 
 
-class EncoderOptions(InputOptions, StackOptions):
+class EncoderOptions(TokenOptions, SetOptions, StackOptions):
     critic_hiddens: Maybe[Widths] = option(
         None,
         "Dense layers in the critic's own encoder. Auto: as encoder.hiddens.",
@@ -52,7 +53,7 @@ class EncoderOptions(InputOptions, StackOptions):
     @classmethod
     def inherits(cls, key: str) -> bool:
         # Sizes and activations chosen for one architecture say nothing about another.
-        return key in InputOptions.model_fields
+        return key in TokenOptions.model_fields or key in SetOptions.model_fields
 
     def for_critic(self) -> Self:
         own = {"hiddens": self.critic_hiddens, "normalize": self.critic_normalize}
@@ -213,7 +214,8 @@ class MultiStreamOptions(ConvOptions):
         return bool(self.images_among(scope.inputs))
 
     def has_other_leaves(self, scope: Scope) -> bool:
-        return len(self.images_among(scope.inputs)) < len(scope.inputs)
+        images = self.images_among(scope.inputs)
+        return any(found not in images and not found.has_own_stream for found in scope.inputs)
 
     def has_dense_streams(self, scope: Scope) -> bool:
         return self.has_other_leaves(scope) and any(self.stream_hiddens)
@@ -253,11 +255,3 @@ class CustomEncoderOptions(Options):
 
     def for_critic(self) -> Self:
         return self
-
-
-ENCODERS: dict[str, type[Options]] = {
-    "dense": DenseOptions,
-    "conv": ConvOptions,
-    "impala": ImpalaOptions,
-    "multi-stream": MultiStreamOptions,
-}

@@ -6,7 +6,8 @@ from typing import Literal
 
 from rlzoo.catalog.options.cores import CORES
 from rlzoo.catalog.options.declaration import Change, Need, Options, option
-from rlzoo.catalog.options.encoders import ENCODERS, CustomEncoderOptions
+from rlzoo.catalog.options.encoder_kinds import ENCODERS
+from rlzoo.catalog.options.encoders import CustomEncoderOptions
 from rlzoo.catalog.options.heads import CRITICS, HEADS
 from rlzoo.catalog.options.stacks import OutputOptions, StackOptions
 from rlzoo.catalog.options.types import Leaves, Maybe, Width

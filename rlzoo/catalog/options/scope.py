@@ -19,6 +19,19 @@ class Input:
     looks_like_image: bool
     #: Whether it could be an image and is bounded 0..255.
     pixels: bool
+    shape: tuple[int, ...] = ()
+    #: The set that it is a part or the mask of, and the most elements that this has.
+    set_name: str = ""
+    elements: int = 0
+    #: For a set's mask: whether it is true for the `elements` or for the `padding`.
+    marks: str = ""
+    text: bool = False
+    codes: bool = False
+
+    @property
+    def has_own_stream(self) -> bool:
+        """Whether every kind of encoder reads it in the same way."""
+        return bool(self.set_name or self.text or self.codes)
 
 
 @dataclass(frozen=True)
@@ -35,6 +48,9 @@ class Scope:
     #: Whether the critic has its own core and neck, and whether its own encoder too.
     critic_tower: bool
     critic_encoder: bool
+    #: Whether the observation has a Sequence, and text, be they read or not.
+    sequence: bool = False
+    text: bool = False
 
 
 def named(key: str, names: Iterable[str], candidates: Iterable[Input]) -> list[Input]:

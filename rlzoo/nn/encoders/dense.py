@@ -4,8 +4,11 @@ from rlzoo.catalog.options.encoders import DenseOptions
 from rlzoo.nn.context import BuildContext
 from rlzoo.nn.encoders.encoder import Encoder, joined_layers
 from rlzoo.nn.encoders.inputs import InputLayers
+from rlzoo.nn.encoders.streams import streams_of
 
 
 def dense_encoder(options: DenseOptions, context: BuildContext) -> Encoder:
-    streams = list(map(InputLayers(options, context).flat, context.read))
-    return Encoder(context.read, streams, joined_layers(streams, options))
+    inputs = InputLayers(options, context)
+    by_leaf = streams_of(options, inputs, inputs.flat)
+    streams = list(by_leaf.values())
+    return Encoder(by_leaf, streams, joined_layers(streams, options))

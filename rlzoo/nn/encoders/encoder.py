@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from rlzoo.catalog.options.encoders import EncoderOptions
 from rlzoo.nn.encoders.inputs import Values
+from rlzoo.nn.encoders.sets import SetStream
 from rlzoo.nn.layers.activations import activation
 from rlzoo.nn.layers.dense import Stack, stack
 from rlzoo.nn.layers.init import initialised
@@ -20,7 +21,11 @@ class Encoder(nn.Module):
     def __init__(self, leaves: Iterable[Leaf], streams: Sequence[Any], dense: Any) -> None:
         super().__init__()
         self.leaves = list(leaves)
-        self.keys = [leaf.key("obs") for leaf in self.leaves]
+        #: The input of each stream, or the several of a set.
+        self.keys: list[Any] = [
+            stream.reads if isinstance(stream, SetStream) else leaf.key("obs")
+            for leaf, stream in zip(self.leaves, streams, strict=True)
+        ]
         # A list, since a ModuleDict rejects leaf names such as "type" or "a.b".
         self.streams = nn.ModuleList(streams)
         self.dense = dense if len(dense) else None
@@ -30,12 +35,20 @@ class Encoder(nn.Module):
         self.appends_joined = False
 
     def forward(self, inputs: Inputs) -> Tensor:
-        x = join([stream(inputs[key]) for key, stream in zip(self.keys, self.streams, strict=True)])
+        x = join(
+            [
+                stream(inputs[key]) if isinstance(key, str) else stream(*[inputs[k] for k in key])
+                for key, stream in zip(self.keys, self.streams, strict=True)
+            ]
+        )
         features = x if self.dense is None else self.dense(x)
         return join([features, x]) if self.appends_joined else features
 
     def observe_inputs(self, inputs: Inputs) -> None:
         for key, stream in zip(self.keys, self.streams, strict=True):
+            if isinstance(stream, SetStream):
+                stream.observe(*[inputs[name] for name in key])
+                continue
             for module in stream.modules():
                 if isinstance(module, Values):
                     module.observe(inputs[key])

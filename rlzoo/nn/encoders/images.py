@@ -9,7 +9,9 @@ from rlzoo.catalog.options.encoders import ImageOptions
 from rlzoo.errors import RlzooError, UnfitSpaceError, shorten
 from rlzoo.nn.context import BuildContext
 from rlzoo.nn.encoders.encoder import Encoder, joined_layers
-from rlzoo.nn.encoders.inputs import InputLayers, Pixels
+from rlzoo.nn.encoders.inputs import InputLayers
+from rlzoo.nn.encoders.streams import streams_of
+from rlzoo.nn.encoders.tokens import CodeMap
 from rlzoo.nn.layers.dense import stack, unless_empty
 from rlzoo.nn.layers.filters import Pair
 from rlzoo.spaces.describe import describe
@@ -24,7 +26,7 @@ MakeConvs = Callable[[Leaf, Layout, Any, BuildContext], Convs]
 class ImageStream(nn.Module):
     """[..., *image] -> [..., width]"""
 
-    def __init__(self, pixels: Pixels, convs: Convs, options: ImageOptions) -> None:
+    def __init__(self, pixels: Any, convs: Convs, options: ImageOptions) -> None:
         super().__init__()
         layers, channels, (height, width) = convs
         self.axes = pixels.axes
@@ -47,6 +49,10 @@ class ImageStream(nn.Module):
         return x if self.dense is None else self.dense(x)
 
 
+class GridStream(ImageStream):
+    """Its first layer looks codes up, and so cannot be folded into a conv as a scale can."""
+
+
 def image_encoder(convs: MakeConvs, options: ImageOptions, context: BuildContext) -> Encoder:
     """These convs for each image, joined with the other leaves, then dense layers."""
     inputs = InputLayers(options, context)
@@ -59,17 +65,26 @@ def image_encoder(convs: MakeConvs, options: ImageOptions, context: BuildContext
         )
     if options.images == []:
         raise RlzooError("encoder.images names no leaf. For no convs, set encoder.kind=dense.")
-    streams = [
-        image_stream(leaf, convs, options, inputs) if leaf in inputs.images else inputs.flat(leaf)
-        for leaf in context.read
-    ]
-    return Encoder(context.read, streams, joined_layers(streams, options.for_dense_layers()))
+
+    def usual(leaf: Leaf) -> nn.Module:
+        is_image = leaf in inputs.images
+        return image_stream(leaf, convs, options, inputs) if is_image else inputs.flat(leaf)
+
+    by_leaf = streams_of(options, inputs, usual)
+    streams = list(by_leaf.values())
+    return Encoder(by_leaf, streams, joined_layers(streams, options.for_dense_layers()))
 
 
 def image_stream(
     leaf: Leaf, convs: MakeConvs, options: ImageOptions, inputs: InputLayers
 ) -> ImageStream:
     layout = _layout(leaf, options, inputs.context)
+    if inputs.context.leaves[leaf].codes:
+        codes = CodeMap(leaf, layout, options.code_width)
+        inputs.context.note(
+            f"{leaf.key('obs')} holds codes, each embedded {options.code_width} wide."
+        )
+        return GridStream(codes, convs(leaf, codes.layout, options, inputs.context), options)
     pixels = inputs.pixels(leaf, layout)
     return ImageStream(pixels, convs(leaf, layout, options, inputs.context), options)
 

@@ -83,14 +83,17 @@ class Pixels(Values):
         return self.read(self.channels_last(x)).permute(0, 3, 1, 2)
 
     def channels_last(self, x: Tensor) -> Tensor:
-        """[..., *shape] -> [N, height, width, channels]"""
-        layout = self.layout
-        size = (layout.height, layout.width)
-        if layout.order == "chw":
-            x = x.reshape(-1, layout.channels, *size).permute(0, 2, 3, 1)
-        elif layout.frames > 1:
-            x = x.reshape(-1, layout.frames, *size, layout.colours).permute(0, 2, 3, 1, 4)
-        return x.contiguous().view(-1, *size, layout.channels)
+        return channels_last(x, self.layout)
+
+
+def channels_last(x: Tensor, layout: Layout) -> Tensor:
+    """[..., *shape] -> [N, height, width, channels]"""
+    size = (layout.height, layout.width)
+    if layout.order == "chw":
+        x = x.reshape(-1, layout.channels, *size).permute(0, 2, 3, 1)
+    elif layout.frames > 1:
+        x = x.reshape(-1, layout.frames, *size, layout.colours).permute(0, 2, 3, 1, 4)
+    return x.contiguous().view(-1, *size, layout.channels)
 
 
 class OneHot(Typed):

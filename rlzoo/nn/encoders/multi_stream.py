@@ -13,25 +13,28 @@ from rlzoo.nn.encoders.conv import plain_convs
 from rlzoo.nn.encoders.encoder import Encoder, last_layer
 from rlzoo.nn.encoders.images import image_stream
 from rlzoo.nn.encoders.inputs import InputLayers
+from rlzoo.nn.encoders.streams import streams_of
 from rlzoo.nn.layers.dense import Stack, stack
+from rlzoo.spaces.leaves import Leaf
 
 
 def multi_stream_encoder(options: MultiStreamOptions, context: BuildContext) -> Encoder:
     inputs = InputLayers(options, context)
-    others = [leaf for leaf in context.leaves if leaf not in inputs.images]
+    leaves = context.leaves.items()
+    others = [leaf for leaf, f in leaves if leaf not in inputs.images and not f.has_own_stream]
     hiddens = dict(zip(others, _stream_hiddens(options, len(others)), strict=True))
-    streams: list[Any] = []
-    for leaf in context.read:
+
+    def usual(leaf: Leaf) -> nn.Module:
         if leaf in inputs.images:
-            streams.append(image_stream(leaf, plain_convs, options, inputs))
-        else:
-            flat = inputs.flat(leaf)
-            own = options.for_dense_layers(
-                hiddens=hiddens[leaf], activation=options.stream_activation
-            )
-            dense = stack(flat.width, own)
-            streams.append(Stack.of([flat, *dense], dense.width))
-    return Encoder(context.read, streams, Fusion(sum(s.width for s in streams), options))
+            return image_stream(leaf, plain_convs, options, inputs)
+        flat = inputs.flat(leaf)
+        own = options.for_dense_layers(hiddens=hiddens[leaf], activation=options.stream_activation)
+        dense = stack(flat.width, own)
+        return Stack.of([flat, *dense], dense.width)
+
+    by_leaf = streams_of(options, inputs, usual)
+    streams = list(by_leaf.values())
+    return Encoder(by_leaf, streams, Fusion(sum(s.width for s in streams), options))
 
 
 class Fusion(nn.ModuleList):

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from rlzoo.catalog.options.calls import INITIALISERS, parse_call
 from rlzoo.errors import RlzooError, first_line
 
-Layer = TypeVar("Layer", bound=nn.Linear | nn.Conv2d)
+Layer = TypeVar("Layer", bound=nn.Linear | nn.Conv1d | nn.Conv2d)
 
 # The standard deviation of a unit normal cut at two sigmas.
 _TRUNCATED_STD = 0.87962566103423978

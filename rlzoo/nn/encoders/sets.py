@@ -1,0 +1,169 @@
+"""Sets of elements, whose order and padding change nothing."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rlzoo.catalog.options.sets import SetOptions
+from rlzoo.errors import RlzooError
+from rlzoo.nn.encoders.inputs import Values
+from rlzoo.nn.layers.dense import Stack
+from rlzoo.torch_tools.tensors import cleared, join
+
+
+class SetStream(nn.Module):
+    """The leaves of a set, [..., elements, *shape] each, and any mask -> [..., width]."""
+
+    def __init__(
+        self, keys: Sequence[str], marks: str, parts: Sequence[Any], options: SetOptions
+    ) -> None:
+        super().__init__()
+        #: The inputs that it takes. A mask comes last.
+        self.reads = tuple(keys)
+        self.marks = marks
+        self.parts = nn.ModuleList(parts)
+        network = SetTransformer if options.set_pooling == "attention" else DeepSet
+        self.network = network(sum(part.width for part in parts), options)
+        self.width: int = self.network.width
+
+    def forward(self, *leaves: Tensor) -> Tensor:
+        padding = self._padding(leaves)
+        # Cleared first, since even a zero weight lets NaN through.
+        x = join([cleared(part(x), padding) for part, x in zip(self.parts, leaves, strict=False)])
+        features: Tensor = self.network(x, padding)
+        return features
+
+    def observe(self, *leaves: Tensor) -> None:
+        padding = self._padding(leaves)
+        for part, x in zip(self.parts, leaves, strict=False):
+            if isinstance(part, Values) and (real := x if padding is None else x[~padding]).numel():
+                part.observe(real)
+
+    def _padding(self, leaves: Sequence[Tensor]) -> Tensor | None:
+        if not self.marks:
+            return None
+        return leaves[-1].bool() if self.marks == "padding" else ~leaves[-1].bool()
+
+
+class DeepSet(nn.Module):
+    """Dense layers on each element, then pooling (Zaheer et al., 2017). An empty set gives zeros.
+
+    [..., elements, features] -> [..., width]
+    """
+
+    def __init__(self, features: int, options: SetOptions) -> None:
+        super().__init__()
+        layers: list[nn.Module] = []
+        for width in options.set_hiddens:
+            layers += [nn.Linear(features, width), nn.ReLU()]
+            features = width
+        self.each = Stack.of(layers[:-1], features)
+        self.pooling, self.width = options.set_pooling, features
+
+    def forward(self, x: Tensor, padding: Tensor | None) -> Tensor:
+        return pooled(self.each(x), padding, self.pooling)
+
+
+def pooled(x: Tensor, padding: Tensor | None, pooling: str) -> Tensor:
+    """The mean, sum or max of [..., elements, features] over the real elements."""
+    if padding is None:
+        return {"mean": torch.mean, "sum": torch.sum, "max": torch.amax}[pooling](x, -2)  # type: ignore[operator, no-any-return]
+    count = (~padding).to(x.dtype).sum(-1, keepdim=True)
+    if pooling == "max":
+        largest = x.masked_fill(padding.unsqueeze(-1), torch.finfo(x.dtype).min).amax(-2)
+        return largest.masked_fill(count == 0, 0)
+    total = cleared(x, padding).sum(-2)
+    return total if pooling == "sum" else total / count.clamp(min=1)
+
+
+class AttentionBlock(nn.Module):
+    """Queries attend to a context (MAB in Lee et al., 2019).
+
+    [..., queries, features], [..., elements, features] -> [..., queries, width]
+    """
+
+    def __init__(self, queries: int, context: int, options: SetOptions) -> None:
+        super().__init__()
+        width, self.heads = options.set_width, options.set_heads
+        self.query = nn.Linear(queries, width)
+        self.key = nn.Linear(context, width)
+        self.value = nn.Linear(context, width)
+        self.out = nn.Linear(width, width)
+        # By the whole width, as the authors do, and not by a head's.
+        self.scale = 1 / math.sqrt(width)
+
+    def forward(self, queries: Tensor, context: Tensor, padding: Tensor | None = None) -> Tensor:
+        q = self.query(queries)
+        k, v = self._by_head(self.key(context)), self._by_head(self.value(context))
+        scores = self._by_head(q * self.scale) @ k.transpose(-1, -2)
+        if padding is None:
+            weights = scores.softmax(-1)
+        else:
+            hidden = padding[..., None, None, :]
+            weights = scores.masked_fill(hidden, torch.finfo(scores.dtype).min).softmax(-1)
+            # An empty set would otherwise attend evenly to its padding.
+            weights = weights.masked_fill(hidden, 0)
+        x: Tensor = q + (weights @ v).transpose(-2, -3).flatten(-2)
+        return x + torch.relu(self.out(x))
+
+    def _by_head(self, x: Tensor) -> Tensor:
+        return x.unflatten(-1, (self.heads, -1)).transpose(-2, -3)
+
+
+class Summary(nn.Module):
+    """Learned vectors attend to a set: [..., elements, features] -> [..., count, width]."""
+
+    def __init__(self, count: int, features: int, options: SetOptions) -> None:
+        super().__init__()
+        # The authors' tensor has a leading axis of 1, which decides Xavier's fans.
+        start = nn.init.xavier_uniform_(torch.empty(1, count, options.set_width))
+        self.points = nn.Parameter(start[0])
+        self.attend = AttentionBlock(options.set_width, features, options)
+
+    def forward(self, x: Tensor, padding: Tensor | None) -> Tensor:
+        summary: Tensor = self.attend(self.points.expand(*x.shape[:-2], -1, -1), x, padding)
+        return summary
+
+
+class InducedLayer(nn.Module):
+    """Each element attends to a summary of the set, at a cost that is linear in their number."""
+
+    def __init__(self, features: int, options: SetOptions) -> None:
+        super().__init__()
+        self.summary = Summary(options.set_points, features, options)
+        self.attend = AttentionBlock(features, options.set_width, options)
+
+    def forward(self, x: Tensor, padding: Tensor | None) -> Tensor:
+        elements: Tensor = self.attend(x, self.summary(x, padding))
+        return elements
+
+
+class SetTransformer(nn.Module):
+    """Induced layers, pooling by one seed, and two blocks on that token (Lee et al., 2019).
+
+    [..., elements, features] -> [..., width]
+    """
+
+    def __init__(self, features: int, options: SetOptions) -> None:
+        super().__init__()
+        self.width = width = options.set_width
+        if width % options.set_heads:
+            raise RlzooError(
+                f"encoder.set_width ({width}) must be a multiple of encoder.set_heads "
+                f"({options.set_heads})."
+            )
+        sizes = [features] + [width] * (options.set_layers - 1)
+        self.induced = nn.ModuleList(InducedLayer(size, options) for size in sizes)
+        self.pool = Summary(1, width, options)
+        self.blocks = nn.ModuleList(AttentionBlock(width, width, options) for _ in range(2))
+
+    def forward(self, x: Tensor, padding: Tensor | None) -> Tensor:
+        for layer in self.induced:
+            x = layer(x, padding)
+        x = self.pool(x, padding)
+        for block in self.blocks:
+            x = block(x, x)
+        return x.squeeze(-2)

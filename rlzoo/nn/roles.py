@@ -1,0 +1,165 @@
+"""Which leaves are sets, their masks, texts and grids of codes, by the encoder's options."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from gymnasium import Space, spaces
+
+from rlzoo.catalog.options.declaration import Options
+from rlzoo.catalog.options.encoders import EncoderOptions
+from rlzoo.catalog.options.scope import Input, named, under
+from rlzoo.errors import RlzooError, UnfitSpaceError, shorten
+from rlzoo.nn.context import BuildContext
+from rlzoo.spaces.describe import describe
+from rlzoo.spaces.leaves import Leaf, PaddedLeaf
+from rlzoo.spaces.padding import is_sequence_of_arrays, is_text, marked
+from rlzoo.spaces.ragged import PRESENT, PaddedSequence, Tokens, single
+
+_NO_PICTURE: dict[str, Any] = {"could_be_image": False, "looks_like_image": False, "pixels": False}
+_NO_NUMBERS: dict[str, Any] = {"box": False, "discrete": False}
+_NO_MASK, _INVERTED = "no-mask", "not:"
+_USUAL_TOKENS = {"words": 64, "bytes": 256}
+
+Leaves = dict[Leaf, Input]
+
+
+def with_roles(options: Options | None, context: BuildContext, reads_masks: bool) -> BuildContext:
+    """The context with the leaves that feed the encoder. A set's leaf stands for one element."""
+    if not isinstance(options, EncoderOptions):
+        return context.with_encoder_leaves(reads_masks)
+    space = marked(context.obs_space, lambda leaf: _read_as(leaf, options))
+    context = replace(context, obs_space=space).with_encoder_leaves(reads_masks)
+    leaves = {leaf: _padded(leaf, found) for leaf, found in context.leaves.items()}
+    leaves |= _sets(options, leaves, context)
+    if options.sets is True and not any(found.set_name for found in leaves.values()):
+        raise UnfitSpaceError(
+            f"{context.name} needs a set, such as 16x8 for 16 elements of 8 features, but the "
+            f"observation is {shorten(describe(space))}."
+        )
+    leaves |= _codes(options, leaves)
+    for found in leaves.values():
+        if found.set_name:
+            context.sets.setdefault(found.set_name, []).append(found.name)
+    return replace(context, leaves=dict(map(_per_element, leaves.items())))
+
+
+def _read_as(space: Space[Any], options: EncoderOptions) -> Space[Any]:
+    if options.max_elements and isinstance(space, spaces.Sequence) and is_sequence_of_arrays(space):
+        return PaddedSequence(space, options.max_elements)
+    if not (options.text and is_text(space)):
+        return space
+    limit = _USUAL_TOKENS[options.text]
+    if isinstance(space, spaces.Text):
+        widest = max((len(x.encode(errors="replace")) for x in space.character_set), default=1)
+        limit = max(1, space.max_length * (widest if options.text == "bytes" else 1))
+    vocabulary = options.vocabulary if options.text == "words" else None
+    return Tokens(space, options.max_tokens or limit, vocabulary)
+
+
+def _padded(leaf: Leaf, found: Input) -> Input:
+    if not isinstance(leaf, PaddedLeaf):
+        return found
+    if isinstance(leaf.source, Tokens):
+        return replace(found, text=True, **_NO_NUMBERS)
+    name = ".".join(map(str, leaf.origin)) or "obs"
+    is_mask = leaf.path == (*leaf.origin, PRESENT)
+    return _mask(found, name) if is_mask else replace(found, set_name=name, **_NO_PICTURE)
+
+
+def _mask(found: Input, set_name: str, inverted: bool = False) -> Input:
+    return replace(
+        found, set_name=set_name, marks="padding" if inverted else "elements", **_NO_NUMBERS
+    )
+
+
+def _sets(options: EncoderOptions, leaves: Leaves, context: BuildContext) -> Leaves:
+    free = {f.name: leaf for leaf, f in leaves.items() if f.axes and not (f.set_name or f.text)}
+    inputs = [leaves[leaf] for leaf in free.values()]
+    if isinstance(options.sets, list):
+        padded = {found.set_name for found in leaves.values()}
+        names = [name for name in dict.fromkeys(options.sets) if name not in padded]
+    else:
+        tables = [f for f in inputs if f.axes == 2 and options.sets and not free[f.name].is_mask]
+        names = [found.name for found in tables]
+    if options.set_masks and len(options.set_masks) != len(names):
+        raise RlzooError(
+            f"encoder.set_masks needs one entry for each set ({', '.join(names) or 'none'}). "
+            f"Write {_NO_MASK} for a set that has none."
+        )
+    changed: Leaves = {}
+    for number, name in enumerate(names):
+        members = [free[member] for member in under(name, inputs, "encoder.sets")]
+        if len({leaf.shape[0] for leaf in members}) > 1 or any(f in changed for f in members):
+            raise RlzooError(f"the leaves of the set {name} must be its own, and equally long.")
+        flags = [
+            n for n, leaf in free.items() if _could_mask(leaf, members) and leaf not in changed
+        ]
+        if options.set_masks is None:
+            given = _likely_mask(name, flags, len(names))
+        else:
+            given = options.set_masks[number] if options.set_masks else _NO_MASK
+        changed |= {f: replace(leaves[f], set_name=name, **_NO_PICTURE) for f in members}
+        if given != _NO_MASK:
+            usable = [leaves[free[flag]] for flag in flags]
+            [found] = named("encoder.set_masks", [given.removeprefix(_INVERTED)], usable)
+            changed[free[found.name]] = _mask(found, name, given.startswith(_INVERTED))
+        context.leaf_settings[f"the mask of set {number + 1}"] = given
+    return changed
+
+
+def _could_mask(leaf: Leaf, members: list[Leaf]) -> bool:
+    low, high = leaf.bounds
+    flags = "mask" in leaf.name.lower() or bool((low == 0).all() and (high == 1).all())
+    return flags and leaf.shape == members[0].shape[:1] and [leaf] != members
+
+
+def _likely_mask(name: str, flags: list[str], sets: int) -> str:
+    """The flags that are named after the set, or the only ones that there are."""
+    stem = name.lower().removesuffix("s").removesuffix("ie")
+    own = [flag for flag in flags if stem in flag.lower()]
+    beside = [f for f in flags if "." in name and f.rpartition(".")[0] == name.rpartition(".")[0]]
+    likely = own or beside or flags
+    likely = [flag for flag in likely if "mask" in flag.lower()] or likely
+    if not likely:
+        return _NO_MASK
+    sure = any(word in likely[0].lower() for word in ("mask", "valid", "present", "alive", "exist"))
+    doubtful = any(word in likely[0].lower() for word in ("padding", "pad_", "invalid"))
+    if len(likely) > 1 or doubtful or not sure or (sets > 1 and not (own or beside)):
+        raise RlzooError(
+            f"cannot tell whether {' or '.join(likely)} marks the elements of the set {name}. Set "
+            f"encoder.set_masks={likely[0]} if it is true for real elements, {_INVERTED}"
+            f"{likely[0]} if it is true for padding, or {_NO_MASK}."
+        )
+    return likely[0]
+
+
+def _codes(options: EncoderOptions, leaves: Leaves) -> Leaves:
+    free = {f: leaf for leaf, f in leaves.items() if f.axes and not (f.set_name or f.text)}
+    if isinstance(options.codes, list):
+        chosen = named("encoder.codes", options.codes, free)
+    elif options.codes:
+        chosen = list(_integer_grids(free))
+        if not chosen:
+            raise RlzooError("encoder.codes finds no grid of integers. Name the leaves to embed.")
+    else:
+        return {}
+    changed = {}
+    for found in chosen:
+        grid = 2 <= found.axes <= 4
+        roles = {"codes": True, "could_be_image": grid, "looks_like_image": grid, "pixels": False}
+        changed[free[found]] = replace(found, **_NO_NUMBERS | roles)
+    return changed
+
+
+def _integer_grids(free: dict[Input, Leaf]) -> Iterator[Input]:
+    return (
+        f for f, leaf in free.items() if f.axes > 1 and leaf.dtype.kind in "iu" and not leaf.binary
+    )
+
+
+def _per_element(item: tuple[Leaf, Input]) -> tuple[Leaf, Input]:
+    leaf, found = item
+    if not found.set_name or found.marks:
+        return item
+    return Leaf(leaf.path, single(leaf.space)), replace(found, elements=leaf.shape[0])

@@ -1,0 +1,104 @@
+"""Marking the Sequences and texts that a model reads, and padding their values."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+from gymnasium import Space, spaces
+
+from rlzoo.errors import RlzooError, shorten
+from rlzoo.spaces.arrays import Array, Arrays
+from rlzoo.spaces.describe import describe
+from rlzoo.spaces.leaves import Leaf, PaddedLeaf, leaves_of
+from rlzoo.spaces.ragged import PRESENT, PaddedSequence, Tokens, WrongElementError
+
+
+def is_text(space: Space[Any]) -> bool:
+    """MiniGrid's missions have classes of their own, which a saved model knows only by name."""
+    if space.shape is not None:
+        return False
+    return isinstance(space, spaces.Text | Tokens) or describe(space).endswith("MissionSpace()")
+
+
+def is_sequence_of_arrays(space: Space[Any]) -> bool:
+    parts = leaves_of(space.feature_space) if isinstance(space, spaces.Sequence) else []
+    return bool(parts) and all(leaf.readable for leaf in parts)
+
+
+def marked(space: Space[Any], mark: Callable[[Space[Any]], Space[Any]]) -> Space[Any]:
+    """With `mark` applied to each leaf, after any earlier mark is gone. Unchanged parts stay."""
+    if isinstance(space, spaces.Dict):
+        pairs = [(key, marked(child, mark)) for key, child in space.spaces.items()]
+        return space if all(new is space[key] for key, new in pairs) else spaces.Dict(pairs)
+    if isinstance(space, spaces.Tuple):
+        children = [marked(child, mark) for child in space.spaces]
+        same = all(new is old for new, old in zip(children, space.spaces, strict=True))
+        return space if same else spaces.Tuple(children)
+    return mark(space.source if isinstance(space, PaddedSequence | Tokens) else space)
+
+
+def unmarked(space: Space[Any]) -> Space[Any]:
+    """A model's space as the environment has it."""
+    return marked(space, lambda leaf: leaf)
+
+
+def padded_batch(leaf: PaddedLeaf, obs: Any) -> Any:
+    """This leaf of a batch that has a sequence or a text for each environment, or is padded."""
+    try:
+        value = Leaf(leaf.origin, leaf.space).pick(obs)
+        if isinstance(value, Mapping) and PRESENT in value:
+            return Leaf(leaf.path[len(leaf.origin) :], leaf.space).pick(value)
+    except (LookupError, TypeError):
+        raise RlzooError(
+            f"the observation has no {leaf.source_key}. It must be nested as the space is."
+        ) from None
+    if isinstance(leaf.source, Tokens) and getattr(value, "ndim", 0) == 2:
+        return value
+    try:
+        if not isinstance(value, str | Mapping) and len(value):
+            return np.stack([leaf.padded(row) for row in value])
+        cause = f"{leaf.source_key} is {shorten(repr(value), 60)}."
+    except TypeError:
+        cause = f"{leaf.source_key} is of type {type(value).__name__}."
+    except WrongElementError as error:
+        cause = str(error)
+    raise RlzooError(f"{cause} Give a list with one for each environment: [x] for a single one.")
+
+
+def with_padded(found: Arrays, leaves: Sequence[Leaf]) -> Arrays:
+    """The arrays of `--data`, with the padded ones that its sequences and texts stand for."""
+    arrays = dict(found)
+    alone = len({getattr(leaf, "origin", leaf.path) for leaf in leaves}) == 1
+    for leaf in leaves:
+        if isinstance(leaf, PaddedLeaf):
+            names = [leaf.source_key, leaf.source_key.removeprefix("obs."), *["obs"] * alone]
+            if name := next((name for name in names if name in found), None):
+                masks = (found.get(f"{name}{joint}{PRESENT}") for joint in "._")
+                mask = next(filter(None, masks), None)
+                arrays[leaf.key("obs")] = partial(_padded_rows, leaf, found[name], mask)
+    return arrays
+
+
+def _padded_rows(
+    leaf: PaddedLeaf, read: Callable[..., Any], mask: Callable[..., Array] | None
+) -> Array:
+    value = read(as_given=True)
+    if isinstance(leaf.source, Tokens):
+        texts = np.array(value, object)
+        if texts.size and all(isinstance(text, str) for text in texts.flat) and texts.ndim < 2:
+            return np.stack([leaf.padded(text) for text in texts.flat])
+        return np.asarray(read())
+    if mask is not None:
+        value, flags = read(), mask().astype(bool)
+        if not flags.ndim or value.shape[: flags.ndim] != flags.shape:
+            raise RlzooError(f"{leaf.source_key} has shape {value.shape}, its mask {flags.shape}.")
+        value = (
+            value[flags] if flags.ndim == 1 else [x[f] for x, f in zip(value, flags, strict=True)]
+        )
+    try:
+        return leaf.padded(value)[None]
+    except WrongElementError:
+        if not isinstance(value, list | tuple) and not (np.ndim(value) and len(value)):
+            raise
+    return np.stack([leaf.padded(row) for row in value])
