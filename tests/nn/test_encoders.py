@@ -62,10 +62,10 @@ def test_what_cannot_be_read_so_is_refused(obs, options, cause):
 
 
 def test_text_is_tokenised_as_documented():
-    def tokens(text, **options):
+    def tokens(line, **options):
         options = {f"encoder.{k}": v for k, v in ({"text": "words"} | options).items()}
         model = create_model("mlp", "Text(4)", options=options)
-        return rlzoo.input_arrays(model, [text])["obs"][0].tolist()
+        return rlzoo.input_arrays(model, [line])["obs"][0].tolist()
 
     hashed = [zlib.crc32(word) % 2000 + 1 for word in (b"go", b",", b"left")]
     assert tokens("Go, left") == [*hashed, 0]

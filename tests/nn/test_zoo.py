@@ -49,7 +49,10 @@ def test_counts_and_checks(name):
     assert summary.params.total == count(model) == PARAMETERS[name]
     assert sum(layer.params for layer in summary.layers) == summary.params.total
     assert sum(layer.macs for layer in summary.layers) == summary.macs.total
-    assert {finding.code for finding in summary.findings} <= {"mostly-padding", "unread-pixels"}
+    found = {finding.code for finding in summary.findings}
+    # The authors' set encoders do end in a dense layer without an activation.
+    found -= {"linear-chain"} if CATALOG.get(name).family == "sets" else set()
+    assert found <= {"mostly-padding", "unread-pixels"}
     assert "pass" in {check.status for check in rlzoo.check_model(model)}
 
     lean = create_model(name, seed=0, inference_only=True)
