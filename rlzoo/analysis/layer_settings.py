@@ -123,6 +123,8 @@ _SETTINGS: dict[str, Callable[[Any], list[str]]] = {
     **dict.fromkeys(("Flatten", "GELU", "ELU", "ParameterList", "ParameterDict"), lambda m: []),
     # Ours.
     "Values": _scaling,
+    "DeepSet": lambda m: [m.pooling],
+    "AttentionBlock": lambda m: [f"{m.heads} heads"],
     "OneHot": lambda m: [f"{m.width} choices"],
     "Standardize": lambda m: [] if m.clip is None else [f"clip {m.clip:g}"],
     "BatchRenorm": lambda m: [str(len(m.mean))],

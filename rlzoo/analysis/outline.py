@@ -100,4 +100,5 @@ def _leaf_read(name: str, modules: dict[str, nn.Module]) -> list[str]:
     owner = modules[encoder]
     if not isinstance(owner, Encoder) or not place.isdigit() or owner.keys == ["obs"]:
         return []
-    return [owner.keys[int(place)]]
+    keys = owner.keys[int(place)]
+    return [keys] if isinstance(keys, str) else list(keys)

@@ -147,8 +147,14 @@ def _codes(options: EncoderOptions, leaves: Leaves) -> Leaves:
     changed = {}
     for found in chosen:
         grid = 2 <= found.axes <= 4
-        roles = {"codes": True, "could_be_image": grid, "looks_like_image": grid, "pixels": False}
-        changed[free[found]] = replace(found, **_NO_NUMBERS | roles)
+        changed[free[found]] = replace(
+            found,
+            codes=True,
+            could_be_image=grid,
+            looks_like_image=grid,
+            pixels=False,
+            **_NO_NUMBERS,
+        )
     return changed
 
 

@@ -97,7 +97,7 @@ def _padded_rows(
             value[flags] if flags.ndim == 1 else [x[f] for x, f in zip(value, flags, strict=True)]
         )
     try:
-        return leaf.padded(value)[None]
+        return np.stack([leaf.padded(value)])
     except WrongElementError:
         if not isinstance(value, list | tuple) and not (np.ndim(value) and len(value)):
             raise

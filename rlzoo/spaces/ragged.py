@@ -112,12 +112,12 @@ class Tokens(Space[Any]):
 def repeated(element: Space[Any], count: int) -> Space[Any]:
     """The space of `count` such values in one array."""
     shape = (count, *(element.shape or ()))
+    kind: Any = np.dtype(element.dtype).type
     if isinstance(element, spaces.Box):
         low, high = (np.broadcast_to(bound, shape).copy() for bound in (element.low, element.high))
-        return spaces.Box(low, high, shape, np.dtype(element.dtype).type)
+        return spaces.Box(low, high, shape, kind)
     if isinstance(element, spaces.Discrete | spaces.MultiDiscrete):
         sizes = element.n if isinstance(element, spaces.Discrete) else element.nvec
-        kind = np.dtype(element.dtype).type
         return spaces.MultiDiscrete(
             np.full(shape, sizes), kind, start=np.full(shape, element.start)
         )
@@ -126,7 +126,8 @@ def repeated(element: Space[Any], count: int) -> Space[Any]:
 
 def single(space: Space[Any]) -> Space[Any]:
     """The space of one row of an array: wide enough for any of them."""
-    kind, shape = np.dtype(space.dtype).type, (space.shape or ())[1:]
+    shape = (space.shape or ())[1:]
+    kind: Any = np.dtype(space.dtype).type
     if isinstance(space, spaces.Box):
         return spaces.Box(np.array(space.low.min(0)), np.array(space.high.max(0)), shape, kind)
     if isinstance(space, spaces.MultiDiscrete):

@@ -161,6 +161,11 @@ def test_data_holds_sequences_ragged_or_masked(cli, tmp_path):
     assert values(str(tmp_path / "d.npz")) == pytest.approx(ragged)
 
 
+def test_inspect_names_what_a_set_reads(cli):
+    shown = cli("inspect", "set-transformer", "--obs", OBSTACLES, columns=160).out
+    assert "obs.obstacles.mask" in shown and "a set of at most 64 elements" in shown
+
+
 def test_an_environment_with_a_sequence(cli, tmp_path):
     source = (
         "from gymnasium import spaces\nfrom tests.support import SpacesOnly\n"

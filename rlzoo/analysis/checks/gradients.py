@@ -28,6 +28,8 @@ def gradients(probe: Probe) -> str:
             "sees them. Use nn.ModuleList, nn.ModuleDict or nn.Parameter"
         )
     counted, idle = probe.model.counted_parameters(), probe.model.idle_parts
+    for name, module in probe.model.named_modules():
+        idle += tuple(f"{name}.{part}" for part in getattr(module, "inert_parts", ()))
     trainable = {
         name: p for name, p in counted.items() if p.requires_grad and not lies_in(name, idle)
     }

@@ -36,9 +36,10 @@ class Backbone(nn.Module):
         self.network.eval()
         return self
 
-    def forward(self, x: Tensor) -> Tensor:
-        x = cast((x - self.mean.on(x)) / self.std.on(x), x.dtype).contiguous()
-        x = self.network(x) if self.pooled else self.network.forward_features(x)
+    def forward(self, image: Tensor) -> Tensor:
+        standard = (image - self.mean.on(image)) / self.std.on(image)
+        read = self.network if self.pooled else self.network.forward_features
+        x: Tensor = read(cast(standard, image.dtype).contiguous())
         if x.dim() == 2:
             return x[:, :, None, None]
         if x.dim() == 3:

@@ -52,7 +52,9 @@ class SignalStream(nn.Module):
         else:
             x = (x.transpose(1, 2) if self.order == "hwc" else x).flatten(1)
         x = x.reshape(*signal.shape[: -self.values.axes], x.shape[1])
-        return x if self.dense is None else self.dense(x)
+        if self.dense is not None:
+            x = self.dense(x)
+        return x
 
 
 def conv1d_encoder(options: Conv1dOptions, context: BuildContext) -> Encoder:

@@ -107,7 +107,7 @@ class AttentionBlock(nn.Module):
             # An empty set would otherwise attend evenly to its padding.
             weights = weights.masked_fill(hidden, 0)
         x: Tensor = q + (weights @ v).transpose(-2, -3).flatten(-2)
-        return x + torch.relu(self.out(x))
+        return torch.add(x, torch.relu(self.out(x)))
 
     def _by_head(self, x: Tensor) -> Tensor:
         return x.unflatten(-1, (self.heads, -1)).transpose(-2, -3)
@@ -159,11 +159,15 @@ class SetTransformer(nn.Module):
         self.induced = nn.ModuleList(InducedLayer(size, options) for size in sizes)
         self.pool = Summary(1, width, options)
         self.blocks = nn.ModuleList(AttentionBlock(width, width, options) for _ in range(2))
+        #: Attention to a single token does not depend on its key. The authors count these too.
+        self.inert_parts = [f"blocks.{number}.key" for number in range(len(self.blocks))]
+        if options.set_points == 1:
+            self.inert_parts += [f"induced.{number}.attend.key" for number in range(len(sizes))]
 
     def forward(self, x: Tensor, padding: Tensor | None) -> Tensor:
         for layer in self.induced:
             x = layer(x, padding)
-        x = self.pool(x, padding)
+        token: Tensor = self.pool(x, padding)
         for block in self.blocks:
-            x = block(x, x)
-        return x.squeeze(-2)
+            token = block(token, token)
+        return token.squeeze(-2)
