@@ -216,12 +216,13 @@ def fitting(
 ) -> Iterator[str]:
     """Names of the built-in policies that can be built for these spaces."""
     for entry in catalog:
-        if entry.origin == BUILT_IN and entry.factory == "policy":
+        if entry.origin == BUILT_IN and entry.factory in FACTORIES:
             try:
-                plan_model(entry, obs_space, act_space, inference_only=True).outline()
+                model = plan_model(entry, obs_space, act_space, inference_only=True).outline()
             except RlzooError:
                 continue
-            yield entry.name
+            if model.acts:
+                yield entry.name
 
 
 def build_or_advise(plan: Plan, catalog: Catalog, build: Callable[[Plan], Model]) -> Model:

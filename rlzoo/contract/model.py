@@ -189,6 +189,10 @@ class Model(nn.Module):
         """The state at the start of an episode: batch-first tensors, none without memory."""
         return {}
 
+    def imagine(self, state: Inputs, action: Any) -> tuple[Tensors, Tensors]:
+        """One latent step without an observation: what it predicts, and the state after it."""
+        raise RlzooError(f"{self.name} has no transition model, so it cannot imagine a step.")
+
     def distribution(self, outputs: Inputs) -> ActionDistribution:
         """The policy that `outputs` describe: sample, mode, log_prob, entropy and kl."""
         self.require_policy()

@@ -19,6 +19,7 @@ POLICIES = [
     ("3", "box:2", MEMORY | Q | {"shared": False, "critic.bins": 5}),
     ("3", "3", SMALL | {"head.kind": "c51"}),
     ("Dict(a=3, b=2, action_mask=multibinary:3)", "3", SMALL | {"actor_reads": "a"}),
+    ("Dict(me=2, others=Sequence(Box(-1, 1, (3,))))", "2", SMALL | {"encoder.max_elements": 3}),
     ("3x4x5", "2", SMALL | {"either_layout": "obs", "shared": False}),
 ]
 

@@ -35,11 +35,14 @@ PARAMETERS = {
     "drqv2": 7_276_628, "simba": 4_351_373, "bro": 2_379_476, "gtrxl": 74_755, "rnd": 3_881_280,
     "rsl-rl": 380_825, "rsl-rl-recurrent": 1_025_817, "tqc": 230_206, "crossq": 2_233_228,
     "deepsets": 116_736 + 129 * 5, "set-transformer": 441_088 + 129 * 5,
+    "fast-td3": 1_587_536, "simba-v2": 4_695_409, "bbf": 38_503_589,
     "gru": 3 * 256 * (25 + 256 + 2) + 257 * 128 + 129 * 128 + 129 * 5,
     "mingru": 2 * 25 * 256 + 257 * 128 + 129 * 128 + 129 * 5,
     "actor-critic-lstm": 2 * (594_179 - 257 * 3) + 257 * 3,
     "multi-stream": 784 + 8_224 + 32_832 + 524_416 + 2_560 + 385 * 256 + 2 * 641 * 256 + 257 * 7,
 }  # fmt: skip
+# At full width, the checks of these take half a minute.
+NARROWED = {"bbf": {"encoder.width": 0.25, "feature_size": 16}}
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -53,7 +56,8 @@ def test_counts_and_checks(name):
     # The authors' set encoders do end in a dense layer without an activation.
     found -= {"linear-chain"} if CATALOG.get(name).family == "sets" else set()
     assert found <= {"mostly-padding", "unread-pixels"}
-    assert "pass" in {check.status for check in rlzoo.check_model(model)}
+    checked = create_model(name, seed=0, options=NARROWED[name]) if name in NARROWED else model
+    assert "pass" in {check.status for check in rlzoo.check_model(checked)}
 
     lean = create_model(name, seed=0, inference_only=True)
     assert count(lean) == summary.params.inference
@@ -147,6 +151,7 @@ NEED_AN_IMAGE = {
     "impoola",
     "impala-lstm",
     "drqv2",
+    "bbf",
 }
 
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+from torch import nn
+
 from rlzoo.analysis.findings.finding import Fault, fault_at, name_of
 from rlzoo.analysis.graph.costs import Costs
 from rlzoo.analysis.graph.nodes import Node
@@ -30,7 +32,14 @@ def linear_chains(costs: Costs) -> Iterator[Fault]:
     }
     # An activation whose result is thrown away separates nothing.
     live = trace.live()
+    # Neither can merge with the next: a layer whose weights are constrained, and one that gives
+    # an output in another of its calls.
+    dense = {name: x for name, x in trace.model.named_modules() if isinstance(x, nn.Linear)}
+    needed = {name for name, layer in dense.items() if hasattr(layer, "after_update")}
+    needed |= dense.keys() & {node.layer for node in results}
     for node in filter(_is_layer, trace.nodes):
+        if node.layer in needed:
+            continue
         # A grouped conv before a pointwise one is a deliberate factorisation.
         if node.name in _CONVS and node.call and node.call.arg(6, "groups", 1) > 1:
             continue

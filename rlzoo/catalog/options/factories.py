@@ -4,11 +4,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
+from rlzoo.catalog.options.bbf import LatentMapOptions
 from rlzoo.catalog.options.cores import CORES
 from rlzoo.catalog.options.declaration import Change, Need, Options, option
 from rlzoo.catalog.options.encoder_kinds import ENCODERS
 from rlzoo.catalog.options.encoders import CustomEncoderOptions
-from rlzoo.catalog.options.heads import CRITICS, HEADS
+from rlzoo.catalog.options.heads import CRITICS, HEADS, CategoricalOptions
 from rlzoo.catalog.options.stacks import OutputOptions, StackOptions
 from rlzoo.catalog.options.types import Leaves, Maybe, Width
 
@@ -61,6 +62,10 @@ class PolicyOptions(ModelOptions):
 
     def reads_masks(self) -> bool:
         return self.mask is not True
+
+
+class BBFOptions(ModelOptions):
+    feature_size: Width = option(2048, "Width of the projection and of the predictor.")
 
 
 class ICMOptions(ModelOptions):
@@ -122,6 +127,10 @@ FACTORIES = {
                 lambda kinds: str(getattr(HEADS[kinds["head"]], "critic")),  # noqa: B009
             ),
         },
+    ),
+    "bbf": Factory(
+        "rlzoo.models.bbf:BBF",
+        {"": BBFOptions, "encoder": LatentMapOptions, "head": CategoricalOptions},
     ),
     "icm": Factory(
         "rlzoo.models.icm:ICM",

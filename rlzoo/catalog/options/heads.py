@@ -71,8 +71,10 @@ class GaussianOptions(MeanOptions):
         1.0,
         "Scales the starting weights of the log-std outputs.",
         needs=Need(
-            "head.log_std=state",
-            lambda o, s: s.box_action and o.log_std == "state" and o.is_built(),
+            "head.log_std=state, and a last layer that is not SimbaV2's",
+            lambda o, s: (
+                s.box_action and o.log_std == "state" and o.is_built() and not o.is_on_sphere()
+            ),
         ),
         changes="training",
     )

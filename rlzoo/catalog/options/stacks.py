@@ -38,12 +38,12 @@ class StackOptions(Options):
     norm_eps: Positive = option(
         1e-3,
         "Epsilon of the norms.",
-        needs=Need("norm=true or another block", lambda o, s: o.has_norms(s)),
+        needs=Need("norm=true or a block with norms", lambda o, s: o.has_norms(s)),
     )
     bias: bool = option(
         True,
         "Whether the layers have biases.",
-        needs=Need("a hidden layer", lambda o, s: o.has_layers(s)),
+        needs=Need("a hidden layer that is not SimbaV2's", lambda o, s: o.may_have_biases(s)),
     )
     init: Init = option(
         "default",
@@ -57,16 +57,16 @@ class StackOptions(Options):
         needs=Need("a hidden layer with a bias", lambda o, s: o.has_biases(s)),
         changes="training",
     )
-    block: Word[Literal["dense", "simba", "bro", "renorm"]] = option(
+    block: Word[Literal["dense", "simba", "simba-v2", "bro", "renorm"]] = option(
         "dense",
-        "Plain layers; a stem and residual blocks for each width, as in SimBa or BRO; or layers "
-        "between batch renormalisations, as in CrossQ.",
+        "Plain layers; a stem and residual blocks for each width, as in SimBa, SimbaV2 or BRO; "
+        "or layers between batch renormalisations, as in CrossQ.",
         needs=Need("a dense hidden layer", lambda o, s: o.has_dense_layers(s)),
     )
     blocks: Depth = option(
         1,
         "Residual blocks for each width.",
-        needs=Need("block=simba or bro", lambda o, s: o.has_residual_blocks(s)),
+        needs=Need("block=simba, simba-v2 or bro", lambda o, s: o.has_residual_blocks(s)),
     )
 
     # Which layers these options describe. A part with more kinds of layer overrides some.
@@ -84,17 +84,20 @@ class StackOptions(Options):
         return self.has_dense_layers(scope) and self.block == "dense"
 
     def has_residual_blocks(self, scope: Scope) -> bool:
-        return self.has_dense_layers(scope) and self.block in ("simba", "bro")
+        return self.has_dense_layers(scope) and self.block in ("simba", "simba-v2", "bro")
 
     def has_dense_norms(self, scope: Scope) -> bool:
         return self.norm and self.has_dense_layers(scope) and self.block == "dense"
 
     def has_norms(self, scope: Scope) -> bool:
-        in_blocks = self.has_dense_layers(scope) and self.block != "dense"
+        in_blocks = self.has_dense_layers(scope) and self.block not in ("dense", "simba-v2")
         return in_blocks or (self.norm and self.has_plain_layers(scope))
 
+    def may_have_biases(self, scope: Scope) -> bool:
+        return self.has_plain_layers(scope) if self.block == "simba-v2" else self.has_layers(scope)
+
     def has_biases(self, scope: Scope) -> bool:
-        return self.bias and self.has_layers(scope)
+        return self.bias and self.may_have_biases(scope)
 
     def uses_activation(self, scope: Scope) -> bool:
         return self.has_dense_layers(scope)
@@ -122,3 +125,9 @@ class OutputOptions(StackOptions):
 
     def has_layers(self, scope: Scope) -> bool:
         return self.has_dense_layers(scope) or (self.is_built() and self.projection is not None)
+
+    def may_have_biases(self, scope: Scope) -> bool:
+        return super().may_have_biases(scope) or (self.is_built() and self.projection is not None)
+
+    def is_on_sphere(self) -> bool:
+        return self.block == "simba-v2" and bool(self.hiddens)

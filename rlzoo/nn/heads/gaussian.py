@@ -118,12 +118,9 @@ class GaussianHead(Head):
             hidden = hidden_layers(features, options)
             features = hidden.width
             self.hidden = unless_empty(hidden)
-            self.out = output_layer(features, sum(self.widths), options)
-            if self.widths[2] and options.log_std_gain != 1:
-                self.out.weight.data[-layout.means :] *= options.log_std_gain
-            if self.widths[2] and options.std_form == "plain" and self.out.bias is not None:
-                # Half of the stds would otherwise start below 0.
-                self.out.bias.data[-layout.means :] += 1
+            self.out = output_layer(features, self.widths, options)
+            if self.widths[2]:
+                _start_log_stds(self.out, layout.means, options)
         self.activation = optional_activation(options.mean_activation) if layout.means else None
         self.sde = None
         if layout.means and options.has_sde_input():
@@ -186,6 +183,15 @@ def output_widths(layout: ActionLayout, options: GaussianOptions) -> tuple[int, 
     """How many logits, means and log-stds the last layer gives."""
     log_stds = layout.means if layout.means and options.log_std == "state" else 0
     return layout.logits, layout.means, log_stds
+
+
+def _start_log_stds(out: nn.Module, means: int, options: GaussianOptions) -> None:
+    *_, last = (layer for layer in out.modules() if isinstance(layer, nn.Linear))
+    if options.log_std_gain != 1 and not options.is_on_sphere():
+        last.weight.data[-means:] *= options.log_std_gain
+    if options.std_form == "plain" and last.bias is not None:
+        # Half of the stds would otherwise start below 0.
+        last.bias.data[-means:] += 1
 
 
 def _thirds(x: Tensor, widths: tuple[int, int, int]) -> tuple[Tensor, Tensor, Tensor]:

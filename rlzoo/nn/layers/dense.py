@@ -9,6 +9,7 @@ from rlzoo.catalog.options.stacks import OutputOptions, StackOptions
 from rlzoo.nn.layers.activations import activation
 from rlzoo.nn.layers.init import initialised
 from rlzoo.nn.layers.renorm import BatchRenorm
+from rlzoo.nn.layers.sphere import SphereBlock, SphereEmbedding, SphereOutput
 
 MakeLinear = Callable[[int, int, bool], nn.Linear]
 
@@ -89,7 +90,18 @@ def _renorm(
     return [dense, *activation(options.activation), BatchRenorm(width, options.norm_eps)]
 
 
-_BLOCKS = {"dense": _plain, "simba": _simba, "bro": _bro, "renorm": _renorm}
+def _sphere(
+    features: int, width: int, options: StackOptions, linear: MakeLinear
+) -> list[nn.Module]:
+    layers: list[nn.Module] = [SphereEmbedding(features, width, options.init)]
+    for _ in range(options.blocks):
+        layers.append(
+            SphereBlock(width, options.blocks, activation(options.activation), options.init)
+        )
+    return layers
+
+
+_BLOCKS = {"dense": _plain, "simba": _simba, "simba-v2": _sphere, "bro": _bro, "renorm": _renorm}
 
 
 def _dense(features: int, width: int, options: StackOptions, linear: MakeLinear) -> nn.Linear:
@@ -105,8 +117,12 @@ def projection(features: int, options: OutputOptions) -> Stack:
     )
 
 
-def output_layer(features: int, width: int, options: OutputOptions) -> nn.Linear:
-    linear = nn.Linear(features, width, options.output_bias)
+def output_layer(features: int, width: int | Sequence[int], options: OutputOptions) -> nn.Module:
+    """Several widths are the parts of one output, which SimbaV2 computes apart."""
+    widths = [width] if isinstance(width, int) else width
+    if options.is_on_sphere():
+        return SphereOutput(features, widths, options)
+    linear = nn.Linear(features, sum(widths), options.output_bias)
     return initialised(linear, options.output_init, options.output_bias_init)
 
 
