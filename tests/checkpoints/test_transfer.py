@@ -239,3 +239,10 @@ def test_weights_that_no_plain_layer_holds():
     old, new = network(4), network(6)
     assert "how matrix is applied" in str(rlzoo.transfer(old, new))
     close(new(x := torch.randn(3, 6)), old(x[:, :4]))
+
+
+@pytest.mark.parametrize("name", ["icm", "rnd"])
+def test_an_intrinsic_reward_is_checked_too(name):
+    source = lively(name, "4", "3")
+    assert rlzoo.transfer(source, lively(name, "6", "4")).max_difference < 1e-4
+    assert rlzoo.transfer(source, lively(name, "2", "3")).max_difference > 1e-3

@@ -72,10 +72,11 @@ def _outputs(model: Model, inputs: Tensors) -> dict[Slot, Tensor]:
     with probing(model, model.name):
         outputs, _ = model(inputs)
     found: dict[Slot, Tensor] = {}
-    for name in outputs.keys() & {"logits", "mean", "log_std", "q", "value"}:
+    for name in outputs.keys() & {"logits", "mean", "log_std", "q", "value", "intrinsic_reward"}:
         columns = outputs[name].cpu().float().reshape(_ROWS * _STEPS, -1).unbind(1)
-        slots = output_slots(model.layout, name)
-        if name == "value" or not model.output_ports[name].acting or len(slots) != len(columns):
+        acts = name not in ("value", "intrinsic_reward") and model.output_ports[name].acting
+        slots = output_slots(model.layout, name) if acts else []
+        if len(slots) != len(columns):
             slots = [Slot("layer", name, (number,)) for number in range(len(columns))]
         found |= zip(slots, columns, strict=True)
     return found
