@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 from rlzoo.onnx_model.graph import MOVING, RESHAPING, Array, Graph, Node
 from rlzoo.onnx_model.macs import PRODUCTS, factors_of, is_known
+from rlzoo.onnx_model.names import output_role
 from rlzoo.onnx_model.shapes import Measured
 
 _NORMS = ("Layer", "Batch", "Group", "Instance", "RMS", "SimplifiedLayer")
@@ -42,13 +43,15 @@ class Parameters:
                     self.owners.setdefault(name, node)
                     self._owning.add(node)
         trained = graph.downstream(self.owners)
+        noise = _only_for_the_std(graph)
         #: Constants that may be parameters or not.
         self.doubtful: list[str] = []
         for name, array in self._constants.items():
             users = graph.users[name]
             if name in self.owners or not users or array.dtype.kind in "biuOSU":
                 continue
-            if _TRAINED.search(name) and not _is_statistic(name, users):
+            is_std = array.size > 1 and noise.issuperset(users) and array.min() < array.max()
+            if (is_std or _TRAINED.search(name)) and not _is_statistic(name, users):
                 self.owners[name] = users[0]
             elif array.size > 1 and array.min() < array.max() and self._may_train(name, trained):
                 if re.search("(weight|bias|gain|scale)$", name):
@@ -138,6 +141,15 @@ class Parameters:
                 elif user in self._inside and not trained.isdisjoint(user.sources):
                     return user.kind in ("Add", "Mul", "Concat", "Where")
         return False
+
+
+def _only_for_the_std(graph: Graph) -> set[Node]:
+    """The operations that no other output needs. Folding takes a free std's name from it."""
+    names = {terminal.name for terminal in graph.outputs}
+    stds = {name for name in names if output_role(name) in ("std", "log_std")}
+    own = set(graph.upstream(stds)) - set(graph.upstream(names - stds))
+    # A std that a layer computes may pass constants too, such as its limits.
+    return set() if any(node.kind in PRODUCTS for node in own) else own
 
 
 def _is_statistic(name: str, users: list[Node]) -> bool:

@@ -179,3 +179,11 @@ def test_a_weight_that_is_not_finite_is_named(cli, tmp_path):
     assert [x["code"] for x in cli("inspect", path, "--json").json["findings"]] == ["non-finite"]
     with pytest.raises(rlzoo.RlzooError, match="NaN or infinite in 1 of its 4"):
         rlzoo.Actor(rlzoo.load(path))
+
+
+def test_a_free_std_counts_whatever_it_is_called(tmp_path):
+    text = """g (float[1, 3] obs) => (float[1, 2] mu, float[1, 2] log_std) {
+        mu = MatMul(obs, c0)  a = Mul(mu, c1)  log_std = Add(a, c2)
+    }"""
+    path = written(tmp_path, text, c0=normal(3, 2), c1=np.zeros((), np.float32), c2=normal(2))
+    assert figures(path) == (3 * 2 + 2, 3 * 2, {})
