@@ -12,6 +12,7 @@ from rlzoo.torch_tools.tensors import Inputs
 Shapes = dict[tuple[str, ...], tuple[int, ...]]
 
 _STATISTICS = ("running_mean", "running_var", "running_variance", "num_batches_tracked")
+_RENORM = ("ra_mean", "ra_var", "steps")
 # A module that holds nothing but these is a normaliser.
 _MOMENTS = {"mean", "var", "variance", "std", "count", "n", "eps", "epsilon"}
 _WRAPPERS = ("_orig_mod", "module")
@@ -76,6 +77,8 @@ def statistics(tensors: Inputs) -> Iterator[str]:
         modules[module][name] = re.sub("^(running|current)?_", "", own)
     for names in modules.values():
         kinds = set(names.values())
+        if "ra_mean" in kinds:
+            yield from (name for name, kind in names.items() if kind in _RENORM)
         # A mean and a std alone could be the parameters of a policy.
         is_normaliser = kinds <= _MOMENTS and "mean" in kinds and not kinds <= {"mean", "std"}
         yield from (name for name in names if is_normaliser or name.endswith(_STATISTICS))

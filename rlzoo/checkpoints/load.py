@@ -27,6 +27,11 @@ READERS = (
     state_dicts.READER,
     onnx_files.READER,
 )
+# By their first bytes, what a clone or a failed download leaves in a checkpoint's place.
+_STUBS = {
+    b"": "it is empty.",
+    b"version https://": "it is a Git LFS pointer, and not the file itself. Run `git lfs pull`.",
+}
 
 
 def load(
@@ -40,16 +45,17 @@ def load(
     module: str | None = None,
     factory: str | None = None,
 ) -> Model:
-    """A trained model, in eval mode, from rlzoo's own file, an SB3 archive or an RLlib folder.
+    """A trained model, in eval mode, from rlzoo's own file or another library's checkpoint.
 
     Nothing that the file names is imported or run. Spaces, if given, must fit the saved ones.
     `normalize` is a VecNormalize file to fold in, `module` chooses among RLlib modules, and
     `factory` names your own code again for a file that was saved from it.
     """
     checkpoint = read_checkpoint(path, Flags(normalize=normalize, module=module, factory=factory))
+    model = checkpoint.model(obs_space, act_space, options, inference_only)
     for warning in checkpoint.warnings:
         warnings.warn(warning, stacklevel=2)
-    return checkpoint.model(obs_space, act_space, options, inference_only)
+    return model
 
 
 def find_reader(path: StrPath) -> tuple[Path, Reader]:
@@ -66,6 +72,8 @@ def find_reader(path: StrPath) -> tuple[Path, Reader]:
                 "it holds Flax's parameters, as CleanRL's JAX scripts save them, and rlzoo reads "
                 "no JAX network. Export it to ONNX."
             )
+        if reader is None and (stub := _STUBS.get(signature.first_bytes)):
+            raise RlzooError(stub)
         if reader is None:
             known = ", ".join(reader.files for reader in READERS)
             raise RlzooError(f"it is not a checkpoint that rlzoo knows. Those are: {known}.")

@@ -125,15 +125,19 @@ def box_text(size: int, limit: float = 1) -> str:
 
 def asking(path: Path, questions: Sequence[Question], hint: str, notes: Sequence[str]) -> str:
     """One message with every flag that is needed."""
-    options = {q.key: q.answers[0] for q in questions if q.key not in ("obs", "act")}
-    arguments = [f'{q.key}_space="{q.answers[0]}"' for q in questions if q.key not in options]
-    arguments += [f"options={options!r}".replace("'", '"')] * bool(options)
+    # Where several answers are as likely, a line that can be pasted would choose for the user.
+    values = {
+        q.key: repr(q.answers[0]) if len(q.answers) == 1 else "<one of those>" for q in questions
+    }
+    arguments = [f"{key}_space={values.pop(key)}" for key in ("obs", "act") if key in values]
+    options = ", ".join(f"{key!r}: {value}" for key, value in values.items())
+    arguments += [f"options={{{options}}}"] * bool(options)
     return "\n".join(
         [
             f"{path} does not say all that its actions depend on. Give what it was trained with; "
             "these are the usual values:",
             *(f"  {question}" for question in questions),
-            f"In rlzoo.load: {', '.join(arguments)}",
+            f"In rlzoo.load: {', '.join(arguments)}".replace("'", '"'),
             *([note for note in notes if note.startswith(UNUSED)] or filter(None, [hint])),
         ]
     )

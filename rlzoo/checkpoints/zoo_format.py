@@ -18,7 +18,7 @@ from rlzoo.catalog.references import is_reference
 from rlzoo.catalog.registry import StrPath, load_catalog
 from rlzoo.checkpoints.containers import checked_tensors
 from rlzoo.checkpoints.contents import Checkpoint
-from rlzoo.checkpoints.counting import count_saved
+from rlzoo.checkpoints.frameworks.table import count_flat
 from rlzoo.checkpoints.reader import Flags, Reader, Signature
 from rlzoo.checkpoints.saved_call import take_sample
 from rlzoo.checkpoints.translation import Translation
@@ -98,7 +98,8 @@ def _read(path: Path, flags: Flags) -> Checkpoint:
         tensors = checked_tensors({name: file.get_tensor(name) for name in file.keys()})  # noqa: SIM118
     if _KEY not in metadata:
         obstacle = "it is a safetensors file that rlzoo did not write, so it names no network"
-        return Checkpoint(path, "safetensors", tensors, *count_saved(tensors), obstacle=obstacle)
+        count = count_flat(path, tensors)
+        return Checkpoint(path, "safetensors", tensors, *count, obstacle=obstacle)
     if (version := int(metadata[_VERSION_KEY])) != FORMAT_VERSION:
         raise RlzooError(
             f"it has format version {version}, and rlzoo {__version__} reads version "

@@ -61,9 +61,14 @@ class Request:
         checkpoint = read_checkpoint(name, Flags(config=self.context.common.config, **flags))
         if not checkpoint.takes_returns:
             self._refuse(["returns"], _ACTS_ITSELF)
+        # The warnings of a file that asks depend on the answers, so they wait for its model.
+        if checkpoint.rebuild is None:
+            self._warn(checkpoint)
+        return checkpoint
+
+    def _warn(self, checkpoint: "Checkpoint") -> None:
         for warning in checkpoint.warnings:
             self.context.out.warn(warning)
-        return checkpoint
 
     def options(self, factory: str) -> dict[str, Any]:
         """What the flags set in a model of this factory, after a warning for each key set twice."""
@@ -118,7 +123,11 @@ class Request:
         if checkpoint := checkpoint or self.checkpoint():
             options = self.options(checkpoint.translation.factory if checkpoint.translation else "")
             spaces = environment.spaces(checkpoint)
-            return checkpoint.model(*spaces, options, inference_only, to_count=to_count)
+            try:
+                return checkpoint.model(*spaces, options, inference_only, to_count=to_count)
+            finally:
+                if checkpoint.rebuild is not None:
+                    self._warn(checkpoint)
         catalog = self.context.catalog
         entry = catalog.get(self.name)
         options = self.options(entry.factory)

@@ -216,6 +216,8 @@ def test_oversized_and_foreign_files(tmp_path, members):
         (bomb, "unpacked size"),
         (wide, "in the file"),
         (write(tmp_path, "a.zip", "hello"), "not a checkpoint"),
+        (write(tmp_path, "b.zip", ""), "is empty"),
+        (write(tmp_path, "c.zip", "version https://git-lfs.github.com/spec/v1"), "git lfs pull"),
         (tmp_path, "no RLModule"),
         (tmp_path / "absent.zip", "No such file"),
     ]:

@@ -3,6 +3,7 @@
 import pytest
 import safetensors.torch
 import torch
+from sb3_contrib.common.torch_layers import BatchRenorm1d
 from torch import nn
 
 from rlzoo import RlzooError
@@ -115,3 +116,8 @@ def test_inspect_says_what_its_count_leaves_out(tmp_path, cli):
     assert shown["params"]["total"] == 226 and len(shown["tensors"]) == 8
     assert "The parameter count leaves out the target network q_target." in shown["notes"]
     assert "target" not in cli("inspect", read(tmp_path, content["q"]).path).out
+
+
+def test_batch_renormalisation_counts_without_its_statistics(tmp_path):
+    module = nn.Sequential(BatchRenorm1d(4), net())
+    assert read(tmp_path, module.state_dict()).params == NET + 2 * 4

@@ -121,8 +121,19 @@ def _state_dicts(saved: Saved) -> list[Tensors]:
     return list(found.values())
 
 
+def _is_hand_written(saved: Saved, tensors: Tensors) -> bool:
+    """Much other code has an `actor` and a `critic`: in two state dicts, or as a Q(s, a)."""
+    entries = saved.content if isinstance(saved.content, dict) else {}
+    if any(isinstance(entries.get(part), dict) for part in ("actor", "critic")):
+        return True
+    firsts = (tensors.get(f"{part}.0.weight") for part in ("actor", "critic"))
+    return len({first.shape[1:] for first in firsts if first is not None}) > 1
+
+
 def _script(saved: Saved) -> _Script | None:
     actor, *critics = _state_dicts(saved)
+    if _is_hand_written(saved, actor):
+        return None
     if not all(re.fullmatch(r"\w+(\.\d+)?(\.\w+)?", name) for name in actor):
         return None
     parts = [{name.partition(".")[0] for name in each} for each in (actor, *critics)]

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -66,10 +67,11 @@ def find_config(
 
     Patterns start at the checkpoint's folder. Where several fit and differ, none is taken.
     """
-    for pattern in patterns:
-        folder = checkpoint.absolute().parent
+    # A link such as latest.pt has its config in its run's folder, and one in a cache beside itself.
+    homes = dict.fromkeys((checkpoint.resolve().parent, checkpoint.absolute().parent.resolve()))
+    for folder, pattern in product(homes, patterns):
         while pattern.startswith("../"):
-            folder, pattern = folder.resolve().parent, pattern.removeprefix("../")
+            folder, pattern = folder.parent, pattern.removeprefix("../")
         found = []
         for path in sorted(folder.glob(pattern))[:_MOST_FILES]:
             try:

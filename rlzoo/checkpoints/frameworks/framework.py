@@ -1,5 +1,6 @@
 """What the reader of a framework declares, and the checkpoint that it becomes."""
 
+import re
 from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,12 +9,16 @@ from pathlib import Path
 from typing import Any
 
 from rlzoo.checkpoints.contents import Checkpoint, Rebuilt
-from rlzoo.checkpoints.counting import Count
-from rlzoo.checkpoints.frameworks.network import Network
+from rlzoo.checkpoints.counting import Count, statistics
+from rlzoo.checkpoints.frameworks.network import Network, Side
 from rlzoo.checkpoints.frameworks.placement import translate
 from rlzoo.checkpoints.questions import Told
-from rlzoo.errors import Obstacle, RlzooError, first_line
+from rlzoo.errors import Obstacle, RlzooError, first_line, shorten
 from rlzoo.torch_tools.tensors import Tensors
+
+_NOT_THE_ACTORS = re.compile(
+    "critic|privileged|teacher|value|reward|return|assymetric|state_preprocessor|amp_|rnd_|disc"
+)
 
 
 @dataclass(frozen=True)
@@ -60,7 +65,32 @@ class Framework:
     def checkpoint(self, saved: Saved) -> Checkpoint:
         checkpoint = Checkpoint(saved.path, self.name, saved.tensors, *self.count(saved))
         checkpoint.hint = self.hint
-        return rebuilt_from(checkpoint, lambda told: self.network(saved, told))
+        return rebuilt_from(checkpoint, lambda told: self._network(saved, told))
+
+    def _network(self, saved: Saved, told: Told) -> Network:
+        network = self.network(saved, told)
+        network.warnings += _lost_statistics(saved, network)
+        return network
+
+
+def _lost_statistics(saved: Saved, network: Network) -> list[str]:
+    """A warning if there are signs of a normaliser, and the actor has none."""
+    actor = Side.of(network.actor)
+    if any(stream.normaliser for stream in actor.streams.values()):
+        return []
+    for name in statistics(saved.tensors):
+        fits = saved.tensors[name].numel() == actor.inputs
+        if fits and name.endswith("mean") and not _NOT_THE_ACTORS.search(name):
+            return [
+                f"{saved.path} holds {shorten(name)}, which its library does not save, so rlzoo "
+                "cannot apply it. If that normalised the observations, the actions on raw ones "
+                "are wrong."
+            ]
+    lost = (
+        f"The config of {saved.path} says that observations were normalised, but the file holds "
+        "no statistics. Its actions on raw observations are wrong."
+    )
+    return [lost] * network.normalised
 
 
 def rebuilt_from(checkpoint: Checkpoint, describe: Callable[[Told], Network]) -> Checkpoint:

@@ -54,6 +54,8 @@ class Network:
     reads: Sequence[str] = ()
     #: Whether the library flattens a Dict or Tuple in sorted order, with choices as one-hot.
     flattens: bool = False
+    #: Whether a config says that the actor's observations were normalised.
+    normalised: bool = False
     #: Reasons to expect wrong actions, whatever the user says.
     warnings: list[str] = field(default_factory=list)
 

@@ -81,11 +81,7 @@ def _network(saved: Saved, told: Told) -> Network:
             f"{params.path} names the network {shorten(name)}, which is not rl_games' own. If "
             "that computes more than its layers show, the actions are wrong."
         )
-    if params.get("config.normalize_input") is True and not start:
-        network.warnings.append(
-            f"{params.path} has normalize_input, but {saved.path.name} holds no statistics. Its "
-            "actions on raw observations are wrong."
-        )
+    network.normalised = params.get("config.normalize_input") is True
     _read_observations(network, whole, told)
     if any("value_mean_std." in key or "reward_mean_std." in key for key in saved.tensors):
         told.notes.append("Its value is in the normalised units that it was trained in.")

@@ -26,6 +26,11 @@ _FREE_STD = "action_parameterization.learned_stddev"
 _STATISTICS = "obs_normalizer.running_mean_std.running_mean_std"
 _CONFIGS = ("../config.json", "config.json", "../cfg.json")
 _CONVS = (NATURE, ((32, 8, 4), (64, 4, 2), (128, 3, 2)), ((16, 8, 4), (32, 4, 2)))
+_WIDTHS = {
+    "encoder_mlp_layers": r"\.encoders\.[^.]+\.mlp_head",
+    "encoder_conv_mlp_layers": r"\.encoders\.[^.]+\.(enc\.)?mlp_layers",
+    "decoder_mlp_layers": r"decoder\.mlp",
+}
 _LOG_STD = math.log(1e4)
 
 
@@ -61,6 +66,7 @@ def _network(saved: Saved, told: Told) -> Network:
     )
     network.options = {"head.log_std_min": -_LOG_STD, "head.log_std_max": _LOG_STD}
     network.options |= _encoding(actor[0], config, told)
+    network.normalised = config.get("normalize_input") is True
     if std is not None:
         network.options |= _mean_bound(config, told)
     return network
@@ -68,7 +74,16 @@ def _network(saved: Saved, told: Told) -> Network:
 
 def _describes(config: Config, weights: Weights) -> bool:
     has_core = weights.has("core") or weights.has("actor_core")
-    return bool(config.get("nonlinearity")) and config.get("use_rnn", has_core) == has_core
+    if not config.get("nonlinearity") or config.get("use_rnn", has_core) != has_core:
+        return False
+    for key, pattern in _WIDTHS.items():
+        stacks: dict[str, list[int]] = {}
+        for name, tensor in weights.left.items():
+            if found := re.fullmatch(rf"(.*{pattern})\.\d+\.weight", name):
+                stacks.setdefault(found[1], []).append(len(tensor))
+        if any(config.get(key, widths) != widths for widths in stacks.values()):
+            return False
+    return True
 
 
 def _keys(weights: Weights, prefix: str) -> list[str]:

@@ -1,10 +1,14 @@
 """The frameworks whose state dicts rlzoo knows. The first that recognises a file reads it."""
 
+from pathlib import Path
+
+from rlzoo.checkpoints.counting import Count, count_saved
 from rlzoo.checkpoints.frameworks import cleanrl, rl_games, sample_factory
-from rlzoo.checkpoints.frameworks.framework import Framework
+from rlzoo.checkpoints.frameworks.framework import Framework, Saved
 from rlzoo.checkpoints.frameworks.rsl_rl import runs
 from rlzoo.checkpoints.frameworks.skrl import agents
 from rlzoo.checkpoints.frameworks.tianshou import policies
+from rlzoo.torch_tools.tensors import Tensors
 
 FRAMEWORKS: tuple[Framework, ...] = (
     runs.FRAMEWORK,
@@ -14,3 +18,14 @@ FRAMEWORKS: tuple[Framework, ...] = (
     agents.FRAMEWORK,
     cleanrl.FRAMEWORK,
 )
+
+
+def count_flat(path: Path, tensors: Tensors) -> Count:
+    """For a format without nesting, which keeps what torch.save would under dotted names."""
+    content: dict[str, Tensors] = {}
+    for name, tensor in tensors.items():
+        entry, _, own = name.partition(".")
+        content.setdefault(entry, {})[own] = tensor
+    saved = Saved.of(path, content, tensors)
+    framework = next((known for known in FRAMEWORKS if tensors and known.recognises(saved)), None)
+    return framework.count(saved) if framework else count_saved(tensors)

@@ -1,5 +1,6 @@
 """Finding and reading an RLModule in RLlib's checkpoint folders, without Ray."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -77,6 +78,9 @@ def _module_folder(folder: Path, module: str | None) -> Path:
     if not modules:
         inside = sorted(path.name for path in folder.glob("checkpoint*") if path.is_dir())
         hint = f" Did you mean {folder / inside[-1]}?" if inside else ""
+        files = (path for depth in ("", "*/") for path in folder.glob(f"{depth}*.pt*"))
+        if newest := max(filter(Path.is_file, files), key=os.path.getmtime, default=None):
+            hint = f" Of other libraries, give one file, such as {newest}."
         if (folder / "policies").is_dir():
             hint = " It is from RLlib's old API stack, which has none."
         raise RlzooError(f"the folder holds no RLModule checkpoint.{hint}")

@@ -168,3 +168,53 @@ def test_any_state_dict_is_counted_without_its_normaliser(cli, tmp_path, names):
     statistics = {name: torch.ones(4) for name in names.split()}
     torch.save({"net": mlp(4, 2).state_dict(), "scaler": statistics}, tmp_path / "a.pt")
     assert counted(cli, tmp_path / "a.pt") == count(mlp(4, 2))
+
+
+@pytest.mark.parametrize("left", ["actor", "actor critic obs_norm"])
+def test_outputs_are_not_halved_because_the_std_was_taken_out(tmp_path, left):
+    nets = nn.ModuleDict({"actor": mlp(3, 4)} | ({"critic": mlp(3, 1)} if "critic" in left else {}))
+    content = {"model_state_dict": nets.state_dict(), "iter": 0, "infos": None}
+    if "obs_norm" in left:
+        std = torch.full((1, 3), 0.99)
+        content["obs_norm_state_dict"] = {"_mean": 0 * std, "_var": std**2, "_std": std}
+    torch.save(content, path := tmp_path / "model.pt")
+    options = {"encoder.activation": "tanh"}
+    with pytest.raises(RlzooError, match=r'(?s)kind=deterministic.*"head.kind": <one of those>'):
+        rlzoo.load(path, options=options)
+    hold(rlzoo.load(path, act_space="Box(-9,9,(4,))", options=options), steps(3), nets["actor"])
+
+
+@pytest.mark.parametrize(
+    ("lines", "warns"),
+    [
+        ("empirical_normalization: true", True),
+        ("  actor_obs_normalization: true", True),
+        ("  actor_obs_normalization: false\nempirical_normalization: true", False),
+    ],
+)
+def test_statistics_that_the_config_names_and_the_file_lacks(cli, run, lines, warns):
+    write(run[0].parent, "params/agent.yaml", YAML + lines)
+    assert ("holds no statistics" in cli("forward", run[0]).err) == warns
+
+
+@pytest.mark.parametrize(("name", "warns"), [("obs_rms", True), ("amp_normalizer", False)])
+def test_a_forks_own_statistics_are_not_passed_over_in_silence(cli, run, name, warns):
+    statistics = {"running_mean": torch.ones(3), "running_var": torch.ones(3)}
+    torch.save(torch.load(run[0]) | {name: statistics}, run[0])
+    ran = cli("forward", run[0], "--set", "encoder.activation=tanh")
+    assert (f"holds {name}.running_mean" in ran.err) == warns
+
+
+def test_a_link_finds_the_config_of_its_run_or_its_own(run, tmp_path):
+    path, nets = run
+    (link := tmp_path / "deploy/robot/latest.pt").parent.mkdir(parents=True)
+    link.symlink_to(path)
+    for folder, other in ((link.parent, "tanh"), (tmp_path, "elu")):
+        write(link.parent, "agent.yaml", YAML.replace("tanh", other))
+        write(folder, "agent.yaml", YAML)
+        hold(rlzoo.load(link), steps(3), nets["actor"])
+
+
+def test_a_runs_folder_is_answered_with_one_of_its_files(run):
+    with pytest.raises(RlzooError, match=r"give one file, such as .*model\.pt"):
+        rlzoo.load(run[0].parent)

@@ -118,3 +118,13 @@ def test_flax_bytes_are_named(tmp_path):
     path.write_bytes(b"\x81\xa6params\x81\xa7Dense_0" + np.ones(4).tobytes())
     with pytest.raises(RlzooError, match="Flax"):
         rlzoo.load(path)
+
+
+@pytest.mark.parametrize("apart", [False, True])
+def test_other_code_with_an_actor_and_a_critic_is_not_taken_for_ppo(tmp_path, apart):
+    agent = module(actor=mlp(nn.ReLU, 2), critic=nn.Sequential(nn.Linear(5 if apart else 7, 1)))
+    parts = {name: part.state_dict() for name, part in agent.named_children()}
+    torch.save(parts if apart else agent.state_dict(), path := tmp_path / "ddpg.pt")
+    assert read_checkpoint(path, Flags()).params == count(agent)
+    with pytest.raises(RlzooError, match="bare state dict"):
+        rlzoo.load(path, options={"encoder.activation": "relu"})

@@ -122,3 +122,12 @@ def test_what_is_not_said_is_asked_for(library, tmp_path, cli):
     assert cli("inspect", path, "--json").json["params"]["total"] == count(theirs)
     with pytest.raises(RlzooError, match=r"--set encoder\.activation=elu"):
         rlzoo.load(path, None, TORQUE)
+
+
+@pytest.mark.parametrize("key", ["encoder_mlp_layers", "decoder_mlp_layers"])
+def test_the_config_of_another_network_is_not_used(library, tmp_path, key):
+    _, path = trained(library, tmp_path, VECTOR, TORQUE, {"decoder_mlp_layers": [5]})
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {key: [8]}))
+    with pytest.raises(RlzooError, match="does not describe this network"):
+        rlzoo.load(path, act_space=TORQUE)

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 import yaml
 from gymnasium import spaces
@@ -21,6 +22,8 @@ from tests.checkpoints.frameworks.holding import (
 )
 from tests.oracles import oracle
 from tests.support import close, count, shaken
+
+pytestmark = pytest.mark.filterwarnings("ignore:Without its YAML")
 
 VECTOR, BOX = spaces.Box(-np.inf, np.inf, (5,)), spaces.Box(-100, 100, (3,))
 ELU = {"encoder.activation": "elu"}
@@ -228,3 +231,47 @@ def test_two_models_with_one_trunk_count_it_once(tmp_path, cli):
     )
     assert counted(cli, tmp_path / "a.pt") == count(nn.ModuleDict(models))
     assert "--act discrete:3 or" in cli("forward", tmp_path / "a.pt", status=2).err
+
+
+def old_form(folder, shared, **settings):
+    """What the instantiators of skrl 1.1 and 1.2 make: the file, its YAML and its actor."""
+    trunk, mean, value = [nn.Linear(5, 8), nn.ELU()], nn.Linear(8, 3), nn.Linear(8, 1)
+    parts = {"net": [*trunk, mean]}
+    if shared:
+        parts = {"net": trunk, "mean_net": [mean], "value_net": [value]}
+    policy = nn.ModuleDict({name: nn.Sequential(*own) for name, own in parts.items()}).state_dict()
+    policy["log_std_parameter"] = torch.zeros(3)
+    own = nn.ModuleDict({"net": nn.Sequential(nn.Linear(5, 8), nn.ELU(), value)}).state_dict()
+    torch.save({"policy": policy, "value": policy if shared else own}, folder / "agent.pt")
+    layers = {"hiddens": [8], "hidden_activation": ["elu"]}
+    config = {"models": {"policy": layers | settings, "value": layers | {"output_activation": ""}}}
+    return folder / "agent.pt", config, nn.Sequential(*trunk, mean)
+
+
+@pytest.mark.parametrize("stated", [{}, {"output_activation": ""}, {"output_activation": None}])
+def test_the_old_yaml_ends_in_a_tanh_unless_it_says_otherwise(tmp_path, stated):
+    path, config, net = old_form(tmp_path, False, output_scale=2, **stated)
+    write_yaml(tmp_path, config | {"agent": {"state_preprocessor": SCALER}})
+    with pytest.warns(UserWarning, match="holds no statistics"):
+        hold(rlzoo.load(path), steps(5), lambda x: 2 * (net(x) if stated else net(x).tanh()))
+
+
+def test_without_a_yaml_the_output_is_asked_for_or_warned_of(tmp_path, cli):
+    path, _, net = old_form(tmp_path, True)
+    flags = ["--set", "encoder.activation=elu"]
+    assert "head.mean_activation=tanh or" in cli("forward", path, *flags, status=2).err
+    told = rlzoo.load(path, options=ELU | {"head.mean_activation": "tanh"})
+    hold(told, steps(5), lambda x: net(x).tanh())
+    path, _, net = old_form(tmp_path, False)
+    with pytest.warns(UserWarning, match="If a tanh follows"):
+        rlzoo.load(path, options=ELU)
+    assert "If a tanh follows" in cli("forward", path, *flags).err
+    assert "tanh" not in cli("forward", path, *flags, "--set", "head.mean_activation=none").err
+    hold(rlzoo.load(path, options=ELU | {"head.mean_activation": "none"}), steps(5), net)
+
+
+def test_a_shared_model_counts_once_in_a_safetensors_file_too(tmp_path, cli):
+    path, _, net = old_form(tmp_path, True)
+    flat = {f"{r}.{n}": x.clone() for r, own in torch.load(path).items() for n, x in own.items()}
+    safetensors.torch.save_file(flat, tmp_path / "agent.safetensors")
+    assert counted(cli, tmp_path / "agent.safetensors") == count(net) + 9 + 3

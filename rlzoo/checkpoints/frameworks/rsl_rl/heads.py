@@ -30,7 +30,10 @@ _HEADS = {
 }
 
 
-def acting(weights: Weights, own: str, actor: list[Layer], settings: Config, told: Told) -> Network:
+def acting(
+    weights: Weights, own: str, actor: list[Layer], settings: Config, told: Told, intact: bool
+) -> Network:
+    """`intact` says that the file is as rsl_rl 3 wrote it, so that no std was taken out."""
     outputs = Side.of(actor).last.outputs
     for name, form in _STDS.items():
         if weights.has(own + name):
@@ -39,7 +42,7 @@ def acting(weights: Weights, own: str, actor: list[Layer], settings: Config, tol
     if weights.has(own + RANGE[0]):
         scale, offset = (weights.tensor(own + name).expand(outputs // 2) for name in RANGE)
         return _squashed(actor, told.saved_box(offset - scale, offset + scale), settings)
-    kind = _head_kind(own, outputs, settings, told)
+    kind = _head_kind(intact, outputs, settings, told)
     if kind == "deterministic":
         return Network(actor, told.box(outputs), options=RAW_MEAN)
     if kind == "stochastic":
@@ -69,7 +72,7 @@ def _squashed(actor: list[Layer], space: Space[Any], settings: Config) -> Networ
     return Network(actor, space, options=options | limits)
 
 
-def _head_kind(own: str, outputs: int, settings: Config, told: Told) -> str:
+def _head_kind(intact: bool, outputs: int, settings: Config, told: Told) -> str:
     """For an actor without a std of its own, whose last layer is then usually doubled."""
     named = settings.get("distribution_cfg.class_name")
     found = _HEADS.get(re.split("[.:]", str(named))[-1])
@@ -79,8 +82,8 @@ def _head_kind(own: str, outputs: int, settings: Config, told: Told) -> str:
         found = "stochastic"
     elif not found and (outputs % 2 or (told.act is not None and size_of(told.act) == outputs)):
         found = "deterministic"
-    elif not found and own in ("", WHOLE):
-        # Up to version 3, there was no other reason for a second half.
+    elif not found and intact:
+        # In version 3, there was no other reason for a second half.
         found = "stochastic"
         told.assume(
             "head.kind",

@@ -74,6 +74,11 @@ def _is_run(saved: Saved) -> bool:
     return isinstance(saved.content, dict) and {"iter", "infos"} <= saved.content.keys()
 
 
+def _is_intact_version_3(saved: Saved) -> bool:
+    """Before deploying a file, people take out what only training needs, such as its std."""
+    return _is_run(saved) and saved.has(f"{WHOLE}critic") and not saved.has("obs_norm_state_dict")
+
+
 def _count(saved: Saved) -> Count:
     constants = [n for n in saved.tensors if n.endswith(RANGE) or not _is_in_network(n)]
     return count_saved(saved.tensors, buffers=constants, aids=_AIDS)
@@ -92,9 +97,10 @@ def _network(saved: Saved, told: Told) -> Network:
     config = find_config(saved.path, _CONFIGS, lambda c: _describes(c, keys, widths), told.notes)
     settings = _settings(config, keys.role)
     actor, options = _side(weights, keys, config, told)
-    network = acting(weights, keys.own, actor, settings, told)
+    network = acting(weights, keys.own, actor, settings, told, _is_intact_version_3(saved))
     network.options, network.reads = network.options | options, _groups(config, keys.role)
     network.activation, network.usual_activation = _activation(saved, settings, told), "elu"
+    network.normalised = _normalises(config, keys.role)
     # Whatever else the actor's module holds may take part in acting.
     for other in ("critic", "teacher"):
         parts = (other, f"memory_{other[0]}", f"{other}_obs_normalizer", f"{other}_cnns")
@@ -174,6 +180,13 @@ def _settings(config: Config, role: str) -> Config:
     """From version 4 each side has its own."""
     config = _runner(config)
     return config.part(role if config.get(role) else "policy")
+
+
+def _normalises(config: Config, role: str) -> bool:
+    """The setting of the newest version that it has."""
+    settings, oldest = _settings(config, role), _runner(config).get("empirical_normalization")
+    older = settings.get(f"{role}_obs_normalization", oldest)
+    return settings.get("obs_normalization", older) is True
 
 
 def _describes(config: Config, keys: _Keys, widths: list[int]) -> bool:

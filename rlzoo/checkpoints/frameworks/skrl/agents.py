@@ -47,6 +47,7 @@ class _Agent:
         layers = self.definition.applied(self.layers) if self.definition else self.layers
         network = self._acting(layers)
         network.actor = self.scalers.of_policy(self.definition, layers) + list(network.actor)
+        network.normalised = self.scalers.is_missing(self.definition)
         network.flattens, network.warnings = True, self.warnings
         is_on_policy = self.saved.has("value") or self.value
         network.usual_activation = "elu" if is_on_policy else "relu"
@@ -155,17 +156,21 @@ class _Agent:
     def _mean(self, layers: list[Layer], has_q: bool) -> dict[str, Any]:
         key = "head.mean_activation"
         if self.definition:
-            activation, scale = self.definition.output(Side.of(layers).last)
+            # Up to version 1.2, whose modules are no containers, the default was a tanh.
+            usual = None if any(n.endswith("_container") for n in self.modules) else "tanh"
+            activation, scale = self.definition.output(Side.of(layers).last, usual)
             return {key: activation, "head.mean_scale": scale}
-        # skrl's own examples of SAC, TD3 and DDPG mostly end in a tanh, and those of PPO do not.
-        if has_q:
+        # skrl's own examples of SAC, TD3 and DDPG mostly end in a tanh, as its older shared
+        # models do by default. Its other examples of PPO mostly do not.
+        if has_q or "mean_net" in self.modules:
             about = "the activation of its output (a factor on that is head.mean_scale)"
             return {key: self.told.setting(key, about, "tanh", "none")}
-        self.told.assume(
-            key,
-            "Its last layer is taken to give the action as it is. If its output is "
-            f"tanh(ACTIONS), --set {key}=tanh; a factor on that is head.mean_scale.",
-        )
+        if key not in self.told.options:
+            self.warnings.append(
+                f"Without its YAML, the last layer of {self.saved.path} is taken to give the "
+                f"action as it is. If a tanh follows, the actions are wrong: --set {key}=tanh, "
+                f"with any factor as head.mean_scale. If nothing does, --set {key}=none."
+            )
         return {}
 
     def _add_critics(self, network: Network, acting: list[Layer]) -> None:

@@ -78,11 +78,14 @@ class Definition:
         layout = {"encoder.layout": "hwc" if parts.get("permuted") else "chw"}
         return layout | {"encoder.scale": 1 / float(parts.get("divisor") or 1)}
 
-    def output(self, last: Dense) -> tuple[str, float]:
-        """The activation after its last layer, and the factor on that."""
+    def output(self, last: Dense, usual: str | None = None) -> tuple[str, float]:
+        """The activation after its last layer, and the factor on that.
+
+        `usual` is the activation where a YAML in the old form leaves its key out.
+        """
         if not self.config.get("network"):
             scale = float(self.config.get("output_scale", 1.0))
-            return self._activation(self.config.get("output_activation")), scale
+            return self._activation(self.config.data.get("output_activation", usual)), scale
         text = _tight(self.config.get("output", "")) or "ACTIONS"
         found = _OUTPUT.fullmatch(text)
         names = [name for name in (last.activation, found and found["activation"]) if name]

@@ -28,9 +28,13 @@ class Scalers:
     actions: int
     told: Told
 
+    def is_missing(self, definition: Definition) -> bool:
+        """Whether the YAML gives the policy one that the file lacks."""
+        name = self._policys(definition)
+        return bool(self.config.get(f"agent.{name}")) and not self.saved.has(name)
+
     def of_policy(self, definition: Definition, layers: list[Layer]) -> list[Layer]:
-        reads_states = not self._in_version_2 or (definition and "STATES" in definition.source)
-        if (scaler := self._found.get(_STATE if reads_states else _OBSERVATION)) is None:
+        if (scaler := self._found.get(self._policys(definition))) is None:
             return []
         if _reads(layers) in (None, scaler.mean.numel()):
             if not (self._in_version_2 or self.config):
@@ -51,6 +55,10 @@ class Scalers:
             if _reads(layers) in (None, size, size + self.actions * (not self.saved.has("value"))):
                 return [scaler]
         return []
+
+    def _policys(self, definition: Definition) -> str:
+        reads_states = not self._in_version_2 or (definition and "STATES" in definition.source)
+        return _STATE if reads_states else _OBSERVATION
 
     @cached_property
     def _in_version_2(self) -> bool:
