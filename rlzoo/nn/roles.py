@@ -1,5 +1,6 @@
 """Which leaves are sets, their masks, texts and grids of codes, by the encoder's options."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -19,6 +20,8 @@ from rlzoo.spaces.ragged import PRESENT, PaddedSequence, Tokens, single
 _NO_PICTURE: dict[str, Any] = {"could_be_image": False, "looks_like_image": False, "pixels": False}
 _NO_NUMBERS: dict[str, Any] = {"box": False, "discrete": False}
 _NO_MASK, _INVERTED = "no-mask", "not:"
+_MASK_WORDS = ("mask", "valid", "present", "alive", "exist")
+_DOUBTFUL_WORDS = ("pad", "invalid", "action")
 _USUAL_TOKENS = {"words": 64, "bytes": 256}
 
 Leaves = dict[Leaf, Input]
@@ -28,7 +31,7 @@ def with_roles(options: Options | None, context: BuildContext, reads_masks: bool
     """The context with the leaves that feed the encoder. A set's leaf stands for one element."""
     if not isinstance(options, EncoderOptions):
         return context.with_encoder_leaves(reads_masks)
-    space = marked(context.obs_space, lambda leaf: _read_as(leaf, options))
+    space = marked(context.obs_space, lambda leaf, _: _read_as(leaf, options))
     context = replace(context, obs_space=space).with_encoder_leaves(reads_masks)
     leaves = {leaf: _padded(leaf, found) for leaf, found in context.leaves.items()}
     leaves |= _sets(options, leaves, context)
@@ -80,8 +83,7 @@ def _sets(options: EncoderOptions, leaves: Leaves, context: BuildContext) -> Lea
         padded = {found.set_name for found in leaves.values()}
         names = [name for name in dict.fromkeys(options.sets) if name not in padded]
     else:
-        tables = [f for f in inputs if f.axes == 2 and options.sets and not free[f.name].is_mask]
-        names = [found.name for found in tables]
+        names = [name for name, leaf in free.items() if options.sets and _is_table(leaf)]
     if options.set_masks and len(options.set_masks) != len(names):
         raise RlzooError(
             f"encoder.set_masks needs one entry for each set ({', '.join(names) or 'none'}). "
@@ -92,46 +94,64 @@ def _sets(options: EncoderOptions, leaves: Leaves, context: BuildContext) -> Lea
         members = [free[member] for member in under(name, inputs, "encoder.sets")]
         if len({leaf.shape[0] for leaf in members}) > 1 or any(f in changed for f in members):
             raise RlzooError(f"the leaves of the set {name} must be its own, and equally long.")
-        flags = [
-            n for n, leaf in free.items() if _could_mask(leaf, members) and leaf not in changed
-        ]
+        flags = {n: leaves[leaf] for n, leaf in free.items() if _could_mask(leaf, members)}
         if options.set_masks is None:
-            given = _likely_mask(name, flags, len(names))
+            given = _likely_mask(name, list(flags), names)
         else:
             given = options.set_masks[number] if options.set_masks else _NO_MASK
-        changed |= {f: replace(leaves[f], set_name=name, **_NO_PICTURE) for f in members}
         if given != _NO_MASK:
-            usable = [leaves[free[flag]] for flag in flags]
-            [found] = named("encoder.set_masks", [given.removeprefix(_INVERTED)], usable)
-            changed[free[found.name]] = _mask(found, name, given.startswith(_INVERTED))
+            [found] = named("encoder.set_masks", [given.removeprefix(_INVERTED)], flags.values())
+            mask = free[found.name]
+            # Arrays that share a mask describe the same elements.
+            marking = _mask(found, name, given.startswith(_INVERTED))
+            name = changed.setdefault(mask, marking).set_name
+            members = [leaf for leaf in members if leaf is not mask]
+        changed |= {f: replace(leaves[f], set_name=name, **_NO_PICTURE) for f in members}
         context.leaf_settings[f"the mask of set {number + 1}"] = given
     return changed
 
 
+def _is_table(leaf: Leaf) -> bool:
+    column_of_flags = leaf.shape[1:] == (1,) and _has(leaf.name, _MASK_WORDS)
+    return len(leaf.shape) == 2 and not leaf.is_mask and not column_of_flags
+
+
 def _could_mask(leaf: Leaf, members: list[Leaf]) -> bool:
     low, high = leaf.bounds
-    flags = "mask" in leaf.name.lower() or bool((low == 0).all() and (high == 1).all())
-    return flags and leaf.shape == members[0].shape[:1] and [leaf] != members
+    flags = _has(leaf.name, _MASK_WORDS) or bool((low == 0).all() and (high == 1).all())
+    length = members[0].shape[0]
+    return flags and leaf.shape in ((length,), (length, 1)) and [leaf] != members
 
 
-def _likely_mask(name: str, flags: list[str], sets: int) -> str:
-    """The flags that are named after the set, or the only ones that there are."""
-    stem = name.lower().removesuffix("s").removesuffix("ie")
-    own = [flag for flag in flags if stem in flag.lower()]
-    beside = [f for f in flags if "." in name and f.rpartition(".")[0] == name.rpartition(".")[0]]
-    likely = own or beside or flags
-    likely = [flag for flag in likely if "mask" in flag.lower()] or likely
+def _likely_mask(name: str, flags: list[str], sets: list[str]) -> str:
+    """The flags that are named after the set, lie beside it, or are the only ones left."""
+
+    def named_after(name: str) -> list[str]:
+        stem = re.sub("(ie)?s$", "", name.lower())
+        return [
+            flag
+            for flag in flags
+            if re.search(rf"(?<![a-z]){re.escape(stem)}(y|s|ies)?(?![a-z])", flag.lower())
+        ]
+
+    taken = {flag for other in sets for flag in named_after(other)}
+    left = [flag for flag in flags if flag not in taken and flag not in sets]
+    beside = [flag for flag in left if flag.rpartition(".")[0] == name.rpartition(".")[0]]
+    likely = named_after(name) or beside or left
+    likely = [flag for flag in likely if _has(flag, _MASK_WORDS)] or likely
     if not likely:
         return _NO_MASK
-    sure = any(word in likely[0].lower() for word in ("mask", "valid", "present", "alive", "exist"))
-    doubtful = any(word in likely[0].lower() for word in ("padding", "pad_", "invalid"))
-    if len(likely) > 1 or doubtful or not sure or (sets > 1 and not (own or beside)):
+    if len(likely) > 1 or _has(likely[0], _DOUBTFUL_WORDS) or not _has(likely[0], _MASK_WORDS):
         raise RlzooError(
             f"cannot tell whether {' or '.join(likely)} marks the elements of the set {name}. Set "
             f"encoder.set_masks={likely[0]} if it is true for real elements, {_INVERTED}"
             f"{likely[0]} if it is true for padding, or {_NO_MASK}."
         )
     return likely[0]
+
+
+def _has(name: str, words: tuple[str, ...]) -> bool:
+    return any(word in name.lower() for word in words)
 
 
 def _codes(options: EncoderOptions, leaves: Leaves) -> Leaves:

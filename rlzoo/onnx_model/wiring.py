@@ -18,6 +18,7 @@ from rlzoo.onnx_model.roles import Roles, advice, read_roles, told_roles
 from rlzoo.onnx_model.shapes import Measured, measure
 from rlzoo.spaces.images import holds_pixels
 from rlzoo.spaces.leaves import MASK, leaves_of, size_of
+from rlzoo.spaces.padding import with_marks
 from rlzoo.spaces.parse import read_space
 
 RESET = "reset"
@@ -61,12 +62,17 @@ def own_spaces(graph: Graph) -> tuple[Space[Any] | None, Space[Any] | None]:
 def wire(graph: Graph, told: Told) -> Wiring:
     own_obs, own_act = own_spaces(graph)
     obs_space = own_obs if told.obs_space is None else told.obs_space
+    if obs_space is not None and (marks := graph.metadata.get("rlzoo.padding")):
+        obs_space = with_marks(obs_space, marks)
     act_space = own_act if told.act_space is None else told.act_space
     measured, batch = measure(graph, inputs.sized(graph, obs_space)), inputs.batch_size(graph)
     slot = partial(inputs.slot, measured, batch=batch)
     given = {terminal.name: slot(terminal.name) for terminal in graph.inputs}
     outputs = [terminal.name for terminal in graph.outputs]
-    mask = next(filter(names.is_mask, given), None)
+    # The observation may have masks of its own, such as that of a set.
+    read = [] if own_obs is None or obs_space is None else leaves_of(obs_space)
+    observed = {leaf.key("obs") for leaf in read if not leaf.is_mask}
+    mask = next((name for name in given if names.is_mask(name) and name not in observed), None)
     feeds = {} if mask is None else {MASK: given.pop(mask)}
     if own_obs is not None:
         own = [name for name in given if name == RESET or name.startswith(FEEDBACK)]

@@ -1,17 +1,22 @@
 """Marking the Sequences and texts that a model reads, and padding their values."""
 
+import json
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 from gymnasium import Space, spaces
+from pydantic import TypeAdapter, ValidationError
 
+from rlzoo.catalog.options.types import Count
 from rlzoo.errors import RlzooError, shorten
 from rlzoo.spaces.arrays import Array, Arrays
 from rlzoo.spaces.describe import describe
-from rlzoo.spaces.leaves import Leaf, PaddedLeaf, leaves_of
+from rlzoo.spaces.leaves import Leaf, PaddedLeaf, Path, leaves_of
 from rlzoo.spaces.ragged import PRESENT, PaddedSequence, Tokens, WrongElementError
+
+Mark = Callable[[Space[Any], Path], Space[Any]]
 
 
 def is_text(space: Space[Any]) -> bool:
@@ -26,21 +31,44 @@ def is_sequence_of_arrays(space: Space[Any]) -> bool:
     return bool(parts) and all(leaf.readable for leaf in parts)
 
 
-def marked(space: Space[Any], mark: Callable[[Space[Any]], Space[Any]]) -> Space[Any]:
+def marked(space: Space[Any], mark: Mark, path: Path = ()) -> Space[Any]:
     """With `mark` applied to each leaf, after any earlier mark is gone. Unchanged parts stay."""
     if isinstance(space, spaces.Dict):
-        pairs = [(key, marked(child, mark)) for key, child in space.spaces.items()]
+        pairs = [(key, marked(child, mark, (*path, key))) for key, child in space.spaces.items()]
         return space if all(new is space[key] for key, new in pairs) else spaces.Dict(pairs)
     if isinstance(space, spaces.Tuple):
-        children = [marked(child, mark) for child in space.spaces]
+        children = [marked(child, mark, (*path, i)) for i, child in enumerate(space.spaces)]
         same = all(new is old for new, old in zip(children, space.spaces, strict=True))
         return space if same else spaces.Tuple(children)
-    return mark(space.source if isinstance(space, PaddedSequence | Tokens) else space)
+    return mark(space.source if isinstance(space, PaddedSequence | Tokens) else space, path)
 
 
 def unmarked(space: Space[Any]) -> Space[Any]:
     """A model's space as the environment has it."""
-    return marked(space, lambda leaf: leaf)
+    return marked(space, lambda leaf, _: leaf)
+
+
+def marks_of(space: Space[Any]) -> str:
+    """As JSON for a file that has no options: each padded leaf's limit, and any vocabulary."""
+    padded = {f.source_key: f.source for f in leaves_of(space) if isinstance(f, PaddedLeaf)}
+    return json.dumps({k: [x.limit, getattr(x, "vocabulary", None)] for k, x in padded.items()})
+
+
+def with_marks(space: Space[Any], text: str) -> Space[Any]:
+    """The space as a model reads it, from what `marks_of` wrote."""
+    try:
+        marks = TypeAdapter(dict[str, tuple[Count, Count | list[str] | None]]).validate_json(text)
+    except ValidationError:
+        raise RlzooError(f"its record of padded inputs is damaged: {shorten(text)}") from None
+
+    def mark(leaf: Space[Any], path: Path) -> Space[Any]:
+        if (found := marks.get(Leaf(path, leaf).key("obs"))) is None:
+            return leaf
+        if isinstance(leaf, spaces.Sequence) and is_sequence_of_arrays(leaf):
+            return PaddedSequence(leaf, found[0])
+        return Tokens(leaf, *found) if is_text(leaf) else leaf
+
+    return marked(space, mark)
 
 
 def padded_batch(leaf: PaddedLeaf, obs: Any) -> Any:

@@ -75,6 +75,24 @@ def test_a_masked_array_is_its_real_rows_in_any_order(options):
     assert all(p.grad.isfinite().all() for p in padded.encoder.parameters())
 
 
+@pytest.mark.parametrize(
+    ("obs", "sets"),
+    [
+        ("pos=4x3, speed=4x1, mask=4x1", [["pos", "speed", "mask"]]),
+        ("allies=4x3, ally_mask=4, enemies=4x2", [["allies", "ally_mask"], ["enemies"]]),
+        (
+            "a=Dict(x=4x3, valid=4), b=Dict(x=4x3, valid=4)",
+            [["a.x", "a.valid"], ["b.x", "b.valid"]],
+        ),
+        ("x=4x3, action_mask=multibinary:4", [["x"]]),
+    ],
+)
+def test_each_set_finds_its_mask(obs, sets):
+    model = create_model("deepsets", f"Dict({obs})")
+    assert model.encoder.keys == [tuple(f"obs.{name}" for name in names) for names in sets]
+    assert model(model.example_inputs(2, 3))[0]["features"].shape == (2, 3, 128)
+
+
 def test_statistics_are_of_real_elements():
     options = {"encoder.normalize": True}
     model = create_model("deepsets", "Dict(mask=multibinary:3, x=3x1)", options=options)
@@ -128,6 +146,8 @@ def test_obstacles_in_any_order_and_number(tmp_path):
     np.testing.assert_allclose(actors[1](obs), actions, atol=1e-5)
     feeds = {name: torch.from_numpy(x) for name, x in rlzoo.input_arrays(model, obs).items()}
     close(exported_action(model, tmp_path / "m.onnx", **feeds), torch.from_numpy(actions))
+    from_file = rlzoo.Actor(rlzoo.load(tmp_path / "m.onnx"), num_envs=4, deterministic=True)
+    np.testing.assert_allclose(from_file(obs), actions, atol=1e-5)
     with pytest.raises(RlzooError, match=r"5 elements.*at most 4.*encoder\.max_elements"):
         actors[0](obs | {"obstacles": [[a] * 5] * 4})
     with pytest.raises(RlzooError, match="one for each environment"):

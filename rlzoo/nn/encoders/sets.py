@@ -25,6 +25,7 @@ class SetStream(nn.Module):
         self.reads = tuple(keys)
         self.marks = marks
         self.parts = nn.ModuleList(parts)
+        self.element_axes: int = parts[0].axes
         network = SetTransformer if options.set_pooling == "attention" else DeepSet
         self.network = network(sum(part.width for part in parts), options)
         self.width: int = self.network.width
@@ -45,7 +46,11 @@ class SetStream(nn.Module):
     def _padding(self, leaves: Sequence[Tensor]) -> Tensor | None:
         if not self.marks:
             return None
-        return leaves[-1].bool() if self.marks == "padding" else ~leaves[-1].bool()
+        # A mask may be a column.
+        flags = leaves[-1].bool()
+        if flags.dim() > leaves[0].dim() - self.element_axes:
+            flags = flags.squeeze(-1)
+        return flags if self.marks == "padding" else ~flags
 
 
 class DeepSet(nn.Module):

@@ -13,6 +13,7 @@ from rlzoo.runtime.export.policy import Runner, example, exported_step, verified
 from rlzoo.runtime.onnx_runtime import quantised
 from rlzoo.runtime.step import POLICY, Step
 from rlzoo.spaces.describe import describe
+from rlzoo.spaces.padding import marks_of
 from rlzoo.torch_tools.tensors import Inputs, Tensors
 
 
@@ -22,6 +23,8 @@ def _write(model: Model, path: Path, dtype: str, mask: bool) -> Written:
     graph = quantised(graph) if dtype == "int8" else graph
     for key, space in (("obs", model.obs_space), ("act", model.act_space)):
         graph.metadata_props.add(key=f"rlzoo.{key}", value=describe(space))
+    if (marks := marks_of(model.obs_space)) != "{}":
+        graph.metadata_props.add(key="rlzoo.padding", value=marks)
     path.write_bytes(graph.SerializeToString())
     drift = _int8_drift if dtype == "int8" else model_drift
     return verified(_runner(str(path)), step, dtype, lambda: drift(model, step.model))
