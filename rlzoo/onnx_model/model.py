@@ -1,6 +1,6 @@
 """A Model whose steps ONNX Runtime computes."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, Self
@@ -73,10 +73,18 @@ class OnnxModel(Model):
         self.eval()
 
     def forward(
-        self, inputs: Inputs, state: Inputs | None = None, reset: Tensor | None = None
+        self,
+        inputs: Inputs,
+        state: Inputs | None = None,
+        reset: Tensor | None = None,
+        only: Iterable[str] | None = None,
     ) -> tuple[Tensors, Tensors]:
         self.require_running()
-        inputs, state = self.validated(inputs, state, reset)
+        return super().forward(inputs, state, reset, only)
+
+    def compute(
+        self, inputs: Inputs, state: Inputs, reset: Tensor | None
+    ) -> tuple[Tensors, Tensors]:
         batch, time = next(iter(inputs.values())).shape[:2]
         if not state and RESET not in self._file.wiring.feeds:
             flat = {name: value.flatten(0, 1) for name, value in inputs.items()}

@@ -287,3 +287,13 @@ def test_commands_run_it_or_say_why_not(cli, tmp_path):
         with pytest.raises(rlzoo.RlzooError, match="finished graph"):
             call()
     assert [file.name for file in tmp_path.iterdir()] == ["policy.onnx"]
+
+
+def test_only_chooses_among_its_outputs(tmp_path):
+    text = """g (float[1, 3] obs) => (float[1, 2] mu, float[1, 1] value) {
+        mu = MatMul(obs, c0)  value = MatMul(obs, c1)
+    }"""
+    model = rlzoo.load(written(tmp_path, text, c0=normal(3, 2), c1=normal(3, 1)))
+    inputs = model.example_inputs(2, 3)
+    wanted = (inputs["obs"] @ torch.tensor(normal(3, 1)))[..., 0]
+    close(model(inputs, only=["value"])[0], {"value": wanted})
