@@ -34,6 +34,8 @@ def speedup(times, peer, name):
 
 def duration(times):
     seconds = statistics.median(times)
+    if seconds < 2e-5:
+        return f"{seconds * 1e6:.1f} µs"
     return f"{seconds * 1e6:,.0f} µs" if seconds < 2e-3 else f"{seconds * 1e3:,.1f} ms"
 
 

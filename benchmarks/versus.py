@@ -1,17 +1,20 @@
-"""rlzoo against RLlib and SB3: one thread, float32, the same architecture.
+"""rlzoo against RLlib, SB3 and ONNX Runtime: one thread, float32, the same architecture.
 
-python benchmarks/versus.py [--device cuda] [--only act|train]
+python benchmarks/versus.py [--device cuda] [--only act|runtime|train] [--models NAME ...]
 """
 
 import argparse
 import itertools
 
+import bare
 import numpy as np
 import peers
 import torch
 from race import duration, header, race, row, speedup
 
 import rlzoo
+from rlzoo.bench.workloads import example_observations
+from rlzoo.catalog.registry import load_catalog
 
 # Model, batch, the peer that ratios refer to, and the least ratios for the Actor and for eager.
 ACTING = [
@@ -23,6 +26,8 @@ ACTING = [
     ("vision", 64, "RLlib", 1.3, 0),
     ("nature-cnn", 1, "SB3", 3.5, 0),
 ]
+# The least ratio of the Actor on `auto` to a bare ONNX Runtime session, by model and batch.
+OVER_ONNX_RUNTIME, AT_LEAST = {("sb3-mlp", 1): 2.5, ("mlp", 1): 2, ("lstm", 1): 2}, 0.95
 
 
 def verdict(ratio, least):
@@ -54,6 +59,26 @@ def acting(device):
             verdict(speedup(times, peer, "eager"), least_eager),
             verdict(speedup(times, peer, "auto"), least) + ("" if peer == "RLlib" else " of SB3"),
         )
+
+
+def against_onnx_runtime(names):
+    header("Acting", "ONNX Runtime", "rlzoo auto", "Speed-up")
+    for name in names or [entry.name for entry in load_catalog()]:
+        model = rlzoo.create_model(name)
+        if not model.acts:
+            continue
+        session = bare.session(model)
+        for batch in (1, 64):
+            actor, obs = rlzoo.Actor(model, num_envs=batch), example_observations(model, batch)
+            peer = bare.act(session, model, batch)
+            times = race({"peer": peer, "ours": lambda actor=actor, obs=obs: actor(obs)})
+            least = OVER_ONNX_RUNTIME.get((name, batch), AT_LEAST)
+            row(
+                f"{name}, batch {batch}",
+                duration(times["peer"]),
+                f"{duration(times['ours'])} ({actor.backend})",
+                verdict(speedup(times, "peer", "ours"), least),
+            )
 
 
 def update(module, forward):
@@ -101,10 +126,13 @@ def training():
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu", help="where to act; training uses the CPU")
-    parser.add_argument("--only", choices=["act", "train"])
+    parser.add_argument("--only", choices=["act", "runtime", "train"])
+    parser.add_argument("--models", nargs="+", help="against ONNX Runtime; default: every policy")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
-    if arguments.only != "train":
+    if arguments.only in (None, "act"):
         acting(arguments.device)
-    if arguments.only != "act":
+    if arguments.only in (None, "runtime"):
+        against_onnx_runtime(arguments.models)
+    if arguments.only in (None, "train"):
         training()

@@ -38,6 +38,14 @@ def pytest_runtest_setup(item):
         pytest.skip("only with --exhaustive")
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _own_cache(tmp_path_factory):
+    """Compiled steps are shared by the tests, and by xdist's workers, but not with the user."""
+    base = tmp_path_factory.getbasetemp()
+    shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    os.environ["RLZOO_CACHE_DIR"] = str(shared / "cache")
+
+
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)

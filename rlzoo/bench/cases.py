@@ -13,9 +13,11 @@ from rlzoo.bench.results import MODES, Case
 from rlzoo.catalog.registry import Catalog
 from rlzoo.contract.model import Model
 from rlzoo.errors import RlzooError, choose, shorten
-from rlzoo.runtime.backends.table import backend_name, candidates, why_only_acting
+from rlzoo.runtime.backends.table import backend_name, candidates, specialists, why_only_acting
 from rlzoo.runtime.devices import CPU, present_devices, resolve_device, thread_count
 from rlzoo.runtime.snapshot import dtype_name
+from rlzoo.runtime.step import Step
+from rlzoo.torch_tools.modes import in_mode
 
 T = TypeVar("T")
 
@@ -61,7 +63,8 @@ class Sweep:
         usual = candidates(CPU, "float32", model) if modes == ["act"] else []
         return replace(self, devices=devices, modes=modes, backends=self.backends or usual)
 
-    def cases(self, model: str, acts: bool) -> Iterator[Case]:
+    def cases(self, name: str, model: Model) -> Iterator[Case]:
+        acts = model.acts
         modes = self.modes or [mode for mode in MODES if acts or mode != "act"]
         dtypes = self.dtypes or ["float32"]
         for device, mode, dtype in itertools.product(
@@ -71,12 +74,14 @@ class Sweep:
                 self._backends(device, mode, dtype, acts),
                 self._threads(device, mode),
             )
-            for backend, count, batch in itertools.product(
-                backends, threads, self.batches or DEFAULT_BATCHES
-            ):
+            batches = self.batches or DEFAULT_BATCHES
+            rows = list(itertools.product(backends, threads, batches))
+            if mode == "act" and acts and 1 in batches and not self.backends:
+                rows += [(b, threads[0], 1) for b in _favourites(model, device, dtype)]
+            for backend, count, batch in rows:
                 seq = 1 if mode == "act" else self.seq
                 yield Case(
-                    model=model,
+                    model=name,
                     device=device,
                     backend=backend,
                     mode=mode,
@@ -97,6 +102,17 @@ class Sweep:
         # Small steps are often faster on one thread than on all, so acting tries both.
         both = mode == "act" and device == "cpu"
         return self.threads or _unique([*([1] if both else []), torch.get_num_threads()])
+
+
+def _favourites(model: Model, device: str, dtype: str) -> list[str]:
+    """What `auto` also tries at batch 1. It runs on one thread, and so gets one row."""
+    try:
+        with in_mode(model, training=False):
+            step = Step(model.for_inference(), sample=True, checked=True)
+            return list(specialists(step, 1, torch.device(device), dtype))
+    except RlzooError:
+        # The model's other rows give the reason.
+        return []
 
 
 def _items(text: str | None) -> list[str]:

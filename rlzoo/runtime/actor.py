@@ -48,8 +48,8 @@ class Record:
 class Actor:
     """Runs a snapshot of a policy on a batch of environments, holding its state.
 
-    `backend` is auto, eager, onnx, compile or cudagraph. Afterwards `actor.backend` names the
-    one in use and `actor.backend_note` says why. Threads that share an Actor take turns.
+    `backend` is auto, eager, onnx, native, compile or cudagraph. Afterwards `actor.backend` names
+    the one in use and `actor.backend_note` says why. Threads that share an Actor take turns.
     docs/actor.md has the details.
     """
 

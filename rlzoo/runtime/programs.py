@@ -9,7 +9,7 @@ from rlzoo.contract.model import Model
 from rlzoo.errors import RlzooError, is_interrupt, shorten
 from rlzoo.runtime.backends.in_torch import InTorch
 from rlzoo.runtime.backends.program import Program
-from rlzoo.runtime.backends.table import AUTO, candidates, program_type
+from rlzoo.runtime.backends.table import AUTO, candidates, program_type, specialists
 from rlzoo.runtime.buffers import Arrays, Buffers
 from rlzoo.runtime.devices import torch_threads
 from rlzoo.runtime.drift import Drift, measure_drift
@@ -35,34 +35,49 @@ class Programs:
         self.buffers = Buffers(self._widest, batch)
         self._built: dict[Variant, Program] = {}
         self._careful: dict[Variant, InTorch] = {}
+        # For a way of calling that `auto`'s choice cannot build, as when a critic needs more.
+        self._fallbacks: list[str] = []
 
     def choose(self, backend: str, sample: bool) -> tuple[str, str]:
         """The back end to use, which for auto is the fastest, and the reason."""
         variant = (sample, False, False)
-        tried = candidates(self.buffers.device, self._dtype, self._model)
-        names = tried if backend == AUTO else [backend]
-        programs = {names[0]: self._build(names[0], variant)}
-        notes = ["the only candidate" if backend == AUTO else "as requested"]
-        for name in names[1:]:
+        if backend != AUTO:
+            self._backend, self._built[variant] = backend, self._build(backend, variant)
+            return backend, "as requested"
+        buffers = self.buffers
+        first, *usual = candidates(buffers.device, self._dtype, self._model)
+        programs, notes = {first: self._build(first, variant)}, []
+        with torch_threads(self._threads), torch.inference_mode(False):
+            special = specialists(self._step(variant), buffers.batch, buffers.device, self._dtype)
+        for name in (*special, *usual):
             try:
                 programs[name] = self._build(name, variant)
             except RlzooError as error:
-                if is_interrupt(error):
-                    raise KeyboardInterrupt from None
-                notes = [f"{name} is unusable: {shorten(error, 200)}"]
-        self._backend = names[0]
+                _pass_on_interrupt(error)
+                notes.append(f"{name} is unusable: {shorten(error, 200)}")
+            if name in programs and special.get(name) == "best":
+                break
+        self._backend = first
         if len(programs) > 1:
-            with self.buffers.trial({}):
+            with buffers.trial({}):
                 seconds = _race(programs)
             self._backend = min(seconds, key=seconds.__getitem__)
-            notes = [f"{name} took {1e6 * taken:,.0f} µs" for name, taken in seconds.items()]
+            notes[:0] = [f"{name} took {1e6 * taken:,.0f} µs" for name, taken in seconds.items()]
+        if self._backend in special:
+            self._fallbacks = [*usual, first]
         self._built[variant] = programs[self._backend]
-        return self._backend, ", ".join(notes)
+        return self._backend, ", ".join(notes) or "the only candidate"
 
     def get(self, variant: Variant) -> Program:
-        if variant not in self._built:
-            self._built[variant] = self._build(self._backend, variant)
-        return self._built[variant]
+        if variant in self._built:
+            return self._built[variant]
+        *earlier, last = self._backend, *self._fallbacks
+        for name in earlier:
+            try:
+                return self._built.setdefault(variant, self._build(name, variant))
+            except RlzooError as error:
+                _pass_on_interrupt(error)
+        return self._built.setdefault(variant, self._build(last, variant))
 
     def run(self, variant: Variant) -> Arrays:
         """One step on what the buffers hold. If it raises, the state has not moved."""
@@ -88,19 +103,14 @@ class Programs:
         return measure_drift(original, self.buffers.batch, policy, sample=sample)
 
     def _build(self, backend: str, variant: Variant) -> Program:
-        sample, record, masked = variant
         with torch_threads(self._threads), torch.inference_mode(False), self.buffers.trial({}):
-            step = Step(
-                self._part(record),
-                sample=sample,
-                masked=masked,
-                record=record,
-                expose=self._dtype != "float32",
-                checked=True,
-            )
-            return program_type(backend, self._model)(
-                step, self.buffers, self._threads, self._dtype
-            )
+            kind = program_type(backend, self._model)
+            return kind(self._step(variant), self.buffers, self._threads, self._dtype)
+
+    def _step(self, variant: Variant) -> Step:
+        sample, record, masked = variant
+        model, expose = self._part(record), self._dtype != "float32"
+        return Step(model, sample=sample, masked=masked, record=record, expose=expose, checked=True)
 
     def _run_with_care(self, variant: Variant) -> Arrays:
         sample, record, masked = variant
@@ -114,6 +124,11 @@ class Programs:
     def _part(self, record: bool) -> Model:
         model = self._model
         return model if record and VALUE in model.output_ports else model.for_inference()
+
+
+def _pass_on_interrupt(error: RlzooError) -> None:
+    if is_interrupt(error):
+        raise KeyboardInterrupt from None
 
 
 def _race(programs: Mapping[str, Program]) -> dict[str, float]:

@@ -40,6 +40,12 @@ def snapshot(model: Model, device: torch.device, dtype: str) -> Model:
     return twin if float_reference(twin).dtype == DTYPES[dtype] else twin.to(DTYPES[dtype])
 
 
+def named_weights(module: nn.Module) -> Tensors:
+    """Its parameters and buffers, each under every name that it has."""
+    parameters = module.named_parameters(remove_duplicate=False)
+    return dict(itertools.chain(parameters, module.named_buffers(remove_duplicate=False)))
+
+
 def float_weights(module: nn.Module) -> Tensors:
     """Its floating parameters and buffers that have values, by name."""
     return {

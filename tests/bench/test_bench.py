@@ -36,20 +36,20 @@ def test_a_sweep_and_its_files(cli, tmp_path):
         tmp_path / "a.png",
         "--json",
     ).json
-    assert len(run["results"]) == 2 * 4 * 2 and json.loads(files[0].read_text()) == run
+    assert len(run["results"]) == 2 * (4 * 2 + 1) and json.loads(files[0].read_text()) == run
     for row in run["results"]:
         steps = 1 if row["mode"] == "act" else 3
         assert row["samples_per_s"] == pytest.approx(row["batch"] * steps / row["median_s"])
         assert (row["p99_s"] is not None) == (row["mode"] == "act") and row["setup_s"] > 0
-    train = run["results"][7]
+    train = run["results"][8]
     assert train["gflops"] == pytest.approx(3 * 2 * 67_328 * 4 * 3 / train["median_s"] / 1e9)
     assert 2 * 4 * 67_843 < train["peak_bytes"] < 3 * 4 * 67_843
     assert {"torch", "cpu", "threads", "tf32"} <= run["environment"].keys()
     rows = list(csv.DictReader(files[1].open()))
     assert [float(row["median_s"]) for row in rows] == [row["median_s"] for row in run["results"]]
-    assert files[2].read_text().count("\n| mlp |") == 8
+    assert files[2].read_text().count("\n| mlp |") == 9
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
-    assert "16 same" in cli("compare", files[0], files[0], "--fail-slower", 0).out
+    assert "18 same" in cli("compare", files[0], files[0], "--fail-slower", 0).out
 
 
 def test_what_cannot_run_is_a_row_and_the_sweep_goes_on(cli):

@@ -20,6 +20,7 @@ MIXED = """Dict(a=Discrete(3, start=10), b=MultiBinary([2, 2]),
 def cases():
     for name in POLICIES:
         yield pytest.param(name, "onnx", "cpu")
+        yield pytest.param(name, "native", "cpu", marks=pytest.mark.exhaustive)
         yield pytest.param(
             name,
             "compile",

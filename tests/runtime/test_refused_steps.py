@@ -9,10 +9,11 @@ from tests.support import Calls, lively, plain
 
 OBS = np.ones((2, 4), np.float32)
 FEEDBACK = {"core.prev_action": True, "core.prev_reward": True}
+CPU = [(name, "cpu") for name in ("eager", "onnx", "native")]
 CUDA = [pytest.param((name, "cuda"), marks=pytest.mark.cuda) for name in ("eager", "cudagraph")]
 
 
-@pytest.fixture(scope="module", params=[("eager", "cpu"), ("onnx", "cpu"), *CUDA], ids="-".join)
+@pytest.fixture(scope="module", params=[*CPU, *CUDA], ids="-".join)
 def twins(request):
     """An Actor to be given bad input, and one with the same seed that never is."""
     backend, device = request.param

@@ -46,7 +46,7 @@ def run(
     ] = None,
     backend: Annotated[
         list[str] | None,
-        _listed("eager, onnx, compile, cudagraph, auto. Default: those that auto tries."),
+        _listed("eager, onnx, native, compile, cudagraph, auto. Default: those that auto tries."),
     ] = None,
     dtype: Annotated[
         list[str] | None, _listed("float32, bfloat16, float16, int8. Default: float32.")
@@ -99,7 +99,7 @@ def run(
     cases = [
         case
         for name, s in subjects.items()
-        for case in sweep.suited_to(s.model).cases(name, s.model.acts)
+        for case in sweep.suited_to(s.model).cases(name, s.model)
     ]
     for note in filter(None, map(untested_note, dict.fromkeys(case.device for case in cases))):
         out.note(f"{note}.")

@@ -28,7 +28,7 @@ def run(
             "-o",
             metavar="FILE",
             parser=user_path,
-            help="A .onnx, .pt2 or .safetensors file.",
+            help="A .onnx, .pt2, .safetensors or .c file.",
         ),
     ],
     dtype: Annotated[
@@ -54,14 +54,22 @@ def run(
     written = export(built, output, dtype=dtype, mask=mask, force=force)
     if not built.loaded:
         out.note("the weights are untrained; export a checkpoint, or add --weights FILE.")
+    if written.unchecked:
+        out.note(f"the file is unchecked: {written.unchecked}.")
     if out.as_json:
         out.json(identity(built) | vars(written))
         return
-    out.facts(
-        identity(built) | {"file": f"{written.path} ({size_text(written.bytes)}, {written.dtype})"}
-    )
+    facts = {"file": f"{written.path} ({size_text(written.bytes)}, {written.dtype})"}
+    if written.header:
+        facts |= {
+            "header": str(output.with_name(written.header)),
+            "flash": f"{size_text(written.flash_bytes or 0)} of constants, and the code",
+            "RAM": f"{size_text(written.ram_bytes or 0)} for each state, and the stack",
+        }
+    out.facts(identity(built) | facts)
+    batch = [] if written.function else ["batch"]
     rows = [
-        [side, name, port["dtype"], shape_text(["batch", *port["shape"]])]
+        [side, name, port["dtype"], shape_text([*batch, *port["shape"]] or [1])]
         for side, ports in (("input", written.inputs), ("output", written.outputs))
         for name, port in ports.items()
     ]
@@ -69,6 +77,17 @@ def run(
         out.line()
         out.table([Column(""), Column("name"), Column("dtype"), Column("shape")], rows)
         out.line()
+    if written.function:
+        out.paragraph(f"{written.function};")
+        out.line()
+    if written.unchecked:
+        out.paragraph("Unchecked: it was not compiled, and so not compared with eager.")
+    elif written.function:
+        out.paragraph(
+            "Compiled and checked against eager over several steps: the largest difference is "
+            f"{written.max_error:.2g}."
+        )
+    elif rows:
         out.paragraph(
             "Reloaded and checked against eager over several steps and batch sizes: the largest "
             f"difference is {written.max_error:.2g}."

@@ -1,6 +1,5 @@
 """The back end that runs a Step in ONNX Runtime."""
 
-import itertools
 import json
 import math
 import tempfile
@@ -15,6 +14,7 @@ from rlzoo.runtime.backends import tuning
 from rlzoo.runtime.backends.program import Program
 from rlzoo.runtime.buffers import Arrays, Buffers
 from rlzoo.runtime.onnx_runtime import quantised
+from rlzoo.runtime.snapshot import named_weights
 from rlzoo.runtime.step import Step
 from rlzoo.runtime.tracing import ONNX_MODULES, WEIGHT_PREFIX, to_onnx
 
@@ -69,11 +69,7 @@ class Onnx(Program):
     def refresh(self) -> None:
         """A new session on the same graph, since a session packs its weights for speed."""
         tuning.refresh(self.step)
-        tensors = itertools.chain(
-            self.step.named_parameters(remove_duplicate=False),
-            self.step.named_buffers(remove_duplicate=False),
-        )
-        weights = {WEIGHT_PREFIX + name: tensor for name, tensor in tensors}
+        weights = {WEIGHT_PREFIX + name: x for name, x in named_weights(self.step).items()}
         for initialiser in self.graph.graph.initializer:
             if initialiser.name in weights:
                 initialiser.raw_data = weights[initialiser.name].numpy().tobytes()

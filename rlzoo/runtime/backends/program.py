@@ -12,6 +12,8 @@ from rlzoo.runtime.step import Step
 #: Who can see a call's allocations: the program's `peak_bytes`, an accelerator's allocator, or
 #: torch's dispatcher.
 MemoryWitness = Literal["program", "allocator", "dispatcher"]
+#: How a back end is likely to do on one Step. Beside the "best", `auto` builds only its fallback.
+Prospect = Literal["poor", "fair", "best"]
 
 
 class Program(ABC):
@@ -23,6 +25,7 @@ class Program(ABC):
     #: The extra that it needs, if any, and the modules which that installs.
     extra: ClassVar[str] = ""
     modules: ClassVar[tuple[str, ...]] = ()
+    #: If not, `auto` tries it only where its `prospect` is not poor.
     tried_by_auto: ClassVar[bool] = True
     #: False if it also has `whole_model`.
     only_acts: ClassVar[bool] = True
@@ -36,6 +39,15 @@ class Program(ABC):
         self.buffers = buffers
         self.threads = threads
         self.dtype = dtype
+
+    @staticmethod
+    def lacks() -> str | None:
+        """What this machine is missing, besides an extra."""
+        return None
+
+    @staticmethod
+    def prospect(step: Step, batch: int) -> Prospect:
+        return "poor"
 
     @abstractmethod
     def run(self) -> tuple[Arrays, bool]:

@@ -7,15 +7,18 @@ from rlzoo.errors import RlzooError, choose, installed, require_extra
 from rlzoo.runtime.backends.compiled import Compiled
 from rlzoo.runtime.backends.cuda_graph import CudaGraph
 from rlzoo.runtime.backends.eager import Eager
+from rlzoo.runtime.backends.native import Native
 from rlzoo.runtime.backends.onnx import Onnx
 from rlzoo.runtime.backends.own_graph import OwnGraph
-from rlzoo.runtime.backends.program import Program
+from rlzoo.runtime.backends.program import Program, Prospect
+from rlzoo.runtime.step import Step
 
 AUTO = "auto"
 #: The first that suits is the one that `auto` falls back on.
 BACKENDS: dict[str, type[Program]] = {
     "eager": Eager,
     "onnx": Onnx,
+    "native": Native,
     "compile": Compiled,
     "cudagraph": CudaGraph,
 }
@@ -42,6 +45,19 @@ def candidates(device: torch.device, dtype: str, model: Model | None = None) -> 
     return usable or able[:1]
 
 
+def specialists(step: Step, batch: int, device: torch.device, dtype: str) -> dict[str, Prospect]:
+    """What `auto` tries for this Step besides the candidates."""
+    if step.model.declared_graph is not None:
+        return {}
+    prospects = {
+        name: backend.prospect(step, batch)
+        for name in _with_dtype(dtype)
+        if _runs_on(backend := BACKENDS[name], device)
+        if installed(*backend.modules) and not backend.lacks()
+    }
+    return {name: prospect for name, prospect in prospects.items() if prospect != "poor"}
+
+
 def require_usable(name: str, device: torch.device, dtype: str) -> None:
     name = candidates(device, dtype)[0] if name == AUTO else name
     backend = BACKENDS[name]
@@ -56,6 +72,8 @@ def require_usable(name: str, device: torch.device, dtype: str) -> None:
     if dtype not in backend.dtypes:
         raise RlzooError(f"{dtype} needs the {_either(others)} back end; {name} has no {dtype}.")
     require_extra(backend.extra, f"the {name} back end", *backend.modules)
+    if lack := backend.lacks():
+        raise RlzooError(f"the {name} back end cannot run: {lack}.")
 
 
 def why_only_acting(name: str, dtype: str) -> str | None:

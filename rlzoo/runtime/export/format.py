@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from rlzoo.contract.model import Model
 from rlzoo.runtime.drift import Drift
@@ -17,8 +18,10 @@ class Written:
 
     inputs: Inputs = field(default_factory=dict)
     outputs: Inputs = field(default_factory=dict)
-    max_error: float = 0.0
+    max_error: float | None = 0.0
     drift: Drift | None = None
+    #: The fields of an Export that only this format has.
+    details: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -26,3 +29,5 @@ class Format:
     dtypes: tuple[str, ...]
     #: Takes the model, a scratch path, the dtype, and whether a mask input was asked for.
     write: Callable[[Model, Path, str, bool], Written]
+    #: The endings of the files that `write` puts beside that path, under the same name.
+    beside: tuple[str, ...] = ()

@@ -1,0 +1,1 @@
+"""A Step as C, for `.c` files and the native back end."""

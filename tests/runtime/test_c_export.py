@@ -1,0 +1,166 @@
+"""Exported C, built and called as a user would, against the library that trained the policy."""
+
+import ctypes
+import json
+import re
+import subprocess
+
+import gymnasium
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from stable_baselines3 import TD3
+from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
+
+import rlzoo
+from rlzoo import RlzooError
+from rlzoo.runtime.c import kernels
+from rlzoo.runtime.c.compiler import why_nothing_compiles
+from tests.support import POLICIES, ROOT, Calls, SpacesOnly, lively, observations, plain, shaken
+
+STRICT = ("-std=c99", "-pedantic", "-Wall", "-Wextra", "-Werror")
+
+
+def run(folder, *command):
+    ran = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    assert not ran.returncode, ran.stderr
+    return ran.stdout
+
+
+def functions(path, name):
+    """`reset` and `step` on NumPy arrays."""
+    run(path.parent, "cc", *STRICT, "-shared", "-fPIC", path, "-o", "policy.so", "-lm")
+    library = ctypes.CDLL(path.with_name("policy.so"))
+
+    def function(verb):
+        return lambda *arrays: library[f"{name}_{verb}"](*(x.ctypes for x in arrays))
+
+    return function("reset"), function("step")
+
+
+def test_the_example_balances_cartpole(cli, tmp_path):
+    policy, program = f"{ROOT}/examples/balance.py:Balance", ROOT / "examples/cartpole.c"
+    out = cli("export", policy, "--env", "CartPole-v1", "-o", tmp_path / "policy.c").out
+    assert "void policy_step(policy_state *state, const float *obs, int64_t *action);" in out
+    assert re.search(r"flash +32 B", out) and "RAM" in out and "Compiled and checked" in out
+    run(tmp_path, "cc", *STRICT, "-I.", program, "policy.c", "-lm", "-o", "cartpole")
+    assert re.findall(r"(\d+) steps", run(tmp_path, "./cartpole")) == ["500"] * 5
+
+    # A policy that always pushes left shows that the physics is Gymnasium's.
+    (tmp_path / "left.c").write_text(
+        '#include "policy.h"\nvoid policy_reset(policy_state *s) {}\n'
+        "void policy_step(policy_state *s, const float *o, int64_t *a) { *a = 0; }\n"
+    )
+    run(tmp_path, "cc", "-I.", program, "left.c", "-lm", "-o", "left")
+    fell = subprocess.run(tmp_path / "left", capture_output=True, text=True)
+    env, lengths = gymnasium.make("CartPole-v1").unwrapped, []
+    for episode in range(5):
+        env.reset()
+        env.state = np.array([0, 0, 0.025 * (episode - 2), 0])
+        lengths.append(next(str(n) for n in range(1, 99) if env.step(0)[2]))
+    assert fell.returncode == 1 and re.findall(r"(\d+) steps", fell.stdout) == lengths
+
+
+def test_a_td3_actor_equals_predict_and_needs_no_compiler_to_be_written(cli, tmp_path, monkeypatch):
+    act = spaces.Box(np.float32([-2, 0]), np.float32([2, 5]))
+    env = VecNormalize(DummyVecEnv([lambda: SpacesOnly(spaces.Box(-50, 50, (3,)), act)]))
+    env.obs_rms.mean, env.obs_rms.var = np.array([1.0, -2, 3]), np.array([4, 0.25, 90])
+    trained = TD3("MlpPolicy", env, buffer_size=1, policy_kwargs={"net_arch": [16, 16]})
+    shaken(trained.actor)
+    trained.save(tmp_path / "td3.zip")
+    env.save(tmp_path / "vecnormalize.pkl")
+    statistics = ("--normalize", tmp_path / "vecnormalize.pkl")
+    with monkeypatch.context() as patched:
+        patched.setenv("CC", "no-such-compiler")
+        ran = cli("export", tmp_path / "td3.zip", *statistics, "-o", tmp_path / "td3.c", "--json")
+    told = ran.json
+    assert "no C compiler" in told["unchecked"] and "unchecked" in ran.err
+    assert told["max_error"] is None and "NOT CHECKED" in (tmp_path / "td3.h").read_text()
+    weights = sum(p.numel() for p in trained.actor.parameters())
+    assert 4 * weights <= told["flash_bytes"] < 4 * weights + 200
+    reset, step = functions(tmp_path / "td3.c", "td3")
+    state, action = np.ones(told["ram_bytes"], np.uint8), np.zeros(2, np.float32)
+    reset(state)
+    for obs in np.random.default_rng(0).normal(0, 9, (50, 3)).astype(np.float32):
+        step(state, obs, action)
+        wanted = trained.predict(env.normalize_obs(obs), deterministic=True)[0]
+        np.testing.assert_allclose(action, wanted, atol=1e-5)
+
+
+def test_memory_masks_and_odd_names(tmp_path):
+    keys = ["a b", "a_b", "A_b", "*/ int x; /* ??/\né\\"]
+    obs = spaces.Dict([(key, spaces.Box(-1, 1, (2,))) for key in keys[:3]])
+    obs[keys[3]] = spaces.Discrete(3, start=5)
+    act = spaces.Dict(move=spaces.Discrete(4, start=1), turn=spaces.Box(-0.05, 0.05, (2,)))
+    options = {"core.size": 8, "core.prev_action": True, "core.prev_reward": True}
+    model = lively("actor-critic-lstm", obs, act, options=options | {"encoder.hiddens": [8]})
+    model.name = "*/ #error\n"
+    path, name = tmp_path / "2 é-robot.c", "policy_2_e_robot"
+    told = rlzoo.export(model, path, mask=True)
+    header = path.with_suffix(".h").read_text("ascii")
+    assert all(f"const float *obs_{key}," in header for key in ("a_b", "a_b_2", "A_b"))
+    assert json.dumps("obs.a b") in header and told.max_error < 1e-5
+
+    reset, step = functions(path, name)
+    actor = rlzoo.Actor(model, backend="eager", deterministic=True)
+    state, rng = np.ones(told.ram_bytes, np.uint8), np.random.default_rng(0)
+    move, turn = np.ones(1, np.int64), np.ones((1, 2), np.float32)
+    for time in range(20):
+        given, starts = observations(model, 1, time), time % 7 == 0
+        mask, reward = rng.random((1, 4)) < 0.6, rng.random(1, np.float32)
+        if starts:
+            reset(state)
+        ports = {f"obs.{key}": x for key, x in given.items()} | {"action_mask": mask}
+        ports |= {"prev_action.move": move, "prev_action.turn": turn, "prev_reward": reward}
+        step(state, *(ports[port] for port in told.inputs), move, turn)
+        wanted = actor(given, reset=[starts], mask=mask, reward=reward)
+        assert move == wanted["move"]
+        np.testing.assert_allclose(turn, wanted["turn"], atol=1e-5)
+
+    # Two names are all that it adds to a program, and it has no variable and no heap.
+    run(tmp_path, "cc", "-fno-pic", "-c", path, "-o", "policy.o")
+    symbols = [line.split()[-2:] for line in run(tmp_path, "nm", "policy.o").splitlines()]
+    assert [n for kind, n in symbols if kind not in "trU"] == [f"{name}_reset", f"{name}_step"]
+    assert not [n for _, n in symbols if "alloc" in n]
+    (tmp_path / "main.cpp").write_text(
+        f'#include "{told.header}"\nint main() {{ {name}_state s; {name}_reset(&s); '
+        f"return sizeof s != {told.ram_bytes}; }}\n",
+        "utf-8",
+    )
+    run(tmp_path, "c++", "-Wall", "-Werror", "-no-pie", "main.cpp", "policy.o", "-o", "main")
+    run(tmp_path, "./main")
+
+
+def test_what_has_no_c_is_named_and_leaves_nothing(tmp_path):
+    with pytest.raises(RlzooError, match="operation NonZero"):
+        rlzoo.export(plain(Calls(lambda x: x[:, :2] + x.nonzero().sum())), tmp_path / "a.c")
+    with pytest.raises(RlzooError, match="obs is float16"):
+        rlzoo.export(lively("mlp", "Box(0, 1, (3,), float16)"), tmp_path / "a.c")
+    with pytest.raises(RlzooError, match="plainer name"):
+        rlzoo.export(lively("mlp"), tmp_path / 'a".c')
+    assert not list(tmp_path.iterdir())
+    (tmp_path / "a.h").write_text("mine")
+    with pytest.raises(RlzooError, match=r"a\.h exists"):
+        rlzoo.export(lively("mlp"), tmp_path / "a.c")
+
+
+def test_wrong_code_never_takes_the_name(tmp_path, monkeypatch):
+    generated = kernels._generated
+    monkeypatch.setattr(kernels, "_generated", lambda m: generated(m).replace("tanhf(", "sinf("))
+    with pytest.raises(RlzooError, match="differs from the model"):
+        rlzoo.export(plain(Calls(lambda x: torch.tanh(x[:, :3])), act="box:3"), tmp_path / "a.c")
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_compiler_that_builds_nothing_for_this_machine_counts_as_none(monkeypatch):
+    assert why_nothing_compiles() is None
+    for command, cause in (("false", "failed"), ("cc -c", "cannot be loaded"), ("'", "no C")):
+        monkeypatch.setenv("CC", command)
+        assert cause in why_nothing_compiles()
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", POLICIES)
+def test_every_policy_exports(name, tmp_path):
+    assert rlzoo.export(lively(name), tmp_path / "a.c").max_error < 1e-4
