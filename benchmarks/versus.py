@@ -5,6 +5,7 @@ python benchmarks/versus.py [--device cuda] [--only act|runtime|train] [--models
 
 import argparse
 import itertools
+from functools import partial
 
 import bare
 import numpy as np
@@ -79,6 +80,33 @@ def against_onnx_runtime(names):
                 f"{duration(times['ours'])} ({actor.backend})",
                 verdict(speedup(times, "peer", "ours"), least),
             )
+
+
+def against_itself(title, cases):
+    """Each case is a model, a batch, the baseline's arguments, the Actor's, and the least ratio."""
+    header(title, "Baseline", "Actor", "Speed-up")
+    for model, batch, baseline, arguments, least in cases:
+        obs = model.example_inputs(batch, 1)["obs"][:, 0].numpy()
+        old, new = (rlzoo.Actor(model, num_envs=batch, **kind) for kind in (baseline, arguments))
+        times = race({"old": partial(old, obs), "new": partial(new, obs)})
+        row(
+            f"{model.name}, batch {batch}",
+            f"{duration(times['old'])} ({old.backend})",
+            f"{duration(times['new'])} ({new.backend})",
+            verdict(speedup(times, "old", "new"), least),
+        )
+
+
+def live():
+    sac, dqn = rlzoo.create_model("sac"), rlzoo.create_model("dqn", peers.VECTOR, peers.ACTIONS)
+    cases = [(model, 1, {"backend": "eager"}, {"live": True}, 3) for model in (sac, dqn)]
+    against_itself("Live weights, against eager", cases)
+
+
+def int8():
+    model = rlzoo.create_model("nature-cnn", peers.IMAGE, peers.ACTIONS)
+    cases = [(model, batch, {}, {"dtype": "int8"}, 1.4) for batch in (1, 64)]
+    against_itself("int8, against float32", cases)
 
 
 def update(module, forward):

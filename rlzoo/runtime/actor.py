@@ -23,6 +23,8 @@ from rlzoo.runtime.carried import CarriedState
 from rlzoo.runtime.devices import resolve_device, thread_count, torch_threads, untested_note
 from rlzoo.runtime.drift import Drift
 from rlzoo.runtime.levels import Level, checked_level
+from rlzoo.runtime.live import LiveWeights
+from rlzoo.runtime.observations import given_rows
 from rlzoo.runtime.programs import Programs
 from rlzoo.runtime.reloading import require_same_weights, take_the_rest
 from rlzoo.runtime.snapshot import dtype_name, require_finite_weights, snapshot
@@ -50,6 +52,8 @@ class Actor:
 
     `backend` is auto, eager, onnx, native, compile or cudagraph. Afterwards `actor.backend` names
     the one in use and `actor.backend_note` says why. Threads that share an Actor take turns.
+    With `live` it reads the model's own tensors, and so always acts on its current weights.
+    `data` holds real observations, on which a lower `dtype` is calibrated and its drift measured.
     docs/actor.md has the details.
     """
 
@@ -64,6 +68,8 @@ class Actor:
         deterministic: bool = False,
         threads: int | None = None,
         seed: int | None = None,
+        live: bool = False,
+        data: Any = None,
     ) -> None:
         self.num_envs = limits.count("num_envs", num_envs, limits.BATCH)
         self.threads = None if threads is None else thread_count(threads)
@@ -73,19 +79,32 @@ class Actor:
             raise RlzooError(f"seed must be a whole number, not {shorten(repr(seed))}.")
         backend = backends.backend_name(str(backend))
         backends.require_usable(backend, self.device, self.dtype)
+        self.live = bool(live)
+        if live:
+            backends.require_live(backend)
+        if data is not None and self.dtype == "float32":
+            raise RlzooError("data has no effect in float32: it calibrates a lower dtype.")
         self._lock = threading.RLock()
         self._sample = not deterministic
         with torch_threads(self.threads), torch.inference_mode(False):
-            self._model = own = snapshot(model, self.device, self.dtype)
+            self._live = LiveWeights(model, self.device, self.dtype) if live else None
+            own = self._live.twin if self._live else snapshot(model, self.device, self.dtype)
+            self._model = own
             own.require_policy()
             require_finite_weights(model, own.for_inference(), "The model cannot act.")
-            self._programs = programs = Programs(own, self.num_envs, self.threads, self.dtype)
+            observed, doubts = ({}, []) if data is None else given_rows(own, data)
+            self._programs = programs = Programs(
+                own, self.num_envs, self.threads, self.dtype, live=self.live, observed=observed
+            )
             self.backend, note = programs.choose(backend, self._sample)
             #: How far `dtype` moves the outputs; None for float32.
             self.drift: Drift | None = (
                 None if self.dtype == "float32" else programs.drift(model, self._sample)
             )
-        self.backend_note = "; ".join(filter(None, [note, untested_note(self.device)]))
+        notes = [note, acting_program(self).remark, untested_note(self.device)]
+        self.backend_note = "; ".join(filter(None, notes))
+        for doubt in doubts:
+            warnings.warn(doubt, stacklevel=2)
         _log.info("%s acts through %s (%s)", model.name, self.backend, self.backend_note)
         if self.drift and self.drift.overflows:
             warnings.warn(f"In {self.dtype}, {model.name}'s {self.drift}.", stacklevel=2)
@@ -117,6 +136,13 @@ class Actor:
 
     def load_weights(self, model: Model) -> None:
         """Take new weights of the same architecture. The state stays; nothing is exported again."""
+        if self._live:
+            if model is self._live.model:
+                return
+            raise RlzooError(
+                "a live Actor has no weights of its own. Load them into its model instead, with "
+                "load_state_dict."
+            )
         with self._lock, torch_threads(self.threads):
             weights = require_same_weights(self._model, model, self._known)
             self._known.add(model)
@@ -175,6 +201,9 @@ class Actor:
 
     def _advance(self, record: bool, obs: Any, reset: Any, mask: Any, reward: Any) -> Arrays:
         with self._lock:
+            if self._live and self._live.watches[record].changed():
+                self._live.follow()
+                self._programs.repoint()
             self._arguments.write(obs, reset, mask, reward, record)
             sample, carried = self._sample, self._carried
             # A refused call leaves its noise to the next, so that it does not change a seeded run.

@@ -9,7 +9,7 @@ from rlzoo.contract.model import Model
 from rlzoo.errors import RlzooError, is_interrupt, shorten
 from rlzoo.runtime.backends.in_torch import InTorch
 from rlzoo.runtime.backends.program import Program
-from rlzoo.runtime.backends.table import AUTO, candidates, program_type, specialists
+from rlzoo.runtime.backends.table import AUTO, BACKENDS, candidates, program_type, specialists
 from rlzoo.runtime.buffers import Arrays, Buffers
 from rlzoo.runtime.devices import torch_threads
 from rlzoo.runtime.drift import Drift, measure_drift
@@ -28,8 +28,18 @@ class Programs:
 
     _backend: str
 
-    def __init__(self, model: Model, batch: int, threads: int | None, dtype: str) -> None:
+    def __init__(
+        self,
+        model: Model,
+        batch: int,
+        threads: int | None,
+        dtype: str,
+        *,
+        live: bool = False,
+        observed: Inputs | None = None,
+    ) -> None:
         self._model, self._threads, self._dtype = model, threads, dtype
+        self._live, self._observed = live, observed or {}
         self._widest = Step(model, sample=True, masked=True, record=True)
         self.ports = self._widest.ports
         self.buffers = Buffers(self._widest, batch)
@@ -46,6 +56,7 @@ class Programs:
             return backend, "as requested"
         buffers = self.buffers
         first, *usual = candidates(buffers.device, self._dtype, self._model)
+        usual = [name for name in usual if BACKENDS[name].reads_live or not self._live]
         programs, notes = {first: self._build(first, variant)}, []
         with torch_threads(self._threads), torch.inference_mode(False):
             special = specialists(self._step(variant), buffers.batch, buffers.device, self._dtype)
@@ -95,12 +106,21 @@ class Programs:
         for program in self._built.values():
             program.refresh()
 
+    def repoint(self) -> None:
+        """Take up the model's weights, which now lie elsewhere in memory."""
+        if self.buffers.device.type != "cpu":
+            # A captured graph holds their addresses.
+            self._built.clear()
+        self.refresh()
+
     def drift(self, original: Model, sample: bool) -> Drift:
         def policy(feeds: Inputs) -> torch.Tensor:
             with self.buffers.trial(feeds):
                 return torch.from_numpy(self.get((sample, False, False)).run()[0][POLICY])
 
-        return measure_drift(original, self.buffers.batch, policy, sample=sample)
+        return measure_drift(
+            original, self.buffers.batch, policy, sample=sample, observed=self._observed
+        )
 
     def _build(self, backend: str, variant: Variant) -> Program:
         with torch_threads(self._threads), torch.inference_mode(False), self.buffers.trial({}):
@@ -110,7 +130,9 @@ class Programs:
     def _step(self, variant: Variant) -> Step:
         sample, record, masked = variant
         model, expose = self._part(record), self._dtype != "float32"
-        return Step(model, sample=sample, masked=masked, record=record, expose=expose, checked=True)
+        step = Step(model, sample=sample, masked=masked, record=record, expose=expose, checked=True)
+        step.live, step.observed = self._live, self._observed
+        return step
 
     def _run_with_care(self, variant: Variant) -> Arrays:
         sample, record, masked = variant

@@ -3,15 +3,16 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
-from rlzoo.contract.action_distribution import ByLeaf, scores_of
+from rlzoo.contract.action_distribution import ActionDistribution, ByLeaf, scores_of
 from rlzoo.contract.model import Model
 from rlzoo.contract.ports import FEEDBACK, Role, with_role
-from rlzoo.torch_tools.placement import has_float64
+from rlzoo.torch_tools.placement import has_float64, tensor_on
 from rlzoo.torch_tools.tensors import (
     ILLEGAL,
     Inputs,
@@ -59,7 +60,13 @@ class Step(nn.Module):
     record       give `sample`, `log_prob` and `value`
     expose       give `policy`, which joins the outputs that decided the action
     checked      give some of `checks`, whose values have a finite sum only if all can be trusted
+    valued       take what the critic reads, as `record` does
     """
+
+    #: Real observations, [rows, ...] by input, that `example` gives in place of random ones.
+    observed: Inputs = MappingProxyType({})
+    #: Whether its tensors may change between any two runs, with no notice.
+    live: bool = False
 
     def __init__(
         self,
@@ -71,10 +78,12 @@ class Step(nn.Module):
         record: bool = False,
         expose: bool = False,
         checked: bool = False,
+        valued: bool = False,
     ) -> None:
         super().__init__()
         self.model = model
         self.sample, self.record, self.expose, self.checked = sample, record, expose, checked
+        self.valued = valued or record
         like = float_reference(model)
         self.compute = like.dtype
         # Actions may be float64 or be fitted in it, which such a device leaves to the CPU.
@@ -88,7 +97,7 @@ class Step(nn.Module):
 
     def _declare(self, masked: bool, mask_leaves: bool) -> Iterator[StepPort]:
         model, inputs = self.model, self.model.input_ports
-        valued = value_inputs(model) if self.record else ()
+        valued = value_inputs(model) if self.valued else ()
         for port in with_role(inputs, "obs", *FEEDBACK):
             needed = mask_leaves or port.required or port.leaf not in model.mask_leaves
             if (port.acting and needed) or port.name in valued:
@@ -116,12 +125,27 @@ class Step(nn.Module):
         # Cloned, since one tensor used for two entries exports without error and wrongly.
         known |= {p.before: at_least_float32(state[p.entry]).detach().clone() for p in self.state}
         device = float_reference(model).device
+        for name, rows in self.observed.items():
+            # From one seed to the next, each row of the batch goes on through its own stretch.
+            places = torch.arange(batch) * self.observed_calls(batch) + seed
+            known[name] = tensor_on(rows[places % len(rows)], device)
 
         def blank(port: StepPort) -> Tensor:
             shape = (batch, *port.shape)
             return torch.full(shape, port.role == "mask", dtype=port.dtype, device=device)
 
         return {n: known[n] if n in known else blank(port) for n, port in self.ports.items()}
+
+    def observed_calls(self, batch: int) -> int:
+        """How many examples of this batch size cover `observed`."""
+        return -(-max(map(len, self.observed.values()), default=0) // batch)
+
+    def observed_examples(self, batch: int) -> Iterator[Tensors]:
+        return (self.example(batch, seed) for seed in range(self.observed_calls(batch)))
+
+    def further(self, outputs: Inputs, dist: ActionDistribution) -> Tensors:
+        """A subclass's own results."""
+        return {}
 
     def forward(self, feeds: Inputs) -> Tensors:
         model = self.model
@@ -167,7 +191,7 @@ class Step(nn.Module):
                     # An ONNX graph cannot give one tensor under two names.
                     taken = any(x is other for other in (*result.values(), *after.values()))
                     result[name] = x.sum() if taken or x.numel() > _FEW_VALUES else x
-        return result | after
+        return self.further(outputs, dist) | result | after
 
 
 def _deciding(

@@ -52,26 +52,28 @@ class _Positional(nn.Module):
         return [result[name] for name in self.outputs]
 
 
-def to_program(step: Step, feeds: Inputs) -> torch.export.ExportedProgram:
-    """With a free batch axis. The example batch must be above 1, or that axis would be fixed."""
+def to_program(step: Step, feeds: Inputs, free_batch: bool = True) -> torch.export.ExportedProgram:
+    """For a free batch axis, the example's must be above 1."""
     batch = torch.export.Dim("batch")
     with _tracing(step, "torch.export"):
         return torch.export.export(
             _for_tracing(step),
             (dict(feeds),),
-            dynamic_shapes=({name: {0: batch} for name in feeds},),
+            dynamic_shapes=({name: {0: batch} for name in feeds},) if free_batch else None,
         )
 
 
-def to_onnx(step: Step, feeds: Inputs, *, portable: bool) -> "onnx.ModelProto":
-    """A `portable` graph has a free batch axis. Any other has a fixed one, and keeps each weight
-    as an initialiser under its own name, so that it can be replaced.
+def to_onnx(
+    step: Step, feeds: Inputs, *, portable: bool, free_batch: bool = False, opset: int | None = None
+) -> "onnx.ModelProto":
+    """A `portable` graph is optimised as a whole. Any other keeps each weight as an initialiser
+    under its own name, so that it can be replaced.
     """
     _require_exporter()
     limits.within(weight_bytes(step), limits.ONNX_BYTES, "the size of an ONNX graph in bytes")
     with torch.no_grad():
         outputs = list(step(feeds))
-    shapes = ([{0: "batch"} for _ in feeds],) if portable else None
+    shapes = ([{0: "batch"} for _ in feeds],) if free_batch else None
     with _tracing(step, "ONNX export"):
         program = torch.onnx.export(
             _Positional(_for_tracing(step), list(feeds), outputs).eval(),
@@ -79,11 +81,13 @@ def to_onnx(step: Step, feeds: Inputs, *, portable: bool) -> "onnx.ModelProto":
             input_names=list(feeds),
             output_names=outputs,
             dynamic_shapes=shapes,
+            opset_version=opset,
             dynamo=True,
             optimize=portable,
             verbose=False,
         )
         assert program is not None
+        _reserve_port_names(program.model.graph)
         if not portable:
             _simplify_around_weights(program.model)
         graph: onnx.ModelProto = program.model_proto
@@ -91,6 +95,16 @@ def to_onnx(step: Step, feeds: Inputs, *, portable: bool) -> "onnx.ModelProto":
         # These hold stack traces, with the paths of the exporting machine.
         del node.metadata_props[:]
     return graph
+
+
+def _reserve_port_names(graph: Any) -> None:
+    """The exporter lets an inner value keep its name, such as `mean`, although a port has it."""
+    ports = [*graph.inputs, *graph.outputs]
+    taken = {port.name for port in ports}
+    inner = [*graph.initializers.values(), *(x for node in graph.all_nodes() for x in node.outputs)]
+    for value in inner:
+        if value.name in taken and not any(value is port for port in ports):
+            value.name = f"{value.name}/{max(taken, key=len)}"
 
 
 def _for_tracing(step: Step) -> Step:

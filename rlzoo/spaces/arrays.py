@@ -35,8 +35,10 @@ def is_typed(source: str) -> bool:
     return bool(like_numbers) and not source.lower().endswith((".npy", ".npz"))
 
 
-def open_arrays(source: str) -> Arrays:
+def open_arrays(source: str | Arrays) -> Arrays:
     """Nothing is evaluated or unpickled."""
+    if not isinstance(source, str):
+        return source
     if is_typed(source):
         return _typed(source)
     path = user_path(source)
@@ -66,10 +68,10 @@ def _typed(text: str) -> Arrays:
             '{"goal": [1, 2], "speed": [0.5]}'
         ) from None
     named = flatten(value) if isinstance(value, dict) else {"obs": value}
-    return {name: partial(_from_lists, name, lists) for name, lists in named.items()}
+    return {name: partial(from_lists, name, lists) for name, lists in named.items()}
 
 
-def _from_lists(name: str, lists: Any, as_given: bool = False) -> Any:
+def from_lists(name: str, lists: Any, as_given: bool = False) -> Any:
     if as_given:
         return lists
     try:

@@ -27,7 +27,7 @@ class Data:
 
 
 def read_data(
-    source: str,
+    source: str | Arrays,
     observed: Sequence[Leaf],
     others: Mapping[str, Leaf] | None = None,
     arrange: Arrange = lambda _, rows: rows,

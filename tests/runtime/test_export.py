@@ -100,7 +100,9 @@ def test_it_overwrites_only_with_force_and_a_wrong_file_never_takes_the_name(tmp
     monkeypatch.setattr(
         tracing,
         "to_onnx",
-        lambda step, feeds, **k: export(type(step)(lively("mlp").for_inference()), feeds, **k),
+        lambda step, *a, **k: export(
+            type(step)(lively("mlp").for_inference(), step.options), *a, **k
+        ),
     )
     with pytest.raises(RlzooError, match="differs from the model"):
         rlzoo.export(create_model("mlp"), path, force=True)

@@ -1,5 +1,6 @@
 """rlzoo export"""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -7,7 +8,7 @@ from typer import Option
 
 from rlzoo.cli.command import Context
 from rlzoo.cli.environment import Environment
-from rlzoo.cli.flags import ModelName, Seed, Source, Spaces
+from rlzoo.cli.flags import Data, ModelName, Seed, Source, Spaces
 from rlzoo.cli.output import Column, shape_text
 from rlzoo.cli.request import Request, identity, warn_of_assumptions
 from rlzoo.errors import RlzooError
@@ -28,18 +29,36 @@ def run(
             "-o",
             metavar="FILE",
             parser=user_path,
-            help="A .onnx, .pt2, .safetensors or .c file.",
+            help="A .onnx, .pt (TorchScript), .pt2, .safetensors or .c file.",
         ),
     ],
     dtype: Annotated[
         str, Option(metavar="D", help="float32, bfloat16, float16 or int8.")
     ] = "float32",
     mask: Annotated[bool, Option("--mask", help="Add an action_mask input.")] = False,
+    opset: Annotated[
+        int | None, Option(metavar="N", help="The ONNX opset, from 13; 20 unless given.")
+    ] = None,
+    outputs: Annotated[
+        str | None,
+        Option(metavar="NAME,...", help="What the file gives: action, logits, probs, q, value ..."),
+    ] = None,
+    rename: Annotated[
+        list[str] | None, Option(metavar="OLD=NEW", help="Another name for an input or output.")
+    ] = None,
+    batch: Annotated[
+        int | None, Option(metavar="N", help="Fix the batch size, which is otherwise free.")
+    ] = None,
+    data: Data = None,
     force: Annotated[bool, Option("--force", help="Overwrite an existing file.")] = False,
     seed: Seed = 0,
 ) -> None:
     """Write the deterministic one-step policy, or the weights, as one checked file."""
-    from rlzoo.runtime.export.table import check_destination, export
+    from rlzoo.runtime.export.options import Options, new_names, output_names
+    from rlzoo.runtime.export.played import played_rows
+    from rlzoo.runtime.export.table import check_destination, write
+    from rlzoo.runtime.observations import given_rows
+    from rlzoo.runtime.rollout import suits
     from rlzoo.runtime.snapshot import dtype_name
 
     out, request = context.out, Request(context, model, source)
@@ -48,10 +67,27 @@ def run(
     weights = [source.weights, source.weights.rpartition(":")[0]] if source.weights else []
     if any(_same_file(output, user_path(name)) for name in (request.name, *weights)):
         raise RlzooError(f"{output} is the input, which is never written to. Choose another name.")
-    check_destination(output, dtype_name(dtype), force)
-    built = request.model(Environment(context, spaces), seed=seed)
+    options = Options(
+        dtype_name(dtype), mask, opset, output_names(outputs), new_names(rename), batch
+    )
+    check_destination(output, options, force)
+    environment = Environment(context, spaces)
+    built = request.model(environment, seed=seed)
     warn_of_assumptions(context, built)
-    written = export(built, output, dtype=dtype, mask=mask, force=force)
+    env = environment.wrapped
+    if data is not None:
+        observed, warnings = given_rows(built, data)
+        for warning in warnings:
+            out.warn(warning)
+        options = replace(options, observed=observed)
+    elif env is not None and options.dtype != "float32" and built.acts:
+        if suits(built, env):
+            options = replace(options, observed=played_rows(built, env, seed))
+        else:
+            out.note(f"the spaces are not those of {spaces.env}, so the drift is on random input.")
+    written = write(built, output, options, force)
+    for note in written.notes:
+        out.note(f"{note}.")
     if not built.loaded:
         out.note("the weights are untrained; export a checkpoint, or add --weights FILE.")
     if written.unchecked:
@@ -60,6 +96,10 @@ def run(
         out.json(identity(built) | vars(written))
         return
     facts = {"file": f"{written.path} ({size_text(written.bytes)}, {written.dtype})"}
+    if written.opset:
+        facts["opset"] = f"{written.opset}, IR version {written.ir_version}"
+    if written.forward:
+        facts["call"] = written.forward
     if written.header:
         facts |= {
             "header": str(output.with_name(written.header)),
@@ -67,9 +107,9 @@ def run(
             "RAM": f"{size_text(written.ram_bytes or 0)} for each state, and the stack",
         }
     out.facts(identity(built) | facts)
-    batch = [] if written.function else ["batch"]
+    leading = [] if written.function else [written.batch or "batch"]
     rows = [
-        [side, name, port["dtype"], shape_text([*batch, *port["shape"]] or [1])]
+        [side, name, port["dtype"], shape_text([*leading, *port["shape"]] or [1])]
         for side, ports in (("input", written.inputs), ("output", written.outputs))
         for name, port in ports.items()
     ]
@@ -88,8 +128,9 @@ def run(
             f"{written.max_error:.2g}."
         )
     elif rows:
+        sizes = "" if batch else " and batch sizes"
         out.paragraph(
-            "Reloaded and checked against eager over several steps and batch sizes: the largest "
+            f"Reloaded and checked against eager over several steps{sizes}: the largest "
             f"difference is {written.max_error:.2g}."
         )
     if written.drift:

@@ -16,6 +16,8 @@ from rlzoo.torch_tools.tensors import Inputs, Tensors
 class InTorch(Program):
     """The Step as it is written, on any device."""
 
+    reads_live = True
+
     def __init__(self, step: Step, buffers: Buffers, threads: int | None, dtype: str) -> None:
         super().__init__(step, buffers, threads, dtype)
         self.function: Callable[[Inputs], Tensors] = step.forward

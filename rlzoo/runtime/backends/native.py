@@ -1,6 +1,7 @@
 """The back end that runs a Step as C, compiled for this CPU."""
 
 import ctypes
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -29,6 +30,7 @@ class Native(Program):
     dtypes = ("float32",)
     extra, modules = "c", C_MODULES
     tried_by_auto = False
+    reads_live = True
     memory_witnesses = ("program",)
 
     def __init__(self, step: Step, buffers: Buffers, threads: int | None, dtype: str) -> None:
@@ -76,8 +78,16 @@ class Native(Program):
         tensors = named_weights(self.step)
         # The tensors themselves, unless one is not contiguous.
         self._weights = [tensors[name].detach().contiguous() for name in self.built.weights]
+        pairs = zip(self._weights, map(tensors.get, self.built.weights), strict=True)
+        self._copies = [(own, x) for own, x in pairs if x is not None and not x.is_contiguous()]
         self._table[:] = [x.data_ptr() for x in (*self._inputs, *self._weights, *self._work)]
         self._derive()
+
+    def _step_afresh(self, step: Callable[[], int]) -> int:
+        for own, weight in self._copies:
+            own.copy_(weight)
+        self._derive()
+        return step()
 
     def peak_bytes(self) -> int | None:
         return sum(x.nbytes for x in (*self._inputs, *self._weights, *self._work))
@@ -101,6 +111,8 @@ class Native(Program):
         inner = {*self.step.checks, *(pair.after for pair in self.step.state)}
         self._results = [(name, x.numpy()) for name, x in outputs.items() if name not in inner]
         self.refresh()
+        if self.step.live and (built.derives or self._copies):
+            self._step = partial(self._step_afresh, self._step)
         with self.buffers.trial(feeds):
             self._step()
         _require_agreement(outputs, wanted, self.step)

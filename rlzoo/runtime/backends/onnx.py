@@ -13,12 +13,16 @@ from rlzoo.onnx_model.sessions import session
 from rlzoo.runtime.backends import tuning
 from rlzoo.runtime.backends.program import Program
 from rlzoo.runtime.buffers import Arrays, Buffers
-from rlzoo.runtime.onnx_runtime import quantised
+from rlzoo.runtime.observations import made_up_images
+from rlzoo.runtime.onnx_runtime import has_convs, quantised
 from rlzoo.runtime.snapshot import named_weights
 from rlzoo.runtime.step import Step
 from rlzoo.runtime.tracing import ONNX_MODULES, WEIGHT_PREFIX, to_onnx
+from rlzoo.torch_tools.copies import shallow_copy
 
 _IN_USE, _ADDED = "mem_bytes_requested_in_use", "mem_requested_in_use_delta"
+_MADE_UP = "its convs are calibrated on made-up images; pass real ones as data="
+_FLOAT_CONVS = "its convs stay float32; to calibrate them, pass observations as data="
 
 
 class Onnx(Program):
@@ -31,7 +35,10 @@ class Onnx(Program):
     computes_in_dtype = False
 
     def __init__(self, step: Step, buffers: Buffers, threads: int | None, dtype: str) -> None:
-        self.int8 = dtype == "int8"
+        self.int8, given = dtype == "int8", bool(step.observed)
+        if self.int8 and not given:
+            step = shallow_copy(step)
+            step.observed = made_up_images(step.model)
         step = tuning.for_onnx(step, buffers.batch, self.int8)
         super().__init__(step, buffers, threads, dtype)
         self.inputs = {name: buffers.arrays[name] for name in step.ports}
@@ -39,6 +46,8 @@ class Onnx(Program):
         with torch.no_grad():
             self.graph = to_onnx(step, feeds, portable=False)
             self.outputs = {name: value.numpy().copy() for name, value in step(feeds).items()}
+        if self.int8 and not given and has_convs(self.graph):
+            self.remark = _MADE_UP if step.observed else _FLOAT_CONVS
         results = dict(self.outputs)
         # The checks are written side by side, so that one sum covers them.
         checks = {name: results.pop(name) for name in step.checks if name in results}
@@ -98,7 +107,8 @@ class Onnx(Program):
     def _start(self) -> None:
         from onnxruntime import OrtValue
 
-        self.running = quantised(self.graph) if self.int8 else self.graph
+        feeds = self.step.observed_examples(self.buffers.batch) if self.step.observed else None
+        self.running = quantised(self.graph, feeds) if self.int8 else self.graph
         self.session = session(self.running.SerializeToString(), self.threads)
         self.binding = self.session.io_binding()
         for used in self.session.get_inputs():

@@ -27,12 +27,16 @@ class Program(ABC):
     modules: ClassVar[tuple[str, ...]] = ()
     #: If not, `auto` tries it only where its `prospect` is not poor.
     tried_by_auto: ClassVar[bool] = True
+    #: Whether it can run a `live` Step, whose tensors it must then read anew in each run.
+    reads_live: ClassVar[bool] = False
     #: False if it also has `whole_model`.
     only_acts: ClassVar[bool] = True
     #: The first of these that can tell gives its peak memory.
     memory_witnesses: ClassVar[tuple[MemoryWitness, ...]] = ()
     #: Whether a lower dtype is also the arithmetic that it uses, and not only how weights are kept.
     computes_in_dtype: ClassVar[bool] = True
+    #: What the user should know of how this one was built.
+    remark = ""
 
     def __init__(self, step: Step, buffers: Buffers, threads: int | None, dtype: str) -> None:
         self.step = step

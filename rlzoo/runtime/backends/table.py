@@ -76,6 +76,15 @@ def require_usable(name: str, device: torch.device, dtype: str) -> None:
         raise RlzooError(f"the {name} back end cannot run: {lack}.")
 
 
+def require_live(name: str) -> None:
+    if name != AUTO and not BACKENDS[name].reads_live:
+        able = [other for other, backend in BACKENDS.items() if backend.reads_live]
+        raise RlzooError(
+            f"the {name} back end runs on its own copy of the weights, so it cannot be live. "
+            f"Use {_either([AUTO, *able])}."
+        )
+
+
 def why_only_acting(name: str, dtype: str) -> str | None:
     """Why this cannot run a whole model over sequences, or None if it can."""
     if name == AUTO or BACKENDS[name].only_acts:

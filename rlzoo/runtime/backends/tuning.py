@@ -33,14 +33,17 @@ _MANY_WEIGHTS = 500_000
 
 
 def for_onnx(step: Step, batch: int, int8: bool) -> Step:
-    tuned = _swapped(step, _with_row_stem) if step.compute == torch.float32 else step
+    # Convs in int8 want their channels last, as images have them.
+    in_rows = step.compute == torch.float32 and not (int8 and step.observed)
+    tuned = _swapped(step, _with_row_stem) if in_rows else step
     # For one observation a large layer costs its weights' trip from memory, and ONNX Runtime's
-    # conv kernel streams them a quarter faster than its matrix product. Only products become int8.
+    # conv kernel streams them a quarter faster than its matrix product.
     return cast(Step, _swapped(tuned, _as_conv) if batch == 1 and not int8 else tuned)
 
 
 def for_eager(step: Step, batch: int, on_cpu: bool) -> Step:
-    patches = on_cpu and step.compute == torch.float32
+    # A patch product works on a copy of its weight.
+    patches = on_cpu and step.compute == torch.float32 and not step.live
     tuned = _swapped(step, partial(_with_patch_products, batch=batch)) if patches else step
     return cast(Step, _swapped(tuned, _as_chain))
 

@@ -15,6 +15,7 @@ from rlzoo.errors import RlzooError, require_extra
 from rlzoo.runtime.c.compiler import C_MODULES, build_library, load_library, why_nothing_compiles
 from rlzoo.runtime.drift import model_drift
 from rlzoo.runtime.export.format import NOTHING_WRITTEN, Format, Written
+from rlzoo.runtime.export.options import Options
 from rlzoo.runtime.export.policy import Runner, example, exported_step, verified
 from rlzoo.runtime.step import RESET, Step
 from rlzoo.torch_tools.sizes import weight_bytes
@@ -27,7 +28,7 @@ _FLAGS = ("-O2", "-Wall", "-Werror")
 _STANDARD_HEADERS = ("float", "limits", "math", "stdbool", "stddef", "stdint", "stdlib", "string")
 
 
-def _write(model: Model, path: Path, dtype: str, mask: bool) -> Written:
+def _write(model: Model, path: Path, options: Options) -> Written:
     require_extra("c", "C", *C_MODULES)
     from rlzoo.runtime.export.c_ports import Interface
     from rlzoo.runtime.export.c_source import source
@@ -37,7 +38,7 @@ def _write(model: Model, path: Path, dtype: str, mask: bool) -> Written:
         raise RlzooError(f"C cannot include a file named {header.name!r}. Choose a plainer name.")
     if path.stem.lower() in _STANDARD_HEADERS:
         raise RlzooError(f"{header.name} would hide C's own. Choose another name.")
-    step = exported_step(model, dtype, mask)
+    step = exported_step(model, options)
     limits.within(weight_bytes(step), limits.C_BYTES, "the size of a C file's weights in bytes")
     feeds = example(step, 1)
     with torch.no_grad():
@@ -60,7 +61,7 @@ def _write(model: Model, path: Path, dtype: str, mask: bool) -> Written:
     written = Written(max_error=None)
     if library:
         run = _runner(load_library(library), interface, code.state, step)
-        written = verified(run, step, dtype, lambda: model_drift(model, step.model))
+        written = verified(run, step, lambda: model_drift(model, step.model))
     return replace(
         written,
         inputs={port.name: feeds[port.name] for port in interface.inputs},
@@ -108,4 +109,4 @@ def _runner(
     return run
 
 
-C = Format(("float32",), _write, beside=(".h",))
+C = Format(("float32",), _write, ("outputs",), beside=(".h",))

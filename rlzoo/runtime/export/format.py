@@ -7,6 +7,7 @@ from typing import Any
 
 from rlzoo.contract.model import Model
 from rlzoo.runtime.drift import Drift
+from rlzoo.runtime.export.options import Options
 from rlzoo.torch_tools.tensors import Inputs
 
 NOTHING_WRITTEN = "Nothing was written."
@@ -27,7 +28,17 @@ class Written:
 @dataclass(frozen=True)
 class Format:
     dtypes: tuple[str, ...]
-    #: Takes the model, a scratch path, the dtype, and whether a mask input was asked for.
-    write: Callable[[Model, Path, str, bool], Written]
+    #: Its path is a scratch one.
+    write: Callable[[Model, Path, Options], Written]
+    #: Which of the options opset, outputs, rename and batch it follows.
+    takes: tuple[str, ...] = ()
     #: The endings of the files that `write` puts beside that path, under the same name.
     beside: tuple[str, ...] = ()
+
+
+def described(ports: Inputs) -> dict[str, dict[str, Any]]:
+    """The dtype of each, and its shape after the batch axis."""
+    return {
+        name: {"dtype": str(value.dtype).removeprefix("torch."), "shape": list(value.shape[1:])}
+        for name, value in ports.items()
+    }

@@ -1,33 +1,140 @@
 """The policy as an .onnx file."""
 
+from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
 
+from rlzoo.contract.actions import Bounds
 from rlzoo.contract.model import Model
+from rlzoo.errors import RlzooError, first_line, require_extra
 from rlzoo.onnx_model.sessions import session
 from rlzoo.runtime import tracing
 from rlzoo.runtime.drift import BATCH, Drift, measure_drift, model_drift
-from rlzoo.runtime.export.format import Format, Written
-from rlzoo.runtime.export.policy import Runner, example, exported_step, verified
-from rlzoo.runtime.onnx_runtime import quantised
-from rlzoo.runtime.step import POLICY, Step
+from rlzoo.runtime.export.file_step import FileStep
+from rlzoo.runtime.export.format import NOTHING_WRITTEN, Format, Written
+from rlzoo.runtime.export.options import LEAST_OPSET, Options
+from rlzoo.runtime.export.policy import Runner, example, exported_step, narrowed, verified
+from rlzoo.runtime.onnx_runtime import has_convs, quantised
+from rlzoo.runtime.step import POLICY
 from rlzoo.spaces.describe import describe
 from rlzoo.spaces.padding import marks_of
 from rlzoo.torch_tools.tensors import Inputs, Tensors
 
+if TYPE_CHECKING:
+    import onnx
 
-def _write(model: Model, path: Path, dtype: str, mask: bool) -> Written:
-    step = exported_step(model, dtype, mask)
-    graph = tracing.to_onnx(step, example(step), portable=True)
-    graph = quantised(graph) if dtype == "int8" else graph
+# ONNX Runtime runs it from 1.17 on.
+_USUAL_OPSET = 20
+_FLOAT_CONVS = "its convs stay float32; to calibrate them for int8, add --env or --data"
+
+
+def _write(model: Model, path: Path, options: Options) -> Written:
+    require_extra("onnx", "ONNX", *tracing.ONNX_MODULES)
+    opset, step = _opset(options), exported_step(model, options)
+    for box in step.model.layout.boxes:
+        _keep_within_float32(box)
+    int8 = options.dtype == "int8"
+    # To measure the drift of the very graph that is written, it gives the policy until then.
+    traced = FileStep(step.model, options, expose=True) if int8 else step
+    graph = _exported(traced, opset)
+    drift, notes = None, []
+    if int8:
+        notes = [_FLOAT_CONVS] * (has_convs(graph) and not options.observed)
+        graph, drift = _in_int8(graph, traced, model)
+    _finish(graph, model, opset)
+    path.write_bytes(graph.SerializeToString())
+    written = verified(
+        _runner(str(path)),
+        step,
+        lambda: drift or model_drift(model, step.model, options.observed),
+        narrow=True,
+    )
+    return replace(
+        written, details={"opset": opset, "ir_version": graph.ir_version, "notes": notes}
+    )
+
+
+def _opset(options: Options) -> int:
+    import onnx
+
+    opset, newest = int(options.opset or _USUAL_OPSET), onnx.defs.onnx_opset_version()
+    if opset > newest:
+        raise RlzooError(f"--opset must be from {LEAST_OPSET} to {newest}, not {opset}.")
+    return opset
+
+
+def _keep_within_float32(box: Bounds) -> None:
+    """A bound that float32 lacks moves inwards, so that a clipped action stays in its space."""
+    low, high = (bound.on(torch.empty(0)).numpy() for bound in (box.low, box.high))
+    with np.errstate(over="ignore"):
+        least, most = low.astype(np.float32), high.astype(np.float32)
+    least = np.where(least < low, np.nextafter(least, np.float32(np.inf)), least)
+    most = np.where(most > high, np.nextafter(most, np.float32(-np.inf)), most)
+    box.narrow(np.where(least <= most, least, low), np.where(least <= most, most, high))
+
+
+def _exported(step: FileStep, opset: int) -> "onnx.ModelProto":
+    from rlzoo.runtime.export.portable import dtypes, editing, opsets
+
+    batch = step.options.batch
+    graph = tracing.to_onnx(
+        step,
+        step.outward(example(step, batch or 3)),
+        portable=True,
+        free_batch=batch is None,
+        opset=max(opset, opsets.TORCH_OPSET),
+    )
+    dtypes.without_float64(graph)
+    dtypes.cast_bytes_first(graph)
+    editing.prune(graph)
+    return graph
+
+
+def _in_int8(
+    graph: "onnx.ModelProto", step: FileStep, model: Model
+) -> tuple["onnx.ModelProto", Drift]:
+    from rlzoo.runtime.export.portable import editing
+
+    batch, exposed = step.options.batch or BATCH, step.names[POLICY]
+    feeds = (narrowed(step.outward(rows)) for rows in step.observed_examples(batch))
+    graph = quantised(graph, feeds if step.observed else None)
+    run, rest = _runner(graph.SerializeToString()), step.example(batch)
+
+    def policy(feeds: Inputs) -> torch.Tensor:
+        return run(step.outward({name: feeds.get(name, x) for name, x in rest.items()}))[exposed]
+
+    drift = measure_drift(model, batch, policy, observed=step.observed)
+    outputs = graph.graph.output
+    editing.replace(outputs, [port for port in outputs if port.name != exposed])
+    return graph, drift
+
+
+def _finish(graph: "onnx.ModelProto", model: Model, opset: int) -> None:
+    import onnx
+
+    from rlzoo.runtime.export.portable import editing, opsets
+
+    try:
+        if opset < opsets.TORCH_OPSET:
+            opsets.lower_opset(graph, opset)
+        # The exporter keeps its own opset, with only a warning, if it cannot convert to another.
+        if (reached := next(i.version for i in graph.opset_import if not i.domain)) != opset:
+            raise RlzooError(f"torch's exporter gave opset {reached}. Choose an earlier one.")
+        editing.prune(graph)
+        opsets.oldest_ir_version(graph)
+        onnx.checker.check_model(graph)
+    except (RlzooError, onnx.checker.ValidationError) as error:
+        raise RlzooError(
+            f"{model.name} cannot be written in opset {opset}: {first_line(error)} "
+            + NOTHING_WRITTEN
+        ) from error
     for key, space in (("obs", model.obs_space), ("act", model.act_space)):
         graph.metadata_props.add(key=f"rlzoo.{key}", value=describe(space))
     if (marks := marks_of(model.obs_space)) != "{}":
         graph.metadata_props.add(key="rlzoo.padding", value=marks)
-    path.write_bytes(graph.SerializeToString())
-    drift = _int8_drift if dtype == "int8" else model_drift
-    return verified(_runner(str(path)), step, dtype, lambda: drift(model, step.model))
 
 
 def _runner(graph: bytes | str) -> Runner:
@@ -35,17 +142,11 @@ def _runner(graph: bytes | str) -> Runner:
     names = [output.name for output in loaded.get_outputs()]
 
     def run(feeds: Inputs) -> Tensors:
+        feeds = narrowed(feeds)
         arrays = {used.name: feeds[used.name].numpy() for used in loaded.get_inputs()}
         return dict(zip(names, map(torch.from_numpy, loaded.run(None, arrays)), strict=True))
 
     return run
 
 
-def _int8_drift(model: Model, lean: Model) -> Drift:
-    step = Step(lean, expose=True)
-    graph = tracing.to_onnx(step, step.example(BATCH), portable=False)
-    run = _runner(quantised(graph).SerializeToString())
-    return measure_drift(model, BATCH, lambda feeds: run(feeds)[POLICY])
-
-
-ONNX = Format(("float32", "float16", "int8"), _write)
+ONNX = Format(("float32", "float16", "int8"), _write, ("opset", "outputs", "rename", "batch"))

@@ -9,10 +9,12 @@ from rlzoo.contract.model import Model
 from rlzoo.errors import RlzooError, first_line
 from rlzoo.runtime.devices import CPU
 from rlzoo.runtime.drift import Drift
+from rlzoo.runtime.export.file_step import FileStep, require_outputs
 from rlzoo.runtime.export.format import NOTHING_WRITTEN, Written
+from rlzoo.runtime.export.options import Options
 from rlzoo.runtime.faults import regret
 from rlzoo.runtime.snapshot import float_weights, require_finite_weights, snapshot
-from rlzoo.runtime.step import POLICY, Step
+from rlzoo.runtime.step import POLICY, VALUE, Step
 from rlzoo.torch_tools.tensors import ILLEGAL, Inputs, Tensors, non_finite
 
 Runner = Callable[[Inputs], Tensors]
@@ -22,14 +24,20 @@ TOLERANCE = {"float32": 1e-4, "float16": 2e-2, "bfloat16": 1e-1, "int8": 2.5e-1}
 _BATCHES, _STEPS = (5, 1), 4
 
 
-def exported_step(model: Model, dtype: str, mask: bool) -> Step:
-    """Deterministic, with one bool mask that stands for any mask leaves."""
-    lean = snapshot(model, CPU, dtype).for_inference()
+def exported_step(model: Model, options: Options) -> FileStep:
+    whole = snapshot(model, CPU, options.dtype)
+    lean = whole.for_inference()
     lean.require_policy()
-    if mask and not lean.layout.logits:
+    require_outputs(whole, lean, options.outputs)
+    if options.mask and not lean.layout.logits:
         raise RlzooError(f"a mask needs discrete actions, and {model.name} has none.")
-    require_finite_weights(model, lean, NOTHING_WRITTEN)
-    return Step(lean, masked=mask or lean.always_masks, mask_leaves=False)
+    held = whole if VALUE in options.outputs else lean
+    require_finite_weights(model, held, NOTHING_WRITTEN)
+    return FileStep(held, options)
+
+
+def narrowed(tensors: Inputs) -> Tensors:
+    return {name: x.float() if x.dtype == torch.float64 else x for name, x in tensors.items()}
 
 
 def example(step: Step, batch: int = 3, seed: int = 0) -> Tensors:
@@ -47,19 +55,27 @@ def example(step: Step, batch: int = 3, seed: int = 0) -> Tensors:
 
 
 @torch.no_grad()
-def verified(run: Runner, step: Step, dtype: str, drift: Callable[[], Drift]) -> Written:
-    """Hold a reloaded file to its Step over several steps, at batch sizes other than the traced."""
-    masked = any(port.role == "mask" for port in step.ports.values())
-    reference = Step(step.model, masked=masked, mask_leaves=False, expose=True)
+def verified(
+    run: Runner, step: FileStep, drift: Callable[[], Drift], *, narrow: bool = False
+) -> Written:
+    """Hold a reloaded file to its Step over several steps, at batch sizes other than the traced.
+
+    A `narrow` file has float32 where the Step has float64.
+    """
+    reference, dtype = FileStep(step.model, step.options, expose=True), step.options.dtype
+    as_in_file = narrowed if narrow else dict
     worst = 0.0
-    for batch in _BATCHES:
+    for batch in (step.options.batch,) if step.options.batch else _BATCHES:
         state: Tensors = {}
         for seed in range(_STEPS):
-            feeds = example(step, batch, seed) | state
-            wanted = reference({name: value.clone() for name, value in feeds.items()})
+            drawn = example(step, batch, seed) | state
+            feeds = as_in_file(drawn)
+            copies = {name: x.to(drawn[name].dtype, copy=True) for name, x in feeds.items()}
+            wanted = as_in_file(reference.usual(copies))
             _require_numbers(wanted, step.model)
             try:
-                got = run(feeds)
+                given = run(step.outward(feeds))
+                got = {name: given[step.names[name]] for name in step.results}
             except Exception as error:
                 raise RlzooError(
                     f"the exported file fails at batch {batch}: {first_line(error)}\n"
@@ -73,7 +89,8 @@ def verified(run: Runner, step: Step, dtype: str, drift: Callable[[], Drift]) ->
                     )
                 worst = max(worst, gap)
             state = {pair.before: wanted[pair.after] for pair in step.state}
-    return Written(feeds, wanted, worst, None if dtype == "float32" else drift())
+    ports = step.outward(feeds), step.outward(wanted)
+    return Written(*ports, worst, None if dtype == "float32" else drift())
 
 
 def _require_numbers(results: Inputs, model: Model) -> None:
@@ -93,17 +110,21 @@ def _gaps(got: Tensors, wanted: Tensors, layout: ActionLayout) -> dict[str, floa
         if got[name].shape != value.shape or got[name].dtype != value.dtype:
             return {name: float("inf")}
         gap = (got[name].double() - value.double()).abs()
-        gaps[name] = float(gap.max() / value.double().abs().max().clamp(min=1))
+        # Masked scores would dwarf all others.
+        masked = (value.double() < ILLEGAL / 2) & (got[name].double() < ILLEGAL / 2)
+        size = value.double().masked_fill(masked, 0).abs().max().clamp(min=1)
+        gaps[name] = float(gap.masked_fill(masked, 0).max() / size)
     for box in layout.boxes:
         name = box.leaf.key("action")
         # Rounding may go either way at a half.
-        if box.whole and (got[name].double() - wanted[name].double()).abs().max() <= 1:
-            gaps[name] = 0.0
+        if box.whole and name in got:
+            near = (got[name].double() - wanted[name].double()).abs().max() <= 1
+            gaps[name] = 0.0 if near else gaps[name]
     if layout.logits:
         # Two choices that tie within rounding are both right, so compare their scores.
         scores = policy[:, : layout.logits]
         size = scores.masked_fill(scores < ILLEGAL / 2, 0).abs().max().clamp(min=1)
         for leaf in dict.fromkeys(group.leaf for group in layout.groups):
-            name = leaf.key("action")
-            gaps[name] = float(regret(layout, scores, {leaf: got[name]}).abs().max() / size)
+            if (name := leaf.key("action")) in got:
+                gaps[name] = float(regret(layout, scores, {leaf: got[name]}).abs().max() / size)
     return gaps

@@ -11,24 +11,26 @@ from rlzoo.errors import RlzooError
 from rlzoo.runtime import tracing
 from rlzoo.runtime.drift import model_drift
 from rlzoo.runtime.export.format import Format, Written
+from rlzoo.runtime.export.options import Options
 from rlzoo.runtime.export.policy import example, exported_step, verified
 
 
-def _write(model: Model, path: Path, dtype: str, mask: bool) -> Written:
-    step = exported_step(model, dtype, mask)
+def _write(model: Model, path: Path, options: Options) -> Written:
+    step = exported_step(model, options)
+    feeds = step.outward(example(step, options.batch or 3))
     # torch writes the names into source code, unescaped.
-    if unfit := [name for name in step.ports if set(name) & set("'\"\\\n")]:
+    if unfit := [name for name in feeds if set(name) & set("'\"\\\n")]:
         raise RlzooError(
-            f"a .pt2 file cannot have an input named {unfit[0]!r}. Rename the key so that it has "
+            f"a .pt2 file cannot have an input named {unfit[0]!r}. Use --rename so that it has "
             "no quote, backslash or line break, or export to .onnx."
         )
     # Through memory, since torch's own writer reports a full disk by aborting the process.
     content = io.BytesIO()
-    torch.export.save(tracing.to_program(step, example(step)), content)
+    torch.export.save(tracing.to_program(step, feeds, not options.batch), content)
     path.write_bytes(content.getvalue())
     with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
         module = torch.export.load(file).module()
-    return verified(module, step, dtype, lambda: model_drift(model, step.model))
+    return verified(module, step, lambda: model_drift(model, step.model, options.observed))
 
 
-PT2 = Format(("float32", "bfloat16", "float16"), _write)
+PT2 = Format(("float32", "bfloat16", "float16"), _write, ("outputs", "rename", "batch"))

@@ -8,11 +8,13 @@ from rlzoo.errors import RlzooError
 from rlzoo.runtime.devices import CPU
 from rlzoo.runtime.drift import model_drift
 from rlzoo.runtime.export.format import NOTHING_WRITTEN, Format, Written
+from rlzoo.runtime.export.options import Options
 from rlzoo.runtime.snapshot import DTYPES, require_finite_weights, snapshot
 
 
-def _write(model: Model, path: Path, dtype: str, mask: bool) -> Written:
-    if mask:
+def _write(model: Model, path: Path, options: Options) -> Written:
+    dtype = options.dtype
+    if options.mask:
         raise RlzooError("--mask has no effect on .safetensors: a loaded model always takes masks.")
     require_model(model)
     require_finite_weights(model, model, NOTHING_WRITTEN)
@@ -29,7 +31,7 @@ def _write(model: Model, path: Path, dtype: str, mask: bool) -> Written:
     rounded = snapshot(model, CPU, "float32")
     for parameter in rounded.parameters():
         parameter.copy_(parameter.to(DTYPES[dtype]))
-    return Written(drift=model_drift(model, rounded))
+    return Written(drift=model_drift(model, rounded, options.observed))
 
 
 SAFETENSORS = Format(("float32", "bfloat16", "float16"), _write)

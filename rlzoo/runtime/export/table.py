@@ -1,7 +1,9 @@
 """Exporting: the formats by the ends of their names, and what they all share."""
 
+import warnings
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +13,19 @@ from rlzoo.errors import RlzooError
 from rlzoo.files import already_exists, atomic_write, require_writable, user_path
 from rlzoo.runtime.drift import Drift
 from rlzoo.runtime.export.c import C
-from rlzoo.runtime.export.format import Format
+from rlzoo.runtime.export.format import Format, described
 from rlzoo.runtime.export.onnx import ONNX
+from rlzoo.runtime.export.options import Options, new_names, output_names
+from rlzoo.runtime.export.played import played_rows
 from rlzoo.runtime.export.pt2 import PT2
 from rlzoo.runtime.export.safetensors import SAFETENSORS
+from rlzoo.runtime.export.torchscript import TORCHSCRIPT
+from rlzoo.runtime.observations import given_rows
 from rlzoo.runtime.snapshot import dtype_name
-from rlzoo.torch_tools.tensors import Inputs
 
 FORMATS = {
     ".onnx": ONNX,
+    ".pt": TORCHSCRIPT,
     ".pt2": PT2,
     ".safetensors": SAFETENSORS,
     ".c": C,
@@ -46,40 +52,80 @@ class Export:
     function: str | None = None
     flash_bytes: int | None = None
     ram_bytes: int | None = None
+    #: For ONNX.
+    opset: int | None = None
+    ir_version: int | None = None
+    #: For TorchScript: the signature.
+    forward: str | None = None
+    #: The fixed size of the batch axis, if it is not free.
+    batch: int | None = None
+    notes: list[str] = field(default_factory=list)
 
 
 def export(
-    model: Model, path: StrPath, *, dtype: str = "float32", mask: bool = False, force: bool = False
+    model: Model,
+    path: StrPath,
+    *,
+    dtype: str = "float32",
+    mask: bool = False,
+    force: bool = False,
+    opset: int | None = None,
+    outputs: str | Iterable[str] | None = None,
+    rename: Mapping[str, str] | Iterable[str] | None = None,
+    batch: int | None = None,
+    data: Any = None,
+    env: Any = None,
 ) -> Export:
-    """Write `.onnx`, `.pt2`, `.safetensors`, or `.c` and `.h`. `mask` adds an input for one.
+    """Write `.onnx`, `.pt`, `.pt2`, `.safetensors`, or `.c` and `.h`.
 
+    The keywords are the command's flags. `data` may also be arrays, and `env` an environment.
     The file takes its name only after it has been reloaded and checked.
     """
-    path, dtype = user_path(path), dtype_name(dtype)
+    path = user_path(path)
+    options = Options(
+        dtype_name(dtype), mask, opset, output_names(outputs), new_names(rename), batch
+    )
     require_model(model)
     model.require_torch("exported again")
-    chosen = check_destination(path, dtype, force)
+    check_destination(path, options, force)
+    if data is not None:
+        observed, doubts = given_rows(model, data)
+        for doubt in doubts:
+            warnings.warn(doubt, stacklevel=2)
+        options = replace(options, observed=observed)
+    elif env is not None:
+        options = replace(options, observed=played_rows(model, env))
+    return write(model, path, options, force)
+
+
+def write(model: Model, path: Path, options: Options, force: bool) -> Export:
+    model.require_torch("exported again")
+    chosen = check_destination(path, options, force)
     # The file itself takes its name first, so that a refusal leaves none of the others behind.
     with ExitStack() as later, atomic_write(path, overwrite=force) as scratch:
-        written = chosen.write(model, scratch, dtype, mask)
+        written = chosen.write(model, scratch, options)
         size = scratch.stat().st_size
         for other in map(path.with_suffix, chosen.beside):
             _require_free(other, force)
             target = later.enter_context(atomic_write(other, overwrite=force))
             target.write_bytes(scratch.with_name(other.name).read_bytes())
-    ports = _ports(written.inputs), _ports(written.outputs)
-    return Export(
-        str(path), dtype, size, *ports, written.max_error, written.drift, **written.details
-    )
+    ports = described(written.inputs), described(written.outputs)
+    found = written.max_error, written.drift
+    batch = options.batch and int(options.batch)
+    return Export(str(path), options.dtype, size, *ports, *found, batch=batch, **written.details)
 
 
-def check_destination(path: Path, dtype: str, force: bool) -> Format:
+def check_destination(path: Path, options: Options, force: bool) -> Format:
     """The format, after every refusal that needs no model."""
-    suffix = path.suffix.lower()
+    suffix, dtype = path.suffix.lower(), options.dtype
     if suffix not in FORMATS:
         raise RlzooError(f"cannot export to {path}: the name must end in {', '.join(FORMATS)}.")
     if dtype not in (dtypes := FORMATS[suffix].dtypes):
         raise RlzooError(f"{suffix} cannot hold {dtype}. It takes {', '.join(dtypes)}.")
+    for flag in dict.fromkeys(flag for known in FORMATS.values() for flag in known.takes):
+        if getattr(options, flag) and flag not in FORMATS[suffix].takes:
+            able = ", ".join(name for name, known in FORMATS.items() if flag in known.takes)
+            raise RlzooError(f"--{flag} has no effect on {suffix}. It is for {able}.")
     for file in (path, *map(path.with_suffix, FORMATS[suffix].beside)):
         _require_free(file, force)
     return FORMATS[suffix]
@@ -89,10 +135,3 @@ def _require_free(path: Path, force: bool) -> None:
     if path.exists() and not force:
         raise already_exists(path)
     require_writable(path)
-
-
-def _ports(tensors: Inputs) -> dict[str, dict[str, Any]]:
-    return {
-        name: {"dtype": str(value.dtype).removeprefix("torch."), "shape": list(value.shape[1:])}
-        for name, value in tensors.items()
-    }

@@ -1,0 +1,102 @@
+"""The Step that a file holds: deterministic, with the outputs and the names that were asked for."""
+
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlzoo.contract.action_distribution import ActionDistribution
+from rlzoo.contract.distributions import Bernoulli
+from rlzoo.contract.model import Model
+from rlzoo.errors import RlzooError, nearest, shorten
+from rlzoo.runtime.export.options import Options
+from rlzoo.runtime.step import POLICY, VALUE, Step
+from rlzoo.torch_tools.tensors import Inputs, Tensors
+
+
+def _probs(outputs: Inputs, dist: ActionDistribution) -> Tensor:
+    pieces: list[Any] = list(dist.discrete)
+    parts = [
+        piece.logits.sigmoid() if isinstance(piece, Bernoulli) else piece.logits.softmax(-1)
+        for piece in pieces
+    ]
+    return torch.cat([part.reshape(part.shape[0], -1) for part in parts], 1)
+
+
+#: Outputs that follow from one of the model's, with the name of that one.
+_DERIVED: dict[str, tuple[str, Callable[[Inputs, ActionDistribution], Tensor]]] = {
+    "probs": ("logits", _probs),
+    "std": ("log_std", lambda outputs, _: outputs["log_std"].exp()),
+}
+
+
+class FileStep(Step):
+    """One bool mask stands for any mask leaves. A call takes and gives the file's names.
+
+    `ports`, `state` and `example` keep the usual ones.
+    """
+
+    def __init__(self, model: Model, options: Options, *, expose: bool = False) -> None:
+        masked, valued = options.mask or model.always_masks, VALUE in options.outputs
+        super().__init__(model, masked=masked, mask_leaves=False, expose=expose, valued=valued)
+        self.options, self.observed = options, options.observed
+        actions = [leaf.key("action") for leaf in model.layout.leaves]
+        asked = [actions if name == "action" else [name] for name in options.outputs] or [actions]
+        self.chosen = list(dict.fromkeys(name for names in asked for name in names))
+        self.results = [*self.chosen, *[POLICY] * expose, *(pair.after for pair in self.state)]
+        self.names = _names([*self.ports, *self.results], options, expose)
+
+    def forward(self, feeds: Inputs) -> Tensors:
+        return self.outward(self.usual({name: feeds[self.names[name]] for name in self.ports}))
+
+    def usual(self, feeds: Inputs) -> Tensors:
+        """A call, by the usual names."""
+        results = super().forward(feeds)
+        return {name: results[name] for name in self.results}
+
+    def outward(self, tensors: Inputs) -> Tensors:
+        return {self.names[name]: x for name, x in tensors.items()}
+
+    def further(self, outputs: Inputs, dist: ActionDistribution) -> Tensors:
+        found = {n: _DERIVED[n][1](outputs, dist) for n in self.chosen if n in _DERIVED}
+        # Copies, since a graph cannot give one tensor under two names.
+        return found | {name: outputs[name].clone() for name in self.chosen if name in outputs}
+
+
+def require_outputs(model: Model, lean: Model, names: tuple[str, ...]) -> None:
+    """`lean` is the part of `model` that acts."""
+    if not names:
+        return
+    own = [name for name in lean.output_ports if lean.output_ports[name].acting or name != "q"]
+    offered = [
+        *("action", *(leaf.key("action") for leaf in model.layout.leaves)),
+        *own,
+        *(name for name, (source, _) in _DERIVED.items() if source in own),
+        *[VALUE] * (VALUE in model.output_ports),
+    ]
+    offered = list(dict.fromkeys(offered))
+    for name in names:
+        if name not in offered:
+            raise RlzooError(
+                f"{model.name} has no output {shorten(name)!r} to export.{nearest(name, offered)} "
+                f"Choose from: {shorten(', '.join(offered), 300)}."
+            )
+
+
+def _names(ports: list[str], options: Options, expose: bool) -> dict[str, str]:
+    listed = [name for name in ports if not (expose and name == POLICY)]
+    for old in options.rename:
+        if old not in listed:
+            raise RlzooError(
+                f"--rename: the file has no port {shorten(old)!r}.{nearest(old, listed)} "
+                f"It has: {shorten(', '.join(listed), 300)}."
+            )
+    names = {name: options.rename.get(name, name) for name in listed}
+    for new, count in Counter(names.values()).items():
+        if count > 1:
+            both = " and ".join(old for old in names if names[old] == new)
+            raise RlzooError(f"--rename would give {both} the same name, {new}.")
+    # The exposed policy reaches no file, so its name only has to be free.
+    return {POLICY: max(names.values(), key=len) + POLICY} | names

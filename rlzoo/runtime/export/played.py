@@ -1,0 +1,39 @@
+"""The observations that a policy meets when it plays an environment."""
+
+from typing import Any
+
+import gymnasium
+import numpy as np
+import torch
+
+from rlzoo.contract.model import Model
+from rlzoo.contract.ports import with_role
+from rlzoo.errors import RlzooError, shorten
+from rlzoo.runtime.actor import Actor
+from rlzoo.runtime.rollout import experience, suits
+from rlzoo.spaces.describe import describe
+from rlzoo.spaces.envs import make_env
+from rlzoo.torch_tools.tensors import Tensors
+
+_STEPS = 512
+
+
+def played_rows(model: Model, env: Any, seed: int = 0) -> Tensors:
+    """[steps, ...] by input. `env` is an environment or its id. The policy samples its actions."""
+    if isinstance(env, str):
+        with make_env(env) as made:
+            return played_rows(model, made, seed)
+    if not isinstance(env, gymnasium.Env):
+        raise RlzooError(
+            f"env must be one Gymnasium environment or its id, not {type(env).__name__}."
+        )
+    if not suits(model, env):
+        raise RlzooError(
+            f"{model.name} cannot play this environment, which observes "
+            f"{shorten(describe(env.observation_space))} and acts in "
+            f"{shorten(describe(env.action_space))}. Wrap it as in training, or give data."
+        )
+    actor = Actor(model, backend="eager", seed=seed)
+    steps = list(experience(actor, model, env, _STEPS, seed))
+    names = [port.name for port in with_role(model.input_ports, "obs") if port.name in steps[0]]
+    return {name: torch.from_numpy(np.stack([step[name] for step in steps])) for name in names}
