@@ -60,9 +60,7 @@ class MinGRUOptions(MemoryOptions):
 
     builder = "rlzoo.nn.cores.mingru:MinGRUCore"
 
-    expansion: Positive = option(
-        1.0, "Inner width as a multiple of core.size.", le=64, changes="tensors"
-    )
+    expansion: Positive = option(1.0, "Inner width as a multiple of core.size.", changes="tensors")
 
 
 class GTrXLOptions(MemoryOptions):

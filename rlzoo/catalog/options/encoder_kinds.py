@@ -39,7 +39,7 @@ class Conv1dOptions(ImageOptions):
         changes="tensors",
     )
     width: Annotated[Positive, Widens(multiplies=("filters",))] = option(
-        1.0, "Multiplies the conv channels.", changes="tensors", le=1024
+        1.0, "Multiplies the conv channels.", changes="tensors"
     )
     flatten: Word[Literal["hwc", "chw", "mean"]] = option(
         "chw", "Order in which the last map is flattened, or its mean along the length."

@@ -95,7 +95,7 @@ class ImageOptions(EncoderOptions):
         changes="tensors",
     )
     width: Annotated[Positive, Widens(multiplies=("channels", "filters"))] = option(
-        1.0, "Multiplies the conv channels.", needs=_IMAGE, changes="tensors", le=1024
+        1.0, "Multiplies the conv channels.", needs=_IMAGE, changes="tensors"
     )
     flatten: Word[Literal["hwc", "chw", "mean"]] = option(
         "hwc", "Order in which the last map is flattened, or its spatial mean.", needs=_IMAGE

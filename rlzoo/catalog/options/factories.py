@@ -6,10 +6,11 @@ from typing import Literal
 
 from rlzoo.catalog.options.bbf import LatentMapOptions
 from rlzoo.catalog.options.cores import CORES
+from rlzoo.catalog.options.critics import CRITICS
 from rlzoo.catalog.options.declaration import Change, Need, Options, option
 from rlzoo.catalog.options.encoder_kinds import ENCODERS
 from rlzoo.catalog.options.encoders import CustomEncoderOptions
-from rlzoo.catalog.options.heads import CRITICS, HEADS, CategoricalOptions
+from rlzoo.catalog.options.heads import HEADS, CategoricalOptions
 from rlzoo.catalog.options.stacks import OutputOptions, StackOptions
 from rlzoo.catalog.options.types import Leaves, Maybe, Width
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from rlzoo.catalog.options.heads import ActionValueOptions, CriticOptions, ValueOptions
+from rlzoo.catalog.options.critics import ActionValueOptions, CriticOptions, ValueOptions
 from rlzoo.contract.action_features import ActionFeatures
 from rlzoo.contract.actions import ActionLayout
 from rlzoo.contract.ports import Role, output
