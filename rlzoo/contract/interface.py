@@ -1,0 +1,144 @@
+"""What a model takes: its spaces, its input ports, and what it refuses."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import Space
+from torch import Tensor, nn
+
+from rlzoo.contract.actions import ActionLayout
+from rlzoo.contract.declared import DeclaredGraph
+from rlzoo.contract.ports import Port, Ports, Role, by_name
+from rlzoo.errors import RlzooError, UnfitSpaceError, shorten
+from rlzoo.spaces.describe import describe
+from rlzoo.spaces.leaves import MASK, Leaf, leaves_of, sample_leaf
+from rlzoo.torch_tools.placement import tensor_on
+from rlzoo.torch_tools.tensors import Inputs, Tensors, flatten_last, float_reference, join
+
+
+class Interface(nn.Module):
+    """The part of `Model` that follows from its spaces and declarations, with nothing computed."""
+
+    name: str
+    #: Inputs besides the observation: any of prev_action, prev_reward, action and next_obs.
+    reads: tuple[Role, ...] = ()
+    #: The kinds of input that a caller may leave out.
+    optional_reads: tuple[Role, ...] = ()
+    #: The inputs of the observation that the critic reads and acting does not.
+    critic_inputs: tuple[str, ...] = ()
+    #: The leaves of the observation that it leaves out, and that a caller may pass all the same.
+    unread: frozenset[str] = frozenset()
+    #: Whether its outputs choose an action.
+    acts: bool = True
+    #: Whether it can be called at all. A user's network that cannot is still counted.
+    runs: bool = True
+    #: Whether the observation's mask leaves also feed the network, so that it cannot do without.
+    reads_mask_leaves: bool = True
+    #: Why it cannot act, if more is known than that its outputs do not fit.
+    obstacle: str = ""
+    #: Only for a network that torch does not compute, and so cannot trace, train, cast or move.
+    declared_graph: DeclaredGraph | None = None
+
+    def bind(self, obs_space: Space[Any], act_space: Space[Any]) -> None:
+        """Set the spaces. `create_model` does so for a subclass that passed none."""
+        self.obs_space = obs_space
+        self.act_space = act_space
+        self.obs_leaves = [leaf for leaf in leaves_of(obs_space) if leaf.readable]
+        self.layout = ActionLayout(act_space)
+        masks = [leaf for leaf in self.obs_leaves if leaf.is_mask]
+        self.mask_leaves = masks if sum(leaf.size for leaf in masks) == self.layout.logits else []
+        #: Whether an exported file takes `action_mask` without being asked to.
+        self.always_masks = bool(self.mask_leaves)
+        if not self.obs_leaves:
+            raise RlzooError(
+                f"no network can read {shorten(describe(obs_space))}. The observation needs a "
+                "Box, Discrete, MultiDiscrete or MultiBinary somewhere."
+            )
+
+    # Inputs
+
+    @cached_property
+    def input_ports(self) -> Ports:
+        """The observation, what `reads` names, the mask, and what `noise_shapes` names."""
+        unread = [] if self.reads_mask_leaves else self.mask_leaves
+        roles: tuple[Role, ...] = ("obs", *(role for role in self.reads if role != "prev_reward"))
+        ports = [
+            Port.of_leaf(
+                leaf,
+                role,
+                acting=role in ("obs", "prev_action"),
+                required=role not in self.optional_reads and leaf not in unread,
+            )
+            for role in roles
+            for leaf in (self.obs_leaves if role in ("obs", "next_obs") else self.layout.leaves)
+        ]
+        if "prev_reward" in self.reads:
+            ports.append(Port("prev_reward", "prev_reward"))
+        if self.layout.logits:
+            ports.append(Port(MASK, "mask", (self.layout.logits,), torch.bool, required=False))
+        noise = self.noise_shapes().items()
+        return by_name([*ports, *(Port(n, "noise", shape, required=False) for n, shape in noise)])
+
+    def noise_shapes(self) -> dict[str, tuple[int, ...]]:
+        """Unit normal inputs that replace its own draws when exploring, by name."""
+        return {}
+
+    def input_leaves(self) -> dict[str, Leaf]:
+        """Each input that comes from a space, by name."""
+        return {name: port.leaf for name, port in self.input_ports.items() if port.leaf}
+
+    def example_inputs(self, batch: int = 1, time: int = 1, *, seed: int = 0) -> Tensors:
+        """Random values in the spaces, on the model's device. Masks allow every action."""
+        if batch < 1 or time < 1:
+            raise RlzooError(f"batch and time must be at least 1, not {batch} and {time}.")
+        rng = np.random.default_rng(seed)
+        device = float_reference(self).device
+        inputs = {}
+        for name, port in self.input_ports.items():
+            shape = (batch, time, *port.shape)
+            if port.role in ("mask", "noise"):
+                continue
+            if device.type == "meta":
+                inputs[name] = torch.empty(shape, dtype=port.dtype, device=device)
+            elif port.leaf is None:
+                inputs[name] = torch.from_numpy(rng.standard_normal(shape, np.float32))
+            elif port.leaf in self.mask_leaves:
+                inputs[name] = torch.ones(shape, dtype=port.dtype)
+            else:
+                inputs[name] = torch.from_numpy(sample_leaf(port.leaf, (batch, time), rng))
+        return {name: tensor_on(value, device) for name, value in inputs.items()}
+
+    def action_mask(self, inputs: Inputs) -> Tensor | None:
+        """What is legal by both the `action_mask` input and the observation's own mask leaves."""
+        mask = inputs[MASK].bool() if MASK in inputs else None
+        if self.mask_leaves and self.mask_leaves[0].key("obs") in inputs:
+            flags = [
+                flatten_last(inputs[leaf.key("obs")].bool(), len(leaf.shape))
+                for leaf in self.mask_leaves
+            ]
+            mask = join(flags) if mask is None else mask & join(flags)
+        return mask
+
+    # Refusals
+
+    def require_running(self) -> None:
+        if not self.runs:
+            raise RlzooError(f"{self.name} can be inspected, but not run: {self.obstacle}")
+
+    def require_torch(self, treated: str) -> None:
+        if self.declared_graph is not None:
+            raise RlzooError(
+                f"{self.name} cannot be {treated}: it is a finished graph, which runs as it was "
+                "exported, on the CPU. Use the checkpoint that it came from."
+            )
+
+    def require_policy(self) -> None:
+        if not self.acts and self.obstacle:
+            raise UnfitSpaceError(f"{self.name} cannot act: {self.obstacle}")
+        if not self.acts:
+            raise UnfitSpaceError(
+                f"{self.name} is not a policy: it gives no logits, mean or Q-values for "
+                f"{shorten(describe(self.act_space))}, so it cannot act."
+            )
