@@ -30,6 +30,8 @@ class Interface(nn.Module):
     critic_inputs: tuple[str, ...] = ()
     #: The leaves of the observation that it leaves out, and that a caller may pass all the same.
     unread: frozenset[str] = frozenset()
+    #: The noise inputs without which it acts badly, and which an exported file therefore takes.
+    acting_noise: tuple[str, ...] = ()
     #: Whether its outputs choose an action.
     acts: bool = True
     #: Whether it can be called at all. A user's network that cannot is still counted.
@@ -78,11 +80,13 @@ class Interface(nn.Module):
             ports.append(Port("prev_reward", "prev_reward"))
         if self.layout.logits:
             ports.append(Port(MASK, "mask", (self.layout.logits,), torch.bool, required=False))
-        noise = self.noise_shapes().items()
-        return by_name([*ports, *(Port(n, "noise", shape, required=False) for n, shape in noise)])
+        for name, shape in self.noise_shapes().items():
+            acting = name in self.acting_noise
+            ports.append(Port(name, "noise", shape, acting=acting, required=False))
+        return by_name(ports)
 
     def noise_shapes(self) -> dict[str, tuple[int, ...]]:
-        """Unit normal inputs that replace its own draws when exploring, by name."""
+        """Unit normal inputs `noise.<name>` that replace its own draws. Each may be left out."""
         return {}
 
     def input_leaves(self) -> dict[str, Leaf]:

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from rlzoo.contract.ports import Port, Ports
+from rlzoo.contract.ports import Port, Ports, with_role
 from rlzoo.errors import RlzooError, nearest
 from rlzoo.spaces.leaves import MASK
 from rlzoo.torch_tools.tensors import Inputs, Tensors
@@ -25,6 +25,10 @@ def checked_inputs(
         _require_shape(f"the input {port.name}", value, leading, port.shape)
     if len(given) < len(ports):
         _require_present(ports, given)
+    for port in with_role(ports, "noise"):
+        # Noise that only explores may be shared between rows.
+        if port.acting and port.name in inputs:
+            _require_shape(f"the input {port.name}", inputs[port.name], leading, port.shape)
     for name in inputs:
         if name == MASK and name not in ports:
             raise RlzooError(f"the input {MASK} needs discrete actions, and this model has none.")
@@ -121,7 +125,7 @@ def _require_present(ports: Ports, given: list[Port]) -> None:
     # The optional leaves of one space come together or not at all.
     together = [p for p in ports.values() if not p.required and (p.acting or p.role != "obs")]
     begun = [port.role for port in together if port.name in names]
-    for port in ports.values():
+    for port in (port for port in ports.values() if port.role != "noise"):
         wanted = port.required or (port.role in begun and port in together)
         if port.name not in names and (wanted or (port.acting and not given)):
             read = [name for name, other in ports.items() if other.role not in ("mask", "noise")]

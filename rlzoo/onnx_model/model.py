@@ -52,6 +52,7 @@ class OnnxModel(Model):
         self.reads = tuple(r for r in FEEDBACK if any(name.startswith(r) for name in wiring.feeds))
         self.reads_mask_leaves = any(leaf.key("obs") in wiring.feeds for leaf in self.mask_leaves)
         self.always_masks |= MASK in wiring.feeds and bool(self.layout.logits)
+        self.acting_noise = tuple(self.noise_shapes())
         self.assumptions = tuple(wiring.notes)
         self.notes = [*self.assumptions, *self._remarks()]
 

@@ -75,7 +75,7 @@ def wire(graph: Graph, told: Told) -> Wiring:
     mask = next((name for name in given if names.is_mask(name) and name not in observed), None)
     feeds = {} if mask is None else {MASK: given.pop(mask)}
     if own_obs is not None:
-        own = [name for name in given if name == RESET or name.startswith(FEEDBACK)]
+        own = [name for name in given if name == RESET or name.startswith((*FEEDBACK, "noise."))]
         feeds |= {name: given.pop(name) for name in own}
 
     roles = told_roles(graph, told.returns) if told.returns else {}

@@ -61,6 +61,7 @@ class Step(nn.Module):
     expose       give `policy`, which joins the outputs that decided the action
     checked      give some of `checks`, whose values have a finite sum only if all can be trusted
     valued       take what the critic reads, as `record` does
+    seeded       take the noise that the model needs to act well, even without `sample`
     """
 
     #: Real observations, [rows, ...] by input, that `example` gives in place of random ones.
@@ -79,6 +80,7 @@ class Step(nn.Module):
         expose: bool = False,
         checked: bool = False,
         valued: bool = False,
+        seeded: bool = False,
     ) -> None:
         super().__init__()
         self.model = model
@@ -89,13 +91,13 @@ class Step(nn.Module):
         # Actions may be float64 or be fitted in it, which such a device leaves to the CPU.
         self.chooses_on_cpu = not has_float64(like.device)
         self.state = [StatePair(n, f"state.{n}", f"next_state.{n}") for n in model.state_ports]
-        self.ports = {port.name: port for port in self._declare(masked, mask_leaves)}
+        self.ports = {port.name: port for port in self._declare(masked, mask_leaves, seeded)}
         self.model_inputs = [name for name in model.input_ports if name in self.ports]
         most = 4 + 2 * len(model.layout.boxes) + len(self.state)
         self.checks = [f"check.{number}" for number in range(most)]
         self.eval()
 
-    def _declare(self, masked: bool, mask_leaves: bool) -> Iterator[StepPort]:
+    def _declare(self, masked: bool, mask_leaves: bool, seeded: bool) -> Iterator[StepPort]:
         model, inputs = self.model, self.model.input_ports
         valued = value_inputs(model) if self.valued else ()
         for port in with_role(inputs, "obs", *FEEDBACK):
@@ -111,9 +113,11 @@ class Step(nn.Module):
         noise = [
             StepPort(GUMBEL, "gumbel", (model.layout.logits,)),
             StepPort(NORMAL, "noise", (model.layout.means,)),
-            *(StepPort(port.name, "noise", port.shape) for port in with_role(inputs, "noise")),
         ]
         yield from (port for port in noise if self.sample and 0 not in port.shape)
+        for port in with_role(inputs, "noise"):
+            if 0 not in port.shape and (self.sample or (seeded and port.acting)):
+                yield StepPort(port.name, "noise", port.shape)
         if (self.sample or self.record) and exploration_of(model) != "sampling":
             yield StepPort(EXPLORATION, "exploration")
 

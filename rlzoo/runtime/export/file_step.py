@@ -40,7 +40,9 @@ class FileStep(Step):
 
     def __init__(self, model: Model, options: Options, *, expose: bool = False) -> None:
         masked, valued = options.mask or model.always_masks, VALUE in options.outputs
-        super().__init__(model, masked=masked, mask_leaves=False, expose=expose, valued=valued)
+        super().__init__(
+            model, masked=masked, mask_leaves=False, expose=expose, valued=valued, seeded=True
+        )
         self.options, self.observed = options, options.observed
         actions = [leaf.key("action") for leaf in model.layout.leaves]
         asked = [actions if name == "action" else [name] for name in options.outputs] or [actions]

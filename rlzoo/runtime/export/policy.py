@@ -41,7 +41,7 @@ def narrowed(tensors: Inputs) -> Tensors:
 
 
 def example(step: Step, batch: int = 3, seed: int = 0) -> Tensors:
-    """Inputs with a random state and mask, and some resets."""
+    """Inputs with a random state, mask and noise, and some resets."""
     feeds, generator = step.example(batch, seed), torch.Generator().manual_seed(seed)
     for name, port in step.ports.items():
         value = feeds[name]
@@ -49,6 +49,8 @@ def example(step: Step, batch: int = 3, seed: int = 0) -> Tensors:
             feeds[name] = torch.rand(value.shape, generator=generator) < 0.7
         elif port.role == "reset":
             feeds[name] = torch.arange(seed, seed + batch) % 3 == 2
+        elif port.role == "noise":
+            feeds[name] = torch.randn(value.shape, generator=generator)
         elif port.role == "state" and value.is_floating_point():
             feeds[name] = torch.rand(value.shape, generator=generator, dtype=value.dtype) - 0.5
     return feeds
