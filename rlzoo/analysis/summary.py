@@ -9,13 +9,14 @@ from rlzoo import limits
 from rlzoo.analysis.findings.finding import Finding
 from rlzoo.analysis.findings.table import find
 from rlzoo.analysis.graph.costs import Costs, Macs, Params
+from rlzoo.analysis.graph.imagined import ImaginedStep, imagined_step
 from rlzoo.analysis.graph.layers import Layer, layer_rows
 from rlzoo.analysis.graph.shapes import Shapes, output_shapes
 from rlzoo.analysis.graph.times import layer_times
 from rlzoo.contract.declared import Bound, FilePort
 from rlzoo.contract.model import Model, require_model
 from rlzoo.custom.plain import PlainModel
-from rlzoo.errors import RlzooError, shorten
+from rlzoo.errors import RlzooError, first_line, shorten
 from rlzoo.spaces.describe import describe
 from rlzoo.torch_tools.tensors import float_reference
 
@@ -46,6 +47,8 @@ class Summary:
     bounds: dict[str, Bound]
     #: The inputs and outputs of a file that runs as it is.
     ports: list[FilePort] = field(default_factory=list)
+    #: None for a model that has no transition.
+    imagined_step: ImaginedStep | None = None
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -67,6 +70,15 @@ def summarize(
         costs.require_room(batch, seq)
     shapes = output_shapes(costs, batch, seq)
     times = layer_times(model, batch, seq) if time else {}
+    notes = [*model.notes, *_notes(costs, shapes)]
+    try:
+        imagined, imagined_bounds = imagined_step(costs.trace)
+    except RlzooError as error:
+        imagined, imagined_bounds = None, {}
+        notes.append(
+            "An imagined step is not counted, since `imagine` does not start from the outputs and "
+            f"the state of a call: {first_line(error)}"
+        )
     return Summary(
         model.name,
         describe(model.obs_space),
@@ -79,10 +91,11 @@ def summarize(
         Memory(costs.weight_bytes, batch * seq * costs.activation_bytes),
         {name: [batch, *shape] for name, shape in costs.trace.model.state_shapes().items()},
         layer_rows(model, costs.trace, shapes, depth, times),
-        [*model.notes, *_notes(costs, shapes)],
+        notes,
         find(costs),
-        costs.bounds,
+        costs.bounds | imagined_bounds,
         list(model.declared_graph.ports) if model.declared_graph else [],
+        imagined,
     )
 
 

@@ -150,8 +150,16 @@ class Model(Interface):
         """The state at the start of an episode: batch-first tensors, none without memory."""
         return {}
 
+    @property
+    def imagines(self) -> bool:
+        """Whether `imagine` works. A family that can be built without its transition says."""
+        return type(self).imagine is not Model.imagine
+
     def imagine(self, state: Inputs, action: Any) -> tuple[Tensors, Tensors]:
-        """One latent step without an observation: what it predicts, and the state after it."""
+        """One latent step without an observation: what it predicts, and the state after it.
+
+        The first step must be able to start from one dict of a call's outputs and state, [B, ...].
+        """
         raise RlzooError(f"{self.name} has no transition model, so it cannot imagine a step.")
 
     def distribution(self, outputs: Inputs) -> ActionDistribution:

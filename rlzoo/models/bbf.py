@@ -11,6 +11,7 @@ from rlzoo.catalog.options.factories import BBFOptions
 from rlzoo.catalog.options.settings import Settings
 from rlzoo.contract.action_features import ActionFeatures
 from rlzoo.contract.actions import ActionLayout
+from rlzoo.contract.imagining import checked_action, checked_entry
 from rlzoo.contract.model import Model
 from rlzoo.contract.ports import Port, output, with_role
 from rlzoo.errors import RlzooError
@@ -85,21 +86,16 @@ class BBF(Model):
             outputs["prediction"] = self._predicted(outputs["latent"], inputs)[0]
         return outputs, {}
 
+    @property
+    def imagines(self) -> bool:
+        return self.transition is not None
+
     def imagine(self, state: Inputs, action: Any) -> tuple[Tensors, Tensors]:
         """From the `latent` of a call's outputs, or of an earlier step: the next `prediction`."""
         if self.transition is None:
             return super().imagine(state, action)
-        latent = state.get("latent") if isinstance(state, Mapping) else None
-        if latent is None or latent.shape[-1:] != (self.encoder.width,):
-            raise RlzooError(
-                f"imagine needs the outputs of a call, with `latent` [..., {self.encoder.width}]."
-            )
-        taken = {}
-        for leaf in self.layout.leaves:
-            name, shape = leaf.key("action"), (*latent.shape[:-1], *leaf.shape)
-            taken[name] = torch.as_tensor(leaf.pick(action), device=latent.device)
-            if taken[name].shape != shape:
-                raise RlzooError(f"{name} has shape {tuple(taken[name].shape)}, but needs {shape}.")
+        latent = checked_entry(state, "latent", (self.encoder.width,))
+        taken = checked_action(self.layout, action, latent.shape[:-1], latent.device)
         prediction, latent = self._predicted(latent, taken)
         return {"prediction": prediction}, {"latent": latent}
 

@@ -43,11 +43,16 @@ def _totals(summary: Summary) -> dict[str, str]:
     params, macs, memory = summary.params, summary.macs, summary.memory
     trainable = f", {params.trainable:,} trainable" * (params.trainable != params.total)
     state = ", ".join(f"{name} {shape_text(shape)}" for name, shape in summary.state.items())
+    imagined = {}
+    if step := summary.imagined_step:
+        cost = f"{step.macs:,} MACs, through {step.params:,} parameters"
+        imagined["imagined step"] = bound("imagined_step.macs") + cost
     return {
         "parameters": f"{bound('params.total')}{params.total:,} in all{trainable}, "
         f"{bound('params.inference')}{params.inference:,} for inference",
         "MACs": f"{bound('macs.total')}{macs.total:,} in all, "
         f"{bound('macs.inference')}{macs.inference:,} for inference, per observation",
+        **imagined,
         "weights": bound("memory.weights_bytes") + size_text(memory.weights_bytes),
         "activations": f"{size_text(memory.activations_bytes)} at batch {summary.batch:,}"
         + f" x {summary.seq:,} steps" * (summary.seq > 1),
