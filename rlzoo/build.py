@@ -11,7 +11,8 @@ import torch
 from gymnasium import Space
 
 from rlzoo import memory
-from rlzoo.catalog.options.factories import FACTORIES, ModelOptions
+from rlzoo.catalog.options.declaration import ModelOptions
+from rlzoo.catalog.options.factories import FACTORIES
 from rlzoo.catalog.options.scope import Scope
 from rlzoo.catalog.options.settings import Layer, OptionError, Settings, canonical, resolve
 from rlzoo.catalog.options.values import flatten

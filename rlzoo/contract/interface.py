@@ -127,6 +127,16 @@ class Interface(nn.Module):
 
     # Refusals
 
+    def require_fitting_masks(self) -> None:
+        """For a family whose encoder leaves the observation's mask out, which must then mask."""
+        masks = [leaf for leaf in self.obs_leaves if leaf.is_mask]
+        if masks and (entries := sum(leaf.size for leaf in masks)) != self.layout.logits:
+            raise RlzooError(
+                f"the observation's {MASK} has {entries} entries, but the action needs "
+                f"{self.layout.logits}. Give the matching --act."
+            )
+        self.mask_leaves, self.always_masks = masks, bool(masks)
+
     def require_running(self) -> None:
         if not self.runs:
             raise RlzooError(f"{self.name} can be inspected, but not run: {self.obstacle}")

@@ -14,7 +14,6 @@ from rlzoo.contract.actions import ActionLayout
 from rlzoo.contract.imagining import checked_action, checked_entry
 from rlzoo.contract.model import Model
 from rlzoo.contract.ports import Port, output, with_role
-from rlzoo.errors import RlzooError
 from rlzoo.nn.context import BuildContext, build_part
 from rlzoo.nn.encoders.encoder import Encoder
 from rlzoo.nn.encoders.images import Convs, ImageStream, image_encoder
@@ -22,7 +21,7 @@ from rlzoo.nn.encoders.impala import _stages
 from rlzoo.nn.layers.activations import activation
 from rlzoo.nn.layers.init import initialised
 from rlzoo.spaces.images import Layout
-from rlzoo.spaces.leaves import MASK, Leaf
+from rlzoo.spaces.leaves import Leaf
 from rlzoo.torch_tools.tensors import Inputs, Tensors, join, split
 
 
@@ -50,13 +49,7 @@ class BBF(Model):
         self.head = build_part(settings.groups["head"], context, size)
         self.layout, self.exploration = self.head.layout, self.head.exploration
         self.bins = self.head.bins
-        masks = [leaf for leaf in self.obs_leaves if leaf.is_mask]
-        if masks and (entries := sum(leaf.size for leaf in masks)) != self.layout.logits:
-            raise RlzooError(
-                f"the observation's {MASK} has {entries} entries, but the action needs "
-                f"{self.layout.logits}. Give the matching --act."
-            )
-        self.mask_leaves, self.always_masks = masks, bool(masks)
+        self.require_fitting_masks()
 
         self.action = ActionFeatures(ActionLayout(context.act_space), "action")
         self.transition: Any = None

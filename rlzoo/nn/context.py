@@ -75,13 +75,17 @@ class BuildContext:
         self.leaf_settings[f"the choice of leaves for the {who}"] = places
         return context
 
-    def with_encoder_leaves(self, reads_masks: bool) -> Self:
-        """With the leaves that feed the encoder, noting those that are left out."""
+    def with_encoder_leaves(self, reads_masks: bool, *, pads: bool = True) -> Self:
+        """With the leaves that feed the encoder, noting those that are left out.
+
+        An encoder that `pads` has options for reading a Sequence or a text.
+        """
         leaves, ways = {}, []
         for leaf in leaves_of(self.obs_space):
             if not leaf.readable:
-                ways.append(way := _way_to_read(leaf))
-                unread = f"since no network can read {shorten(describe(leaf.space), 40)}"
+                ways.append(way := _way_to_read(leaf) if pads else "")
+                who = "no network can" if pads else f"{self.name} cannot"
+                unread = f"since {who} read {shorten(describe(leaf.space), 40)}"
                 self.note(f"{leaf.key('obs')} is left out{f'; {way}' if way else f', {unread}'}.")
             elif leaf.is_mask and not reads_masks:
                 self.note(f"{leaf.key('obs')} masks the actions and does not feed the encoder.")

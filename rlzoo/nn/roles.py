@@ -9,6 +9,7 @@ from gymnasium import Space, spaces
 
 from rlzoo.catalog.options.declaration import Options
 from rlzoo.catalog.options.encoders import EncoderOptions
+from rlzoo.catalog.options.inputs import InputOptions
 from rlzoo.catalog.options.scope import Input, named, under
 from rlzoo.errors import RlzooError, UnfitSpaceError, shorten
 from rlzoo.nn.context import BuildContext
@@ -30,7 +31,8 @@ Leaves = dict[Leaf, Input]
 def with_roles(options: Options | None, context: BuildContext, reads_masks: bool) -> BuildContext:
     """The context with the leaves that feed the encoder. A set's leaf stands for one element."""
     if not isinstance(options, EncoderOptions):
-        return context.with_encoder_leaves(reads_masks)
+        pads = not isinstance(options, InputOptions)
+        return context.with_encoder_leaves(reads_masks, pads=pads)
     space = marked(context.obs_space, lambda leaf, _: _read_as(leaf, options))
     context = replace(context, obs_space=space).with_encoder_leaves(reads_masks)
     leaves = {leaf: _padded(leaf, found) for leaf, found in context.leaves.items()}

@@ -83,3 +83,11 @@ class Options(BaseModel):
         if key not in cls.model_fields:
             return Effect(changes="unknown")
         return next(item for item in cls.model_fields[key].metadata if isinstance(item, Effect))
+
+
+class ModelOptions(Options):
+    """The options without a dot, which belong to a model as a whole."""
+
+    def reads_masks(self) -> bool:
+        """Whether a leaf called action_mask feeds the encoder."""
+        return False

@@ -7,7 +7,7 @@ from typing import Literal
 from rlzoo.catalog.options.bbf import LatentMapOptions
 from rlzoo.catalog.options.cores import CORES
 from rlzoo.catalog.options.critics import CRITICS
-from rlzoo.catalog.options.declaration import Change, Need, Options, option
+from rlzoo.catalog.options.declaration import Change, ModelOptions, Need, Options, option
 from rlzoo.catalog.options.encoder_kinds import ENCODERS
 from rlzoo.catalog.options.encoders import CustomEncoderOptions
 from rlzoo.catalog.options.heads import HEADS, CategoricalOptions
@@ -17,14 +17,6 @@ from rlzoo.catalog.options.types import Leaves, Maybe, Width
 Kinds = Mapping[str, str]
 
 _CRITIC = Need("a critic", lambda o, s: s.critic)
-
-
-class ModelOptions(Options):
-    """The options without a dot, which belong to a model as a whole."""
-
-    def reads_masks(self) -> bool:
-        """Whether a leaf called action_mask feeds the encoder."""
-        return False
 
 
 class PolicyOptions(ModelOptions):

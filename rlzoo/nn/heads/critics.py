@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from rlzoo.catalog.options.critics import ActionValueOptions, CriticOptions, ValueOptions
+from rlzoo.catalog.options.stacks import OutputOptions
 from rlzoo.contract.action_features import ActionFeatures
 from rlzoo.contract.actions import ActionLayout
 from rlzoo.contract.ports import Role, output
@@ -53,8 +54,10 @@ class CriticHead(nn.Module):
 
 
 class ValueHead(CriticHead):
-    def __init__(self, features: int, options: ValueOptions, context: BuildContext) -> None:
-        super().__init__(options, "value")
+    def __init__(
+        self, features: int, options: ValueOptions, context: BuildContext, name: str = "value"
+    ) -> None:
+        super().__init__(options, name)
         self.layers = mlp(features, self.points, options)
 
     def forward(self, x: Tensor, inputs: Inputs) -> Tensors:
@@ -88,6 +91,12 @@ class ActionValueHead(CriticHead):
         x = x if self.projection is None else self.projection(x)
         x = torch.cat([x, self.action(inputs, x.dtype)], -1)
         return self._estimates(torch.stack([critic(x) for critic in self.critics], -2))
+
+
+def over_symlog_bins(layers: OutputOptions, bins: int, reach: float) -> ValueOptions:
+    """These layers, and a last one that starts at zero, for symlog bins within ±`reach`."""
+    own = {"bins": bins, "v_min": -reach, "v_max": reach, "bin_scale": "symlog"}
+    return ValueOptions.model_validate(dict(layers) | own | {"output_init": "zeros"})
 
 
 def _bins(options: CriticOptions) -> Bins | None:
