@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from rlzoo import limits
 from rlzoo.blame import blame
 from rlzoo.errors import RlzooError, first_line, require_extra
+from rlzoo.runtime.onnx_exporter import USUAL_OPSET, onnx_program
 from rlzoo.runtime.step import Step
 from rlzoo.torch_tools.copies import shallow_copy
 from rlzoo.torch_tools.modes import process_wide, without_validation
@@ -64,7 +65,7 @@ def to_program(step: Step, feeds: Inputs, free_batch: bool = True) -> torch.expo
 
 
 def to_onnx(
-    step: Step, feeds: Inputs, *, portable: bool, free_batch: bool = False, opset: int | None = None
+    step: Step, feeds: Inputs, *, portable: bool, free_batch: bool = False, opset: int = USUAL_OPSET
 ) -> "onnx.ModelProto":
     """A `portable` graph is optimised as a whole. Any other keeps each weight as an initialiser
     under its own name, so that it can be replaced.
@@ -73,20 +74,16 @@ def to_onnx(
     limits.within(weight_bytes(step), limits.ONNX_BYTES, "the size of an ONNX graph in bytes")
     with torch.no_grad():
         outputs = list(step(feeds))
-    shapes = ([{0: "batch"} for _ in feeds],) if free_batch else None
     with _tracing(step, "ONNX export"):
-        program = torch.onnx.export(
+        program = onnx_program(
             _Positional(_for_tracing(step), list(feeds), outputs).eval(),
-            (list(feeds.values()),),
+            list(feeds.values()),
+            free_batch,
+            opset,
             input_names=list(feeds),
             output_names=outputs,
-            dynamic_shapes=shapes,
-            opset_version=opset,
-            dynamo=True,
             optimize=portable,
-            verbose=False,
         )
-        assert program is not None
         _reserve_port_names(program.model.graph)
         if not portable:
             _simplify_around_weights(program.model)

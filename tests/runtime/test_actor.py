@@ -81,7 +81,7 @@ def test_the_weights_are_a_snapshot_until_loaded_and_nothing_is_exported_again(m
     actor = Actor(model, backend="onnx", deterministic=True)
     start = actor.state
     first = actor(OBS)
-    monkeypatch.setattr(torch.onnx, "export", None)
+    monkeypatch.setattr("rlzoo.runtime.tracing.onnx_program", None)
     shaken(model)
     actor.state = start
     np.testing.assert_array_equal(actor(OBS), first)

@@ -84,7 +84,7 @@ def test_its_own_functions_are_accurate_and_nothing_hides_nan():
         x, nan = x[:, 1:], x[:, :1].sqrt()
         hiding = [nan.relu(), nan.clamp(0, 1), nan.tanh(), nan.exp(), nan.sigmoid(), nan.erf()]
         hiding.append(torch.cat([nan, x[:, :2]], 1).amax(1, True))
-        numbers = [x.tanh(), x.sigmoid(), x.erf(), x.clamp(max=88.7).exp(), functional.elu(x)]
+        numbers = [x.tanh(), x.sigmoid(), x.erf(), x.clamp(max=88.6875).exp(), functional.elu(x)]
         return [*numbers, torch.cat(hiding, 1).isnan().float()]
 
     sizes = torch.cat([torch.logspace(-30, 38, 400), torch.linspace(0, 100, 3000)])

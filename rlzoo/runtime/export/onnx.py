@@ -17,6 +17,7 @@ from rlzoo.runtime.export.file_step import FileStep
 from rlzoo.runtime.export.format import NOTHING_WRITTEN, Format, Written
 from rlzoo.runtime.export.options import LEAST_OPSET, Options
 from rlzoo.runtime.export.policy import Runner, example, exported_step, narrowed, verified
+from rlzoo.runtime.onnx_exporter import USUAL_OPSET
 from rlzoo.runtime.onnx_runtime import has_convs, quantised
 from rlzoo.runtime.step import POLICY
 from rlzoo.spaces.describe import describe
@@ -26,8 +27,6 @@ from rlzoo.torch_tools.tensors import Inputs, Tensors
 if TYPE_CHECKING:
     import onnx
 
-# ONNX Runtime runs it from 1.17 on.
-_USUAL_OPSET = 20
 _FLOAT_CONVS = "its convs stay float32; to calibrate them for int8, add --env or --data"
 
 
@@ -60,7 +59,7 @@ def _write(model: Model, path: Path, options: Options) -> Written:
 def _opset(options: Options) -> int:
     import onnx
 
-    opset, newest = int(options.opset or _USUAL_OPSET), onnx.defs.onnx_opset_version()
+    opset, newest = int(options.opset or USUAL_OPSET), onnx.defs.onnx_opset_version()
     if opset > newest:
         raise RlzooError(f"--opset must be from {LEAST_OPSET} to {newest}, not {opset}.")
     return opset
