@@ -13,10 +13,10 @@ from rlzoo.contract.action_features import ActionFeatures
 from rlzoo.contract.actions import ActionLayout
 from rlzoo.contract.imagining import checked_action, checked_entry
 from rlzoo.contract.model import Model
-from rlzoo.contract.ports import Port, output, with_role
+from rlzoo.contract.ports import Port, Role, output, with_role
 from rlzoo.nn.context import BuildContext, build_part
 from rlzoo.nn.encoders.encoder import Encoder
-from rlzoo.nn.encoders.images import Convs, ImageStream, image_encoder
+from rlzoo.nn.encoders.images import Convs, image_encoder
 from rlzoo.nn.encoders.impala import _stages
 from rlzoo.nn.layers.activations import activation
 from rlzoo.nn.layers.init import initialised
@@ -32,7 +32,8 @@ class BBF(Model):
     of the next observation. Leaves that are no images pass through the transition unchanged.
     """
 
-    reads = optional_reads = ("action",)
+    reads: tuple[Role, ...] = ("action",)
+    optional_reads = ("action",)
     reads_mask_leaves = False
 
     def __init__(self, settings: Settings, context: BuildContext) -> None:
@@ -132,12 +133,14 @@ class Transition(nn.Module):
                 *activation(options.activation, 1),
             ]
 
-        self.widths = [stream.width for stream in encoder.streams]
+        streams: list[Any] = list(encoder.streams)
+        self.widths: list[int] = [stream.width for stream in streams]
         #: The height, width and channels of each image's map, by the place of its stream.
-        self.maps = {
-            place: stream.convs[-1].shape
-            for place, stream in enumerate(encoder.streams)
-            if isinstance(stream, ImageStream)
+        self.maps: dict[int, tuple[int, int, int]] = {
+            place: layer.shape
+            for place, stream in enumerate(streams)
+            for layer in stream.modules()
+            if isinstance(layer, MinMax)
         }
         self.convs = nn.ModuleList(
             nn.Sequential(*conv(c + planes, c), *conv(c, c), MinMax((h, w, c)))
@@ -168,7 +171,7 @@ class MinMax(nn.Module):
 
 
 def latent_encoder(options: LatentMapOptions, context: BuildContext) -> Encoder:
-    bare = {"hiddens": [], "image_hiddens": [], "output_size": None}
+    bare: dict[str, Any] = {"hiddens": [], "image_hiddens": [], "output_size": None}
     return image_encoder(_latent_map, options.model_copy(update=bare), context)
 
 

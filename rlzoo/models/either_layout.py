@@ -45,7 +45,7 @@ class EitherLayoutPolicy(Policy):
             for name, port in super().input_ports.items()
         )
 
-    def _compute(self, inputs: Inputs, *rest: Any) -> tuple[Tensors, Tensors]:  # type: ignore[override]
+    def _compute(self, inputs: Inputs, *rest: Any) -> tuple[Tensors, Tensors]:
         return super()._compute(self._channels_first(inputs), *rest)
 
     def _observe(self, inputs: Inputs) -> None:

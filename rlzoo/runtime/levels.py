@@ -19,7 +19,7 @@ def checked_level(name: str, value: Any, most: float, num_envs: int) -> Level:
     if not all(isinstance(level, Real) and 0 <= float(level) <= most for level in levels.flat):
         raise RlzooError(f"{name} must be between 0 and {most:g}, not {shorten(repr(value))}.")
     if not levels.ndim:
-        return float(given)
+        return float(levels.item())
     if levels.shape not in ((num_envs,), (num_envs, 1)):
         raise RlzooError(
             f"{name} has shape {levels.shape}, but must be one number, or one for each of the "

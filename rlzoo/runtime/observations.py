@@ -58,4 +58,5 @@ def made_up_images(model: Model, rows: int = 64) -> Tensors:
 
 
 def _array(name: str, value: Any) -> Array:
-    return from_lists(name, value.detach().cpu().numpy() if torch.is_tensor(value) else value)
+    lists = value.detach().cpu().numpy() if torch.is_tensor(value) else value
+    return np.asarray(from_lists(name, lists))

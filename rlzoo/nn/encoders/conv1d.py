@@ -52,9 +52,8 @@ class SignalStream(nn.Module):
         else:
             x = (x.transpose(1, 2) if self.order == "hwc" else x).flatten(1)
         x = x.reshape(*signal.shape[: -self.values.axes], x.shape[1])
-        if self.dense is not None:
-            x = self.dense(x)
-        return x
+        features: Tensor = x if self.dense is None else self.dense(x)
+        return features
 
 
 def conv1d_encoder(options: Conv1dOptions, context: BuildContext) -> Encoder:

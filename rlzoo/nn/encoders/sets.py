@@ -112,10 +112,10 @@ class AttentionBlock(nn.Module):
             # An empty set would otherwise attend evenly to its padding.
             weights = weights.masked_fill(hidden, 0)
         x: Tensor = q + (weights @ v).transpose(-2, -3).flatten(-2)
-        return torch.add(x, torch.relu(self.out(x)))
+        return x + torch.relu(self.out(x))
 
     def _by_head(self, x: Tensor) -> Tensor:
-        return x.unflatten(-1, (self.heads, -1)).transpose(-2, -3)
+        return torch.unflatten(x, -1, (self.heads, -1)).transpose(-2, -3)
 
 
 class Summary(nn.Module):
