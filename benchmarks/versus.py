@@ -1,6 +1,6 @@
 """rlzoo against RLlib, SB3 and ONNX Runtime: one thread, float32, the same architecture.
 
-python benchmarks/versus.py [--device cuda] [--only act|runtime|train] [--models NAME ...]
+python benchmarks/versus.py [--device cuda] [--only act|runtime|live|int8|train] [--models NAME ...]
 """
 
 import argparse
@@ -154,7 +154,7 @@ def training():
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu", help="where to act; training uses the CPU")
-    parser.add_argument("--only", choices=["act", "runtime", "train"])
+    parser.add_argument("--only", choices=["act", "runtime", "live", "int8", "train"])
     parser.add_argument("--models", nargs="+", help="against ONNX Runtime; default: every policy")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
@@ -162,5 +162,9 @@ if __name__ == "__main__":
         acting(arguments.device)
     if arguments.only in (None, "runtime"):
         against_onnx_runtime(arguments.models)
+    if arguments.only in (None, "live"):
+        live()
+    if arguments.only in (None, "int8"):
+        int8()
     if arguments.only in (None, "train"):
         training()

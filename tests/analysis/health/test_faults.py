@@ -35,7 +35,7 @@ SLOW = ("drqv2", "crossq", "r2d2", "impoola", "impala-lstm", "nature-cnn-lstm", 
 def test_a_fresh_zoo_model_has_no_finding(name, monkeypatch):
     monkeypatch.setattr(survey, "SAMPLE", 4)
     model = rlzoo.create_model(name)
-    if any(len(leaf.shape) > 1 for leaf in model.obs_leaves) and len(model.obs_leaves) == 1:
+    if [leaf.shape for leaf in model.obs_leaves] == [(84, 84, 4)]:
         model = rlzoo.create_model(name, "36x36x3")
     diagnosis = rlzoo.diagnose(model, model.example_inputs(4, 4))
     assert diagnosis.findings == [] and diagnosis.layers
