@@ -127,7 +127,7 @@ _SETTINGS: dict[str, Callable[[Any], list[str]]] = {
     "AttentionBlock": lambda m: [f"{m.heads} heads"],
     "OneHot": lambda m: [f"{m.width} choices"],
     "Standardize": lambda m: [] if m.clip is None else [f"clip {m.clip:g}"],
-    "BatchRenorm": lambda m: [str(len(m.mean))],
+    "BatchLayer": lambda m: [str(len(m.mean))],
     "WindowAttention": lambda m: ["{} heads of {}".format(*m.heads), f"memory {m.memory}"],
     "Feedback": lambda m: list(m.reads),
     "CategoricalHead": lambda m: [f"{m.points} atoms"],

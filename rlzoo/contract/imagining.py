@@ -14,7 +14,7 @@ from rlzoo.torch_tools.tensors import Inputs, Tensors
 def checked_entry(state: Inputs, name: str, shape: tuple[int, ...]) -> Tensor:
     """The entry of `state` that a step starts from, [..., *shape]."""
     value = state.get(name) if isinstance(state, Mapping) else None
-    if not isinstance(value, Tensor) or value.shape[-len(shape) :] != shape:
+    if not isinstance(value, Tensor) or value.shape[value.dim() - len(shape) :] != shape:
         wanted = ", ".join(map(str, ("...", *shape)))
         raise RlzooError(
             f"imagine needs `{name}` [{wanted}], from a call or from an earlier imagined step."

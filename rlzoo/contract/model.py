@@ -49,6 +49,8 @@ class Model(Interface):
 
     #: Epsilon for Q-values; the noise's std for a mean without a log-std.
     exploration: float = 0.0
+    #: Whether its policy is fitted to targets, so that train and eval mode need not agree.
+    supervised: bool = False
     #: Whether its weights came from a file.
     loaded: bool = False
     #: What had to be assumed about that file, or about a plain module's outputs.

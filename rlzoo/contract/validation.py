@@ -101,6 +101,15 @@ def require_dict(inputs: Inputs) -> Inputs:
     return inputs
 
 
+def with_time(ports: Ports, inputs: Inputs) -> Tensors:
+    """The inputs that have a port, with a time axis for any that are [B, ...]."""
+    return {
+        name: x.unsqueeze(1) if x.dim() == len(ports[name].shape) + 1 else x
+        for name, x in inputs.items()
+        if name in ports
+    }
+
+
 def checked_rows(port: Port, inputs: Inputs) -> Tensor:
     """This port's input, unless it would spoil running statistics for good."""
     value = _arranged(port, inputs[port.name]) if port.name in inputs else None

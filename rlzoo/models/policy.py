@@ -16,10 +16,11 @@ from rlzoo.catalog.options.settings import Settings
 from rlzoo.contract.model import Model
 from rlzoo.contract.ports import Port, Ports, by_name, output, with_role
 from rlzoo.contract.returns import Bins, Quantiles
+from rlzoo.contract.validation import with_time
 from rlzoo.errors import RlzooError, UnfitSpaceError, shorten
 from rlzoo.models.tower import Tower
 from rlzoo.nn.context import BuildContext, build_part
-from rlzoo.nn.layers.renorm import renormalises, update_renorms
+from rlzoo.nn.layers.renorm import BATCH_STATISTICS, renormalises, update_renorms
 from rlzoo.spaces.describe import describe
 from rlzoo.spaces.leaves import MASK
 from rlzoo.torch_tools.tensors import Inputs, Tensors, cleared, float_reference
@@ -52,10 +53,7 @@ class Policy(Model, Tower):
         self.actor_inputs = tuple(leaf.key("obs") for leaf in context.read)
         self._leave_out({f.key("obs") for f in self.obs_leaves} - read - {*self.critic_inputs})
         if renormalises(self):
-            context.note(
-                "In train mode, batch renormalisation uses the batch's statistics. Acting uses "
-                "running ones, which change only through model.update_statistics."
-            )
+            context.note(BATCH_STATISTICS.format("batch renormalisation"))
 
     def compute(
         self, inputs: Inputs, state: Inputs, reset: Tensor | None
@@ -152,12 +150,7 @@ class Policy(Model, Tower):
     def update_statistics(self, inputs: Inputs) -> None:
         super().update_statistics(inputs)
         if renormalises(self):
-            ports = self.input_ports
-            steps = {
-                name: x.unsqueeze(1) if x.dim() == len(ports[name].shape) + 1 else x
-                for name, x in inputs.items()
-                if name in ports
-            }
+            steps = with_time(self.input_ports, inputs)
             update_renorms(self, lambda: self(steps))
 
     def for_inference(self) -> Self:

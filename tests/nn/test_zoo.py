@@ -36,6 +36,7 @@ PARAMETERS = {
     "rsl-rl": 380_825, "rsl-rl-recurrent": 1_025_817, "tqc": 230_206, "crossq": 2_233_228,
     "deepsets": 116_736 + 129 * 5, "set-transformer": 441_088 + 129 * 5,
     "fast-td3": 1_587_536, "simba-v2": 4_695_409, "bbf": 38_503_589,
+    "alphazero": 2_998_461, "muzero": 730_681, "efficientzero": 8_350_312,
     "gru": 3 * 256 * (25 + 256 + 2) + 257 * 128 + 129 * 128 + 129 * 5,
     "mingru": 2 * 25 * 256 + 257 * 128 + 129 * 128 + 129 * 5,
     "actor-critic-lstm": 2 * (594_179 - 257 * 3) + 257 * 3,
@@ -43,6 +44,7 @@ PARAMETERS = {
 }  # fmt: skip
 # At full width, the checks of these take half a minute.
 NARROWED = {"bbf": {"encoder.width": 0.25, "feature_size": 16}}
+NARROWED |= {name: {"channels": 8} for name in ("alphazero", "muzero", "efficientzero")}
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -55,6 +57,8 @@ def test_counts_and_checks(name):
     found = {finding.code for finding in summary.findings}
     # The authors' set encoders do end in a dense layer without an activation.
     found -= {"linear-chain"} if CATALOG.get(name).family == "sets" else set()
+    # So do the 1x1 convs of MuZero's heads, and EfficientZero's projection.
+    found -= {"linear-chain"} if name in ("muzero", "efficientzero") else set()
     assert found <= {"mostly-padding", "unread-pixels"}
     checked = create_model(name, seed=0, options=NARROWED[name]) if name in NARROWED else model
     assert "pass" in {check.status for check in rlzoo.check_model(checked)}
@@ -129,6 +133,10 @@ def test_generated_spaces(name, data):
         obs = spaces.Sequence(data.draw(nested(ANY_LEAF)))
     leaves = {"q-network": DISCRETE, "continuous": BOUNDED}.get(entry.family, ANY_LEAF)
     act = data.draw(nested(leaves))
+    if entry.family == "search":
+        obs = spaces.Dict(board=data.draw(IMAGES), rest=data.draw(st.sampled_from(BESIDE_A_BOARD)))
+        choice = st.builds(spaces.Discrete, st.integers(1, 6), start=st.integers(-2, 10))
+        act = data.draw(nested(DISCRETE) if name == "alphazero" else choice)
     model = create_model(name, obs, act, seed=0).eval()
     outputs, _ = model(model.example_inputs(2, 3), model.initial_state(2), torch.rand(2, 3) < 0.3)
     assert all(value.shape[:2] == (2, 3) and value.isfinite().all() for value in outputs.values())
@@ -142,6 +150,7 @@ def test_generated_spaces(name, data):
         assert np.isfinite(record.log_prob).all()
 
 
+BESIDE_A_BOARD = [spaces.Text(3), spaces.Discrete(3), spaces.Box(-1, 1, ()), spaces.MultiBinary(2)]
 NEED_AN_IMAGE = {
     "cnn",
     "vision",

@@ -35,7 +35,7 @@ _REMEDIES = {
 def train_eval_gaps(costs: Costs) -> Iterator[Fault]:
     """On the way to the action only, since dropout in a critic is often meant."""
     model = costs.model
-    if not (model.acts and model.runs) or model.declared_graph is not None:
+    if not (model.acts and model.runs) or model.supervised or model.declared_graph is not None:
         return
     deciding = [name for name, port in costs.trace.model.output_ports.items() if port.acting]
     built_in = model.recipe is not None and not model.recipe.runs_user_code

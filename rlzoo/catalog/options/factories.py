@@ -11,6 +11,12 @@ from rlzoo.catalog.options.declaration import Change, ModelOptions, Need, Option
 from rlzoo.catalog.options.encoder_kinds import ENCODERS
 from rlzoo.catalog.options.encoders import CustomEncoderOptions
 from rlzoo.catalog.options.heads import HEADS, CategoricalOptions
+from rlzoo.catalog.options.search import (
+    AlphaZeroOptions,
+    EfficientZeroOptions,
+    MuZeroOptions,
+    PlaneOptions,
+)
 from rlzoo.catalog.options.stacks import OutputOptions, StackOptions
 from rlzoo.catalog.options.types import Leaves, Maybe, Width
 
@@ -132,5 +138,13 @@ FACTORIES = {
     "rnd": Factory(
         "rlzoo.models.rnd:RND",
         {"": RNDOptions, "encoder": _ENCODER, "predictor": OutputOptions, "target": OutputOptions},
+    ),
+    "alphazero": Factory(
+        "rlzoo.models.alphazero:AlphaZero", {"": AlphaZeroOptions, "encoder": PlaneOptions}
+    ),
+    "muzero": Factory("rlzoo.models.muzero:MuZero", {"": MuZeroOptions, "encoder": PlaneOptions}),
+    "efficientzero": Factory(
+        "rlzoo.models.efficientzero:EfficientZero",
+        {"": EfficientZeroOptions, "encoder": PlaneOptions},
     ),
 }

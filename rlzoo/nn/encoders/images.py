@@ -15,7 +15,7 @@ from rlzoo.nn.encoders.tokens import CodeMap
 from rlzoo.nn.layers.dense import stack, unless_empty
 from rlzoo.nn.layers.filters import Pair
 from rlzoo.spaces.describe import describe
-from rlzoo.spaces.images import Layout, has_image, layout_of
+from rlzoo.spaces.images import Layout, Order, has_image, layout_of
 from rlzoo.spaces.leaves import Leaf
 
 #: The layers, and the channels and size of the map that they end in.
@@ -78,7 +78,7 @@ def image_encoder(convs: MakeConvs, options: ImageOptions, context: BuildContext
 def image_stream(
     leaf: Leaf, convs: MakeConvs, options: ImageOptions, inputs: InputLayers
 ) -> ImageStream:
-    layout = _layout(leaf, options, inputs.context)
+    layout = noted_layout(leaf, options.layout, inputs.context)
     if inputs.context.leaves[leaf].codes:
         codes = CodeMap(leaf, layout, options.code_width)
         inputs.context.note(
@@ -93,12 +93,12 @@ def widened(channels: int, options: ImageOptions) -> int:
     return max(1, round(channels * options.width))
 
 
-def _layout(leaf: Leaf, options: ImageOptions, context: BuildContext) -> Layout:
+def noted_layout(leaf: Leaf, given: Order | None, context: BuildContext) -> Layout:
     name = f"{leaf.key('obs')} {leaf.shape}"
     if len(leaf.shape) == 2:
         context.note(f"{name} is read as an image with one channel.")
         return layout_of(leaf.shape)
-    layout = layout_of(leaf.shape, options.layout)
+    layout = layout_of(leaf.shape, given)
     context.decide("encoder.layout", layout.order)
     context.read_with(leaf, layout=layout.order)
     order, other = ("last", "chw") if layout.order == "hwc" else ("first", "hwc")
@@ -106,6 +106,6 @@ def _layout(leaf: Leaf, options: ImageOptions, context: BuildContext) -> Layout:
     context.note(
         f"{name} is read as channels {order} ({layout.order}): {layout.height}x{layout.width} "
         f"with {layout.channels} channel{'s' * (layout.channels > 1)}{frames}."
-        + ("" if options.layout else f" encoder.layout={other} overrides.")
+        + ("" if given else f" encoder.layout={other} overrides.")
     )
     return layout
