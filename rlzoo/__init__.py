@@ -12,6 +12,7 @@ _HOMES = {
     "Model": "rlzoo.contract.model",
     "Quantiles": "rlzoo.contract.returns",
     "RlzooError": "rlzoo.errors",
+    "TeamEnv": "rlzoo.spaces.team_envs",
     "check_model": "rlzoo.analysis.checks.table",
     "create_model": "rlzoo.build",
     "diagnose": "rlzoo.analysis.health.diagnosis",
@@ -33,6 +34,7 @@ __all__ = [
     "Model",
     "Quantiles",
     "RlzooError",
+    "TeamEnv",
     "check_model",
     "create_model",
     "diagnose",
@@ -66,6 +68,7 @@ if TYPE_CHECKING:
     from rlzoo.errors import RlzooError
     from rlzoo.runtime.actor import Actor
     from rlzoo.runtime.export.table import export
+    from rlzoo.spaces.team_envs import TeamEnv
 else:
 
     def __getattr__(name: str) -> Any:

@@ -117,6 +117,8 @@ class Plan:
         factory = FACTORIES[self.factory]
         options = canonical(self.options)
         settings = resolve(factory, self.inherited, options)
+        if factory.view:
+            context = builtin(factory.view)(settings, context)
         reads_masks = settings.group("", ModelOptions).reads_masks()
         context = with_roles(settings.groups.get("encoder"), context, reads_masks)
         settings, context = with_sides(settings, context, [*self.inherited, options])
@@ -141,7 +143,8 @@ class Plan:
 
 def _scope(settings: Settings, context: BuildContext) -> Scope:
     actions, kinds = ActionLayout(context.act_space), settings.kinds
-    critic, shared = kinds.get("critic", "none") != "none", settings.values().get("shared", True)
+    critic = kinds.get("critic", "none") != "none"
+    shared = getattr(settings.groups[""], "shared", True)
     given = [getattr(leaf, "source", leaf.space) for leaf in leaves_of(context.obs_space)]
     return Scope(
         context.inputs,

@@ -1,5 +1,6 @@
 """Running a model on the observations that a user gives."""
 
+import math
 from collections.abc import Container, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -85,7 +86,8 @@ def run_given(
     costs = Costs(model)
     costs.require_room(1, 1)
     widths = sum(int(np.prod(port.shape)) for port in model.output_ports.values())
-    shown = 2 * (model.layout.logits + model.layout.means + 1) * _BYTES_TO_SHOW
+    layout = model.layout
+    shown = 2 * math.prod(layout.agents) * (layout.logits + layout.means + 1) * _BYTES_TO_SHOW
     memory.require(rows * (16 * widths + shown), f"the result of {rows:,} rows", "Give fewer.")
     size = 1 if in_order else max(_CHUNK_BYTES // max(costs.pass_bytes(1, 1), 1), 1)
     model, generator = on_device(model, device), torch.Generator().manual_seed(seed)
@@ -128,12 +130,12 @@ def run_given(
 def _values(model: Model, timed: Inputs) -> Iterator[tuple[str, Tensor]]:
     """[rows, 1, ...] outputs -> those of probs, q, mean, std and value that exist."""
     outputs = {name: x[:, 0] for name, x in timed.items()}
-    rows = len(next(iter(outputs.values())))
+    rows = (len(next(iter(outputs.values()))), *model.layout.agents)
     if model.acts:
         dist = model.distribution(outputs)
         if dist.discrete and "logits" in outputs:
             yield "probs", _side_by_side([_probabilities(piece) for piece in dist.discrete], rows)
-        if "q" in outputs and outputs["q"].shape == (rows, model.layout.logits):
+        if "q" in outputs and outputs["q"].shape == (*rows, model.layout.logits):
             yield "q", outputs["q"].masked_fill(outputs["q"] <= ILLEGAL / 2, -torch.inf)
         normals = [p.base if isinstance(p, SquashedGaussian) else p for p in dist.continuous]
         if normals and "log_std" in outputs and all(isinstance(p, Gaussian) for p in normals):
@@ -152,8 +154,8 @@ def _probabilities(piece: Any) -> Tensor:
     return logits.sigmoid() if isinstance(piece, Bernoulli) else logits.softmax(-1)
 
 
-def _side_by_side(parts: list[Tensor], rows: int) -> Tensor:
-    return torch.cat([part.reshape(rows, -1) for part in parts], 1)
+def _side_by_side(parts: list[Tensor], rows: tuple[int, ...]) -> Tensor:
+    return torch.cat([part.reshape(*rows, -1) for part in parts], -1)
 
 
 def _leaf_of(port: Port) -> Leaf:

@@ -42,9 +42,14 @@ class Environment:
             return obs, act
         from rlzoo.spaces.atari import shows_raw_frames
         from rlzoo.spaces.fitting import wrap
+        from rlzoo.spaces.team_envs import has_agents, one_action
 
-        trained = checkpoint.trained() if checkpoint else None
-        env, notes = wrap(self._bare, self._wrappers, _load, trained)
+        if has_agents(self._bare):
+            env, notes = self._team
+        else:
+            env, notes = wrap(
+                self._bare, self._wrappers, _load, checkpoint and checkpoint.trained()
+            )
         self.wrapped = env
         if obs is None and checkpoint:
             self._compare(checkpoint, env)
@@ -55,7 +60,7 @@ class Environment:
         self._tell(notes)
         return (
             env.observation_space if obs is None else obs,
-            env.action_space if act is None else act,
+            one_action(env) if act is None else act,
         )
 
     @cached_property
@@ -65,16 +70,25 @@ class Environment:
         return list(map(Wrapper.parse, self.flags.wrap or ()))
 
     @cached_property
+    def _team(self) -> "tuple[Env, list[str]]":
+        from rlzoo.spaces.team_sources import team_env
+
+        return team_env(str(self.flags.env), self._bare, self._wrappers, _load)
+
+    @cached_property
     def _bare(self) -> "Env":
         from rlzoo.catalog.references import is_reference
         from rlzoo.spaces.envs import is_id, make_env
         from rlzoo.spaces.own_envs import own_env
+        from rlzoo.spaces.team_sources import from_module
 
         name, arguments = str(self.flags.env), self._arguments()
         every_frame = any(wrapper.name == "atari" for wrapper in self._wrappers)
         target, _, attribute = name.rpartition(":")
-        in_file, found = target.endswith(".py"), None
-        if is_reference(name):
+        in_file = target.endswith(".py")
+        if (found := from_module(name)) is not None:
+            attribute = ""
+        elif is_reference(name):
             try:
                 found = _load(name)
             except RlzooError:
@@ -115,10 +129,11 @@ class Environment:
         """Name the wrappers that the checkpoint needs, and warn of pixels in other units."""
         from rlzoo.spaces.describe import describe
         from rlzoo.spaces.fitting import Likeness, advice
+        from rlzoo.spaces.team_envs import one_action, team_size
 
         trained, space = checkpoint.trained(), env.observation_space
         # No wrapper of observations would help where the actions differ.
-        if trained is None or not (self.flags.act or checkpoint.takes_actions(env.action_space)):
+        if trained is None or not (self.flags.act or checkpoint.takes_actions(one_action(env))):
             return
         if (likeness := trained.likeness(space)) == Likeness.SHAPES:
             self.context.out.warn(
@@ -127,7 +142,7 @@ class Environment:
                 "0..255, and nothing converts them."
             )
         elif likeness == Likeness.NONE:
-            way_out = advice(self._bare, self._wrappers, _load, trained)
+            way_out = None if team_size(env) else advice(self._bare, self._wrappers, _load, trained)
             raise checkpoint.mismatch("observation", trained.space, space, way_out)
 
     def _tell(self, notes: list[str]) -> None:

@@ -1,8 +1,9 @@
 """How an action space maps onto a network's outputs, and back."""
 
+import copy
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from rlzoo.contract.choices import runs_of
 from rlzoo.errors import RlzooError, UnfitSpaceError, shorten
 from rlzoo.spaces.describe import describe
 from rlzoo.spaces.leaves import Leaf, leaves_of
+from rlzoo.spaces.ragged import repeated
 from rlzoo.torch_tools.tensors import (
     ILLEGAL,
     Constant,
@@ -91,6 +93,9 @@ class ActionLayout:
     With `binary_pairs`, a switch has two logits (off, on) like any other choice of two.
     """
 
+    #: (N,) if N agents each choose such an action. That axis then comes before all of these.
+    agents: tuple[int, ...] = ()
+
     def __init__(
         self, space: Space[Any], units: Units = "action", binary_pairs: bool = False
     ) -> None:
@@ -113,6 +118,22 @@ class ActionLayout:
         self.box_widths = [box.leaf.size for box in self.boxes]
         self.logits = sum(self.group_widths)
         self.means = sum(self.box_widths)
+
+    def for_agents(self, count: int) -> Self:
+        layout = copy.copy(self)
+        layout.agents = (count,)
+        return layout
+
+    @property
+    def mask_shape(self) -> tuple[int, ...]:
+        """That of the logits, and so of a mask, at one step."""
+        return (*self.agents, self.logits)
+
+    def joint_leaves(self) -> list[Leaf]:
+        """The leaves of what is chosen at one step: with a row for each agent, if there are any."""
+        if not self.agents:
+            return self.leaves
+        return [Leaf(leaf.path, repeated(leaf.space, *self.agents)) for leaf in self.leaves]
 
     def require(self, kind: Literal["discrete", "continuous", "bounded"], who: str) -> None:
         """Refuse a space that is not all discrete, not all Boxes, or not all bounded ones."""

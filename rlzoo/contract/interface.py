@@ -1,5 +1,6 @@
 """What a model takes: its spaces, its input ports, and what it refuses."""
 
+from collections.abc import Collection
 from functools import cached_property
 from typing import Any
 
@@ -59,6 +60,19 @@ class Interface(nn.Module):
                 "Box, Discrete, MultiDiscrete or MultiBinary somewhere."
             )
 
+    def bind_agents(self, count: int) -> None:
+        """Give actions, masks and the policy's outputs an axis of agents, after [B, T]."""
+        self.layout = self.layout.for_agents(count)
+        masks = [leaf for leaf in self.obs_leaves if leaf.is_mask]
+        fit = sum(leaf.size for leaf in masks) == count * self.layout.logits
+        self.mask_leaves = masks if fit and all(f.shape[:1] == (count,) for f in masks) else []
+        self.always_masks = bool(self.mask_leaves)
+
+    def _leave_out(self, names: Collection[str]) -> None:
+        """These leaves of the observation stay in its space, but are no inputs."""
+        self.unread = self.unread.union(names)
+        self.obs_leaves = [leaf for leaf in self.obs_leaves if leaf.key("obs") not in names]
+
     # Inputs
 
     @cached_property
@@ -66,6 +80,7 @@ class Interface(nn.Module):
         """The observation, what `reads` names, the mask, and what `noise_shapes` names."""
         unread = [] if self.reads_mask_leaves else self.mask_leaves
         roles: tuple[Role, ...] = ("obs", *(role for role in self.reads if role != "prev_reward"))
+        actions = self.layout.joint_leaves()
         ports = [
             Port.of_leaf(
                 leaf,
@@ -74,12 +89,12 @@ class Interface(nn.Module):
                 required=role not in self.optional_reads and leaf not in unread,
             )
             for role in roles
-            for leaf in (self.obs_leaves if role in ("obs", "next_obs") else self.layout.leaves)
+            for leaf in (self.obs_leaves if role in ("obs", "next_obs") else actions)
         ]
         if "prev_reward" in self.reads:
             ports.append(Port("prev_reward", "prev_reward"))
         if self.layout.logits:
-            ports.append(Port(MASK, "mask", (self.layout.logits,), torch.bool, required=False))
+            ports.append(Port(MASK, "mask", self.layout.mask_shape, torch.bool, required=False))
         for name, shape in self.noise_shapes().items():
             acting = name in self.acting_noise
             ports.append(Port(name, "noise", shape, acting=acting, required=False))
@@ -118,8 +133,9 @@ class Interface(nn.Module):
         """What is legal by both the `action_mask` input and the observation's own mask leaves."""
         mask = inputs[MASK].bool() if MASK in inputs else None
         if self.mask_leaves and self.mask_leaves[0].key("obs") in inputs:
+            agent_axes = len(self.layout.agents)
             flags = [
-                flatten_last(inputs[leaf.key("obs")].bool(), len(leaf.shape))
+                flatten_last(inputs[leaf.key("obs")].bool(), len(leaf.shape) - agent_axes)
                 for leaf in self.mask_leaves
             ]
             mask = join(flags) if mask is None else mask & join(flags)

@@ -142,6 +142,11 @@ class ZooModule(_Wrapper, ValueFunctionAPI):  # type: ignore[misc]
     def setup(self) -> None:
         super().setup()
         model, outputs = self.model, self.model.output_ports
+        if model.layout.agents:
+            raise RlzooError(
+                f"{model.name} acts for all agents at once, and RLlib gives a module one agent's "
+                "observations. Map its agents to one single-agent model, such as gru."
+            )
         gaussian = "log_std" in outputs and model.layout.units in ("action", "rescaled")
         if "value" not in outputs or not (gaussian if model.layout.means else "logits" in outputs):
             raise RlzooError(

@@ -1,7 +1,6 @@
 """A policy: encoder -> core -> neck -> head, and a critic. Parts share only a feature width."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -13,20 +12,19 @@ from rlzoo.catalog.options.declaration import Options
 from rlzoo.catalog.options.factories import PolicyOptions
 from rlzoo.catalog.options.heads import HeadOptions, QOptions
 from rlzoo.catalog.options.settings import Settings
-from rlzoo.contract.model import Model
 from rlzoo.contract.ports import Port, Ports, by_name, output, with_role
 from rlzoo.contract.returns import Bins, Quantiles
-from rlzoo.contract.validation import with_time
 from rlzoo.errors import RlzooError, UnfitSpaceError, shorten
 from rlzoo.models.tower import Tower
+from rlzoo.models.two_sided import TwoSided
 from rlzoo.nn.context import BuildContext, build_part
-from rlzoo.nn.layers.renorm import BATCH_STATISTICS, renormalises, update_renorms
+from rlzoo.nn.layers.renorm import BATCH_STATISTICS, renormalises
 from rlzoo.spaces.describe import describe
 from rlzoo.spaces.leaves import MASK
-from rlzoo.torch_tools.tensors import Inputs, Tensors, cleared, float_reference
+from rlzoo.torch_tools.tensors import Inputs, Tensors
 
 
-class Policy(Model, Tower):
+class Policy(TwoSided, Tower):
     optional_reads = ("action",)
     reads_mask_leaves = False
     #: Whether the policy's gradients stop at what it shares with the critic.
@@ -65,12 +63,7 @@ class Policy(Model, Tower):
     ) -> tuple[Tensors, Tensors]:
         head, critic, tower = self._parts_for(only)
         results, after = self._compute(inputs, state, reset, head, critic, tower)
-        # The memory of a tower that did not run stays, but does not outlive its episode.
-        ended = None if reset is None else reset.any(1)
-        return results, {
-            name: after[name] if name in after else cleared(state[name], ended)
-            for name in self.state_ports
-        }
+        return results, self.carried(after, state, reset)
 
     def _compute(
         self,
@@ -141,18 +134,6 @@ class Policy(Model, Tower):
         heads = (self.critic and self.critic.head, self.head)
         return next(filter(None, (getattr(head, name, None) for head in heads)), None)
 
-    def initial_state(self, batch: int) -> Tensors:
-        if batch < 1:
-            raise RlzooError(f"batch must be at least 1, not {batch}.")
-        like = float_reference(self)
-        return {name: like.new_zeros(batch, *p.shape) for name, p in self.state_ports.items()}
-
-    def update_statistics(self, inputs: Inputs) -> None:
-        super().update_statistics(inputs)
-        if renormalises(self):
-            steps = with_time(self.input_ports, inputs)
-            update_renorms(self, lambda: self(steps))
-
     def for_inference(self) -> Self:
         lean = self._without("critic")
         lean.reads, lean.critic_inputs = self.feedback_reads, ()
@@ -163,15 +144,6 @@ class Policy(Model, Tower):
         return self.head.noise_shapes() if self.head else {}
 
     @cached_property
-    def input_ports(self) -> Ports:
-        """The critic's own leaves may be left out, unless its memory needs every step."""
-        needed = bool(self.critic and self.critic.state_keys)
-        return by_name(
-            replace(port, acting=False, required=needed) if name in self.critic_inputs else port
-            for name, port in super().input_ports.items()
-        )
-
-    @cached_property
     def state_ports(self) -> Ports:
         critics = self.critic.memory_ports(acting=False) if self.critic else []
         return by_name([*self.memory_ports(acting=True), *critics])
@@ -180,11 +152,6 @@ class Policy(Model, Tower):
         heads = (self.head, self.critic and self.critic.head)
         features = output("features", self.width, acting=not self.acts)
         return [features, *(port for head in heads if head for port in head.outputs)]
-
-    def _leave_out(self, names: set[str]) -> None:
-        """These leaves of the observation stay in its space, but are no inputs."""
-        self.unread = self.unread | names
-        self.obs_leaves = [leaf for leaf in self.obs_leaves if leaf.key("obs") not in names]
 
     def _bind_masks(self, options: PolicyOptions) -> None:
         self.mask_leaves = [f for f in self.obs_leaves if f.is_mask and not options.reads_masks()]

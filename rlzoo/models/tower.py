@@ -73,6 +73,9 @@ class Tower:
         keys = self.state_keys.items()
         return [Port(key, "state", self.core.shapes[name], acting=acting) for name, key in keys]
 
+    def remember(self, x: Tensor, state: Inputs, reset: Tensor | None) -> tuple[Tensor, Tensors]:
+        return self.core(x, state, reset)  # type: ignore[no-any-return]
+
     def after_encoder(
         self, x: Tensor, inputs: Inputs, state: Inputs, reset: Tensor | None
     ) -> tuple[Tensor, Tensors]:
@@ -86,7 +89,7 @@ class Tower:
             x = self.feedback(x, inputs, reset)
         if self.core is not None:
             own = {name: cast(state[key], x.dtype) for name, key in self.state_keys.items()}
-            x, own = self.core(x, own, reset)
+            x, own = self.remember(x, own, reset)
             after = {key: own[name] for name, key in self.state_keys.items()}
             x = x if self.core_norm is None else self.core_norm(x)
             x = x if around is None else join([x, around])

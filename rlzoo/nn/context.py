@@ -35,6 +35,8 @@ class BuildContext:
     decisions: dict[str, list[Any]] = field(default_factory=dict)
     #: What each leaf got of the options that have several spellings, such as its scale.
     leaf_settings: dict[str, Any] = field(default_factory=dict)
+    #: With several agents, all that they observe. `obs_space` then has one agent's part of it.
+    team_space: Space[Any] | None = None
 
     @property
     def inputs(self) -> list[Input]:

@@ -31,6 +31,12 @@ class Source:
     width: int
     convert: Callable[[Array], Array] | None = None
 
+    def read(self, values: Array) -> Array:
+        """[rows, all its values] -> [rows, width], with a row for each agent."""
+        if self.slot.agents > 1:
+            values = values.reshape(-1, self.slot.size)
+        return self.convert(values) if self.convert else values
+
 
 @dataclass
 class Acting:

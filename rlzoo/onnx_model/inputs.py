@@ -30,6 +30,8 @@ class Slot:
     shape: Shape
     #: None if it has no batch axis.
     axis: int | None
+    #: How many agents a row holds values for. `size` counts those of one.
+    agents: int = 1
 
     @property
     def row(self) -> Shape:
@@ -37,7 +39,7 @@ class Slot:
 
     @property
     def size(self) -> int:
-        return math.prod(self.row)
+        return math.prod(self.row) // self.agents
 
 
 def batch_size(graph: Graph) -> int:

@@ -47,6 +47,8 @@ class OnnxModel(Model):
         super().__init__(wiring.obs_space, wiring.acting.act_space)
         self.name, self._file = name, file
         self.layout = ActionLayout(self.act_space, wiring.acting.units)
+        for count in wiring.agents:
+            self.bind_agents(count)
         self.obstacle = wiring.obstacle
         self.runs = self.acts = not wiring.obstacle
         self.reads = tuple(r for r in FEEDBACK if any(name.startswith(r) for name in wiring.feeds))
@@ -58,7 +60,7 @@ class OnnxModel(Model):
 
         outputs = wiring.acting.outputs.items()
         self._outputs = {n: parts for n, parts in outputs if n != "value" or not inference_only}
-        results = [source.slot for sources in self._outputs.values() for source in sources]
+        results = [replace(s.slot, agents=1) for parts in self._outputs.values() for s in parts]
         results += [after for _, after in wiring.state.values()]
         given = [*wiring.feeds.values(), *(before for before, _ in wiring.state.values())]
         self._runner = Runner(wiring.graph, given, results, wiring.batch)
@@ -122,11 +124,9 @@ class OnnxModel(Model):
         results = self._runner(self._feeds(inputs, state, reset, rows), rows, threads)
         outputs = {}
         for name, sources in self._outputs.items():
-            parts = [
-                s.convert(results[s.slot.name]) if s.convert else results[s.slot.name]
-                for s in sources
-            ]
+            parts = [source.read(results[source.slot.name]) for source in sources]
             value = parts[0] if len(parts) == 1 else np.concatenate(parts, 1)
+            value = value.reshape(rows, *wiring.agents, -1) if wiring.agents else value
             outputs[name] = value[:, 0] if name == "value" else value
             outputs[name] = outputs[name].astype(np.float32, copy=False)
         after = {
@@ -207,7 +207,9 @@ class OnnxModel(Model):
             return by_name([output("file")])
         widths = {n: sum(source.width for source in parts) for n, parts in self._outputs.items()}
         return by_name(
-            output(name, acting=False) if name == "value" else output(name, width)
+            output(name, acting=False)
+            if name == "value"
+            else output(name, *self.layout.agents, width)
             for name, width in widths.items()
         )
 

@@ -1,6 +1,7 @@
 """How a graph's inputs and outputs are connected to a Model's ports."""
 
-from dataclasses import dataclass, field
+import math
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -51,12 +52,23 @@ class Wiring:
     notes: list[str] = field(default_factory=list)
     #: Why it cannot run, or what has to be told first.
     obstacle: str = ""
+    #: (N,) if its actions have an axis of N agents.
+    agents: tuple[int, ...] = ()
 
 
 def own_spaces(graph: Graph) -> tuple[Space[Any] | None, Space[Any] | None]:
     """Those that `rlzoo export` has recorded."""
     obs, act = (graph.metadata.get(f"rlzoo.{side}") for side in ("obs", "act"))
     return (read_space(obs, "obs"), read_space(act, "act")) if obs and act else (None, None)
+
+
+def _own_agents(graph: Graph, obs_space: Space[Any] | None) -> tuple[int, ...]:
+    if (text := graph.metadata.get("rlzoo.agents")) is None or obs_space is None:
+        return ()
+    counts = [leaf.shape[:1] for leaf in leaves_of(obs_space) if leaf.shape]
+    if agents := next((count for count in counts if str(count[0]) == text), ()):
+        return agents
+    raise RlzooError(f"it is for {shorten(text, 20)} agents, but its observation has no such axis.")
 
 
 def wire(graph: Graph, told: Told) -> Wiring:
@@ -98,6 +110,11 @@ def wire(graph: Graph, told: Told) -> Wiring:
     feeds |= {leaves[found.name].key("obs"): found for found in seen}
     unread = Acting(act_space or spaces.Box(-np.inf, np.inf, (slot(outputs[0]).size or 1,)), {})
     wiring = Wiring(graph, measured, batch, obs_space, unread, feeds, state)
+    wiring.agents = _own_agents(graph, own_obs)
+
+    def one_agents(name: str) -> Slot:
+        return replace(slot(name), agents=math.prod(wiring.agents))
+
     wiring.roles = roles or dict.fromkeys(pairs.values(), "state")
     wiring.notes += [
         f"Pixels go into {found.name} as 0..255. If the graph does not scale them itself, as "
@@ -115,7 +132,7 @@ def wire(graph: Graph, told: Told) -> Wiring:
             wiring.roles = read_roles(graph, list(map(slot, outputs)), wiring.roles, width)
         # rlzoo's own exports bring their actions into the space themselves.
         rescale = False if told.rescale is None and own_act is not None else told.rescale
-        wiring.acting = ActionReader(graph, slot, act_space).read(wiring.roles, rescale)
+        wiring.acting = ActionReader(graph, one_agents, act_space).read(wiring.roles, rescale)
         _require_fitting_mask(wiring)
     except Obstacle as obstacle:
         wiring.obstacle = str(obstacle)
@@ -144,6 +161,7 @@ def _require_clear(wiring: Wiring, unsure: dict[str, str]) -> None:
 
 def _require_fitting_mask(wiring: Wiring) -> None:
     mask, choices = wiring.feeds.get(MASK), ActionLayout(wiring.acting.act_space).logits
+    choices *= math.prod(wiring.agents)
     if mask is not None and mask.size != choices:
         raise Obstacle(
             f"its input {mask.name} has {mask.size} flags, but its action has {choices} choices. "

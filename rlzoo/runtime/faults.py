@@ -46,9 +46,9 @@ def blame_inputs(step: Step, buffers: Buffers, error: Exception) -> None:
 def _fault(step: Step, results: Inputs, record: bool) -> str | None:
     layout = step.model.layout
     scores, means, _ = results[POLICY].tensor_split(
-        [layout.logits, layout.logits + layout.means], 1
+        [layout.logits, layout.logits + layout.means], -1
     )
-    watched = {"the policy": torch.cat([scores.clamp(min=ILLEGAL), means], 1)}
+    watched = {"the policy": torch.cat([scores.clamp(min=ILLEGAL), means], -1)}
     for box in layout.boxes:
         pair = [results[box.leaf.key(form)].double() for form in ("sample", "action")]
         watched[box.leaf.key("action")] = torch.stack(pair, 1)
@@ -69,7 +69,7 @@ def _fault(step: Step, results: Inputs, record: bool) -> str | None:
 def _choice_fault(layout: ActionLayout, results: Inputs, mask: Tensor | None) -> str | None:
     if not layout.logits:
         return None
-    scores = results[POLICY][:, : layout.logits]
+    scores = results[POLICY][..., : layout.logits]
     penalties = layout.masked(torch.zeros_like(scores), mask)
     legal = split(scores.masked_fill(penalties < 0, -math.inf), layout.group_widths)
     for group, part in zip(layout.groups, legal, strict=True):
@@ -89,8 +89,8 @@ def _choice_fault(layout: ActionLayout, results: Inputs, mask: Tensor | None) ->
 
 
 def regret(layout: ActionLayout, logits: Tensor, chosen: ByLeaf) -> Tensor:
-    """[B]: how far below the best these discrete leaves lie, as a difference of log-probability."""
-    zeros = torch.zeros(len(logits), layout.means)
+    """[B, *agents]: how far below the best these discrete leaves lie, in log-probability."""
+    zeros = torch.zeros(*logits.shape[:-1], layout.means)
     dist = ActionDistribution(layout, {"logits": logits, "mean": zeros, "log_std": zeros})
     best = dist.mode_leaves()
     return dist.log_prob_of_leaves(best) - dist.log_prob_of_leaves(best | chosen)

@@ -1,5 +1,6 @@
 """A model in a real environment."""
 
+import math
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -9,14 +10,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rlzoo.contract.action_distribution import ActionDistribution
 from rlzoo.contract.model import Model
 from rlzoo.contract.ports import acting_leaves
-from rlzoo.errors import NonFiniteError, shorten
+from rlzoo.errors import NonFiniteError, RlzooError, UnfitSpaceError, shorten
 from rlzoo.runtime.actor import Actor
 from rlzoo.runtime.arguments import STATE_KEPT
 from rlzoo.runtime.devices import exact_on
 from rlzoo.spaces.envs import Env, failing_as
 from rlzoo.spaces.leaves import MASK, Leaf, PaddedLeaf, assemble, forms_of, holds_just, leaves_of
+from rlzoo.spaces.team_envs import one_action, team_size
 from rlzoo.torch_tools.tensors import Tensors
 
 
@@ -37,10 +40,24 @@ class Rollout:
 
 def suits(model: Model, env: Env) -> bool:
     """Whether the environment has the model's actions, and its observations or its actor's."""
+    require_same_agents(model, env)
     observed = gives_all(model, env) or holds_just(
         env.observation_space, acting_leaves(model.input_ports)
     )
-    return observed and forms_of(model.act_space) == forms_of(env.action_space)
+    return observed and forms_of(model.act_space) == forms_of(one_action(env))
+
+
+def require_same_agents(model: Model, env: Env) -> None:
+    """Refuse a model of one agent in an environment of several, and the other way round."""
+    if (agents := team_size(env)) and not model.layout.agents:
+        raise UnfitSpaceError(
+            f"{model.name} has no axis of agents, but the environment has {agents[0]:,} of them. "
+            "`rlzoo list multi-agent` shows the models that act for all."
+        )
+    if model.layout.agents and not agents:
+        raise UnfitSpaceError(
+            f"{model.name} acts for several agents, so it needs a PettingZoo parallel environment."
+        )
 
 
 def gives_all(model: Model, env: Env) -> bool:
@@ -68,12 +85,15 @@ def observe(model: Model, env: Env, batch: int, seq: int, seed: int) -> tuple[Te
         done = True
         for step in range(seq):
             if done:
-                obs, _ = _reset(env, None if row or step else seed)
+                obs, info = _reset(env, None if row or step else seed)
                 seen = {"prev_action": env.action_space.sample(), "prev_reward": 0.0}
             reset[row, step] = done
-            action = env.action_space.sample()
-            following, reward, done, _ = _step(env, action)
+            if (mask := _env_mask(env, info, model)) is not None and MASK not in inputs:
+                inputs[MASK] = torch.ones(batch, seq, *ports[MASK].shape, dtype=torch.bool)
+            action = _random_action(model, env, obs, mask)
+            following, reward, done, info = _step(env, action)
             seen |= {"obs": obs, "action": action, "next_obs": following}
+            seen["mask"] = np.ones(model.layout.mask_shape) if mask is None else mask
             for name, target in inputs.items():
                 port, value = ports[name], seen[ports[name].role]
                 if port.leaf:
@@ -156,7 +176,7 @@ def experience(
         rows = {leaf.path: row[leaf.key("obs")][None] for leaf in read}
         chosen = act(assemble(model.obs_space, rows.get), reset=[done], reward=[reward], mask=mask)
         if chosen is None:
-            action = env.action_space.sample()
+            action = _random_action(model, env, obs, mask)
         else:
             single = {leaf.path: leaf.pick(chosen)[0] for leaf in model.layout.leaves}
             action = assemble(model.act_space, single.__getitem__)
@@ -168,11 +188,39 @@ def _env_mask(env: Env, info: dict[str, Any], model: Model) -> Any:
     mask = info.get(MASK)
     if mask is None and model.always_masks and env.has_wrapper_attr("action_masks"):
         mask = env.get_wrapper_attr("action_masks")()
-    # A trained policy that never masked must act as it was trained to.
-    wanted = model.always_masks or not model.loaded
-    if wanted and isinstance(mask, list | np.ndarray) and np.size(mask) == model.layout.logits:
-        return np.reshape(mask, (1, -1))
+    layout = model.layout
+    # A trained policy that never masked must act as it was trained to. Teams always mask.
+    wanted = model.always_masks or not model.loaded or layout.agents
+    if not (wanted and layout.logits and isinstance(mask, list | np.ndarray)):
+        return None
+    if np.size(mask) == math.prod(layout.mask_shape):
+        return np.reshape(mask, (1, *layout.mask_shape))
+    if layout.agents:
+        raise RlzooError(
+            f"an agent's {MASK} has {np.shape(mask)[-1]:,} flags, but its action has "
+            f"{layout.logits:,} choices."
+        )
     return None
+
+
+def _random_action(model: Model, env: Env, obs: Any, mask: Any) -> Any:
+    """Uniform among the choices that `mask` and the observation's own masks allow."""
+    action, layout, pick = env.action_space.sample(), model.layout, _picker(env)
+    masks = {leaf.key("obs"): np.asarray(pick(leaf, obs))[None] for leaf in model.mask_leaves}
+    masks |= {} if mask is None else {MASK: mask}
+    legal = model.action_mask({name: torch.tensor(flags) for name, flags in masks.items()})
+    if legal is None or not layout.logits:
+        return action
+    logits = layout.masked(torch.zeros(legal.shape), legal)[0]
+    means = torch.zeros(*layout.agents, layout.means)
+    dist = ActionDistribution(layout, {"logits": logits, "mean": means, "log_std": means})
+    seed = int(env.action_space.np_random.integers(2**62))
+    drawn = dist.sample(torch.Generator().manual_seed(seed))
+    values = {
+        leaf.path: leaf.pick(action) if leaf.continuous else leaf.pick(drawn).numpy()[()]
+        for leaf in layout.leaves
+    }
+    return assemble(model.act_space, values.__getitem__)
 
 
 def _reset(env: Env, seed: int | None) -> Any:

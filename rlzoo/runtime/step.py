@@ -111,8 +111,8 @@ class Step(nn.Module):
         for port in with_role(inputs, "mask") if masked else ():
             yield StepPort(port.name, "mask", port.shape, port.dtype)
         noise = [
-            StepPort(GUMBEL, "gumbel", (model.layout.logits,)),
-            StepPort(NORMAL, "noise", (model.layout.means,)),
+            StepPort(GUMBEL, "gumbel", model.layout.mask_shape),
+            StepPort(NORMAL, "noise", (*model.layout.agents, model.layout.means)),
         ]
         yield from (port for port in noise if self.sample and 0 not in port.shape)
         for port in with_role(inputs, "noise"):

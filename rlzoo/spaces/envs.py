@@ -67,12 +67,16 @@ def is_id(name: str, *, gymnasiums_own: bool) -> bool:
     return gymnasiums_own or not str(gymnasium.spec(found).entry_point).startswith("gymnasium.")
 
 
+def search_working_folder() -> None:
+    """The installed command, unlike `python -m`, does not have that folder on its path."""
+    if (here := str(Path.cwd())) not in sys.path:
+        sys.path.append(here)
+
+
 def _registered(env_id: str) -> str:
     package, colon, name = env_id.rpartition(":")
     if colon:
-        # The installed command, unlike `python -m`, does not have the working folder on its path.
-        if (here := str(Path.cwd())) not in sys.path:
-            sys.path.append(here)
+        search_working_folder()
         _import(package)
     for pattern, module, distribution in _PROVIDERS:
         if re.match(pattern, env_id, re.IGNORECASE):
@@ -91,7 +95,8 @@ def _registered(env_id: str) -> str:
     raise RlzooError(
         f"unknown environment {shorten(name)!r}.{nearest(name, gymnasium.registry)}\n"
         "If a package registers it, write --env package:ID (Atari needs ale-py). "
-        "For a class or a function of your own, write --env file.py:NAME."
+        "For a class or a function of your own, write --env file.py:NAME; for one of PettingZoo's, "
+        "its module, as in --env mpe2.simple_spread_v4."
     )
 
 

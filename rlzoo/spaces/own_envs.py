@@ -10,6 +10,7 @@ from gymnasium import Space, spaces
 from rlzoo.errors import RlzooError, nearest
 from rlzoo.spaces.envs import Env, failing_as
 from rlzoo.spaces.parse import Role, read_space
+from rlzoo.spaces.team_envs import has_agents
 
 # What a script's `make_env` takes to tell its copies and its runs apart.
 _BOOKKEEPING = {
@@ -40,7 +41,12 @@ def own_env(name: str, found: Any, arguments: Mapping[str, Any], notes: list[str
 
 
 def as_env(name: str, made: Any) -> Env:
-    """One environment with Gymnasium's spaces and calls, whichever API `made` has."""
+    """One environment with Gymnasium's spaces and calls, whichever API `made` has.
+
+    One of PettingZoo's stays as it is, for wrappers of its own kind.
+    """
+    if has_agents(made):
+        return made  # type: ignore[no-any-return]
     if not _is_made(made):
         kind = "None" if made is None else f"a {type(made).__name__}"
         raise RlzooError(f"{name} gives {kind}, not an environment with `reset` and `step`.")
@@ -92,8 +98,7 @@ def _space(name: str, env: Any, attribute: str, role: Role) -> Space[Any]:
     # The spaces of the old `gym` package print as Gymnasium's do.
     if hasattr(space, "sample") and hasattr(space, "contains"):
         return read_space(repr(space), role)
-    several = " Environments of several agents are not supported." * callable(space)
-    raise RlzooError(f"{name} has no Gymnasium space as its {attribute}.{several}")
+    raise RlzooError(f"{name} has no Gymnasium space as its {attribute}.")
 
 
 class _Foreign(Env):

@@ -10,6 +10,8 @@ from hypothesis import strategies as st
 import rlzoo
 from rlzoo import RlzooError, create_model
 from rlzoo.spaces.leaves import assemble
+from rlzoo.spaces.ragged import repeated
+from rlzoo.spaces.teams import mapped
 from tests.support import (
     ANY_LEAF,
     BOUNDED,
@@ -37,6 +39,7 @@ PARAMETERS = {
     "deepsets": 116_736 + 129 * 5, "set-transformer": 441_088 + 129 * 5,
     "fast-td3": 1_587_536, "simba-v2": 4_695_409, "bbf": 38_503_589,
     "alphazero": 2_998_461, "muzero": 730_681, "efficientzero": 8_350_312,
+    "vdn": 28_297, "qmix": 46_058, "mappo": 64_934,
     "gru": 3 * 256 * (25 + 256 + 2) + 257 * 128 + 129 * 128 + 129 * 5,
     "mingru": 2 * 25 * 256 + 257 * 128 + 129 * 128 + 129 * 5,
     "actor-critic-lstm": 2 * (594_179 - 257 * 3) + 257 * 3,
@@ -132,6 +135,10 @@ def test_generated_spaces(name, data):
     if entry.family == "sets":
         obs = spaces.Sequence(data.draw(nested(ANY_LEAF)))
     leaves = {"q-network": DISCRETE, "continuous": BOUNDED}.get(entry.family, ANY_LEAF)
+    if agents := (2,) * (entry.family == "multi-agent"):
+        rows = mapped(data.draw(nested(ANY_LEAF | IMAGES)), lambda leaf: repeated(leaf, 2))
+        obs = spaces.Dict(agents=rows, state=data.draw(nested(ANY_LEAF | IMAGES)))
+        leaves = DISCRETE if entry.factory == "qmix" else ANY_LEAF
     act = data.draw(nested(leaves))
     if entry.family == "search":
         obs = spaces.Dict(board=data.draw(IMAGES), rest=data.draw(st.sampled_from(BESIDE_A_BOARD)))
@@ -144,7 +151,8 @@ def test_generated_spaces(name, data):
         record = rlzoo.Actor(model, num_envs=2, backend="eager", seed=0).step(
             observations(model, 2, 0)
         )
-        rows = {leaf.path: np.asarray(leaf.pick(record.action)[1]) for leaf in model.layout.leaves}
+        last = (1, 1) if agents else 1
+        rows = {f.path: np.asarray(f.pick(record.action)[last]) for f in model.layout.leaves}
         assert act.contains(assemble(act, rows.__getitem__))
         assert all(rows[leaf.path].dtype == leaf.dtype for leaf in model.layout.leaves)
         assert np.isfinite(record.log_prob).all()

@@ -56,7 +56,7 @@ def hold_to_eager(model, backend, device="cpu", batch=3, steps=12, masked=False,
             for actor in actors:
                 actor.load_weights(model)
         given = {"reset": rng.random(batch) < 0.3, "reward": rng.normal(size=batch)}
-        given["mask"] = rng.random((batch, model.layout.logits)) < 0.6 if masked else None
+        given["mask"] = rng.random((batch, *model.layout.mask_shape)) < 0.6 if masked else None
         obs = observations(model, batch, step)
         got, wanted = (vars(actor.step(obs, **given)) for actor in actors)
         same(got, wanted)

@@ -16,7 +16,7 @@ from rlzoo.analysis.checks.probe import (
 from rlzoo.analysis.checks.verdicts import Failure, Skip, position
 from rlzoo.contract.action_features import ActionFeatures
 from rlzoo.spaces.leaves import MASK
-from rlzoo.torch_tools.tensors import Inputs, split, torch_dtype, unflatten_last
+from rlzoo.torch_tools.tensors import Inputs, split, torch_dtype
 
 _DRAWS = 25
 _LEAST_ENTROPY = 0.25
@@ -25,7 +25,7 @@ _LEAST_ENTROPY = 0.25
 def actions_in_space(probe: Probe) -> str:
     probe.require_policy()
     for action in _actions(probe, probe.inputs):
-        for leaf in probe.model.layout.leaves:
+        for leaf in probe.model.layout.joint_leaves():
             name, value = leaf.key("action"), leaf.pick(action)
             wanted = ((BATCH, TIME, *leaf.shape), torch_dtype(leaf.dtype))
             if (value.shape, value.dtype) != wanted:
@@ -43,13 +43,15 @@ def masks_obeyed(probe: Probe) -> str:
     model, layout = probe.model, probe.model.layout
     if not layout.logits:
         raise Skip("the actions are continuous")
-    wanted = torch.rand(BATCH, TIME, layout.logits) < 0.5
+    wanted = torch.rand(BATCH, TIME, *layout.mask_shape) < 0.5
     # What the contract makes of that mask, in which a group with nothing legal is unmasked.
     legal = layout.masked(torch.zeros(wanted.shape), wanted) == 0
     inputs = probe.inputs | {MASK: legal}
     if leaves := model.mask_leaves:
-        for leaf, flags in zip(leaves, split(legal, [leaf.size for leaf in leaves]), strict=True):
-            inputs[leaf.key("obs")] = unflatten_last(flags, leaf.shape).to(torch_dtype(leaf.dtype))
+        widths = [leaf.size // math.prod(layout.agents) for leaf in leaves]
+        for leaf, flags in zip(leaves, split(legal, widths), strict=True):
+            shaped = flags.reshape(BATCH, TIME, *leaf.shape)
+            inputs[leaf.key("obs")] = shaped.to(torch_dtype(leaf.dtype))
     chosen = ActionFeatures(layout, "action")
     for action in _actions(probe, inputs):
         flat = {leaf.key("action"): leaf.pick(action) for leaf in layout.leaves}
@@ -97,23 +99,24 @@ def _actions(probe: Probe, inputs: Inputs) -> Iterator[Any]:
 def _entropy_share(probe: Probe, outputs: Inputs) -> float | None:
     uniform = sum(group.count * math.log(group.choices or 2) for group in probe.model.layout.groups)
     pieces = probe.model.distribution(outputs).discrete
-    entropy = sum(float(piece.entropy().sum()) for piece in pieces) / (BATCH * TIME)
+    decisions = BATCH * TIME * math.prod(probe.model.layout.agents)
+    entropy = sum(float(piece.entropy().sum()) for piece in pieces) / decisions
     return entropy / uniform if uniform else None
 
 
 def _stuck_share(probe: Probe, outputs: Inputs) -> float:
     """Entries that give all but the same action for noise of 2.5 sigmas either way."""
     layout, dist = probe.model.layout, probe.model.distribution(outputs)
-    gumbel = torch.zeros(BATCH, TIME, layout.logits) if layout.logits else None
+    gumbel = torch.zeros(BATCH, TIME, *layout.mask_shape) if layout.logits else None
     low, high = (
         dist.sample_leaves(gumbel, torch.full_like(outputs["mean"], z)) for z in (-2.5, 2.5)
     )
     stuck = []
     for box in layout.boxes:
-        mode = dist.mode_leaves()[box.leaf].reshape(BATCH, TIME, -1)
+        mode = dist.mode_leaves()[box.leaf].reshape(-1, box.leaf.size)
         bottom, top = (x[box.leaf].clamp(box.low.on(mode), box.high.on(mode)) for x in (low, high))
         radius = box.radius.on(mode)
-        flags = (top - bottom).reshape(BATCH, TIME, -1) < 1e-3 * radius
+        flags = (top - bottom).reshape(mode.shape) < 1e-3 * radius
         if box.finite and "log_std" not in outputs:
             flags = (mode - box.centre.on(mode)).abs() > 0.99 * radius
         stuck.append(flags)

@@ -24,7 +24,8 @@ def shapes(probe: Probe) -> str:
     model, layout = probe.model, probe.model.layout
     model.require_batch_first()
     contract = dict.fromkeys(("value", "intrinsic_reward"), torch.Size())
-    contract |= {"logits": torch.Size([layout.logits]), "mean": torch.Size([layout.means])}
+    widths = {"logits": layout.logits, "mean": layout.means}
+    contract |= {name: torch.Size([*layout.agents, width]) for name, width in widths.items()}
     results = probe.run(probe.inputs)
     # A single step too, whose time axis a bare squeeze() would drop.
     for time, found in ((TIME, results), (1, probe.run(steps(probe.inputs, slice(0, 1))))):

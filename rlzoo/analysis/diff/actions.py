@@ -141,10 +141,12 @@ def _decision(model: Model, outputs: Inputs, rows: int) -> _Decision:
     finite = flat(amounts, *(x for n, x in shown.items() if n != "value")).isfinite().all(1)
     tied = torch.ones(rows, dtype=torch.bool)
     if layout.logits and (scores := scores_of(outputs)) is not None:
-        parts = zip(layout.groups, flat(scores).split(layout.group_widths, 1), strict=True)
+        parts = zip(
+            layout.groups, scores.cpu().double().split(layout.group_widths, -1), strict=True
+        )
         # A switch is a choice between 0 and its logit.
         groups = [
-            x.view(rows, -1, g.choices) if g.choices else torch.stack([0 * x, x], -1)
+            x.reshape(rows, -1, g.choices) if g.choices else torch.stack([0 * x, x], -1)
             for g, x in parts
         ]
         probs = flat(*(group.softmax(-1) for group in groups))

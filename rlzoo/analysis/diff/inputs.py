@@ -23,6 +23,9 @@ def why_incomparable(a: Model, b: Model) -> str | None:
         if not (model.runs and model.acts):
             why = f": {model.obstacle}" if model.obstacle else "."
             return f"{model.name} {'is no policy' if model.runs else 'cannot run'}{why}"
+    if a.layout.agents != b.layout.agents:
+        ours, theirs = (f"{x.layout.agents[0]:,}" if x.layout.agents else "one" for x in (a, b))
+        return f"{a.name} acts for {ours} and {b.name} for {theirs} of the agents."
     if forms_of(a.act_space) != forms_of(b.act_space):
         return _differ("action", describe(a.act_space), describe(b.act_space))
     # An exported policy may know only the leaves that the actor reads.
@@ -71,7 +74,7 @@ def random_stream(reader: Model, a: Model, b: Model, seed: int) -> Stream:
             for name in inputs.keys() & masks:
                 inputs[name] = (~draw(_ILLEGAL_CHANCE, *inputs[name].shape)).to(inputs[name].dtype)
             if masked and not masks:
-                inputs[MASK] = ~draw(_ILLEGAL_CHANCE, *size, reader.layout.logits)
+                inputs[MASK] = ~draw(_ILLEGAL_CHANCE, *size, *reader.layout.mask_shape)
             reset = draw(_RESET_CHANCE, *size)
             reset[::2] = False
             yield Chunk(inputs, reset)

@@ -61,7 +61,7 @@ def from_env(model: Model, env: Env, steps: int, seed: int, deterministic: bool)
         while batch := list(itertools.islice(played, rows)):
             # An environment may give a mask at some steps only.
             names = dict.fromkeys(name for step in batch for name in step)
-            blank = np.ones(model.layout.logits, bool)
+            blank = np.ones(model.layout.mask_shape, bool)
             stacked = {n: np.stack([step.get(n, blank) for step in batch]) for n in names}
             inputs = {name: torch.from_numpy(x)[None] for name, x in stacked.items()}
             yield Chunk(inputs, inputs.pop("reset"))

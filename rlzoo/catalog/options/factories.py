@@ -10,7 +10,7 @@ from rlzoo.catalog.options.critics import CRITICS
 from rlzoo.catalog.options.declaration import Change, ModelOptions, Need, Options, option
 from rlzoo.catalog.options.encoder_kinds import ENCODERS
 from rlzoo.catalog.options.encoders import CustomEncoderOptions
-from rlzoo.catalog.options.heads import HEADS, CategoricalOptions
+from rlzoo.catalog.options.heads import HEADS, CategoricalOptions, QOptions
 from rlzoo.catalog.options.search import (
     AlphaZeroOptions,
     EfficientZeroOptions,
@@ -18,6 +18,7 @@ from rlzoo.catalog.options.search import (
     PlaneOptions,
 )
 from rlzoo.catalog.options.stacks import OutputOptions, StackOptions
+from rlzoo.catalog.options.teams import MIXERS, AgentOptions
 from rlzoo.catalog.options.types import Leaves, Maybe, Width
 
 Kinds = Mapping[str, str]
@@ -100,6 +101,8 @@ class Factory:
 
     builder: str
     groups: Mapping[str, Part | type[Options]]
+    #: What turns the build's context into the encoders', if they see only part of each leaf.
+    view: str = ""
 
 
 _ENCODER = Part(
@@ -108,6 +111,14 @@ _ENCODER = Part(
     lambda _: "dense",
     CustomEncoderOptions,
 )
+_CORE = Part("The memory.", CORES, lambda _: "none")
+_ONE_AGENT = "rlzoo.models.teams.observation:one_agents_view"
+_AGENTS: dict[str, Part | type[Options]] = {
+    "": AgentOptions,
+    "encoder": Part("What reads an agent's observation.", ENCODERS, lambda _: "dense"),
+    "core": _CORE,
+    "neck": StackOptions,
+}
 
 FACTORIES = {
     "policy": Factory(
@@ -115,7 +126,7 @@ FACTORIES = {
         {
             "": PolicyOptions,
             "encoder": _ENCODER,
-            "core": Part("The memory.", CORES, lambda _: "none"),
+            "core": _CORE,
             "neck": StackOptions,
             "head": Part(
                 "What chooses the action.", HEADS, lambda _: "stochastic", changes="outputs"
@@ -130,6 +141,33 @@ FACTORIES = {
     "bbf": Factory(
         "rlzoo.models.bbf:BBF",
         {"": BBFOptions, "encoder": LatentMapOptions, "head": CategoricalOptions},
+    ),
+    "qmix": Factory(
+        "rlzoo.models.teams.qmix:ValueFactorisation",
+        {
+            **_AGENTS,
+            "head": QOptions,
+            "mixer": Part("What makes the team's value.", MIXERS, lambda _: "monotonic"),
+        },
+        _ONE_AGENT,
+    ),
+    "mappo": Factory(
+        "rlzoo.models.teams.mappo:MAPPO",
+        {
+            **_AGENTS,
+            "head": Part(
+                "What chooses an agent's action.",
+                {kind: HEADS[kind] for kind in ("stochastic", "squashed", "beta")},
+                lambda _: "stochastic",
+                changes="outputs",
+            ),
+            "critic": Part(
+                "What estimates the team's return from the state.",
+                {kind: CRITICS[kind] for kind in ("value", "none")},
+                lambda _: "value",
+            ),
+        },
+        _ONE_AGENT,
     ),
     "icm": Factory(
         "rlzoo.models.icm:ICM",

@@ -79,6 +79,7 @@ def _add_costs(
     from rlzoo.analysis.graph.costs import Costs
     from rlzoo.build import plan_model
     from rlzoo.catalog.registry import BUILT_IN
+    from rlzoo.runtime.rollout import require_same_agents
     from rlzoo.spaces.describe import describe
     from rlzoo.spaces.parse import read_space
 
@@ -92,9 +93,10 @@ def _add_costs(
         row |= read | {f"default_{key}": getattr(entry, key) for key in ("obs", "act")}
         try:
             plan = plan_model(entry, obs, act)
-            costs = Costs(
-                plan.build(0, shapes_suffice=True) if plan.runs_user_code else plan.outline()
-            )
+            model = plan.build(0, shapes_suffice=True) if plan.runs_user_code else plan.outline()
+            if environment.wrapped is not None:
+                require_same_agents(model, environment.wrapped)
+            costs = Costs(model)
             row |= {"params": costs.params.total, "macs": costs.macs.total}
             row |= {
                 "inference_params": costs.params.inference,

@@ -44,7 +44,7 @@ class Interface:
         self._model = model = step.model
         self._taken = {"state", RUNNING}
         spaces = {f.key("obs"): f for f in model.obs_leaves}
-        spaces |= {f.key("action"): f for f in model.layout.leaves}
+        spaces |= {f.key("action"): f for f in model.layout.joint_leaves()}
         meanings = {name: shorten(describe(leaf.space), 200) for name, leaf in spaces.items()}
         meanings |= {n: _MEANINGS[p.role] for n, p in step.ports.items() if p.role in _MEANINGS}
 

@@ -22,7 +22,7 @@ def _probs(outputs: Inputs, dist: ActionDistribution) -> Tensor:
         piece.logits.sigmoid() if isinstance(piece, Bernoulli) else piece.logits.softmax(-1)
         for piece in pieces
     ]
-    return torch.cat([part.reshape(part.shape[0], -1) for part in parts], 1)
+    return torch.cat([part.reshape(*dist.scores.shape[:-1], -1) for part in parts], -1)
 
 
 #: Outputs that follow from one of the model's, with the name of that one.

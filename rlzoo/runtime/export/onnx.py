@@ -132,6 +132,8 @@ def _finish(graph: "onnx.ModelProto", model: Model, opset: int) -> None:
         ) from error
     for key, space in (("obs", model.obs_space), ("act", model.act_space)):
         graph.metadata_props.add(key=f"rlzoo.{key}", value=describe(space))
+    for count in model.layout.agents:
+        graph.metadata_props.add(key="rlzoo.agents", value=str(count))
     if (marks := marks_of(model.obs_space)) != "{}":
         graph.metadata_props.add(key="rlzoo.padding", value=marks)
 

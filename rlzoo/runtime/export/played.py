@@ -13,6 +13,7 @@ from rlzoo.runtime.actor import Actor
 from rlzoo.runtime.rollout import experience, suits
 from rlzoo.spaces.describe import describe
 from rlzoo.spaces.envs import make_env
+from rlzoo.spaces.team_envs import TeamEnv, has_agents
 from rlzoo.torch_tools.tensors import Tensors
 
 _STEPS = 512
@@ -23,6 +24,7 @@ def played_rows(model: Model, env: Any, seed: int = 0) -> Tensors:
     if isinstance(env, str):
         with make_env(env) as made:
             return played_rows(model, made, seed)
+    env = TeamEnv(env) if has_agents(env) else env
     if not isinstance(env, gymnasium.Env):
         raise RlzooError(
             f"env must be one Gymnasium environment or its id, not {type(env).__name__}."

@@ -124,7 +124,7 @@ def _gaps(got: Tensors, wanted: Tensors, layout: ActionLayout) -> dict[str, floa
             gaps[name] = 0.0 if near else gaps[name]
     if layout.logits:
         # Two choices that tie within rounding are both right, so compare their scores.
-        scores = policy[:, : layout.logits]
+        scores = policy[..., : layout.logits]
         size = scores.masked_fill(scores < ILLEGAL / 2, 0).abs().max().clamp(min=1)
         for leaf in dict.fromkeys(group.leaf for group in layout.groups):
             if (name := leaf.key("action")) in got:

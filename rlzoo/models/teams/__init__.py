@@ -1,0 +1,1 @@
+"""Networks for several agents that share their weights."""
