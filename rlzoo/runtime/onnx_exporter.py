@@ -23,7 +23,10 @@ def onnx_program(
     shapes = ([{0: "batch"} for _ in values],) if free_batch else None
     settings |= {"opset_version": opset, "verbose": False}
     if not torch.__version__.startswith(_KNOWN_RELEASES):
-        return torch.onnx.export(module, (values,), dynamic_shapes=shapes, dynamo=True, **settings)
+        from rlzoo.runtime.translations import TRANSLATIONS
+
+        settings |= {"custom_translation_table": TRANSLATIONS, "dynamo": True}
+        return torch.onnx.export(module, (values,), dynamic_shapes=shapes, **settings)
     from torch.onnx._internal.exporter import _core, _dynamic_shapes
 
     axes, _ = _dynamic_shapes.convert_str_to_export_dim(shapes)
@@ -38,4 +41,9 @@ def onnx_program(
 def _operators(opset: int) -> Any:
     from torch.onnx._internal.exporter._registration import ONNXRegistry
 
-    return ONNXRegistry.from_torchlib(opset)
+    from rlzoo.runtime.translations import TRANSLATIONS
+
+    table = ONNXRegistry.from_torchlib(opset)
+    for operator, translation in TRANSLATIONS.items():
+        table.register_op(operator, translation)
+    return table

@@ -16,6 +16,7 @@ from rlzoo import limits
 from rlzoo.blame import blame
 from rlzoo.errors import RlzooError, first_line, require_extra
 from rlzoo.runtime.onnx_exporter import USUAL_OPSET, onnx_program
+from rlzoo.runtime.snapshot import named_weights
 from rlzoo.runtime.step import Step
 from rlzoo.torch_tools.copies import shallow_copy
 from rlzoo.torch_tools.modes import process_wide, without_validation
@@ -86,7 +87,9 @@ def to_onnx(
         )
         _reserve_port_names(program.model.graph)
         if not portable:
+            _name_listed_weights(program.model.graph, step)
             _simplify_around_weights(program.model)
+        _restore_constants(program.model.graph)
         graph: onnx.ModelProto = program.model_proto
     for node in graph.graph.node:
         # These hold stack traces, with the paths of the exporting machine.
@@ -102,6 +105,15 @@ def _reserve_port_names(graph: Any) -> None:
     for value in inner:
         if value.name in taken and not any(value is port for port in ports):
             value.name = f"{value.name}/{max(taken, key=len)}"
+
+
+def _restore_constants(graph: Any) -> None:
+    """Where one value is clipped twice, the optimiser loses the first bounds to the second."""
+    for value in (x for node in graph for x in node.inputs if x and x.const_value is not None):
+        if value.producer() is None and graph.initializers.get(value.name) is not value:
+            while value.name in graph.initializers:
+                value.name += "_"
+            graph.register_initializer(value)
 
 
 def _for_tracing(step: Step) -> Step:
@@ -120,6 +132,25 @@ def _require_exporter() -> None:
             f"ONNX needs onnxscript {_LEAST_ONNXSCRIPT} or later, and {found} is installed.\n"
             f'Upgrade it: pip install "onnxscript>={_LEAST_ONNXSCRIPT}"'
         )
+
+
+def _name_listed_weights(graph: Any, step: Step) -> None:
+    """torch takes a weight for a constant where the code reaches it through a list or a dict."""
+
+    def memory(x: Tensor) -> tuple[object, ...]:
+        return (x.data_ptr(), x.dtype, x.shape, x.stride()) if x.layout == torch.strided else ()
+
+    weights = {WEIGHT_PREFIX + name: x for name, x in named_weights(step).items()}
+    names = {memory(x): name for name, x in weights.items() if memory(x)}
+    for value in [value for name, value in graph.initializers.items() if name not in weights]:
+        held = getattr(value.const_value, "raw", None)
+        if isinstance(held, Tensor) and (name := names.get(memory(held))):
+            del graph.initializers[value.name]
+            if name in graph.initializers:
+                value.replace_all_uses_with(graph.initializers[name])
+            else:
+                value.name = name
+                graph.register_initializer(value)
 
 
 def _simplify_around_weights(model: Any) -> None:

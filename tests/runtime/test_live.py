@@ -8,7 +8,7 @@ from torch import nn
 import rlzoo
 from rlzoo import Actor, RlzooError
 from rlzoo.runtime.c.compiler import find_compiler
-from tests.support import close, lively, observations, shaken
+from tests.support import Calls, close, lively, observations, shaken
 
 NATIVE = pytest.param("native", marks=pytest.mark.skipif(not find_compiler(), reason="no compiler"))
 
@@ -84,6 +84,20 @@ def test_a_wrapped_network_trains_on_and_keeps_its_mode():
     action = torch.from_numpy(actor(obs))
     assert network[1].training and network[1].num_batches_tracked == 1
     close(action, network.eval()(torch.from_numpy(obs)).detach().clamp(-1, 1))
+
+
+@pytest.mark.skipif(not find_compiler(), reason="no compiler")
+def test_compiled_code_is_not_chosen_where_it_would_freeze_a_plain_tensor():
+    network = Calls(lambda x, layer: layer(x - layer.mean), nn.Linear(4, 2))
+    network.parts[0].mean = torch.zeros(4)
+    model = rlzoo.wrap(network, "4", "box:2", returns="mean")
+    with pytest.raises(RlzooError, match=r"parts\.0\.mean.*register_buffer"):
+        Actor(model, backend="native", live=True)
+    actor = Actor(model, live=True, deterministic=True)
+    network.parts[0].mean += 0.5
+    agrees(actor, model)
+    network.parts[0].mean = torch.ones(4)
+    agrees(actor, model)
 
 
 def test_what_it_cannot_follow_is_named():

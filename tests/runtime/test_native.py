@@ -104,6 +104,33 @@ def test_its_own_functions_are_accurate_and_nothing_hides_nan():
     assert got[-7:].tolist() == [1] * 7
 
 
+@pytest.mark.parametrize("backend", ["native", "onnx"])
+def test_values_that_no_random_check_meets_and_weights_in_a_list(backend):
+    def function(x, layer):
+        y, x = x[:, :6], x[:, 6:]
+        return [
+            *(torch.atan2(y, x), functional.logsigmoid(300 * x), (300 * x).logsumexp(1, True)),
+            *(x.clamp(min=-0.5).clamp(max=0.5), x.clamp(min=-0.25).clamp(max=2), x.relu()),
+            *(x.relu().clamp(max=0.75), x.relu().clamp(max=1.5)),
+            x * layer.listed[0] + layer.listed[1] + layer(x),
+        ]
+
+    layer = nn.LayerNorm(6)
+    layer.alone = nn.Parameter(torch.ones(6))
+    layer.listed = [layer.alone, layer.bias]
+    model, obs = (
+        Shown(12, function, layer),
+        torch.tensor([[0, 0, 1, -1, 2, -2, -1, 0, 0, -3, -1, 3]]),
+    )
+    actor = Actor(model, backend=backend)
+    actor.load_weights(shaken(model))
+    actor(obs.float())
+    np.testing.assert_allclose(
+        actor.state["shown"], model.results(obs.float()).detach(), 1e-5, 1e-5
+    )
+    assert not actor._programs._careful
+
+
 @pytest.fixture(scope="module")
 def entry(tmp_path_factory):
     """The one file of a cache, from a compiler that was told to use -ffast-math."""
@@ -202,6 +229,14 @@ def test_the_key_follows_what_is_computed():
 )
 def test_where_auto_tries_it(name, batch, prospect):
     assert Native.prospect(Step(lively(name).for_inference()), batch) == prospect
+
+
+def test_a_compiler_that_fails_costs_no_export(monkeypatch, tmp_path):
+    monkeypatch.setenv("RLZOO_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("CC", "false")
+    monkeypatch.setattr(native, "step_graph", None)
+    with pytest.raises(RlzooError, match="false failed"):
+        Actor(small(), backend="native")
 
 
 def test_auto_does_without_it(builds, monkeypatch):

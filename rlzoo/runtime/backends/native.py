@@ -37,6 +37,11 @@ class Native(Program):
         super().__init__(step, buffers, threads, dtype)
         feeds = step.example(buffers.batch)
         seen = fingerprint(step, feeds)
+        if step.live and seen.attributes:
+            raise RlzooError(
+                f"the native back end cannot follow {seen.attributes[0]}, which is neither a "
+                "parameter nor a buffer. Declare it with register_buffer."
+            )
         key = seen.digest and cache.key_for(seen.digest)
         if key and (built := cache.read(key)):
             try:

@@ -64,10 +64,11 @@ def load_library(content: bytes, spare_folder: Path | None = None) -> ctypes.CDL
     raise RlzooError(f"the compiled code cannot be loaded: {shorten(failure, 200)}") from failure
 
 
-def why_nothing_compiles() -> str | None:
+def why_nothing_compiles(spare_folder: Path | None = None) -> str | None:
     """None if this process can run what the compiler builds, unlike a cross-compiler's work."""
     try:
-        load_library(build_library("#include <math.h>\nint answer(void) { return 1; }\n", ()))
+        library = build_library("#include <math.h>\nint answer(void) { return 1; }\n", ())
+        load_library(library, spare_folder)
     except RlzooError as error:
         return str(error).rstrip(".")
     return None

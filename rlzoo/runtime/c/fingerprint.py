@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from rlzoo.runtime.snapshot import named_weights
 from rlzoo.runtime.step import Step
+from rlzoo.torch_tools.copies import attribute_tensors
 from rlzoo.torch_tools.modes import eagerly, running, without_validation
 from rlzoo.torch_tools.tensors import Inputs, Tensors
 
@@ -31,6 +32,8 @@ class Fingerprint:
     #: About how many multiplications and other operations on one value a call takes.
     work: int
     has_convs: bool
+    #: The tensors that it reads from plain attributes, which compiled code holds as constants.
+    attributes: list[str]
     results: Tensors
 
 
@@ -41,6 +44,8 @@ class _Operations(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.lines: list[str] = []
         self.work, self.has_convs = 0, False
+        #: The ids of the tensors that are neither given, nor weights, nor results.
+        self.constants: set[int] = set()
         # It holds each tensor, or a later one could take its id.
         self._labels: dict[int, tuple[Tensor, str]] = {}
 
@@ -62,6 +67,7 @@ class _Operations(TorchDispatchMode):
         if not isinstance(value, Tensor):
             return repr(value)
         if id(value) not in self._labels:
+            self.constants.add(id(value))
             content = value.detach().to_dense().flatten().clone().view(torch.uint8).numpy()
             self.label(value, hashlib.sha256(content.tobytes()).hexdigest())
         return self._labels[id(value)][1]
@@ -96,9 +102,15 @@ def fingerprint(step: Step, feeds: Inputs) -> Fingerprint:
     for name, x in (*feeds.items(), *named_weights(step).items()):
         operations.label(x, name)
     ports = operations.text(feeds)
+    held = {
+        f"{path}.{name}".lstrip("."): x
+        for path, module in step.model.named_modules()
+        for name, x in attribute_tensors(module)
+    }
     with running(step.model.name), torch.no_grad(), eagerly(), without_validation():
         with exits, operations:
             results = step(feeds)
         record = "\n".join([ports, *operations.lines, operations.text(results)])
     digest = None if exits.taken else hashlib.sha256(record.encode()).hexdigest()
-    return Fingerprint(digest, operations.work, operations.has_convs, results)
+    read = [name for name, x in held.items() if id(x) in operations.constants]
+    return Fingerprint(digest, operations.work, operations.has_convs, read, results)

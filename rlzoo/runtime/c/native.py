@@ -9,8 +9,9 @@ import math
 import platform
 from importlib import resources
 
-from rlzoo.runtime.c.cache import Built
-from rlzoo.runtime.c.compiler import build_library
+from rlzoo.errors import RlzooError
+from rlzoo.runtime.c import cache
+from rlzoo.runtime.c.compiler import build_library, why_nothing_compiles
 from rlzoo.runtime.c.graph import Graph
 from rlzoo.runtime.c.kernels import Kernels
 from rlzoo.runtime.c.routine import Routine, c_type, function, step_graph
@@ -36,7 +37,10 @@ def flags() -> list[str]:
     return [*_FLAGS, *_THIS_CPU.get(platform.machine().lower(), ())]
 
 
-def build(step: Step, feeds: Inputs) -> Built:
+def build(step: Step, feeds: Inputs) -> cache.Built:
+    # Before the export, which takes seconds.
+    if reason := why_nothing_compiles(cache.folder()):
+        raise RlzooError(f"{reason}.")
     graph, kernels = step_graph(step, feeds), Kernels(inline=True)
     models = graph.split([*graph.outputs.values(), *graph.guards])
     once, each = (Routine(graph, model, kernels, _ALIGNMENT) for model in models)
@@ -65,7 +69,7 @@ def build(step: Step, feeds: Inputs) -> Built:
     vector_math = resources.files(__package__).joinpath("vector_math.h").read_text("utf-8")
     source = "\n\n".join([kernels.includes(), vector_math, *kernels.used_by(code).values(), *code])
     places = {name: each.place(value) for name, value in graph.outputs.items()}
-    return Built(
+    return cache.Built(
         build_library(source + "\n", flags()),
         inputs=list(graph.inputs),
         weights=list(weights),

@@ -126,6 +126,22 @@ def _slice(graph: Graph, node: NodeProto) -> str | None:
     return name
 
 
+def _log_sum_exp(graph: Graph, node: NodeProto) -> str | None:
+    """The generator's overflows from 89 on, since it does not subtract the largest value."""
+    x, *axes = filter(None, node.input)
+    if axes and axes[0] not in graph.constants:
+        return None
+    shape, dtype = graph.shape(x), graph.values[x].dtype
+    listed = graph.constants[axes[0]].ravel().tolist() if axes else []
+    summed = [axis % len(shape) for axis in listed] or range(len(shape))
+    kept = [1 if axis in summed else length for axis, length in enumerate(shape)]
+    # Kept finite, so that a row of -inf gives -inf and not NaN.
+    bounds = [graph.constant(np.array(sign * np.finfo(dtype).max, dtype)) for sign in (-1, 1)]
+    most = graph.add("Clip", [graph.add("ReduceMax", [x, *axes], kept), *bounds], kept)
+    rest = graph.add("ReduceLogSumExp", [graph.add("Sub", [x, most], shape), *axes], kept)
+    return graph.reshape(graph.add("Add", [rest, most], kept), graph.shape(node.output[0]))
+
+
 def _guard_indices(graph: Graph, node: NodeProto) -> None:
     """The generator trusts an index, so one that comes from an observation could leave memory."""
     data, indices = node.input[:2]
@@ -148,6 +164,7 @@ _RULES: dict[str, Callable[[Graph, NodeProto], str | list[str] | None]] = {
     "MatMul": _dense,
     "Einsum": _einsum,
     "Slice": _slice,
+    "ReduceLogSumExp": _log_sum_exp,
     "Gather": _gather,
     **dict.fromkeys(("GatherElements", "GatherND", "ScatterElements", "ScatterND"), _guard_indices),
 }
