@@ -40,6 +40,8 @@ PARAMETERS = {
     "fast-td3": 1_587_536, "simba-v2": 4_695_409, "bbf": 38_503_589,
     "alphazero": 2_998_461, "muzero": 730_681, "efficientzero": 8_350_312,
     "vdn": 28_297, "qmix": 46_058, "mappo": 64_934,
+    "dreamerv3-xs": 8_262_440, "dreamerv3-s": 17_922_952,
+    "tdmpc2-1m": 1_214_651, "tdmpc2-5m": 4_960_618, "tdmpc2-19m": 18_062_442,
     "gru": 3 * 256 * (25 + 256 + 2) + 257 * 128 + 129 * 128 + 129 * 5,
     "mingru": 2 * 25 * 256 + 257 * 128 + 129 * 128 + 129 * 5,
     "actor-critic-lstm": 2 * (594_179 - 257 * 3) + 257 * 3,
@@ -48,6 +50,11 @@ PARAMETERS = {
 # At full width, the checks of these take half a minute.
 NARROWED = {"bbf": {"encoder.width": 0.25, "feature_size": 16}}
 NARROWED |= {name: {"channels": 8} for name in ("alphazero", "muzero", "efficientzero")}
+NARROWED |= {
+    name: {"width": 16, "recurrent_size": 8, "latents": 2, "encoder.channels": 2}
+    for name in ("dreamerv3-xs", "dreamerv3-s")
+}
+NARROWED |= {f"tdmpc2-{size}": {"width": 16, "latent_size": 16} for size in ("1m", "5m", "19m")}
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -62,6 +69,8 @@ def test_counts_and_checks(name):
     found -= {"linear-chain"} if CATALOG.get(name).family == "sets" else set()
     # So do the 1x1 convs of MuZero's heads, and EfficientZero's projection.
     found -= {"linear-chain"} if name in ("muzero", "efficientzero") else set()
+    # And so does the first layer of DreamerV3's image decoder.
+    found -= {"linear-chain"} if CATALOG.get(name).factory == "dreamerv3" else set()
     assert found <= {"mostly-padding", "unread-pixels"}
     checked = create_model(name, seed=0, options=NARROWED[name]) if name in NARROWED else model
     assert "pass" in {check.status for check in rlzoo.check_model(checked)}
@@ -139,12 +148,14 @@ def test_generated_spaces(name, data):
         rows = mapped(data.draw(nested(ANY_LEAF | IMAGES)), lambda leaf: repeated(leaf, 2))
         obs = spaces.Dict(agents=rows, state=data.draw(nested(ANY_LEAF | IMAGES)))
         leaves = DISCRETE if entry.factory == "qmix" else ANY_LEAF
-    act = data.draw(nested(leaves))
+    act = data.draw(nested(BOUNDED if entry.factory == "tdmpc2" else leaves))
     if entry.family == "search":
         obs = spaces.Dict(board=data.draw(IMAGES), rest=data.draw(st.sampled_from(BESIDE_A_BOARD)))
         choice = st.builds(spaces.Discrete, st.integers(1, 6), start=st.integers(-2, 10))
         act = data.draw(nested(DISCRETE) if name == "alphazero" else choice)
-    model = create_model(name, obs, act, seed=0).eval()
+    # An encoder's options depend on the space.
+    narrow = {key: x for key, x in NARROWED.get(name, {}).items() if "encoder." not in key}
+    model = create_model(name, obs, act, options=narrow, seed=0).eval()
     outputs, _ = model(model.example_inputs(2, 3), model.initial_state(2), torch.rand(2, 3) < 0.3)
     assert all(value.shape[:2] == (2, 3) and value.isfinite().all() for value in outputs.values())
     if model.acts:

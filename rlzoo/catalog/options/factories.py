@@ -20,6 +20,7 @@ from rlzoo.catalog.options.search import (
 from rlzoo.catalog.options.stacks import OutputOptions, StackOptions
 from rlzoo.catalog.options.teams import MIXERS, AgentOptions
 from rlzoo.catalog.options.types import Leaves, Maybe, Width
+from rlzoo.catalog.options.world_models import DreamerEncoderOptions, DreamerOptions, TDMPC2Options
 
 Kinds = Mapping[str, str]
 
@@ -169,6 +170,10 @@ FACTORIES = {
         },
         _ONE_AGENT,
     ),
+    "dreamerv3": Factory(
+        "rlzoo.models.dreamer:DreamerV3", {"": DreamerOptions, "encoder": DreamerEncoderOptions}
+    ),
+    "tdmpc2": Factory("rlzoo.models.tdmpc2:TDMPC2", {"": TDMPC2Options, "encoder": _ENCODER}),
     "icm": Factory(
         "rlzoo.models.icm:ICM",
         {"": ICMOptions, "encoder": _ENCODER, "inverse": OutputOptions, "forward": OutputOptions},
