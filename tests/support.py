@@ -18,6 +18,14 @@ ROOT = Path(__file__).parent.parent
 CATALOG = load_catalog(ROOT / "zoo.toml")
 MODELS = [entry.name for entry in CATALOG]
 POLICIES = [entry.name for entry in CATALOG if entry.factory == "policy"]
+# For the models that take seconds to build or to decide at their real size.
+SMALL = {
+    "act": {"transformer.width": 8, "transformer.feed_forward": 12, "transformer.heads": 2}
+    | {"transformer.encoder_layers": 2, "style.layers": 1, "style.size": 3, "chunk.horizon": 4},
+    "diffusion-policy": {"unet.channels": [4, 8], "unet.groups": 2, "unet.step_size": 8}
+    | {"chunk.horizon": 6, "chunk.played": 3, "diffusion.levels": 5},
+    "fql": {"actor.hiddens": [16, 16], "flow.hiddens": [16, 16], "critic.hiddens": [16, 16]},
+}
 
 
 def count(module):

@@ -54,11 +54,12 @@ def run_pass(
     inputs = {name: tensor_on(value, device) for name, value in inputs.items()}
     # A distribution would refuse a NaN without saying where it comes from.
     with probing(model, model.name), without_validation(), exact_float32():
-        state = model.initial_state(len(next(iter(inputs.values()))))
+        batch, time = next(iter(inputs.values())).shape[:2]
+        state, generator = model.initial_state(batch), torch.Generator().manual_seed(seed)
+        inputs |= {} if deterministic else model.draw_noise(batch, time, generator)
         outputs, state = model(inputs, state, None if reset is None else reset.to(device))
         action, fault = None, fault_of(model, inputs, outputs, state)
         if model.acts and fault is None:
-            generator = torch.Generator().manual_seed(seed)
             action = listed(model, chosen_action(model, outputs, deterministic, generator))
     return Pass(stats_of(outputs), stats_of(state), action, fault)
 

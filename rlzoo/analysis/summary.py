@@ -9,6 +9,7 @@ from rlzoo import limits
 from rlzoo.analysis.findings.finding import Finding
 from rlzoo.analysis.findings.table import find
 from rlzoo.analysis.graph.costs import Costs, Macs, Params
+from rlzoo.analysis.graph.decision import Decision
 from rlzoo.analysis.graph.imagined import ImaginedStep, imagined_step
 from rlzoo.analysis.graph.layers import Layer, layer_rows
 from rlzoo.analysis.graph.shapes import Shapes, output_shapes
@@ -49,6 +50,8 @@ class Summary:
     ports: list[FilePort] = field(default_factory=list)
     #: None for a model that has no transition.
     imagined_step: ImaginedStep | None = None
+    #: None for a model that acts by one pass at each step.
+    decision: Decision | None = None
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -96,6 +99,7 @@ def summarize(
         costs.bounds | imagined_bounds,
         list(model.declared_graph.ports) if model.declared_graph else [],
         imagined,
+        costs.decision,
     )
 
 
@@ -105,6 +109,8 @@ def _notes(costs: Costs, shapes: Shapes) -> Iterator[str]:
         acting, others = _whole_parts(needs, True), _whole_parts(needs, False)
         if acting and others:
             yield f"Acting needs {shorten(acting, 200)}, and not {shorten(others, 200)}."
+    if costs.model.runs and costs.model.acts and not costs.trace.model.has_log_prob:
+        yield "It has no log-probability: it gives actions, and no density over them."
     if costs.on_meta:
         yield "It is large, so it was traced without values, on the meta device."
     if costs.model.declared_graph is not None:

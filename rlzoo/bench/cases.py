@@ -10,6 +10,7 @@ import torch
 
 from rlzoo import limits
 from rlzoo.bench.results import MODES, Case
+from rlzoo.bench.workloads import Subject
 from rlzoo.catalog.registry import Catalog
 from rlzoo.contract.model import Model
 from rlzoo.errors import RlzooError, choose, shorten
@@ -22,6 +23,7 @@ from rlzoo.torch_tools.modes import in_mode
 T = TypeVar("T")
 
 DEFAULT_BATCHES = (1, 32, 256)
+_MOST_FLOPS = 10**12
 
 
 @dataclass(frozen=True)
@@ -102,6 +104,27 @@ class Sweep:
         # Small steps are often faster on one thread than on all, so acting tries both.
         both = mode == "act" and device == "cpu"
         return self.threads or _unique([*([1] if both else []), torch.get_num_threads()])
+
+
+def affordable(cases: list[Case], subjects: Mapping[str, Subject]) -> tuple[list[Case], list[str]]:
+    """Without the default batches whose calls would take a CPU many seconds, and a note on each."""
+    kept = []
+    left_out: dict[str, dict[str, int]] = {}
+    for case in cases:
+        if (
+            case.batch == 1
+            or case.device != "cpu"
+            or subjects[case.model].flops(case) < _MOST_FLOPS
+        ):
+            kept.append(case)
+        else:
+            left_out.setdefault(case.model, {}).setdefault(case.mode, case.batch)
+    return kept, [
+        f"{name} is too slow on a CPU for "
+        + ", ".join(f"{mode} from batch {batch:,}" for mode, batch in least.items())
+        + ". --batch measures those all the same."
+        for name, least in left_out.items()
+    ]
 
 
 def _favourites(model: Model, device: str, dtype: str) -> list[str]:

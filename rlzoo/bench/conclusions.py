@@ -112,6 +112,8 @@ def _fastest(results: list[Result]) -> Iterator[str]:
             f"{best.model}: {_DOING[mode]} at batch {batch:,} is "
             f"fastest with {_way(best)}, at {duration_text(_seconds(best))} a call"
         )
+        if best.step_s:
+            sentence += f" ({duration_text(best.step_s)} a step, in chunks of {best.chunk:,})"
         if others:
             rival = next((other for other in others if other.backend != best.backend), others[0])
             ratio = _seconds(rival) / _seconds(best)

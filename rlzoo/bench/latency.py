@@ -5,7 +5,7 @@ import time
 from dataclasses import dataclass
 
 from rlzoo.bench.timing import without_collection
-from rlzoo.bench.workloads import example_observations
+from rlzoo.bench.workloads import deciding, example_observations
 from rlzoo.contract.model import Model
 from rlzoo.runtime.actor import Actor
 from rlzoo.runtime.backends.table import backend_name, require_usable
@@ -29,13 +29,14 @@ def usable_backend(name: str) -> str:
 
 def measure_latency(model: Model, backend: str = "auto") -> Latency:
     """The median call of an Actor on the CPU, as a row of `bench --mode act --batch 1` has it."""
-    actor, obs = Actor(model, backend=backend, seed=0), example_observations(model, 1)
+    actor = Actor(model, backend=backend, seed=0)
+    decide = deciding(actor, model, example_observations(model, 1))
 
     def calls(seconds: float, least: int) -> list[float]:
         times: list[float] = []
         end = time.perf_counter() + seconds
         while (start := time.perf_counter()) < end or len(times) < least:
-            actor(obs)
+            decide()
             times.append(time.perf_counter() - start)
         return times
 

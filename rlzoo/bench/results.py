@@ -58,6 +58,10 @@ class Result(Case):
     drift: float | None = None
     #: What `auto` chose.
     chosen_backend: str | None = None
+    #: For a model with action chunks, whose calls are decisions: the steps that one lasts for, and
+    #: the mean time of those.
+    chunk: int | None = None
+    step_s: _Seconds | None = None
 
     @property
     def measured(self) -> bool:

@@ -22,6 +22,7 @@ from rlzoo.runtime.snapshot import DTYPES
 ROUNDS = 10
 _SECONDS_IN_ALL, _MOST_PER_CASE, _LEAST_PER_CASE = 12.0, 1.0, 0.2
 _QUICK_CALL = 0.01
+_MOST_PLAYED = 16
 # The matrix product is timed in several rounds, since any one may fall in a slow spell.
 _RATE_ROUNDS, _SECONDS_PER_RATE = (0, 3, 6, 9), 0.1
 
@@ -40,6 +41,8 @@ class _Timer:
         self.workload: Workload | None = None
         self.failure: str | None = None
         self.times = array("d")
+        #: Of the steps that only play a chunk out.
+        self.played = array("d")
         self.setup_s: float | None = None
         self.peak: int | None = None
 
@@ -82,6 +85,11 @@ class _Timer:
                 call()
                 now = clock()
                 times.append(now - start)
+            if play := self.workload.play:
+                for _ in range(min(self.subject.model.chunk_length - 1, _MOST_PLAYED)):
+                    start = clock()
+                    play()
+                    self.played.append(clock() - start)
 
     def result(self, rates: Mapping[tuple[object, ...], float]) -> Result:
         case = self.case
@@ -90,9 +98,15 @@ class _Timer:
         low, median, high, p99 = map(float, np.percentile(self.times, [25, 50, 75, 99]))
         gflops = self.workload.flops / median / 1e9
         rate = rates.get(self._rate_key) if self._has_rate(self.workload) else None
+        chunk = step = None
+        if self.played:
+            chunk = self.subject.model.chunk_length
+            step = (median + (chunk - 1) * float(np.median(self.played))) / chunk
         return Result(
             **dict(case),
             status=OK,
+            chunk=chunk,
+            step_s=step,
             median_s=median,
             iqr_s=high - low,
             p99_s=p99 if case.mode == "act" else None,

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -32,6 +33,13 @@ class Subject:
     inference_macs: int
     #: Inputs and activations.
     sample_bytes: int
+    #: Forward and backward. By default, backward takes two products for each of forward's.
+    update_macs: int | None = None
+
+    def flops(self, case: Case) -> int:
+        update = self.update_macs or 3 * self.macs
+        macs = {"act": self.inference_macs, "forward": self.macs, "train": update}[case.mode]
+        return 2 * macs * case.batch * case.seq
 
     def needed_bytes(self, case: Case) -> int:
         # Backward keeps the activations and makes a gradient for each, and for each weight.
@@ -50,6 +58,8 @@ class Workload:
     drift: float | None = None
     #: What an Actor runs.
     program: Program | None = None
+    #: For a model with action chunks, where `call` decides: a step that plays the next action.
+    play: Callable[[], object] | None = None
 
 
 def prepare(subject: Subject, case: Case) -> Workload:
@@ -70,6 +80,14 @@ def example_observations(model: Model, batch: int) -> Any:
     return assemble(model.obs_space, rows.get)
 
 
+def deciding(actor: Actor, model: Model, obs: Any) -> Callable[[], object]:
+    """A call in which the network runs. A reset keeps it from only playing a chunk out."""
+    if not model.chunk_length:
+        return lambda: actor(obs)
+    reset = np.ones(actor.num_envs, bool)
+    return lambda: actor(obs, reset=reset)
+
+
 def _acting(subject: Subject, case: Case, device: torch.device) -> Workload:
     """NumPy observations to sampled NumPy actions, copies included."""
     model = subject.model
@@ -80,12 +98,13 @@ def _acting(subject: Subject, case: Case, device: torch.device) -> Workload:
     rows = [leaf.pick(obs) for leaf in acting_leaves(model.input_ports)]
     weights = weight_bytes(model.for_inference()) * DTYPES[case.dtype].itemsize // 4
     return Workload(
-        lambda: actor(obs),
-        2 * subject.inference_macs * case.batch,
+        deciding(actor, model, obs),
+        subject.flops(case),
         weights + sum(array.nbytes for array in (*rows, *actor.state.values())),
         actor.backend,
         actor.drift.max_abs if actor.drift else None,
         acting_program(actor),
+        (lambda: actor(obs)) if model.chunk_length > 1 else None,
     )
 
 
@@ -96,8 +115,10 @@ def _passing(subject: Subject, case: Case, device: torch.device) -> Workload:
     run = program_type(case.backend, model).whole_model(model)
     lowered = case.dtype != "float32" and model.acts
     drift = model_drift(subject.model, model).max_abs if lowered else None
-    flops = 2 * subject.macs * case.batch * case.seq
+    flops = subject.flops(case)
     held = weight_bytes(model) + sum(x.nbytes for x in (*inputs.values(), *state.values()))
+
+    needed = {"only": model.training_outputs} if model.training_outputs else {}
 
     def forward() -> None:
         with torch.inference_mode():
@@ -105,7 +126,7 @@ def _passing(subject: Subject, case: Case, device: torch.device) -> Workload:
         synchronize(device)
 
     def train() -> None:
-        _loss(run(inputs, state, None)[0]).backward()
+        _loss(run(inputs, state, None, **needed)[0]).backward()
         synchronize(device)
         for parameter in trainable:
             parameter.grad = None
@@ -115,8 +136,7 @@ def _passing(subject: Subject, case: Case, device: torch.device) -> Workload:
     model.require_torch("trained")
     pairs = zip(model.train().parameters(), subject.model.parameters(), strict=True)
     trainable = [ours.requires_grad_() for ours, theirs in pairs if theirs.requires_grad]
-    # Backward takes two products for each of forward's.
-    return Workload(train, 3 * flops, held, case.backend, drift)
+    return Workload(train, flops, held, case.backend, drift)
 
 
 def _loss(outputs: Inputs) -> Tensor:

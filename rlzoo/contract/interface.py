@@ -129,6 +129,17 @@ class Interface(nn.Module):
                 inputs[name] = torch.from_numpy(sample_leaf(port.leaf, (batch, time), rng))
         return {name: tensor_on(value, device) for name, value in inputs.items()}
 
+    def draw_noise(
+        self, batch: int, time: int, generator: torch.Generator | None = None
+    ) -> Tensors:
+        """Unit normals for the noise inputs that acting needs, on the model's device."""
+        device = float_reference(self).device
+        return {
+            name: torch.randn(batch, time, *shape, generator=generator, device="cpu").to(device)
+            for name, shape in self.noise_shapes().items()
+            if name in self.acting_noise
+        }
+
     def action_mask(self, inputs: Inputs) -> Tensor | None:
         """What is legal by both the `action_mask` input and the observation's own mask leaves."""
         mask = inputs[MASK].bool() if MASK in inputs else None

@@ -14,8 +14,9 @@ from rlzoo.catalog.references import is_reference
 from rlzoo.contract import validation
 from rlzoo.contract.action_distribution import ActionDistribution
 from rlzoo.contract.groups import Groups, after_update_in, grouped, groups_by_trial
+from rlzoo.contract.implicit import ImplicitDistribution
 from rlzoo.contract.interface import Interface
-from rlzoo.contract.ports import Port, Ports, Role, by_name, with_role
+from rlzoo.contract.ports import CHUNK, Port, Ports, Role, by_name, with_role
 from rlzoo.errors import RlzooError
 from rlzoo.torch_tools.copies import shallow_copy
 from rlzoo.torch_tools.hooks import has_hooks
@@ -51,6 +52,10 @@ class Model(Interface):
     exploration: float = 0.0
     #: Whether its policy is fitted to targets, so that train and eval mode need not agree.
     supervised: bool = False
+    #: Whether it makes its actions from noise inputs, which leaves them without a density.
+    implicit: bool = False
+    #: The outputs that an update computes, if those are not all.
+    training_outputs: tuple[str, ...] = ()
     #: Whether its weights came from a file.
     loaded: bool = False
     #: What had to be assumed about that file, or about a plain module's outputs.
@@ -148,6 +153,10 @@ class Model(Interface):
         own = all(getattr(f, "__func__", None) is getattr(Model, n) for n, f in steps.items())
         return own and type(self).__call__ is Model.__call__ and not has_hooks(self)
 
+    def next_state(self, inputs: Inputs, state: Inputs, reset: Tensor | None) -> Tensors:
+        """The state that `one_step` gives. It is all that runs while a chunk is played out."""
+        return self.one_step(inputs, state, reset)[1]
+
     def initial_state(self, batch: int) -> Tensors:
         """The state at the start of an episode: batch-first tensors, none without memory."""
         return {}
@@ -167,6 +176,8 @@ class Model(Interface):
     def distribution(self, outputs: Inputs) -> ActionDistribution:
         """The policy that `outputs` describe: sample, mode, log_prob, entropy and kl."""
         self.require_policy()
+        if self.implicit or CHUNK in outputs:
+            return ImplicitDistribution(self.layout, outputs, self.name)
         return ActionDistribution(
             self.layout, outputs, outputs.get("exploration", self.exploration)
         )
@@ -222,6 +233,10 @@ class Model(Interface):
         """A model with only what acting needs, on the same tensors."""
         return self
 
+    def in_fewer_steps(self, most: int) -> Self:
+        """A model on the same tensors that denoises in at most so many steps; often itself."""
+        return self
+
     def for_tracing(self) -> Self:
         """A model that computes the same on the same tensors, in a way that export can follow."""
         return self
@@ -252,12 +267,21 @@ class Model(Interface):
         declare = type(self).declare_outputs if self._only_computes() else Model.declare_outputs
         return by_name(declare(self))
 
+    @property
+    def chunk_length(self) -> int:
+        """How many actions one decision gives; 0 for a model without chunks."""
+        return self.output_ports[CHUNK].shape[0] if CHUNK in self.output_ports else 0
+
+    @property
+    def has_log_prob(self) -> bool:
+        return self.acts and not (self.implicit or self.chunk_length)
+
     def declare_outputs(self) -> list[Port]:
         """What `compute` gives. Unless a family states that, a trial call shows it."""
         with probing(self, self.name):
             outputs, _ = self(self.example_inputs(2, 1), self.initial_state(2), None)
         if self.acts:
-            deciding = outputs.keys() & {"logits", "mean", "log_std"} or {"q"}
+            deciding = outputs.keys() & {"logits", "mean", "log_std", CHUNK} or {"q"}
         else:
             results = [name for name in ("intrinsic_reward", "features") if name in outputs]
             deciding = results[:1] or outputs.keys()

@@ -11,10 +11,21 @@ from rlzoo.spaces.leaves import Leaf
 from rlzoo.torch_tools.tensors import torch_dtype
 
 Role = Literal[
-    "obs", "next_obs", "action", "prev_action", "prev_reward", "mask", "noise", "state", "output"
+    "obs",
+    "next_obs",
+    "action",
+    "prev_action",
+    "prev_reward",
+    "mask",
+    "noise",
+    "target",
+    "state",
+    "output",
 ]
 #: The inputs that carry something over from the step before, and that a reset therefore clears.
 FEEDBACK: tuple[Role, ...] = ("prev_action", "prev_reward")
+#: The output that holds the actions for this step and the next ones: [actions, entries].
+CHUNK = "action_chunk"
 
 
 @dataclass(frozen=True)

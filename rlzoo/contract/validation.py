@@ -57,13 +57,13 @@ def checked_outputs(ports: Ports, only: Iterable[str]) -> tuple[str, ...]:
 def checked_part(
     ports: Ports, needed: Collection[str], inputs: Inputs, reset: Tensor | None
 ) -> tuple[Inputs, int]:
-    """The `needed` inputs with any masks and noise, and their batch size."""
+    """The `needed` inputs with any masks, noise and targets, and their batch size."""
     kept = {}
     for name, port in ports.items():
         if name in needed:
             kept[name] = port if port.required else replace(port, required=True)
         elif name in require_dict(inputs) and (
-            port.role in ("mask", "noise") or (port.leaf and port.leaf.is_mask)
+            port.role in ("mask", "noise", "target") or (port.leaf and port.leaf.is_mask)
         ):
             kept[name] = port
     given = {
@@ -132,7 +132,8 @@ def checked_rows(port: Port, inputs: Inputs) -> Tensor:
 def _require_present(ports: Ports, given: list[Port]) -> None:
     names = [port.name for port in given]
     # The optional leaves of one space come together or not at all.
-    together = [p for p in ports.values() if not p.required and (p.acting or p.role != "obs")]
+    optional = (port for port in ports.values() if port.leaf and not port.required)
+    together = [port for port in optional if port.acting or port.role != "obs"]
     begun = [port.role for port in together if port.name in names]
     for port in (port for port in ports.values() if port.role != "noise"):
         wanted = port.required or (port.role in begun and port in together)

@@ -7,6 +7,7 @@ from typing import Any
 from gymnasium import Space
 
 from rlzoo.contract.model import Model
+from rlzoo.contract.ports import CHUNK
 from rlzoo.custom.calling.holder import as_module
 from rlzoo.custom.constructing.factory import constructions
 from rlzoo.custom.constructing.usage import parameters_of
@@ -116,7 +117,7 @@ def as_model(
             f"{name}.forward must return (outputs, state), two dicts of tensors; a model without "
             "memory returns {} as its state."
         )
-    network.acts = network.acts and not result[0].keys().isdisjoint(("logits", "mean", "q"))
+    network.acts = network.acts and not result[0].keys().isdisjoint(("logits", "mean", "q", CHUNK))
     if network.acts:
         misnamed = result[0].keys() & {"std", "sigma", "logstd"}
         if misnamed and "mean" in result[0] and "log_std" not in result[0]:

@@ -5,12 +5,14 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
+from operator import methodcaller
 from typing import Any
 
 import numpy as np
 from gymnasium import Space, spaces
 
 from rlzoo.contract.actions import ActionLayout, Group, Units
+from rlzoo.contract.ports import CHUNK
 from rlzoo.errors import Obstacle, RlzooError, shorten
 from rlzoo.onnx_model.graph import RESHAPING, Array, Graph
 from rlzoo.onnx_model.inputs import Slot
@@ -70,6 +72,8 @@ class ActionReader:
     def read(self, roles: Roles, rescale: bool | None) -> Acting:
         for name, role in roles.items():
             self._take(self._slot(name), role)
+        if chunks := [self._slot(name) for name, role in roles.items() if role == CHUNK]:
+            self._take_chunks(chunks)
         space = self._own_space() if self._given is None else self._given
         layout = ActionLayout(space)
         outputs = {"q" if self._greedy else "logits": self._scores, "mean": self._means}
@@ -107,6 +111,15 @@ class ActionReader:
             self._others["log_std"] = [Source(slot, slot.size, _log if role == "std" else None)]
         elif role == "value" and slot.size == 1:
             self._others.setdefault("value", [whole])
+
+    def _take_chunks(self, slots: list[Slot]) -> None:
+        """Those of rlzoo's own export, [actions, ...] for each leaf."""
+        length = slots[0].row[0]
+        widths = [(slot, slot.size // length) for slot in slots]
+        self._means = [Source(slot, n, partial(_columns, slice(n))) for slot, n in widths]
+        self._others[CHUNK] = [
+            Source(slot, n, methodcaller("reshape", -1, length, n)) for slot, n in widths
+        ]
 
     def _take_action(self, slot: Slot) -> None:
         """An output that may be the action itself, or scores that it is still to be chosen by."""

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from rlzoo.contract.actions import ActionLayout
 from rlzoo.contract.model import Model
-from rlzoo.contract.ports import FEEDBACK, Ports, by_name, output
+from rlzoo.contract.ports import CHUNK, FEEDBACK, Ports, by_name, output
 from rlzoo.errors import RlzooError, shorten
 from rlzoo.onnx_model.graph import Array, Arrays
 from rlzoo.onnx_model.inputs import slot as slot_of
@@ -54,7 +54,10 @@ class OnnxModel(Model):
         self.reads = tuple(r for r in FEEDBACK if any(name.startswith(r) for name in wiring.feeds))
         self.reads_mask_leaves = any(leaf.key("obs") in wiring.feeds for leaf in self.mask_leaves)
         self.always_masks |= MASK in wiring.feeds and bool(self.layout.logits)
-        self.acting_noise = tuple(self.noise_shapes())
+        self.acting_noise = tuple(
+            t.name for t in wiring.graph.inputs if t.name in self.noise_shapes()
+        )
+        self.implicit = bool(self.acting_noise) and not self.layout.logits
         self.assumptions = tuple(wiring.notes)
         self.notes = [*self.assumptions, *self._remarks()]
 
@@ -125,7 +128,7 @@ class OnnxModel(Model):
         outputs = {}
         for name, sources in self._outputs.items():
             parts = [source.read(results[source.slot.name]) for source in sources]
-            value = parts[0] if len(parts) == 1 else np.concatenate(parts, 1)
+            value = parts[0] if len(parts) == 1 else np.concatenate(parts, -1)
             value = value.reshape(rows, *wiring.agents, -1) if wiring.agents else value
             outputs[name] = value[:, 0] if name == "value" else value
             outputs[name] = outputs[name].astype(np.float32, copy=False)
@@ -205,12 +208,14 @@ class OnnxModel(Model):
         if not self.runs:
             # Any of the file's outputs may then be needed.
             return by_name([output("file")])
-        widths = {n: sum(source.width for source in parts) for n, parts in self._outputs.items()}
+        shapes = {n: [sum(source.width for source in parts)] for n, parts in self._outputs.items()}
+        if CHUNK in shapes:
+            shapes[CHUNK].insert(0, self._outputs[CHUNK][0].slot.row[0])
         return by_name(
             output(name, acting=False)
             if name == "value"
-            else output(name, *self.layout.agents, width)
-            for name, width in widths.items()
+            else output(name, *self.layout.agents, *shape)
+            for name, shape in shapes.items()
         )
 
     def noise_shapes(self) -> dict[str, tuple[int, ...]]:

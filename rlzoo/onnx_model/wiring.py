@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from rlzoo.contract.actions import ActionLayout
-from rlzoo.contract.ports import FEEDBACK
+from rlzoo.contract.ports import CHUNK, FEEDBACK
 from rlzoo.errors import Obstacle, RlzooError, shorten
 from rlzoo.onnx_model import inputs, names
 from rlzoo.onnx_model.actions import Acting, ActionReader
@@ -126,7 +126,7 @@ def wire(graph: Graph, told: Told) -> Wiring:
         _require_clear(wiring, unsure)
         if not roles:
             actions = (name for name in outputs if name not in wiring.roles and own_act is not None)
-            wiring.roles |= dict.fromkeys(actions, "action")
+            wiring.roles |= {n: CHUNK if n.startswith(CHUNK) else "action" for n in actions}
         if not roles and own_act is None:
             width = sum(size_of(leaf.space) for leaf in leaves_of(act_space)) if act_space else None
             wiring.roles = read_roles(graph, list(map(slot, outputs)), wiring.roles, width)

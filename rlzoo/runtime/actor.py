@@ -6,6 +6,7 @@ import warnings
 import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from numbers import Integral
 from typing import Any, NoReturn
 
@@ -13,6 +14,7 @@ import numpy as np
 import torch
 
 from rlzoo import limits
+from rlzoo.contract.implicit import no_density
 from rlzoo.contract.model import Model
 from rlzoo.errors import RlzooError, shorten
 from rlzoo.runtime.arguments import Arguments
@@ -20,12 +22,13 @@ from rlzoo.runtime.backends import table as backends
 from rlzoo.runtime.backends.program import Program
 from rlzoo.runtime.buffers import Array, Arrays, noise_stream
 from rlzoo.runtime.carried import CarriedState
+from rlzoo.runtime.chunks import Chunks
 from rlzoo.runtime.devices import resolve_device, thread_count, torch_threads, untested_note
 from rlzoo.runtime.drift import Drift
 from rlzoo.runtime.levels import Level, checked_level
 from rlzoo.runtime.live import LiveWeights
 from rlzoo.runtime.observations import given_rows
-from rlzoo.runtime.programs import Programs
+from rlzoo.runtime.programs import Programs, Variant
 from rlzoo.runtime.reloading import require_same_weights, take_the_rest
 from rlzoo.runtime.snapshot import dtype_name, require_finite_weights, snapshot
 from rlzoo.runtime.step import EXPLORATION, LOG_PROB, VALUE, exploration_of
@@ -111,7 +114,9 @@ class Actor:
 
         self._known = weakref.WeakSet([model])
         self._arguments = Arguments(own, programs.buffers)
-        self._carried = CarriedState(own, programs.buffers)
+        self._chunks = Chunks(own, self.num_envs) if own.chunk_length else None
+        self._carried = CarriedState(own, programs.buffers, self._chunks)
+        self._has_log_prob = own.has_log_prob
         rng = np.random.default_rng(None if seed is None else int(seed) % 2**64)
         self._noise = [
             (programs.buffers.arrays[name].reshape(-1).data, noise_stream(port, self.num_envs, rng))
@@ -130,6 +135,8 @@ class Actor:
 
     def step(self, obs: Any, *, reset: Any = None, mask: Any = None, reward: Any = None) -> Record:
         """The action, with its sample before clipping, its log-probability and the value."""
+        if not self._has_log_prob:
+            raise no_density(self._model.name, "log-probability", "Call actor(obs) for its action.")
         outputs = self._advance(True, obs, reset, mask, reward)
         action, sample = self._nested(outputs, "action"), self._nested(outputs, "sample")
         return Record(action, sample, outputs[LOG_PROB], outputs.get(VALUE))
@@ -161,7 +168,7 @@ class Actor:
 
     @property
     def state(self) -> Arrays:
-        """A copy of the memory, batch-first, and of the previous action if the model reads it."""
+        """A copy of the memory, batch-first, and of any previous action and action chunks."""
         with self._lock:
             return self._carried.read()
 
@@ -205,20 +212,28 @@ class Actor:
                 self._live.follow()
                 self._programs.repoint()
             self._arguments.write(obs, reset, mask, reward, record)
-            sample, carried = self._sample, self._carried
-            # A refused call leaves its noise to the next, so that it does not change a seeded run.
-            if sample and self._noise_used:
-                for target, stream in self._noise:
-                    target[:] = next(stream)
-                self._noise_used = False
-            outputs = self._programs.run((sample, record, mask is not None))
-            if sample:
-                self._noise_used = True
+            variant, carried = (self._sample, record, mask is not None), self._carried
+            if self._chunks is None:
+                outputs = self._decide(variant)
+            else:
+                decide, wait = partial(self._decide, variant), partial(self._programs.wait, variant)
+                outputs = self._chunks.play(self._arguments.reset, decide, wait)
             for action, source in carried.previous:
                 action[...] = outputs[source]
             if reset is not None and not record:
                 carried.reset_critic(self._arguments.reset)
             return outputs
+
+    def _decide(self, variant: Variant) -> Arrays:
+        # A refused call leaves its noise to the next, so that it does not change a seeded run.
+        if self._sample and self._noise_used:
+            for target, stream in self._noise:
+                target[:] = next(stream)
+            self._noise_used = False
+        outputs = self._programs.run(variant)
+        if self._sample:
+            self._noise_used = True
+        return outputs
 
     def _nested(self, outputs: Arrays, prefix: str) -> Any:
         layout = self._model.layout

@@ -11,6 +11,7 @@ import torch
 from rlzoo import memory
 from rlzoo.contract.ports import FEEDBACK
 from rlzoo.runtime.step import Step, StepPort
+from rlzoo.torch_tools.loops import first_round, loops_run_by
 from rlzoo.torch_tools.sizes import layer_widths, weight_bytes
 from rlzoo.torch_tools.tensors import Inputs, float_reference
 
@@ -81,7 +82,7 @@ def noise_stream(port: StepPort, batch: int, rng: np.random.Generator) -> Iterat
 
 def _require_room(step: Step, batch: int) -> None:
     model = step.model
-    with torch.no_grad(), layer_widths(model, 2) as widths:
+    with torch.no_grad(), loops_run_by(first_round), layer_widths(model, 2) as widths:
         model(model.example_inputs(2, 1), model.initial_state(2), None)
     values = sum(math.prod(port.shape) for port in step.ports.values())
     # Generous room for activations, which the back ends allocate as they please.

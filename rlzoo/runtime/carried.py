@@ -1,4 +1,4 @@
-"""What an Actor carries from one step to the next: its memory, and the previous action."""
+"""What an Actor carries from one step to the next: memory, previous action and chunks."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,16 +11,21 @@ from rlzoo.contract.ports import with_role
 from rlzoo.errors import RlzooError
 from rlzoo.runtime.arguments import STATE_KEPT, conformed
 from rlzoo.runtime.buffers import Array, Arrays, Buffers
+from rlzoo.runtime.chunks import LEFT, Chunks
 from rlzoo.torch_tools.tensors import non_finite
 
 
 class CarriedState:
-    def __init__(self, model: Model, buffers: Buffers) -> None:
+    def __init__(self, model: Model, buffers: Buffers, chunks: Chunks | None) -> None:
         actions = [(p.name, p.leaf) for p in with_role(model.input_ports, "prev_action") if p.leaf]
         #: Where each leaf of the previous action is kept, and the output that it comes from.
         self.previous = [(buffers.arrays[name], leaf.key("action")) for name, leaf in actions]
         self._tensors = buffers.state | {n: torch.from_numpy(buffers.arrays[n]) for n, _ in actions}
         self._choices = {name: leaf.bounds for name, leaf in actions if leaf.categorical}
+        if chunks:
+            arrays = chunks.held | {LEFT: chunks.left}
+            self._tensors |= {name: torch.from_numpy(array) for name, array in arrays.items()}
+        self._chunks = chunks
         self._needed = {name for name, port in model.state_ports.items() if port.acting}
         self._critic = [x for name, x in buffers.state.items() if name not in self._needed]
         # An entry that starts out infinite, as a running maximum does, may be set so.
@@ -44,6 +49,8 @@ class CarriedState:
             # Before the first step it holds zeros, whatever the first choice is.
             if (((array < low) | (array > high)) & (array != 0)).any():
                 raise RlzooError(f"{label} holds a choice that the space lacks. {STATE_KEPT}")
+        if self._chunks:
+            self._chunks.require_playable(arrays[LEFT], state)
         for name, array in arrays.items():
             self._tensors[name].copy_(torch.from_numpy(array))
 

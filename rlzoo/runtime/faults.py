@@ -46,7 +46,7 @@ def blame_inputs(step: Step, buffers: Buffers, error: Exception) -> None:
 def _fault(step: Step, results: Inputs, record: bool) -> str | None:
     layout = step.model.layout
     scores, means, _ = results[POLICY].tensor_split(
-        [layout.logits, layout.logits + layout.means], -1
+        [layout.logits, layout.logits + layout.means * (step.model.chunk_length or 1)], -1
     )
     watched = {"the policy": torch.cat([scores.clamp(min=ILLEGAL), means], -1)}
     for box in layout.boxes:

@@ -14,13 +14,13 @@ from rlzoo.runtime.buffers import Arrays, Buffers
 from rlzoo.runtime.devices import torch_threads
 from rlzoo.runtime.drift import Drift, measure_drift
 from rlzoo.runtime.faults import blame_inputs, run_with_care
-from rlzoo.runtime.step import POLICY, VALUE, Step
+from rlzoo.runtime.step import POLICY, VALUE, Step, Waiting
 from rlzoo.torch_tools.tensors import Inputs
 
 #: Whether a call samples, records, and has a mask.
 Variant = tuple[bool, bool, bool]
 
-_ROUNDS, _ROUND_SECONDS = 5, 0.01
+_ROUNDS, _ROUND_SECONDS, _SLOW_CALL = 5, 0.01, 0.5
 
 
 class Programs:
@@ -45,6 +45,7 @@ class Programs:
         self.buffers = Buffers(self._widest, batch)
         self._built: dict[Variant, Program] = {}
         self._careful: dict[Variant, InTorch] = {}
+        self._waiting: InTorch | None = None
         # For a way of calling that `auto`'s choice cannot build, as when a critic needs more.
         self._fallbacks: list[str] = []
 
@@ -100,6 +101,17 @@ class Programs:
         except Exception as error:
             blame_inputs(self._widest, self.buffers, error)
             raise
+
+    def wait(self, variant: Variant) -> None:
+        """Only advance the state, as a step in the middle of a chunk does."""
+        if not self.buffers.state:
+            return
+        if self._waiting is None:
+            step = Waiting(self._model.for_inference())
+            self._waiting = InTorch(step, self.buffers, self._threads, self._dtype)
+        if not self._waiting.run()[1]:
+            # A whole step finds out what is wrong, if anything is.
+            self.run(variant)
 
     def refresh(self) -> None:
         """Take up the model's weights, which were changed in place."""
@@ -163,4 +175,6 @@ def _race(programs: Mapping[str, Program]) -> dict[str, float]:
                 program.run()
                 calls += 1
             best[name] = min(best[name], elapsed / calls)
+        if min(best.values()) > _SLOW_CALL:
+            break
     return best

@@ -77,6 +77,7 @@ def observe(model: Model, env: Env, batch: int, seq: int, seed: int) -> tuple[Te
     inputs = {
         name: value
         for name, value in model.example_inputs(batch, seq).items()
+        if ports[name].role != "target"
         if whole or ports[name].acting or ports[name].role != "obs"
     }
     reset = torch.zeros(batch, seq, dtype=torch.bool)

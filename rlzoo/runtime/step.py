@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from rlzoo.contract.action_distribution import ActionDistribution, ByLeaf, scores_of
 from rlzoo.contract.model import Model
-from rlzoo.contract.ports import FEEDBACK, Role, with_role
+from rlzoo.contract.ports import CHUNK, FEEDBACK, Role, with_role
 from rlzoo.torch_tools.placement import has_float64, tensor_on
 from rlzoo.torch_tools.tensors import (
     ILLEGAL,
@@ -52,7 +52,8 @@ class StatePair:
 class Step(nn.Module):
     """Flat dict in, flat dict out, with no time axis. `ports` declares the inputs, in order.
 
-    It gives `action` and the next state. The other outputs, and some inputs, are on request:
+    It gives `action`, any `action_chunk`, and the next state. The other outputs, and some inputs,
+    are on request:
 
     sample       draw the action from noise inputs, instead of taking the mode
     masked       take `action_mask`
@@ -85,7 +86,7 @@ class Step(nn.Module):
         super().__init__()
         self.model = model
         self.sample, self.record, self.expose, self.checked = sample, record, expose, checked
-        self.valued = valued or record
+        self.valued, self.has_log_prob = valued or record, model.has_log_prob
         like = float_reference(model)
         self.compute = like.dtype
         # Actions may be float64 or be fitted in it, which such a device leaves to the CPU.
@@ -93,7 +94,7 @@ class Step(nn.Module):
         self.state = [StatePair(n, f"state.{n}", f"next_state.{n}") for n in model.state_ports]
         self.ports = {port.name: port for port in self._declare(masked, mask_leaves, seeded)}
         self.model_inputs = [name for name in model.input_ports if name in self.ports]
-        most = 4 + 2 * len(model.layout.boxes) + len(self.state)
+        most = 5 + 2 * len(model.layout.boxes) + len(self.state)
         self.checks = [f"check.{number}" for number in range(most)]
         self.eval()
 
@@ -114,8 +115,11 @@ class Step(nn.Module):
             StepPort(GUMBEL, "gumbel", model.layout.mask_shape),
             StepPort(NORMAL, "noise", (*model.layout.agents, model.layout.means)),
         ]
-        yield from (port for port in noise if self.sample and 0 not in port.shape)
-        for port in with_role(inputs, "noise"):
+        if self.sample and model.has_log_prob:
+            yield from (port for port in noise if 0 not in port.shape)
+        # Noise that only training reads would use up draws, and change a seeded run.
+        used = inputs if VALUE in model.output_ports else model.for_inference().input_ports
+        for port in with_role(used, "noise"):
             if 0 not in port.shape and (self.sample or (seeded and port.acting)):
                 yield StepPort(port.name, "noise", port.shape)
         if (self.sample or self.record) and exploration_of(model) != "sampling":
@@ -151,17 +155,20 @@ class Step(nn.Module):
         """A subclass's own results."""
         return {}
 
-    def forward(self, feeds: Inputs) -> Tensors:
-        model = self.model
+    def arguments(self, feeds: Inputs) -> tuple[Tensors, Tensors, Tensor | None]:
+        """The model's inputs, state and reset."""
         inputs = {name: feeds[name] for name in self.model_inputs}
         state = {pair.entry: feeds[pair.before] for pair in self.state}
-        lowered = self.compute != torch.float32
-        if lowered:
+        if self.compute != torch.float32:
             state = {
                 n: x.to(self.compute) if x.is_floating_point() else x for n, x in state.items()
             }
-        outputs, state = model.one_step(inputs, state, feeds.get(RESET))
-        if lowered:
+        return inputs, state, feeds.get(RESET)
+
+    def forward(self, feeds: Inputs) -> Tensors:
+        model = self.model
+        outputs, state = model.one_step(*self.arguments(feeds))
+        if self.compute != torch.float32:
             outputs = {name: at_least_float32(value) for name, value in outputs.items()}
         after = {pair.after: at_least_float32(state[pair.entry]) for pair in self.state}
         if self.chooses_on_cpu:
@@ -176,18 +183,23 @@ class Step(nn.Module):
         )
         action = dist.fit_leaves(sample)
         result = {leaf.key("action"): action[leaf] for leaf in dist.layout.leaves}
+        if (chunk := outputs.get(CHUNK)) is not None:
+            every = ActionDistribution(model.layout, {"mean": chunk})
+            result |= {f.key(CHUNK): x for f, x in every.fit_leaves(every.mode_leaves()).items()}
         if self.record:
             result |= {leaf.key("sample"): value.clone() for leaf, value in sample.items()}
             if normal is None and dist.continuous:
                 normal = torch.zeros_like(dist.mean)
-            result[LOG_PROB] = dist.log_prob_of_leaves(sample, normal)
+            if self.has_log_prob:
+                result[LOG_PROB] = dist.log_prob_of_leaves(sample, normal)
             if VALUE in outputs:
                 result[VALUE] = outputs[VALUE]
         if self.expose:
-            parts = (scores_of(outputs), outputs.get("mean"), outputs.get("log_std"))
+            means = outputs.get("mean") if chunk is None else chunk.flatten(1)
+            parts = (scores_of(outputs), means, outputs.get("log_std"))
             result[POLICY] = torch.cat([part for part in parts if part is not None], -1)
         if self.checked:
-            rest = [result.get(LOG_PROB), result.get(VALUE), *after.values()]
+            rest = [chunk, result.get(LOG_PROB), result.get(VALUE), *after.values()]
             watched = [*_deciding(model, feeds, outputs, sample, action), *rest]
             for name, x in zip(self.checks, watched, strict=True):
                 if x is not None and x.is_floating_point():
@@ -196,6 +208,16 @@ class Step(nn.Module):
                     taken = any(x is other for other in (*result.values(), *after.values()))
                     result[name] = x.sum() if taken or x.numel() > _FEW_VALUES else x
         return self.further(outputs, dist) | result | after
+
+
+class Waiting(Step):
+    """A step between two decisions of a chunk. It gives only the next state, with its checks."""
+
+    def forward(self, feeds: Inputs) -> Tensors:
+        state = self.model.next_state(*self.arguments(feeds))
+        after = {pair.after: at_least_float32(state[pair.entry]) for pair in self.state}
+        sums = (x.float().sum() for x in after.values())
+        return dict(zip(self.checks, sums, strict=False)) | after
 
 
 def _deciding(
@@ -219,6 +241,8 @@ def value_inputs(model: Model) -> tuple[str, ...]:
 
 def exploration_of(model: Model) -> Exploration:
     outputs = model.output_ports
+    if not model.has_log_prob:
+        return "sampling"
     if "mean" in outputs:
         return "sampling" if "log_std" in outputs else "noise"
     return "sampling" if "logits" in outputs else "epsilon"

@@ -16,9 +16,11 @@ from rlzoo import limits
 from rlzoo.blame import blame
 from rlzoo.errors import RlzooError, first_line, require_extra
 from rlzoo.runtime.onnx_exporter import USUAL_OPSET, onnx_program
+from rlzoo.runtime.scans import marked_round, roll_up
 from rlzoo.runtime.snapshot import named_weights
 from rlzoo.runtime.step import Step
 from rlzoo.torch_tools.copies import shallow_copy
+from rlzoo.torch_tools.loops import first_round, loops_run_by
 from rlzoo.torch_tools.modes import process_wide, without_validation
 from rlzoo.torch_tools.sizes import weight_bytes
 from rlzoo.torch_tools.tensors import Inputs
@@ -66,16 +68,23 @@ def to_program(step: Step, feeds: Inputs, free_batch: bool = True) -> torch.expo
 
 
 def to_onnx(
-    step: Step, feeds: Inputs, *, portable: bool, free_batch: bool = False, opset: int = USUAL_OPSET
+    step: Step,
+    feeds: Inputs,
+    *,
+    portable: bool,
+    free_batch: bool = False,
+    opset: int = USUAL_OPSET,
+    scans: bool = False,
 ) -> "onnx.ModelProto":
     """A `portable` graph is optimised as a whole. Any other keeps each weight as an initialiser
-    under its own name, so that it can be replaced.
+    under its own name, so that it can be replaced. Without `scans`, loops are unrolled.
     """
     _require_exporter()
     limits.within(weight_bytes(step), limits.ONNX_BYTES, "the size of an ONNX graph in bytes")
-    with torch.no_grad():
+    with torch.no_grad(), loops_run_by(first_round):
         outputs = list(step(feeds))
-    with _tracing(step, "ONNX export"):
+    loops = loops_run_by(marked_round) if scans else contextlib.nullcontext()
+    with _tracing(step, "ONNX export"), loops:
         program = onnx_program(
             _Positional(_for_tracing(step), list(feeds), outputs).eval(),
             list(feeds.values()),
@@ -94,6 +103,7 @@ def to_onnx(
     for node in graph.graph.node:
         # These hold stack traces, with the paths of the exporting machine.
         del node.metadata_props[:]
+    roll_up(graph)
     return graph
 
 

@@ -19,14 +19,14 @@ import rlzoo
 from rlzoo import RlzooError, limits
 from rlzoo.checkpoints.pickled_values import as_array
 from rlzoo.checkpoints.pickles import read_pickle
-from tests.support import MODELS, ROOT, close, lively, write
+from tests.support import MODELS, ROOT, SMALL, close, lively, write
 
 VERSION_1 = ROOT / "tests/released/files/version-1.safetensors"
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_every_model_survives_a_save(name, tmp_path):
-    model = lively(name)
+    model = lively(name, options=SMALL.get(name))
     inputs = model.example_inputs(2, 2)
     model.update_statistics(inputs)
     rlzoo.save(model, tmp_path / "a.safetensors")

@@ -3,7 +3,7 @@ import torch
 
 import rlzoo
 from rlzoo.bench import timing
-from tests.support import MODELS, write
+from tests.support import MODELS, SMALL, write
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -12,13 +12,15 @@ def test_every_model_in_inspect_forward_and_bench(cli, name, monkeypatch):
     shown = cli("inspect", name).out
     assert max(len(line) for line in shown.splitlines() if not line.startswith("obs")) <= 80
     assert f"{cli('inspect', name, '--json').json['params']['total']:,} in all" in shown
-    outputs = cli("forward", name, "--batch", 2, "--seq", 3, "--json").json["outputs"]
+    small = [f"--set={key}={value}" for key, value in SMALL.get(name, {}).items()]
+    outputs = cli("forward", name, *small, "--batch", 2, "--seq", 3, "--json").json["outputs"]
     assert outputs and all(
         o["shape"][:2] == [2, 3] and o["min"] <= o["mean"] <= o["max"] for o in outputs.values()
     )
     ran = cli(
         "bench",
         name,
+        *small,
         "--device",
         "cpu",
         "--backend",

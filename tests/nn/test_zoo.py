@@ -19,6 +19,7 @@ from tests.support import (
     DISCRETE,
     IMAGES,
     MODELS,
+    SMALL,
     close,
     count,
     lively,
@@ -46,9 +47,10 @@ PARAMETERS = {
     "mingru": 2 * 25 * 256 + 257 * 128 + 129 * 128 + 129 * 5,
     "actor-critic-lstm": 2 * (594_179 - 257 * 3) + 257 * 3,
     "multi-stream": 784 + 8_224 + 32_832 + 524_416 + 2_560 + 385 * 256 + 2 * 641 * 256 + 257 * 7,
+    "act": 40_188_622, "diffusion-policy": 65_783_298, "fql": 3_247_634,
 }  # fmt: skip
 # At full width, the checks of these take half a minute.
-NARROWED = {"bbf": {"encoder.width": 0.25, "feature_size": 16}}
+NARROWED = SMALL | {"bbf": {"encoder.width": 0.25, "feature_size": 16}}
 NARROWED |= {name: {"channels": 8} for name in ("alphazero", "muzero", "efficientzero")}
 NARROWED |= {
     name: {"width": 16, "recurrent_size": 8, "latents": 2, "encoder.channels": 2}
@@ -111,14 +113,15 @@ def test_variants_match_their_references(name, obs, act, options, parameters):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_no_tensor_strays_from_the_device(name):
-    model = create_model(name).to("meta")
+    model = create_model(name, options=SMALL.get(name)).to("meta")
     for time in (1, 3):
         reset = torch.zeros(2, time, dtype=torch.bool, device="meta")
         outputs, state = model(model.example_inputs(2, time), model.initial_state(2), reset)
         results = [*outputs.values(), *state.values()]
         if model.acts:
             dist = model.distribution(outputs)
-            results += [dist.to_action(dist.sample()), dist.log_prob(dist.mode()), dist.entropy()]
+            results.append(dist.to_action(dist.sample()))
+            results += [dist.log_prob(dist.mode()), dist.entropy()] if model.has_log_prob else []
         assert all(value.is_meta for value in results)
 
 
@@ -148,7 +151,7 @@ def test_generated_spaces(name, data):
         rows = mapped(data.draw(nested(ANY_LEAF | IMAGES)), lambda leaf: repeated(leaf, 2))
         obs = spaces.Dict(agents=rows, state=data.draw(nested(ANY_LEAF | IMAGES)))
         leaves = DISCRETE if entry.factory == "qmix" else ANY_LEAF
-    act = data.draw(nested(BOUNDED if entry.factory == "tdmpc2" else leaves))
+    act = data.draw(nested(BOUNDED if entry.factory in ("tdmpc2", *SMALL) else leaves))
     if entry.family == "search":
         obs = spaces.Dict(board=data.draw(IMAGES), rest=data.draw(st.sampled_from(BESIDE_A_BOARD)))
         choice = st.builds(spaces.Discrete, st.integers(1, 6), start=st.integers(-2, 10))
@@ -159,14 +162,14 @@ def test_generated_spaces(name, data):
     outputs, _ = model(model.example_inputs(2, 3), model.initial_state(2), torch.rand(2, 3) < 0.3)
     assert all(value.shape[:2] == (2, 3) and value.isfinite().all() for value in outputs.values())
     if model.acts:
-        record = rlzoo.Actor(model, num_envs=2, backend="eager", seed=0).step(
-            observations(model, 2, 0)
-        )
+        actor = rlzoo.Actor(model, num_envs=2, backend="eager", seed=0)
+        record = actor.step(observations(model, 2, 0)) if model.has_log_prob else None
+        action = record.action if record else actor(observations(model, 2, 0))
         last = (1, 1) if agents else 1
-        rows = {f.path: np.asarray(f.pick(record.action)[last]) for f in model.layout.leaves}
+        rows = {f.path: np.asarray(f.pick(action)[last]) for f in model.layout.leaves}
         assert act.contains(assemble(act, rows.__getitem__))
         assert all(rows[leaf.path].dtype == leaf.dtype for leaf in model.layout.leaves)
-        assert np.isfinite(record.log_prob).all()
+        assert record is None or np.isfinite(record.log_prob).all()
 
 
 BESIDE_A_BOARD = [spaces.Text(3), spaces.Discrete(3), spaces.Box(-1, 1, ()), spaces.MultiBinary(2)]

@@ -15,6 +15,7 @@ from rlzoo.analysis.checks.probe import (
 )
 from rlzoo.analysis.checks.verdicts import Failure, Skip, position
 from rlzoo.contract.action_features import ActionFeatures
+from rlzoo.contract.ports import CHUNK
 from rlzoo.spaces.leaves import MASK
 from rlzoo.torch_tools.tensors import Inputs, split, torch_dtype
 
@@ -68,8 +69,12 @@ def not_saturated(probe: Probe) -> str:
     probe.require_policy()
     if probe.model.loaded:
         raise Skip("the weights are from a file, and a trained policy may well be certain")
+    if probe.model.implicit:
+        raise Skip("its actions are made from noise, and have no spread to judge")
     # Bounds that wide mostly stand for none, and tell nothing of real observations.
     outputs = outputs_of(probe.run(probe.modest_inputs(LARGE), probe.fresh))
+    if CHUNK in outputs:
+        outputs["mean"] = outputs[CHUNK][..., 0, :]
     if not outputs.keys() & {"logits", "mean"}:
         raise Skip("Q-values are not a distribution")
     advice = "Scale the inputs, or start the last layer smaller"
@@ -119,5 +124,7 @@ def _stuck_share(probe: Probe, outputs: Inputs) -> float:
         flags = (top - bottom).reshape(mode.shape) < 1e-3 * radius
         if box.finite and "log_std" not in outputs:
             flags = (mode - box.centre.on(mode)).abs() > 0.99 * radius
+        elif not probe.model.has_log_prob:
+            flags = torch.zeros_like(flags)
         stuck.append(flags)
     return float(torch.cat(stuck, -1).float().mean())

@@ -16,6 +16,7 @@ from rlzoo.analysis.checks.probe import (
 )
 from rlzoo.analysis.checks.verdicts import Failure, Skip, position, require_same
 from rlzoo.analysis.findings.weights import spoilt_weights, summed_up
+from rlzoo.contract.ports import CHUNK
 from rlzoo.runtime.devices import exact_float32, why_no_cuda
 from rlzoo.torch_tools.tensors import Inputs
 
@@ -27,6 +28,8 @@ def shapes(probe: Probe) -> str:
     widths = {"logits": layout.logits, "mean": layout.means}
     contract |= {name: torch.Size([*layout.agents, width]) for name, width in widths.items()}
     results = probe.run(probe.inputs)
+    if CHUNK in results:
+        contract[CHUNK] = torch.Size([*(results[CHUNK].shape[2:3] or [1]), layout.means])
     # A single step too, whose time axis a bare squeeze() would drop.
     for time, found in ((TIME, results), (1, probe.run(steps(probe.inputs, slice(0, 1))))):
         for name, value in outputs_of(found).items():

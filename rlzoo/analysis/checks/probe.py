@@ -16,6 +16,8 @@ from rlzoo.torch_tools.tensors import Inputs, Tensors
 
 BATCH, TIME = 4, 6
 MIDDLE = TIME // 2
+# A first step and a last. A hundred would make the checks take an hour, and run no other code.
+_DENOISING = 2
 #: What stands for a missing bound.
 LARGE = 1e6
 #: Sets the state's entries apart from the outputs, in the one dict that `Probe.run` returns.
@@ -26,7 +28,7 @@ class Probe:
     """A copy of the model on the CPU in eval mode, with inputs and a state from mid-episode."""
 
     def __init__(self, model: Model, *, double: bool = False) -> None:
-        self.model = copied(model, model.name, live=True).cpu().eval()
+        self.model = copied(model, model.name, live=True).in_fewer_steps(_DENOISING).cpu().eval()
         self.double = double
         if double:
             self.model.double()
@@ -37,8 +39,11 @@ class Probe:
             self.state = state_of(self.run(self._random(2, seed=3), self.fresh))
 
     def _random(self, time: int, seed: int) -> Tensors:
-        inputs = self.model.example_inputs(BATCH, time, seed=seed).items()
-        return {n: x.double() if self.double and x.is_floating_point() else x for n, x in inputs}
+        inputs = self.model.example_inputs(BATCH, time, seed=seed)
+        inputs |= self.model.draw_noise(BATCH, time, torch.Generator().manual_seed(seed))
+        return {
+            n: x.double() if self.double and x.is_floating_point() else x for n, x in inputs.items()
+        }
 
     def inputs_at(self, value: float) -> Tensors:
         """Every entry as near to `value` as its space allows."""

@@ -74,7 +74,9 @@ def _worth_opening(calls: Calls, needed: set[LayerCall]) -> set[LayerCall]:
         boxes = _tidy_boxes(calls, opened.union(group))
         if group[0] in parents and _is_one_formula(boxes, calls.names[group[0][0]]):
             continue
-        if (wider := len(folded(boxes))) <= max(size, _MOST_BOXES):
+        # A picture whose acting part is one closed box would say nothing.
+        is_all = _does_nearly_all(group[0], calls) and group[0] not in parents
+        if (wider := len(folded(boxes))) <= max(size, _MOST_BOXES * (3 if is_all else 2) // 2):
             opened.update(group)
             size = wider
             explained |= {kind} if repeats else set()
@@ -83,11 +85,21 @@ def _worth_opening(calls: Calls, needed: set[LayerCall]) -> set[LayerCall]:
 
 def _equal_blocks(calls: Calls) -> Iterable[list[LayerCall]]:
     alike: dict[Hashable, list[LayerCall]] = {}
+    acting = {call for call in calls.blocks if not calls.acting.isdisjoint(calls.members[call])}
+    acting_layers = {layer for layer, _ in acting}
     for call in sorted(calls.blocks, key=lambda call: calls.rows[call[0]].level):
+        # A layer that training runs once more is shown where it acts.
+        if call[0] in acting_layers and call not in acting:
+            continue
         row = calls.rows[call[0]]
         steps = tuple((node.name, node.macs) for node in calls.members[call])
         alike.setdefault((row.level, row.type, row.params, steps), []).append(call)
     return alike.values()
+
+
+def _does_nearly_all(call: LayerCall, calls: Calls) -> bool:
+    own = calls.acting.intersection(calls.members[call])
+    return sum(x.macs or 0 for x in own) > 0.9 * sum(x.macs or 0 for x in calls.acting)
 
 
 def _is_one_formula(boxes: list[Box], name: str) -> bool:

@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Collection, Iterator
 
-from rlzoo.analysis.diagram.boxes import Box, Frame, Shape, squeezed
+from rlzoo.analysis.diagram.boxes import Box, Frame, Repeat, Shape, squeezed
 from rlzoo.analysis.graph.layers import layer_rows
-from rlzoo.analysis.graph.nodes import LayerCall, Node, ancestors
+from rlzoo.analysis.graph.nodes import LayerCall, Loop, Node, ancestors
 from rlzoo.analysis.graph.shapes import Shapes
 from rlzoo.analysis.graph.trace import Trace
 from rlzoo.analysis.outline import Row, outline
@@ -78,16 +78,18 @@ class Calls:
         owners = {trace.inputs[name]: box for name, box in inputs.items()}
         owners |= {trace.state_in[name]: box for name, box in states.items()}
         frames = {call: Frame(self.names[call[0]], self.rows[call[0]].type) for call in opened}
+        loops: dict[Loop, Frame] = {}
         inner: dict[LayerCall | Node, Box] = {}
         for node, path in self.paths.items():
             depth = next((n for n, call in enumerate(path) if call not in frames), len(path))
             key: LayerCall | Node = path[depth] if depth < len(path) else node
             if key not in inner:
                 inner[key] = self._operation(key) if isinstance(key, Node) else self._layer(key)
-                inner[key].frames = tuple(frames[call] for call in path[:depth])
+                inner[key].frames = _with_loop([frames[c] for c in path[:depth]], node, path, loops)
             box = owners[node] = inner[key]
             box.calls.append(node.name.lower())
-            box.macs += node.macs or 0
+            rounds = node.loop.rounds if node.loop and loops.get(node.loop) in box.frames else 1
+            box.macs += (node.macs or 0) // rounds
             box.uncounted |= node.macs is None
             box.acting |= node in self.acting
             box.shape = self._shape(node)
@@ -153,3 +155,13 @@ class Calls:
         contents = [f"{count} {kind}" for kind, count in types.items()]
         contents[:1] = [f"with {first}" for first in contents[:1]]
         return Box("block", row.type or row.layer.type, name, row.settings or contents)
+
+
+def _with_loop(
+    frames: list[Frame], node: Node, path: tuple[LayerCall, ...], loops: dict[Loop, Frame]
+) -> tuple[Frame, ...]:
+    """These frames and that of the node's loop, unless all of the loop lies in a closed box."""
+    if (loop := node.loop) and (outside := sum(c in loop.within for c in path)) <= len(frames):
+        repeat = Repeat(loop.rounds, side_by_side=False, same_weights=True, last="")
+        frames.insert(outside, loops.setdefault(loop, Frame(repeat=repeat)))
+    return tuple(frames)

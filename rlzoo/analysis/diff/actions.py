@@ -10,9 +10,9 @@ from torch import Tensor
 from rlzoo.analysis.diff.inputs import inputs_for
 from rlzoo.analysis.given_data import has_memory, nothing_before
 from rlzoo.analysis.health.observations import Stream
-from rlzoo.contract.action_distribution import scores_of
+from rlzoo.contract.action_distribution import ActionDistribution, scores_of
 from rlzoo.contract.model import Model
-from rlzoo.contract.ports import FEEDBACK, with_role
+from rlzoo.contract.ports import CHUNK, FEEDBACK, with_role
 from rlzoo.runtime.devices import exact_float32
 from rlzoo.torch_tools.modes import probing, without_validation
 from rlzoo.torch_tools.tensors import ILLEGAL, Inputs, Tensors, float_reference
@@ -82,6 +82,9 @@ def compare_actions(
     for ours, theirs, starts in _decisions(a, b, reader, stream, rows):
         finite = ours.finite & theirs.finite
         close = torch.isclose(ours.amounts, theirs.amounts, AGREES_WITHIN, AGREES_WITHIN).all(1)
+        if a.chunk_length and a.chunk_length == b.chunk_length:
+            first, second = ours.outputs[CHUNK], theirs.outputs[CHUNK]
+            close &= torch.isclose(first, second, AGREES_WITHIN, AGREES_WITHIN).all(1)
         chose_alike = (ours.choices == theirs.choices).all(1)
         tied = ~chose_alike & ours.tied & theirs.tied & (_has_scores(ours) or _has_scores(theirs))
         agreeing += int((finite & close & chose_alike).sum())
@@ -97,7 +100,11 @@ def compare_actions(
     outputs = {name: float(gap) for name, gap in gaps.items()}
     if ties > _MOST_TIES * steps:
         ties, outputs["action"] = 0, max(outputs["action"], 1.0)
-    worst = math.nan if broken else max(outputs["action"], outputs.get("probs", 0.0))
+    worst = (
+        math.nan
+        if broken
+        else max(outputs["action"], *(outputs.get(n, 0.0) for n in ("probs", CHUNK)))
+    )
     return Actions(worst, (agreeing + ties) / steps, outputs, steps, resets, ties, list(broken))
 
 
@@ -137,6 +144,9 @@ def _decision(model: Model, outputs: Inputs, rows: int) -> _Decision:
     if "log_std" in outputs and "mean" in outputs:
         shown["log_std"] = flat(outputs["log_std"].expand_as(outputs["mean"]))
     amounts = flat(*(action[leaf] for leaf in layout.leaves if leaf.continuous))
+    if CHUNK in outputs:
+        every = ActionDistribution(layout, {"mean": outputs[CHUNK]})
+        shown[CHUNK] = flat(*every.fit_leaves(every.mode_leaves()).values())
     # Clipping and argmax would hide what is not finite.
     finite = flat(amounts, *(x for n, x in shown.items() if n != "value")).isfinite().all(1)
     tied = torch.ones(rows, dtype=torch.bool)

@@ -37,6 +37,9 @@ def train_eval_gaps(costs: Costs) -> Iterator[Fault]:
     model = costs.model
     if not (model.acts and model.runs) or model.supervised or model.declared_graph is not None:
         return
+    if not costs.trace.model.has_log_prob:
+        # No update compares its probabilities with those that it acted by.
+        return
     deciding = [name for name, port in costs.trace.model.output_ports.items() if port.acting]
     built_in = model.recipe is not None and not model.recipe.runs_user_code
     suspects = any(node.call and _oddity(node.call, assumed=True) for node in costs.trace.nodes)

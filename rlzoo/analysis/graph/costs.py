@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from rlzoo import memory
+from rlzoo.analysis.graph.decision import decision_of
 from rlzoo.analysis.graph.nodes import Node
 from rlzoo.analysis.graph.recorder import VMAP
 from rlzoo.analysis.graph.trace import DRAWING, Trace, input_bytes, trace
@@ -75,10 +76,19 @@ class Costs:
             sum(node.macs or 0 for node in plain.nodes),
             sum(node.macs or 0 for node in for_acting.intersection(plain.nodes)),
         )
+        self.decision = decision_of(plain, for_acting)
         self.weight_bytes = weight_bytes(model)
         #: All that a pass makes for one observation, which bounds what backward would keep.
         self.activation_bytes = sum(node.new_bytes for node in plain.nodes)
         self.input_bytes = input_bytes(model)
+
+    def update_macs(self) -> int:
+        """Forward and backward through the outputs that training needs, for one observation."""
+        nodes = set(self.trace.nodes)
+        if self.model.training_outputs:
+            nodes &= self.trace.needed_for(self.model.training_outputs)
+        # Backward takes two products for each of forward's. What a loop samples is only a target.
+        return sum((node.macs or 0) * (1 if node.loop else 3) for node in nodes)
 
     def pass_bytes(self, batch: int, seq: int) -> int:
         """About the most memory that a pass on random inputs takes."""

@@ -11,6 +11,15 @@ from rlzoo.torch_tools.calls import Call
 LayerCall = tuple[str, int]
 
 
+@dataclass(frozen=True, eq=False)
+class Loop:
+    """A loop of which one round was recorded."""
+
+    rounds: int
+    #: The calls of layers that the whole of it ran in.
+    within: tuple[LayerCall, ...]
+
+
 @dataclass(eq=False)
 class Node:
     """A call, or without one a source: an input or a parameter."""
@@ -20,7 +29,7 @@ class Node:
     call: Call | None = None
     sources: list["Node"] = field(default_factory=list)
     users: list["Node"] = field(default_factory=list)
-    #: None when it cannot be counted.
+    #: Over all the rounds of its `loop`. None when it cannot be counted.
     macs: int | None = 0
     parameter: nn.Parameter | None = None
     new_bytes: int = 0
@@ -28,6 +37,7 @@ class Node:
     within: tuple[LayerCall, ...] = ()
     #: The shape of what it takes from each source, where that was recorded.
     source_shapes: list[tuple[int, ...]] = field(default_factory=list)
+    loop: Loop | None = None
 
     def weight(self) -> "Node | None":
         """The parameter that this is, or that it is computed from alone, as `weight.T` is."""

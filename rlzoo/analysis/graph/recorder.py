@@ -5,7 +5,7 @@ It does not see inside TorchScript, for which `InsideTorchScript` is added.
 """
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,8 +14,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from rlzoo.analysis.graph.macs import count_macs
-from rlzoo.analysis.graph.nodes import LayerCall, Node
+from rlzoo.analysis.graph.nodes import LayerCall, Loop, Node
 from rlzoo.torch_tools.calls import Call, as_in_python, identify, new_bytes, writes_in_place
+from rlzoo.torch_tools.loops import Body, first_round
 from rlzoo.torch_tools.nested import tensors_in
 from rlzoo.torch_tools.tensors import Inputs
 
@@ -32,6 +33,7 @@ class Recorder(TorchFunctionMode):
         self.nodes: list[Node] = []
         #: The layers that are running, the innermost last.
         self._running: tuple[LayerCall, ...] = ()
+        self._loop: Loop | None = None
         self._numbers = itertools.count()
         self.scripted = {
             name for name, m in network.named_modules() if isinstance(m, torch.jit.ScriptModule)
@@ -52,6 +54,15 @@ class Recorder(TorchFunctionMode):
 
     def leave(self, layer: str, result: Any) -> None:
         self._running = self._running[:-1]
+
+    def run_loop(self, body: Body, x: Tensor, tables: Sequence[Tensor]) -> Tensor:
+        """Record one round, with the MACs of all."""
+        outer = self._loop
+        self._loop = Loop(len(tables[0]) * (outer.rounds if outer else 1), self._running)
+        try:
+            return first_round(body, x, tables)
+        finally:
+            self._loop = outer
 
     def source(self, tensor: Tensor, node: Node) -> Node:
         self._makers[id(tensor)] = tensor, node
@@ -95,6 +106,8 @@ class Recorder(TorchFunctionMode):
         if node.macs and torch._C._functorch.is_batchedtensor(call.out):
             # Inside vmap the shapes hide an axis, and the graph breaks at its borders.
             node.name, node.macs = VMAP, None
+        if self._loop:
+            node.loop, node.macs = self._loop, node.macs and node.macs * self._loop.rounds
         if node.macs != 0 and node.layer in self.scripted:
             node.layer = _owner_of_weights(node)
         for source in node.sources:

@@ -14,6 +14,7 @@ from rlzoo.contract.model import Model
 from rlzoo.errors import RlzooError
 from rlzoo.torch_tools.allowance import SMALL_PASS, Allowance, Overdrawn
 from rlzoo.torch_tools.hooks import watching
+from rlzoo.torch_tools.loops import first_round, loops_run_by
 from rlzoo.torch_tools.modes import probing, running, without_validation
 from rlzoo.torch_tools.nested import tensors_in
 from rlzoo.torch_tools.tensors import float_reference
@@ -79,6 +80,7 @@ def _run(
         without_validation(),
         torch.random.fork_rng(devices=[]),
         watching(model, shapes.setdefault, leave),
+        loops_run_by(first_round),
     ):
         inputs = model.example_inputs(batch, seq)
         with limit or Allowance(float("inf")):

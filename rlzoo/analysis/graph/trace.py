@@ -21,6 +21,7 @@ from rlzoo.text import size_text
 from rlzoo.torch_tools.allowance import SMALL_PASS, Allowance, Overdrawn
 from rlzoo.torch_tools.copies import attribute_tensors, copied
 from rlzoo.torch_tools.hooks import watching
+from rlzoo.torch_tools.loops import loops_run_by
 from rlzoo.torch_tools.modes import probing, running, without_validation
 from rlzoo.torch_tools.tensors import Tensors, float_reference
 
@@ -63,7 +64,7 @@ class Trace:
 def trace(model: Model, *, every_path: bool = False) -> Trace:
     """One observation at one step, in eval mode. A large pass starts over on the meta device.
 
-    `every_path` runs a copy in train mode instead, on several rows, with a reset and with the
+    `every_path` runs a copy in train mode instead, on several rows, with a reset and with all the
     model's noise inputs.
     """
     if model.declared_graph is not None:
@@ -113,6 +114,7 @@ def _record(model: Model, every_path: bool, size: float, *, in_scripts: bool) ->
     batch = _WIDE_BATCH if every_path else 1
     inputs, device = model.example_inputs(batch, 1), float_reference(model).device
     reset = torch.arange(batch, device=device)[:, None] == 0 if every_path else None
+    inputs |= model.draw_noise(batch, 1, torch.Generator().manual_seed(0))
     for port in with_role(model.input_ports, "noise") if every_path else ():
         inputs[port.name] = torch.ones(batch, 1, *port.shape, device=device)
     recorder = Recorder(model)
@@ -126,6 +128,7 @@ def _record(model: Model, every_path: bool, size: float, *, in_scripts: bool) ->
         without_validation(),
         torch.random.fork_rng(devices=[]),
         watching(model, recorder.enter, recorder.leave),
+        loops_run_by(recorder.run_loop),
     ):
         model.train(every_path)
         with Allowance(size), recorder, scripts:

@@ -26,6 +26,8 @@ from rlzoo.torch_tools.tensors import float_reference
 _CHUNK_BYTES = 32 * 2**20
 # A recorded step also takes memory for its graph, however small its tensors are.
 _MOST_ROWS, _MOST_STEPS = 1024, 64
+# Past so many MACs in a decision, the thousands that a diagnosis takes would last for hours.
+_MOST_MACS, _DENOISING = 10**9, 4
 
 Progress = Callable[[int, int, str], None]
 
@@ -57,6 +59,10 @@ def examine(model: Model, stream: Stream, progress: Progress = lambda *_: None) 
         if missing := [name for name in model.critic_inputs if name not in first.inputs]:
             model = model.for_inference()
             notes.append(f"The critic is left out, since it reads {shorten(', '.join(missing))}.")
+        if costs.decision and costs.macs.inference > _MOST_MACS:
+            whole, model = model, model.in_fewer_steps(_DENOISING)
+            steps = f"{_DENOISING} denoising steps in place of {costs.decision.passes:,}"
+            notes += [f"To save time, it is examined with {steps}."] * (model is not whole)
         survey = Survey(model, stream.total)
         for chunk in itertools.chain([first], chunks):
             with probing(model, model.name), without_validation():

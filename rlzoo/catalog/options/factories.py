@@ -4,9 +4,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
+from rlzoo.catalog.options import generative
 from rlzoo.catalog.options.bbf import LatentMapOptions
 from rlzoo.catalog.options.cores import CORES
-from rlzoo.catalog.options.critics import CRITICS
+from rlzoo.catalog.options.critics import CRITICS, ActionValueOptions
 from rlzoo.catalog.options.declaration import Change, ModelOptions, Need, Options, option
 from rlzoo.catalog.options.encoder_kinds import ENCODERS
 from rlzoo.catalog.options.encoders import CustomEncoderOptions
@@ -174,6 +175,36 @@ FACTORIES = {
         "rlzoo.models.dreamer:DreamerV3", {"": DreamerOptions, "encoder": DreamerEncoderOptions}
     ),
     "tdmpc2": Factory("rlzoo.models.tdmpc2:TDMPC2", {"": TDMPC2Options, "encoder": _ENCODER}),
+    "act": Factory(
+        "rlzoo.models.act:ACT",
+        {
+            "": ModelOptions,
+            "encoder": _ENCODER,
+            "chunk": generative.ChunkOptions,
+            "transformer": generative.TransformerOptions,
+            "style": generative.StyleOptions,
+        },
+    ),
+    "diffusion-policy": Factory(
+        "rlzoo.models.diffusion:DiffusionPolicy",
+        {
+            "": ModelOptions,
+            "encoder": _ENCODER,
+            "chunk": generative.WindowedChunkOptions,
+            "unet": generative.UNetOptions,
+            "diffusion": generative.DiffusionOptions,
+        },
+    ),
+    "fql": Factory(
+        "rlzoo.models.fql:FQL",
+        {
+            "": ModelOptions,
+            "encoder": _ENCODER,
+            "actor": OutputOptions,
+            "flow": generative.FlowOptions,
+            "critic": ActionValueOptions,
+        },
+    ),
     "icm": Factory(
         "rlzoo.models.icm:ICM",
         {"": ICMOptions, "encoder": _ENCODER, "inverse": OutputOptions, "forward": OutputOptions},

@@ -1,6 +1,7 @@
 """rlzoo bench"""
 
 from collections.abc import Callable, Iterator
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -80,7 +81,7 @@ def run(
         files.append((path, plots.save_plot))
     names = _expand(context, models)
 
-    from rlzoo.bench.cases import Sweep
+    from rlzoo.bench.cases import Sweep, affordable
     from rlzoo.bench.environment import describe_environment
     from rlzoo.bench.timing import measure
     from rlzoo.runtime.devices import untested_note
@@ -101,6 +102,10 @@ def run(
         for name, s in subjects.items()
         for case in sweep.suited_to(s.model).cases(name, s.model)
     ]
+    if not sweep.batches:
+        cases, notes = affordable(cases, subjects)
+        for note in notes:
+            out.note(note)
     for note in filter(None, map(untested_note, dict.fromkeys(case.device for case in cases))):
         out.note(f"{note}.")
     with out.progress() as update:
@@ -187,8 +192,15 @@ def _subjects(
         # Two checkpoints in different folders may have one file name.
         label = name if model.loaded else model.name
         size = costs.activation_bytes + 4 * costs.input_bytes
-        subjects[label] = Subject(model, costs.macs.total, costs.macs.inference, size)
-        counts = {"params": costs.params.total, "macs": costs.macs.total, "bounds": costs.bounds}
+        subjects[label] = Subject(
+            model, costs.macs.total, costs.macs.inference, size, costs.update_macs()
+        )
+        counts: dict[str, Any] = {
+            "params": costs.params.total,
+            "macs": costs.macs.total,
+            "bounds": costs.bounds,
+        }
+        counts |= {"decision": asdict(costs.decision)} if costs.decision else {}
         described[label] = identity(model) | counts | {"settings": request.source.settings or []}
     if not subjects:
         raise RlzooError(

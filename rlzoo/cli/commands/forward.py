@@ -63,7 +63,9 @@ def run(
     built = Request(context, model, source).model(environment, seed=seed)
     built.require_running()
     warn_of_assumptions(context, built)
-    deterministic = built.loaded if deterministic is None else deterministic
+    if deterministic is None:
+        # A policy that is made from noise needs it even to be evaluated.
+        deterministic = built.loaded and not built.implicit
     env = environment.wrapped
     if env is not None and not suits(built, env):
         if steps:

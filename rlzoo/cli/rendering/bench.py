@@ -39,6 +39,23 @@ def show_run(out: Output, finished: Run) -> None:
         out.paragraph(text, style=style)
 
 
+def _show_steps(out: Output, results: list[Result]) -> None:
+    out.paragraph(f"Each call above is a decision. Spread over its {results[0].chunk:,} steps:")
+    headers = ("thr", "batch", "env step", "steps/s")
+    rows: list[list[Cell]] = [
+        [
+            r.backend,
+            str(r.threads),
+            f"{r.batch:,}",
+            (duration_text(s), "bold"),
+            f"{r.batch / s:,.0f}",
+        ]
+        for r in results
+        if (s := r.step_s)
+    ]
+    out.table([Column("back end"), *(Column(header, right=True) for header in headers)], rows)
+
+
 def _table(out: Output, results: list[Result]) -> None:
     first = results[0]
     out.heading(first.title())
@@ -68,6 +85,8 @@ def _table(out: Output, results: list[Result]) -> None:
         if status != "ok":
             batches = ", ".join(f"{batch:,}" for batch in sorted({r.batch for r in failed}))
             out.paragraph(f"{way}, batch {batches}: {status}", style="yellow")
+    if spread := [r for r in results if r.step_s]:
+        _show_steps(out, spread)
     for way, rows_of_way in itertools.groupby(results, lambda r: r.backend):
         if drifts := [r.drift for r in rows_of_way if r.drift is not None]:
             out.paragraph(

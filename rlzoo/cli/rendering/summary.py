@@ -5,6 +5,7 @@ import textwrap
 from collections.abc import Sequence
 
 from rlzoo.analysis.findings.finding import Finding
+from rlzoo.analysis.graph.decision import Decision
 from rlzoo.analysis.outline import Row, outline
 from rlzoo.analysis.summary import Summary
 from rlzoo.cli.output import Cell, Column, Output, bound_text, shape_text, share_text
@@ -51,13 +52,26 @@ def _totals(summary: Summary) -> dict[str, str]:
         "parameters": f"{bound('params.total')}{params.total:,} in all{trainable}, "
         f"{bound('params.inference')}{params.inference:,} for inference",
         "MACs": f"{bound('macs.total')}{macs.total:,} in all, "
-        f"{bound('macs.inference')}{macs.inference:,} for inference, per observation",
+        f"{bound('macs.inference')}{macs.inference:,} for inference, "
+        f"per {'decision' if summary.decision else 'observation'}",
+        **_decision(summary.decision, bound("macs.inference")),
         **imagined,
         "weights": bound("memory.weights_bytes") + size_text(memory.weights_bytes),
         "activations": f"{size_text(memory.activations_bytes)} at batch {summary.batch:,}"
         + f" x {summary.seq:,} steps" * (summary.seq > 1),
         "state": state or "none",
     }
+
+
+def _decision(decision: Decision | None, bound: str) -> dict[str, str]:
+    if decision is None:
+        return {}
+    passes = f", over {decision.passes:,} denoising steps" * (decision.passes > 1)
+    facts = {"decision": f"{bound}{decision.macs:,} MACs{passes}"}
+    if decision.chunk > 1:
+        spread = f"with a decision every {decision.chunk:,} steps"
+        facts["env step"] = f"{bound}{decision.macs_per_step:,} MACs, {spread}"
+    return facts
 
 
 def _show_layers(out: Output, summary: Summary, rows: list[Row]) -> None:

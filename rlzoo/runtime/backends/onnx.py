@@ -44,7 +44,7 @@ class Onnx(Program):
         self.inputs = {name: buffers.arrays[name] for name in step.ports}
         feeds = {name: buffers.tensors[name].clone() for name in step.ports}
         with torch.no_grad():
-            self.graph = to_onnx(step, feeds, portable=False)
+            self.graph = to_onnx(step, feeds, portable=False, scans=not self.int8)
             self.outputs = {name: value.numpy().copy() for name, value in step(feeds).items()}
         if self.int8 and not given and has_convs(self.graph):
             self.remark = _MADE_UP if step.observed else _FLOAT_CONVS

@@ -30,7 +30,8 @@ class OwnGraph(InTorch):
         self._bounds = leaf.bounds
         box = leaf.continuous and leaf.dtype == np.float32 and layout.units == "action"
         choice = leaf.categorical and not leaf.shape and not model.mask_leaves
-        plain = not (step.record or step.expose or MASK in step.ports or leaf.path or layout.agents)
+        nested = leaf.path or layout.agents or model.chunk_length
+        plain = not (step.record or step.expose or MASK in step.ports or nested)
         self._direct = plain and (box or choice)
 
     def run(self) -> tuple[Arrays, bool]:

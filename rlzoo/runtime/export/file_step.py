@@ -10,6 +10,7 @@ from torch import Tensor
 from rlzoo.contract.action_distribution import ActionDistribution
 from rlzoo.contract.distributions import Bernoulli
 from rlzoo.contract.model import Model
+from rlzoo.contract.ports import CHUNK
 from rlzoo.errors import RlzooError, nearest, shorten
 from rlzoo.runtime.export.options import Options
 from rlzoo.runtime.step import POLICY, VALUE, Step
@@ -44,8 +45,8 @@ class FileStep(Step):
             model, masked=masked, mask_leaves=False, expose=expose, valued=valued, seeded=True
         )
         self.options, self.observed = options, options.observed
-        actions = [leaf.key("action") for leaf in model.layout.leaves]
-        asked = [actions if name == "action" else [name] for name in options.outputs] or [actions]
+        actions = _actions(model)
+        asked = [actions.get(name, [name]) for name in options.outputs or actions]
         self.chosen = list(dict.fromkeys(name for names in asked for name in names))
         self.results = [*self.chosen, *[POLICY] * expose, *(pair.after for pair in self.state)]
         self.names = _names([*self.ports, *self.results], options, expose)
@@ -67,13 +68,19 @@ class FileStep(Step):
         return found | {name: outputs[name].clone() for name in self.chosen if name in outputs}
 
 
+def _actions(model: Model) -> dict[str, list[str]]:
+    """The outputs that a file has by default, each with the names of its leaves."""
+    kinds = [CHUNK, "action"] if model.chunk_length else ["action"]
+    return {kind: [leaf.key(kind) for leaf in model.layout.leaves] for kind in kinds}
+
+
 def require_outputs(model: Model, lean: Model, names: tuple[str, ...]) -> None:
     """`lean` is the part of `model` that acts."""
     if not names:
         return
     own = [name for name in lean.output_ports if lean.output_ports[name].acting or name != "q"]
     offered = [
-        *("action", *(leaf.key("action") for leaf in model.layout.leaves)),
+        *(name for kind, leaves in _actions(model).items() for name in (kind, *leaves)),
         *own,
         *(name for name, (source, _) in _DERIVED.items() if source in own),
         *[VALUE] * (VALUE in model.output_ports),

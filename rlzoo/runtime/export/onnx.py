@@ -85,6 +85,8 @@ def _exported(step: FileStep, opset: int) -> "onnx.ModelProto":
         portable=True,
         free_batch=batch is None,
         opset=max(opset, opsets.TORCH_OPSET),
+        # The quantiser would pass over the weights inside a Scan.
+        scans=step.options.dtype != "int8",
     )
     dtypes.without_float64(graph)
     dtypes.cast_bytes_first(graph)

@@ -1,11 +1,13 @@
 """The Step that a file of a policy holds, and the check of such a file against it."""
 
+import itertools
 from collections.abc import Callable
 
 import torch
 
 from rlzoo.contract.actions import ActionLayout
 from rlzoo.contract.model import Model
+from rlzoo.contract.ports import CHUNK
 from rlzoo.errors import RlzooError, first_line
 from rlzoo.runtime.devices import CPU
 from rlzoo.runtime.drift import Drift
@@ -116,8 +118,8 @@ def _gaps(got: Tensors, wanted: Tensors, layout: ActionLayout) -> dict[str, floa
         masked = (value.double() < ILLEGAL / 2) & (got[name].double() < ILLEGAL / 2)
         size = value.double().masked_fill(masked, 0).abs().max().clamp(min=1)
         gaps[name] = float(gap.masked_fill(masked, 0).max() / size)
-    for box in layout.boxes:
-        name = box.leaf.key("action")
+    for box, kind in itertools.product(layout.boxes, ("action", CHUNK)):
+        name = box.leaf.key(kind)
         # Rounding may go either way at a half.
         if box.whole and name in got:
             near = (got[name].double() - wanted[name].double()).abs().max() <= 1

@@ -1,0 +1,42 @@
+"""A loop whose rounds all run the same calls, so that one of them can stand for all."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+import torch
+from torch import Tensor
+
+#: From the carried value, and this round's row of each table, to the next value of that shape.
+Body = Callable[..., Tensor]
+Runner = Callable[[Body, Tensor, Sequence[Tensor]], Tensor]
+
+
+def loop(body: Body, x: Tensor, *tables: Tensor) -> Tensor:
+    """`x = body(x, *rows)` for each row of the tables, which lead with the same axis of rounds."""
+    if torch.compiler.is_dynamo_compiling() or tables[0].shape[0] == 1:
+        return _every_round(body, x, tables)
+    return _runner.get()(body, x, tables)
+
+
+def first_round(body: Body, x: Tensor, tables: Sequence[Tensor]) -> Tensor:
+    """Enough to tell shapes and costs. The values are not the loop's."""
+    return body(x, *(table[0] for table in tables))
+
+
+@contextmanager
+def loops_run_by(runner: Runner) -> Iterator[None]:
+    token = _runner.set(runner)
+    try:
+        yield
+    finally:
+        _runner.reset(token)
+
+
+def _every_round(body: Body, x: Tensor, tables: Sequence[Tensor]) -> Tensor:
+    for number in range(tables[0].shape[0]):
+        x = body(x, *(table[number] for table in tables))
+    return x
+
+
+_runner: ContextVar[Runner] = ContextVar("runner", default=_every_round)
