@@ -15,6 +15,11 @@ _OUTPUT_ROLES = {
     r"(.*_)?(values?|critic)(_.*)?|vf?(_preds?)?": "value",
     r"(?!(last|prev|previous)_)(.*_)?(actions?|act)(_out(put)?)?": "action",
 }
+# Words before a role's that still leave it the action's, as `latent` or `contact` do not.
+_OF_THE_ACTION = re.compile(
+    r"((actions?|act|policy|pi|actor|agent|model|output|out|dist|gaussian|continuous|discrete"
+    r"|deterministic|masked|raw|log)_)*(mus?|means?|loc|logits?|prob(s|abilities)?)(_actions?|_\d+)?"
+)
 # Words that tell a state's input from its output, and nothing else.
 _DIRECTIONS = {"in", "ins", "input", "out", "outs", "output", "next", "new", "prev", "initial"}
 
@@ -28,6 +33,12 @@ def words(name: str) -> str:
 def output_role(name: str) -> str | None:
     matches = (role for form, role in _OUTPUT_ROLES.items() if re.fullmatch(form, words(name)))
     return next(matches, None)
+
+
+def may_be_an_estimate(name: str) -> bool:
+    """Whether it may be the mean or the scores of something else, as `velocity_mean` is."""
+    is_statistic = output_role(name) in ("mean", "logits", "probs")
+    return is_statistic and not _OF_THE_ACTION.fullmatch(words(name))
 
 
 def stem(name: str) -> str:

@@ -48,9 +48,14 @@ def read_roles(graph: Graph, outputs: list[Slot], known: Roles, width: int | Non
     # A policy may well return the logarithms of all its probabilities.
     roles |= {s.name: "logits" for s in outputs if roles.get(s.name) == "log_prob" and s.size > 1}
     unknown = [found for found in outputs if found.name not in roles]
-    if not set(roles.values()) & set(DECIDING):
+    if set(roles.values()) & set(DECIDING):
+        _require_no_rival(outputs, roles | dict(_by_computation(graph, unknown)))
+    else:
         roles |= dict(_by_computation(graph, unknown))
         unknown = [found for found in unknown if found.name not in roles]
+        # A state's value is one number, and `joint_values` are not.
+        wide = [s for s in outputs if names.output_role(s.name) == "value" and s.size > 1]
+        unknown += [found for found in wide if unknown and found.name not in known]
         tests: list[Callable[[Slot], bool]] = [
             lambda found: True,
             lambda found: found.dtype.kind in "iu",
@@ -86,6 +91,19 @@ def _by_computation(graph: Graph, outputs: list[Slot]) -> Iterator[tuple[str, st
             yield found.name, "log_prob"
 
 
+def _require_no_rival(outputs: list[Slot], roles: Roles) -> None:
+    """A name such as `latent_mean` only decides if no other output could be the action."""
+    if estimates := list(filter(names.may_be_an_estimate, _most_direct(roles))):
+        rivals = [
+            found
+            for found in outputs
+            if roles.get(found.name, "action") in DECIDING
+            and not names.may_be_an_estimate(found.name)
+        ]
+        if rivals:
+            raise _question(outputs, roles | dict.fromkeys(estimates, "_"), rivals)
+
+
 def _without_repeats(graph: Graph, roles: Roles) -> Roles:
     """Of several outputs that say how to act, those to go by."""
     chosen = _most_direct(roles)
@@ -117,7 +135,8 @@ def _only(roles: Roles, chosen: list[str]) -> Roles:
 
 def _question(outputs: list[Slot], roles: Roles, unknown: list[Slot]) -> Obstacle:
     likely = {found.name: roles.get(found.name, "_") for found in outputs}
-    likely[(unknown or outputs)[0].name] = "action"
+    if likely[first := (unknown or outputs)[0].name] not in DECIDING:
+        likely[first] = "action"
     listed = shorten(", ".join(f"{found.name} {list(found.row)}" for found in outputs), 200)
     return Obstacle(
         f"it does not say which of its outputs is the action: {listed}. {advice(likely)}"

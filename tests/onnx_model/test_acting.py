@@ -297,3 +297,35 @@ def test_only_chooses_among_its_outputs(tmp_path):
     inputs = model.example_inputs(2, 3)
     wanted = (inputs["obs"] @ torch.tensor(normal(3, 1)))[..., 0]
     close(model(inputs, only=["value"])[0], {"value": wanted})
+
+
+def with_two_outputs(folder, first, second):
+    text = f"""g (float[B, 4] obs) => (float[B, 3] {first}, float[B, 2] {second})
+        {{ {first} = MatMul(obs, w)  {second} = MatMul(obs, v) }}"""
+    return written(folder, text, w=normal(4, 3), v=normal(4, 2))
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ("output", "latent_mean"),
+        ("joint_targets", "contact_probs"),
+        ("mu", "vel_mu"),
+        ("mu", "terrain_logits"),
+        ("joint_values", "out"),
+    ],
+)
+def test_an_estimate_beside_the_action_is_not_taken_for_it(tmp_path, first, second):
+    path, obs = with_two_outputs(tmp_path, first, second), normal(2, 4)
+    with pytest.raises(rlzoo.RlzooError, match="which of its outputs is the action"):
+        acted(path, obs)
+    near(acted(path, obs, options={"call.returns": "action,_"}), obs @ normal(4, 3))
+
+
+def test_names_that_leave_no_doubt_need_no_answer(tmp_path):
+    obs = normal(2, 4)
+    first, second = obs @ normal(4, 3), obs @ normal(4, 2)
+    for names in (("actions", "latent_mean"), ("action_mean", "latent"), ("mu", "contact_probs")):
+        near(acted(with_two_outputs(tmp_path, *names), obs), first)
+    both = acted(with_two_outputs(tmp_path, "move_logits", "turn_logits"), obs)
+    near(both, np.stack([first.argmax(1), second.argmax(1)], 1))
