@@ -20,7 +20,7 @@ from rlzoo.checkpoints.named_tensors import named_tensors
 from rlzoo.checkpoints.reader import Flags, Signature, reading
 from rlzoo.checkpoints.torch_files import is_torch_file, read_torch_file
 from rlzoo.checkpoints.transfer.onto import from_model, from_tensors, other_settings, tensors_of
-from rlzoo.checkpoints.transfer.pairing import renaming_between
+from rlzoo.checkpoints.transfer.pairing import renaming_between, with_sides_of
 from rlzoo.checkpoints.transfer.report import Transfer
 from rlzoo.checkpoints.weight_search import find_similar, find_whole, shares_names
 from rlzoo.contract.model import Model
@@ -76,14 +76,15 @@ def load_own_weights(
         prefix, own = _own_tensors(model)
         is_object = isinstance(model, PlainModel) and isinstance(model.module, Holder)
         saved = source.tensors
-        if source.model and (renaming := renaming_between(source.model, model)):
+        trained = source.model and with_sides_of(model, source.model)
+        if trained and (renaming := renaming_between(trained, model)):
             saved = {renaming.name(name): tensor for name, tensor in saved.items()}
         found = find_whole(saved, own, source.path, source.key, model.name, is_object=is_object)
         if not any(tensor.is_meta for tensor in own.values()):
             loaded = {prefix + name: tensor for name, tensor in found.tensors.items()}
             model.load_state_dict(model.state_dict() | loaded)
         model.notes += [*source.notes, found.note]
-        if source.model and (unlike := other_settings(source.model, model)):
+        if trained and (unlike := other_settings(trained, model)):
             model.notes.append(f"{model.name} may act otherwise than they were trained to{unlike}.")
     model.loaded = True
     model.eval()

@@ -246,3 +246,20 @@ def test_an_intrinsic_reward_is_checked_too(name):
     source = lively(name, "4", "3")
     assert rlzoo.transfer(source, lively(name, "6", "4")).max_difference < 1e-4
     assert rlzoo.transfer(source, lively(name, "2", "3")).max_difference > 1e-3
+
+
+@pytest.mark.parametrize("sizes", [(4, 4), (4, 9), (6, 9)])
+def test_a_critic_that_gains_a_leaf_of_its_own_keeps_its_value(tmp_path, cli, sizes):
+    source, obs = lively("sb3-mlp", "4", "box:2"), "Dict(policy={}, critic={})".format(*sizes)
+    sides = {"actor_reads": ["policy"], "critic_reads": ["critic"]}
+    target = lively("sb3-mlp", obs, "box:2", options=sides)
+    report = rlzoo.transfer(source, target)
+    assert report.max_difference < 1e-5 and not report.left
+    inputs = target.example_inputs(3, 2)
+    for leaf, output in (("obs.policy", "mean"), ("obs.critic", "value")):
+        close(target(inputs)[0][output], source({"obs": inputs[leaf][..., :4]})[0][output], 2e-5)
+    if sizes == (4, 4):
+        rlzoo.save(source, path := tmp_path / "old.safetensors")
+        flags = [word for side, [leaf] in sides.items() for word in ("--set", f"{side}=[{leaf}]")]
+        ran = cli("forward", "sb3-mlp", "--obs", obs, "--act", "box:2", *flags, "--weights", path)
+        assert "otherwise" not in ran.err

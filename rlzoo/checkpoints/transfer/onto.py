@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from rlzoo.checkpoints.transfer.agreement import largest_difference, other_bounds
 from rlzoo.checkpoints.transfer.copying import Moves, is_layer_weight, moved, plan_moves
 from rlzoo.checkpoints.transfer.old_spaces import infer
-from rlzoo.checkpoints.transfer.pairing import renaming_between
+from rlzoo.checkpoints.transfer.pairing import renaming_between, with_sides_of
 from rlzoo.checkpoints.transfer.report import Transfer
 from rlzoo.checkpoints.transfer.slots import Axes, Renaming, streams_of
 from rlzoo.checkpoints.transfer.wiring import axes_of
@@ -24,6 +24,7 @@ def tensors_of(module: nn.Module) -> Tensors:
 
 def from_model(source: Model, target: Model, name: str) -> Transfer:
     """Both know their spaces, so leaves are matched by name, and the result can be checked."""
+    given, source = source, with_sides_of(target, source)
     renaming = renaming_between(source, target)
     if renaming is None or not (source.runs and target.runs):
         return from_tensors(tensors_of(source), target, name)
@@ -38,6 +39,11 @@ def from_model(source: Model, target: Model, name: str) -> Transfer:
     }
     new = axes_of(target, with_actions=with_actions)
     report = _copy(tensors, target, renaming, old, new, name)
+    if source is not given:
+        report.notes.append(
+            "The source's one observation is taken as the start of both the actor's leaf and "
+            "the critic's."
+        )
     report.max_difference = gap = largest_difference(source, target, renaming)
     if gap is not None and not gap <= _TOLERANCE:
         report.notes.append(

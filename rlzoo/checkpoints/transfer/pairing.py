@@ -3,10 +3,16 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+from gymnasium import spaces
+
+from rlzoo.build import Plan
 from rlzoo.checkpoints.transfer.slots import Renaming, moved_streams, streams_of
 from rlzoo.contract.model import Model
+from rlzoo.errors import RlzooError
 from rlzoo.models.policy import Policy
 from rlzoo.spaces.leaves import Leaf, size_of
+
+_SIDES = ("encoder", "critic.encoder")
 
 
 def renaming_between(source: Model, target: Model) -> Renaming | None:
@@ -31,6 +37,25 @@ def renaming_between(source: Model, target: Model) -> Renaming | None:
         if list(first.values()) == list(second.values()):
             layers |= dict(zip(first, second, strict=True))
     return replace(renaming, layers=layers)
+
+
+def with_sides_of(target: Model, source: Model) -> Model:
+    """The source with a leaf for its actor and one for its critic, if only the target has those."""
+    old, new = ([streams_of(m).get(side, []) for side in _SIDES] for m in (source, target))
+    is_plain = old == [[""], [""]] and source.recipe and not source.recipe.runs_user_code
+    if not is_plain or new[0] == new[1] or any(len(side) != 1 for side in new):
+        return source
+    assert source.recipe is not None
+    both = spaces.Dict({name: source.obs_space for [name] in new})
+    options = [dict(source.recipe.options), {"actor_reads": new[0], "critic_reads": new[1]}]
+    try:
+        plan = Plan(source.name, source.recipe.factory, both, source.act_space, options)
+        model = plan.build(seed=0)
+        model.load_state_dict(source.state_dict())
+    except (RlzooError, RuntimeError):
+        # Its options name its one leaf.
+        return source
+    return model.eval()
 
 
 def _unmatched(
