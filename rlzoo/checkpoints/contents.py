@@ -96,6 +96,9 @@ class Checkpoint:
             obs_space, act_space, options = None, None, told.options
             if any(question.shapes for question in self.questions):
                 raise Obstacle(asking(self.path, self.questions, self.hint, self.notes))
+        elif self.questions:
+            given_keys = canonical(flatten(options or {}))
+            self.questions = [q for q in self.questions if q.key not in given_keys]
         if (translation := self.translation) is None:
             raise self._blocked(self.obstacle)
         plan = self._plan(translation)

@@ -35,6 +35,7 @@ MIXED = Dict(
 )
 TORQUE = Box(np.float32([-2, 0]), np.float32([2, 0.2]))
 THREE = Discrete(3)
+SQUASHED_LINEAR = {"with_bias": True, "squash_output": True}
 GOALS = Dict(observation=VECTOR, desired_goal=Box(-1, 1, (2,)), achieved_goal=Box(-1, 1, (2,)))
 
 
@@ -131,7 +132,8 @@ CASES = [
     (ARS, VECTOR, TORQUE, {}, {}),
     (ARS, Discrete(4), THREE, {"net_arch": [8], "with_bias": False}, {}),
     (ARS, VECTOR, TORQUE, {}, {"kind": "Linear"}),
-    (ARS, VECTOR, TORQUE, {"with_bias": True, "squash_output": True}, {"kind": "Linear"}),
+    (ARS, VECTOR, TORQUE, SQUASHED_LINEAR, {"kind": "Linear"}),
+    (ARS, VECTOR, TORQUE, {"net_arch": []}, {}),
 ]
 
 
@@ -151,12 +153,15 @@ def test_actions_equal_predict(tmp_path, algorithm, obs, act, kwargs, settings):
 
     # policy.save records fewer settings, and ARS's squash_output not at all.
     agent.policy.save(tmp_path / "policy.pt")
-    alone = rlzoo.load(tmp_path / "policy.pt")
-    assert count(alone) == count(model) == read_checkpoint(path, Flags()).params
-    if algorithm is ARS and "squash_output" in kwargs:
-        assert "--set head.mean_activation=tanh --set head.rescale=True" in alone.assumptions[0]
+    options = {}
+    if algorithm is ARS and kwargs in ({"net_arch": []}, SQUASHED_LINEAR):
+        with pytest.raises(rlzoo.RlzooError, match=r"--set head\.mean_activation=tanh or"):
+            rlzoo.load(tmp_path / "policy.pt")
         options = {"head.mean_activation": "tanh", "head.rescale": True}
-        alone = rlzoo.load(tmp_path / "policy.pt", options=options)
+    alone = rlzoo.load(tmp_path / "policy.pt", options=options)
+    assert count(alone) == count(model) == read_checkpoint(path, Flags()).params
+    if algorithm is ARS and act is TORQUE and not options:
+        assert "--set head.mean_activation=" in alone.assumptions[0]
     inputs = model.example_inputs(2, 3)
     close(alone(inputs)[0], model(inputs)[0])
     assert alone.layout.units == model.layout.units

@@ -10,7 +10,7 @@ from rlzoo.checkpoints.frameworks.known_convs import NATURE, atari_frames, with_
 from rlzoo.checkpoints.frameworks.layers import Conv, Layer, stacked
 from rlzoo.checkpoints.frameworks.network import Network, Side
 from rlzoo.checkpoints.frameworks.weights import Weights
-from rlzoo.checkpoints.questions import Told
+from rlzoo.checkpoints.questions import Question, Told
 from rlzoo.errors import Obstacle
 from rlzoo.torch_tools.tensors import Tensors
 
@@ -24,8 +24,13 @@ _NO_STATISTICS = (
 
 
 def _discrete_ppo(weights: Weights, told: Told) -> Network:
+    # ppo.py makes its critic first. Much other code does not, and may well give means.
+    is_doubtful = next(iter(weights.left)).startswith("actor.")
     trunk = weights.layers("network", "lstm")
     actor, critic = trunk + weights.layers("actor"), trunk + weights.layers("critic")
+    if is_doubtful and told.act is None:
+        about = "that its outputs are choices; if they are not, it is no file of CleanRL's"
+        told.ask(Question(about, "act", (f"discrete:{Side.of(actor).last.outputs}",)))
     network = _choosing(actor, told, {})
     network.critics, network.usual_activation = [critic], "relu" if trunk else "tanh"
     return network
@@ -84,7 +89,9 @@ def _bounded(
 
 def _choosing(actor: list[Layer], told: Told, options: dict[str, Any], atoms: int = 1) -> Network:
     actor = with_strides(actor, NATURE)
-    network = Network(actor, told.choices(Side.of(actor).last.outputs // atoms), options=options)
+    if (choices := Side.of(actor).last.outputs // atoms) < 2:
+        raise Obstacle("it has the names of CleanRL's layers, but one output is no choice")
+    network = Network(actor, told.choices(choices), options=options)
     if isinstance(actor[0], Conv):
         network.obs_space = atari_frames(actor)
         network.options = options | {"encoder.scale": 1 / 255}

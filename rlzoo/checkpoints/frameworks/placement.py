@@ -70,6 +70,10 @@ class _Placer:
             if dueling:
                 raise Obstacle("its two streams part before its memory")
             cut = actor.hidden.index(actor.core) + 1
+        alike = len(self.draft.alike(actor.hidden[cut:]))
+        if partner is None and cut + alike < len(actor.hidden):
+            # The head's layers must be alike, and the neck can take those before them.
+            cut += alike
         self._trunk(actor.hidden[:cut])
         self._head(actor.hidden[cut:], dueling, cut)
         if critics:

@@ -1,5 +1,6 @@
 """rl_games' actor_critic and soft_actor_critic networks."""
 
+import re
 from dataclasses import replace
 from itertools import product
 from typing import Any
@@ -31,6 +32,7 @@ _CONFIGS = ("../params/agent.yaml", "params/agent.yaml", "../config.yaml", "*.y*
 # The discriminator of Isaac Gym's AMP.
 _AIDS = ("_disc_mlp", "_disc_logits")
 _STATISTICS = "running_mean_std"
+_CONV_NORM = re.compile(r"_cnn\.\d+\.(gamma|beta)$")
 _LAYOUTS = ("core.before_mlp", "core.concat_input", "core.concat_output")
 
 
@@ -55,6 +57,8 @@ def _count(saved: Saved) -> Count:
     root = _root(saved) or ""
     own = (root, _CENTRAL) if root else ("actor.", "critic")
     others = [name for name in saved.tensors if not name.startswith(own)]
+    # The layer norm of its convs never trains.
+    others += filter(_CONV_NORM.search, saved.tensors)
     return count_saved(saved.tensors, buffers=others, aids=[root + aid for aid in _AIDS])
 
 

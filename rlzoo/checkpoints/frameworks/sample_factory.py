@@ -146,8 +146,14 @@ def _encoding(keyed: Layer, config: Config, told: Told) -> dict[str, Any]:
     else:
         told.assume(
             "encoder.scale",
-            "Without its config.json, obs_scale is taken as 1 and obs_subtract_mean as 0. "
-            "--set encoder.scale and encoder.offset override.",
+            "Without its config.json, obs_scale is taken as 1. For another, --set encoder.scale "
+            "to its inverse.",
+        )
+    if not config:
+        told.assume(
+            "encoder.offset",
+            "Without its config.json, obs_subtract_mean is taken as 0. For another, "
+            "--set encoder.offset to -obs_subtract_mean / obs_scale.",
         )
     offset = -float(config.get("obs_subtract_mean", 0)) / divisor
     scaling = {"encoder.scale": 1.0 if scale is None else scale, "encoder.offset": offset}

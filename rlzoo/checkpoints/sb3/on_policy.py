@@ -4,6 +4,7 @@ from gymnasium.spaces import Box
 
 from rlzoo.checkpoints.pickled_values import as_setting
 from rlzoo.checkpoints.pickles import as_dict
+from rlzoo.checkpoints.questions import Question
 from rlzoo.checkpoints.sb3.translator import Translator
 from rlzoo.checkpoints.translation import widths
 from rlzoo.errors import Obstacle, shorten
@@ -88,7 +89,14 @@ def ars(t: Translator, linear: bool = False) -> None:
         "head.rescale": squashed,
         "head.noise": 0.0,
     }
-    if not t.saved.algorithm:
+    if not t.saved.algorithm and linear and biased:
+        # Either class may have written it, and their defaults differ.
+        about = "whether it squashes, as ARSPolicy(net_arch=[]) does and ARSLinearPolicy does not"
+        t.questions += [
+            Question(about, "head.mean_activation", ("tanh", "none")),
+            Question("and so whether -1..1 stands for the bounds", "head.rescale", (True, False)),
+        ]
+    elif not t.saved.algorithm:
         other = "none" if squashed else "tanh"
         t.notes.append(
             f"The file does not record squash_output, which is taken as {squashed}, the default. "

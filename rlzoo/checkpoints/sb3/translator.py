@@ -22,6 +22,7 @@ class Translator:
         assert obs_space is not None and act_space is not None
         require_zero_based(obs_space, act_space, library="SB3")
         self.saved, self.notes, self.act_space = saved, checkpoint.notes, act_space
+        self.questions = checkpoint.questions
         self.actions = size_of(act_space)
         self.unclaimed = UnclaimedTensors(saved.tensors)
         self.extractor = extractor_of(saved, obs_space, flags, self.notes)

@@ -128,3 +128,15 @@ def test_other_code_with_an_actor_and_a_critic_is_not_taken_for_ppo(tmp_path, ap
     assert read_checkpoint(path, Flags()).params == count(agent)
     with pytest.raises(RlzooError, match="bare state dict"):
         rlzoo.load(path, options={"encoder.activation": "relu"})
+
+
+def test_outputs_of_other_code_are_not_taken_for_choices_unasked(tmp_path):
+    options, path = {"encoder.activation": "tanh"}, tmp_path / "ppo.pth"
+    agent, x = module(actor=mlp(nn.Tanh, 3), critic=mlp(nn.Tanh, 1)), torch.randn(1, 2, 5)
+    torch.save(agent.state_dict(), path)
+    with pytest.raises(RlzooError, match="--act discrete:3"):
+        rlzoo.load(path, options=options)
+    close(rlzoo.load(path, None, "3", options=options)({"obs": x})[0]["logits"], agent.actor(x))
+    torch.save(module(network=mlp(nn.Tanh, 1)).state_dict(), path)
+    with pytest.raises(RlzooError, match="one output is no choice"):
+        rlzoo.load(path, options=options)

@@ -210,3 +210,10 @@ def test_d2rl_is_counted_and_says_why_it_cannot_run(players, tmp_path, cli):
     )
     shown = cli("inspect", save(tmp_path, player), "--json").json
     assert shown["params"]["total"] == count(player.model) and "d2rl" in shown["obstacle"]
+
+
+def test_the_layer_norm_of_convs_holds_only_buffers(players, tmp_path, cli):
+    cnn = {"type": "conv2d", "activation": "elu", "initializer": INIT, "convs": CONVS}
+    image = spaces.Box(0, 1, (12, 12, 1))
+    player, _ = trained(players, obs=image, cnn=cnn, normalization="layer_norm")
+    assert counted(cli, save(tmp_path, player)) == count(player.model)

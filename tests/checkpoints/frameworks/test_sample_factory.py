@@ -131,3 +131,15 @@ def test_the_config_of_another_network_is_not_used(library, tmp_path, key):
     (tmp_path / "config.json").write_text(json.dumps(config | {key: [8]}))
     with pytest.raises(RlzooError, match="does not describe this network"):
         rlzoo.load(path, act_space=TORQUE)
+
+
+def test_without_the_config_the_shift_of_an_image_is_named(library, tmp_path):
+    settings = {"obs_scale": 128.0, "obs_subtract_mean": 128.0, "use_rnn": False}
+    theirs, path = trained(library, tmp_path, IMAGE, Discrete(3), settings)
+    (tmp_path / "config.json").unlink()
+    options = {"encoder.activation": "elu", "encoder.scale": 1 / 128}
+    assert "--set encoder.offset" in str(rlzoo.load(path, options=options).assumptions)
+    model = rlzoo.load(path, options=options | {"encoder.offset": -1})
+    inputs = model.example_inputs(2, 1)
+    wanted = theirs(theirs.normalize_obs({"obs": inputs["obs"][:, 0]}), torch.zeros(2, 1))
+    close(model(inputs)[0]["logits"][:, 0], wanted["action_logits"], 1e-4)

@@ -5,7 +5,6 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-import safetensors.torch
 import torch
 import yaml
 from gymnasium import spaces
@@ -233,45 +232,28 @@ def test_two_models_with_one_trunk_count_it_once(tmp_path, cli):
     assert "--act discrete:3 or" in cli("forward", tmp_path / "a.pt", status=2).err
 
 
-def old_form(folder, shared, **settings):
-    """What the instantiators of skrl 1.1 and 1.2 make: the file, its YAML and its actor."""
-    trunk, mean, value = [nn.Linear(5, 8), nn.ELU()], nn.Linear(8, 3), nn.Linear(8, 1)
-    parts = {"net": [*trunk, mean]}
-    if shared:
-        parts = {"net": trunk, "mean_net": [mean], "value_net": [value]}
-    policy = nn.ModuleDict({name: nn.Sequential(*own) for name, own in parts.items()}).state_dict()
-    policy["log_std_parameter"] = torch.zeros(3)
-    own = nn.ModuleDict({"net": nn.Sequential(nn.Linear(5, 8), nn.ELU(), value)}).state_dict()
-    torch.save({"policy": policy, "value": policy if shared else own}, folder / "agent.pt")
-    layers = {"hiddens": [8], "hidden_activation": ["elu"]}
-    config = {"models": {"policy": layers | settings, "value": layers | {"output_activation": ""}}}
-    return folder / "agent.pt", config, nn.Sequential(*trunk, mean)
+@pytest.mark.parametrize("name", ["value_features", "actor_trunk", "std"])
+def test_a_shared_container_may_have_any_name(skrl, tmp_path, name):
+    network = [
+        {"name": name, "input": "OBSERVATIONS", "layers": [5], "activations": "elu"},
+        {"name": "net", "input": name, "layers": [5], "activations": "tanh"},
+    ]
+    models = {"policy": defined("Gaussian"), "value": defined("Deterministic", "ONE")}
+    models = {role: model | {"network": copy.deepcopy(network)} for role, model in models.items()}
+    agent, path, config = trained(skrl, tmp_path, "PPO", models, separate=False)
+    write_yaml(tmp_path, config)
+    model, obs = rlzoo.load(path), torch.randn(3, 5)
+    close(first_outputs(model, obs)["mean"], acting(skrl, agent)(obs))
+    close(first_outputs(model, obs)["value"], computed(skrl, agent, "value", obs)[:, 0])
 
 
-@pytest.mark.parametrize("stated", [{}, {"output_activation": ""}, {"output_activation": None}])
-def test_the_old_yaml_ends_in_a_tanh_unless_it_says_otherwise(tmp_path, stated):
-    path, config, net = old_form(tmp_path, False, output_scale=2, **stated)
-    write_yaml(tmp_path, config | {"agent": {"state_preprocessor": SCALER}})
-    with pytest.warns(UserWarning, match="holds no statistics"):
-        hold(rlzoo.load(path), steps(5), lambda x: 2 * (net(x) if stated else net(x).tanh()))
-
-
-def test_without_a_yaml_the_output_is_asked_for_or_warned_of(tmp_path, cli):
-    path, _, net = old_form(tmp_path, True)
-    flags = ["--set", "encoder.activation=elu"]
-    assert "head.mean_activation=tanh or" in cli("forward", path, *flags, status=2).err
-    told = rlzoo.load(path, options=ELU | {"head.mean_activation": "tanh"})
-    hold(told, steps(5), lambda x: net(x).tanh())
-    path, _, net = old_form(tmp_path, False)
-    with pytest.warns(UserWarning, match="If a tanh follows"):
-        rlzoo.load(path, options=ELU)
-    assert "If a tanh follows" in cli("forward", path, *flags).err
-    assert "tanh" not in cli("forward", path, *flags, "--set", "head.mean_activation=none").err
-    hold(rlzoo.load(path, options=ELU | {"head.mean_activation": "none"}), steps(5), net)
-
-
-def test_a_shared_model_counts_once_in_a_safetensors_file_too(tmp_path, cli):
-    path, _, net = old_form(tmp_path, True)
-    flat = {f"{r}.{n}": x.clone() for r, own in torch.load(path).items() for n, x in own.items()}
-    safetensors.torch.save_file(flat, tmp_path / "agent.safetensors")
-    assert counted(cli, tmp_path / "agent.safetensors") == count(net) + 9 + 3
+@pytest.mark.parametrize("separate", [False, True])
+def test_three_activations_act_and_a_squashed_value_is_left_out(skrl, tmp_path, separate):
+    own = {"layers": [8, 7, 6], "activations": ["elu", "", "tanh"] if separate else "elu"}
+    value = defined("Deterministic", "3 * tanh(ONE)", **own)
+    models = {"policy": defined("Gaussian", **own), "value": value}
+    agent, path, config = trained(skrl, tmp_path, "PPO", models, separate=separate)
+    write_yaml(tmp_path, config)
+    model = rlzoo.load(path)
+    hold(model, steps(5), acting(skrl, agent))
+    assert "value" not in model.output_ports and "critic is left out" in str(model.assumptions)

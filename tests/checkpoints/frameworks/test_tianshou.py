@@ -264,3 +264,18 @@ def test_discrete_sac_is_not_taken_for_td3(library, tmp_path):
     with pytest.raises(RlzooError, match="--act discrete:3 or"):
         rlzoo.load(path, options=TANH)
     require_same_actions(library, policy, rlzoo.load(path, None, "3", options=TANH))
+
+
+@pytest.mark.parametrize("library", [1], indirect=True)
+def test_a_preprocess_net_that_ends_otherwise_is_not_passed_over(library, tmp_path):
+    def actor(**settings):
+        return library.discrete.Actor(library.net(**settings), 3)
+
+    torch.save(actor(softmax=True), path := tmp_path / "actor.pth")
+    with pytest.raises(RlzooError, match="ends in a softmax"):
+        rlzoo.load(path)
+    torch.save(actor(action_shape=6).state_dict(), path)
+    assert "no action_shape" in str(rlzoo.load(path, None, "3", options=TANH).assumptions)
+    for settings in ({"action_shape": 3}, {"action_shape": 6, "norm_layer": nn.LayerNorm}):
+        torch.save(actor(**settings).state_dict(), path)
+        assert "action_shape" in rlzoo.load(path, None, "3", options=TANH).warnings[0]

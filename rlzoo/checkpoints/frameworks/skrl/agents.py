@@ -37,7 +37,8 @@ class _Agent:
             self.modules, self.value = roles.split_shared(self.modules)
             if value and not self.value:
                 raise Obstacle("its shared model has no layer whose name says that it is the value")
-        self.std_layers = [self.modules.pop(name) for name in list(self.modules) if "std" in name]
+        stds = [name for name in self.modules if "std" in name and not roles.is_container(name)]
+        self.std_layers = [self.modules.pop(name) for name in stds]
         self.layers = [layer for layers in self.modules.values() for layer in layers]
         self.config = find_config(saved.path, _CONFIGS, self._describes, told.notes)
         self.definition = self._definition(self.config, self.role)
@@ -88,9 +89,9 @@ class _Agent:
     def _is_log_std(name: str) -> bool:
         return "." not in name and "log" in name and "std" in name
 
-    @staticmethod
-    def _definition(config: Config, role: str) -> Definition:
-        return Definition(config.part(f"models.{role}"))
+    def _definition(self, config: Config, role: str) -> Definition:
+        is_old = not any(map(roles.is_container, self.modules))
+        return Definition(config.part(f"models.{role}"), has_defaults=is_old)
 
     def _describes(self, config: Config) -> bool:
         definition = self._definition(config, self.role)
@@ -112,6 +113,8 @@ class _Agent:
         told, settings, last = self.told, self.definition.config, Side.of(layers).last
         kind = str(settings.get("class", "")).lower()
         if self.role == "q_network":
+            if self.definition and self.definition.output(last) != ("none", 1):
+                told.notes.append("Its Q-values are shown before its output activation and factor.")
             return Network(layers, self._choices(last.outputs, kind), options={"head.kind": "q"})
         is_gaussian = self.log_std is not None or bool(self.std_layers)
         has_q = any(map(self.saved.has, roles.Q_CRITICS))
@@ -147,7 +150,7 @@ class _Agent:
 
     def _checked_choices(self, space: Any, layers: list[Layer]) -> Any:
         if self.definition:
-            activation, scale = self.definition.output(Side.of(layers).last)
+            activation, scale = self.definition.output(Side.of(layers).last, logits=True)
             gives_logits = self.definition.config.get("unnormalized_log_prob", True)
             if (activation, scale) != ("none" if gives_logits else "softmax", 1):
                 raise Obstacle(f"its logits pass through {activation} * {scale:g}")
@@ -156,9 +159,7 @@ class _Agent:
     def _mean(self, layers: list[Layer], has_q: bool) -> dict[str, Any]:
         key = "head.mean_activation"
         if self.definition:
-            # Up to version 1.2, whose modules are no containers, the default was a tanh.
-            usual = None if any(n.endswith("_container") for n in self.modules) else "tanh"
-            activation, scale = self.definition.output(Side.of(layers).last, usual)
+            activation, scale = self.definition.output(Side.of(layers).last)
             return {key: activation, "head.mean_scale": scale}
         # skrl's own examples of SAC, TD3 and DDPG mostly end in a tanh, as its older shared
         # models do by default. Its other examples of PPO mostly do not.
@@ -175,6 +176,7 @@ class _Agent:
 
     def _add_critics(self, network: Network, acting: list[Layer]) -> None:
         if self.value:
+            _require_plain(self._definition(self.config, "value"), self.value)
             # The trunk's layers, with what the YAML says of them.
             known = dict(zip(self.layers, acting, strict=True))
             start = [layer for layer in network.actor[:1] if isinstance(layer, Normaliser)]
@@ -192,14 +194,18 @@ class _Agent:
                 ):
                     raise Obstacle("it scales or turns its input unlike the policy")
                 layers = definition.applied(layers)
-                if definition.output(Side.of(layers).last) != ("none", 1):
-                    raise Obstacle("its output passes through an activation or a factor")
+                _require_plain(definition, layers)
             elif self.definition:
                 raise Obstacle("the YAML does not describe it")
             critics.append(self.scalers.of_critic(definition, layers) + layers)
         network.critics, network.raw_actions = critics, True
         if critics and not self.saved.has("value"):
             network.options["critic.kind"] = "q"
+
+
+def _require_plain(critic: Definition, layers: list[Layer]) -> None:
+    if critic and critic.output(Side.of(layers).last) != ("none", 1):
+        raise Obstacle("its output passes through an activation or a factor")
 
 
 FRAMEWORK = Framework(

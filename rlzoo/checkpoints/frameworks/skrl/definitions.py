@@ -30,6 +30,8 @@ _CONV = ("out_channels", "kernel_size", "stride", "padding")
 class Definition:
     #: Its part of the YAML; empty if there is none.
     config: Config
+    #: Up to version 1.2, an activation that is left out is ReLU, or tanh after the last layer.
+    has_defaults: bool = False
 
     def __bool__(self) -> bool:
         return bool(self.config.get("network") or self.config.get("hiddens"))
@@ -52,6 +54,10 @@ class Definition:
     def applied(self, layers: list[Layer]) -> list[Layer]:
         """With their activations, strides and padding."""
         networks = self.config.get("network", [])
+        widths, names = (self.config.get(key, []) for key in ("hiddens", "hidden_activation"))
+        # Each kind of model of the old form stretches such a list in its own way.
+        if isinstance(names, list) and len(set(names)) > 1 and len(names) != len(widths):
+            raise Obstacle("its YAML does not name one hidden_activation for each layer")
         for before, after in zip(networks, networks[1:], strict=False):  # noqa: RUF007
             if _tight(after["input"]) != before["name"]:
                 raise Obstacle(
@@ -78,12 +84,10 @@ class Definition:
         layout = {"encoder.layout": "hwc" if parts.get("permuted") else "chw"}
         return layout | {"encoder.scale": 1 / float(parts.get("divisor") or 1)}
 
-    def output(self, last: Dense, usual: str | None = None) -> tuple[str, float]:
-        """The activation after its last layer, and the factor on that.
-
-        `usual` is the activation where a YAML in the old form leaves its key out.
-        """
+    def output(self, last: Dense, *, logits: bool = False) -> tuple[str, float]:
+        """The activation after its last layer, and the factor on that."""
         if not self.config.get("network"):
+            usual = "tanh" if self.has_defaults and not logits else None
             scale = float(self.config.get("output_scale", 1.0))
             return self._activation(self.config.data.get("output_activation", usual)), scale
         text = _tight(self.config.get("output", "")) or "ACTIONS"
@@ -100,7 +104,7 @@ class Definition:
         # Up to version 1.2 there was one list of widths.
         old = {
             "layers": self.config.get("hiddens"),
-            "activations": self.config.get("hidden_activation"),
+            "activations": self.config.get("hidden_activation", "relu" * self.has_defaults),
         }
         found = []
         for network in self.config.get("network", [old]):

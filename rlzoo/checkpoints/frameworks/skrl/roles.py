@@ -119,11 +119,19 @@ def modules_of(weights: Weights) -> dict[str, list[Layer]]:
     return modules
 
 
+def is_container(module: str) -> bool:
+    """Whether skrl 1.3 or later generated it."""
+    return module.endswith("_container")
+
+
 def split_shared(modules: dict[str, list[Layer]]) -> tuple[dict[str, list[Layer]], list[Layer]]:
     """The modules that act, and the layers of the value that the same model gives, if it does."""
-    acting = {name: layers for name, layers in modules.items() if not _VALUE.search(name)}
+    # A container has the name that the YAML gives it, and is common to both whatever that is.
+    named = [name for name in modules if not is_container(name)]
+    values, policys = (set(filter(form.search, named)) for form in (_VALUE, _POLICY))
+    acting = {name: layers for name, layers in modules.items() if name not in values}
     own = [layer for name, layers in modules.items() if name not in acting for layer in layers]
-    trunk = [x for name, layers in acting.items() if not _POLICY.search(name) for x in layers]
+    trunk = [x for name, layers in acting.items() if name not in policys for x in layers]
     if not own or not isinstance(own[0], Dense | Recurrent):
         return acting, own
     # The value reads the last of the common layers that is as wide as its input.

@@ -9,6 +9,7 @@ from rlzoo.checkpoints.frameworks.known_convs import NATURE, with_strides
 from rlzoo.checkpoints.frameworks.layers import Dense, Layer, activated
 from rlzoo.checkpoints.frameworks.tianshou.objects import Module
 from rlzoo.checkpoints.frameworks.weights import Weights
+from rlzoo.errors import Obstacle
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +33,8 @@ class Nets:
     def trunk(self, prefix: str) -> list[Layer]:
         """A Net, a Recurrent or the Atari network, without any dueling streams."""
         weights = self.weights
+        if prefix.endswith("preprocess.") and self.whole.at(prefix).get("softmax"):
+            raise Obstacle("its preprocess net ends in a softmax")
         if weights.has(f"{prefix}nn"):
             return activated(weights.layers(*(prefix + n for n in ("fc1", "nn", "fc2"))), "none")
         if convs := weights.layers(f"{prefix}net", f"{prefix}module.net"):

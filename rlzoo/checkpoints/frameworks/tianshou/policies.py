@@ -142,12 +142,24 @@ def _actor(nets: Nets, policy: _Policy, critics: list[list[Layer]], told: Told) 
     formula = {"critic.kind": "value"} | options | formula
     network = Network(trunk + head, space, std=std, options=formula)
     network.raw_actions = formula.get("head.rescale") is False
-    if not actor and len(trunk) > 1 and isinstance(trunk[-1], Dense) and trunk[-1].outputs == size:
-        network.warnings.append(
-            "Its preprocess net ends as wide as its actions. If that Net was given an "
-            "action_shape, no activation follows its last layer, and the actions are wrong."
-        )
+    if not actor and len(trunk) > 1 and all(isinstance(layer, Dense) for layer in trunk):
+        _doubt_last_activation(trunk, size, network, told)
     return network
+
+
+def _doubt_last_activation(trunk: list[Any], actions: int, network: Network, told: Told) -> None:
+    """A Net that was given an action_shape ends in a bare layer, under the same names."""
+    before, last = trunk[-2:]
+    if last.outputs == actions or (before.norm and not last.norm):
+        network.warnings.append(
+            "Its preprocess Net seems to have been given an action_shape. If so, no activation "
+            "follows its last layer, and the actions are wrong: save the policy whole."
+        )
+    else:
+        told.notes.append(
+            "Its preprocess Net is taken to have had no action_shape and no softmax, as is usual. "
+            "A policy that is saved whole shows both."
+        )
 
 
 def _is_continuous(policy: _Policy, side: Side, critics: list[list[Layer]], told: Told) -> bool:
