@@ -137,14 +137,29 @@ CASES = [
 ]
 
 
-# Between them these have every part that an archive can bring into an exported graph.
-ALWAYS_EXPORTED = (6, 10, 13, 16, 19, 24)
+# Between them these have every part that an archive can bring into an exported graph, once.
+ALWAYS_EXPORTED = [
+    CASES[6],
+    (QRDQN, VECTOR, THREE, {"n_quantiles": 5, "net_arch": []}, {}),
+    (TD3, VECTOR, TORQUE, {"net_arch": []}, {}),
+    (RecurrentPPO, VECTOR, TORQUE, CASES[16][3] | {"net_arch": []}, {}),
+    (
+        MaskablePPO,
+        Dict(z=VECTOR, action_mask=MultiBinary(3)),
+        MultiDiscrete([2, 3]),
+        {"net_arch": []},
+        {},
+    ),
+    CASES[24],
+]
 
 
 @pytest.mark.parametrize(("algorithm", "obs", "act", "kwargs", "settings"), CASES)
 def test_actions_equal_predict(tmp_path, algorithm, obs, act, kwargs, settings):
     agent, path = saved(tmp_path, algorithm, obs, act, kwargs, **settings)
     model = rlzoo.load(path)
+    if algorithm not in (DQN, QRDQN, ARS):
+        require_same_critic_and_spread(agent, model)
     online = {p for n, p in agent.policy.named_parameters() if "_target" not in n}
     assert count(model) == sum(parameter.numel() for parameter in online)
     actor = rlzoo.Actor(model, num_envs=4, backend="eager", deterministic=True)
@@ -169,10 +184,8 @@ def test_actions_equal_predict(tmp_path, algorithm, obs, act, kwargs, settings):
 
 @pytest.mark.parametrize(
     ("algorithm", "obs", "act", "kwargs", "settings"),
-    [
-        pytest.param(*case, marks=() if number in ALWAYS_EXPORTED else pytest.mark.exhaustive)
-        for number, case in enumerate(CASES)
-    ],
+    ALWAYS_EXPORTED
+    + [pytest.param(*c, marks=pytest.mark.exhaustive) for c in CASES if c not in ALWAYS_EXPORTED],
 )
 def test_exported_actions_equal_predict(tmp_path, algorithm, obs, act, kwargs, settings):
     agent, path = saved(tmp_path, algorithm, obs, act, kwargs, **settings)
@@ -203,13 +216,8 @@ def predictions(agent, model):
         yield x, reset, mask, action
 
 
-@pytest.mark.parametrize(
-    ("algorithm", "obs", "act", "kwargs", "settings"),
-    [c for c in CASES if c[0] not in (DQN, QRDQN, ARS)],
-)
-def test_critics_and_spreads_come_along(tmp_path, algorithm, obs, act, kwargs, settings):
-    agent, path = saved(tmp_path, algorithm, obs, act, kwargs, **settings)
-    model, policy = rlzoo.load(path), agent.policy
+def require_same_critic_and_spread(agent, model):
+    algorithm, policy = type(agent), agent.policy
     inputs = model.example_inputs(3, 1)
     got = {name: value[:, 0] for name, value in model(inputs)[0].items()}
     x = policy.obs_to_tensor(observations(model, 3, 0))[0]

@@ -32,7 +32,10 @@ CONVS = [
 
 @pytest.fixture(scope="module")
 def players():
-    with oracle("rl_games"):
+    with oracle("rl_games"), pytest.MonkeyPatch.context() as patch:
+        # Compiling its parts would only make them slower to start.
+        patch.setattr(torch.jit, "script", lambda part: part)
+        patch.setattr(torch, "compile", lambda part=None, **_: part or (lambda later: later))
         from rl_games.algos_torch import players
 
         yield players
