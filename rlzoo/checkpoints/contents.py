@@ -72,6 +72,12 @@ class Checkpoint:
         else:
             self.obstacle, self.questions = "", told.questions
 
+    @property
+    def says_more_than_its_model(self) -> bool:
+        """Whether it may have open questions, or networks that the model leaves out."""
+        is_partial = self.translation is not None and self.translation.partial
+        return bool(self.rebuild or self.questions or is_partial)
+
     def knows(self, key: str) -> bool:
         return all(question.key != key for question in self.questions)
 

@@ -155,7 +155,7 @@ ALWAYS_EXPORTED = [
 
 
 @pytest.mark.parametrize(("algorithm", "obs", "act", "kwargs", "settings"), CASES)
-def test_actions_equal_predict(tmp_path, algorithm, obs, act, kwargs, settings):
+def test_actions_equal_predict(tmp_path, cli, algorithm, obs, act, kwargs, settings):
     agent, path = saved(tmp_path, algorithm, obs, act, kwargs, **settings)
     model = rlzoo.load(path)
     if algorithm not in (DQN, QRDQN, ARS):
@@ -172,6 +172,7 @@ def test_actions_equal_predict(tmp_path, algorithm, obs, act, kwargs, settings):
     if algorithm is ARS and kwargs in ({"net_arch": []}, SQUASHED_LINEAR):
         with pytest.raises(rlzoo.RlzooError, match=r"--set head\.mean_activation=tanh or"):
             rlzoo.load(tmp_path / "policy.pt")
+        assert len(cli("inspect", tmp_path / "policy.pt", "--json").json["questions"]) == 2
         options = {"head.mean_activation": "tanh", "head.rescale": True}
     alone = rlzoo.load(tmp_path / "policy.pt", options=options)
     assert count(alone) == count(model) == read_checkpoint(path, Flags()).params

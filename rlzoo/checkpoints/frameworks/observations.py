@@ -14,7 +14,7 @@ from rlzoo.catalog.options.settings import resolve
 from rlzoo.checkpoints.frameworks.layers import Conv
 from rlzoo.checkpoints.frameworks.network import Network, Side, Stream
 from rlzoo.checkpoints.questions import Question, Told
-from rlzoo.errors import Obstacle, RlzooError
+from rlzoo.errors import Obstacle, RlzooError, shorten
 from rlzoo.nn.layers.filters import Filter, padded, sizes_through
 from rlzoo.spaces.describe import describe
 from rlzoo.spaces.images import could_be_image, layout_of
@@ -85,6 +85,7 @@ class Fitter:
             if self.told.obs is None:
                 raise Obstacle("the sizes of its first layers do not fit one another")
             raise self.told.misfit("obs", self.network.obs_space or self._own_space())
+        self._note_other_keys(leaves)
         others = [leaf for leaf in leaves_of(given) if leaf.name not in {f.name for f in leaves}]
         width = critic_inputs or sum(size_of(leaf.space) for leaf in leaves)
         plain = len(self.actor.streams) == 1 and not self.filters
@@ -96,6 +97,17 @@ class Fitter:
         both = spaces.Dict({"policy": given, "critic": _vector(critic_inputs)})
         critic, policy = leaves_of(both)
         return Observation(both, [policy], [critic])
+
+    def _note_other_keys(self, leaves: list[Leaf]) -> None:
+        stated, read = self.network.reads, [leaf.name for leaf in leaves]
+        if stated and self.told.obs is not None and leaves[0].path and set(stated) != set(read):
+            note = (
+                f"Its config has the actor read {shorten(', '.join(stated))}, and here it reads "
+                f"{shorten(', '.join(read))}. --set actor_reads chooses."
+            )
+            # The layers are placed a second time if the critic has no place.
+            if note not in self.told.notes:
+                self.told.assume("actor_reads", note)
 
     def _given(self) -> Space[Any]:
         for space in (self.told.obs, self.network.obs_space):

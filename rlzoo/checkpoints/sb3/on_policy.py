@@ -94,7 +94,7 @@ def ars(t: Translator, linear: bool = False) -> None:
         about = "whether it squashes, as ARSPolicy(net_arch=[]) does and ARSLinearPolicy does not"
         t.questions += [
             Question(about, "head.mean_activation", ("tanh", "none")),
-            Question("and so whether -1..1 stands for the bounds", "head.rescale", (True, False)),
+            Question("whether -1..1 stands for the bounds", "head.rescale", (True, False)),
         ]
     elif not t.saved.algorithm:
         other = "none" if squashed else "tanh"

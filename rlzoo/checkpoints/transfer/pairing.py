@@ -47,9 +47,9 @@ def with_sides_of(target: Model, source: Model) -> Model:
         return source
     assert source.recipe is not None
     both = spaces.Dict({name: source.obs_space for [name] in new})
-    options = [dict(source.recipe.options), {"actor_reads": new[0], "critic_reads": new[1]}]
+    options = {**source.recipe.options, "actor_reads": new[0], "critic_reads": new[1]}
     try:
-        plan = Plan(source.name, source.recipe.factory, both, source.act_space, options)
+        plan = Plan(source.name, source.recipe.factory, both, source.act_space, [options])
         model = plan.build(seed=0)
         model.load_state_dict(source.state_dict())
     except (RlzooError, RuntimeError):

@@ -79,7 +79,7 @@ def run(
         built, batch=batch, seq=seq, depth=depth if out.as_json else None, time=time
     )
     extra = {}
-    if checkpoint and (checkpoint.rebuild or getattr(checkpoint.translation, "partial", False)):
+    if checkpoint and checkpoint.says_more_than_its_model:
         from rlzoo.cli.rendering.contents import as_in_file, contents_json
 
         summary = as_in_file(summary, checkpoint, inference_only)

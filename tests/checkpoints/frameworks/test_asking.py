@@ -218,3 +218,10 @@ def test_a_link_finds_the_config_of_its_run_or_its_own(run, tmp_path):
 def test_a_runs_folder_is_answered_with_one_of_its_files(run):
     with pytest.raises(RlzooError, match=r"give one file, such as .*model\.pt"):
         rlzoo.load(run[0].parent)
+
+
+def test_another_key_than_the_configs_is_not_read_in_silence(run):
+    write(run[0].parent, "params/agent.yaml", YAML + "obs_groups: {policy: [joints]}")
+    for key, notes in (("joints", 0), ("policy", 1)):
+        model = rlzoo.load(run[0], f"Dict({key}=3, other=3)")
+        assert str(model.assumptions).count("--set actor_reads") == notes

@@ -1,5 +1,6 @@
 """rsl_rl's files, against four major versions of the library."""
 
+import copy
 import importlib
 
 import pytest
@@ -242,3 +243,22 @@ def test_the_zoos_models_are_the_librarys(versions, name, kind, widths):
         close(got["mean"][:, time], actor.output_mean)
         close(got["log_std"][:, time].exp(), actor.output_std)
         close(got["value"][:, time], critic(obs)[:, 0])
+
+
+@pytest.mark.parametrize("last", [None, "tanh"])
+def test_a_network_of_its_own_config_overrules_the_models(versions, tmp_path, last):
+    library, ignored = versions[6], {"hidden_dims": [8], "activation": "relu"}
+    network = {"hidden_dims": [8], "last_activation": last}
+    own = ignored | {"network_cfg": network | {"class_name": library["MLP"]}}
+    head = {"class_name": library["GaussianDistribution"]}
+    actor = model_of(library, "actor", 3, **copy.deepcopy(own), distribution_cfg=head)
+    critic = model_of(library, "critic", 1, **own)
+    content = {"actor_state_dict": actor.state_dict(), "critic_state_dict": critic.state_dict()}
+    stated = ignored | {"network_cfg": network | {"class_name": "MLP"}}
+    model = rlzoo.load(save(tmp_path, content, {"actor": stated, "critic": stated}))
+    hold(model, steps(5), lambda obs: actor(sides(obs)))
+    assert ("value" in model.output_ports) == (last is None)
+    if last is None:
+        obs = sides(torch.randn(3, 5))
+        found = first_outputs(model, {f"obs.{key}": x for key, x in obs.items()})
+        close(found["value"], critic(obs)[:, 0].detach())

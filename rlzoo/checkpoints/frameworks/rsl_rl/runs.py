@@ -20,7 +20,7 @@ from rlzoo.errors import Obstacle, shorten
 _CONFIGS = ("params/agent.yaml", "agent.yaml", "../params/agent.yaml", "*.y*ml")
 _CLASSES = (
     *("ActorCritic", "ActorCriticRecurrent", "ActorCriticCNN", "StudentTeacher"),
-    *("StudentTeacherRecurrent", "MLPModel", "RNNModel", "CNNModel"),
+    *("StudentTeacherRecurrent", "MLPModel", "RNNModel", "CNNModel", "MLP"),
 )
 _AIDS = ("rnd_state_dict", "discriminator_state_dict", "log_alpha")
 
@@ -101,6 +101,10 @@ def _network(saved: Saved, told: Told) -> Network:
     network.options, network.reads = network.options | options, _groups(config, keys.role)
     network.activation, network.usual_activation = _activation(saved, settings, told), "elu"
     network.normalised = _normalises(config, keys.role)
+    if (last := _last_activation(settings)) != "none":
+        if network.std is None and network.options.get("head.kind") != "deterministic":
+            raise Obstacle(f"its doubled last layer passes through {last}")
+        network.options["head.mean_activation"] = last
     # Whatever else the actor's module holds may take part in acting.
     for other in ("critic", "teacher"):
         parts = (other, f"memory_{other[0]}", f"{other}_obs_normalizer", f"{other}_cnns")
@@ -108,12 +112,13 @@ def _network(saved: Saved, told: Told) -> Network:
     weights.require_empty()
     with optional_critic(told):
         _add_critics(network, saved, config, told)
-    name = str(settings.get("class_name", _CLASSES[0]))
-    if re.split("[.:]", name)[-1] not in _CLASSES:
-        network.warnings.append(
-            f"{config.path} names the class {shorten(name)}, which is not rsl_rl's. If that "
-            "computes more than its layers show, the actions are wrong."
-        )
+    names = (str(settings.get(key, "MLP")) for key in ("class_name", "network_cfg.class_name"))
+    network.warnings += [
+        f"{config.path} names the class {shorten(name)}, which is not rsl_rl's. If that "
+        "computes more than its layers show, the actions are wrong."
+        for name in names
+        if re.split("[.:]", name)[-1] not in _CLASSES
+    ]
     _explain(saved, keys, config, told)
     return network
 
@@ -161,7 +166,10 @@ def _add_critics(network: Network, saved: Saved, config: Config, told: Told) -> 
     if weights.has("critic_state_dict"):
         raise Obstacle("it has more than a normaliser, a memory and dense layers")
     if saved.has("critic_state_dict"):
-        own = config.activation(_settings(config, "critic").get("activation"), SPELLINGS)
+        settings = _settings(config, "critic")
+        if (last := _last_activation(settings)) != "none":
+            raise Obstacle(f"its output passes through {last}")
+        own = config.activation(settings.get("activation"), SPELLINGS)
         critics = [activated(critic, own) for critic in critics]
     network.critics, network.raw_actions = critics, True
     network.options = network.options | {"critic.kind": "value" if one else "q"}
@@ -179,7 +187,16 @@ def _groups(config: Config, role: str) -> list[str]:
 def _settings(config: Config, role: str) -> Config:
     """From version 4 each side has its own."""
     config = _runner(config)
-    return config.part(role if config.get(role) else "policy")
+    own = config.part(role if config.get(role) else "policy")
+    if not (network := own.get("network_cfg")):
+        return own
+    # The model's own widths and activation are then ignored.
+    stated = {key: network.get(key) for key in ("hidden_dims", "last_activation")}
+    return Config(own.path, own.data | stated | {"activation": network.get("activation", "elu")})
+
+
+def _last_activation(settings: Config) -> str:
+    return settings.activation(settings.get("last_activation"), SPELLINGS) or "none"
 
 
 def _normalises(config: Config, role: str) -> bool:
