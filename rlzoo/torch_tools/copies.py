@@ -2,6 +2,8 @@
 
 import copy
 from collections.abc import Iterator
+from contextlib import suppress
+from types import CellType, FunctionType
 from typing import Any, TypeVar, cast
 
 from torch import Tensor, nn
@@ -43,7 +45,38 @@ def copied(model: M, name: str, *, shared: bool = False, live: bool = False) -> 
         for _, tensor in attribute_tensors(module):
             if not tensor.is_leaf:
                 memo[id(tensor)] = tensor.detach().clone().requires_grad_(live)
+    parts = {id(x) for x in (*model.modules(), *model.parameters(), *model.buffers())}
+    functions = {id(f): f for m in model.modules() for f in _closures(m, parts)}
+    memo |= {key: _with_own_cells(f) for key, f in functions.items()}
     try:
-        return copy.deepcopy(model, memo)
+        twin = copy.deepcopy(model, memo)
     except (RuntimeError, TypeError) as error:
         raise RlzooError(f"{name} cannot be copied: {first_line(error)}") from error
+    for key in functions:
+        for cell in memo[key].__closure__:
+            if (held := _content(cell)) is not None:
+                cell.cell_contents = memo.get(id(held), held)
+    return twin
+
+
+def _closures(module: nn.Module, parts: set[int]) -> Iterator[FunctionType]:
+    """Such as `lambda x: self.norm(x)`, which deepcopy would leave pointing at the original."""
+    for value in vars(module).values():
+        for held in value if isinstance(value, list | tuple) else [value]:
+            cells = held.__closure__ if isinstance(held, FunctionType) else None
+            if any(id(_content(cell)) in parts for cell in cells or ()):
+                yield held
+
+
+def _content(cell: CellType) -> Any:
+    """None for a variable that has no value yet."""
+    with suppress(ValueError):
+        return cell.cell_contents
+
+
+def _with_own_cells(f: FunctionType) -> FunctionType:
+    cells = tuple(CellType(_content(cell)) for cell in f.__closure__ or ())
+    twin = FunctionType(f.__code__, f.__globals__, f.__name__, f.__defaults__, cells)
+    twin.__kwdefaults__ = f.__kwdefaults__
+    vars(twin).update(vars(f))
+    return twin

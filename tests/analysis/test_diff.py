@@ -188,6 +188,15 @@ def test_state_dicts_that_cannot_be_rebuilt(cli, tmp_path):
     assert [row["moved"] for row in found.json["layers"]] == [{"relative": 0.5, "max_abs": 1}]
 
 
+def test_the_order_of_a_files_tensors_is_of_no_account(cli, tmp_path):
+    parts = {"z": torch.nn.GRU(4, 4), "n": torch.nn.BatchNorm1d(4), "a": torch.nn.Linear(4, 2)}
+    torch.save(state := torch.nn.ModuleDict(parts).state_dict(), tmp_path / "a.pt")
+    torch.save(dict(sorted(state.items())), tmp_path / "b.pt")
+    rows = cli("diff", tmp_path / "a.pt", tmp_path / "b.pt", "--json").json["layers"]
+    found = [(row["name"], row["same"], row["moved"]["max_abs"]) for row in rows]
+    assert found == [(name, True, 0) for name in parts]
+
+
 @pytest.mark.parametrize("flags", [["--fail-above", "nan"], ["--fail-above", -1], ["--steps", 5]])
 def test_slips(cli, flags):
     assert flags[0] in cli("diff", "mlp", "mlp", *flags, status=2).err

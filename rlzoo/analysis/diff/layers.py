@@ -47,7 +47,7 @@ class Aligned:
 
 
 def aligned_layers(a: Side, b: Side) -> list[Aligned]:
-    pairs = list(_pairs(a.layers, b.layers, _LIKENESS))
+    pairs = list(_pairs(*_in_one_order(a, b), _LIKENESS))
     comparable = _share_architecture(a, b, pairs)
     rows = []
     for ours, theirs in pairs:
@@ -56,9 +56,31 @@ def aligned_layers(a: Side, b: Side) -> list[Aligned]:
         if ours and theirs:
             same = _form(ours) == _form(theirs)
             if comparable and ours.name in a.tensors and theirs.name in b.tensors:
-                moved = _movement(a.tensors[ours.name], b.tensors[theirs.name])
+                moved = _movement(*_twins(a, b, (ours, theirs)))
         rows.append(Aligned(either.name or "(model)", ours, theirs, same, moved))
     return rows
+
+
+def _in_one_order(a: Side, b: Side) -> tuple[list[Layer], list[Layer]]:
+    """The order of a file's tensors says nothing: safetensors sorts them by name."""
+
+    def following(ours: list[Layer], theirs: list[Layer]) -> list[Layer]:
+        places = {layer.name: place for place, layer in enumerate(theirs)}
+        common = iter(sorted((x for x in ours if x.name in places), key=lambda x: places[x.name]))
+        return [next(common) if layer.name in places else layer for layer in ours]
+
+    if b.model is None:
+        return a.layers, following(b.layers, a.layers)
+    return following(a.layers, b.layers) if a.model is None else a.layers, b.layers
+
+
+def _twins(a: Side, b: Side, pair: Pair) -> tuple[list[Tensor], list[Tensor]]:
+    """The tensors of two layers: by name where they have the same names, or else in order."""
+    ours, theirs = (
+        s.tensors.get(x.name, {}) if x else {} for s, x in zip((a, b), pair, strict=True)
+    )
+    names = ours if ours.keys() == theirs.keys() else theirs
+    return list(ours.values()), [theirs[name] for name in names]
 
 
 def _pairs(
@@ -86,11 +108,10 @@ def _share_architecture(a: Side, b: Side, pairs: list[Pair]) -> bool:
     Twins are of one type, since another format may hold the same weights in another order.
     """
 
-    def shapes(side: Side, layer: Layer | None) -> list[object]:
-        held = side.tensors.get(layer.name, []) if layer else []
+    def shapes(layer: Layer | None, held: list[Tensor]) -> list[object]:
         return [(layer and layer.type, x.shape) for x in held]
 
-    held = [(shapes(a, ours), shapes(b, theirs)) for ours, theirs in pairs]
+    held = [list(map(shapes, pair, _twins(a, b, pair))) for pair in pairs]
     return any(all(pair[0] == pair[1] for pair in held if pair[side]) for side in (0, 1))
 
 

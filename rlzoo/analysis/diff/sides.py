@@ -33,8 +33,8 @@ class Layer:
 class Side:
     name: str
     layers: list[Layer]
-    #: Each layer's weights and running statistics, in their order.
-    tensors: Mapping[str, list[Tensor]]
+    #: Each layer's weights and running statistics, by their own names.
+    tensors: Mapping[str, Mapping[str, Tensor]]
     params: int
     macs: int | None = None
     #: The same for what acting needs.
@@ -92,17 +92,20 @@ def side_of_file(checkpoint: Checkpoint, name: str, obstacle: str) -> Side:
     tensors = _by_layer(checkpoint.tensors)
     layers = []
     for layer, held in tensors.items():
-        shapes = ["x".join(map(str, x.shape)) or "1" for x in held]
-        layers.append(Layer(layer, "", shapes, sum(x.numel() for x in held), None))
+        # The order in a file is its writer's.
+        sizes = [held[key].shape for key in sorted(held, key=lambda key: (-held[key].dim(), key))]
+        shapes = ["x".join(map(str, size)) or "1" for size in sizes]
+        layers.append(Layer(layer, "", shapes, sum(size.numel() for size in sizes), None))
     spoilt = list(non_finite(checkpoint.tensors))
     return Side(name, layers, tensors, checkpoint.params, spoilt=spoilt, obstacle=obstacle)
 
 
-def _by_layer(state: Mapping[str, object]) -> dict[str, list[Tensor]]:
-    found = defaultdict(list)
+def _by_layer(state: Mapping[str, object]) -> dict[str, dict[str, Tensor]]:
+    found: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for name, x in state.items():
         if isinstance(x, Tensor) and _has_values(x) and x.is_floating_point():
-            found[name.rpartition(".")[0]].append(x.detach())
+            layer, _, own = name.rpartition(".")
+            found[layer][own] = x.detach()
     return dict(found)
 
 

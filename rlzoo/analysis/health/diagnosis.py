@@ -86,7 +86,9 @@ def _conclude(survey: Survey, rows: int, progress: Progress) -> Evidence:
         entries.append(entry)
         progress(len(entries), total, f"{model.name}: inputs")
     entries.sort(key=lambda entry: 1 if entry.influence is None else -entry.influence)
-    span = memory_span(actor, survey.run(), sample.inputs, rows) if actor.state_ports else None
+    response, span = influences.of_everything(), None
+    if actor.state_ports and response is not None:
+        span = memory_span(actor, survey.run(), sample.inputs, rows)
     layers = [units.health() for units in survey.layers.units.values()]
     diagnosis = Diagnosis(
         model.name,
@@ -98,7 +100,7 @@ def _conclude(survey: Survey, rows: int, progress: Progress) -> Evidence:
     )
     seen = torch.cat([x.reshape(len(x), -1).cpu().double() for x in influences.others.values()], 1)
     variety = effective_rank((seen - seen.mean(0)).nan_to_num(0, 0, 0))
-    return Evidence(diagnosis, survey, influences.of_everything(), variety)
+    return Evidence(diagnosis, survey, response, variety)
 
 
 def _weights_alone(model: Model) -> Iterator[LayerHealth]:
@@ -129,7 +131,7 @@ def _notes(evidence: Evidence) -> Iterator[str]:
             "non-finite and inputs-out-of-range."
         )
     elif evidence.response is None:
-        yield "The observations are all the same, so they tell little about the network."
+        yield "The observations are all the same, or nearly all, so they tell little."
     elif any(
         units.samples < units.count for units in survey.layers.units.values() if units.samples
     ):

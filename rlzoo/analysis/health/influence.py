@@ -55,10 +55,21 @@ def observed(model: Model) -> list[Port]:
     return [port for port in read if port.leaf not in model.mask_leaves]
 
 
+def copies(inputs: Inputs) -> Tensors:
+    """A user's network may change its input in place."""
+    return {name: x.clone() for name, x in inputs.items()}
+
+
+def partners(rows: int) -> Tensor:
+    """Another row for each. At random, since a fixed distance may be the period of a gait."""
+    order = torch.from_numpy(np.random.default_rng(0).permutation(rows))
+    return order.roll(1)[order.argsort()]
+
+
 def respond(model: Model, inputs: Inputs, state: Inputs, reset: Tensor) -> Response:
     # A network that draws inside must draw the same each time.
     torch.default_generator.manual_seed(0)
-    outputs, after = model(inputs, state, reset)
+    outputs, after = model(copies(inputs), state, reset)
     names = [name for name, port in model.output_ports.items() if port.acting and name in outputs]
     raw = [outputs[name].masked_fill(outputs[name] <= ILLEGAL / 2, 0) for name in names]
     action = raw
@@ -83,14 +94,13 @@ def respond(model: Model, inputs: Inputs, state: Inputs, reset: Tensor) -> Respo
 
 
 class Influences:
-    """Each row takes a part of the observation from the row half the sample away."""
+    """Each row takes a part of the observation from another."""
 
     def __init__(self, model: Model, steps: Steps, varying: Inputs, rows: int) -> None:
         self.model, self.steps, self.varying, self.rows = model, steps, varying, rows
         self.ports = observed(model)
-        self.others = {
-            p.name: steps.inputs[p.name].roll(len(steps.reset) // 2, 0) for p in self.ports
-        }
+        other = partners(len(steps.reset))
+        self.others = {port.name: steps.inputs[port.name][other] for port in self.ports}
         self.before = self._respond({})
 
     def of_everything(self) -> float | None:

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from rlzoo.analysis.graph.nodes import Node
+from rlzoo.analysis.health.axes import RESHAPES
 from rlzoo.analysis.health.policy import entry_name
-from rlzoo.analysis.health.recording import RESHAPES, SCALES, FeatureRecorder
+from rlzoo.analysis.health.recording import SCALES, FeatureRecorder
 from rlzoo.analysis.health.report import Outlier
 from rlzoo.contract.ports import Ports, with_role
 
@@ -106,7 +107,8 @@ def recorded_normalisers(recorder: FeatureRecorder) -> Iterator[Standardised]:
     raw: dict[Node, tuple[str, ...]] = {node: (name,) for node, name in recorder.inputs.items()}
     for node in recorder.nodes:
         data = [source for source in node.sources if source not in fixed]
-        if node in fixed or node in recorder.values or node.call is None:
+        measured = node in recorder.values and node.name not in _KEEPS_ORDER
+        if node in fixed or measured or node.call is None:
             continue
         if not all(source in raw or source.name == "data" for source in data):
             continue

@@ -31,6 +31,7 @@ _POLICY_PANELS = {
 _SHARES = ("dormant", "saturated", "policy/at_bounds")
 _COUNTS = ("rank", "policy/never_taken", "policy/memory_steps")
 _INK, _ALARM = "0.2", "#c1121f"
+_RING = "has a finding"
 _STYLE: Any = {
     # Names are the user's text: a $ in one starts no formula.
     "text.parse_math": False,
@@ -71,8 +72,12 @@ def save_plot(diagnoses: Sequence[Diagnosis], path: Path) -> None:
     rows = math.ceil(len(figures) / columns)
     title = _title(trend, 30 * max(columns, 2))
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings(action="ignore"):
-        legend_rows = math.ceil((len(layers) + 1) / (columns + 1))
-        size = (max(3.2 * columns, 6), 2.5 * rows + 0.2 * (1 + len(title) + legend_rows))
+        width = max(3.2 * columns, 6)
+        # In inches: a line and its gaps, and then the letters.
+        entry = 0.65 + 0.075 * max([len(_RING), *map(len, map(_legend_text, layers))])
+        legend_columns = max(min(int(width / entry), columns + 1), 1)
+        legend_rows = math.ceil((len(layers) + 1) / legend_columns)
+        size = (width, 2.5 * rows + 0.2 * (1 + len(title) + legend_rows))
         picture = Figure(size, layout=ConstrainedLayoutEngine(h_pad=0.09, w_pad=0.08))
         lines: dict[str, Any] = {}
         for number, figure in enumerate(figures, 1):
@@ -88,16 +93,20 @@ def save_plot(diagnoses: Sequence[Diagnosis], path: Path) -> None:
                 axes.set_xlabel("checkpoint", color="0.4")
         picture.suptitle("\n".join(title), x=0.005, ha="left", fontweight="bold", fontsize=10)
         if lines:
-            names = [printable(shorten(name, 36)) for name in layers if name in lines]
+            names = [_legend_text(name) for name in layers if name in lines]
             handles = [lines[name] for name in layers if name in lines]
             if any(diagnosis.findings for diagnosis in trend.diagnoses):
                 ring = Line2D([], [], ls="", marker="o", ms=9, color=_ALARM, fillstyle="none")
-                handles, names = [*handles, ring], [*names, "has a finding"]
+                handles, names = [*handles, ring], [*names, _RING]
             picture.legend(
-                handles, names, loc="outside lower center", ncols=columns + 1, frameon=False
+                handles, names, loc="outside lower center", ncols=legend_columns, frameon=False
             )
         with atomic_write(path) as scratch:
             picture.savefig(scratch, dpi=130)
+
+
+def _legend_text(name: str) -> str:
+    return printable(shorten(name, 36))
 
 
 def _title(trend: Trend, width: int) -> list[str]:

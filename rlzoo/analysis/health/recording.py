@@ -14,17 +14,14 @@ from torch import Tensor
 
 from rlzoo.analysis.graph.nodes import Node, ancestors
 from rlzoo.analysis.graph.recorder import InsideTorchScript, Recorder
+from rlzoo.analysis.health.activations import Activations
+from rlzoo.analysis.health.axes import RESHAPES, VIEWS, axis_after, by_unit, unit_axis
 from rlzoo.contract.model import Model
 from rlzoo.torch_tools.calls import Call
 from rlzoo.torch_tools.copies import attribute_tensors
 from rlzoo.torch_tools.hooks import watching
 from rlzoo.torch_tools.tensors import Inputs
 
-ACTIVATIONS = {
-    *("relu", "relu6", "leaky_relu", "prelu", "rrelu", "elu", "selu", "celu", "gelu", "silu"),
-    *("mish", "tanh", "sigmoid", "softplus", "softsign", "hardtanh", "hardsigmoid", "hardswish"),
-    *("log_sigmoid", "tanhshrink", "softshrink", "hardshrink", "threshold", "glu", "sin"),
-}
 #: Their activations are inside the call, so their features are its result.
 CELLS = {
     **dict.fromkeys(("lstm", "lstm_cell", "mkldnn_rnn_layer"), "lstm"),
@@ -32,14 +29,10 @@ CELLS = {
     **dict.fromkeys(("rnn_tanh", "rnn_tanh_cell"), "tanh"),
     **dict.fromkeys(("rnn_relu", "rnn_relu_cell"), "relu"),
 }
-_MOVES = {"permute", "transpose", "movedim", "swapaxes", "mT"}
-RESHAPES = {
-    *("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "contiguous", "clone"),
-    *("to", "float", "double", "type", "detach", "as_tensor", "alias", "expand"),
-}
 SCALES = {"div", "truediv", "idiv", "itruediv", "mul", "imul", "rmul"}
-_CARRIES = {*_MOVES, *RESHAPES, "getitem", "slice", "select", "split", "chunk", "pad"}
-_CARRIES |= {*SCALES, "add", "radd", "iadd", "sub", "normalize"}
+_CARRIES = {*VIEWS, *RESHAPES, "slice", "split", "chunk", "pad"}
+_CARRIES |= {*SCALES, "add", "radd", "iadd", "sub", "neg", "normalize"}
+_JOINS = ("cat", "concat", "concatenate")
 _CARRYING_WORDS = ("_norm", "pool", "dropout")
 
 
@@ -57,7 +50,7 @@ class Use:
     acting: bool
     #: Whether it is a state-value critic's own, with one layer at most between it and the value.
     ends_in_value: bool
-    #: The most that each unit's activation was given, where that comes straight from the layer.
+    #: The most that each unit's activation was given, where that is the layer's or a norm's result.
     peaks: Tensor | None
 
 
@@ -70,6 +63,8 @@ class FeatureRecorder(Recorder):
         #: For each such node, the weight matrices that it is computed from.
         self.fixed: dict[Node, tuple[Node, ...]] = {}
         self.values: dict[Node, Tensor] = {}
+        self.normed: dict[Node, Tensor] = {}
+        self.activations = Activations()
         #: For each (data - mean) / scale, as a normaliser computes it: mean, scale and result.
         self.standardised: dict[Node, tuple[Tensor, Tensor, Tensor]] = {}
         self.inputs: dict[Node, str] = {}
@@ -111,14 +106,18 @@ class FeatureRecorder(Recorder):
         node = self.nodes[-1]
         if not self._observed.isdisjoint(node.sources):
             self._observed.add(node)
-        if node.sources and all(source in self.fixed for source in node.sources):
+        data = [source for source in node.sources if source not in self.fixed]
+        self.activations.add(node, data, len(made))
+        if node.sources and not data:
             matrices = (matrix for source in node.sources for matrix in self.fixed[source])
             self.fixed[node], self.values[node] = tuple(dict.fromkeys(matrices)), call.out
         elif torch._C._functorch.is_batchedtensor(call.out):
             return
-        elif node.name in ACTIVATIONS or self.is_layer(node):
+        elif node in self.activations.kinds or self.is_layer(node):
             # A copy, since a later step may work in place.
             self.values[node] = call.out.detach().clone()
+        elif node.name.endswith("_norm"):
+            self.normed[node] = call.out.detach().clone()
         elif node.name in SCALES and self._meets_fixed(node) and self.centres(node.sources[0]):
             centring = node.sources[0].call
             assert centring is not None
@@ -140,40 +139,55 @@ class FeatureRecorder(Recorder):
         return multiplies and node not in self.fixed and any(map(self.fixed.get, node.sources))
 
     def uses(self) -> Iterator[Use]:
-        live = ancestors(self.results) if self.model.discards_results else set(self.nodes)
-        nodes = [node for node in self.nodes if node in live and node not in self.fixed]
-        activations: dict[Node, list[tuple[Node, bool]]] = {}
-        # The layer whose result a node still is, and whether its axes were moved on the way.
-        carried: dict[Node, tuple[int, Node, bool]] = {}
-        for position, node in enumerate(nodes):
-            origins = [carried[source] for source in node.sources if source in carried]
-            if node in self.values and node.name not in ACTIVATIONS:
-                activations[node] = []
-                if node.name not in CELLS:
-                    carried[node] = position, node, False
-            elif origins:
-                order, layer, moved = max(origins, key=lambda origin: origin[0])
-                if node in self.values:
-                    activations[layer].append((node, moved))
-                elif node.name in _CARRIES or any(word in node.name for word in _CARRYING_WORDS):
-                    carried[node] = order, layer, moved or node.name in _MOVES
+        activations, axes = self._follow_layers()
         read = ancestors(source for layer in activations for source in layer.sources)
         acting = ancestors(self.deciding)
         valuing = ancestors(self.state_values) - acting
         hidden = (layer for layer in activations if layer in read)
         deep = ancestors(source for layer in hidden for source in layer.sources)
         for layer, found in activations.items():
-            name, product = self._name(layer), self.values[layer]
-            weights = [self.values[source] for source in layer.sources if self.fixed.get(source)]
-            for number, (node, moved) in enumerate(found or [(layer, False)], 1):
-                features = _by_unit(self.values[node], layer, product, weights, moved)
-                kind = node.name if found else CELLS.get(node.name)
+            name, product, weights = self._name(layer), self.values[layer], self._weights(layer)
+            stacked = weights[0].dim() == 3 and not layer.name.startswith("conv")
+            own = product, axes[layer] or -1, len(weights[0]) if stacked else None
+            for number, node in enumerate(found or [layer], 1):
+                features = by_unit(self.values[node], axes[node], *own)
+                kind = self.activations.kinds[node] if found else CELLS.get(node.name)
                 label = name + f"#{number}" * (number > 1)
                 roles = node in read, layer in acting, layer in valuing and node not in deep
                 peaks = None
-                if node.sources[0] is layer and node.name != "glu" and len(features):
-                    peaks = _by_unit(product, layer, product, weights, False).amax(0)
+                if found and kind != "glu" and len(features):
+                    given = self.activations.given(node)
+                    x = product if given is layer else self.normed.get(given)
+                    peaks = None if x is None else by_unit(x, axes.get(given), *own).amax(0)
                 yield Use(label, kind, features, weights, *roles, peaks)
+
+    def _follow_layers(self) -> tuple[dict[Node, list[Node]], dict[Node, int | None]]:
+        """Each layer's activations, and the axis of its units in all that is on the way."""
+        live = ancestors(self.results) if self.model.discards_results else set(self.nodes)
+        activations: dict[Node, list[Node]] = {}
+        axes: dict[Node, int | None] = {}
+        # The layer whose result a node still is, after its position.
+        carried: dict[Node, tuple[int, Node]] = {}
+        for position, node in enumerate(self.nodes):
+            if node not in live or node in self.fixed or node in self.activations.inner:
+                continue
+            if node in self.values and node not in self.activations.kinds:
+                activations[node], first = [], node.sources[0] in self.fixed
+                axes[node] = unit_axis(node, self.values[node], self._weights(node), first)
+                if node.name not in CELLS:
+                    carried[node] = position, node
+            elif origins := [source for source in node.sources if source in carried]:
+                source = max(origins, key=lambda origin: carried[origin][0])
+                axes[node] = axis_after(node, axes[source])
+                alone = all(carried.get(other) == carried[source] for other in node.sources)
+                if node in self.values:
+                    activations[carried[source][1]].append(node)
+                elif _carries(node.name) or (node.name in _JOINS and alone):
+                    carried[node] = carried[source]
+        return activations, axes
+
+    def _weights(self, layer: Node) -> list[Tensor]:
+        return [self.values[source] for source in layer.sources if self.fixed.get(source)]
 
     def _name(self, layer: Node) -> str:
         """The module that ran or, where that holds other layers too, the weight."""
@@ -198,27 +212,10 @@ def recording(model: Model) -> Iterator[FeatureRecorder]:
         for node in recorder.nodes:
             node.call = None
         recorder.values.clear()
+        recorder.normed.clear()
         recorder.standardised.clear()
         recorder._makers.clear()
 
 
-def _by_unit(x: Tensor, layer: Node, product: Tensor, weights: list[Tensor], moved: bool) -> Tensor:
-    """[samples, units]. A conv's units are its channels, and an ensemble's those of all members."""
-    if x.dim() == 0 or product.dim() == 0:
-        return x.reshape(-1, 1)
-    is_conv = layer.name.startswith("conv")
-    axis = product.dim() - weights[0].dim() + 1 if is_conv else product.dim() - 1
-    units = product.shape[axis]
-    if moved and units in x.shape:
-        places = [place for place, size in enumerate(x.shape) if size == units]
-        x = x.movedim(next((p for p in reversed(places) if p != axis), axis), -1)
-    elif is_conv and x.dim() == product.dim():
-        x = x.movedim(axis, -1)
-    elif is_conv and x.dim() == 2 and x.shape[1] % units == 0:
-        x = x.reshape(len(x), units, -1).movedim(1, -1)
-    elif not is_conv and weights[0].dim() == 3 and x.dim() > 2 and len(x) == len(weights[0]):
-        x = x.movedim(0, -2).flatten(-2)
-    elif not is_conv and x.numel() == product.numel():
-        # A dense layer's result may be viewed as a map, as when it stands in for a conv.
-        x = x.reshape(product.shape)
-    return x.reshape(-1, x.shape[-1]) if x.numel() else x.new_empty(0, x.shape[-1])
+def _carries(name: str) -> bool:
+    return name in _CARRIES or any(word in name for word in _CARRYING_WORDS)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rlzoo.analysis.given_data import has_memory, nothing_before
 from rlzoo.analysis.health.finished_graph import FinishedGraph
-from rlzoo.analysis.health.influence import Steps, observed
+from rlzoo.analysis.health.influence import Steps, copies, observed
 from rlzoo.analysis.health.normalisers import Normalisers, recorded_normalisers
 from rlzoo.analysis.health.observations import Chunk
 from rlzoo.analysis.health.policy import Behaviour
@@ -105,9 +105,9 @@ class Survey:
         self._keep(Steps(inputs, dict(state), reset))
         if model.acts and any(p.name not in inputs for p in with_role(model.input_ports, "action")):
             # A Q critic judges the policy's own action.
-            inputs |= self._action(model(_copies(inputs), state, reset)[0], "action")
+            inputs |= self._action(model(copies(inputs), state, reset)[0], "action")
         self._look_inside(inputs, state, reset)
-        outputs, self._state = recorder.step(_copies(inputs), state, reset)
+        outputs, self._state = recorder.step(copies(inputs), state, reset)
         if model.acts and with_role(model.input_ports, "prev_action"):
             self._previous |= self._action(outputs, "prev_action")
         self.seen += batch
@@ -137,11 +137,6 @@ class Survey:
             self._sample.append(_rows(steps, (self._picks[start:end] - self.seen).tolist()))
         if self.in_order and len(self._run) < RUN:
             self._run.append(_rows(Steps(steps.inputs, {}, steps.reset), [0]))
-
-
-def _copies(inputs: Inputs) -> Tensors:
-    """A user's network may change its input in place."""
-    return {name: x.clone() for name, x in inputs.items()}
 
 
 def _rows(steps: Steps, rows: list[int]) -> Steps:

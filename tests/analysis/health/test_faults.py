@@ -68,6 +68,15 @@ def test_dormant_units(fill):
     assert found(model) == {("dormant-units", "module.2")}
 
 
+@pytest.mark.parametrize("norm", [nn.LayerNorm, nn.BatchNorm1d])
+@torch.no_grad()
+def test_dead_units_behind_a_norm(norm):
+    net, model = network(lambda: nn.Sequential(norm(64), nn.ReLU(inplace=True)))
+    assert found(model) == set()
+    net[3][0].bias[:32] = -100
+    assert found(model) == {("dormant-units", "module.2")}
+
+
 @torch.no_grad()
 def test_most_units_barely_active():
     net, model = network(nn.ReLU)

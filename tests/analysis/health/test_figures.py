@@ -11,9 +11,9 @@ from torch import nn
 from torch.nn import functional
 
 import rlzoo
-from rlzoo.analysis.health import diagnosis, units
+from rlzoo.analysis.health import diagnosis, influence, units
 from rlzoo.contract.model import Model
-from tests.support import shaken
+from tests.support import Calls, plain, shaken
 
 
 @pytest.fixture(autouse=True)
@@ -132,10 +132,62 @@ def test_entries_are_ranked_by_how_far_they_move_the_action():
     x[:, 3] = 7
     inputs = rlzoo.diagnose(rlzoo.wrap(net, "4", "Box(-inf, inf, (1,))", returns="mean"), x).inputs
     assert [entry.name for entry in inputs.entries] == ["obs[2]", "obs[0]", "obs[1]", "obs[3]"]
-    gaps = (x - x.roll(50, 0)).abs().mean(0).tolist()
+    gaps = (x - x[influence.partners(100)]).abs().mean(0).tolist()
     wanted = [3 * gaps[2], gaps[0], 0]
     assert [entry.influence for entry in inputs.entries[:3]] == pytest.approx(wanted, rel=1e-4)
     assert [(e.ignored, e.constant) for e in inputs.entries[2:]] == [(True, False), (False, True)]
+
+
+def test_influence_with_a_period_and_with_code_that_changes_its_input():
+    net = nn.Linear(3, 1)
+    net.weight.data.copy_(torch.tensor([[1.0, 0.0, 1.0]]))
+    x = torch.randn(50, 3).repeat(2, 1)
+    x[:, 2] = torch.arange(100) % 2
+    calls = (lambda x, net: net(x * 2), lambda x, net: net(x.mul_(2)))
+    ours, theirs = (rlzoo.diagnose(plain(Calls(f, net), "3", "box:1"), x) for f in calls)
+    assert ours.inputs == theirs.inputs and not ours.notes
+    entries = {entry.name: entry for entry in ours.inputs.entries}
+    # About half of the other rows are in the other phase.
+    assert entries["obs[1]"].ignored and 0.7 < entries["obs[2]"].influence < 1.3
+
+
+def channels_last(x, norm):
+    return norm(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+
+
+@pytest.mark.parametrize(
+    ("kind", "after"),
+    [
+        ("x*sigmoid", lambda x, _: x * torch.sigmoid(x)),
+        ("x*tanh", lambda x, _: x * torch.tanh(functional.softplus(x))),
+        ("x*tanh", lambda x, _: 0.5 * x * (1 + torch.tanh(0.8 * (x + 0.04 * x**3)))),
+        ("x*erf", lambda x, _: x * 0.5 * (1 + torch.erf(x / 2**0.5))),
+        ("sigmoid", lambda x, _: torch.special.expit(x)),
+        ("relu", lambda x, _: x.clamp(min=0)),
+        ("relu", lambda x, _: torch.cat([x, -x], 1).relu()),
+        ("relu", lambda x, norm: channels_last(x, norm).relu()),
+        ("relu", lambda x, _: x.flatten(2).mT.contiguous().mT.relu()),
+    ],
+)
+@torch.no_grad()
+def test_written_out_activations_on_a_map_as_wide_as_its_channels(kind, after):
+    conv, norm, x = nn.Conv2d(2, 8, 1), nn.LayerNorm(8), torch.randn(20, 2, 8, 8)
+    conv.bias[:3] = -30
+    h = after(conv(x), norm)
+    out = nn.Linear(h[0].numel(), 3)
+    net = Calls(lambda x, conv, norm, out: out(after(conv(x), norm).flatten(1)), conv, norm, out)
+    first, _ = rlzoo.diagnose(plain(net, "box:2x8x8", "3"), x).layers
+    h = h.movedim(1, -1).flatten(0, -2)
+    assert (first.activation, first.units, first.rank) == (kind, h.shape[1], srank(h))
+    assert first.dormant == dormant(h) > 0 and (kind == "sigmoid" or first.saturated == 0)
+
+
+def test_a_weight_on_the_left_has_its_units_in_rows():
+    net, x = nn.Linear(4, 16), torch.randn(30, 4)
+    net.weight.data[:4] = 0
+    parts = Calls(lambda x, net, out: out((net.weight @ x.T).relu().T), net, nn.Linear(16, 2))
+    first = rlzoo.diagnose(plain(parts, "4", "2"), x).layers[0]
+    assert (first.units, first.dormant) == (16, 0.25)
 
 
 @torch.no_grad()
@@ -174,6 +226,7 @@ def test_memory_is_exact_or_marked_as_a_bound():
     found = rlzoo.diagnose(Delayed(7), x)
     assert (found.policy.memory_steps, found.bounds, found.findings) == (7, {}, [])
     assert not any(entry.ignored for entry in found.inputs.entries)
+    assert rlzoo.diagnose(Delayed(7), x[:1].expand(20, 2)).policy.memory_steps is None
     short = rlzoo.diagnose(
         rlzoo.create_model("gru", "2", "2"), x[:20], reset=np.arange(20) % 4 == 0
     )
@@ -196,11 +249,13 @@ class Restless(nn.Module):
         self.body = nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 16), nn.ReLU(), nn.Dropout())
         self.out = nn.Linear(16, 2)
         self.register_buffer("calls", torch.zeros(()))
+        # deepcopy leaves this pointing at the original.
+        self.features = lambda x: self.body(x)
 
     def forward(self, x):
         self.calls += 1
         random.random(), np.random.rand(), torch.rand(1)
-        return self.out(self.body(x.mul_(2)))
+        return self.out(self.features(x.mul_(2)))
 
 
 def test_a_training_loop_is_left_untouched():
@@ -218,6 +273,7 @@ def test_a_training_loop_is_left_untouched():
     scalars = rlzoo.diagnose(model, x).scalars()
     assert everything() == before
     assert all(type(value) is float for value in scalars.values())
+    assert "dormant/module.body.1" in scalars
     assert scalars["rank/module.out"] == 2 and rlzoo.diagnose(model, x).scalars() == scalars
 
 
