@@ -9,6 +9,7 @@ from rlzoo.runtime.backends.compiled import Compiled
 from rlzoo.runtime.backends.table import BACKENDS
 from rlzoo.runtime.devices import exact_on
 from rlzoo.runtime.step import Step
+from tests.runtime.variants import marks
 from tests.support import POLICIES, lively, observations, shaken
 
 ONE_FOR_EACH_CORE = ("mlp", "lstm", "gru", "mingru", "gtrxl")
@@ -19,7 +20,7 @@ MIXED = """Dict(a=Discrete(3, start=10), b=MultiBinary([2, 2]),
 
 def cases():
     for name in POLICIES:
-        yield pytest.param(name, "onnx", "cpu")
+        yield pytest.param(name, "onnx", "cpu", marks=marks(name, "back end"))
         yield pytest.param(name, "native", "cpu", marks=pytest.mark.exhaustive)
         yield pytest.param(
             name,

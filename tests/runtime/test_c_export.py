@@ -17,7 +17,7 @@ import rlzoo
 from rlzoo import RlzooError
 from rlzoo.runtime.c import kernels
 from rlzoo.runtime.c.compiler import why_nothing_compiles
-from tests.support import POLICIES, ROOT, Calls, SpacesOnly, lively, observations, plain, shaken
+from tests.support import MODELS, ROOT, Calls, SpacesOnly, lively, observations, plain, shaken
 
 STRICT = ("-std=c99", "-pedantic", "-Wall", "-Wextra", "-Werror")
 
@@ -145,6 +145,19 @@ def test_what_has_no_c_is_named_and_leaves_nothing(tmp_path):
         rlzoo.export(lively("mlp"), tmp_path / "a.c")
 
 
+def test_an_output_may_be_called_what_c_or_the_file_reserves(tmp_path):
+    names = ["default", "new", "v0", "starts", "memcpy", "NAN"]
+
+    class Named(rlzoo.Model):
+        def compute(self, inputs, state, reset):
+            obs = inputs["obs"]
+            return {"logits": obs[..., :2]} | {n: obs + i for i, n in enumerate(names)}, {}
+
+    model = Named(spaces.Box(-1, 1, (4,)), spaces.Discrete(2))
+    assert rlzoo.export(model, tmp_path / "a.c", outputs=names).max_error < 1e-6
+    run(tmp_path, "c++", "-fsyntax-only", "-Wall", "-Werror", "-x", "c++", "a.h")
+
+
 def test_wrong_code_never_takes_the_name(tmp_path, monkeypatch):
     generated = kernels._generated
     monkeypatch.setattr(kernels, "_generated", lambda m: generated(m).replace("tanhf(", "sinf("))
@@ -161,6 +174,12 @@ def test_a_compiler_that_builds_nothing_for_this_machine_counts_as_none(monkeypa
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("name", POLICIES)
+@pytest.mark.parametrize("name", MODELS)
 def test_every_policy_exports(name, tmp_path):
-    assert rlzoo.export(lively(name), tmp_path / "a.c").max_error < 1e-4
+    if not (model := lively(name)).acts:
+        pytest.skip("it is no policy")
+    # A choice alone would be right by luck too often.
+    scores = [
+        port for port in ("logits", "q") if port in model.output_ports and model.layout.logits
+    ]
+    assert rlzoo.export(model, tmp_path / "a.c", outputs=["action", *scores[:1]]).max_error < 1e-4

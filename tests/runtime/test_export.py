@@ -4,11 +4,14 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
 
 import rlzoo
 from rlzoo import RlzooError, create_model
 from rlzoo.runtime import tracing
 from rlzoo.runtime.export.table import FORMATS
+from rlzoo.runtime.step import Step
+from tests.runtime.variants import VARIANTS, traced
 from tests.support import POLICIES, ROOT, Calls, close, exported_action, lively, plain
 
 
@@ -26,8 +29,24 @@ def runner(path):
     )
 
 
-@pytest.mark.parametrize("suffix", [".onnx", ".pt2"])
-@pytest.mark.parametrize("name", POLICIES)
+def test_a_variant_holds_no_layer_or_operation_of_its_own():
+    class Operations(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            seen.add(func.__name__)
+            return func(*args, **kwargs or {})
+
+    of_variants, of_others = set(), set()
+    for name in POLICIES:
+        seen = of_variants if name in VARIANTS else of_others
+        step = Step(create_model(name), sample=True, record=True)
+        seen.update(type(part).__name__ for part in step.modules())
+        feeds = step.example(1)
+        with torch.no_grad(), Operations():
+            step(feeds)
+    assert not of_variants - of_others
+
+
+@pytest.mark.parametrize(("name", "suffix"), traced(".onnx", ".pt2"))
 def test_every_policy_exports_and_acts_the_same(name, suffix, tmp_path):
     model = lively(name).for_inference()
     rlzoo.export(model, path := tmp_path / f"policy{suffix}")
@@ -132,7 +151,7 @@ def test_a_file_that_appears_meanwhile_is_kept(tmp_path, monkeypatch, suffix):
 
     monkeypatch.setitem(FORMATS, suffix, replace(real, write=write))
     with pytest.raises(RlzooError, match="--force"):
-        rlzoo.export(create_model("mlp"), path)
+        rlzoo.export(create_model("mlp", options={"encoder.hiddens": [4]}), path)
     assert list(tmp_path.iterdir()) == [path] and path.read_text() == "mine"
 
 

@@ -16,6 +16,7 @@ from rlzoo.runtime.step import RESET, Step
 from rlzoo.spaces.describe import describe
 
 RUNNING, WORK = "running", "work_"
+_USUAL_OUTPUTS = ("logits", "probs", "q", "mean", "log_std", "std", "value", "features")
 _MEANINGS = {
     "prev_action": "the action taken at the step before; ignored after a reset",
     "prev_reward": "the reward that came with this observation; ignored after a reset",
@@ -43,6 +44,7 @@ class Interface:
         self.name = name if name[:1].isalpha() else f"policy_{name}".rstrip("_")
         self._model = model = step.model
         self._taken = {"state", RUNNING}
+        self._known = {*step.ports, *_USUAL_OUTPUTS}
         spaces = {f.key("obs"): f for f in model.obs_leaves}
         spaces |= {f.key("action"): f for f in model.layout.joint_leaves()}
         meanings = {name: shorten(describe(leaf.space), 200) for name, leaf in spaces.items()}
@@ -61,8 +63,9 @@ class Interface:
     def _port(self, name: str, example: Array, meaning: str) -> CPort:
         if example.dtype == np.float16:
             raise RlzooError(f"{name} is float16, which C99 lacks. Make that space float32.")
-        # Every port's name starts with its role, so none is a keyword.
-        identifier = base = _identifier(name)
+        # A name of the user's own could be a keyword, or hide something that the file uses.
+        known = name in self._known or name.startswith("action")
+        identifier = base = _identifier(name if known else f"out {name}")
         number = 1
         while identifier in self._taken:
             identifier = f"{base}_{(number := number + 1)}"
