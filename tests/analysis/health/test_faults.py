@@ -26,6 +26,8 @@ def network(activation):
 
 
 SLOW = ("drqv2", "crossq", "r2d2", "impoola", "impala-lstm", "nature-cnn-lstm", "bro", "cnn")
+#: Their papers start the policy's last layer at zero.
+BLIND_AT_FIRST = ("efficientzero",)
 
 
 @pytest.mark.parametrize(
@@ -38,7 +40,8 @@ def test_a_fresh_zoo_model_has_no_finding(name, monkeypatch):
     if [leaf.shape for leaf in model.obs_leaves] == [(84, 84, 4)]:
         model = rlzoo.create_model(name, "36x36x3")
     diagnosis = rlzoo.diagnose(model, model.example_inputs(4, 4))
-    assert diagnosis.findings == [] and diagnosis.layers
+    expected = ["ignores-observation"] * (name in BLIND_AT_FIRST)
+    assert [finding.code for finding in diagnosis.findings] == expected and diagnosis.layers
 
 
 def test_a_briefly_trained_agent_has_no_finding(tmp_path):
