@@ -25,7 +25,7 @@ batch = [1, 2]
 
 
 def test_names_and_patterns():
-    assert len(list_models()) == 44
+    assert list_models() == list(tomllib.loads((ROOT / "zoo.toml").read_text("utf-8"))["models"])
     assert list_models("SB3_*") == ["sb3-mlp", "sb3-lstm", "sb3-multi-input"]
     assert list_models("curiosity") == ["icm", "rnd"]
     assert create_model("Actor_Critic").name == "actor-critic"
