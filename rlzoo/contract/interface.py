@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from functools import cached_property
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 
 from rlzoo.contract.actions import ActionLayout
 from rlzoo.contract.declared import DeclaredGraph
-from rlzoo.contract.ports import Port, Ports, Role, by_name
+from rlzoo.contract.ports import SCALARS, Port, Ports, Role, by_name
 from rlzoo.errors import RlzooError, UnfitSpaceError, shorten
 from rlzoo.spaces.describe import describe
 from rlzoo.spaces.leaves import MASK, Leaf, leaves_of, sample_leaf
@@ -23,7 +24,7 @@ class Interface(nn.Module):
     """The part of `Model` that follows from its spaces and declarations, with nothing computed."""
 
     name: str
-    #: Inputs besides the observation: any of prev_action, prev_reward, action and next_obs.
+    #: Inputs besides the observation: prev_action, prev_reward, target_return, action, next_obs.
     reads: tuple[Role, ...] = ()
     #: The kinds of input that a caller may leave out.
     optional_reads: tuple[Role, ...] = ()
@@ -33,6 +34,8 @@ class Interface(nn.Module):
     unread: frozenset[str] = frozenset()
     #: The noise inputs without which it acts badly, and which an exported file therefore takes.
     acting_noise: tuple[str, ...] = ()
+    #: What stands for the input `target_return` where a caller gives none.
+    target_return: float = 0.0
     #: Whether its outputs choose an action.
     acts: bool = True
     #: Whether it can be called at all. A user's network that cannot is still counted.
@@ -79,7 +82,7 @@ class Interface(nn.Module):
     def input_ports(self) -> Ports:
         """The observation, what `reads` names, the mask, and what `noise_shapes` names."""
         unread = [] if self.reads_mask_leaves else self.mask_leaves
-        roles: tuple[Role, ...] = ("obs", *(role for role in self.reads if role != "prev_reward"))
+        roles: tuple[Role, ...] = ("obs", *(role for role in self.reads if role not in SCALARS))
         actions = self.layout.joint_leaves()
         ports = [
             Port.of_leaf(
@@ -91,14 +94,23 @@ class Interface(nn.Module):
             for role in roles
             for leaf in (self.obs_leaves if role in ("obs", "next_obs") else actions)
         ]
-        if "prev_reward" in self.reads:
-            ports.append(Port("prev_reward", "prev_reward"))
+        for role in (role for role in SCALARS if role in self.reads):
+            ports.append(Port(role, role, required=role not in self.optional_reads))
         if self.layout.logits:
             ports.append(Port(MASK, "mask", self.layout.mask_shape, torch.bool, required=False))
         for name, shape in self.noise_shapes().items():
             acting = name in self.acting_noise
             ports.append(Port(name, "noise", shape, acting=acting, required=False))
         return by_name(ports)
+
+    def aim_for(self, target_return: float) -> None:
+        """Set the return that stands for the input `target_return`, also in Actors made later."""
+        if "target_return" not in self.input_ports:
+            raise RlzooError(f"a target return would have no effect: {self.name} reads none.")
+        if not (isinstance(target_return, Real) and abs(float(target_return)) <= 1e30):
+            given = shorten(repr(target_return))
+            raise RlzooError(f"the target return must be a number within 1e30 of 0, not {given}.")
+        self.target_return = float(target_return)
 
     def noise_shapes(self) -> dict[str, tuple[int, ...]]:
         """Unit normal inputs `noise.<name>` that replace its own draws. Each may be left out."""

@@ -50,9 +50,11 @@ class Model(Interface):
 
     #: Epsilon for Q-values; the noise's std for a mean without a log-std.
     exploration: float = 0.0
+    #: The state entries that stay in float32 when it acts in a lower precision.
+    exact_state: tuple[str, ...] = ()
     #: Whether its policy is fitted to targets, so that train and eval mode need not agree.
     supervised: bool = False
-    #: Whether it makes its actions from noise inputs, which leaves them without a density.
+    #: Whether it gives actions and no density: from noise inputs, or else with no chance at all.
     implicit: bool = False
     #: The outputs that an update computes, if those are not all.
     training_outputs: tuple[str, ...] = ()
@@ -275,6 +277,11 @@ class Model(Interface):
     @property
     def has_log_prob(self) -> bool:
         return self.acts and not (self.implicit or self.chunk_length)
+
+    @property
+    def evaluated_by_mode(self) -> bool:
+        """How commands let it act unless told. One that is made from noise always needs that."""
+        return not self.acting_noise if self.implicit else self.loaded
 
     def declare_outputs(self) -> list[Port]:
         """What `compute` gives. Unless a family states that, a trial call shows it."""

@@ -16,12 +16,17 @@ Role = Literal[
     "action",
     "prev_action",
     "prev_reward",
+    "target_return",
     "mask",
     "noise",
     "target",
     "state",
     "output",
 ]
+#: The return to aim for in an episode. A model takes from it the rewards that it is given.
+TARGET_RETURN: Role = "target_return"
+#: The inputs that are one number.
+SCALARS: tuple[Role, ...] = ("prev_reward", TARGET_RETURN)
 #: The inputs that carry something over from the step before, and that a reset therefore clears.
 FEEDBACK: tuple[Role, ...] = ("prev_action", "prev_reward")
 #: The output that holds the actions for this step and the next ones: [actions, entries].

@@ -107,6 +107,7 @@ def state_pairs(
             if before not in pairs and after not in pairs.values() and len(pairs) < len(inputs) - 1:
                 pairs[before] = after
 
+    take((a, b) for a, b in left() if a.startswith("state.") and b == f"next_{a}")
     # Neither `prev_action` and `action` nor `obs` and `next_obs` are state.
     named = [(a, b) for a, b in left() if told or not names.output_role(b)]
     take((a, b) for a, b in named if names.stem(a) == names.stem(b) not in ("", "obs"))

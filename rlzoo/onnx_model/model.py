@@ -11,7 +11,7 @@ from torch import Tensor
 
 from rlzoo.contract.actions import ActionLayout
 from rlzoo.contract.model import Model
-from rlzoo.contract.ports import CHUNK, FEEDBACK, Ports, by_name, output
+from rlzoo.contract.ports import CHUNK, FEEDBACK, TARGET_RETURN, Ports, by_name, output
 from rlzoo.errors import RlzooError, shorten
 from rlzoo.onnx_model.graph import Array, Arrays
 from rlzoo.onnx_model.inputs import slot as slot_of
@@ -52,6 +52,9 @@ class OnnxModel(Model):
         self.obstacle = wiring.obstacle
         self.runs = self.acts = not wiring.obstacle
         self.reads = tuple(r for r in FEEDBACK if any(name.startswith(r) for name in wiring.feeds))
+        if TARGET_RETURN in wiring.feeds:
+            self.reads, self.optional_reads = (*self.reads, TARGET_RETURN), (TARGET_RETURN,)
+            self.target_return = _stated_target(wiring.graph.metadata)
         self.reads_mask_leaves = any(leaf.key("obs") in wiring.feeds for leaf in self.mask_leaves)
         self.always_masks |= MASK in wiring.feeds and bool(self.layout.logits)
         self.acting_noise = tuple(
@@ -169,7 +172,8 @@ class OnnxModel(Model):
         for name, slot in wiring.feeds.items():
             value = reset if name == RESET else inputs.get(name)
             # Without a mask every action is legal, and without noise the graph gives its mode.
-            feeds[slot.name] = np.full((rows, slot.size), name == MASK) if value is None else value
+            usual = self.target_return if name == TARGET_RETURN else name == MASK
+            feeds[slot.name] = np.full((rows, slot.size), usual) if value is None else value
         clears = reset is not None and np.count_nonzero(reset)
         for name, (slot, _) in wiring.state.items():
             feeds[slot.name] = value = state[name].copy() if clears else state[name]
@@ -247,3 +251,11 @@ class OnnxModel(Model):
                 f"The graph does not show whether {shorten(', '.join(doubtful), 200)} "
                 f"({count:,} values) were trained. They are not counted as parameters."
             )
+
+
+def _stated_target(metadata: Mapping[str, str]) -> float:
+    text = metadata.get("rlzoo.target_return", "0")
+    try:
+        return float(text)
+    except ValueError:
+        raise RlzooError(f"its rlzoo.target_return is {text[:40]!r}, and no number.") from None

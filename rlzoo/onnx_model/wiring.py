@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from rlzoo.contract.actions import ActionLayout
-from rlzoo.contract.ports import CHUNK, FEEDBACK
+from rlzoo.contract.ports import CHUNK, FEEDBACK, TARGET_RETURN
 from rlzoo.errors import Obstacle, RlzooError, shorten
 from rlzoo.onnx_model import inputs, names
 from rlzoo.onnx_model.actions import Acting, ActionReader
@@ -87,7 +87,11 @@ def wire(graph: Graph, told: Told) -> Wiring:
     mask = next((name for name in given if names.is_mask(name) and name not in observed), None)
     feeds = {} if mask is None else {MASK: given.pop(mask)}
     if own_obs is not None:
-        own = [name for name in given if name == RESET or name.startswith((*FEEDBACK, "noise."))]
+        own = [
+            name
+            for name in given
+            if name == RESET or name.startswith((*FEEDBACK, TARGET_RETURN, "noise."))
+        ]
         feeds |= {name: given.pop(name) for name in own}
 
     roles = told_roles(graph, told.returns) if told.returns else {}

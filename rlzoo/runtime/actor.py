@@ -16,6 +16,7 @@ import torch
 from rlzoo import limits
 from rlzoo.contract.implicit import no_density
 from rlzoo.contract.model import Model
+from rlzoo.contract.ports import TARGET_RETURN
 from rlzoo.errors import RlzooError, shorten
 from rlzoo.runtime.arguments import Arguments
 from rlzoo.runtime.backends import table as backends
@@ -125,6 +126,9 @@ class Actor:
         ]
         self._noise_used = True
         self._explores_by = exploration_of(own)
+        self._target_return: Level | None = None
+        if TARGET_RETURN in programs.ports:
+            self.target_return = own.target_return
         self._level: Level = own.exploration
         self._write_level()
 
@@ -205,6 +209,19 @@ class Actor:
     @noise.setter
     def noise(self, value: Any) -> None:
         self._set_level("noise", value, 1e30)
+
+    @property
+    def target_return(self) -> Level | None:
+        """What each episode aims for, less the `reward` of each call; None for other models."""
+        return self._target_return
+
+    @target_return.setter
+    def target_return(self, value: Any) -> None:
+        with self._lock:
+            if TARGET_RETURN not in self._programs.ports:
+                raise RlzooError(f"{TARGET_RETURN} would have no effect: this model reads none.")
+            self._target_return = checked_level(TARGET_RETURN, value, 1e30, self.num_envs, -1e30)
+            self._programs.buffers.arrays[TARGET_RETURN][...] = self._target_return
 
     def _advance(self, record: bool, obs: Any, reset: Any, mask: Any, reward: Any) -> Arrays:
         with self._lock:

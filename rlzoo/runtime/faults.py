@@ -112,7 +112,11 @@ def _cause(step: Step, buffers: Buffers) -> str:
 
 def _given(step: Step, buffers: Buffers) -> Tensors:
     """The inputs that can be out of all proportion, as the caller knows them."""
-    labels = {port.name: port.name for port in step.ports.values() if port.role == "obs"}
+    labels = {
+        port.name: port.name
+        for port in step.ports.values()
+        if port.role in ("obs", "target_return")
+    }
     labels |= {port.name: "reward" for port in step.ports.values() if port.role == "prev_reward"}
     labels |= {pair.before: f"the state entry {pair.entry!r}" for pair in step.state}
     tensors = buffers.tensors | buffers.staged

@@ -94,6 +94,7 @@ def observe(model: Model, env: Env, batch: int, seq: int, seed: int) -> tuple[Te
             action = _random_action(model, env, obs, mask)
             following, reward, done, info = _step(env, action)
             seen |= {"obs": obs, "action": action, "next_obs": following}
+            seen["target_return"] = model.target_return
             seen["mask"] = np.ones(model.layout.mask_shape) if mask is None else mask
             for name, target in inputs.items():
                 port, value = ports[name], seen[ports[name].role]

@@ -101,7 +101,7 @@ class Step(nn.Module):
     def _declare(self, masked: bool, mask_leaves: bool, seeded: bool) -> Iterator[StepPort]:
         model, inputs = self.model, self.model.input_ports
         valued = value_inputs(model) if self.valued else ()
-        for port in with_role(inputs, "obs", *FEEDBACK):
+        for port in with_role(inputs, "obs", *FEEDBACK, "target_return"):
             needed = mask_leaves or port.required or port.leaf not in model.mask_leaves
             if (port.acting and needed) or port.name in valued:
                 yield StepPort(port.name, port.role, port.shape, port.dtype)
@@ -160,8 +160,9 @@ class Step(nn.Module):
         inputs = {name: feeds[name] for name in self.model_inputs}
         state = {pair.entry: feeds[pair.before] for pair in self.state}
         if self.compute != torch.float32:
-            state = {
-                n: x.to(self.compute) if x.is_floating_point() else x for n, x in state.items()
+            floats = (n for n, x in state.items() if x.is_floating_point())
+            state |= {
+                n: state[n].to(self.compute) for n in floats if n not in self.model.exact_state
             }
         return inputs, state, feeds.get(RESET)
 

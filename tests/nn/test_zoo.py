@@ -40,6 +40,7 @@ PARAMETERS = {
     "deepsets": 116_736 + 129 * 5, "set-transformer": 441_088 + 129 * 5,
     "fast-td3": 1_587_536, "simba-v2": 4_695_409, "bbf": 38_503_589,
     "alphazero": 2_998_461, "muzero": 730_681, "efficientzero": 8_350_312,
+    "decision-transformer": 727_695,
     "vdn": 28_297, "qmix": 46_058, "mappo": 64_934,
     "dreamerv3-xs": 8_262_440, "dreamerv3-s": 17_922_952,
     "tdmpc2-1m": 1_214_651, "tdmpc2-5m": 4_960_618, "tdmpc2-19m": 18_062_442,
@@ -56,6 +57,7 @@ NARROWED |= {
     name: {"width": 16, "recurrent_size": 8, "latents": 2, "encoder.channels": 2}
     for name in ("dreamerv3-xs", "dreamerv3-s")
 }
+NARROWED |= {"decision-transformer": {"size": 8, "window": 3}}
 NARROWED |= {f"tdmpc2-{size}": {"width": 16, "latent_size": 16} for size in ("1m", "5m", "19m")}
 
 
@@ -152,6 +154,8 @@ def test_generated_spaces(name, data):
         obs = spaces.Dict(agents=rows, state=data.draw(nested(ANY_LEAF | IMAGES)))
         leaves = DISCRETE if entry.factory == "qmix" else ANY_LEAF
     act = data.draw(nested(BOUNDED if entry.factory in ("tdmpc2", *SMALL) else leaves))
+    if entry.factory == "decision-transformer":
+        act = data.draw(nested(BOUNDED) | nested(DISCRETE))
     if entry.family == "search":
         obs = spaces.Dict(board=data.draw(IMAGES), rest=data.draw(st.sampled_from(BESIDE_A_BOARD)))
         choice = st.builds(spaces.Discrete, st.integers(1, 6), start=st.integers(-2, 10))

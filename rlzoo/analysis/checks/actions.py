@@ -69,7 +69,7 @@ def not_saturated(probe: Probe) -> str:
     probe.require_policy()
     if probe.model.loaded:
         raise Skip("the weights are from a file, and a trained policy may well be certain")
-    if probe.model.implicit:
+    if probe.model.implicit and probe.model.acting_noise:
         raise Skip("its actions are made from noise, and have no spread to judge")
     # Bounds that wide mostly stand for none, and tell nothing of real observations.
     outputs = outputs_of(probe.run(probe.modest_inputs(LARGE), probe.fresh))

@@ -8,6 +8,7 @@ from rlzoo.catalog.options import generative
 from rlzoo.catalog.options.bbf import LatentMapOptions
 from rlzoo.catalog.options.cores import CORES
 from rlzoo.catalog.options.critics import CRITICS, ActionValueOptions
+from rlzoo.catalog.options.decision_transformer import DecisionTransformerOptions
 from rlzoo.catalog.options.declaration import Change, ModelOptions, Need, Options, option
 from rlzoo.catalog.options.encoder_kinds import ENCODERS
 from rlzoo.catalog.options.encoders import CustomEncoderOptions
@@ -212,6 +213,10 @@ FACTORIES = {
     "rnd": Factory(
         "rlzoo.models.rnd:RND",
         {"": RNDOptions, "encoder": _ENCODER, "predictor": OutputOptions, "target": OutputOptions},
+    ),
+    "decision-transformer": Factory(
+        "rlzoo.models.decision_transformer:DecisionTransformer",
+        {"": DecisionTransformerOptions, "encoder": _ENCODER},
     ),
     "alphazero": Factory(
         "rlzoo.models.alphazero:AlphaZero", {"": AlphaZeroOptions, "encoder": PlaneOptions}

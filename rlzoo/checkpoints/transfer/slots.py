@@ -17,6 +17,7 @@ _SIDES: dict[str, Side] = {
     "obs": "obs",
     "next_obs": "obs",
     "prev_reward": "reward",
+    "target_return": "reward",
     "layer": "network",
 }
 

@@ -73,7 +73,7 @@ def run(
         if data is not None:
             stream, origin = from_data(model, data), "--data"
         else:
-            greedy = model.loaded if deterministic is None else deterministic
+            greedy = model.evaluated_by_mode if deterministic is None else deterministic
             stream = from_env(model, _suited(model, environment), steps or STEPS, seed, greedy)
             how = "at random" if not model.acts else "by its mode" if greedy else "by samples"
             origin = f"{spaces.env}, acting {how}"

@@ -39,6 +39,9 @@ def run(
             "--deterministic/--sample", help="Checkpoints act deterministically; others sample."
         ),
     ] = None,
+    target_return: Annotated[
+        float | None, Option(metavar="R", help="The return to aim for, if the model reads one.")
+    ] = None,
 ) -> int:
     """Run a model on random input, an environment's observations or your own, and let it act."""
     if steps and spaces.env is None:
@@ -51,6 +54,7 @@ def run(
     from rlzoo.analysis.graph.costs import Costs
     from rlzoo.analysis.single_pass import run_pass
     from rlzoo.cli.rendering.forward import show_pass, show_rollout, show_values
+    from rlzoo.contract.ports import TARGET_RETURN
     from rlzoo.runtime.actor import Actor
     from rlzoo.runtime.devices import resolve_device, untested_note
     from rlzoo.runtime.rollout import gives_all, observe, roll_out, suits
@@ -62,10 +66,10 @@ def run(
         out.note(f"{untested}.")
     built = Request(context, model, source).model(environment, seed=seed)
     built.require_running()
+    if target_return is not None:
+        built.aim_for(target_return)
     warn_of_assumptions(context, built)
-    if deterministic is None:
-        # A policy that is made from noise needs it even to be evaluated.
-        deterministic = built.loaded and not built.implicit
+    deterministic = built.evaluated_by_mode if deterministic is None else deterministic
     env = environment.wrapped
     if env is not None and not suits(built, env):
         if steps:
@@ -81,6 +85,8 @@ def run(
     extra: dict[str, Any] = {}
     if data is not None:
         given = read_given(built, data)
+        if target_return is not None and TARGET_RETURN in given.inputs and not steps:
+            raise RlzooError("--target-return has no effect: --data has its own target_return.")
         for warning in given.warnings:
             out.warn(warning)
         result, values = run_given(built, given, where, seed=seed, deterministic=deterministic)
@@ -93,6 +99,8 @@ def run(
         Costs(built).require_room(batch, seq)
         if env is None:
             origin, inputs, reset = "random", built.example_inputs(batch, seq, seed=seed), None
+            if target_return is not None:
+                inputs[TARGET_RETURN].fill_(target_return)
         else:
             origin = f"observations of {spaces.env}"
             inputs, reset = observe(built, env, batch, seq, seed)

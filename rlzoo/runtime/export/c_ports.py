@@ -20,6 +20,7 @@ _USUAL_OUTPUTS = ("logits", "probs", "q", "mean", "log_std", "std", "value", "fe
 _MEANINGS = {
     "prev_action": "the action taken at the step before; ignored after a reset",
     "prev_reward": "the reward that came with this observation; ignored after a reset",
+    "target_return": "the return to aim for in this episode; the rewards count it down",
     "mask": "true for each choice that is allowed",
     "noise": "unit normal noise",
 }

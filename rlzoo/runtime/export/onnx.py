@@ -9,6 +9,7 @@ import torch
 
 from rlzoo.contract.actions import Bounds
 from rlzoo.contract.model import Model
+from rlzoo.contract.ports import TARGET_RETURN
 from rlzoo.errors import RlzooError, first_line, require_extra
 from rlzoo.onnx_model.sessions import session
 from rlzoo.runtime import tracing
@@ -138,6 +139,8 @@ def _finish(graph: "onnx.ModelProto", model: Model, opset: int) -> None:
         graph.metadata_props.add(key="rlzoo.agents", value=str(count))
     if (marks := marks_of(model.obs_space)) != "{}":
         graph.metadata_props.add(key="rlzoo.padding", value=marks)
+    if TARGET_RETURN in model.input_ports:
+        graph.metadata_props.add(key="rlzoo.target_return", value=repr(model.target_return))
 
 
 def _runner(graph: bytes | str) -> Runner:
