@@ -44,6 +44,7 @@ class LatentSearchModel(SearchModel):
             )
         self.choice, self.action_input = group, group.leaf.key("action")
         self.bins = Bins(2 * support + 1, -support, support, "sqrt")
+        self.bin_mean: Any = None if context.inference_only else BinMean(self.bins)
         for part in ("value", *self.world_parts):
             setattr(self, part, None)
         if context.inference_only:
@@ -98,7 +99,7 @@ class LatentSearchModel(SearchModel):
 
     def binned(self, name: str, logits: Tensor) -> Tensors:
         logits = at_least_float32(logits)
-        return {name: self.bins.mean(logits.softmax(-1)), f"{name}_logits": logits}
+        return {name: self.bin_mean(logits), f"{name}_logits": logits}
 
     def binned_outputs(self, name: str) -> list[Port]:
         return [output(name, acting=False), output(f"{name}_logits", self.bins.count, acting=False)]
@@ -131,8 +132,19 @@ class LatentSearchModel(SearchModel):
             self.predict(outputs["next_latent"].flatten(0, 1))
 
     def for_inference(self) -> Self:
-        lean = self._without("value")
+        lean = self._without("value")._without("bin_mean")
         for part in self.world_parts:
             lean = lean._without(part)
         lean.reads = ()
         return lean
+
+
+class BinMean(nn.Module):
+    """[..., bins] logits -> [...], the return that they expect."""
+
+    def __init__(self, bins: Bins) -> None:
+        super().__init__()
+        self.bins = bins
+
+    def forward(self, logits: Tensor) -> Tensor:
+        return self.bins.mean(logits.softmax(-1))

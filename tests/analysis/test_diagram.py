@@ -12,6 +12,7 @@ from torch import nn
 import rlzoo
 from rlzoo import errors, limits
 from rlzoo.analysis.diagram.choosing import diagram
+from rlzoo.analysis.diagram.labels import box_label
 from rlzoo.analysis.diagram.mermaid import mermaid_text
 from rlzoo.analysis.diagram.saving import save_diagram
 from rlzoo.analysis.summary import summarize
@@ -92,6 +93,19 @@ def test_each_memory_loops_through_its_own_cell():
     for state in states:
         (cell,) = state.sources
         assert state in cell.sources and cell.acting == state.acting and cell.title == "LSTMCell"
+
+
+def test_a_learned_first_state_takes_no_parameters_from_a_layer():
+    model = rlzoo.create_model("dreamerv3-xs", "3", options={"width": 8, "recurrent_size": 4})
+    boxes = picture(model).boxes
+    assert [box.params for box in boxes if box.kind == "state"] == [0, 0, 0]
+    assert sum(box.params for box in boxes) == sum(p.numel() for p in model.parameters())
+
+
+def test_a_closed_row_of_layers_is_titled_by_its_name():
+    (box,) = (box for box in picture(tower(2), depth=1).boxes if box.kind == "block")
+    label = box_label(box)
+    assert label.title == "stack" and "stack" not in " ".join(label.small)
 
 
 def test_arrows_have_the_shapes_of_leaves_and_slices():

@@ -120,7 +120,8 @@ def _acts_in_part(call: LayerCall, calls: Calls) -> bool:
 def _share_out_parameters(boxes: list[Box], calls: Calls) -> int:
     """Each goes to the first box that reads it, or else to its layer's. Returns their sum."""
     left = dict(calls.sizes)
-    for box in boxes:
+    # A learned first state may come from layers that have boxes of their own.
+    for box in sorted(boxes, key=lambda box: box.kind == "state"):
         box.params = sum(left.pop(name, 0) for name in box.weights)
     by_name = {box.name: box for box in reversed(boxes) if box.name}
     for name, size in left.items():

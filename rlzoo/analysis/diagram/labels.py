@@ -42,6 +42,7 @@ _SPELLINGS = {
     **{f"{side}{name}": name for side in "ir" for name in ("add", "sub", "mul")},
     "scaleddotproductattention": "attention",
 }
+_ROWS_OF_LAYERS = ("Sequential", "Stack")
 _WIDTH, _MOST_NAMES = 44, 8
 
 
@@ -74,7 +75,9 @@ def sign(box: Box) -> str:
 def box_label(box: Box) -> Label:
     costs = _costs(box)
     name = _telling(_relative(box.name, box.frames, box.repeat))
-    named = name and (costs or box.kind == "block")
+    # The class of a plain row of layers says less than its name.
+    by_name = bool(name) and box.title in _ROWS_OF_LAYERS and not box.repeat
+    named = name and not by_name and (costs or box.kind == "block")
     small = _wrapped([name, *costs] if named else costs, " · ", _WIDTH + 8)
     if box.is_port:
         return _port_label(box, small)
@@ -90,7 +93,7 @@ def box_label(box: Box) -> Label:
         # How a Categorical normalises its logits.
         words = ["LogSoftmax"] if words == ["logsumexp", "sub"] else words
         return Label("", "", _wrapped(_few(words), ", ", 30, times), small)
-    title = " + ".join([*before, _short(box.title), *after]) + times
+    title = " + ".join([*before, name if by_name else _short(box.title), *after]) + times
     settings = ", ".join(_short(_typeset(setting)) for setting in box.settings)
     if len(title) + len(settings) <= _WIDTH:
         return Label(title, settings, (), small)

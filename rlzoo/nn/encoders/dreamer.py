@@ -119,7 +119,10 @@ class ImageDecoder(nn.Module):
         channels = [layout.channels, *(conv.channels for conv in filters)]
         self.convs = nn.Sequential()
         for n in reversed(range(len(filters))):
-            self.convs.append(Doubling(channels[n + 1], channels[n], sizes[n], bias=n == 0))
+            self.convs.append(nn.ConvTranspose2d(channels[n + 1], channels[n], 4, 2, 1, bias=not n))
+            initialise(self.convs[-1].get_parameter("weight"), INIT)
+            if any(side % 2 for side in sizes[n]):
+                self.convs.append(Crop(sizes[n]))
             if n:
                 self.convs.extend([ChannelNorm(channels[n], NORM_EPS), nn.SiLU()])
 
@@ -130,17 +133,15 @@ class ImageDecoder(nn.Module):
         return image.unflatten(1, (self.layout.frames, -1)).permute(0, 1, 3, 4, 2)
 
 
-class Doubling(nn.ConvTranspose2d):
-    """Undoes a conv that halved a map of this `size`, whose odd sides it had rounded up."""
+class Crop(nn.Module):
+    """Cuts a doubled map back to `size`, whose odd sides the encoder's conv had rounded up."""
 
-    def __init__(self, given: int, channels: int, size: Pair, *, bias: bool) -> None:
-        super().__init__(given, channels, 4, 2, 1, bias=bias)
+    def __init__(self, size: Pair) -> None:
+        super().__init__()
         self.size = size
-        initialise(self.weight, INIT)
 
-    def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
-        x = super().forward(input)
-        return x if x.shape[2:] == self.size else x[..., : self.size[0], : self.size[1]]
+    def forward(self, x: Tensor) -> Tensor:
+        return x[..., : self.size[0], : self.size[1]]
 
 
 def _flat(leaf: Leaf, inputs: InputLayers, squash: bool) -> Stack:
