@@ -90,6 +90,12 @@ def test_entries_hold_no_key_that_would_be_dropped(name):
     assert all(option.description for option in describe_options(entry.factory, layers, {}))
 
 
+def test_a_listed_range_is_not_rounded():
+    entry = CATALOG.get("tdmpc2-1m")
+    allowed = {o.key: o.allowed for o in describe_options(entry.factory, entry.layers(False), {})}
+    assert (allowed["dropout"], allowed["bins"]) == ("0 to 0.99", "2 to 100,000")
+
+
 @pytest.mark.parametrize("name", ["lstm", "dqn", "sac", "icm", "multi-stream"])
 def test_the_options_that_a_model_reports_build_it_again(name):
     model = create_model(name)

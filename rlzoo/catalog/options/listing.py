@@ -62,7 +62,7 @@ def _info(key: str, value: Any, schema: dict[str, Any], needs: str) -> OptionInf
     # Bounds that only keep arithmetic finite are not worth showing.
     low, high = first.get("minimum", -1e30), first.get("maximum", 1e30)
     if high <= 1e6:
-        allowed = f"{low if low > 1e-20 or low == 0 else 'above 0, up'} to {high:,.0f}"
+        allowed = f"{low if low > 1e-20 or low == 0 else 'above 0, up'} to {high:,.7g}"
     kinds = " or ".join(dict.fromkeys(form.get("type", "choice") for form in forms))
     default = schema.get("default")
     text = schema.get("description", "")
