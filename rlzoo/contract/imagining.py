@@ -17,7 +17,7 @@ def checked_entry(state: Inputs, name: str, shape: tuple[int, ...]) -> Tensor:
     if not isinstance(value, Tensor) or value.shape[value.dim() - len(shape) :] != shape:
         wanted = ", ".join(map(str, ("...", *shape)))
         raise RlzooError(
-            f"imagine needs `{name}` [{wanted}], from a call or from an earlier imagined step."
+            f"the state needs `{name}` [{wanted}], from a call's outputs or from an imagined step."
         )
     return value
 
@@ -29,7 +29,13 @@ def checked_action(
     taken = {}
     for leaf in layout.leaves:
         name, shape = leaf.key("action"), (*leading, *leaf.shape)
-        taken[name] = torch.as_tensor(leaf.pick(action), device=device)
+        try:
+            taken[name] = torch.as_tensor(leaf.pick(action), device=device)
+        except (LookupError, RuntimeError, TypeError, ValueError) as error:
+            raise RlzooError(
+                f"{name} must be a tensor or an array of shape {shape}, in an action that is "
+                "nested as its space is."
+            ) from error
         if taken[name].shape != shape:
             raise RlzooError(f"{name} has shape {tuple(taken[name].shape)}, but needs {shape}.")
     return taken

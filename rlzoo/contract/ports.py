@@ -48,6 +48,8 @@ class Port:
     required: bool = True
     #: The part of a space that it carries.
     leaf: Leaf | None = None
+    #: For a state entry of drawn one-hots: the noise input whose larger values favour a class.
+    drawn_by: str | None = None
 
     @classmethod
     def of_leaf(cls, leaf: Leaf, role: Role, *, acting: bool = True, required: bool = True) -> Self:

@@ -46,7 +46,6 @@ class DreamerV3(Model):
         dense = blocks(options.width, options.depth)
         self.layout = ActionLayout(context.act_space, "rescaled")
         self.prev_action = ActionFeatures(self.layout, "prev_action")
-        self.action = ActionFeatures(self.layout, "action")
         if not all(box.finite for box in self.layout.boxes):
             context.note("The action has no bounds, but DreamerV3's means stay within -1..1.")
 
@@ -55,7 +54,7 @@ class DreamerV3(Model):
         h, z = options.recurrent_size, options.latents * options.classes
         self.shapes = {"h": (h,), "z": (options.latents, options.classes), "started": ()}
         self.start, self.restart, self.draw = Start(h), Restart(), Draw()
-        self.recurrence = Recurrence(z + self.action.width, options)
+        self.recurrence = Recurrence(z + self.prev_action.width, options)
         self.posterior = Categoricals(self.encoder.width + h, options)
         self.prior = Categoricals(h, options)
         features = self.feature_size = h + z
@@ -126,7 +125,9 @@ class DreamerV3(Model):
             if x.shape != (wanted := (*h.shape[:-1], *self.shapes["z"])):
                 raise RlzooError(f"{name} has shape {tuple(x.shape)}, but needs {wanted}.")
         taken = checked_action(self.layout, action, h.shape[:-1], h.device)
-        h = self.recurrence(h, z, self.action(taken, h.dtype))
+        # Read as a real step reads it, so that a dream gains nothing from leaving the bounds.
+        previous = {f"prev_{name}": x for name, x in taken.items()}
+        h = self.recurrence(h, z, self.prev_action(previous, h.dtype))
         prior = self.prior(h)
         outputs = {"h": h, "z": cast(self.draw(prior, noise), h.dtype), "prior": prior}
         return outputs | self._heads(self.gives, h, outputs["z"], None), _state(outputs)
@@ -161,7 +162,10 @@ class DreamerV3(Model):
 
     @cached_property
     def state_ports(self) -> Ports:
-        return by_name(Port(name, "state", shape) for name, shape in self.shapes.items())
+        return by_name(
+            Port(name, "state", shape, drawn_by=NOISE if name == "z" else None)
+            for name, shape in self.shapes.items()
+        )
 
     def declare_outputs(self) -> list[Port]:
         z = self.shapes["z"]

@@ -8,6 +8,8 @@ import torch
 
 import rlzoo
 from rlzoo import RlzooError, create_model
+from rlzoo.runtime.export.options import Options
+from rlzoo.runtime.export.policy import exported_step, verified
 from tests.support import close, count, lively, observations
 
 TINY = {"width": 16, "recurrent_size": 8, "latents": 4, "classes": 5}
@@ -58,6 +60,8 @@ def test_a_state_of_zeros_starts_an_episode_and_reads_no_action():
 def test_an_imagined_step_is_the_real_one_before_its_observation():
     model = tiny(*MIXED)
     inputs = noisy(model, 2, 4)
+    # A Gaussian's samples often lie beyond the bounds.
+    inputs["prev_action.0"][0] = torch.tensor([3.0, -2.0])
     outputs, _ = model(inputs)
     action = tuple(inputs[f"prev_action.{n}"][:, 1:] for n in range(3))
     dreamed, state = model.imagine({name: x[:, :-1] for name, x in outputs.items()}, action)
@@ -67,6 +71,8 @@ def test_an_imagined_step_is_the_real_one_before_its_observation():
     for wrong, cause in [
         (({}, action), "needs `h`"),
         ((state, tuple(x[0] for x in action)), "action.0 has shape"),
+        ((state, action[:2]), r"action.2 must be a tensor .* shape \(2, 3, 2\)"),
+        ((state, None), "action.0 must be a tensor"),
         ((state, action, torch.zeros(4, 5)), r"noise has shape \(4, 5\)"),
     ]:
         with pytest.raises(RlzooError, match=cause):
@@ -174,7 +180,33 @@ def test_a_nan_is_not_hidden_by_the_draw():
 )
 def test_a_file_takes_the_latents_noise(suffix, tmp_path):
     written = rlzoo.export(tiny(), tmp_path / f"a.{suffix}")
-    assert {"noise.latent", "prev_action", "state.h", "state.z"} <= set(written.inputs)
+    assert {"noise.latent", "prev_action"} <= set(written.inputs)
+
+
+def test_a_file_may_break_a_tie_in_a_draw_but_may_not_draw_wrongly():
+    model = lively("dreamerv3-xs", "3", "4", options=TINY | {"latents": 4000})
+    step, flips = exported_step(model, Options()), []
+
+    def off_by(error):
+        def run(feeds):
+            noise = feeds["noise.latent"]
+            got = step(feeds | {"noise.latent": noise + error * (2 * torch.rand_like(noise) - 1)})
+            flips.append(not torch.equal(got["next_state.z"], step(feeds)["next_state.z"]))
+            return got
+
+        return run
+
+    verified(off_by(9e-5), step, None)
+    assert any(flips)
+    with pytest.raises(RlzooError, match=r"differs from the model in next_state\.z"):
+        verified(off_by(1e-2), step, None)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("dtype", ["float16", "int8"])
+def test_fewer_bits_are_exported_though_they_tip_some_draws(dtype, tmp_path):
+    model = create_model("dreamerv3-xs", "4", "2", seed=0)
+    assert rlzoo.export(model, tmp_path / "a.onnx", dtype=dtype).drift is not None
 
 
 def test_what_it_cannot_read_is_said():

@@ -85,6 +85,8 @@ def verified(
                     f"the exported file fails at batch {batch}: {first_line(error)}\n"
                     + NOTHING_WRITTEN
                 ) from error
+            if nudged := _noise_towards(got, wanted, feeds, step):
+                wanted = as_in_file(reference.usual(copies | nudged))
             for name, gap in _gaps(got, wanted, step.model.layout).items():
                 if not gap <= TOLERANCE[dtype]:
                     raise RlzooError(
@@ -95,6 +97,21 @@ def verified(
             state = {pair.before: wanted[pair.after] for pair in step.state}
     ports = step.outward(feeds), step.outward(wanted)
     return Written(*ports, worst, None if dtype == "float32" else drift())
+
+
+def _noise_towards(got: Inputs, wanted: Inputs, feeds: Inputs, step: FileStep) -> Tensors:
+    """Where the file drew another class, the noise moved towards that class by the tolerance.
+
+    Two classes that tie within rounding are both right. On this noise the model draws the file's,
+    so all that follows from the draw can still be compared. A wrong draw stays wrong.
+    """
+    nudged = {}
+    for pair in step.state:
+        noise = step.model.state_ports[pair.entry].drawn_by
+        own, other = wanted[pair.after], got[pair.after]
+        if noise and noise in feeds and other.shape == own.shape and not torch.equal(other, own):
+            nudged[noise] = feeds[noise] + TOLERANCE[step.options.dtype] * (other - own).sign()
+    return nudged
 
 
 def _require_numbers(results: Inputs, model: Model) -> None:
