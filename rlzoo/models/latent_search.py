@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from rlzoo.catalog.options.settings import Settings
 from rlzoo.contract.imagining import checked_action, checked_entry
-from rlzoo.contract.ports import Port, output
+from rlzoo.contract.ports import Port, Role, output
 from rlzoo.contract.returns import Bins
 from rlzoo.errors import UnfitSpaceError, shorten
 from rlzoo.models.search import SearchModel, unflattened
@@ -24,7 +24,8 @@ class LatentSearchModel(SearchModel):
     takes one step of the dynamics.
     """
 
-    reads = optional_reads = ("action",)
+    reads: tuple[Role, ...] = ("action",)
+    optional_reads = ("action",)
     #: The channels, height and width of the latent.
     latent_shape: tuple[int, int, int]
     #: The parts that only a search or training needs, besides `value`.

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from rlzoo.catalog.options.encoders import ImageOptions
@@ -130,7 +131,7 @@ class ImageDecoder(nn.Module):
         image: Tensor = self.convs(self.dense(x).reshape(-1, *self.map).permute(0, 3, 1, 2)) + 0.5
         if self.layout.order == "chw":
             return image
-        return image.unflatten(1, (self.layout.frames, -1)).permute(0, 1, 3, 4, 2)
+        return torch.unflatten(image, 1, (self.layout.frames, -1)).permute(0, 1, 3, 4, 2)
 
 
 class Crop(nn.Module):
