@@ -1,6 +1,6 @@
 """What a model takes: its spaces, its input ports, and what it refuses."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from functools import cached_property
 from numbers import Real
 from typing import Any
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from rlzoo.contract.actions import ActionLayout
 from rlzoo.contract.declared import DeclaredGraph
-from rlzoo.contract.ports import SCALARS, Port, Ports, Role, by_name
+from rlzoo.contract.ports import SCALARS, TARGET_RETURN, Port, Ports, Role, by_name
 from rlzoo.errors import RlzooError, UnfitSpaceError, shorten
 from rlzoo.spaces.describe import describe
 from rlzoo.spaces.leaves import MASK, Leaf, leaves_of, sample_leaf
@@ -94,8 +94,8 @@ class Interface(nn.Module):
             for role in roles
             for leaf in (self.obs_leaves if role in ("obs", "next_obs") else actions)
         ]
-        for role in (role for role in SCALARS if role in self.reads):
-            ports.append(Port(role, role, required=role not in self.optional_reads))
+        optional = (*self.optional_reads, TARGET_RETURN)
+        ports += [Port(r, r, required=r not in optional) for r in SCALARS if r in self.reads]
         if self.layout.logits:
             ports.append(Port(MASK, "mask", self.layout.mask_shape, torch.bool, required=False))
         for name, shape in self.noise_shapes().items():
@@ -105,12 +105,20 @@ class Interface(nn.Module):
 
     def aim_for(self, target_return: float) -> None:
         """Set the return that stands for the input `target_return`, also in Actors made later."""
-        if "target_return" not in self.input_ports:
+        if TARGET_RETURN not in self.input_ports:
             raise RlzooError(f"a target return would have no effect: {self.name} reads none.")
         if not (isinstance(target_return, Real) and abs(float(target_return)) <= 1e30):
             given = shorten(repr(target_return))
             raise RlzooError(f"the target return must be a number within 1e30 of 0, not {given}.")
         self.target_return = float(target_return)
+
+    def _with_target(self, inputs: Any) -> Any:
+        """[B, T, ...] inputs with `target_return`. Faulty ones are left for validation to name."""
+        first = next(iter(inputs.values()), None) if isinstance(inputs, Mapping) else None
+        if not isinstance(first, Tensor) or TARGET_RETURN in inputs:
+            return inputs
+        usual = first.new_full(first.shape[:2], self.target_return, dtype=torch.float32)
+        return {**inputs, TARGET_RETURN: usual}
 
     def noise_shapes(self) -> dict[str, tuple[int, ...]]:
         """Unit normal inputs `noise.<name>` that replace its own draws. Each may be left out."""

@@ -86,6 +86,8 @@ class Model(Interface):
 
     def __call__(self, *args: Any, only: Iterable[str] | None = None, **kwargs: Any) -> Any:
         """`forward`, and with `only` just those outputs, whoever wrote the `forward`."""
+        if args and "target_return" in self.reads and "target_return" not in self.optional_reads:
+            args = (self._with_target(args[0]), *args[1:])
         if only is None:
             return super().__call__(*args, **kwargs)
         names = validation.checked_outputs(self.output_ports, only)

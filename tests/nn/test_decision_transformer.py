@@ -5,6 +5,7 @@ import sys
 import numpy as np
 import pytest
 import torch
+from gymnasium.spaces import Box
 
 import rlzoo
 from rlzoo import RlzooError, create_model
@@ -194,6 +195,26 @@ def test_forward_takes_the_flag_for_random_input_and_for_data(cli):
     assert "samples" not in cli(*command, "--data", "[0.5]").out
     twice = cli(*command, "--data", '{"obs": [0.5], "target_return": 2}', status=2)
     assert "its own target_return" in twice.err
+
+
+def test_a_users_model_gets_its_target_where_a_caller_gives_none():
+    class Aiming(rlzoo.Model):
+        reads = ("target_return",)
+
+        def forward(self, inputs, state=None, reset=None):
+            return {"mean": inputs["target_return"][..., None] / 10}, {}
+
+    low, high = (Aiming(Box(-1, 1, (2,)), Box(-1, 1, (1,))) for _ in range(2))
+    high.aim_for(3)
+    close(high({"obs": torch.zeros(2, 1, 2)})[0]["mean"], torch.full((2, 1, 1), 0.3))
+    assert rlzoo.diff(low, high).actions.max_difference == pytest.approx(0.3)
+    assert rlzoo.Actor(high, backend="eager")(np.zeros((1, 2), "f")) == pytest.approx(0.3)
+
+
+def test_diagnose_finds_the_window():
+    model = shaken(tiny(window=4), 1)
+    found = rlzoo.diagnose(model, np.random.default_rng(0).normal(size=(24, 5)))
+    assert found.to_dict()["policy"]["memory_steps"] == 3
 
 
 def test_what_it_cannot_do_is_said():
