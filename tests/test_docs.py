@@ -53,6 +53,12 @@ def test_links_lead_somewhere(page):
             assert anchor in {re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings}
 
 
+def test_the_readme_lists_every_page_and_counts_the_zoo():
+    readme = PAGES[0].read_text("utf-8")
+    assert all(f"(docs/{page.name})" in readme for page in PAGES[1:])
+    assert f"{len(rlzoo.list_models())} networks" in readme
+
+
 def test_the_model_table_is_current(cli):
     table = cli("list", "--markdown", "--config", ROOT / "zoo.toml").out
     assert (ROOT / "docs/model-table.md").read_text("utf-8") == table, "run `make models-table`"
