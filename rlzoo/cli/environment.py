@@ -47,9 +47,8 @@ class Environment:
         if has_agents(self._bare):
             env, notes = self._team
         else:
-            env, notes = wrap(
-                self._bare, self._wrappers, _load, checkpoint and checkpoint.trained()
-            )
+            trained = checkpoint.trained() if checkpoint else None
+            env, notes = wrap(self._bare, self._wrappers, _load, trained)
         self.wrapped = env
         if obs is None and checkpoint:
             self._compare(checkpoint, env)

@@ -166,7 +166,7 @@ def test_blackjack_has_45_inputs_and_flags_override_the_environment(cli):
         (["inspect", "mlp", "--set", "hiddens=8"], "Did you mean encoder.hiddens or"),
         (["bench", "mlp", "--save", "absent/a.json"], "does not exist"),
         (["bench", "mlp", "--plot", "a.gif"], ".png"),
-        (["export", "mlp", "-o", "a.pt"], ".onnx"),
+        (["export", "mlp", "-o", "a.tflite"], ".onnx"),
     ],
 )
 def test_wrong_requests(cli, arguments, says):

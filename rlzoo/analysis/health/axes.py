@@ -39,7 +39,8 @@ def axis_after(node: Node, axis: int | None) -> int | None:
         found = [
             p for p in places if (out.size(p), math.prod(out.shape[p:])) == (x.size(axis), behind)
         ]
-    return next(iter(sorted(found, key=lambda p: out.size(p) != x.size(axis))), None)
+    units = x.shape[axis]
+    return min(found, key=lambda p: out.shape[p] != units, default=None)
 
 
 def by_unit(x: Tensor, axis: int | None, product: Tensor, own: int, members: int | None) -> Tensor:

@@ -50,7 +50,7 @@ class Agents(nn.Module, Tower):
         encoder = settings.group("encoder", EncoderOptions)
         self.encoder = side_encoder(encoder, own, options.input_norm)
         self.build_tower(self.encoder, settings.group("core", CoreOptions), settings, context)
-        last: tuple[Role, ...] = ("prev_action",) * options.last_action
+        last: tuple[Role, ...] = ("prev_action",) if options.last_action else ()
         self.reads = tuple(dict.fromkeys(last + self.feedback_reads))
 
     def forward(
