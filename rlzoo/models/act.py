@@ -109,11 +109,12 @@ class Transformer(nn.Module):
     def forward(self, *parts: Tensor) -> Tensor:
         tokens = torch.stack([token(x) for token, x in zip(self.tokens, parts, strict=True)], -2)
         memory = tokens.flatten(0, -3)
+        positions = self.positions.expand_as(memory)
         for layer in self.encoder:
-            memory = layer(memory, self.positions)
+            memory = layer(memory, positions)
         x = memory.new_zeros(memory.shape[0], *self.queries.shape)
         for layer in self.decoder:
-            x = layer(x, self.queries, memory, self.positions)
+            x = layer(x, self.queries, memory, positions)
         y: Tensor = self.norm(x)
         return y.reshape(*tokens.shape[:-2], *self.queries.shape)
 

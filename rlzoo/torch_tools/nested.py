@@ -12,6 +12,11 @@ from rlzoo.torch_tools.tensors import Tensors
 
 def tensors_in(result: Any, name: str = "") -> Tensors:
     """The tensors of a nested result, by their dotted position or key."""
+    if isinstance(result, Tensor):
+        return {name: result}
+    # A trace asks this of every argument of every call.
+    if result is None or type(result) in (int, float, bool, str):
+        return {}
     if isinstance(result, list | tuple) and _all_categorical(result):
         result = {"logits": torch.cat([part.logits for part in result], -1)}
     if isinstance(result, torch.distributions.Independent):
@@ -22,8 +27,6 @@ def tensors_in(result: Any, name: str = "") -> Tensors:
         result = {"mean": result.loc, "log_std": result.scale.log()}
     elif isinstance(result, torch.distributions.Distribution):
         result = {type(result).__name__: _arguments(result)}
-    if isinstance(result, Tensor):
-        return {name: result}
     if hasattr(result, "_asdict"):
         result = result._asdict()
     elif dataclasses.is_dataclass(result) and not isinstance(result, type):

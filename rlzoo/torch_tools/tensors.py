@@ -70,7 +70,9 @@ def non_finite(tensors: Inputs) -> dict[str, int]:
     # The state dict of a quantised layer also holds a dtype.
     real = {n: x for n, x in tensors.items() if isinstance(x, Tensor) and not x.is_meta}
     readable = {n: x for n, x in real.items() if x.is_floating_point()}
-    counts = {name: x.numel() - int(x.isfinite().sum()) for name, x in readable.items()}
+    # A finite sum clears a tensor in a tenth of the time. torch cannot sum floats of one byte.
+    doubtful = {n: x for n, x in readable.items() if x.itemsize == 1 or not x.sum().isfinite()}
+    counts = {name: x.numel() - int(x.isfinite().sum()) for name, x in doubtful.items()}
     return {name: count for name, count in counts.items() if count}
 
 

@@ -104,10 +104,16 @@ def _trace(model: Model, every_path: bool, size: float) -> Trace:
     if not any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
         found = _record(model, every_path, size, in_scripts=False)
         # A scripted function gives itself away only by its result, which comes from nowhere.
-        if not found.unexplained:
+        if not found.unexplained or _is_built_in(model):
             return found
         del found
     return _record(model, every_path, size, in_scripts=True)
+
+
+def _is_built_in(model: Model) -> bool:
+    """Whether all of its code is rlzoo's or torch's, in which nothing is scripted."""
+    known = all(type(m).__module__.startswith(("rlzoo.", "torch.nn.")) for m in model.modules())
+    return known and model.recipe is not None and not model.recipe.runs_user_code
 
 
 def _record(model: Model, every_path: bool, size: float, *, in_scripts: bool) -> Trace:
