@@ -31,6 +31,8 @@ class Operation:
     #: None when they cannot be counted.
     macs: int | None
     new_bytes: int
+    #: Whether it lies in a branch or a loop, whose values cannot be given out.
+    nested: bool = False
 
 
 @dataclass(frozen=True)

@@ -97,7 +97,7 @@ class Transformer(nn.Module):
     def __init__(self, widths: list[int], horizon: int, options: TransformerOptions) -> None:
         super().__init__()
         self.tokens = nn.ModuleList(nn.Linear(width, options.width) for width in widths)
-        self.positions = nn.Parameter(torch.randn(len(widths), options.width))
+        self.positions = nn.Embedding(len(widths), options.width)
         self.encoder = nn.ModuleList(EncoderLayer(options) for _ in range(options.encoder_layers))
         self.queries = nn.Parameter(torch.randn(horizon, options.width))
         self.decoder = nn.ModuleList(DecoderLayer(options) for _ in range(options.decoder_layers))
@@ -109,7 +109,7 @@ class Transformer(nn.Module):
     def forward(self, *parts: Tensor) -> Tensor:
         tokens = torch.stack([token(x) for token, x in zip(self.tokens, parts, strict=True)], -2)
         memory = tokens.flatten(0, -3)
-        positions = self.positions.expand_as(memory)
+        positions = self.positions(torch.arange(len(parts), device=memory.device))
         for layer in self.encoder:
             memory = layer(memory, positions)
         x = memory.new_zeros(memory.shape[0], *self.queries.shape)

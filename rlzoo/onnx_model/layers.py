@@ -52,7 +52,8 @@ def declare(
         if count and not graph.varying.isdisjoint(node.outputs):
             count //= batch
         size = sum(map(measured.bytes, node.outputs)) // batch if node in computing else 0
-        return Operation(node.kind, names.get(node, ""), node.sources, node.outputs, count, size)
+        name = names.get(node, "")
+        return Operation(node.kind, name, node.sources, node.outputs, count, size, node.nested)
 
     running = graph.upstream((terminal.name for terminal in graph.outputs), to_run=True)
     outputs = {"file": [name for node in running for name in node.outputs]}

@@ -87,10 +87,11 @@ def count_macs(node: Node, measured: Measured) -> int | None:
         return 0
     names = [*factors_of(node), *node.outputs[:1]]
     shapes = [shape for name in names if (shape := measured.shape(name)) is not None]
-    # How often a branch or a loop's body runs is not known.
-    if node.nested or len(shapes) < len(names):
+    # How often a branch or a loop's body runs is known only for a Scan.
+    rounds = measured.rounds.get(names[-1]) if node.nested else 1
+    if rounds is None or len(shapes) < len(names):
         return None
     try:
-        return PRODUCTS[node.kind].count(node, shapes[:-1], shapes[-1])
+        return rounds * PRODUCTS[node.kind].count(node, shapes[:-1], shapes[-1])
     except (LookupError, ValueError, AttributeError):
         return None

@@ -135,24 +135,40 @@ class OnnxModel(Model):
             value = value.reshape(rows, *wiring.agents, -1) if wiring.agents else value
             outputs[name] = value[:, 0] if name == "value" else value
             outputs[name] = outputs[name].astype(np.float32, copy=False)
+        return outputs, self._state_after(results, state)
+
+    def next_state(self, inputs: Inputs, state: Inputs, reset: Tensor | None) -> Tensors:
+        wiring, rows = self._file.wiring, len(next(iter(inputs.values())))
+        runner = self._runner_for(tuple(after.name for _, after in wiring.state.values()))
+        given, before = ({n: x.numpy() for n, x in part.items()} for part in (inputs, state))
+        feeds = self._feeds(given, before, None if reset is None else reset.numpy(), rows)
+        after = self._state_after(runner(feeds, rows) if wiring.state else {}, before)
+        return {name: torch.from_numpy(x) for name, x in after.items()}
+
+    def _state_after(self, results: Arrays, state: Mapping[str, Array]) -> Arrays:
         after = {
             name: results[slot.name].reshape(state[name].shape).astype(state[name].dtype)
-            for name, (_, slot) in wiring.state.items()
+            for name, (_, slot) in self._file.wiring.state.items()
         }
         if self._needs_start:
             after[_STARTED] = np.ones_like(state[_STARTED])
-        return outputs, after
+        return after
+
+    def _runner_for(self, names: tuple[str, ...]) -> Runner:
+        """One that computes just these values of the graph."""
+        if names not in self._inner:
+            wiring = self._file.wiring
+            known = wiring.measured.values.keys() - wiring.measured.rounds.keys()
+            if unknown := [name for name in names if name not in known]:
+                raise RlzooError(f"the shape of {shorten(unknown[0])} is not known.")
+            slots = [slot_of(wiring.measured, name, wiring.batch) for name in names]
+            self._inner[names] = Runner(wiring.graph, self._runner.inputs, slots, wiring.batch)
+        return self._inner[names]
 
     def inner_values(
         self, names: Collection[str], *, inputs: Inputs, state: Inputs, reset: Tensor
     ) -> Tensors:
-        wiring, key = self._file.wiring, tuple(names)
-        if key not in self._inner:
-            if unknown := [name for name in names if name not in wiring.measured.values]:
-                raise RlzooError(f"the shape of {shorten(unknown[0])} is not known.")
-            slots = [slot_of(wiring.measured, name, wiring.batch) for name in names]
-            self._inner[key] = Runner(wiring.graph, self._runner.inputs, slots, wiring.batch)
-        runner, rows = self._inner[key], len(reset)
+        wiring, runner, rows = self._file.wiring, self._runner_for(tuple(names)), len(reset)
         given, before = ({n: x.numpy() for n, x in part.items()} for part in (inputs, state))
         found = runner(self._feeds(given, before, reset.numpy(), rows), rows) if names else {}
         values = {s.name: torch.tensor(found[s.name]).reshape(rows, *s.row) for s in runner.outputs}

@@ -4,7 +4,7 @@ import math
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import onnx
@@ -13,16 +13,19 @@ from onnx import helper
 
 from rlzoo import limits, memory
 from rlzoo.errors import RlzooError, first_line
-from rlzoo.onnx_model.graph import Graph, Shape, Terminal
+from rlzoo.onnx_model.graph import Arrays, Graph, Shape, Terminal
+from rlzoo.onnx_model.scans import PREFIX, expose_shapes, shapes_inside
 from rlzoo.onnx_model.sessions import session
 
 
 @dataclass(frozen=True)
 class Measured:
-    #: By the name of the value. Those in branches and loops are missing.
+    #: By the name of the value. Those in branches, and in loops other than a Scan, are missing.
     values: Mapping[str, Terminal]
     #: Why the call failed, if it did. Only the shapes that ONNX can infer are known then.
     failure: str = ""
+    #: How often each value in the body of a Scan is computed.
+    rounds: Mapping[str, int] = field(default_factory=dict)
 
     def shape(self, name: str) -> Shape | None:
         return tuple(map(int, self.values[name].dims)) if name in self.values else None
@@ -44,12 +47,16 @@ def measure(graph: Graph, inputs: list[Terminal]) -> Measured:
     known |= {terminal.name: terminal for terminal in (*_inferred(part), *inputs)}
     inferred = Measured(known)
     needed = sum(map(inferred.bytes, known.keys() - graph.constants.keys()))
+    expose_shapes(part, graph)
     try:
         memory.require(2 * needed, "one call of it", "")
         results = _call(part, inputs)
     except RlzooError as error:
         return replace(inferred, failure=str(error).strip().rstrip("."))
-    return Measured(known | {terminal.name: terminal for terminal in results})
+    inside = shapes_inside(part, results)
+    known |= {n: Terminal(n, x.dtype, x.shape) for n, x in results.items() if PREFIX not in n}
+    known |= {terminal.name: terminal for terminal in inside}
+    return Measured(known, rounds={terminal.name: count for terminal, count in inside.items()})
 
 
 def _inferred(part: onnx.ModelProto) -> Iterator[Terminal]:
@@ -63,7 +70,7 @@ def _inferred(part: onnx.ModelProto) -> Iterator[Terminal]:
                 yield Terminal(value.name, dtype, tuple(sizes))
 
 
-def _call(part: onnx.ModelProto, inputs: list[Terminal]) -> list[Terminal]:
+def _call(part: onnx.ModelProto, inputs: list[Terminal]) -> Arrays:
     running = session(part.SerializeToString(), optimise=False)
     feeds = {t.name: np.zeros(tuple(map(int, t.dims)), t.dtype) for t in inputs}
     options = onnxruntime.RunOptions()
@@ -79,4 +86,4 @@ def _call(part: onnx.ModelProto, inputs: list[Terminal]) -> list[Terminal]:
     finally:
         timer.cancel()
     named = zip((value.name for value in part.graph.output), results, strict=True)
-    return [Terminal(name, x.dtype, x.shape) for name, x in named if isinstance(x, np.ndarray)]
+    return {name: x for name, x in named if isinstance(x, np.ndarray)}

@@ -66,11 +66,13 @@ def test_act_written_out():
     env, state, target = torch.randn(3, 2), torch.randn(3, 3), torch.randn(3, 4, 2)
     noise, padding = torch.randn(3, 3), torch.arange(4) >= torch.tensor([[4], [2], [1]])
 
+    places = net.positions.weight
+
     def decode(style):
         tokens = [token(x) for token, x in zip(net.tokens, (style, env, state), strict=True)]
-        memory, x = encode(net.encoder, torch.stack(tokens, 1), net.positions), torch.zeros(3, 4, 8)
+        memory, x = encode(net.encoder, torch.stack(tokens, 1), places), torch.zeros(3, 4, 8)
         x = attend(layer.attention, x, net.queries, x, net.queries)
-        x = attend(layer.cross_attention, x, net.queries, memory, net.positions)
+        x = attend(layer.cross_attention, x, net.queries, memory, places)
         return model.head(net.norm(feed_forward(layer.feed_forward, x)))
 
     own, waves = model.style, (math.sin, math.cos)

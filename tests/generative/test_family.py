@@ -101,7 +101,9 @@ def test_noise_makes_the_action_and_follows_the_seed(name):
 @torch.no_grad()
 def test_the_onnx_file_equals_the_model_and_opens_again(name, tmp_path):
     model = lively(name, "3", "Box(-2, 2, (2,))", options=SMALL[name])
-    rlzoo.export(model, path := tmp_path / "a.onnx")
+    notes = " ".join(rlzoo.export(model, path := tmp_path / "a.onnx").notes)
+    assert ("unit normals" in notes) == (name != "act")
+    assert ("every step" in notes) == (name == "diffusion-policy")
     inputs = {"obs": torch.randn(4, 1, 3)} | model.draw_noise(4, 1)
     state = model.initial_state(4)
     feeds = {n: x[:, 0] for n, x in inputs.items()} | {f"state.{n}": x for n, x in state.items()}
@@ -115,6 +117,10 @@ def test_the_onnx_file_equals_the_model_and_opens_again(name, tmp_path):
 
     loaded = rlzoo.load(path)
     assert loaded.chunk_length == model.chunk_length and not loaded.has_log_prob
+    counted, traced = (rlzoo.summarize(m) for m in (loaded, model))
+    assert counted.macs.inference == traced.macs.inference and "macs.total" not in counted.bounds
+    if loaded.chunk_length:
+        assert counted.decision.macs_per_step == traced.decision.macs_per_step
     ours, theirs = (Actor(m, backend="eager", seed=0) for m in (model, loaded))
     for seed in range(6):
         obs = observations(model, 1, seed)
@@ -148,3 +154,20 @@ def test_diff_sees_a_change_late_in_the_chunk():
     actions = rlzoo.diff(ours, theirs).actions
     assert actions.outputs["action"] == 0 and actions.max_difference > 0.1
     assert actions.agreement == 0
+
+
+@torch.no_grad()
+def test_diff_gives_both_the_same_noise():
+    ours, theirs = (create_model("fql", options=SMALL["fql"], seed=0) for _ in range(2))
+    assert rlzoo.diff(ours, theirs).actions.max_difference == 0
+    theirs.actor[0].weight[:, 29:] = 0
+    assert rlzoo.diff(ours, theirs).actions.max_difference > 0.1
+
+
+def test_dear_decisions_get_fewer_steps_unless_told(cli, monkeypatch):
+    model = "diffusion-policy({})".format(",".join(x[6:] for x in flags("diffusion-policy")[1:]))
+    monkeypatch.setattr("rlzoo.analysis.graph.decision._MOST_MACS", 1)
+    env = ["--env", "Pendulum-v1"]
+    for given, steps in (([], 32), (env, 32), ([*env, "--steps", 40], 40)):
+        assert cli("diff", model, model, *given, "--json").json["actions"]["steps"] == steps
+    assert "32 observations" in cli("diagnose", model, *env).out

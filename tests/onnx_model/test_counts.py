@@ -162,6 +162,19 @@ def test_what_the_graph_does_not_show_is_marked_as_a_bound(cli, tmp_path):
     assert figures(path) == (32, 16, {"macs.total": "lower", "macs.inference": "lower"})
 
 
+def test_a_scan_counts_with_all_its_rounds(tmp_path):
+    text = """g (float[N, 4] obs) => (float[N, 4] actions) {
+        a = MatMul(obs, w)
+        actions, each = Scan(a, gains) <num_scan_inputs = 1, scan_output_axes = [1],
+            body = turn (float[N, 4] x, float gain) => (float[N, 4] y, float[N, 4] z) {
+                z = MatMul(x, v)  y = Mul(z, gain) }>
+    }"""
+    path = written(tmp_path, text, w=normal(4, 4), v=normal(4, 4, seed=1), gains=normal(3))
+    assert figures(path) == (32, 16 + 3 * 16, {})
+    report = rlzoo.diagnose(rlzoo.load(path), normal(20, 4))
+    assert [layer.units for layer in report.layers] == [4, None]
+
+
 def test_a_graph_that_cannot_run_is_still_counted(cli, tmp_path):
     text = """g (float[1, 4] obs) => (float[1, 3] actions) {
         a = MatMul(obs, w)  actions = mine.Spike(a)

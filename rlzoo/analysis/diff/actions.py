@@ -57,15 +57,19 @@ class _Decision:
 
 
 class _Player:
-    def __init__(self, model: Model, reader: Model) -> None:
-        self.model, self.reader = model, reader
+    def __init__(self, model: Model, reader: Model, noisy: bool) -> None:
+        self.model, self.reader, self.noisy = model, reader, noisy
         self.state: Tensors | None = None
+        self.calls = 0
 
     def __call__(self, inputs: Inputs, reset: Tensor) -> _Decision:
         given = inputs_for(self.model, self.reader, inputs)
         if not given.keys() >= set(self.model.critic_inputs):
             self.model = self.model.for_inference()
-        model = self.model
+        model, self.calls = self.model, self.calls + 1
+        if self.noisy:
+            # A seed for each call, so that one model's further noise does not shift the rest.
+            given |= model.draw_noise(*reset.shape, torch.Generator().manual_seed(self.calls))
         with probing(model, model.name), without_validation(), exact_float32():
             state = model.initial_state(len(reset)) if self.state is None else self.state
             outputs, self.state = model(given, state, reset.to(float_reference(model).device))
@@ -114,11 +118,14 @@ def _decisions(
     """Both decisions for each call, and the episodes that began in it."""
     feedback = {p.name: p for model in (a, b) for p in with_role(model.input_ports, *FEEDBACK)}
     in_order, lanes = has_memory(a) or has_memory(b), 0
+    # Without noise, such policies would hide all that they do with it.
+    noisy = all(model.implicit and model.acting_noise for model in (a, b))
     for chunk in stream.chunks(rows):
         reset, starts = chunk.reset.clone(), int(chunk.reset.sum())
         if not in_order or len(reset) != lanes:
             starts -= int(reset[:, 0].sum()) * (len(reset) != lanes)
-            lanes, players, reset[:, 0] = len(reset), (_Player(a, reader), _Player(b, reader)), True
+            lanes, reset[:, 0] = len(reset), True
+            players = [_Player(model, reader, noisy) for model in (a, b)]
             before = {
                 name: nothing_before(port, reader).expand(lanes, 1, *port.shape)
                 for name, port in feedback.items()

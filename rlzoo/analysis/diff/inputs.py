@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from rlzoo.analysis.given_data import has_memory
+from rlzoo.analysis.graph.decision import affordable_steps
 from rlzoo.analysis.health.observations import Chunk, Stream
 from rlzoo.contract.model import Model
 from rlzoo.contract.ports import FEEDBACK, acting_leaves, with_role
@@ -52,8 +53,9 @@ def reader_for(a: Model, b: Model) -> Model:
     return every_leaf
 
 
-def random_stream(reader: Model, a: Model, b: Model, seed: int) -> Stream:
-    rng = np.random.default_rng(seed)
+def random_stream(reader: Model, a: Model, b: Model, seed: int, macs: int) -> Stream:
+    """`macs` is what a step costs the dearer of the two."""
+    rng, steps = np.random.default_rng(seed), affordable_steps(_LANES * _STEPS, macs) // _LANES
     # Where only one of them masks, they differ by design.
     masked = a.always_masks and b.always_masks
     masks = [leaf.key("obs") for leaf in reader.mask_leaves] if masked else []
@@ -63,8 +65,8 @@ def random_stream(reader: Model, a: Model, b: Model, seed: int) -> Stream:
 
     def chunks(rows: int) -> Iterator[Chunk]:
         length = max(rows // _LANES, 1)
-        for start in range(0, _STEPS, length):
-            size = _LANES, min(length, _STEPS - start)
+        for start in range(0, steps, length):
+            size = _LANES, min(length, steps - start)
             inputs: Tensors = {}
             for model in dict.fromkeys((a, b, reader)):
                 drawn = model.example_inputs(*size, seed=int(rng.integers(2**31)))
@@ -79,7 +81,7 @@ def random_stream(reader: Model, a: Model, b: Model, seed: int) -> Stream:
             reset[::2] = False
             yield Chunk(inputs, reset)
 
-    return Stream(_LANES * _STEPS, chunks)
+    return Stream(_LANES * steps, chunks)
 
 
 def inputs_for(model: Model, reader: Model, inputs: Inputs) -> Tensors:

@@ -94,7 +94,10 @@ def diff_sides(
         options = dict(_unlike_options(a.model, b.model))
         if not (incomparable := why_incomparable(a.model, b.model)):
             reader = reader_for(a.model, b.model)
-            stream = observe(reader) if observe else random_stream(reader, a.model, b.model, seed)
+            macs = max(a.inference_macs or 0, b.inference_macs or 0)
+            stream = (
+                observe(reader) if observe else random_stream(reader, a.model, b.model, seed, macs)
+            )
             rows = min(max(_CHUNK_BYTES // max(a.pass_bytes, b.pass_bytes, 1), 1), _MOST_ROWS)
             actions = compare_actions(
                 a.model, b.model, reader, stream, rows, lambda done: progress(done, stream.total)

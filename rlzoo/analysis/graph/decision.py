@@ -6,6 +6,9 @@ from rlzoo.analysis.graph.nodes import Node, ancestors
 from rlzoo.analysis.graph.trace import Trace
 from rlzoo.contract.model import Model
 
+# About half a minute of a CPU.
+_MOST_MACS, _LEAST_STEPS = 10**12, 32
+
 
 @dataclass(frozen=True)
 class Decision:
@@ -31,3 +34,8 @@ def decision_of(trace: Trace, for_acting: set[Node]) -> Decision | None:
         nodes &= ancestors(trace.state_out.values())
     waiting = sum(node.macs or 0 for node in nodes)
     return Decision(macs, passes, chunk, -(-(macs + (chunk - 1) * waiting) // chunk))
+
+
+def affordable_steps(usual: int, macs: int) -> int:
+    """How many steps of that cost a command takes, unless it is told a number."""
+    return min(usual, max(_MOST_MACS // max(macs, 1), _LEAST_STEPS))

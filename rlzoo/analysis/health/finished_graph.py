@@ -30,9 +30,8 @@ class FinishedGraph:
         for operation in graph.operations:
             if not self.varying.isdisjoint(operation.reads):
                 self.varying.update(operation.writes)
-        self.layers = [
-            x for x in graph.operations if x.macs and x.writes[0] in self.varying and self._own(x)
-        ]
+        products = (x for x in graph.operations if x.macs and not x.nested)
+        self.layers = [x for x in products if x.writes[0] in self.varying and self._own(x)]
         self._uses = list(self._find_uses())
         self._normalisers = list(self._find_normalisers())
 

@@ -118,7 +118,9 @@ def run(
             ),
         )
     environment = describe_environment()
-    with_memory = [name for name, subject in subjects.items() if subject.model.state_ports]
+    with_memory = [
+        n for n, s in subjects.items() if s.model.state_ports and not s.model.chunk_length
+    ]
     finished = Run(
         environment=environment,
         models=described,

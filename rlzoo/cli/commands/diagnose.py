@@ -36,7 +36,7 @@ def run(
     data: Data = None,
     steps: Annotated[
         int | None,
-        Option(metavar="N", min=1, help=f"Steps to act in --env; {STEPS:,} unless given."),
+        Option(metavar="N", min=1, help=f"Steps to act in --env; up to {STEPS:,} unless given."),
     ] = None,
     deterministic: Annotated[
         bool | None,
@@ -74,7 +74,9 @@ def run(
             stream, origin = from_data(model, data), "--data"
         else:
             greedy = model.evaluated_by_mode if deterministic is None else deterministic
-            stream = from_env(model, _suited(model, environment), steps or STEPS, seed, greedy)
+            stream = from_env(
+                model, _suited(model, environment), steps or _usual_steps(model), seed, greedy
+            )
             how = "at random" if not model.acts else "by its mode" if greedy else "by samples"
             origin = f"{spaces.env}, acting {how}"
         with out.progress() as update:
@@ -98,6 +100,14 @@ def run(
     if plot:
         plots.save_plot(found, plot)
         out.message(f"Drew {plot}.")
+
+
+def _usual_steps(model: "Model") -> int:
+    from rlzoo.analysis.graph.costs import Costs
+    from rlzoo.analysis.graph.decision import affordable_steps
+
+    decision = Costs(model).decision if model.implicit else None
+    return affordable_steps(STEPS, decision.macs_per_step) if decision else STEPS
 
 
 def _suited(model: "Model", environment: Environment) -> "Env":

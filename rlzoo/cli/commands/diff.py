@@ -31,7 +31,8 @@ def run(
     source: Source,
     data: Data = None,
     steps: Annotated[
-        int | None, Option(metavar="N", min=1, help=f"Steps to play in --env. Default: {_STEPS}.")
+        int | None,
+        Option(metavar="N", min=1, help=f"Steps to play in --env. Default: up to {_STEPS}."),
     ] = None,
     seed: Seed = 0,
 ) -> int:
@@ -43,6 +44,7 @@ def run(
     out, environment = context.out, Environment(context, spaces)
 
     from rlzoo.analysis.diff.record import diff_sides
+    from rlzoo.analysis.graph.decision import affordable_steps
     from rlzoo.analysis.health.observations import from_data, from_env
     from rlzoo.cli.pairing import open_pair
     from rlzoo.cli.rendering.diff import show_diff
@@ -58,7 +60,8 @@ def run(
             return from_data(reader, data)
         if (env := environment.wrapped) is None or not suits(reader, env):
             raise RlzooError(f"--obs or --act does not match {spaces.env}, so it cannot be played.")
-        return from_env(reader, env, steps or _STEPS, seed, False)
+        macs = max(side.inference_macs or 0 for side in (first, second))
+        return from_env(reader, env, steps or affordable_steps(_STEPS, macs), seed, False)
 
     origin = data or spaces.env
     with out.progress() as update:

@@ -1,7 +1,7 @@
 """Exporting: the formats by the ends of their names, and what they all share."""
 
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -13,7 +13,7 @@ from rlzoo.errors import RlzooError
 from rlzoo.files import already_exists, atomic_write, require_writable, user_path
 from rlzoo.runtime.drift import Drift
 from rlzoo.runtime.export.c import C
-from rlzoo.runtime.export.format import Format, described
+from rlzoo.runtime.export.format import Format, Written, described
 from rlzoo.runtime.export.onnx import ONNX
 from rlzoo.runtime.export.options import Options, new_names, output_names
 from rlzoo.runtime.export.played import played_rows
@@ -112,7 +112,23 @@ def write(model: Model, path: Path, options: Options, force: bool) -> Export:
     ports = described(written.inputs), described(written.outputs)
     found = written.max_error, written.drift
     batch = options.batch and int(options.batch)
-    return Export(str(path), options.dtype, size, *ports, *found, batch=batch, **written.details)
+    details = written.details | {
+        "notes": [*written.details.get("notes", ()), *_advice(model, written)]
+    }
+    return Export(str(path), options.dtype, size, *ports, *found, batch=batch, **details)
+
+
+def _advice(model: Model, written: Written) -> Iterator[str]:
+    """What a caller of the file could get wrong without any sign of it."""
+    if not written.outputs:
+        return
+    if model.implicit and model.acting_noise:
+        yield "fill the noise inputs with new unit normals for each call"
+    if model.chunk_length > 1 and model.state_ports:
+        yield (
+            "the state must follow every step of the environment, so call the file between "
+            "decisions too, and keep only the state from those calls"
+        )
 
 
 def check_destination(path: Path, options: Options, force: bool) -> Format:
