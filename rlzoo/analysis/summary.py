@@ -111,6 +111,8 @@ def _notes(costs: Costs, shapes: Shapes) -> Iterator[str]:
             yield f"Acting needs {shorten(acting, 200)}, and not {shorten(others, 200)}."
     if costs.model.runs and costs.model.acts and not costs.trace.model.has_log_prob:
         yield "It has no log-probability: it gives actions, and no density over them."
+    if costs.decision and costs.decision.passes > 1:
+        yield "A layer's MACs cover all its calls: the denoising steps, and any that training adds."
     if costs.on_meta:
         yield "It is large, so it was traced without values, on the meta device."
     if costs.model.declared_graph is not None:

@@ -172,7 +172,7 @@ def test_a_scan_counts_with_all_its_rounds(tmp_path):
     path = written(tmp_path, text, w=normal(4, 4), v=normal(4, 4, seed=1), gains=normal(3))
     assert figures(path) == (32, 16 + 3 * 16, {})
     report = rlzoo.diagnose(rlzoo.load(path), normal(20, 4))
-    assert [layer.units for layer in report.layers] == [4, None]
+    assert [layer.units for layer in report.layers] == [4]
 
 
 def test_a_graph_that_cannot_run_is_still_counted(cli, tmp_path):

@@ -69,7 +69,8 @@ class _Player:
         model, self.calls = self.model, self.calls + 1
         if self.noisy:
             # A seed for each call, so that one model's further noise does not shift the rest.
-            given |= model.draw_noise(*reset.shape, torch.Generator().manual_seed(self.calls))
+            generator = torch.Generator().manual_seed(self.calls)
+            given |= model.draw_noise(len(reset), reset.shape[1], generator)
         with probing(model, model.name), without_validation(), exact_float32():
             state = model.initial_state(len(reset)) if self.state is None else self.state
             outputs, self.state = model(given, state, reset.to(float_reference(model).device))

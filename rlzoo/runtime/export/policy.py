@@ -24,6 +24,8 @@ Runner = Callable[[Inputs], Tensors]
 # Relative to the size of the values, with 1 as the least size.
 TOLERANCE = {"float32": 1e-4, "float16": 2e-2, "bfloat16": 1e-1, "int8": 2.5e-1}
 _BATCHES, _STEPS = (5, 1), 4
+# With many denoising steps a row takes seconds. These still carry a state and meet a reset.
+_MANY_ROUNDS, _FEW_BATCHES, _FEW_STEPS = 20, (2, 1), 2
 
 
 def exported_step(model: Model, options: Options) -> FileStep:
@@ -69,9 +71,11 @@ def verified(
     reference, dtype = FileStep(step.model, step.options, expose=True), step.options.dtype
     as_in_file = narrowed if narrow else dict
     worst = 0.0
-    for batch in (step.options.batch,) if step.options.batch else _BATCHES:
+    slow = step.model.in_fewer_steps(_MANY_ROUNDS) is not step.model
+    batches, steps = (_FEW_BATCHES, _FEW_STEPS) if slow else (_BATCHES, _STEPS)
+    for batch in (step.options.batch,) if step.options.batch else batches:
         state: Tensors = {}
-        for seed in range(_STEPS):
+        for seed in range(steps):
             drawn = example(step, batch, seed) | state
             feeds = as_in_file(drawn)
             copies = {name: x.to(drawn[name].dtype, copy=True) for name, x in feeds.items()}

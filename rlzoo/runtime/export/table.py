@@ -112,7 +112,7 @@ def write(model: Model, path: Path, options: Options, force: bool) -> Export:
     ports = described(written.inputs), described(written.outputs)
     found = written.max_error, written.drift
     batch = options.batch and int(options.batch)
-    details = written.details | {
+    details: dict[str, Any] = written.details | {
         "notes": [*written.details.get("notes", ()), *_advice(model, written)]
     }
     return Export(str(path), options.dtype, size, *ports, *found, batch=batch, **details)
