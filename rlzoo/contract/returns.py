@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,6 +13,9 @@ from rlzoo.errors import RlzooError, choose
 from rlzoo.torch_tools.tensors import Constant, at_least_float32
 
 _SLOPE = 0.001
+
+#: Returns, rewards and discounts, which a replay buffer may well hold as arrays.
+Numbers = Tensor | np.ndarray[Any, Any] | float
 
 
 def _odd(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
@@ -67,9 +71,10 @@ class Bins:
 
     def mean(self, probs: Tensor) -> Tensor:
         """[..., count] -> [...]. The mean is taken on the scale, then mapped back."""
+        _require_count(probs, self.count, "probs", "bins")
         return SCALES[self.scale][1]((probs * self._points.on(probs)).sum(-1))
 
-    def targets(self, returns: Tensor) -> Tensor:
+    def targets(self, returns: Numbers) -> Tensor:
         """[...] -> [..., count] probabilities, without gradients."""
         place = self._place(returns).unsqueeze(-1)
         index = torch.arange(self.count + 1, device=place.device)
@@ -78,11 +83,12 @@ class Bins:
         below = ((index - 0.5 - place) / (math.sqrt(2) * self.sigma)).erf()
         return below.diff() / (below[..., -1:] - below[..., :1])
 
-    def project(self, probs: Tensor, reward: Tensor, discount: Tensor | float) -> Tensor:
+    def project(self, probs: Tensor, reward: Numbers, discount: Numbers) -> Tensor:
         """The distribution of reward + discount * return (Bellemare et al., 2017).
 
         `probs` is [..., count]; the others have its leading axes, or the first few of them.
         """
+        _require_count(probs, self.count, "probs", "bins")
         probs = at_least_float32(probs.detach())
         moved = _backed_up(self.support(probs).expand_as(probs), reward, discount)
         place = self._place(moved)
@@ -91,12 +97,13 @@ class Bins:
         result = torch.zeros_like(probs).scatter_add(-1, lower.long(), probs - upper_share)
         return result.scatter_add(-1, lower.long() + 1, upper_share)
 
-    def loss(self, logits: Tensor, returns: Tensor) -> Tensor:
+    def loss(self, logits: Tensor, returns: Numbers) -> Tensor:
         """[..., count] -> [...]: the cross-entropy against `targets(returns)`."""
-        targets = self.targets(_leading(returns, logits.shape[:-1], "returns"))
+        _require_count(logits, self.count, "logits", "bins")
+        targets = self.targets(_leading(returns, logits, "returns"))
         return -(targets * at_least_float32(logits).log_softmax(-1)).sum(-1)
 
-    def _place(self, returns: Tensor) -> Tensor:
+    def _place(self, returns: Numbers) -> Tensor:
         """Where on 0..count - 1 each return lies."""
         returns = torch.as_tensor(returns).detach()
         scaled = SCALES[self.scale][0](returns.to(torch.promote_types(returns.dtype, torch.float)))
@@ -118,13 +125,17 @@ class Quantiles:
         ) / self.count
 
     def targets(
-        self, quantiles: Tensor, reward: Tensor, discount: Tensor | float, drop: int = 0
+        self, quantiles: Tensor, reward: Numbers, discount: Numbers, drop: int = 0
     ) -> Tensor:
         """[..., samples] of reward + discount * return, where `reward` is [...].
 
         The next step's `quantiles` are pooled over any further axes, such as critics, and the
         `drop` highest are left out, as in TQC (Kuznetsov et al., 2020).
         """
+        reward = torch.as_tensor(reward)
+        # One number does not show which axes are rows, and pooling those would mix them up.
+        if not reward.dim() and quantiles.dim() > 1:
+            raise RlzooError("reward must have an entry for each row, such as [B] or [B, T].")
         pooled = quantiles.detach().flatten(min(reward.dim(), quantiles.dim() - 1)).sort().values
         if not 0 <= drop < pooled.shape[-1]:
             raise RlzooError(f"drop must be from 0 to {pooled.shape[-1] - 1}, not {drop}.")
@@ -135,13 +146,15 @@ class Quantiles:
 
         `targets` is [..., samples], with the leading axes of `quantiles` or the first few.
         """
+        _require_count(quantiles, self.count, "quantiles", "quantiles")
+        targets = torch.as_tensor(targets, device=quantiles.device)
         # [B, T] would pass for T samples of each row.
-        if targets.dim() < 3 and targets.shape == quantiles.shape[:-1][:2]:
+        if not targets.dim() or targets.shape == quantiles.shape[:-1][:2]:
             raise RlzooError(
                 f"targets has shape {tuple(targets.shape)}, without a last axis of samples. "
                 "For one return each, pass returns[..., None]."
             )
-        rows = _leading(targets[..., 0], quantiles.shape[:-1], "a sample of the targets")
+        rows = _leading(targets[..., 0], quantiles, "a sample of the targets")
         wanted = targets.detach().reshape(*rows.shape, -1)
         errors = wanted.unsqueeze(-2) - at_least_float32(quantiles).unsqueeze(-1)
         weights = (self.fractions(errors).unsqueeze(-1) - (errors < 0).float()).abs()
@@ -149,15 +162,26 @@ class Quantiles:
         return (weights * huber).mean((-2, -1))
 
 
-def _backed_up(returns: Tensor, reward: Tensor, discount: Tensor | float) -> Tensor:
-    leading = returns.shape[:-1]
-    discount = torch.as_tensor(discount, device=returns.device)
-    reward, discount = _leading(reward, leading, "reward"), _leading(discount, leading, "discount")
+def _backed_up(returns: Tensor, reward: Numbers, discount: Numbers) -> Tensor:
+    reward, discount = _leading(reward, returns, "reward"), _leading(discount, returns, "discount")
     return reward.unsqueeze(-1) + discount.unsqueeze(-1) * returns
 
 
-def _leading(x: Tensor, shape: torch.Size, name: str) -> Tensor:
-    """`x` with axes added at its end. Broadcasting from the right would pair rows with critics."""
+def _require_count(x: Tensor, count: int, name: str, kind: str) -> None:
+    """An axis of 1 would broadcast, and give a loss that trains nothing."""
+    if x.shape[-1:] != (count,):
+        raise RlzooError(
+            f"{name} has shape {tuple(x.shape)}, but its last axis must hold the {count} {kind}."
+        )
+
+
+def _leading(given: Numbers, points: Tensor, name: str) -> Tensor:
+    """With axes added at its end, up to the last of `points`, and on their device.
+
+    Broadcasting from the right would pair rows with critics.
+    """
+    shape, dtype = points.shape[:-1], torch.promote_types(points.dtype, torch.float)
+    x = torch.as_tensor(given, dtype=dtype, device=points.device)
     if x.shape != shape[: x.dim()]:
         raise RlzooError(
             f"{name} has shape {tuple(x.shape)}, but needs {tuple(shape)} or its first axes."

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 from sb3_contrib.common.utils import quantile_huber_loss
@@ -89,6 +90,18 @@ def test_a_critic_learns_a_return_from_its_targets(head, name, critic):
     assert shapes == {n: x.shape[2:] for n, x in outputs.items()}
 
 
+def test_rewards_may_be_arrays_or_numbers():
+    bins, quantiles, probs = Bins(5, -2, 2), Quantiles(5), torch.randn(3, 5).softmax(-1)
+    array, tensor = np.array([0.5, 0.5, 0.5]), torch.full((3,), 0.5)
+    for given in (array, 0.5):
+        close(bins.project(probs, given, given), bins.project(probs, tensor, tensor))
+        close(bins.loss(probs, given), bins.loss(probs, tensor))
+    targets = quantiles.targets(probs, array, array)
+    assert targets.dtype == torch.float32
+    close(targets, 0.5 + 0.5 * probs.sort().values)
+    close(quantiles.loss(probs, targets.numpy()), quantiles.loss(probs, targets))
+
+
 def test_distributional_heads_bring_their_helper():
     assert create_model("c51", "4").bins.support().tolist()[::25] == [-10, 0, 10]
     assert create_model("qr-dqn", "4").quantiles.fractions()[0] == 1 / 400
@@ -103,6 +116,11 @@ def test_distributional_heads_bring_their_helper():
         (lambda: Bins(5, 0, 1).loss(torch.ones(4, 1, 5), torch.ones(4, 4)), r"needs \(4, 1\)"),
         (lambda: Quantiles(5).loss(torch.ones(4, 3, 5), torch.ones(4, 3)), "axis of samples"),
         (lambda: Quantiles(5).targets(torch.ones(4, 5), torch.ones(4), 1, drop=5), "0 to 4"),
+        (lambda: Bins(5, 0, 1).loss(torch.ones(4, 1), torch.ones(4)), "hold the 5 bins"),
+        (lambda: Bins(5, 0, 1).mean(torch.ones(4, 1)), "hold the 5 bins"),
+        (lambda: Bins(5, 0, 1).project(torch.ones(4, 6), 1, 1), "hold the 5 bins"),
+        (lambda: Quantiles(5).loss(torch.ones(4, 1), torch.ones(4, 7)), "hold the 5 quantiles"),
+        (lambda: Quantiles(5).targets(torch.ones(4, 5), 1.0, 1), "each row"),
         (lambda: create_model("tqc", options={"critic.bins": 5}), "not both"),
         (lambda: create_model("mlp", options={"critic.v_min": 5}), "needs critic.bins"),
         (lambda: create_model("mlp", options={"critic": {"bins": 5, "v_min": 10}}), "below"),
