@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -234,21 +234,36 @@ def build_or_advise(plan: Plan, catalog: Catalog, build: Callable[[Plan], Model]
     try:
         return build(plan)
     except UnfitSpaceError as error:
-        names = list(fitting(catalog, plan.obs_space, plan.act_space))
-        if not names:
+        if not (advice := _without_options(plan) or _other_models(plan, catalog)):
             raise
-        family = catalog.get(plan.name).family
-        names.sort(key=lambda name: catalog.get(name).family != family)
-        obs, act = describe(plan.obs_space), describe(plan.act_space)
-        flags = f'--obs "{obs}" --act "{act}"' if len(obs + act) < 80 else "--obs ... --act ..."
-        raise UnfitSpaceError(
-            f"{error}\nModels for these spaces: {', '.join(names)} (rlzoo list {flags})"
-        ) from None
+        raise UnfitSpaceError(f"{error}\n{advice}") from None
     except OptionError as error:
         if error.key not in plan.insisted:
             raise
         place = catalog.get(plan.name).where_option(error.key, has_image(plan.obs_space))
         raise OptionError(f"{place}: {error}", error.key) from None
+
+
+def _without_options(plan: Plan) -> str:
+    if plan.options and not plan.runs_user_code:
+        with suppress(RlzooError):
+            replace(plan, options={}).outline()
+            given = shorten(", ".join(f"{key}={x}" for key, x in plan.options.items()), 120)
+            return f"An option asks for that: {plan.name} takes these spaces without {given}."
+    return ""
+
+
+def _other_models(plan: Plan, catalog: Catalog) -> str:
+    if not (names := list(fitting(catalog, plan.obs_space, plan.act_space))):
+        return ""
+    family = catalog.get(plan.name).family
+    kin = [name for name in names if catalog.get(name).family == family]
+    # The others would read a team's observation as a single agent's.
+    for_teams = kin and plan.factory in FACTORIES and FACTORIES[plan.factory].view
+    names = kin if for_teams else list(dict.fromkeys(kin + names))
+    obs, act = describe(plan.obs_space), describe(plan.act_space)
+    flags = f'--obs "{obs}" --act "{act}"' if len(obs + act) < 80 else "--obs ... --act ..."
+    return f"Models for these spaces: {', '.join(names)} (rlzoo list {flags})"
 
 
 def create_model(

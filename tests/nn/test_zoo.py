@@ -229,6 +229,16 @@ def test_a_senseless_pair_is_refused_with_the_models_that_fit(name, obs, act, ca
         create_model(name, obs, act)
 
 
+def test_a_refusal_that_an_option_brings_names_the_option():
+    with pytest.raises(RlzooError, match=r"mlp takes these spaces without head.kind=beta\.$"):
+        create_model("mlp", "4", "3", options={"head.kind": "beta"})
+
+
+def test_a_team_is_offered_only_models_for_teams():
+    with pytest.raises(RlzooError, match=r"Models for these spaces: mappo \("):
+        create_model("qmix", None, "box:2")
+
+
 @pytest.mark.parametrize(
     "obs", ["box:13x13x5", "210x160x3", "64x64x3", "3x1x200", "4x84x84x3", "84x84"]
 )
