@@ -35,6 +35,16 @@ def test_conv1d_on_a_scan_in_either_layout():
     assert passes(first)
 
 
+@pytest.mark.parametrize(("obs", "flat"), [("box:3x1x360", "3x360"), ("box:360x1x3", "360x3")])
+def test_a_scan_may_be_shaped_as_an_image_of_one_row(obs, flat, tmp_path):
+    model, plain = (lively("mlp", space, options=CONV1D) for space in (obs, flat))
+    plain.load_state_dict(model.state_dict())
+    rlzoo.save(model, tmp_path / "m.safetensors")
+    x = model.example_inputs(2, 3)["obs"]
+    found = rlzoo.load(tmp_path / "m.safetensors")({"obs": x})[0]
+    close(found["logits"], plain({"obs": x.squeeze(-2)})[0]["logits"])
+
+
 def test_a_circular_scan_has_no_seam():
     options = {"encoder.padding": "circular", "encoder.flatten": "mean", "encoder.norm": True}
     encoder = lively("mlp", "Dict(goal=2, lidar=36)", options=CONV1D | options).encoder
@@ -155,3 +165,5 @@ def test_timm_takes_any_number_of_channels():
     assert passes(small)
     with pytest.raises(RlzooError, match="resnet18"):
         create_model("mlp", "8x8x3", options=RESNET | {"encoder.name": "resnt18"})
+    with pytest.raises(RlzooError, match=r"no weights called 'a1'.*a1_in1k"):
+        create_model("mlp", "8x8x3", options=RESNET | {"encoder.name": "resnet18.a1"})

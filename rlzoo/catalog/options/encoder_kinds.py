@@ -18,6 +18,12 @@ from rlzoo.catalog.options.types import Filters, Leaves, Maybe, Positive, Widths
 _SHORTEST_SIGNAL = 8
 
 
+def _could_be_signal(found: Input) -> bool:
+    """A scan is often shaped as an image of one row, such as 3x1x360, for the sake of 2-D convs."""
+    fits = found.axes in (1, 2) or found.shape[1:-1] == (1,)
+    return fits and not (found.discrete or found.has_own_stream)
+
+
 class Conv1dOptions(ImageOptions):
     """1-D convs for each scan or time series, joined with the other leaves, then dense layers."""
 
@@ -29,7 +35,7 @@ class Conv1dOptions(ImageOptions):
         "Channels last (hwc) or first (chw). Auto: the shorter axis is the channels.",
         needs=Need(
             "a signal with two axes",
-            lambda o, s: any(signal.axes == 2 for signal in o.images_among(s.inputs)),
+            lambda o, s: any(signal.axes > 1 for signal in o.images_among(s.inputs)),
         ),
         changes="leaves",
     )
@@ -61,10 +67,10 @@ class Conv1dOptions(ImageOptions):
     )
 
     def images_among(self, inputs: Sequence[Input]) -> list[Input]:
-        arrays = [f for f in inputs if f.axes in (1, 2) and not (f.discrete or f.has_own_stream)]
+        arrays = [f for f in inputs if _could_be_signal(f)]
         if self.images is not None:
             return named("encoder.images", self.images, arrays)
-        signals = [f for f in arrays if f.axes == 2 and max(f.shape) >= _SHORTEST_SIGNAL]
+        signals = [f for f in arrays if f.axes > 1 and max(f.shape) >= _SHORTEST_SIGNAL]
         longest = max((max(found.shape) for found in arrays), default=0)
         return [f for f in arrays if f in signals or max(f.shape) == longest]
 

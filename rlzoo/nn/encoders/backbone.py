@@ -79,6 +79,15 @@ def _network(options: TimmOptions, channels: int, size: tuple[int, int]) -> Any:
             f"timm has no model called {shorten(name)!r} (encoder.name)."
             f"{nearest(name, timm.list_models())}"
         )
+    try:
+        config = timm.get_pretrained_cfg(name)
+    except RuntimeError:
+        network, _, tag = name.partition(".")
+        tags = [known.partition(".")[2] for known in timm.list_pretrained(f"{network}.*")]
+        raise RlzooError(
+            f"timm has no weights called {shorten(tag)!r} for {network} (encoder.name). "
+            f"It has {', '.join(tags) or 'none'}."
+        ) from None
     fetches = bool(options.pretrained) and torch.get_default_device().type != "meta"
     given: dict[str, Any] = {"in_chans": channels, "num_classes": 0, "pretrained": fetches}
     if fetches and isinstance(options.pretrained, str):
@@ -88,9 +97,9 @@ def _network(options: TimmOptions, channels: int, size: tuple[int, int]) -> Any:
         if path.suffix != ".safetensors":
             raise RlzooError("encoder.pretrained takes true, false or a .safetensors file.")
         given["pretrained_cfg_overlay"] = {"file": str(path), "custom_load": False}
+    if getattr(config, "fixed_input_size", False):
+        given["img_size"] = size
     try:
-        if getattr(timm.get_pretrained_cfg(name), "fixed_input_size", False):
-            given["img_size"] = size
         return timm.create_model(name, **given)
     except RlzooError:
         raise

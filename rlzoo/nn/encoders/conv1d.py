@@ -33,7 +33,7 @@ class SignalStream(nn.Module):
     def __init__(self, leaf: Leaf, options: Conv1dOptions, inputs: InputLayers) -> None:
         super().__init__()
         self.values = inputs.values(leaf)
-        self.shape = (1, *leaf.shape)[-2:]
+        self.shape = (leaf.shape[0] if len(leaf.shape) > 1 else 1, leaf.shape[-1])
         self.channels_last = _has_channels_last(leaf, options, inputs.context)
         channels, length = self.shape[::-1] if self.channels_last else self.shape
         layers, channels, length = _convs(leaf, channels, length, options, inputs.context)
@@ -77,10 +77,11 @@ def _has_channels_last(leaf: Leaf, options: Conv1dOptions, context: BuildContext
     if len(leaf.shape) == 1:
         context.note(f"{name} is read as a signal with one channel (encoder.images).")
         return False
-    order = options.layout or ("hwc" if leaf.shape[1] < leaf.shape[0] else "chw")
+    first, last = leaf.shape[0], leaf.shape[-1]
+    order = options.layout or ("hwc" if last < first else "chw")
     context.decide("encoder.layout", order)
     context.read_with(leaf, layout=order)
-    channels, length = leaf.shape[::-1] if order == "hwc" else leaf.shape
+    channels, length = (last, first) if order == "hwc" else (first, last)
     place, other = ("last", "chw") if order == "hwc" else ("first", "hwc")
     context.note(
         f"{name} is read as channels {place} ({order}): {channels:,} along a length of {length:,}."
