@@ -47,7 +47,9 @@ def test_each_environment_plays_its_own_chunk_and_drops_it_at_a_reset(backend):
 
 
 def tiny(name, act="box:2"):
-    return lively(name, "1", act, options=SMALL[name])
+    # From the top level, an untrained U-Net would leave every action at a bound.
+    few = {"diffusion.levels": 100, "diffusion.steps": 2} if name == "diffusion-policy" else {}
+    return lively(name, "1", act, options=SMALL[name] | few)
 
 
 @pytest.mark.parametrize(("name", "part"), [("act", "transformer"), ("diffusion-policy", "unet")])
@@ -71,6 +73,7 @@ def test_the_actor_plays_what_the_sequence_gives(name):
     model, obs, reset = tiny(name), torch.randn(3, 9, 1), torch.zeros(3, 9, dtype=torch.bool)
     reset[1, 2] = reset[2, 3] = reset[2, 4] = True
     chunks = model({"obs": obs}, None, reset)[0]["action_chunk"]
+    assert (chunks.abs() < 0.99).float().mean() > 0.3
     actor, decided = Actor(model, num_envs=3, backend="eager", deterministic=True), torch.zeros(3)
     for t in range(9):
         decided = torch.where(reset[:, t] | (t - decided == model.chunk_length), t, decided).long()

@@ -11,7 +11,7 @@ import rlzoo
 from rlzoo import RlzooError, create_model
 from rlzoo.build import plan_model
 from tests.oracles import oracle
-from tests.support import CATALOG, SMALL, close, count, lively
+from tests.support import CATALOG, SMALL, close, count, lively, shaken
 
 NAME = "diffusion-policy"
 
@@ -130,6 +130,20 @@ def test_actions_are_mapped_onto_the_bounds():
     wide.load_state_dict(unit.state_dict())
     wanted = torch.tensor([4, -4]) + torch.tensor([2, 4]) * unit(inputs)[0]["action_chunk"]
     close(wide(inputs)[0]["action_chunk"], wanted)
+
+
+@pytest.mark.parametrize("envs", [1, 2, 6])
+@torch.no_grad()
+def test_the_actors_quicker_convs_change_nothing(envs, monkeypatch):
+    monkeypatch.setattr("rlzoo.runtime.backends.tuning._MANY_WEIGHTS", 1)
+    few = {"diffusion__levels": 100, "diffusion__steps": 2}
+    actor = rlzoo.Actor(tiny(**few), num_envs=envs, backend="eager", deterministic=True)
+    model, obs = shaken(tiny(**few), 0.1), torch.randn(envs, 1, 3)
+    actor.load_weights(model)
+    actor(obs[:, 0].numpy())
+    wanted = model({"obs": obs})[0]["action_chunk"][:, 0]
+    close(torch.from_numpy(actor.state["action_chunk"]), wanted, 1e-4)
+    assert (wanted.abs() < 0.99).any()
 
 
 def test_few_steps_choose_ddim_and_keep_the_weights():

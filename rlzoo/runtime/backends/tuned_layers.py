@@ -104,6 +104,27 @@ class Pointwise(nn.Linear):
         return y.reshape(*input.shape[:-1], -1)
 
 
+class ShortConv(nn.Module):
+    """A 1-D conv that runs a few places as one matrix product, on the tensors of `conv`.
+
+    oneDNN rearranges the weight in each call, which then takes longer than the arithmetic.
+    """
+
+    MOST_PLACES = 16
+
+    def __init__(self, conv: nn.Conv1d) -> None:
+        super().__init__()
+        self.conv = conv
+
+    def forward(self, x: Tensor) -> Tensor:
+        conv = self.conv
+        if x.numel() > self.MOST_PLACES * conv.in_channels:
+            return conv.forward(x)
+        padded = functional.pad(x, [int(conv.padding[0])] * 2)
+        patches = padded.unfold(-1, conv.kernel_size[0], conv.stride[0]).transpose(-3, -2)
+        return functional.linear(patches.flatten(-2), conv.weight.flatten(1), conv.bias).mT
+
+
 def plain_conv(conv: nn.Conv2d) -> nn.Conv2d:
     """torch's own conv on the tensors of an unpadded one that computes it some other way."""
     rows, columns = conv.kernel_size

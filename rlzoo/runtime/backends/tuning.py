@@ -18,6 +18,7 @@ from rlzoo.runtime.backends.tuned_layers import (
     PatchProduct,
     Pointwise,
     RowStem,
+    ShortConv,
     plain_conv,
 )
 from rlzoo.runtime.step import Step
@@ -45,6 +46,7 @@ def for_eager(step: Step, batch: int, on_cpu: bool) -> Step:
     # A patch product works on a copy of its weight.
     patches = on_cpu and step.compute == torch.float32 and not step.live
     tuned = _swapped(step, partial(_with_patch_products, batch=batch)) if patches else step
+    tuned = _swapped(tuned, _as_short_conv) if patches else tuned
     return cast(Step, _swapped(tuned, _as_chain))
 
 
@@ -85,6 +87,13 @@ def _as_conv(module: nn.Module) -> nn.Module:
     if type(module) is nn.Linear and module.weight.numel() >= _MANY_WEIGHTS:
         return Pointwise(module)
     return module
+
+
+def _as_short_conv(conv: nn.Module) -> nn.Module:
+    if type(conv) is not nn.Conv1d or conv.weight.numel() < _MANY_WEIGHTS:
+        return conv
+    plain = (conv.dilation, conv.groups, conv.padding_mode) == ((1,), 1, "zeros")
+    return ShortConv(conv) if plain and not isinstance(conv.padding, str) else conv
 
 
 def _as_chain(module: nn.Module) -> nn.Module:
