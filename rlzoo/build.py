@@ -19,7 +19,8 @@ from rlzoo.catalog.options.values import flatten
 from rlzoo.catalog.references import anchored, builtin, is_reference, require_source
 from rlzoo.catalog.registry import BUILT_IN, Catalog, Entry, StrPath, load_catalog
 from rlzoo.contract.actions import ActionLayout
-from rlzoo.contract.model import Model, Recipe
+from rlzoo.contract.model import Model
+from rlzoo.contract.recipe import Recipe
 from rlzoo.custom.wrapping import from_factory
 from rlzoo.errors import RlzooError, TooLargeError, UnfitSpaceError, shorten
 from rlzoo.models.sides import with_sides

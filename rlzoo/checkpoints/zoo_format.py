@@ -22,7 +22,8 @@ from rlzoo.checkpoints.frameworks.table import count_flat
 from rlzoo.checkpoints.reader import Flags, Reader, Signature
 from rlzoo.checkpoints.saved_call import take_sample
 from rlzoo.checkpoints.translation import Translation
-from rlzoo.contract.model import Model, Recipe
+from rlzoo.contract.model import Model
+from rlzoo.contract.recipe import Recipe
 from rlzoo.errors import RlzooError, choose, shorten
 from rlzoo.files import atomic_write, user_path
 from rlzoo.spaces.describe import describe

@@ -14,6 +14,11 @@ Groups = dict[str, list[nn.Parameter]]
 _BY_READERS = {(True, False): "actor", (False, True): "critic", (True, True): "shared"}
 
 
+def lies_in(name: str, submodules: tuple[str, ...]) -> bool:
+    """Whether a parameter or a layer of this name is, or is inside, one of the submodules."""
+    return f"{name}.".startswith(tuple(f"{submodule}." for submodule in submodules))
+
+
 def grouped(model: nn.Module, declared: Mapping[str, str]) -> Groups:
     """Each parameter in the group of the innermost part that is declared; "" is the whole."""
     groups: Groups = {"actor": [], "critic": [], "shared": []}

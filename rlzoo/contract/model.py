@@ -1,7 +1,7 @@
 """The contract that every model keeps."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import cache, cached_property
 from inspect import signature
 from typing import Any, Self
@@ -10,13 +10,13 @@ import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
-from rlzoo.catalog.references import is_reference
 from rlzoo.contract import validation
 from rlzoo.contract.action_distribution import ActionDistribution
-from rlzoo.contract.groups import Groups, after_update_in, grouped, groups_by_trial
+from rlzoo.contract.groups import Groups, after_update_in, grouped, groups_by_trial, lies_in
 from rlzoo.contract.implicit import ImplicitDistribution
 from rlzoo.contract.interface import Interface
 from rlzoo.contract.ports import CHUNK, Port, Ports, Role, by_name, with_role
+from rlzoo.contract.recipe import Recipe
 from rlzoo.errors import RlzooError
 from rlzoo.torch_tools.copies import shallow_copy
 from rlzoo.torch_tools.hooks import has_hooks
@@ -24,21 +24,6 @@ from rlzoo.torch_tools.modes import probing
 from rlzoo.torch_tools.tensors import Inputs, Tensors
 
 _PORTS = ("input_ports", "state_ports", "output_ports")
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """All that is needed to build a model again, whatever the catalogue says by then."""
-
-    factory: str
-    options: Mapping[str, Any] = field(default_factory=dict)
-    inference_only: bool = False
-    #: The settings that decide what its weights compute, each in one spelling.
-    behaviour: Mapping[str, Any] = field(default_factory=dict)
-
-    @property
-    def runs_user_code(self) -> bool:
-        return is_reference(self.factory) or is_reference(self.options.get("encoder.kind"))
 
 
 class Model(Interface):
@@ -331,12 +316,7 @@ class Model(Interface):
     def require_batch_first(self) -> None:
         # Two sizes, since a number of layers may equal one.
         for batch in (1, 2):
-            for name, value in self.initial_state(batch).items():
-                if value.shape[:1] != (batch,):
-                    raise RlzooError(
-                        f"the state entry {name!r} is {tuple(value.shape)} for a batch of {batch}, "
-                        "but the batch must come first. Transpose around nn.LSTM and nn.GRU."
-                    )
+            validation.require_batch_first(self.initial_state(batch), batch)
 
 
 def require_model(model: object) -> None:
@@ -346,11 +326,6 @@ def require_model(model: object) -> None:
             "Build one with rlzoo.create_model, which also takes file.py:factory, or pass a "
             "network of your own through rlzoo.wrap."
         )
-
-
-def lies_in(name: str, submodules: tuple[str, ...]) -> bool:
-    """Whether a parameter or a layer of this name is, or is inside, one of the submodules."""
-    return f"{name}.".startswith(tuple(f"{submodule}." for submodule in submodules))
 
 
 @cache

@@ -82,6 +82,15 @@ def selected(outputs: Inputs, names: Collection[str]) -> Tensors:
     return {name: outputs[name] for name in names}
 
 
+def require_batch_first(state: Inputs, batch: int) -> None:
+    for name, value in state.items():
+        if value.shape[:1] != (batch,):
+            raise RlzooError(
+                f"the state entry {name!r} is {tuple(value.shape)} for a batch of {batch}, "
+                "but the batch must come first. Transpose around nn.LSTM and nn.GRU."
+            )
+
+
 def require_state(ports: Ports, state: Inputs, batch: int) -> None:
     for name, port in ports.items():
         wanted = (batch, *port.shape)

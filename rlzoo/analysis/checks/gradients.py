@@ -12,7 +12,7 @@ from rlzoo.analysis.checks.probe import (
 )
 from rlzoo.analysis.checks.verdicts import Failure, Skip
 from rlzoo.analysis.graph.trace import trace
-from rlzoo.contract.model import lies_in
+from rlzoo.contract.groups import lies_in
 from rlzoo.errors import first_line, is_out_of_memory
 from rlzoo.torch_tools.tensors import Inputs
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from rlzoo.analysis.findings.finding import Fault
 from rlzoo.analysis.graph.costs import Costs
-from rlzoo.contract.model import lies_in
+from rlzoo.contract.groups import lies_in
 from rlzoo.torch_tools.sizes import count_values
 
 

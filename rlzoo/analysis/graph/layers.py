@@ -10,7 +10,8 @@ from torch import nn
 from rlzoo.analysis.graph.shapes import Shapes
 from rlzoo.analysis.graph.trace import Trace
 from rlzoo.contract.declared import DeclaredLayer
-from rlzoo.contract.model import Model, lies_in
+from rlzoo.contract.groups import lies_in
+from rlzoo.contract.model import Model
 from rlzoo.torch_tools.sizes import count_values
 
 

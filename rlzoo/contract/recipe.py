@@ -1,0 +1,22 @@
+"""What a model was built from."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from rlzoo.catalog.references import is_reference
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that is needed to build a model again, whatever the catalogue says by then."""
+
+    factory: str
+    options: Mapping[str, Any] = field(default_factory=dict)
+    inference_only: bool = False
+    #: The settings that decide what its weights compute, each in one spelling.
+    behaviour: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def runs_user_code(self) -> bool:
+        return is_reference(self.factory) or is_reference(self.options.get("encoder.kind"))
