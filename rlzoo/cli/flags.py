@@ -37,6 +37,10 @@ Data = Annotated[
         help='Observations: a .npy file, an .npz file, or numbers such as "[0.1, 0.5]".',
     ),
 ]
+Deterministic = Annotated[
+    bool | None,
+    Option("--deterministic/--sample", help="Checkpoints act deterministically; others sample."),
+]
 Save = Annotated[
     list[Path] | None,
     Option("--save", metavar="FILE", parser=user_path, help="Write the table: .md, .csv or .tex."),

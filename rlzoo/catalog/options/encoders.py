@@ -6,7 +6,14 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import ConfigDict
 
 from rlzoo.catalog.options.declaration import Need, Options, Widens, option
-from rlzoo.catalog.options.scope import Input, Scope, named
+from rlzoo.catalog.options.image_leaves import (
+    Images,
+    Layout,
+    images_option,
+    layout_option,
+    named_or_likely,
+)
+from rlzoo.catalog.options.scope import Input, Scope
 from rlzoo.catalog.options.sets import SetOptions
 from rlzoo.catalog.options.stacks import StackOptions
 from rlzoo.catalog.options.tokens import TokenOptions
@@ -17,7 +24,6 @@ from rlzoo.catalog.options.types import (
     Filters,
     Init,
     InitOverride,
-    Leaves,
     Maybe,
     Positive,
     Width,
@@ -79,21 +85,8 @@ class DenseOptions(EncoderOptions):
 
 
 class ImageOptions(EncoderOptions):
-    layout: Maybe[Word[Literal["hwc", "chw"]]] = option(
-        None,
-        "Where the channels are. Auto: read from the shape.",
-        needs=Need(
-            "an image with a channel axis",
-            lambda o, s: any(image.axes > 2 for image in o.images_among(s.inputs)),
-        ),
-        changes="leaves",
-    )
-    images: Maybe[Leaves[list[str]]] = option(
-        None,
-        "The leaves that get a conv stream. Auto: those shaped like images.",
-        needs=Need("an image", lambda o, s: any(found.could_be_image for found in s.inputs)),
-        changes="tensors",
-    )
+    layout: Layout = layout_option()
+    images: Images = images_option()
     width: Annotated[Positive, Widens(multiplies=("channels", "filters"))] = option(
         1.0, "Multiplies the conv channels.", needs=_IMAGE, changes="tensors"
     )
@@ -122,13 +115,7 @@ class ImageOptions(EncoderOptions):
 
     def images_among(self, inputs: Sequence[Input]) -> list[Input]:
         # A small matrix, such as a board, counts as an image only when nothing else does.
-        return self._named_or_likely(inputs) or [i for i in inputs if i.could_be_image]
-
-    def _named_or_likely(self, inputs: Sequence[Input]) -> list[Input]:
-        candidates = [found for found in inputs if found.could_be_image]
-        if self.images is not None and candidates:
-            return named("encoder.images", self.images, candidates)
-        return [found for found in candidates if found.looks_like_image]
+        return named_or_likely(self.images, inputs) or [i for i in inputs if i.could_be_image]
 
     def has_convs(self, scope: Scope) -> bool:
         return True
@@ -208,7 +195,7 @@ class MultiStreamOptions(ConvOptions):
     )
 
     def images_among(self, inputs: Sequence[Input]) -> list[Input]:
-        return self._named_or_likely(inputs)
+        return named_or_likely(self.images, inputs)
 
     def has_convs(self, scope: Scope) -> bool:
         return bool(self.images_among(scope.inputs))

@@ -1,14 +1,21 @@
 """The options of DreamerV3 and TD-MPC2."""
 
 from collections.abc import Sequence
-from typing import Annotated, Literal
+from typing import Annotated
 
 from pydantic import Field
 
 from rlzoo.catalog.options.declaration import ModelOptions, Need, option
+from rlzoo.catalog.options.image_leaves import (
+    Images,
+    Layout,
+    images_option,
+    layout_option,
+    named_or_likely,
+)
 from rlzoo.catalog.options.inputs import InputOptions
-from rlzoo.catalog.options.scope import Input, named
-from rlzoo.catalog.options.types import Count, Depth, Leaves, Maybe, Real, Width, Word
+from rlzoo.catalog.options.scope import Input
+from rlzoo.catalog.options.types import Count, Depth, Maybe, Real, Width
 
 _BinCount = Annotated[int, Field(ge=2, le=100_000)]
 # Beyond 88, a return overflows float32.
@@ -54,27 +61,11 @@ class DreamerEncoderOptions(InputOptions):
     channels: Width = option(
         24, "Channels of the first conv; each of the next three doubles them.", needs=_IMAGE
     )
-    images: Maybe[Leaves[list[str]]] = option(
-        None,
-        "The leaves that get convs. Auto: those shaped like images.",
-        needs=Need("an image", lambda o, s: any(found.could_be_image for found in s.inputs)),
-        changes="tensors",
-    )
-    layout: Maybe[Word[Literal["hwc", "chw"]]] = option(
-        None,
-        "Where the channels are. Auto: read from the shape.",
-        needs=Need(
-            "an image with a channel axis",
-            lambda o, s: any(image.axes > 2 for image in o.images_among(s.inputs)),
-        ),
-        changes="leaves",
-    )
+    images: Images = images_option()
+    layout: Layout = layout_option()
 
     def images_among(self, inputs: Sequence[Input]) -> list[Input]:
-        candidates = [found for found in inputs if found.could_be_image]
-        if self.images is not None and candidates:
-            return named("encoder.images", self.images, candidates)
-        return [found for found in candidates if found.looks_like_image]
+        return named_or_likely(self.images, inputs)
 
     def scaled_among(self, inputs: Sequence[Input]) -> list[Input]:
         scaled = super().scaled_among(inputs)

@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from rlzoo.cli.command import Context
 from rlzoo.cli.environment import Environment
-from rlzoo.cli.flags import MODEL_HELP, Data, Seed, Source, Spaces, complete_model
+from rlzoo.cli.flags import MODEL_HELP, Data, Deterministic, Seed, Source, Spaces, complete_model
 from rlzoo.cli.request import Request, identity
 from rlzoo.errors import RlzooError
 from rlzoo.files import user_path
@@ -38,12 +38,7 @@ def run(
         int | None,
         Option(metavar="N", min=1, help=f"Steps to act in --env; up to {STEPS:,} unless given."),
     ] = None,
-    deterministic: Annotated[
-        bool | None,
-        Option(
-            "--deterministic/--sample", help="Checkpoints act deterministically; others sample."
-        ),
-    ] = None,
+    deterministic: Deterministic = None,
     seed: Seed = 0,
     plot: Annotated[
         Path | None,

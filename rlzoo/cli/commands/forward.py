@@ -7,7 +7,7 @@ from typer import Option
 
 from rlzoo.cli.command import Context
 from rlzoo.cli.environment import Environment
-from rlzoo.cli.flags import Batch, Data, ModelName, Seed, Seq, Source, Spaces
+from rlzoo.cli.flags import Batch, Data, Deterministic, ModelName, Seed, Seq, Source, Spaces
 from rlzoo.cli.request import Request, identity, warn_of_assumptions
 from rlzoo.cli.status import FAILED
 from rlzoo.errors import NonFiniteError, RlzooError
@@ -33,12 +33,7 @@ def run(
         str | None,
         Option(metavar="B", help="The Actor's back end for --steps; eager unless given."),
     ] = None,
-    deterministic: Annotated[
-        bool | None,
-        Option(
-            "--deterministic/--sample", help="Checkpoints act deterministically; others sample."
-        ),
-    ] = None,
+    deterministic: Deterministic = None,
     target_return: Annotated[
         float | None, Option(metavar="R", help="The return to aim for, if the model reads one.")
     ] = None,
