@@ -152,7 +152,7 @@ class Stage(nn.Module):
 class Down(Stage):
     """Halves the length first."""
 
-    resampling = ("halve",)
+    linear_parts = ("halve",)
 
     def __init__(self, given: int, width: int, condition: int, options: UNetOptions) -> None:
         super().__init__(given, width, condition, options)
@@ -165,7 +165,7 @@ class Down(Stage):
 class Up(Stage):
     """Joins what the way down gave at this length, and doubles the length at the end."""
 
-    resampling = ("stretch",)
+    linear_parts = ("stretch",)
 
     def __init__(self, given: int, width: int, condition: int, options: UNetOptions) -> None:
         super().__init__(2 * given, width, condition, options)

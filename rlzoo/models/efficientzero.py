@@ -29,6 +29,7 @@ class EfficientZero(LatentSearchModel):
     """
 
     world_parts = ("dynamics", "value_prefix", "projection", "predictor")
+    linear_parts = ("projection.6",)
 
     def __init__(self, settings: Settings, context: BuildContext) -> None:
         options = settings.group("", EfficientZeroOptions)

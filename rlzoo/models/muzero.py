@@ -24,6 +24,7 @@ class MuZero(LatentSearchModel):
     """
 
     world_parts = ("dynamics", "rescale", "reward")
+    linear_parts = ("policy.0", "value.0", "reward.0")
 
     def __init__(self, settings: Settings, context: BuildContext) -> None:
         options = settings.group("", MuZeroOptions)

@@ -189,6 +189,17 @@ def test_zoo_models(name, obs, options, code):
     }
 
 
+def test_only_the_layers_that_are_linear_on_purpose_are_exempt():
+    def chained(model):
+        return [f.layer for f in rlzoo.summarize(model).findings if f.code == "linear-chain"]
+
+    network = nn.Sequential(L(4, 8), L(8, 8), L(8, 2))
+    network.linear_parts = ("0",)
+    assert chained(rlzoo.wrap(network, "4", "2")) == ["module.1"]
+    bare = {"encoder.activation": "none", "encoder.hiddens": [8]}
+    assert chained(rlzoo.create_model("deepsets", options=bare)) == ["encoder.dense.0"]
+
+
 def test_a_softmax_passed_as_logits():
     def found(argument):
         def policy(x, layer):

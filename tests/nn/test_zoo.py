@@ -69,12 +69,6 @@ def test_counts_and_checks(name):
     assert sum(layer.params for layer in summary.layers) == summary.params.total
     assert sum(layer.macs for layer in summary.layers) == summary.macs.total
     found = {finding.code for finding in summary.findings}
-    # The authors' set encoders do end in a dense layer without an activation.
-    found -= {"linear-chain"} if CATALOG.get(name).family == "sets" else set()
-    # So do the 1x1 convs of MuZero's heads, and EfficientZero's projection.
-    found -= {"linear-chain"} if name in ("muzero", "efficientzero") else set()
-    # And so does the first layer of DreamerV3's image decoder.
-    found -= {"linear-chain"} if CATALOG.get(name).factory == "dreamerv3" else set()
     assert found <= {"mostly-padding", "unread-pixels"}
     checked = create_model(name, seed=0, options=NARROWED[name]) if name in NARROWED else model
     assert "pass" in {check.status for check in rlzoo.check_model(checked)}

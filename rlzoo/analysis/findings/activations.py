@@ -33,12 +33,13 @@ def linear_chains(costs: Costs) -> Iterator[Fault]:
     # An activation whose result is thrown away separates nothing.
     live = trace.live()
     # Neither can merge with the next: a layer whose weights are constrained, and one that gives
-    # an output in another of its calls. Those that are `resampling` are there to change a length.
+    # an output in another of its calls. `linear_parts` have no activation in their paper.
     dense = {name: x for name, x in trace.model.named_modules() if isinstance(x, nn.Linear)}
     needed = {name for name, layer in dense.items() if hasattr(layer, "after_update")}
     needed |= dense.keys() & {node.layer for node in results}
     for name, module in trace.model.named_modules():
-        needed |= {f"{name}.{part}" for part in getattr(module, "resampling", ())}
+        parts = getattr(module, "linear_parts", ())
+        needed |= {f"{name}.{part}".removeprefix(".") for part in parts}
     for node in filter(_is_layer, trace.nodes):
         if node.layer in needed:
             continue

@@ -112,6 +112,8 @@ class DreamerDecoder(nn.Module):
 class ImageDecoder(nn.Module):
     """[..., features] -> [N, ...], the pixels in the order that the observation has them."""
 
+    linear_parts = ("dense",)
+
     def __init__(self, features: int, layout: Layout, filters: list[Filter]) -> None:
         super().__init__()
         *sizes, last = sizes_through(filters, (layout.height, layout.width))

@@ -33,6 +33,9 @@ class Encoder(nn.Module):
         self.joined_width = sum(stream.width for stream in streams)
         #: Whether the joined streams follow the `width` features, for a core that reads them too.
         self.appends_joined = False
+        # The networks for sets end in a plain dense layer.
+        of_sets = any(isinstance(stream, SetStream) for stream in streams)
+        self.linear_parts = (f"dense.{len(dense) - 1}",) if of_sets else ()
 
     def forward(self, inputs: Inputs) -> Tensor:
         x = join(

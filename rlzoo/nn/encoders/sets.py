@@ -66,6 +66,7 @@ class DeepSet(nn.Module):
             layers += [nn.Linear(features, width), nn.ReLU()]
             features = width
         self.each = Stack.of(layers[:-1], features)
+        self.linear_parts = (f"each.{len(layers) - 2}",)
         self.pooling, self.width = options.set_pooling, features
 
     def forward(self, x: Tensor, padding: Tensor | None) -> Tensor:
