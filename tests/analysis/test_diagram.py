@@ -102,6 +102,13 @@ def test_a_learned_first_state_takes_no_parameters_from_a_layer():
     assert sum(box.params for box in boxes) == sum(p.numel() for p in model.parameters())
 
 
+def test_an_input_that_only_a_mask_hides_from_the_action_is_not_drawn_as_acting():
+    boxes = picture(rlzoo.create_model("decision-transformer", options={"size": 8})).boxes
+    (action,) = (box for box in boxes if box.title == "action")
+    idle = [box.title for box in boxes if box.kind == "input" and not box.acting]
+    assert idle == ["action"] and not any(box.acting for box in boxes if action in box.sources)
+
+
 def test_a_closed_row_of_layers_is_titled_by_its_name():
     (box,) = (box for box in picture(tower(2), depth=1).boxes if box.kind == "block")
     label = box_label(box)

@@ -25,6 +25,7 @@ class Calls:
         ports = trace.model.output_ports
         self.outputs = {n: x for n, x in trace.outputs.items() if n in ports} or trace.outputs
         self.acting = trace.needed_for(name for name, port in ports.items() if port.acting)
+        self.acting -= _unread_in_acting(trace)
         self.sizes = {name: count_values(x) for name, x in model.counted_parameters().items()}
         costly = (node for node in trace.nodes if node.macs != 0)
         live = ancestors((*self.outputs.values(), *trace.state_out.values(), *costly))
@@ -155,6 +156,22 @@ class Calls:
         contents = [f"{count} {kind}" for kind, count in types.items()]
         contents[:1] = [f"with {first}" for first in contents[:1]]
         return Box("block", row.type or row.layer.type, name, row.settings or contents)
+
+
+def _unread_in_acting(trace: Trace) -> set[Node]:
+    """The inputs that only training gives, and the calls that prepare nothing but those.
+
+    The graph alone cannot tell: a mask may hide such an input from the action.
+    """
+    ports = trace.model.input_ports
+    unread = {x for name, x in trace.inputs.items() if name in ports and not ports[name].acting}
+    others = {*trace.inputs.values(), *trace.state_in.values()} - unread
+    for node in trace.nodes:
+        if node.macs != 0 or not others.isdisjoint(node.sources):
+            others.add(node)
+        elif not unread.isdisjoint(node.sources):
+            unread.add(node)
+    return unread
 
 
 def _with_loop(
