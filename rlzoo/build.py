@@ -263,7 +263,8 @@ def _other_models(plan: Plan, catalog: Catalog) -> str:
     for_teams = kin and plan.factory in FACTORIES and FACTORIES[plan.factory].view
     names = kin if for_teams else list(dict.fromkeys(kin + names))
     obs, act = describe(plan.obs_space), describe(plan.act_space)
-    flags = f'--obs "{obs}" --act "{act}"' if len(obs + act) < 80 else "--obs ... --act ..."
+    short = len(obs + act) < 80
+    flags = f'--obs "{obs}" --act "{act}"' if short else "with the same --env, or --obs and --act"
     return f"Models for these spaces: {', '.join(names)} (rlzoo list {flags})"
 
 

@@ -6,6 +6,7 @@ from typing import Any, Self
 from torch import Tensor, nn
 
 from rlzoo.catalog.options.settings import Settings
+from rlzoo.contract.actions import ActionLayout
 from rlzoo.contract.imagining import checked_action, checked_entry
 from rlzoo.contract.ports import Port, Role, output
 from rlzoo.contract.returns import Bins
@@ -36,13 +37,14 @@ class LatentSearchModel(SearchModel):
     dynamics: Any
 
     def __init__(self, settings: Settings, context: BuildContext, support: int) -> None:
-        super().__init__(settings, context)
-        [group, *more] = self.layout.groups
-        if more or group.count != 1 or group.choices is None:
+        layout = ActionLayout(context.act_space)
+        if layout.boxes or [(x.count, x.choices) for x in layout.groups] != [(1, layout.logits)]:
             raise UnfitSpaceError(
                 f"{context.name} needs one Discrete action, whose index its dynamics reads, but "
-                f"the action is {shorten(describe(self.act_space))}."
+                f"the action is {shorten(describe(context.act_space))}."
             )
+        super().__init__(settings, context)
+        (group,) = self.layout.groups
         self.choice, self.action_input = group, group.leaf.key("action")
         self.bins = Bins(2 * support + 1, -support, support, "sqrt")
         self.bin_mean: Any = None if context.inference_only else BinMean(self.bins)

@@ -291,6 +291,8 @@ def test_an_untrained_alphazero_is_uncertain_even_of_a_board_of_bytes():
         ("muzero", "Dict(a=3x6x7, b=3x6x7)", "2", "needs one board or image"),
         ("alphazero", "3x6x7", "box:2", "needs discrete actions"),
         ("efficientzero", "3x6x7", "multidiscrete:2,3", "needs one Discrete action"),
+        ("muzero", "3x6x7", "box:2", "needs one Discrete action"),
+        ("muzero", "3x6x7", "multibinary:1", "needs one Discrete action"),
         ("muzero", "Dict(a=3x6x7, action_mask=multibinary:3)", "2", "has 3 entries"),
     ],
 )
