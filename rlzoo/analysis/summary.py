@@ -113,6 +113,8 @@ def _notes(costs: Costs, shapes: Shapes) -> Iterator[str]:
         yield "It has no log-probability: it gives actions, and no density over them."
     if costs.decision and costs.decision.passes > 1:
         yield "A layer's MACs cover all its calls: the denoising steps, and any that training adds."
+    elif _repeats_for_training(costs):
+        yield "A layer's MACs cover all its calls, with those that only training makes."
     if costs.on_meta:
         yield "It is large, so it was traced without values, on the meta device."
     if costs.model.declared_graph is not None:
@@ -124,6 +126,11 @@ def _notes(costs: Costs, shapes: Shapes) -> Iterator[str]:
         )
     if "params.total" in costs.bounds and not costs.trace.unregistered:
         yield "Quantised or frozen weights are no longer parameters, and are not counted."
+
+
+def _repeats_for_training(costs: Costs) -> bool:
+    loops = any(node.loop for node in costs.trace.nodes)
+    return bool(costs.decision or loops) and costs.macs.total > costs.macs.inference
 
 
 def _whole_parts(needs: dict[str, bool], needed: bool) -> str:

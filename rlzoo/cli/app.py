@@ -42,7 +42,9 @@ for name, module in {
     "diff": diff,
     "fit": fit,
 }.items():
-    app.command(name, cls=RepeatAwareCommand)(command(module.run))
+    # Without a short help of its own, the list of commands cuts each sentence off.
+    summary = (module.run.__doc__ or "").partition("\n")[0]
+    app.command(name, cls=RepeatAwareCommand, short_help=summary)(command(module.run))
 
 
 def _print_version(asked: bool) -> None:

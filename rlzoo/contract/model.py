@@ -268,7 +268,7 @@ class Model(Interface):
     @property
     def evaluated_by_mode(self) -> bool:
         """How commands let it act unless told. One that is made from noise always needs that."""
-        return not self.acting_noise if self.implicit else self.loaded
+        return not self.acting_noise if self.implicit or self.chunk_length else self.loaded
 
     def declare_outputs(self) -> list[Port]:
         """What `compute` gives. Unless a family states that, a trial call shows it."""

@@ -135,6 +135,17 @@ def test_acting_in_real_environments(cli, model, env, note):
     assert note in " ".join(ran["notes"]) if note else ran["notes"] == []
 
 
+def test_forward_says_who_chose_the_back_end_and_prints_no_negative_zero(cli):
+    command = ["forward", "dreamerv3-xs(width=8)", "--env", "CartPole-v1", "--steps", 1]
+    printed = cli(*command).out
+    assert "eager (by default" in printed and "-0" not in printed.split()
+    assert "eager (as requested)" in cli(*command, "--backend", "eager").out
+
+
+def test_the_list_of_commands_cuts_no_sentence_off(cli):
+    assert "..." not in cli("--help").out.partition("Commands:")[2]
+
+
 def test_blackjack_has_45_inputs_and_flags_override_the_environment(cli):
     assert cli("inspect", "mlp", "--env", "Blackjack-v1", "--act", 5, "--json").json["macs"][
         "inference"

@@ -85,6 +85,15 @@ def test_a_space_that_it_cannot_take(name, act, cause):
 def test_it_acts_in_an_environment(cli, name):
     ran = cli("forward", *flags(name), "--env", "Pendulum-v1", "--steps", 210, "--json").json
     assert ran["rollout"]["steps"] == 210 and ran["rollout"]["lengths"] == [200]
+    assert ran["rollout"]["deterministic"] == (name == "act")
+
+
+@each
+def test_a_note_says_why_a_layer_costs_more_than_one_call(name):
+    model = create_model(name, options=SMALL[name])
+    assert "cover all its calls" in " ".join(rlzoo.summarize(model).notes)
+    lean = " ".join(rlzoo.summarize(model.for_inference()).notes)
+    assert ("cover all its calls" in lean) == (name == "diffusion-policy")
 
 
 @pytest.mark.parametrize("name", NAMES[1:])

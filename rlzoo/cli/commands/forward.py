@@ -105,6 +105,11 @@ def run(
         actor = Actor(
             built, backend=backend or "eager", device=where, deterministic=deterministic, seed=seed
         )
+        if backend is None:
+            _, *remarks = actor.backend_note.split("; ")
+            actor.backend_note = "; ".join(
+                ["by default; --backend auto picks the fastest", *remarks]
+            )
         try:
             with out.progress() as update:
                 extra["rollout"] = roll_out(

@@ -133,7 +133,7 @@ def _count(count: float | None) -> str:
 
 
 def _number(x: float | None) -> str:
-    return "" if x is None else f"{x:,.0f}" if 1e3 <= abs(x) < 1e7 else f"{x:.3g}"
+    return "" if x is None else f"{x:,.0f}" if 1e3 <= abs(x) < 1e7 else f"{x:z.3g}"
 
 
 def _hidden(diagnosis: Diagnosis, figure: str) -> list[float]:

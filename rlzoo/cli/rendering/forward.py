@@ -22,7 +22,7 @@ def show_pass(out: Output, result: Pass) -> None:
             name,
             shape_text(s.shape),
             s.dtype,
-            *("" if v is None else f"{v:.4g}" for v in (s.min, s.mean, s.max)),
+            *("" if v is None else f"{v:z.4g}" for v in (s.min, s.mean, s.max)),
         ]
         for name, s in tensors.items()
     ]
@@ -74,7 +74,7 @@ def show_rollout(out: Output, rollout: Rollout) -> None:
 def _rounded(value: Any) -> str:
     def brief(text: str) -> float:
         # Four decimals, or for a small number enough of them to tell it from zero.
-        return round(float(text), 4) or float(f"{float(text):.2g}")
+        return round(float(text), 4) or float(f"{float(text):z.2g}")
 
     text = json.dumps(json.loads(json.dumps(value), parse_float=brief), ensure_ascii=False)
     text = text.replace("-Infinity", "-inf")
