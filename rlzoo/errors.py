@@ -78,7 +78,8 @@ def require_extra(extra: str, purpose: str, *modules: str) -> None:
     if missing := [module for module in modules if not installed(module)]:
         raise RlzooError(
             f"{purpose} needs the {extra} extra (not installed: {', '.join(missing)}).\n"
-            f'Install it from your rlzoo checkout: pip install ".[{extra}]"'
+            f'Install it from your rlzoo checkout: pip install ".[{extra}]"\n'
+            f'Or from the wheel or git URL that rlzoo came from: pip install "rlzoo[{extra}] @ URL"'
         )
 
 

@@ -25,6 +25,7 @@ _ARGUMENTS = "class_and_ctor_args.pkl"
 _WEIGHTS = ("module_state.pkl", "module_state.pt")
 # APPO's target networks.
 _TARGETS = ("_old_encoder", "_old_pi")
+_OTHER_ENDINGS = ("pt*", "zip", "onnx", "safetensors")
 _WAY_DOWN = ("learner_group", "learner", "rl_module")
 
 
@@ -78,7 +79,8 @@ def _module_folder(folder: Path, module: str | None) -> Path:
     if not modules:
         inside = sorted(path.name for path in folder.glob("checkpoint*") if path.is_dir())
         hint = f" Did you mean {folder / inside[-1]}?" if inside else ""
-        files = (path for depth in ("", "*/") for path in folder.glob(f"{depth}*.pt*"))
+        patterns = (f"{depth}*.{ending}" for depth in ("", "*/") for ending in _OTHER_ENDINGS)
+        files = (path for pattern in patterns for path in folder.glob(pattern))
         if newest := max(filter(Path.is_file, files), key=os.path.getmtime, default=None):
             hint = f" Of other libraries, give one file, such as {newest}."
         if (folder / "policies").is_dir():

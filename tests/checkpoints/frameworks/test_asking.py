@@ -225,3 +225,10 @@ def test_another_key_than_the_configs_is_not_read_in_silence(run):
     for key, notes in (("joints", 0), ("policy", 1)):
         model = rlzoo.load(run[0], f"Dict({key}=3, other=3)")
         assert str(model.assumptions).count("--set actor_reads") == notes
+
+
+@pytest.mark.parametrize("name", ["policy.onnx", "best_model.zip"])
+def test_a_folder_with_another_format_is_answered_with_its_file(tmp_path, name):
+    write(tmp_path, name, "")
+    with pytest.raises(RlzooError, match=f"give one file, such as .*{name}"):
+        rlzoo.load(tmp_path)
