@@ -128,8 +128,9 @@ def test_memory_masks_and_odd_names(tmp_path):
         f"return sizeof s != {told.ram_bytes}; }}\n",
         "utf-8",
     )
-    run(tmp_path, "c++", "-Wall", "-Werror", "-no-pie", "main.cpp", "policy.o", "-o", "main")
-    run(tmp_path, "./main")
+    for policy in ("policy.o", path):
+        run(tmp_path, "c++", "-Wall", "-Werror", "-no-pie", "main.cpp", policy, "-o", "main")
+        run(tmp_path, "./main")
 
 
 def test_what_has_no_c_is_named_and_leaves_nothing(tmp_path):

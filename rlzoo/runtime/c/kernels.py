@@ -57,7 +57,8 @@ class Call:
     #: Values of the graph, or else C that stands as it is, such as the name of a constant.
     reads: list[str]
     writes: list[str]
-    arguments: list[str]
+    #: Each with the type of its parameter.
+    arguments: list[tuple[str, str]]
 
 
 class Kernels:
@@ -94,7 +95,8 @@ class Kernels:
             arguments = [re.sub(r"^tmp\d+_", "", word) for word in listed.split(", ")]
             reads = [word for word in arguments if word not in node.output]
             writes = [word for word in arguments if word in node.output]
-            calls.append(Call(function, node.op_type, reads, writes, arguments))
+            typed = zip(arguments, _parameter_types(self._definitions[function]), strict=True)
+            calls.append(Call(function, node.op_type, reads, writes, list(typed)))
         for node in nodes.values():
             raise unsupported(node.op_type)
         return calls
@@ -114,6 +116,16 @@ class Kernels:
 
         visit("\n".join(code), "")
         return found
+
+
+def _parameter_types(definition: str) -> list[str]:
+    """As pointers: `const float x[2][3]` is a `const float (*)[3]`."""
+    types = []
+    for parameter in re.findall(r"void \w+\((.*)\) \{", definition)[0].split(", "):
+        array = re.fullmatch(r"(.+) \w+\[\d+\]((?:\[\d+\])*)", parameter)
+        pointer = array and (f"{array[1]} (*){array[2]}" if array[2] else f"{array[1]} *")
+        types.append(pointer or "void *")
+    return types
 
 
 def _generated(model: onnx.ModelProto) -> str:

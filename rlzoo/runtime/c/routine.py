@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from itertools import starmap
 from typing import Any
 
 import numpy as np
@@ -82,15 +83,14 @@ class Routine:
     def statements(self, given: Mapping[str, str], work: str) -> list[str]:
         """`given` has the address of each input that does not go by its own name."""
 
-        def pointer(word: str) -> str:
+        # A void pointer would do in C, but a C++ compiler is often given the file.
+        def pointer(word: str, kind: str) -> str:
             root = self._root(word)
-            # The functions take arrays of several axes, to which only a void pointer converts.
             if root in self._places:
-                return f"(void *)({self.address(root, work)})"
-            known = word in self._graph.values
-            return f"(void *){given.get(root, root)}" if known else word
+                return f"({kind})({self.address(root, work)})"
+            return f"({kind}){given.get(root, root)}" if word in self._graph.values else word
 
-        return [f"{c.function}({', '.join(map(pointer, c.arguments))});" for c in self._calls]
+        return [f"{c.function}({', '.join(starmap(pointer, c.arguments))});" for c in self._calls]
 
     def _root(self, name: str) -> str:
         return self._same.get(name, name)
