@@ -13,6 +13,7 @@ from torch.nn import functional
 
 import rlzoo
 from rlzoo import Actor, RlzooError
+from rlzoo.runtime.actor import acting_program
 from rlzoo.runtime.backends.native import Native
 from rlzoo.runtime.c import cache, native
 from rlzoo.runtime.c.fingerprint import fingerprint
@@ -178,6 +179,11 @@ def test_other_weights_need_no_build(builds):
     fresh(OBS)
     np.testing.assert_allclose(actor(OBS), fresh(OBS), atol=1e-5)
     assert not builds
+
+
+def test_many_actors_share_one_loaded_library(builds):
+    first, second = (acting_program(acts_as_eager(shaken(small()))) for _ in range(2))
+    assert first._step.func is second._step.func
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """The machine's C compiler, and loading what it builds."""
 
 import ctypes
+import functools
 import os
 import shlex
 import shutil
@@ -49,9 +50,11 @@ def build_library(source: str, flags: Sequence[str], headers: Mapping[str, str] 
     raise RlzooError(f"{compiler[0]} failed: {shorten(cause, 240)}")
 
 
+@functools.cache
 def load_library(content: bytes, spare_folder: Path | None = None) -> ctypes.CDLL:
     """From a private copy: a write to a file that is loaded would crash the process.
 
+    Equal ones are loaded once, since none is unloaded and a process has only so many mappings.
     `spare_folder` serves where nothing in the temporary folder may be executed.
     """
     for parent in dict.fromkeys([None, spare_folder]):
