@@ -63,9 +63,10 @@ class Watch:
         self._children = [(place, place[0][place[1]]) for place in children]
         registered = [
             place
+            # Parameters first, so that an error names one that the user knows.
+            for register in ("_parameters", "_buffers")
             for path, part in chosen
-            for register in (part._parameters, part._buffers)
-            for place in _places(path, register, Tensor)
+            for place in _places(path, getattr(part, register), Tensor)
         ]
         loose = [place for path, part in chosen for place in _places(path, vars(part), Tensor)]
         self._loose = {name for _, _, name in loose}

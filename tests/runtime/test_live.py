@@ -104,7 +104,7 @@ def test_what_it_cannot_follow_is_named():
     model = lively("mlp", "4", "box:2")
     actor, obs = Actor(model, backend="eager", live=True, deterministic=True), np.ones((1, 4))
     model.double()
-    with pytest.raises(RlzooError, match=r"is now float64 .* made for float32"):
+    with pytest.raises(RlzooError, match=r"weight is now float64 .* made for float32"):
         actor(obs)
     shaken(model.float())
     agrees(actor, model)
