@@ -1,6 +1,7 @@
 """Exports for other runtimes: old opsets, chosen ports, TensorRT's dtypes, libtorch and int8."""
 
 import json
+import re
 import warnings
 
 import gymnasium
@@ -136,7 +137,6 @@ def test_bytes_are_moved_as_floats_but_still_wrap_around_in_arithmetic():
     ("file", "asked", "said"),
     [
         ("a.onnx", {"opset": 12}, "from 13"),
-        ("a.onnx", {"opset": 999}, "from 13 to"),
         ("a.pt", {"opset": 13}, r"--opset has no effect on \.pt\. It is for \.onnx"),
         ("a.safetensors", {"batch": 1}, "--batch has no effect"),
         ("a.onnx", {"batch": 0}, "--batch must be"),
@@ -153,6 +153,13 @@ def test_what_cannot_be_had_is_named(tmp_path, file, asked, said):
     with pytest.raises(RlzooError, match=said):
         rlzoo.export(create_model("mlp", "4", "2"), tmp_path / file, **asked)
     assert not list(tmp_path.iterdir())
+
+
+def test_an_opset_that_onnx_runtime_cannot_check_is_refused_before_the_export(tmp_path):
+    with pytest.raises(RlzooError, match="from 13 to") as refusal:
+        rlzoo.export(create_model("sb3-mlp"), tmp_path / "a.onnx", opset=999)
+    newest = int(re.findall(r"to (\d+)", str(refusal.value))[0])
+    assert rlzoo.export(create_model("sb3-mlp"), tmp_path / "a.onnx", opset=newest).opset == newest
 
 
 def test_torchscript_takes_an_observation_and_returns_the_action(cli, tmp_path):

@@ -60,10 +60,27 @@ def _write(model: Model, path: Path, options: Options) -> Written:
 def _opset(options: Options) -> int:
     import onnx
 
-    opset, newest = int(options.opset or USUAL_OPSET), onnx.defs.onnx_opset_version()
-    if opset > newest:
-        raise RlzooError(f"--opset must be from {LEAST_OPSET} to {newest}, not {opset}.")
+    opset = int(options.opset or USUAL_OPSET)
+    if opset > USUAL_OPSET:
+        later = range(onnx.defs.onnx_opset_version(), USUAL_OPSET, -1)
+        if opset > (newest := next(filter(_runs, later), USUAL_OPSET)):
+            raise RlzooError(
+                f"--opset must be from {LEAST_OPSET} to {newest}, not {opset}: the installed ONNX "
+                "Runtime could not check a later one."
+            )
     return opset
+
+
+def _runs(opset: int) -> bool:
+    from onnx import parser
+
+    header = f'<ir_version: 10, opset_import: ["" : {opset}]>'
+    graph = parser.parse_model(header + " same (float[1] x) => (float[1] y) { y = Abs(x) }")
+    try:
+        session(graph.SerializeToString())
+    except RlzooError:
+        return False
+    return True
 
 
 def _keep_within_float32(box: Bounds) -> None:
