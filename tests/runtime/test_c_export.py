@@ -17,7 +17,18 @@ import rlzoo
 from rlzoo import RlzooError
 from rlzoo.runtime.c import kernels
 from rlzoo.runtime.c.compiler import why_nothing_compiles
-from tests.support import MODELS, ROOT, Calls, SpacesOnly, lively, observations, plain, shaken
+from rlzoo.runtime.export import c_source
+from tests.support import (
+    MODELS,
+    ROOT,
+    SMALL,
+    Calls,
+    SpacesOnly,
+    lively,
+    observations,
+    plain,
+    shaken,
+)
 
 STRICT = ("-std=c99", "-pedantic", "-Wall", "-Wextra", "-Werror")
 
@@ -159,6 +170,20 @@ def test_an_output_may_be_called_what_c_or_the_file_reserves(tmp_path):
     run(tmp_path, "c++", "-fsyntax-only", "-Wall", "-Werror", "-x", "c++", "a.h")
 
 
+def test_large_weights_are_strings_with_the_same_bits(tmp_path, monkeypatch):
+    monkeypatch.setattr(c_source, "_MOST_AS_NUMBERS", 0)
+    # Every byte, before a digit that could lengthen its escape, and a trigraph.
+    content = b"".join(bytes([n, 0x37, n, 0x3F]) for n in range(256)) + b"??/?"
+    layer = torch.nn.Linear(1, 257, bias=False)
+    layer.weight.data = torch.frombuffer(bytearray(content), dtype=torch.float32)[:, None]
+    rlzoo.export(plain(layer, "1", "257"), tmp_path / "a.c", outputs="logits")
+    assert "union" in (tmp_path / "a.c").read_text()
+    logits = np.zeros(257, np.float32)
+    functions(tmp_path / "a.c", "a")[1](np.zeros(9999, np.uint8), np.ones(1, np.float32), logits)
+    assert logits.tobytes() == content
+    run(tmp_path, "c++", "-fsyntax-only", "-Wall", "-Werror", "a.c")
+
+
 def test_wrong_code_never_takes_the_name(tmp_path, monkeypatch):
     generated = kernels._generated
     monkeypatch.setattr(kernels, "_generated", lambda m: generated(m).replace("tanhf(", "sinf("))
@@ -177,10 +202,19 @@ def test_a_compiler_that_builds_nothing_for_this_machine_counts_as_none(monkeypa
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("name", MODELS)
 def test_every_policy_exports(name, tmp_path):
-    if not (model := lively(name)).acts:
-        pytest.skip("it is no policy")
+    model, path = lively(name), tmp_path / "a.c"
+    if not model.acts:
+        with pytest.raises(RlzooError, match=f"{name} is not a policy"):
+            rlzoo.export(model, path)
+        return
+    if name == "diffusion-policy":
+        with pytest.raises(RlzooError, match=r"weights in bytes is 263,.*the limit is"):
+            rlzoo.export(model, path)
+        model = lively(name, options=SMALL[name])
     # A choice alone would be right by luck too often.
     scores = [
         port for port in ("logits", "q") if port in model.output_ports and model.layout.logits
     ]
-    assert rlzoo.export(model, tmp_path / "a.c", outputs=["action", *scores[:1]]).max_error < 1e-4
+    told = rlzoo.export(model, path, outputs=["action", *scores[:1]])
+    path.unlink()
+    assert told.unchecked is None and told.max_error < 1e-4

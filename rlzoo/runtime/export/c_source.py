@@ -21,7 +21,12 @@ from rlzoo.torch_tools.tensors import Inputs
 # Enough digits to give each value back exactly.
 _LITERALS = {"float32": "%.8ef", "float64": "%.16e", "uint64": "%du"}
 _SPELLINGS = {r"\binff?": "INFINITY", r"\bnanf?": "NAN", "-9223372036854775808": "INT64_MIN"}
-_PER_LINE = 6
+_PER_LINE, _BYTES_PER_LINE = 6, 32
+# A compiler takes minutes and gigabytes for more bytes of weights, unless they are strings.
+_MOST_AS_NUMBERS = 2**26
+_LITTLE_ENDIAN = """#if defined(__BYTE_ORDER__) && __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
+#error "The weights in this file are little-endian."
+#endif"""
 
 
 @dataclass(frozen=True)
@@ -47,7 +52,12 @@ def source(step: Step, feeds: Inputs, interface: Interface, header: str) -> Sour
     words = set(re.findall(r"\w+", code[1]))
     weights = {name: array for name, array in weights.items() if name in words}
     labels = {value: name.removeprefix("model.") for name, value in graph.weights.items()}
-    arrays = [_array(v, x, labels.get(v, "computed from weights")) for v, x in weights.items()]
+    large = sum(x.nbytes for x in weights.values()) > _MOST_AS_NUMBERS
+    arrays = [_LITTLE_ENDIAN] * large + [
+        f"/* {quoted(labels.get(name, 'computed from weights'))}, {list(x.shape)} */\n"
+        + (_as_string if large and x.size else _as_numbers)(name, x)
+        for name, x in weights.items()
+    ]
     definitions = kernels.used_by(code)
     constants = [graph.constants.get(name.rpartition("_")[2]) for name in definitions]
     parts = [
@@ -92,12 +102,26 @@ def _weights(step: Step, graph: Graph, once: onnx.ModelProto) -> Arrays:
     return arrays
 
 
-def _array(name: str, array: Array, label: str) -> str:
+def _as_numbers(name: str, array: Array) -> str:
     literal, values = _LITERALS.get(array.dtype.name, "%d"), array.ravel().tolist() or [0]
     rows = (tuple(values[start : start + _PER_LINE]) for start in range(0, len(values), _PER_LINE))
     text = "".join(f"   {f' {literal},' * len(row) % row}\n" for row in rows)
     if array.dtype.kind != "f" or not np.isfinite(array).all():
         for pattern, spelling in _SPELLINGS.items():
             text = re.sub(pattern, spelling, text)
-    declaration = f"static const {c_type(array.dtype)} {name}[{len(values)}]"
-    return f"/* {quoted(label)}, {list(array.shape)} */\n{declaration} = {{\n{text}}};"
+    return f"static const {c_type(array.dtype)} {name}[{len(values)}] = {{\n{text}}};"
+
+
+def _as_string(name: str, array: Array) -> str:
+    plain = {*range(32, 127)} - {*b'"?\\'}
+    spellings = np.array([chr(n) if n in plain else f"\\{n:03o}" for n in range(256)], "S4")
+    content = array.astype(array.dtype.newbyteorder("<")).tobytes()
+    content += bytes(-len(content) % _BYTES_PER_LINE)
+    rows = spellings[np.frombuffer(content, np.uint8)].reshape(-1, _BYTES_PER_LINE)
+    # NumPy pads the shorter spellings with zeros.
+    text = b'"\n    "'.join(map(bytes, rows)).replace(b"\0", b"").decode()
+    members = f"char bytes[{len(content) + 1}]; {c_type(array.dtype)} values[{array.size}];"
+    return (
+        f'static const union {{ {members} }} {name}_bytes = {{\n    "{text}"\n}};\n'
+        f"#define {name} {name}_bytes.values"
+    )
