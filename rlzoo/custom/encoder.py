@@ -7,6 +7,7 @@ from gymnasium.spaces import Dict
 from torch import Tensor, nn
 
 from rlzoo.catalog.options.encoders import CustomEncoderOptions
+from rlzoo.catalog.options.values import nest
 from rlzoo.contract.model import Model
 from rlzoo.custom.calling.observation_forms import Form
 from rlzoo.custom.constructing.factory import constructions
@@ -21,7 +22,12 @@ _ROWS = 7
 
 
 def custom_encoder(options: CustomEncoderOptions, context: BuildContext) -> nn.Module:
-    return (CustomEncoder if options.sb3_inputs is None else SB3Extractor)(options, context)
+    # As flags or in a zoo.toml, a dict is written as dotted keys.
+    arguments = nest(options.model_extra or {})
+    if options.sb3_inputs is None and "sb3_inputs" not in arguments:
+        return CustomEncoder(options, context)
+    inputs = (options.sb3_inputs or {}) | arguments.pop("sb3_inputs", {})
+    return SB3Extractor(options.kind, arguments, inputs, context)
 
 
 class CustomEncoder(nn.Module):

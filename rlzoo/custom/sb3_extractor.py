@@ -6,7 +6,6 @@ from typing import Any
 from gymnasium.spaces import Dict
 from torch import Tensor, nn
 
-from rlzoo.catalog.options.encoders import CustomEncoderOptions
 from rlzoo.catalog.options.inputs import InputOptions
 from rlzoo.contract.model import Model
 from rlzoo.custom.importing.isolation import contained
@@ -24,12 +23,14 @@ TORCH_CLASS = "torch.nn."
 class SB3Extractor(nn.Module):
     """It is built and called as SB3 does that: on floats, with choices as one-hot."""
 
-    def __init__(self, options: CustomEncoderOptions, context: BuildContext) -> None:
+    def __init__(
+        self, kind: str, arguments: dict[str, Any], reading: dict[str, Any], context: BuildContext
+    ) -> None:
         super().__init__()
         # What they decide is no option of this encoder.
         apart = replace(context, decisions={})
         with running("encoder.sb3_inputs"):
-            inputs = InputLayers(InputOptions.model_validate(options.sb3_inputs), apart)
+            inputs = InputLayers(InputOptions.model_validate(reading), apart)
         self.leaves = context.read
         self.streams = nn.ModuleList(
             inputs.flat(leaf) if leaf.categorical else inputs.values(leaf) for leaf in self.leaves
@@ -38,11 +39,10 @@ class SB3Extractor(nn.Module):
         self.order = list(getattr(context.obs_space, "spaces", ()))
         by_key = {leaf.path[-1]: leaf.space for leaf in self.leaves if leaf.path}
         space = Dict([(key, by_key[key]) for key in self.order]) if by_key else self.leaves[0].space
-        arguments = {key: _restored(x) for key, x in (options.model_extra or {}).items()}
-        file, _, name = options.kind.rpartition(":")
-        factory = import_factory(options.kind)
+        file, _, name = kind.rpartition(":")
+        factory = import_factory(kind)
         with running(name), contained(file):
-            self.module = factory(space, **arguments)
+            self.module = factory(space, **_restored(arguments))
         if not isinstance(self.module, nn.Module):
             raise RlzooError(f"{name} gives a {type(self.module).__name__}, not an nn.Module.")
         sampler = Model(space, context.act_space)

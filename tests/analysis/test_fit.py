@@ -99,6 +99,13 @@ def test_coarse_channels_move_one_by_one():
     assert Costs(rlzoo.create_model("impala", options=found.options)).macs.total == found.macs
 
 
+@pytest.mark.parametrize("key", ["arm", "$arm"])
+def test_the_printed_command_quotes_a_dict_for_a_shell(cli, key):
+    given = ("fit", "mlp", "--obs", f"Dict('{key}': 3, 'goal': 2)", "--params", "5k")
+    obs, out = cli(*given, "--json").json["obs"], cli(*given).out
+    assert (f'--obs "{obs}"' if key == "arm" else f"--obs {shlex.quote(obs)}") in out
+
+
 def test_the_printed_command_builds_it(cli):
     model = "lstm(neck.activation=leaky_relu(0.2), core.prev_reward=true)"
     given = ["--env", "Pendulum-v1", "--vary", "CORE.size", "--inference-only", "--params", "20k"]

@@ -1,5 +1,7 @@
 """Archives whose features extractor is the user's own, or a zoo model's encoder."""
 
+import tomllib
+
 import numpy as np
 import pytest
 import torch
@@ -167,3 +169,21 @@ def test_vecnormalize_comes_before_either(tmp_path, mine, own):
     np.testing.assert_allclose(
         got, agent.predict(envs.normalize_obs(x), deterministic=True)[0], atol=1e-4
     )
+
+
+def test_fit_widens_a_users_extractor(tmp_path, cli, mine):
+    file, kwargs = mine
+    _, path = saved(tmp_path, PPO, MIXED, THREE, kwargs(activation=nn.ELU) | {"net_arch": [8]})
+    found = cli("fit", path, "--factory", f"{file}:Small", "--params", "200k", "--json").json
+    width, [hidden] = (found["options"][key] for key in ("encoder.features_dim", "head.hiddens"))
+    wider, _ = saved(
+        tmp_path, PPO, MIXED, THREE, kwargs(features_dim=width) | {"net_arch": [hidden]}
+    )
+    assert width > 6
+    assert 190_000 <= found["params"] == online(wider) <= 200_000
+
+    config = write(tmp_path, "zoo.toml", found["toml"])
+    [name] = tomllib.loads(found["toml"])["models"]
+    flags = (found["model"], "--obs", found["obs"], "--act", found["act"], *found["flags"])
+    for again in (flags, (name, "--config", config)):
+        assert cli("inspect", *again, "--json").json["params"]["total"] == found["params"]

@@ -8,6 +8,7 @@ from typing import Any
 from rlzoo.build import Plan, plan_model
 from rlzoo.catalog.options.factories import FACTORIES
 from rlzoo.catalog.options.settings import OptionError, resolve
+from rlzoo.catalog.options.values import flatten
 from rlzoo.catalog.registry import BUILT_IN, Catalog, Entry
 from rlzoo.contract.model import Model
 from rlzoo.errors import RlzooError
@@ -61,4 +62,5 @@ def _differences(model: Model, entry: Entry, kinds: dict[str, Any]) -> dict[str,
         if resolve(factory, layers, other).values()[key] != kind:
             other[key] = kind
     usual = resolve(factory, layers, other).values()
-    return other | {k: v for k, v in model.options.items() if k not in usual or usual[k] != v}
+    unusual = {k: v for k, v in model.options.items() if k not in usual or usual[k] != v}
+    return other | flatten(unusual)

@@ -1,5 +1,6 @@
 """What `rlzoo fit` prints."""
 
+import re
 import shlex
 
 from rlzoo.analysis.fit.largest import Fit
@@ -31,7 +32,12 @@ def show_fit(out: Output, fit: Fit, budget: Budget, *, own_spaces: bool) -> None
     spaces = ["--obs", fit.obs, "--act", fit.act] * own_spaces
     lean = ["--inference-only"] * fit.inference_only
     out.heading("As flags")
-    out.line(shlex.join(["rlzoo", "inspect", fit.model, *spaces, *lean, *fit.flags]))
+    out.line(" ".join(map(_quoted, ["rlzoo", "inspect", fit.model, *spaces, *lean, *fit.flags])))
     out.heading("In a zoo.toml")
     for line in fit.toml.splitlines():
         out.line(line)
+
+
+def _quoted(word: str) -> str:
+    """shlex alone would spell each quote around a Dict's keys in five characters."""
+    return f'"{word}"' if "'" in word and not re.search(r'["$`\\!]', word) else shlex.quote(word)
