@@ -55,6 +55,9 @@ class Normalisers:
     def add(self, calls: Iterable[Standardised]) -> None:
         for call in calls:
             leaves, mean, scores = call.leaves, call.mean, call.scores
+            # A Q critic scales its action in the same way.
+            if leaves and self.shapes.keys().isdisjoint(leaves):
+                continue
             if not mean.any() and ((call.scale - 1).abs() < 0.02).all():
                 self.unfitted = True
                 continue

@@ -269,3 +269,10 @@ def test_dropout_in_a_critic_is_no_gap():
             return self.actor(x), self.critic(x)
 
     assert rlzoo.summarize(rlzoo.wrap(Agent(), "6", "3")).findings == []
+
+
+@pytest.mark.parametrize("act", ["Box(-2, 2, (6,))", "Box(0, 1, (2,))", "box:2"])
+def test_the_scaling_of_a_critics_action_is_no_normaliser(act):
+    diagnosis = rlzoo.diagnose(rlzoo.create_model("sac", "6", act), X)
+    assert diagnosis.inputs.out_of_range is None
+    assert not any("normaliser" in note for note in diagnosis.notes)
