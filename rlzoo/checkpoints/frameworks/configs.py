@@ -69,11 +69,13 @@ def find_config(
     """
     # A link such as latest.pt has its config in its run's folder, and one in a cache beside itself.
     homes = dict.fromkeys((checkpoint.resolve().parent, checkpoint.absolute().parent.resolve()))
+    seen: set[Path] = set()
     for folder, pattern in product(homes, patterns):
         while pattern.startswith("../"):
             folder, pattern = folder.parent, pattern.removeprefix("../")
         found = []
-        for path in sorted(folder.glob(pattern))[:_MOST_FILES]:
+        for path in sorted(set(folder.glob(pattern)) - seen)[:_MOST_FILES]:
+            seen.add(path)
             try:
                 config = Config(path, read_config(path))
             except RlzooError as error:

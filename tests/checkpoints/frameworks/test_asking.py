@@ -147,6 +147,11 @@ def test_a_config_that_is_not_used_is_named_with_the_reason(cli, run, text, reas
         rlzoo.load(path)
 
 
+def test_a_damaged_config_is_named_once(cli, run):
+    write(run[0].parent, "agent.yaml", YAML + "\ta: 1")
+    assert cli("forward", run[0], status=2).err.count("does not use") == 1
+
+
 def test_configs_that_disagree_give_no_answer(run):
     write(run[0].parent, "a.yaml", YAML)
     write(run[0].parent, "b.yml", YAML.replace("tanh", "elu"))
