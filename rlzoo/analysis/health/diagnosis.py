@@ -17,6 +17,7 @@ from rlzoo.analysis.health.observations import Stream, from_values
 from rlzoo.analysis.health.report import Diagnosis, InputHealth, LayerHealth
 from rlzoo.analysis.health.survey import Survey
 from rlzoo.analysis.health.units import WIDEST, effective_rank, weight_norm
+from rlzoo.build import Plan
 from rlzoo.contract.model import Model, require_model
 from rlzoo.errors import RlzooError, shorten
 from rlzoo.torch_tools.copies import copied
@@ -100,7 +101,20 @@ def _conclude(survey: Survey, rows: int, progress: Progress) -> Evidence:
     )
     seen = torch.cat([x.reshape(len(x), -1).cpu().double() for x in influences.others.values()], 1)
     variety = effective_rank((seen - seen.mean(0)).nan_to_num(0, 0, 0))
-    return Evidence(diagnosis, survey, response, variety)
+    return Evidence(diagnosis, survey, response, variety, _starts_blind(model, survey.last_layer))
+
+
+def _starts_blind(model: Model, last_layer: str) -> bool:
+    """Zeros that training or a bad file left are a fault, so a fresh twin must have them too."""
+
+    def has_zeros(model: Model) -> bool:
+        own = [x for name, x in model.named_parameters() if name.rpartition(".")[0] == last_layer]
+        return bool(own) and not any(x.any() for x in own)
+
+    if (recipe := model.recipe) is None or recipe.runs_user_code or not has_zeros(model):
+        return False
+    fresh = Plan(model.name, recipe.factory, model.obs_space, model.act_space, [recipe.options])
+    return has_zeros(fresh.build(seed=0))
 
 
 def _weights_alone(model: Model) -> Iterator[LayerHealth]:
@@ -122,6 +136,8 @@ def _notes(evidence: Evidence) -> Iterator[str]:
             "In a finished graph, dead units, an activation that is written out in several "
             "operations, and a normaliser that is folded into the weights cannot be seen."
         )
+    if evidence.starts_blind:
+        yield f"{survey.last_layer} starts at zero, so no input moves the action before training."
     if survey.normalisers.unfitted:
         yield "The normaliser has no statistics yet, so no input is held against it."
     widest = max((units.count for units in survey.layers.units.values()), default=0)

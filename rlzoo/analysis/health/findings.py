@@ -34,6 +34,8 @@ class Evidence:
     response: float | None
     #: The effective rank of the observations less their mean.
     variety: int
+    #: Whether the layer that gives the action is made of zeros by design, and still is.
+    starts_blind: bool
 
     @property
     def hidden(self) -> list[tuple[LayerHealth, Units]]:
@@ -123,7 +125,7 @@ def stuck_actions(evidence: Evidence) -> Iterator[Fault]:
 
 def ignores_observation(evidence: Evidence) -> Iterator[Fault]:
     response, diagnosis = evidence.response, evidence.diagnosis
-    if not evidence.survey.model.acts:
+    if not evidence.survey.model.acts or evidence.starts_blind:
         return
     # With memory, an observation may take effect only at a later step.
     if response is not None and response < LEAST_RESPONSE and not diagnosis.policy.memory_steps:

@@ -26,8 +26,6 @@ def network(activation):
 
 
 SLOW = ("drqv2", "crossq", "r2d2", "impoola", "impala-lstm", "nature-cnn-lstm", "bro", "cnn")
-#: Their papers start the policy's last layer at zero.
-BLIND_AT_FIRST = ("efficientzero",)
 
 
 @pytest.mark.parametrize(
@@ -40,8 +38,17 @@ def test_a_fresh_zoo_model_has_no_finding(name, monkeypatch):
     if [leaf.shape for leaf in model.obs_leaves] == [(84, 84, 4)]:
         model = rlzoo.create_model(name, "36x36x3")
     diagnosis = rlzoo.diagnose(model, model.example_inputs(4, 4))
-    expected = ["ignores-observation"] * (name in BLIND_AT_FIRST)
-    assert [finding.code for finding in diagnosis.findings] == expected and diagnosis.layers
+    assert diagnosis.findings == [] and diagnosis.layers
+
+
+@torch.no_grad()
+def test_a_last_layer_of_zeros_is_a_fault_unless_it_starts_so():
+    meant = rlzoo.create_model("sb3-mlp", "6", "3", options={"head.output_init": "zeros"})
+    diagnosis = rlzoo.diagnose(meant, X)
+    assert diagnosis.findings == [] and "head.out starts at zero" in " ".join(diagnosis.notes)
+    wiped = rlzoo.create_model("sb3-mlp", "6", "3")
+    wiped.load_state_dict(meant.state_dict())
+    assert found(wiped) == {("ignores-observation", "head.out")}
 
 
 def test_a_briefly_trained_agent_has_no_finding(tmp_path):
