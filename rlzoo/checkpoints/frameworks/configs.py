@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,8 @@ class Config:
 
     path: Path | None = None
     data: Any = None
+    #: Where it says that a value which was asked for could not be read.
+    notes: list[str] = field(default_factory=list)
 
     def __bool__(self) -> bool:
         return self.data is not None
@@ -33,10 +35,18 @@ class Config:
         value = self.data
         for key in keys.split("."):
             value = value.get(key) if isinstance(value, dict) else None
+        # Hydra leaves a reference such as ${activation} in a config that was not resolved.
+        if isinstance(value, str) and "${" in value:
+            note = (
+                f"{self.path} gives {keys} as the reference {shorten(value)}, so it counts as not "
+                "set. Write its value there."
+            )
+            self.notes.extend({note} - set(self.notes))
+            return default
         return default if value is None else value
 
     def part(self, keys: str) -> "Config":
-        return Config(self.path, self.get(keys))
+        return replace(self, data=self.get(keys))
 
     def limit(self, keys: str) -> float | None:
         """A size to clip to; None for none. YAML reads 1e2 as text."""
@@ -48,7 +58,6 @@ class Config:
 
     def activation(self, name: Any, spellings: dict[str, str] | None = None) -> str | None:
         """One that it names, as options spell it. `spellings` has the library's own."""
-        # Hydra leaves a reference such as ${activation} in a config that was not resolved.
         if name is None or (isinstance(name, str) and "${" in name):
             return None
         text = name.lower() if isinstance(name, str) else type(name).__name__
@@ -91,7 +100,7 @@ def find_config(
             break
         if found:
             notes.append(f"Its settings are from {found[0].path}.")
-            return found[0]
+            return replace(found[0], notes=notes)
     return Config()
 
 

@@ -220,3 +220,12 @@ def test_the_layer_norm_of_convs_holds_only_buffers(players, tmp_path, cli):
     image = spaces.Box(0, 1, (12, 12, 1))
     player, _ = trained(players, obs=image, cnn=cnn, normalization="layer_norm")
     assert counted(cli, save(tmp_path, player)) == count(player.model)
+
+
+def test_a_reference_that_hydra_left_unresolved_is_named(players, tmp_path):
+    player, params = trained(players)
+    params["network"]["space"]["continuous"]["mu_activation"] = "${...squash}"
+    params["config"]["num_actors"] = "${....task.env.numEnvs}"
+    said = str(rlzoo.load(save(tmp_path, player, params), act_space=BOX).assumptions)
+    assert said.count("mu_activation as the reference ${...squash}") == 1
+    assert "numEnvs" not in said

@@ -37,7 +37,7 @@ def with_images(
         streams[others[0] if len(others) == 1 else "policy"] = vector
     pools = set()
     for name in dict.fromkeys(names):
-        own = Config(config.path, config.data.get(name, config.data)) if config else config
+        own = replace(config, data=config.data.get(name, config.data)) if config else config
         streams[name] = _convs(weights.layers(start + name), own, given.get(name))
         pools.add(own.get("global_pool"))
     if "avg" in pools and len(pools) > 1:

@@ -1,7 +1,7 @@
 """rsl_rl 1 to 6: a normaliser, an RNN and an MLP for each side. The action is the raw mean."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count, takewhile
 from typing import Any
 
@@ -192,7 +192,7 @@ def _settings(config: Config, role: str) -> Config:
         return own
     # The model's own widths and activation are then ignored.
     stated = {key: network.get(key) for key in ("hidden_dims", "last_activation")}
-    return Config(own.path, own.data | stated | {"activation": network.get("activation", "elu")})
+    return replace(own, data=own.data | stated | {"activation": network.get("activation", "elu")})
 
 
 def _last_activation(settings: Config) -> str:
