@@ -63,14 +63,15 @@ class ACT(ChunkPolicy):
             outputs |= self.chunk_outputs(self._actions(no_style, *leaves))
         if self.style is not None and self.asks_for_losses(only):
             padding = inputs[PADDING].bool() if PADDING in inputs else None
-            target = cleared(inputs[TARGET], padding)
+            target = cleared(self.scaled(at_least_float32(inputs[TARGET])), padding)
             mean, log_var = self.style(leaves[self.state_place], target, padding).chunk(2, -1)
             noise = training_noise(self, inputs, STYLE_NOISE, mean)
             predicted = self._actions(mean + (0.5 * log_var).exp() * noise, *leaves)
             mean, log_var = at_least_float32(mean), at_least_float32(log_var)
             kl = 0.5 * (mean.square() + log_var.exp() - 1 - log_var).sum(-1)
             error = self.mean_error((predicted - cast(target, predicted.dtype)).abs(), inputs)
-            outputs |= {"predicted_chunk": predicted, "style_mean": mean, "style_log_var": log_var}
+            outputs |= {"style_mean": mean, "style_log_var": log_var}
+            outputs["predicted_chunk"] = self.unscaled(predicted)
             outputs["loss"] = error + self.kl_weight * kl
         return outputs, {}
 

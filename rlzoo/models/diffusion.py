@@ -44,14 +44,11 @@ class DiffusionPolicy(ChunkPolicy):
         self, only: Collection[str], inputs: Inputs, state: Inputs, reset: Tensor | None
     ) -> tuple[Tensors, Tensors]:
         seen, after = self.window(self.encoder(inputs), state, reset)
-        like, boxes = at_least_float32(seen), self.layout.boxes
-        centre = cast(join([box.centre.on(like) for box in boxes]), like.dtype)
-        radius = cast(join([box.radius.on(like) for box in boxes]), like.dtype)
         outputs: Tensors = {}
         if self.asks_for_actions(only):
-            outputs |= self.chunk_outputs(centre + radius * self._sampled(seen, inputs))
+            outputs |= self.chunk_outputs(self._sampled(seen, inputs))
         if self.asks_for_losses(only):
-            target = (cast(inputs[TARGET], centre.dtype) - centre) / radius
+            target = self.scaled(cast(inputs[TARGET], at_least_float32(seen).dtype))
             added = training_noise(self, inputs, ADDED, target)
             share = uniform(training_noise(self, inputs, LEVEL, target[..., 0, 0]))
             level = (share * self.schedule.levels).long().clamp(max=self.schedule.levels - 1)

@@ -14,7 +14,7 @@ from rlzoo.catalog.options.settings import OptionError
 from rlzoo.contract.model import Model
 from rlzoo.contract.ports import CHUNK, Port, Ports, by_name, output
 from rlzoo.nn.context import BuildContext
-from rlzoo.torch_tools.tensors import Constant, Inputs, Tensors, cast, cleared
+from rlzoo.torch_tools.tensors import Constant, Inputs, Tensors, cast, cleared, join
 
 TARGET, PADDING = "target_chunk", "target_padding"
 
@@ -67,10 +67,25 @@ class ChunkPolicy(Model):
         learns = self.target_shape is not None and TARGET in inputs
         return self.compute_only([CHUNK, *["loss"] * learns], inputs, state, reset)
 
-    def chunk_outputs(self, actions: Tensor) -> Tensors:
-        """From [..., horizon, entries] in the action's own units."""
-        chunk = self.clipped(actions[..., self.played.start : self.played.stop, :])
+    def chunk_outputs(self, scaled: Tensor) -> Tensors:
+        """From [..., horizon, entries], scaled."""
+        chunk = self.clipped(self.unscaled(scaled[..., self.played.start : self.played.stop, :]))
         return {CHUNK: chunk, "mean": chunk[..., 0, :]}
+
+    def scaled(self, actions: Tensor) -> Tensor:
+        """With the bounds of each finite Box at -1 and 1."""
+        centre, radius = self._centre_and_radius(actions)
+        return (actions - centre) / radius
+
+    def unscaled(self, scaled: Tensor) -> Tensor:
+        centre, radius = self._centre_and_radius(scaled)
+        return centre + radius * scaled
+
+    def _centre_and_radius(self, like: Tensor) -> tuple[Tensor, Tensor]:
+        boxes = self.layout.boxes
+        centre = join([box.centre.on(like).expand(box.leaf.size) for box in boxes])
+        radius = join([box.radius.on(like).expand(box.leaf.size) for box in boxes])
+        return cast(centre, like.dtype), cast(radius, like.dtype)
 
     def clipped(self, actions: Tensor) -> Tensor:
         return actions.clamp(*(cast(x.on(actions), actions.dtype) for x in (self.low, self.high)))

@@ -61,7 +61,7 @@ def encode(layers, x, at, ignored=None):
 
 @torch.no_grad()
 def test_act_written_out():
-    model = lively("act", "Dict(env=2, state=3)", "Box(-9, 9, (2,))", options=SMALL["act"])
+    model = lively("act", "Dict(env=2, state=3)", "Box(-inf, inf, (2,))", options=SMALL["act"])
     net, (layer,) = model.transformer, model.transformer.decoder
     env, state, target = torch.randn(3, 2), torch.randn(3, 3), torch.randn(3, 4, 2)
     noise, padding = torch.randn(3, 3), torch.arange(4) >= torch.tensor([[4], [2], [1]])
@@ -90,6 +90,26 @@ def test_act_written_out():
     close(
         outputs["loss"][:, 0], error.mean((1, 2)) + 10 * kl_divergence(style, Normal(0, 1)).sum(1)
     )
+
+
+@torch.no_grad()
+def test_act_works_in_units_of_each_finite_box():
+    free = "b=Box(-inf, inf, (2,))"
+    unit, wide = (
+        lively("act", "3", f"Dict(a=Box({bounds}, (1,)), {free})", options=SMALL["act"])
+        for bounds in ("-1, 1", "100, 500")
+    )
+    wide.load_state_dict(unit.state_dict())
+
+    def stretched(x):
+        return x * torch.tensor([200, 1, 1]) + torch.tensor([300, 0, 0])
+
+    inputs = unit.example_inputs(3)
+    wanted, _ = unit(inputs)
+    got, _ = wide(inputs | {"target_chunk": stretched(inputs["target_chunk"])})
+    close(got["loss"], wanted["loss"])
+    for name in ("action_chunk", "predicted_chunk"):
+        close(got[name], stretched(wanted[name]))
 
 
 def test_acts_heads_must_divide_its_width():
