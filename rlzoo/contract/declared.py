@@ -33,6 +33,8 @@ class Operation:
     new_bytes: int
     #: Whether it lies in a branch or a loop, whose values cannot be given out.
     nested: bool = False
+    #: How often a loop repeats it, where that is known. `macs` covers them all.
+    rounds: int = 1
 
 
 @dataclass(frozen=True)

@@ -53,7 +53,9 @@ def declare(
             count //= batch
         size = sum(map(measured.bytes, node.outputs)) // batch if node in computing else 0
         name = names.get(node, "")
-        return Operation(node.kind, name, node.sources, node.outputs, count, size, node.nested)
+        rounds = max((measured.rounds.get(value, 1) for value in node.outputs), default=1)
+        values = node.sources, node.outputs
+        return Operation(node.kind, name, *values, count, size, node.nested, rounds)
 
     running = graph.upstream((terminal.name for terminal in graph.outputs), to_run=True)
     outputs = {"file": [name for node in running for name in node.outputs]}

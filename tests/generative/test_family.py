@@ -129,7 +129,7 @@ def test_the_onnx_file_equals_the_model_and_opens_again(name, tmp_path):
     counted, traced = (rlzoo.summarize(m) for m in (loaded, model))
     assert counted.macs.inference == traced.macs.inference and "macs.total" not in counted.bounds
     if loaded.chunk_length:
-        assert counted.decision.macs_per_step == traced.decision.macs_per_step
+        assert counted.decision == traced.decision
     ours, theirs = (Actor(m, backend="eager", seed=0) for m in (model, loaded))
     for seed in range(6):
         obs = observations(model, 1, seed)

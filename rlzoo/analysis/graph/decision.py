@@ -27,6 +27,8 @@ def decision_of(trace: Trace, for_acting: set[Node]) -> Decision | None:
     if not (model.acts and model.runs):
         return None
     passes = sum(loop.rounds for loop in {node.loop for node in nodes} if loop) or 1
+    if model.declared_graph is not None and model.implicit:
+        passes = max((x.rounds for x in model.declared_graph.operations), default=1)
     if passes == 1 and not model.chunk_length:
         return None
     chunk, macs = model.chunk_length or 1, sum(node.macs or 0 for node in nodes)
