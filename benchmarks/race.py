@@ -4,6 +4,8 @@ import gc
 import statistics
 import time
 
+_SLOW_CALL = 0.1
+
 
 def race(contenders, rounds=25, round_seconds=0.04):
     """{name: callable} -> {name: [seconds per call in each round]}."""
@@ -15,6 +17,8 @@ def race(contenders, rounds=25, round_seconds=0.04):
             took = time.perf_counter() - start
         calls[name] = max(2, int(round_seconds / took))
     times = {name: [] for name in contenders}
+    if took > _SLOW_CALL:
+        rounds = min(rounds, 5)
     gc.collect()
     gc.freeze()
     for _ in range(rounds):

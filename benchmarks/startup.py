@@ -11,6 +11,8 @@ COMMANDS = {
     "import torch": ["-c", "import torch"],
     "rlzoo list": ["-m", "rlzoo", "list"],
     "rlzoo inspect vision": ["-m", "rlzoo", "inspect", "vision"],
+    "rlzoo inspect act": ["-m", "rlzoo", "inspect", "act"],
+    "rlzoo inspect diffusion-policy": ["-m", "rlzoo", "inspect", "diffusion-policy"],
     "rlzoo inspect examples/ppo.py:Agent": ["-m", "rlzoo", "inspect", f"{SCRIPT}:Agent"],
 }
 

@@ -29,6 +29,8 @@ ACTING = [
 ]
 # The least ratio of the Actor on `auto` to a bare ONNX Runtime session, by model and batch.
 OVER_ONNX_RUNTIME, AT_LEAST = {("sb3-mlp", 1): 2.5, ("mlp", 1): 2, ("lstm", 1): 2}, 0.95
+# With all 100, one model would take an hour.
+FEWER_STEPS = {"diffusion-policy": {"diffusion.steps": 2}}
 
 
 def verdict(ratio, least):
@@ -65,14 +67,17 @@ def acting(device):
 def against_onnx_runtime(names):
     header("Acting", "ONNX Runtime", "rlzoo auto", "Speed-up")
     for name in names or [entry.name for entry in load_catalog()]:
-        model = rlzoo.create_model(name)
+        model = rlzoo.create_model(name, options=FEWER_STEPS.get(name))
         if not model.acts:
             continue
         session = bare.session(model)
         for batch in (1, 64):
             actor, obs = rlzoo.Actor(model, num_envs=batch), example_observations(model, batch)
             peer = bare.act(session, model, batch)
-            times = race({"peer": peer, "ours": lambda actor=actor, obs=obs: actor(obs)})
+            # A reset drops the rest of a chunk, so that both decide in every call.
+            given = {"reset": np.ones(batch, bool)} if model.chunk_length else {}
+            ours = partial(actor, obs, **given)
+            times = race({"peer": peer, "ours": ours})
             least = OVER_ONNX_RUNTIME.get((name, batch), AT_LEAST)
             row(
                 f"{name}, batch {batch}",

@@ -10,7 +10,6 @@ from functools import partial
 from numbers import Integral
 from typing import Any, NoReturn
 
-import numpy as np
 import torch
 
 from rlzoo import limits
@@ -21,16 +20,18 @@ from rlzoo.errors import RlzooError, shorten
 from rlzoo.runtime.arguments import Arguments
 from rlzoo.runtime.backends import table as backends
 from rlzoo.runtime.backends.program import Program
-from rlzoo.runtime.buffers import Array, Arrays, noise_stream
+from rlzoo.runtime.buffers import Array, Arrays
 from rlzoo.runtime.carried import CarriedState
 from rlzoo.runtime.chunks import Chunks
 from rlzoo.runtime.devices import resolve_device, thread_count, torch_threads, untested_note
 from rlzoo.runtime.drift import Drift
 from rlzoo.runtime.levels import Level, checked_level
 from rlzoo.runtime.live import LiveWeights
+from rlzoo.runtime.noise import Noise
 from rlzoo.runtime.observations import given_rows
 from rlzoo.runtime.programs import Programs, Variant
 from rlzoo.runtime.reloading import require_same_weights, take_the_rest
+from rlzoo.runtime.shortcut import Shortcut, shortcut_to
 from rlzoo.runtime.snapshot import dtype_name, require_finite_weights, snapshot
 from rlzoo.runtime.step import EXPLORATION, LOG_PROB, VALUE, exploration_of
 from rlzoo.spaces.leaves import assemble
@@ -118,13 +119,8 @@ class Actor:
         self._chunks = Chunks(own, self.num_envs) if own.chunk_length else None
         self._carried = CarriedState(own, programs.buffers, self._chunks)
         self._has_log_prob = own.has_log_prob
-        rng = np.random.default_rng(None if seed is None else int(seed) % 2**64)
-        self._noise = [
-            (programs.buffers.arrays[name].reshape(-1).data, noise_stream(port, self.num_envs, rng))
-            for name, port in programs.ports.items()
-            if port.role in ("gumbel", "noise")
-        ]
-        self._noise_used = True
+        self._noise = Noise(programs.ports.values(), programs.buffers, seed)
+        self._shortcut = self._find_shortcut()
         self._explores_by = exploration_of(own)
         self._target_return: Level | None = None
         if TARGET_RETURN in programs.ports:
@@ -134,6 +130,12 @@ class Actor:
 
     def __call__(self, obs: Any, *, reset: Any = None, mask: Any = None, reward: Any = None) -> Any:
         """Actions for `env.step`. No critic runs."""
+        if self._shortcut is not None and reset is None and mask is None and reward is None:
+            with self._lock:
+                # Again, since another thread may have changed `deterministic`.
+                shortcut: Shortcut | None = self._shortcut
+                if shortcut is not None and (action := shortcut(obs)) is not None:
+                    return action
         outputs = self._advance(False, obs, reset, mask, reward)
         return outputs["action"] if "action" in outputs else self._nested(outputs, "action")
 
@@ -190,6 +192,7 @@ class Actor:
     def deterministic(self, value: bool) -> None:
         with self._lock:
             self._sample = not value
+            self._shortcut = self._find_shortcut()
             self._write_level()
 
     @property
@@ -242,15 +245,18 @@ class Actor:
             return outputs
 
     def _decide(self, variant: Variant) -> Arrays:
-        # A refused call leaves its noise to the next, so that it does not change a seeded run.
-        if self._sample and self._noise_used:
-            for target, stream in self._noise:
-                target[:] = next(stream)
-            self._noise_used = False
+        if self._sample:
+            self._noise.renew()
         outputs = self._programs.run(variant)
         if self._sample:
-            self._noise_used = True
+            self._noise.used = True
         return outputs
+
+    def _find_shortcut(self) -> Shortcut | None:
+        program = self._programs.built((self._sample, False, False))
+        if program is None or self._live or self._chunks or self._carried.previous:
+            return None
+        return shortcut_to(program, self._arguments, self._noise)
 
     def _nested(self, outputs: Arrays, prefix: str) -> Any:
         layout = self._model.layout

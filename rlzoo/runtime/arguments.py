@@ -10,7 +10,7 @@ from rlzoo.contract.ports import Port, with_role
 from rlzoo.errors import NonFiniteError, RlzooError
 from rlzoo.runtime.buffers import Array, Arrays, Buffers
 from rlzoo.runtime.step import RESET, value_inputs
-from rlzoo.spaces.leaves import PaddedLeaf, Path
+from rlzoo.spaces.leaves import PaddedLeaf
 from rlzoo.spaces.padding import padded_batch
 
 STATE_KEPT = "The Actor's state is as it was."
@@ -21,10 +21,9 @@ class Arguments:
 
     def __init__(self, model: Model, buffers: Buffers) -> None:
         arrays, ports = buffers.arrays, model.input_ports
-        acting = [port for port in with_role(ports, "obs") if port.acting]
-        valued = [ports[name] for name in value_inputs(model)]
+        acting = _read_ports(model, record=False)
         #: What a call reads of the observation, without and with the value.
-        self._read = (_leaves(acting, arrays), _leaves(acting + valued, arrays))
+        self._read = (_leaves(acting, arrays), _leaves(_read_ports(model, record=True), arrays))
         self._alone = acting[0] if len(acting) == 1 else None
         rewards = [arrays[port.name] for port in with_role(ports, "prev_reward")]
         self._reward = rewards[0] if rewards else None
@@ -36,11 +35,18 @@ class Arguments:
         }
         for port in with_role(ports, "mask"):
             self._optional["mask"] = arrays[port.name]
-        self._written: set[str] = set()
+        #: The optional inputs that still hold what an earlier call gave.
+        self.written: set[str] = set()
+
+    def whole_observation(self) -> Array | None:
+        """Its buffer, if the observation is one array whose values need no check of their range."""
+        observed, choices = self._read[False]
+        whole = [target for _, path, target, *_ in observed if path == ()]
+        return whole[0] if whole and not choices else None
 
     def write(self, obs: Any, reset: Any, mask: Any, reward: Any, record: bool = False) -> None:
         observed, choices = self._read[record]
-        for port, path, target, shape, dtype, flat, floats in observed:
+        for port, path, target, shape, dtype in observed:
             value = obs
             if path is None:
                 value = padded_batch(port.leaf, obs)
@@ -53,16 +59,13 @@ class Arguments:
             if type(value) is not np.ndarray or value.shape != shape or value.dtype is not dtype:
                 value = conformed(port.name, value, target, port)
             target[...] = value
-            # argmax stops at a NaN.
-            if floats is not None and (found := floats[flat.argmax()]) != found:
-                _require_no_nan(port.name, target)
         for name, target, low, high in choices:
             outside = (target < low) | (target > high)
             if np.count_nonzero(outside):
                 raise RlzooError(f"{name} holds {target[outside][0]}, which is not in its space.")
-        if self._written or reset is not None or reward is not None or mask is not None:
+        if self.written or reset is not None or reward is not None or mask is not None:
             for name, value in (("reset", reset), ("reward", reward), ("mask", mask)):
-                if value is not None or name in self._written:
+                if value is not None or name in self.written:
                     self._write_optional(name, value)
             if reward is not None and self._reward is not None:
                 self._check_reward(self._reward)
@@ -85,19 +88,44 @@ class Arguments:
             raise RlzooError("a mask needs discrete actions, and this model has none.")
         if value is None:
             target.fill(0)
-            self._written.discard(name)
+            self.written.discard(name)
             return
         usual = type(value) is np.ndarray and value.shape == target.shape
         if not usual or value.dtype != target.dtype:
             value = conformed(name, value, target)
         target[...] = value
-        self._written.add(name)
+        self.written.add(name)
 
     def _check_reward(self, reward: Array) -> None:
         if (largest := reward.item(reward.argmax())) != largest:
             # No reward comes with the first observation of an episode, so NaN may stand for it.
             reward[np.isnan(reward) & self.reset] = 0
             _require_no_nan("reward", reward)
+
+
+class NanScreen:
+    """Refuses a NaN in the observation that the buffers hold."""
+
+    def __init__(self, model: Model, buffers: Buffers, record: bool) -> None:
+        self._leaves: list[tuple[str, Array, Array, Any]] = []
+        for port in _read_ports(model, record):
+            if (target := buffers.arrays[port.name]).dtype.kind == "f" and target.size:
+                flat = target.reshape(-1)
+                # A memoryview is indexed sooner than an array, but knows no float16.
+                values = flat if target.dtype == np.float16 else flat.data
+                self._leaves.append((port.name, target, flat, values))
+
+    def check(self) -> None:
+        for name, target, flat, values in self._leaves:
+            # argmax stops at a NaN.
+            if (found := values[flat.argmax()]) != found:
+                _require_no_nan(name, target)
+
+
+def _read_ports(model: Model, record: bool) -> list[Port]:
+    ports = model.input_ports
+    valued = [ports[name] for name in value_inputs(model)] if record else []
+    return [port for port in with_role(ports, "obs") if port.acting] + valued
 
 
 def _absent(port: Port) -> RlzooError:
@@ -110,26 +138,18 @@ def _absent(port: Port) -> RlzooError:
 
 
 def _leaves(ports: list[Port], arrays: Arrays) -> tuple[list[Any], list[Any]]:
-    """How to write each of these ports, and the bounds of those that hold choices."""
+    """How to write each of these ports, and the bounds of those that hold choices.
+
+    It is worked out once, since every lookup shows in a short step.
+    """
     leaves = [(port, port.leaf, arrays[port.name]) for port in ports if port.leaf]
     return (
         [
-            _observed(port, None if isinstance(leaf, PaddedLeaf) else leaf.path, target)
-            for port, leaf, target in leaves
+            (port, None if isinstance(leaf, PaddedLeaf) else leaf.path, x, x.shape, x.dtype)
+            for port, leaf, x in leaves
         ],
         [(port.name, target, *leaf.bounds) for port, leaf, target in leaves if leaf.categorical],
     )
-
-
-def _observed(
-    port: Port, path: Path | None, target: Array
-) -> tuple[Port, Path | None, Array, tuple[int, ...], np.dtype[Any], Array, Any]:
-    """What writing one leaf needs, worked out once: every lookup shows in a short step."""
-    flat = target.reshape(-1)
-    # A memoryview is indexed sooner than an array, but knows no float16.
-    floats = flat if target.dtype == np.float16 else flat.data
-    has_floats = target.dtype.kind == "f" and flat.size > 0
-    return port, path, target, target.shape, target.dtype, flat, floats if has_floats else None
 
 
 def conformed(name: str, value: Any, target: Array, port: Port | None = None) -> Array:

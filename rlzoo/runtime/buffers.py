@@ -10,15 +10,13 @@ import torch
 
 from rlzoo import memory
 from rlzoo.contract.ports import FEEDBACK
-from rlzoo.runtime.step import Step, StepPort
+from rlzoo.runtime.step import Step
 from rlzoo.torch_tools.loops import first_round, loops_run_by
 from rlzoo.torch_tools.sizes import layer_widths, weight_bytes
 from rlzoo.torch_tools.tensors import Inputs, float_reference
 
 Array = np.ndarray[Any, Any]
 Arrays = dict[str, Array]
-
-_BLOCK_VALUES = 16_384
 
 
 class Buffers:
@@ -59,25 +57,6 @@ class Buffers:
         finally:
             for target, value in before:
                 target.copy_(value)
-
-
-def noise_stream(port: StepPort, batch: int, rng: np.random.Generator) -> Iterator[memoryview]:
-    """Endless Gumbel or unit normal noise: the flat values of one step at a time.
-
-    It is drawn in blocks, since each draw has a fixed cost, and a memoryview is copied in a
-    fraction of the time that a small array takes.
-    """
-    size = batch * math.prod(port.shape)
-    count = max(1, _BLOCK_VALUES // size) * size
-    while True:
-        if port.role == "gumbel":
-            # A draw of exactly 0 would give infinite noise, which beats any mask.
-            block = -np.log(np.maximum(rng.standard_exponential(count, np.float32), 1e-20))
-        else:
-            block = rng.standard_normal(count, np.float32)
-        values = block.data
-        for start in range(0, count, size):
-            yield values[start : start + size]
 
 
 def _require_room(step: Step, batch: int) -> None:

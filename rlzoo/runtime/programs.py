@@ -7,6 +7,7 @@ import torch
 
 from rlzoo.contract.model import Model
 from rlzoo.errors import RlzooError, is_interrupt, shorten
+from rlzoo.runtime.arguments import NanScreen
 from rlzoo.runtime.backends.in_torch import InTorch
 from rlzoo.runtime.backends.program import Program
 from rlzoo.runtime.backends.table import AUTO, BACKENDS, candidates, program_type, specialists
@@ -43,6 +44,7 @@ class Programs:
         self._widest = Step(model, sample=True, masked=True, record=True)
         self.ports = self._widest.ports
         self.buffers = Buffers(self._widest, batch)
+        self._screens = [NanScreen(model, self.buffers, record) for record in (False, True)]
         self._built: dict[Variant, Program] = {}
         self._careful: dict[Variant, InTorch] = {}
         self._waiting: InTorch | None = None
@@ -80,6 +82,9 @@ class Programs:
         self._built[variant] = programs[self._backend]
         return self._backend, ", ".join(notes) or "the only candidate"
 
+    def built(self, variant: Variant) -> Program | None:
+        return self._built.get(variant)
+
     def get(self, variant: Variant) -> Program:
         if variant in self._built:
             return self._built[variant]
@@ -93,8 +98,11 @@ class Programs:
 
     def run(self, variant: Variant) -> Arrays:
         """One step on what the buffers hold. If it raises, the state has not moved."""
+        program = self._built.get(variant)
+        if program is None or not program.doubts_nan:
+            self._screens[variant[1]].check()
         try:
-            outputs, trusted = (self._built.get(variant) or self.get(variant)).run()
+            outputs, trusted = (program or self.get(variant)).run()
             return outputs if trusted else self._run_with_care(variant)
         except RlzooError:
             raise
@@ -104,6 +112,7 @@ class Programs:
 
     def wait(self, variant: Variant) -> None:
         """Only advance the state, as a step in the middle of a chunk does."""
+        self._screens[variant[1]].check()
         if not self.buffers.state:
             return
         if self._waiting is None:
@@ -148,6 +157,7 @@ class Programs:
 
     def _run_with_care(self, variant: Variant) -> Arrays:
         sample, record, masked = variant
+        self._screens[record].check()
         with torch_threads(self._threads):
             if variant not in self._careful:
                 model = self._part(record)

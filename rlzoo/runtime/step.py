@@ -125,6 +125,9 @@ class Step(nn.Module):
         if (self.sample or self.record) and exploration_of(model) != "sampling":
             yield StepPort(EXPLORATION, "exploration")
 
+    def float_observations(self) -> list[str]:
+        return [n for n, p in self.ports.items() if p.role == "obs" and p.dtype.is_floating_point]
+
     def example(self, batch: int, seed: int = 0) -> Tensors:
         """Random observations, the initial state, every action legal, and no reset or noise."""
         model = self.model

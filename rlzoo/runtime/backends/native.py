@@ -8,7 +8,7 @@ import torch
 
 from rlzoo.errors import RlzooError
 from rlzoo.runtime.backends.program import Program, Prospect
-from rlzoo.runtime.buffers import Arrays, Buffers
+from rlzoo.runtime.buffers import Array, Arrays, Buffers
 from rlzoo.runtime.c import cache
 from rlzoo.runtime.c.compiler import C_MODULES, NO_COMPILER, find_compiler, load_library
 from rlzoo.runtime.c.fingerprint import fingerprint
@@ -18,7 +18,7 @@ from rlzoo.torch_tools.tensors import Inputs, Tensors
 
 # Operations in a call. Up to the first, ONNX Runtime's fixed costs decide. Beyond the second, its
 # blocked matrix products do.
-_LITTLE_WORK, _MUCH_WORK = 500_000, 4_000_000
+_LITTLE_WORK, _MUCH_WORK = 500_000, 16_000_000
 # Far above rounding, as a share of the largest value. It is there to catch wrong code.
 _AGREEMENT = 1e-2
 
@@ -79,6 +79,10 @@ class Native(Program):
             outputs[name] = array.copy()
         return outputs, trusted == 1
 
+    def direct(self) -> tuple[Callable[[], int], Array] | None:
+        (name, array), *others = self._results
+        return (self._step, array) if self.doubts_nan and name == "action" and not others else None
+
     def refresh(self) -> None:
         tensors = named_weights(self.step)
         # The tensors themselves, unless one is not contiguous.
@@ -99,6 +103,7 @@ class Native(Program):
 
     def _start(self, built: cache.Built, feeds: Inputs, wanted: Tensors) -> None:
         self.built, library = built, load_library(built.library, cache.folder())
+        self.doubts_nan = set(self.step.float_observations()) <= set(built.inputs)
         self._inputs = [self.buffers.tensors[name] for name in built.inputs]
         work = {
             name: torch.zeros(count, dtype=getattr(torch, dtype), device="cpu")

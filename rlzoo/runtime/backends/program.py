@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal
 
 from torch import nn
 
-from rlzoo.runtime.buffers import Arrays, Buffers
+from rlzoo.runtime.buffers import Array, Arrays, Buffers
 from rlzoo.runtime.step import Step
 
 #: Who can see a call's allocations: the program's `peak_bytes`, an accelerator's allocator, or
@@ -37,6 +37,8 @@ class Program(ABC):
     computes_in_dtype: ClassVar[bool] = True
     #: What the user should know of how this one was built.
     remark = ""
+    #: Whether its checks fail on any NaN in the observation, so that no one need look first.
+    doubts_nan = False
 
     def __init__(self, step: Step, buffers: Buffers, threads: int | None, dtype: str) -> None:
         self.step = step
@@ -59,6 +61,10 @@ class Program(ABC):
 
         Only if they do does the state in the buffers advance.
         """
+
+    def direct(self) -> tuple[Callable[[], int], Array] | None:
+        """`run` with no Python in it: a call that says whether the checks hold, and the action."""
+        return None
 
     @abstractmethod
     def refresh(self) -> None:

@@ -8,7 +8,7 @@ import re
 import subprocess
 import sys
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -30,6 +30,7 @@ graph = onnx.load_from_string(sys.stdin.buffer.read())
 sys.stdout.write(Compiler(CompilerOptions(**{_OPTIONS})).compile(graph))
 """
 _DEFINITION = re.compile(r"(?ms)^(?:static|const|EMX_NODE_FN|void) [^\n]*\{$.*?^\};?$")
+_ARRAY_NAME = r"(\w+)\["
 _ATTRIBUTE = """#ifdef __GNUC__
 #define RLZOO_ATTRIBUTE(name) __attribute__((name))
 #else
@@ -64,7 +65,9 @@ class Call:
 class Kernels:
     """Collects the functions and constants of one C file."""
 
-    def __init__(self, *, inline: bool) -> None:
+    def __init__(self, *, inline: bool, bodies: Mapping[str, str] = {}) -> None:
+        """`bodies` replace the generator's for those results. {0}, {1} ... are the parameters."""
+        self._bodies = bodies
         self._spellings = {
             "^const EMX_UNUSED": "static const",
             "EMX_UNUSED": "RLZOO_ATTRIBUTE(unused)",
@@ -95,6 +98,8 @@ class Kernels:
             arguments = [re.sub(r"^tmp\d+_", "", word) for word in listed.split(", ")]
             reads = [word for word in arguments if word not in node.output]
             writes = [word for word in arguments if word in node.output]
+            if body := self._bodies.get(node.output[0]):
+                self._definitions[function] = _with_body(self._definitions[function], body)
             typed = zip(arguments, _parameter_types(self._definitions[function]), strict=True)
             calls.append(Call(function, node.op_type, reads, writes, list(typed)))
         for node in nodes.values():
@@ -116,6 +121,11 @@ class Kernels:
 
         visit("\n".join(code), "")
         return found
+
+
+def _with_body(definition: str, body: str) -> str:
+    signature = definition.partition("\n")[0]
+    return f"{signature}\n    {body.format(*re.findall(_ARRAY_NAME, signature))}\n}}"
 
 
 def _parameter_types(definition: str) -> list[str]:

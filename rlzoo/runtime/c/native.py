@@ -15,10 +15,12 @@ from rlzoo.runtime.c.compiler import build_library, why_nothing_compiles
 from rlzoo.runtime.c.graph import Graph
 from rlzoo.runtime.c.kernels import Kernels
 from rlzoo.runtime.c.routine import Routine, c_type, function, step_graph
+from rlzoo.runtime.c.tiles import tile_products
 from rlzoo.runtime.step import Step
 from rlzoo.torch_tools.tensors import Inputs
 
 _ALIGNMENT = 64
+_HEADERS = ("vector_math.h", "tiles.h")
 # Sums may be reordered, so that they vectorise. Unlike -ffast-math, these keep NaN and infinities.
 _FLAGS = (
     *("-O3", "-fassociative-math", "-fno-signed-zeros", "-fno-trapping-math", "-fno-math-errno"),
@@ -41,7 +43,9 @@ def build(step: Step, feeds: Inputs) -> cache.Built:
     # Before the export, which takes seconds.
     if reason := why_nothing_compiles(cache.folder()):
         raise RlzooError(f"{reason}.")
-    graph, kernels = step_graph(step, feeds), Kernels(inline=True)
+    graph = step_graph(step, feeds)
+    # Live weights would have to be transposed at every step.
+    kernels = Kernels(inline=True, bodies={} if step.live else tile_products(graph))
     models = graph.split([*graph.outputs.values(), *graph.guards])
     once, each = (Routine(graph, model, kernels, _ALIGNMENT) for model in models)
     read = {*once.inputs, *each.inputs}
@@ -66,8 +70,8 @@ def build(step: Step, feeds: Inputs) -> cache.Built:
         code.append(function(f"static int run_{name}({parameters})", body))
         entry = f"int rlzoo_{name}(void *const *table)"
         code.append(function(entry, [f"return run_{name}({arguments});"]))
-    vector_math = resources.files(__package__).joinpath("vector_math.h").read_text("utf-8")
-    source = "\n\n".join([kernels.includes(), vector_math, *kernels.used_by(code).values(), *code])
+    headers = [resources.files(__package__).joinpath(name).read_text("utf-8") for name in _HEADERS]
+    source = "\n\n".join([kernels.includes(), *headers, *kernels.used_by(code).values(), *code])
     places = {name: each.place(value) for name, value in graph.outputs.items()}
     return cache.Built(
         build_library(source + "\n", flags()),
@@ -81,13 +85,16 @@ def build(step: Step, feeds: Inputs) -> cache.Built:
 
 def _conclusion(step: Step, graph: Graph, routine: Routine) -> list[str]:
     def each_of(value: str, statement: str) -> str:
-        element = f"({routine.address(value, 'work_')})[i]"
+        given = value in graph.inputs.values()
+        element = f"{value}[i]" if given else f"({routine.address(value, 'work_')})[i]"
         size = math.prod(graph.shape(value))
         return f"for (int i = 0; i < {size}; ++i) {statement.format(element)};"
 
     checks = [graph.outputs[name] for name in step.checks if name in graph.outputs]
+    observed = [graph.inputs[name] for name in step.float_observations() if name in graph.inputs]
     return [
         "int sound = 1;",
+        *(each_of(value, "sound &= {0} == {0}") for value in observed),
         *(each_of(value, "sound &= fabsf({}) < INFINITY") for value in checks),
         *(each_of(value, "sound &= {}") for value in graph.guards),
         "if (!sound) return 0;",
