@@ -29,6 +29,8 @@ ACTING = [
 ]
 # The least ratio of the Actor on `auto` to a bare ONNX Runtime session, by model and batch.
 OVER_ONNX_RUNTIME, AT_LEAST = {("sb3-mlp", 1): 2.5, ("mlp", 1): 2, ("lstm", 1): 2}, 0.95
+# To sample, these run layers that the exported mode does without.
+NOISE_INSIDE = ("rainbow", "iqn")
 # With all 100, one model would take an hour.
 FEWER_STEPS = {"diffusion-policy": {"diffusion.steps": 2}}
 
@@ -71,8 +73,10 @@ def against_onnx_runtime(names):
         if not model.acts:
             continue
         session = bare.session(model)
-        for batch in (1, 64):
-            actor, obs = rlzoo.Actor(model, num_envs=batch), example_observations(model, batch)
+        ways = (False, True) if name in NOISE_INSIDE else (False,)
+        for batch, deterministic in itertools.product((1, 64), ways):
+            actor = rlzoo.Actor(model, num_envs=batch, deterministic=deterministic)
+            obs = example_observations(model, batch)
             peer = bare.act(session, model, batch)
             # A reset drops the rest of a chunk, so that both decide in every call.
             given = {"reset": np.ones(batch, bool)} if model.chunk_length else {}
@@ -80,7 +84,7 @@ def against_onnx_runtime(names):
             times = race({"peer": peer, "ours": ours})
             least = OVER_ONNX_RUNTIME.get((name, batch), AT_LEAST)
             row(
-                f"{name}, batch {batch}",
+                f"{name}, batch {batch}" + ", deterministic" * deterministic,
                 duration(times["peer"]),
                 f"{duration(times['ours'])} ({actor.backend})",
                 verdict(speedup(times, "peer", "ours"), least),

@@ -1,5 +1,6 @@
 """ONNX Runtime's sessions."""
 
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +15,12 @@ def session(
     record: Path | None = None,
     *,
     optimise: bool = True,
+    without: Collection[str] = (),
 ) -> Any:
     """An ONNX Runtime session on the CPU. Without `threads`, it uses as many as torch does.
 
     With `record`, it writes the graph as optimised to that file, and a profile beside it.
+    `without` names optimisers that it leaves out.
     """
     import onnxruntime
 
@@ -34,7 +37,11 @@ def session(
     try:
         # Its fallback would print to stdout, and then try the CPU a second time.
         return onnxruntime.InferenceSession(
-            graph, options, providers=["CPUExecutionProvider"], enable_fallback=False
+            graph,
+            options,
+            providers=["CPUExecutionProvider"],
+            enable_fallback=False,
+            disabled_optimizers=set(without),
         )
     except Exception as error:
         raise RlzooError(f"ONNX Runtime cannot run this model: {first_line(error)}") from error

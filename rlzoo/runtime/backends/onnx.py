@@ -21,6 +21,8 @@ from rlzoo.runtime.tracing import ONNX_MODULES, WEIGHT_PREFIX, to_onnx
 from rlzoo.torch_tools.copies import shallow_copy
 
 _IN_USE, _ADDED = "mem_bytes_requested_in_use", "mem_requested_in_use_delta"
+# On a fixed batch it makes each dense layer over tokens a Gemm, which costs a transformer a tenth.
+_SLOWER = ("MatMulAddFusion",)
 _MADE_UP = "its convs are calibrated on made-up images; pass real ones as data="
 _FLOAT_CONVS = "its convs stay float32; to calibrate them, pass observations as data="
 
@@ -90,7 +92,9 @@ class Onnx(Program):
 
         with tempfile.TemporaryDirectory() as folder:
             record = Path(folder, "optimised.onnx")
-            watched = session(self.running.SerializeToString(), self.threads, record)
+            watched = session(
+                self.running.SerializeToString(), self.threads, record, without=_SLOWER
+            )
             feeds = {used.name: self.inputs[used.name] for used in watched.get_inputs()}
             watched.run(None, feeds)
             events = json.loads(Path(watched.end_profiling()).read_bytes())
@@ -109,7 +113,7 @@ class Onnx(Program):
 
         feeds = self.step.observed_examples(self.buffers.batch) if self.step.observed else None
         self.running = quantised(self.graph, feeds) if self.int8 else self.graph
-        self.session = session(self.running.SerializeToString(), self.threads)
+        self.session = session(self.running.SerializeToString(), self.threads, without=_SLOWER)
         self.binding = self.session.io_binding()
         for used in self.session.get_inputs():
             value = OrtValue.ortvalue_from_numpy(self.inputs[used.name])
