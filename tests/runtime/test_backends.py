@@ -7,6 +7,7 @@ import torch
 from rlzoo import Actor
 from rlzoo.runtime.backends.compiled import Compiled
 from rlzoo.runtime.backends.table import BACKENDS
+from rlzoo.runtime.backends.tuned_layers import MishByExp
 from rlzoo.runtime.devices import exact_on
 from rlzoo.runtime.step import Step
 from tests.runtime.variants import marks
@@ -165,3 +166,10 @@ def test_tuning_leaves_hooked_and_subclassed_layers_to_compute_what_they_do():
     same(
         torch.from_numpy(Actor(model, backend="eager", deterministic=True).step(obs).sample), wanted
     )
+
+
+def test_mish_by_one_exp_is_torchs():
+    sizes = torch.cat([torch.logspace(-30, 38, 200), torch.linspace(0, 100, 500)])
+    x = torch.cat([sizes, -sizes, torch.tensor([torch.inf, torch.nan])])
+    wanted = torch.nn.functional.mish(x.double()).float()
+    torch.testing.assert_close(MishByExp()(x), wanted, rtol=1e-6, atol=1e-36, equal_nan=True)

@@ -159,3 +159,13 @@ def _as_function(layer: nn.Module) -> Callable[[Tensor], Tensor]:
     if type(layer) is nn.Linear:
         return partial(functional.linear, weight=layer.weight, bias=layer.bias)
     return layer.forward
+
+
+class MishByExp(nn.Module):
+    """x tanh(softplus(x)) with one exp. ONNX Runtime's Softplus takes a value at a time."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        # From 20 on the factor is 1 in float32, and the square would soon overflow.
+        grown = x.clamp(max=20).exp()
+        top = grown * (grown + 2)
+        return x * (top / (top + 2))

@@ -14,6 +14,7 @@ from rlzoo.nn.layers.dense import Residual, Stack
 from rlzoo.runtime.backends.tuned_layers import (
     Chain,
     Derived,
+    MishByExp,
     Pads,
     PatchProduct,
     Pointwise,
@@ -37,6 +38,8 @@ def for_onnx(step: Step, batch: int, int8: bool) -> Step:
     # Convs in int8 want their channels last, as images have them.
     in_rows = step.compute == torch.float32 and not (int8 and step.observed)
     tuned = _swapped(step, _with_row_stem) if in_rows else step
+    if step.compute == torch.float32:
+        tuned = _swapped(tuned, lambda layer: MishByExp() if type(layer) is nn.Mish else layer)
     # For one observation a large layer costs its weights' trip from memory, and ONNX Runtime's
     # conv kernel streams them a quarter faster than its matrix product.
     return cast(Step, _swapped(tuned, _as_conv) if batch == 1 and not int8 else tuned)
