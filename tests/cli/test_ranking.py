@@ -31,12 +31,12 @@ def test_sorting_and_filtering_by_a_count(cli, key):
 
 
 def test_latency_is_measured_for_policies_within_the_other_limits(cli):
-    ran = cli("list", "?[lc]?", "--max-latency", "10s", "--backend", "eager", "--json")
+    ran = cli("list", "[im][lc]?", "--max-latency", "10s", "--backend", "eager", "--json")
     (row,) = ran.json["models"]
     assert (row["name"], row["backend"]) == ("mlp", "eager") and row["latency_s"] > 0
     assert "icm is not a policy" in ran.json["unfit"][0]["reason"]
     none = cli(
-        "list", "?[lc]?", "--max-latency", "1ns", "--max-params", "70k", "--backend", "eager"
+        "list", "[im][lc]?", "--max-latency", "1ns", "--max-params", "70k", "--backend", "eager"
     )
     assert "No model is within" in none.out and "Over the budget: mlp, icm." in none.out
 
