@@ -62,6 +62,20 @@ def listed(layer):
             L(4, 2),
             "module.1 applies relu",
         ),
+        (
+            "norm-of-one-value",
+            "4",
+            S(L(4, 1), nn.LayerNorm(1), nn.Tanh(), L(1, 2)),
+            S(L(4, 3), nn.LayerNorm(3), nn.Tanh(), L(3, 2)),
+            "module.1 normalises a single value, which leaves a constant",
+        ),
+        (
+            "norm-of-one-value",
+            "1",
+            S(nn.RMSNorm(1), L(1, 2)),
+            L(1, 2),
+            "only its sign",
+        ),
         ("unread-pixels", "box:1x10x12", C(1, 2, 4, 4), C(1, 2, 2, 2), "2 of 10 rows of"),
         (
             "unread-pixels",

@@ -3,6 +3,8 @@
 import shlex
 
 import pytest
+import torch
+from torch import nn
 
 import rlzoo
 from rlzoo.analysis.fit.search import Search
@@ -136,6 +138,20 @@ def test_a_width_that_heads_must_divide(nets):
         return 5 * d + 4 * d * (d + 1) + 2 * (d + 1)
 
     assert rlzoo.fit(f"{nets}:Attends", params=params(65)).options == {"d": 60}
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("dreamerv3-xs", {}), ("pqn", {}), ("simba", {}), ("mlp", {"encoder.norm": True})],
+)
+def test_the_smallest_version_still_sees(name, options):
+    with pytest.raises(rlzoo.RlzooError, match="smallest has") as refusal:
+        rlzoo.fit(name, params=1, options=options)
+    flags = shlex.split(str(refusal.value).partition("parameters: ")[2])
+    model = rlzoo.create_model(name, options=options | parse_settings(flags[1::2]))
+    for norm in (layer for layer in model.modules() if isinstance(layer, nn.LayerNorm)):
+        first, second = torch.randn(2, 32, *norm.normalized_shape)
+        assert not torch.equal(*(nn.LayerNorm.forward(norm, x) for x in (first, second)))
 
 
 def test_a_checkpoints_architecture(cli, tmp_path):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
-from rlzoo.analysis.findings import activations, counts, images, modes, weights
+from rlzoo.analysis.findings import activations, counts, images, modes, norms, weights
 from rlzoo.analysis.findings.finding import Fault, Finding
 from rlzoo.analysis.graph.costs import Costs
 
@@ -10,6 +10,7 @@ FINDERS: dict[str, Callable[[Costs], Iterable[Fault]]] = {
     weights.NON_FINITE: weights.non_finite_weights,
     "linear-chain": activations.linear_chains,
     "activation-on-logits": activations.activation_on_logits,
+    "norm-of-one-value": lambda costs: norms.norms_of_one_value(costs.model),
     "train-eval-gap": modes.train_eval_gaps,
     "unscaled-pixels": images.unscaled_pixels,
     "channel-axis": images.mistaken_channel_axis,

@@ -154,12 +154,12 @@ class _Meter:
             return None
 
     def _cost(self, options: dict[str, Any]) -> float:
+        if isinstance(version := attempt(self.template, self.model, options), RlzooError):
+            raise version
         if self.budget.timed:
             latency = measure_latency(self.template.plan(options).build(0), self.backend)
             self.latencies[repr(options)] = latency
             return latency.seconds
-        if isinstance(version := attempt(self.template, self.model, options), RlzooError):
-            raise version
         if self.budget.figure == "macs":
             return Costs(version).macs.total
         return sum(map(count_values, version.counted_parameters().values()))

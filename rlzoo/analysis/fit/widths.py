@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from rlzoo.analysis.findings.norms import norms_of_one_value
 from rlzoo.analysis.fit.template import Template
 from rlzoo.catalog.arguments import harmless
 from rlzoo.catalog.options.declaration import Widens
@@ -86,6 +87,10 @@ def attempt(template: Template, model: Model, changed: Mapping[str, Any]) -> Mod
         if is_interrupt(error):
             raise
         return error
+    blind_before = dict(norms_of_one_value(model))
+    for layer, _ in norms_of_one_value(version):
+        if layer not in blind_before:
+            return RlzooError(f"{layer} would normalise a single value, and so lose it.")
     as_good = version.runs >= model.runs and version.acts >= model.acts
     return version if as_good else RlzooError(version.obstacle)
 
