@@ -70,6 +70,8 @@ ONE_OF_EACH = {(entry.family, entry.factory): entry.name for entry in CATALOG}.v
 @pytest.mark.parametrize("figure", ["params", pytest.param("macs", marks=pytest.mark.exhaustive)])
 def test_every_model_lands_within_five_percent(name, figure, tmp_path):
     budget = {"params": 1_500_000, "macs": 30_000_000}[figure]
+    if (name, figure) == ("diffusion-policy", "macs"):
+        budget *= 100  # A decision is 100 passes. The next test has the smaller budget.
     found = rlzoo.fit(name, **{figure: budget})
     assert 0.95 * budget <= getattr(found, figure) <= budget
     entry = load_catalog(write(tmp_path, "zoo.toml", found.toml)).get(f"{name}-fit")
@@ -79,6 +81,16 @@ def test_every_model_lands_within_five_percent(name, figure, tmp_path):
         plan_model(CATALOG.get(name), options=flags).outline(),
     )
     assert first.options == second.options and count(first) == found.params
+
+
+def test_steps_too_coarse_for_five_percent_are_noted():
+    found = rlzoo.fit("diffusion-policy", macs="30M")
+    assert found.macs <= 30e6 and "more than 5% below" in found.notes[0]
+    for place in range(3):
+        wider = list(found.options["unet.channels"])
+        wider[place] += 8  # The norms' groups must divide it.
+        model = rlzoo.create_model(found.model, options=found.options | {"unet.channels": wider})
+        assert Costs(model).macs.total > 30e6
 
 
 def test_it_is_the_largest():
