@@ -52,6 +52,8 @@ class Summary:
     imagined_step: ImaginedStep | None = None
     #: None for a model that acts by one pass at each step.
     decision: Decision | None = None
+    #: What must be answered before it acts, each with `about`, `key` and `flags`.
+    questions: list[dict[str, str]] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -73,7 +75,7 @@ def summarize(
         costs.require_room(batch, seq)
     shapes = output_shapes(costs, batch, seq)
     times = layer_times(model, batch, seq) if time else {}
-    notes = [*model.notes, *_notes(costs, shapes)]
+    notes = [*(q.sentence for q in model.open_questions), *model.notes, *_notes(costs, shapes)]
     try:
         imagined, imagined_bounds = imagined_step(costs.trace)
     except RlzooError as error:
@@ -100,6 +102,7 @@ def summarize(
         list(model.declared_graph.ports) if model.declared_graph else [],
         imagined,
         costs.decision,
+        [question.to_dict() for question in model.open_questions],
     )
 
 

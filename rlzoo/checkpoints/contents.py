@@ -1,6 +1,6 @@
 """What a checkpoint holds, whoever wrote it, and the model that it becomes."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
@@ -10,11 +10,12 @@ from gymnasium import Space
 from rlzoo.build import Plan
 from rlzoo.catalog.options.settings import canonical
 from rlzoo.catalog.options.values import flatten
-from rlzoo.checkpoints.questions import Question, Told, asking
+from rlzoo.checkpoints.questions import UNUSED, Told
 from rlzoo.checkpoints.saved_call import changed_output
 from rlzoo.checkpoints.translation import Translation
 from rlzoo.contract.model import Model
 from rlzoo.errors import Obstacle, RlzooError, TooLargeError, shorten
+from rlzoo.questions import Question, UnansweredError
 from rlzoo.spaces.describe import describe
 from rlzoo.spaces.fitting import Trained
 from rlzoo.spaces.images import has_image
@@ -101,7 +102,7 @@ class Checkpoint:
             self.tell(told)
             obs_space, act_space, options = None, None, told.options
             if any(question.shapes for question in self.questions):
-                raise Obstacle(asking(self.path, self.questions, self.hint, self.notes))
+                raise self.unanswered(self.questions)
         elif self.questions:
             given_keys = canonical(flatten(options or {}))
             self.questions = [q for q in self.questions if q.key not in given_keys]
@@ -117,7 +118,7 @@ class Checkpoint:
             except RlzooError as error:
                 raise self._blocked(str(error).rstrip(".")) from error
         if self.questions and not to_count:
-            raise Obstacle(asking(self.path, self.questions, self.hint, self.notes))
+            raise self.unanswered(self.questions)
         if act_space is not None and not self.takes_actions(given := read_space(act_space, "act")):
             raise self.mismatch("action", plan.act_space, given)
         if obs_space is not None:
@@ -135,6 +136,7 @@ class Checkpoint:
             raise RlzooError(f"cannot load {self.path}: {cause}{error}.") from error
         model.loaded, model.assumptions = True, tuple(self.notes)
         model.warnings = tuple(self.warnings)
+        model.questions = (*model.questions, *self.questions)
         model.eval()
         if not options and (name := changed_output(model, translation.sample)):
             raise self._blocked(
@@ -142,6 +144,13 @@ class Checkpoint:
                 "changed, or depends on arguments or tensors that its state dict lacks"
             )
         return model.for_inference() if inference_only else model
+
+    def unanswered(self, questions: Sequence[Question]) -> UnansweredError:
+        """The error for these questions, with why no config answered them, or where one would."""
+        hints = [note for note in self.notes if note.startswith(UNUSED)]
+        if self.hint and self.questions and not hints:
+            hints = [self.hint]
+        return UnansweredError(str(self.path), questions, hints)
 
     def trained(self) -> Trained | None:
         """What an environment must give it; None if it cannot run."""

@@ -1,7 +1,5 @@
 """What a file does not say: taking it from the user, or asking for it."""
 
-import json
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,31 +8,12 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from rlzoo.errors import RlzooError, shorten
+from rlzoo.questions import Question
 from rlzoo.spaces.describe import describe
 from rlzoo.spaces.leaves import leaves_of, size_of, stated_bounds
 
 #: How a note starts that says why a config gave no answers.
 UNUSED = "rlzoo does not use"
-
-
-@dataclass(frozen=True)
-class Question:
-    #: What is unknown, such as "the activation of its hidden layers".
-    about: str
-    #: An option's key, or `obs` or `act`.
-    key: str
-    #: The library's usual value, or each of several that are equally likely.
-    answers: tuple[Any, ...]
-    #: Whether the layers' shapes or MACs depend on it.
-    shapes: bool = False
-
-    @property
-    def flags(self) -> str:
-        start = f"--{self.key} " if self.key in ("obs", "act") else f"--set {self.key}="
-        return " or ".join(start + _as_typed(answer) for answer in self.answers)
-
-    def __str__(self) -> str:
-        return f"{self.about}: {self.flags}"
 
 
 @dataclass
@@ -121,31 +100,6 @@ def is_bounded(space: Space[Any]) -> bool:
 
 def box_text(size: int, limit: float = 1) -> str:
     return f"Box({-limit:g},{limit:g},({size},))"
-
-
-def asking(path: Path, questions: Sequence[Question], hint: str, notes: Sequence[str]) -> str:
-    """One message with every flag that is needed."""
-    # Where several answers are as likely, a line that can be pasted would choose for the user.
-    values = {
-        q.key: repr(q.answers[0]) if len(q.answers) == 1 else "<one of those>" for q in questions
-    }
-    arguments = [f"{key}_space={values.pop(key)}" for key in ("obs", "act") if key in values]
-    options = ", ".join(f"{key!r}: {value}" for key, value in values.items())
-    arguments += [f"options={{{options}}}"] * bool(options)
-    return "\n".join(
-        [
-            f"{path} does not say all that its actions depend on. Give what it was trained with; "
-            "these are the usual values:",
-            *(f"  {question}" for question in questions),
-            f"In rlzoo.load: {', '.join(arguments)}".replace("'", '"'),
-            *([note for note in notes if note.startswith(UNUSED)] or filter(None, [hint])),
-        ]
-    )
-
-
-def _as_typed(value: Any) -> str:
-    text = value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
-    return f'"{text.replace(chr(34), "")}"' if set(text) & set("([ ") else text
 
 
 def _choice_sizes(space: Space[Any]) -> list[int]:

@@ -59,6 +59,7 @@ def save(model: Model, path: StrPath, *, dtype: str = "float32") -> None:
     if not isinstance(model, Model) or float_reference(model).is_meta:
         raise RlzooError("save takes an rlzoo.Model that has weights, as create_model returns.")
     model.require_torch("saved as weights")
+    model.require_answers()
     if path.suffix.lower() != ".safetensors":
         raise RlzooError(f"cannot save to {path}: the name must end in .safetensors.")
     limits.within(

@@ -7,6 +7,7 @@ from rlzoo.cli.command import Context
 from rlzoo.cli.flags import Spaces
 from rlzoo.cli.repeats import warn_if_repeated
 from rlzoo.errors import RlzooError, UserCodeError, first_line, shorten
+from rlzoo.questions import Question
 
 if TYPE_CHECKING:
     from rlzoo.checkpoints.contents import Checkpoint
@@ -34,10 +35,13 @@ class Environment:
         self.wrapped: Env | None = None
         #: What has been said about it on stderr.
         self.notes: list[str] = []
+        #: Where it differs from what the last checkpoint given to `spaces` was trained on.
+        self.questions: list[Question] = []
 
     def spaces(self, checkpoint: "Checkpoint | None" = None) -> tuple[Any, Any]:
         """--obs and --act, or else the environment's; None for what was not given."""
         obs, act = self.flags.obs, self.flags.act
+        self.questions = []
         if self.flags.env is None:
             return obs, act
         from rlzoo.spaces.atari import shows_raw_frames

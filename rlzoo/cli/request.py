@@ -107,8 +107,17 @@ class Request:
         shapes_suffice: bool = False,
         to_count: bool = False,
     ) -> "Model":
-        model = self._build(environment, checkpoint, inference_only, seed, shapes_suffice, to_count)
+        """The model. Unless it is only `to_count`, one error lists all its open questions."""
+        checkpoint = checkpoint or self.checkpoint()
+        model = self._build(environment, checkpoint, inference_only, seed, shapes_suffice)
         model.name += self.typed.removeprefix(self.name).strip()
+        model.questions = (*model.questions, *environment.questions)
+        if not to_count:
+            if checkpoint and model.open_questions:
+                raise checkpoint.unanswered(model.open_questions)
+            model.require_answers()
+            if model.declared_graph is not None:
+                model.require_running()
         return model
 
     def _build(
@@ -118,13 +127,12 @@ class Request:
         inference_only: bool,
         seed: int,
         shapes_suffice: bool,
-        to_count: bool,
     ) -> "Model":
-        if checkpoint := checkpoint or self.checkpoint():
+        if checkpoint:
             options = self.options(checkpoint.translation.factory if checkpoint.translation else "")
             spaces = environment.spaces(checkpoint)
             try:
-                return checkpoint.model(*spaces, options, inference_only, to_count=to_count)
+                return checkpoint.model(*spaces, options, inference_only, to_count=True)
             finally:
                 if checkpoint.rebuild is not None:
                     self._warn(checkpoint)

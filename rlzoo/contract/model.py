@@ -18,6 +18,7 @@ from rlzoo.contract.interface import Interface
 from rlzoo.contract.ports import CHUNK, Port, Ports, Role, by_name, with_role
 from rlzoo.contract.recipe import Recipe
 from rlzoo.errors import RlzooError
+from rlzoo.questions import Question, UnansweredError
 from rlzoo.torch_tools.copies import shallow_copy
 from rlzoo.torch_tools.hooks import has_hooks
 from rlzoo.torch_tools.modes import probing
@@ -49,6 +50,8 @@ class Model(Interface):
     assumptions: tuple[str, ...] = ()
     #: Reasons to expect wrong actions from the weights that it was given. A saved file keeps them.
     warnings: tuple[str, ...] = ()
+    #: What its actions depend on, and nothing has told. They are asked only once it is `loaded`.
+    questions: tuple[Question, ...] = ()
     #: Submodules that are copies of others, and are therefore not counted.
     target_networks: tuple[str, ...] = ()
     #: Submodules that its own training would run, but that no call of this model does.
@@ -295,6 +298,15 @@ class Model(Interface):
         return {name: port.shape for name, port in self.state_ports.items()}
 
     # Refusals
+
+    @property
+    def open_questions(self) -> tuple[Question, ...]:
+        """What must be answered before it acts. A fresh, untrained network is asked nothing."""
+        return self.questions if self.loaded else ()
+
+    def require_answers(self) -> None:
+        if self.open_questions:
+            raise UnansweredError(self.name, self.open_questions)
 
     def validated(
         self, inputs: Inputs, state: Inputs | None, reset: Tensor | None

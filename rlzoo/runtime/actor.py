@@ -96,6 +96,7 @@ class Actor:
             own = self._live.twin if self._live else snapshot(model, self.device, self.dtype)
             self._model = own
             own.require_policy()
+            own.require_answers()
             require_finite_weights(model, own.for_inference(), "The model cannot act.")
             observed, doubts = ({}, []) if data is None else given_rows(own, data)
             self._programs = programs = Programs(

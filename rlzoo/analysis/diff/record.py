@@ -12,7 +12,7 @@ from rlzoo.analysis.health.observations import Stream, from_values
 from rlzoo.catalog.options.factories import FACTORIES
 from rlzoo.catalog.options.settings import resolve
 from rlzoo.catalog.options.values import plain
-from rlzoo.contract.model import Model
+from rlzoo.contract.model import Model, require_model
 from rlzoo.errors import RlzooError, shorten
 from rlzoo.spaces.describe import describe
 
@@ -74,6 +74,9 @@ def diff(a: Model, b: Model, observations: Any = None, *, reset: Any = None, see
     """
     if observations is None and reset is not None:
         raise RlzooError("reset has no effect without observations.")
+    for model in (a, b):
+        require_model(model)
+        model.require_answers()
     observe = None if observations is None else lambda m: from_values(m, observations, reset)
     return diff_sides(side_of(a), side_of(b), observe, seed)
 

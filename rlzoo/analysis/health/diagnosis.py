@@ -41,6 +41,7 @@ def diagnose(model: Model, observations: Any, *, reset: Any = None) -> Diagnosis
     """
     require_model(model)
     model.require_running()
+    model.require_answers()
     with _undisturbed(model):
         stream = from_values(model, observations, reset)
     return examine(model, stream).diagnosis

@@ -10,8 +10,9 @@ from rlzoo.checkpoints.frameworks.known_convs import NATURE, atari_frames, with_
 from rlzoo.checkpoints.frameworks.layers import Conv, Layer, stacked
 from rlzoo.checkpoints.frameworks.network import Network, Side
 from rlzoo.checkpoints.frameworks.weights import Weights
-from rlzoo.checkpoints.questions import Question, Told
+from rlzoo.checkpoints.questions import Told
 from rlzoo.errors import Obstacle
+from rlzoo.questions import Question
 from rlzoo.torch_tools.tensors import Tensors
 
 _BUFFERS = ("atoms", "action_scale", "action_bias")

@@ -13,9 +13,10 @@ from rlzoo.catalog.options.factories import FACTORIES
 from rlzoo.catalog.options.settings import resolve
 from rlzoo.checkpoints.frameworks.layers import Conv
 from rlzoo.checkpoints.frameworks.network import Network, Side, Stream
-from rlzoo.checkpoints.questions import Question, Told
+from rlzoo.checkpoints.questions import Told
 from rlzoo.errors import Obstacle, RlzooError, shorten
 from rlzoo.nn.layers.filters import Filter, padded, sizes_through
+from rlzoo.questions import Question
 from rlzoo.spaces.describe import describe
 from rlzoo.spaces.images import could_be_image, layout_of
 from rlzoo.spaces.leaves import Leaf, leaves_of, size_of

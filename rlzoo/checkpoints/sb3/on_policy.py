@@ -4,10 +4,10 @@ from gymnasium.spaces import Box
 
 from rlzoo.checkpoints.pickled_values import as_setting
 from rlzoo.checkpoints.pickles import as_dict
-from rlzoo.checkpoints.questions import Question
 from rlzoo.checkpoints.sb3.translator import Translator
 from rlzoo.checkpoints.translation import widths
 from rlzoo.errors import Obstacle, shorten
+from rlzoo.questions import Question
 
 
 def actor_critic(t: Translator) -> None:

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -54,14 +54,12 @@ def run(
             checkpoint=checkpoint,
             inference_only=inference_only,
             shapes_suffice=not time,
-            to_count=not time,
+            to_count=True,
         )
     except Obstacle as error:
         from rlzoo.cli.rendering.contents import show_contents
 
         assert checkpoint is not None
-        if time and checkpoint.questions:
-            raise
         if plot:
             raise RlzooError(f"--plot has no network to draw: {error}") from error
         if save:
@@ -78,12 +76,12 @@ def run(
     summary = summarize(
         built, batch=batch, seq=seq, depth=depth if out.as_json else None, time=time
     )
-    extra = {}
+    extra: dict[str, Any] = {}
     if checkpoint and checkpoint.says_more_than_its_model:
         from rlzoo.cli.rendering.contents import as_in_file, contents_json
 
         summary = as_in_file(summary, checkpoint, inference_only)
-        extra = contents_json(checkpoint)
+        extra = contents_json(checkpoint) | {"questions": summary.questions}
     # Files come first, since a reader such as `head` may close the pipe.
     if plot:
         from rlzoo.analysis.diagram.choosing import diagram

@@ -64,14 +64,14 @@ def contents_json(checkpoint: Checkpoint) -> dict[str, Any]:
     return {
         "tensors": tensors,
         "obstacle": checkpoint.obstacle or f"it does not say {'; '.join(map(str, questions))}",
-        "questions": [{"about": q.about, "key": q.key, "flags": q.flags} for q in questions],
+        "questions": [question.to_dict() for question in questions],
         **{role: None for role in ("obs", "act") if not checkpoint.knows(role)},
     }
 
 
 def as_in_file(summary: Summary, checkpoint: Checkpoint, inference_only: bool) -> Summary:
     """With the networks that the model leaves out counted, and nothing that is still open."""
-    notes, params, bounds = [*needs(checkpoint), *summary.notes], summary.params, summary.bounds
+    notes, params, bounds = list(summary.notes), summary.params, summary.bounds
     if not inference_only:
         if checkpoint.params < sum(tensor.numel() for tensor in checkpoint.tensors.values()):
             notes.append(checkpoint.count_note)
@@ -81,7 +81,8 @@ def as_in_file(summary: Summary, checkpoint: Checkpoint, inference_only: bool) -
             bounds = bounds | {"macs.total": "lower", "memory.weights_bytes": "lower"}
             notes.append(f"{more:,} of its parameters are in networks that are not shown.")
     summary = replace(summary, notes=notes, params=params, bounds=bounds)
-    if not checkpoint.questions:
+    # Statistics change no layer. Any other answer may, so what rests on the stand-in is hidden.
+    if all(question.key == "normalize" for question in checkpoint.questions):
         return summary
     return replace(
         summary,
@@ -101,8 +102,4 @@ def without_guesses(options: list[OptionInfo], checkpoint: Checkpoint) -> list[O
 
 
 def needs(checkpoint: Checkpoint) -> list[str]:
-    return [
-        f"The file does not say {question.about}. To run it, give that"
-        f"{', usually' * (len(question.answers) == 1)}: {question.flags}"
-        for question in checkpoint.questions
-    ]
+    return [question.sentence for question in checkpoint.questions]

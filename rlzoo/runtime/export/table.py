@@ -87,6 +87,7 @@ def export(
     )
     require_model(model)
     model.require_torch("exported again")
+    model.require_answers()
     check_destination(path, options, force)
     if data is not None:
         observed, doubts = given_rows(model, data)

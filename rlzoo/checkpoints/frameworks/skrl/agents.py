@@ -16,9 +16,10 @@ from rlzoo.checkpoints.frameworks.skrl.definitions import Definition
 from rlzoo.checkpoints.frameworks.skrl.scalers import SCALERS, Scalers
 from rlzoo.checkpoints.frameworks.weights import Weights
 from rlzoo.checkpoints.named_tensors import named_tensors
-from rlzoo.checkpoints.questions import Question, Told
+from rlzoo.checkpoints.questions import Told
 from rlzoo.checkpoints.torch_files import read_torch_file
 from rlzoo.errors import Obstacle, shorten
+from rlzoo.questions import Question
 
 _CONFIGS = ("../params/agent.yaml", "params/agent.yaml", "*.y*ml")
 

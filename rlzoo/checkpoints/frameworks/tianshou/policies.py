@@ -21,8 +21,9 @@ from rlzoo.checkpoints.frameworks.weights import Weights
 from rlzoo.checkpoints.named_tensors import named_tensors
 from rlzoo.checkpoints.pickled_values import as_array, as_setting
 from rlzoo.checkpoints.pickles import as_dict
-from rlzoo.checkpoints.questions import Question, Told
+from rlzoo.checkpoints.questions import Told
 from rlzoo.errors import Obstacle, shorten
+from rlzoo.questions import Question
 from rlzoo.spaces.leaves import size_of
 from rlzoo.torch_tools.tensors import Tensors
 
