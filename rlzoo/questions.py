@@ -23,6 +23,8 @@ _FLAGS = {
     "weights": None,
     "wrap": None,
 }
+#: What --normalize takes for a policy that was trained without, or whose caller applies them.
+NO_STATISTICS = "none"
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,13 @@ class Question:
 
 def missing_statistics(evidence: str) -> Question:
     """The question for a policy whose observations were normalised by statistics that it lacks."""
-    return Question(f"its observation statistics ({evidence})", "normalize", ("FILE", "none"))
+    answers = ("FILE", NO_STATISTICS)
+    return Question(f"its observation statistics ({evidence})", "normalize", answers)
+
+
+def without(key: str, questions: Sequence[Question]) -> list[Question]:
+    """Those that stay open once the user has given this flag or option."""
+    return [question for question in questions if question.key != key]
 
 
 class UnansweredError(Obstacle):

@@ -15,7 +15,7 @@ from rlzoo.checkpoints.saved_call import changed_output
 from rlzoo.checkpoints.translation import Translation
 from rlzoo.contract.model import Model
 from rlzoo.errors import Obstacle, RlzooError, TooLargeError, shorten
-from rlzoo.questions import Question, UnansweredError
+from rlzoo.questions import Question, UnansweredError, without
 from rlzoo.spaces.describe import describe
 from rlzoo.spaces.fitting import Trained
 from rlzoo.spaces.images import has_image
@@ -58,6 +58,8 @@ class Checkpoint:
     questions: list[Question] = field(default_factory=list)
     #: A sentence on where its library keeps the answers.
     hint: str = ""
+    #: Whether --normalize was given, which answers every question about statistics.
+    normalize_given: bool = False
     #: Whether `--returns` may say what its outputs are.
     takes_returns: ClassVar[bool] = False
 
@@ -72,6 +74,8 @@ class Checkpoint:
             self.notes = []
         else:
             self.obstacle, self.questions = "", told.questions
+            if self.normalize_given:
+                self.questions = without("normalize", self.questions)
 
     @property
     def says_more_than_its_model(self) -> bool:

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from rlzoo.checkpoints.torchscript import exports
 from rlzoo.contract.model import Model
 from rlzoo.errors import RlzooError
 from rlzoo.files import user_path
+from rlzoo.questions import NO_STATISTICS, without
 from rlzoo.spaces.parse import SpaceLike
 
 #: The first that recognises a file reads it.
@@ -82,6 +84,8 @@ def find_reader(path: StrPath) -> tuple[Path, Reader]:
 
 def read_checkpoint(path: StrPath, flags: Flags) -> Checkpoint:
     path, reader = find_reader(path)
+    declined = flags.normalize == NO_STATISTICS
+    flags = replace(flags, normalize=None) if declined else flags
     with reading(path):
         for flag, value in vars(flags).items():
             takers = [other.files for other in READERS if flag in other.flags]
@@ -89,4 +93,8 @@ def read_checkpoint(path: StrPath, flags: Flags) -> Checkpoint:
                 raise RlzooError(
                     f"--{flag} has no effect on {path}: it is for {' and '.join(takers)}."
                 )
-        return reader.read(path, flags)
+        checkpoint = reader.read(path, flags)
+    if declined:
+        checkpoint.normalize_given = True
+        checkpoint.questions = without("normalize", checkpoint.questions)
+    return checkpoint

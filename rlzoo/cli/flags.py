@@ -87,9 +87,10 @@ class Source:
         Option("--set", metavar="KEY=VALUE", help="Change an option; `rlzoo info` lists them."),
     ] = None
     normalize: Annotated[
-        Path | None,
+        str | None,
         Option(
-            metavar="FILE", parser=user_path, help="SB3 archive: fold in this VecNormalize file."
+            metavar="FILE|none",
+            help="The observation statistics that it was trained with, or none if it needs none.",
         ),
     ] = None
     module: Annotated[

@@ -58,7 +58,7 @@ def _flag(item: str) -> tuple[str, Any]:
     is_switch = getattr(Source(), flag) is False
     if is_switch == bool(value):
         raise RlzooError(f"--{flag} {'takes no' if is_switch else 'needs a'} value.")
-    return flag, is_switch or (user_path(value) if flag == "normalize" else value)
+    return flag, is_switch or value
 
 
 def _signs(text: str) -> Iterator[tuple[int, str, int]]:

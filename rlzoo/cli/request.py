@@ -11,6 +11,7 @@ from rlzoo.cli.flags import Source
 from rlzoo.cli.own_options import with_own_options
 from rlzoo.cli.repeats import warn_if_repeated
 from rlzoo.errors import RlzooError
+from rlzoo.questions import NO_STATISTICS, without
 
 if TYPE_CHECKING:
     from rlzoo.checkpoints.contents import Checkpoint
@@ -50,6 +51,8 @@ class Request:
             )
         if not self.is_file:
             for flag, value in flags.items():
+                if flag == "normalize" and value == NO_STATISTICS:
+                    continue
                 if value is not None and (source.weights is None or flag == "factory"):
                     raise RlzooError(f"--{flag} has no effect on {name}: it is for checkpoints.")
             return None
@@ -112,6 +115,8 @@ class Request:
         model = self._build(environment, checkpoint, inference_only, seed, shapes_suffice)
         model.name += self.typed.removeprefix(self.name).strip()
         model.questions = (*model.questions, *environment.questions)
+        if self.source.normalize == NO_STATISTICS:
+            model.questions = tuple(without("normalize", model.questions))
         if not to_count:
             if checkpoint and model.open_questions:
                 raise checkpoint.unanswered(model.open_questions)
