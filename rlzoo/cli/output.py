@@ -41,10 +41,11 @@ class Output:
         self.as_json = as_json
         #: Keys for the JSON document that do not depend on the command.
         self.besides: dict[str, Any] = {}
+        #: Every note and warning so far, for a command to put in its JSON.
+        self.told: list[str] = []
         self._stdout = stdout
         self._results = _Console(file=stdout, highlight=False)
         self._messages = _Console(file=sys.stderr, highlight=False)
-        self._warned: set[str] = set()
 
     def json(self, document: Mapping[str, Any]) -> None:
         whole = _jsonable({"schema": 1, **document, **self.besides})
@@ -114,12 +115,13 @@ class Output:
         self._messages.print(_text(prefix), _text(text, multiline=True), sep="", soft_wrap=True)
 
     def note(self, text: str) -> None:
+        self.told.append(text)
         self.message(text, "note", "yellow")
 
     def warn(self, text: str) -> None:
         """Once, however many of a command's models it is true of."""
-        if text not in self._warned:
-            self._warned.add(text)
+        if text not in self.told:
+            self.told.append(text)
             self.message(text, "warning", "bold yellow")
 
     @contextmanager
