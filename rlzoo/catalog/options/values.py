@@ -1,9 +1,11 @@
 """Option values as typed after --set, and dotted keys."""
 
 import ast
+import json
 import tomllib
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 from rlzoo import limits
@@ -32,7 +34,7 @@ def each_setting(settings: Iterable[str]) -> Iterator[tuple[str, Any]]:
 
 
 def parse_value(text: str) -> Any:
-    """A TOML value, a bare word, or a comma-separated list of those. Nothing is evaluated."""
+    """A TOML value, a dict, a bare word, or a comma-separated list. Nothing is evaluated."""
     limits.within(len(text), limits.OPTION_TEXT, "the length of an option's value")
     text = text.strip()
     if not text:
@@ -42,6 +44,9 @@ def parse_value(text: str) -> Any:
         return document["value"] if len(document) == 1 else text
     except (ValueError, RecursionError):
         pass
+    with suppress(ValueError, RecursionError):
+        if text.startswith("{"):
+            return json.loads(text)
     try:
         return literal(parse_expression(text))
     except (ValueError, RecursionError):
@@ -58,10 +63,12 @@ def parse_expression(text: str) -> ast.expr:
 
 
 def literal(node: ast.expr) -> Any:
-    """Numbers, fractions such as 1/255, words and lists."""
+    """Numbers, fractions such as 1/255, words, lists and dicts."""
     match node:
         case ast.Tuple(elts=items) | ast.List(elts=items):
             return [literal(item) for item in items]
+        case ast.Dict(keys=keys, values=values) if all(isinstance(k, ast.Constant) for k in keys):
+            return {literal(k): literal(v) for k, v in zip(keys, values, strict=True) if k}
         case ast.Name(id=word):
             return {"true": True, "false": False}.get(word.lower(), word)
         case ast.Constant(value=None | bool() | int() | float() | str() as value):
@@ -86,7 +93,9 @@ def flatten(options: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     for key, value in options.items():
         name = f"{prefix}{key}"
         limits.within(name.count("."), limits.OPTION_DEPTH, "the nesting of an option")
-        found = flatten(value, f"{name}.") if isinstance(value, Mapping) else {name: value}
+        # A dotted key would turn a number that is a key into text.
+        is_group = isinstance(value, Mapping) and all(isinstance(k, str) for k in value)
+        found = flatten(value, f"{name}.") if is_group else {name: value}
         if twice := flat.keys() & found.keys():
             raise RlzooError(f"the option {min(twice)} is given twice.")
         flat.update(found)

@@ -123,7 +123,10 @@ def values_for(argument: Argument, others: list[Argument], sources: Sources) -> 
             return _dataclass(argument, sources)
         if group is None and default is None:
             return [OMITTED]
-        return [Settings(name, usage, sources), *([group] if group else [])]
+        settings = Settings(name, usage, sources)
+        if group and "keyed" in usage.kinds and usage.parts.keys() == group.keys():
+            return [group, settings]
+        return [settings, *([group] if group else [])]
     if group:
         sources.read.update({k: v for k, v in sources.given.items() if k.startswith(f"{name}.")})
         return [group]
