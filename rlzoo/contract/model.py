@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import torch
 from gymnasium import Space
-from torch import Tensor, nn
+from torch import Tensor
 
 from rlzoo.contract import validation
 from rlzoo.contract.action_distribution import ActionDistribution
@@ -22,6 +22,7 @@ from rlzoo.questions import Question, UnansweredError
 from rlzoo.torch_tools.copies import shallow_copy
 from rlzoo.torch_tools.hooks import has_hooks
 from rlzoo.torch_tools.modes import probing
+from rlzoo.torch_tools.sizes import distinct_parameters
 from rlzoo.torch_tools.tensors import Inputs, Tensors
 
 _PORTS = ("input_ports", "state_ports", "output_ports")
@@ -233,9 +234,11 @@ class Model(Interface):
         """A model that computes the same on the same tensors, in a way that export can follow."""
         return self
 
-    def counted_parameters(self) -> dict[str, nn.Parameter]:
-        """Its parameters by name, without those of target networks."""
-        return {n: p for n, p in self.named_parameters() if not lies_in(n, self.target_networks)}
+    def counted_parameters(self) -> Tensors:
+        """Its weights by name, each once, without those of target networks."""
+        copies = {n for n, _ in self.named_parameters() if lies_in(n, self.target_networks)}
+        weights = distinct_parameters(self, copies).items()
+        return {n: p for n, p in weights if not lies_in(n, self.target_networks)}
 
     def _without(self, part: str) -> Self:
         """For `for_inference`: a model on the same parts, but for one that only training needs."""

@@ -114,6 +114,6 @@ def net(obs, act, cell=False):
     command = ("inspect", f"{write(tmp_path, 'q.py', code)}:net", "--obs", 4, "--act", 2)
     shown = cli(*command, "--json").json
     assert shown["macs"] == {"total": 192, "inference": 192} and shown["findings"] == []
-    assert shown["bounds"]["params.total"] == "lower" and "macs.total" not in shown["bounds"]
+    assert (shown["params"]["total"], shown["bounds"]) == (226, {})
     text = cli(*command, "--set", "cell=true").out
     assert "at least 192 in all, at least 192 for inference" in text

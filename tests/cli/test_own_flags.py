@@ -14,9 +14,14 @@ import torch
 def net(obs_space, act_space):
     return torch.nn.Linear(4, 2)
 
-def quantised(obs_space, act_space):
-    layers = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Linear(8, 2))
-    return torch.ao.quantization.quantize_dynamic(layers, {"0"})
+def frozen(obs_space, act_space):
+    first = torch.jit.freeze(torch.jit.script(torch.nn.Linear(4, 8).eval()))
+    return torch.nn.Sequential(first, torch.nn.Linear(8, 2))
+
+class Scaled(torch.nn.Linear):
+    def __init__(self, obs_dim, x):
+        super().__init__(obs_dim, x["a"])
+        assert type(x) is dict and x["b"] == {"c": None}
 """
 ZOO = """
 [models.mine]
@@ -58,6 +63,12 @@ def test_they_have_no_effect_on_a_built_in_network_or_a_checkpoint(cli, tmp_path
     assert f"line 3: `{flag}` has no effect" in cli("list", status=2).err
 
 
+@pytest.mark.parametrize("text", ['{"a": 3, "b": {"c": null}}', "{'a': 3, 'b': {'c': None}}"])
+def test_a_dict_can_be_set(cli, text):
+    shown = cli("inspect", "nets.py:Scaled", "--set", f"x={text}", "--json").json
+    assert shown["params"]["total"] == 15
+
+
 def test_weights_go_into_a_users_network(cli):
     layer = torch.nn.Linear(4, 2)
     torch.save({"actor": layer.state_dict(), "step": 3}, "run.pt")
@@ -89,7 +100,7 @@ def test_weights_go_into_a_zoo_model_and_are_never_overwritten(cli, tmp_path, mo
 
 @pytest.mark.filterwarnings("ignore")
 def test_list_and_bench_mark_totals_that_are_bounds(cli, tmp_path):
-    write(tmp_path, "zoo.toml", '[models.packed]\nfactory = "nets.py:quantised"')
+    write(tmp_path, "zoo.toml", '[models.packed]\nfactory = "nets.py:frozen"')
     for flags in (["--obs", "4"], ["--markdown"]):
         assert "at least 18" in cli("list", "packed", *flags).out
     assert "at least" not in cli("list", "sb3-mlp", "--obs", "4").out

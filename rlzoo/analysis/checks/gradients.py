@@ -1,7 +1,6 @@
 """Gradients are finite, and reach every parameter that is meant to be trained."""
 
 import torch
-from torch import nn
 
 from rlzoo.analysis.checks.probe import (
     BATCH,
@@ -50,7 +49,7 @@ def gradients(probe: Probe) -> str:
     return f"they reach all {len(trainable)} trainable tensors"
 
 
-def _unreached(probe: Probe, inputs: Inputs, parameters: dict[str, nn.Parameter]) -> list[str]:
+def _unreached(probe: Probe, inputs: Inputs, parameters: Inputs) -> list[str]:
     with probe.training(), torch.enable_grad():
         # A live first state and a reset, since that state may be learned.
         state = probe.model.initial_state(BATCH)

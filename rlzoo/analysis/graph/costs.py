@@ -14,7 +14,7 @@ from rlzoo.contract.declared import Bound
 from rlzoo.contract.model import Model
 from rlzoo.errors import RlzooError
 from rlzoo.torch_tools.modes import without_validation
-from rlzoo.torch_tools.sizes import count_values, weight_bytes
+from rlzoo.torch_tools.sizes import count_values, packed_parameters, views_among, weight_bytes
 from rlzoo.torch_tools.tensors import float_reference
 
 MAKE_IT_SMALLER = "Make it or its spaces smaller. `rlzoo inspect` works at any size."
@@ -48,13 +48,21 @@ class Costs:
             acting = [name for name, port in plain.model.output_ports.items() if port.acting]
         parameters = model.counted_parameters()
         for_acting = plain.needed_for(acting)
-        used, needed = _parameters_in(plain.live()), _parameters_in(for_acting)
+        views, packed = views_among(dict(model.named_parameters())), packed_parameters(model)
+
+        def read_by(nodes: set[Node]) -> set[str]:
+            names = {node.name for node in nodes if node.parameter is not None}
+            layers = {node.layer for node in nodes}
+            names |= {name for name in packed if name.rpartition(".")[0] in layers}
+            return {name if name in parameters else views.get(name, name) for name in names}
+
+        used, needed = read_by(plain.live()), read_by(for_acting)
         # Noise scales, and experts that one observation does not pick, show only in a wider pass.
         if used != parameters.keys():
             with suppress(RlzooError, RuntimeError, TypeError):
                 wide = trace(plain.model, every_path=True)
-                used |= _parameters_in(wide.live())
-                needed |= _parameters_in(wide.needed_for(acting))
+                used |= read_by(wide.live())
+                needed |= read_by(wide.needed_for(acting))
         #: The figures that are not exact, such as {"macs.total": "lower"}.
         self.bounds = _bounds(plain, for_acting)
         if any(node.name == VMAP for node in plain.nodes):
@@ -101,10 +109,6 @@ class Costs:
         memory.require(self.pass_bytes(batch, seq), what, smaller)
 
 
-def _parameters_in(nodes: set[Node]) -> set[str]:
-    return {node.name for node in nodes if node.parameter is not None}
-
-
 def _bounds(trace: Trace, for_acting: set[Node]) -> dict[str, Bound]:
     uncounted = {node for node in trace.nodes if node.macs is None}
     short = ["macs.total"] * bool(uncounted) + ["macs.inference"] * bool(uncounted & for_acting)
@@ -115,12 +119,14 @@ def _bounds(trace: Trace, for_acting: set[Node]) -> dict[str, Bound]:
 
 
 def _has_built_in_weights(trace: Trace) -> bool:
-    """Quantising packs weights into objects, and torch.jit.freeze turns them into constants."""
+    """Weights that no layer gives out: torch.jit.freeze's constants, or packed ones in a script."""
+    unpacked = {name.rpartition(".")[0] for name in packed_parameters(trace.model)}
     constants = set(map(id, trace.unexplained))
     modules = dict(trace.model.named_modules())
     for node in trace.nodes:
         scripted = isinstance(modules[node.layer], torch.jit.ScriptModule)
         args = node.call.args if node.call and scripted else ()
-        if "quantized" in node.name or any(id(x) in constants and x.dim() > 1 for x in args):
+        hidden = "quantized" in node.name and node.layer not in unpacked
+        if hidden or any(id(x) in constants and x.dim() > 1 for x in args):
             return True
     return False
