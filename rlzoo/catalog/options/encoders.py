@@ -169,6 +169,12 @@ class ConvOptions(ImageOptions):
         ),
         changes="leaves",
     )
+    norm_over: Word[Literal["channels", "map"]] = option(
+        "channels",
+        "What the norm of a conv spans: each pixel's channels, or the whole map.",
+        needs=Need("an image and norm=true", lambda o, s: o.has_convs(s) and o.norm),
+        changes="tensors",
+    )
 
 
 class MultiStreamOptions(ConvOptions):

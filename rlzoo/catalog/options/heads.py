@@ -69,6 +69,7 @@ class GaussianOptions(MeanOptions):
     log_std_bound: Word[Literal["clamp", "tanh"]] = option(
         "clamp", "How the log-std is kept within its bounds.", needs=_BOX
     )
+    std_floor: Maybe[Positive] = option(None, "Added to the std, after those bounds.", needs=_BOX)
     expln: bool = option(
         False,
         "Let gSDE's std grow logarithmically above 1.",

@@ -23,7 +23,8 @@ def plain_convs(leaf: Leaf, layout: Layout, options: ConvOptions, context: Build
     channels, size = layout.channels, (layout.height, layout.width)
     layers, geometry = [], []
     for conv in filters_for(leaf, layout, options, context):
-        layers += [*conv_layers(channels, size, conv, options), *activation(options.activation, 1)]
+        layers += conv_layers(channels, size, conv, options, options.norm_over)
+        layers += activation(options.activation, 1)
         geometry.append((conv.stride, conv.pads(size)))
         channels, size = conv.channels, conv.output(size)
     context.read_with(leaf, **{"stride and padding": geometry})

@@ -47,12 +47,12 @@ class LogStd(nn.Module):
         if self.low is None or self.high is None:
             if self.smooth:
                 raise RlzooError("head.log_std_bound=tanh needs head.log_std_min and _max.")
-        elif self.low >= self.high:
-            raise RlzooError("head.log_std_min must be below head.log_std_max.")
+        elif self.low > self.high:
+            raise RlzooError("head.log_std_min must not be above head.log_std_max.")
         if self.source != "state":
             shapes = {"free": (means,), "sde": (features, means), "sde-shared": (features, 1)}
             self.weight = nn.Parameter(torch.full(shapes[self.source], self._start(options)))
-        self.expln = options.expln
+        self.expln, self.floor = options.expln, options.std_floor
 
     def forward(self, features: Tensor, mean: Tensor, given: Tensor) -> Tensor:
         if self.source == "state":
@@ -61,6 +61,10 @@ class LogStd(nn.Module):
             log_std = self._as_log(at_least_float32(self.weight)).expand_as(mean).clone()
         else:
             log_std = self._from_sde(features).expand_as(mean)
+        log_std = self._bounded(log_std)
+        return log_std if self.floor is None else (log_std.exp() + self.floor).log()
+
+    def _bounded(self, log_std: Tensor) -> Tensor:
         if self.smooth and self.low is not None and self.high is not None:
             return self.low + (self.high - self.low) * 0.5 * (1 + log_std.tanh())
         if self.low is None and self.high is None:

@@ -37,7 +37,9 @@ class ChannelNorm(nn.LayerNorm):
         return super().forward(input.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
 
 
-def conv_layers(channels: int, size: Pair, conv: Filter, options: StackOptions) -> list[nn.Module]:
+def conv_layers(
+    channels: int, size: Pair, conv: Filter, options: StackOptions, norm_over: str = "channels"
+) -> list[nn.Module]:
     """[explicit padding], the conv, [norm]. Symmetric padding happens inside the conv, for free."""
     (top, bottom), (left, right) = conv.pads(size)
     layers: list[nn.Module] = []
@@ -52,4 +54,8 @@ def conv_layers(channels: int, size: Pair, conv: Filter, options: StackOptions) 
         kind = SkippingConv2d
     layer = kind(channels, conv.channels, conv.kernel, conv.stride, inside, bias=options.bias)
     layers.append(initialised(layer, options.init, options.bias_init))
-    return [*layers, ChannelNorm(conv.channels, options.norm_eps)] if options.norm else layers
+    if options.norm and norm_over == "map":
+        layers.append(nn.LayerNorm([conv.channels, *conv.output(size)], options.norm_eps))
+    elif options.norm:
+        layers.append(ChannelNorm(conv.channels, options.norm_eps))
+    return layers
