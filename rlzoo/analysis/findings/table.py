@@ -8,6 +8,7 @@ from rlzoo.analysis.graph.costs import Costs
 
 FINDERS: dict[str, Callable[[Costs], Iterable[Fault]]] = {
     weights.NON_FINITE: weights.non_finite_weights,
+    weights.NEGATIVE_STD: lambda costs: weights.negative_stds(costs.model),
     "linear-chain": activations.linear_chains,
     "activation-on-logits": activations.activation_on_logits,
     "norm-of-one-value": lambda costs: norms.norms_of_one_value(costs.model),

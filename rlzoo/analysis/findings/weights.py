@@ -1,4 +1,4 @@
-"""Parameters and buffers that hold NaN or an infinity."""
+"""Parameters and buffers whose values cannot be right: NaN, an infinity, a negative std."""
 
 from collections.abc import Iterator, Sequence
 
@@ -8,13 +8,29 @@ from torch import Tensor, nn
 from rlzoo.analysis.findings.finding import Fault
 from rlzoo.analysis.graph.costs import Costs
 from rlzoo.errors import shorten
+from rlzoo.nn.heads.gaussian import LogStd
 from rlzoo.torch_tools.tensors import Inputs, non_finite
 
-NON_FINITE = "non-finite"
+NON_FINITE, NEGATIVE_STD = "non-finite", "negative-std"
 
 
 def non_finite_weights(costs: Costs) -> Iterator[Fault]:
     return spoilt_weights(costs.model, outputs_finite=not non_finite(costs.trace.results))
+
+
+def negative_stds(network: nn.Module) -> Iterator[Fault]:
+    for name, layer in network.named_modules():
+        is_plain = isinstance(layer, LogStd) and (layer.source, layer.form) == ("free", "plain")
+        if not is_plain or (stds := layer.get_parameter("weight")).is_meta:
+            continue
+        entries = [f"entry {n} is {std:g}" for n, std in enumerate(stds.tolist()) if std <= 0]
+        if entries:
+            yield (
+                name,
+                f"{name} holds a std that is not above 0: {shorten(', '.join(entries), 200)}. "
+                "Sampling uses the smallest std that the head allows in its place, so that "
+                "action has stopped exploring. Learn the log-std instead.",
+            )
 
 
 def spoilt_weights(network: nn.Module, *, outputs_finite: bool) -> Iterator[Fault]:

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from rlzoo.analysis.findings.finding import Finding
-from rlzoo.analysis.findings.weights import NON_FINITE, spoilt_tensors
+from rlzoo.analysis.findings.weights import NEGATIVE_STD, NON_FINITE, spoilt_tensors
 from rlzoo.analysis.summary import Summary
 from rlzoo.catalog.options.listing import OptionInfo
 from rlzoo.checkpoints.contents import Checkpoint
@@ -88,7 +88,7 @@ def as_in_file(summary: Summary, checkpoint: Checkpoint, inference_only: bool) -
         summary,
         act=summary.act if checkpoint.knows("act") else UNKNOWN,
         options={},
-        findings=[finding for finding in summary.findings if finding.code == NON_FINITE],
+        findings=[found for found in summary.findings if found.code in (NON_FINITE, NEGATIVE_STD)],
     )
 
 
