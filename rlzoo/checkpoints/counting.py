@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
+from rlzoo.checkpoints.reparametrised import helper_buffers
 from rlzoo.errors import shorten
 from rlzoo.torch_tools.tensors import Inputs
 
@@ -16,7 +17,13 @@ _RENORM = ("ra_mean", "ra_var", "steps")
 # A module that holds nothing but these is a normaliser.
 _MOMENTS = {"mean", "var", "variance", "std", "count", "n", "eps", "epsilon"}
 _WRAPPERS = ("_orig_mod", "module")
-_TARGET = {"target", "targ", "tgt"}
+# So is one that holds these, if its name says so.
+_RANGES = {"min", "max", "q01", "q10", "q90", "q99"}
+_NORMALISER = re.compile(r"(?i)normali[sz]|(?<![a-z])(norm|rms|scaler|stats|statistics)(?![a-z])")
+_LOOSE_MOMENT = re.compile(r"(obs|observation|state|input)s?_(mean|std|var)")
+#: What the names of a network's slow copies say.
+TARGET = {"target", "targ", "tgt"}
+_COPY = {*TARGET, "old"}
 _ONLINE = {"online", "main", "local", "eval", "current"}
 _NETWORK = {"net", "nn", "model", "module", "q", "qf", "dqn", "ddqn", "function", "func", "dict"}
 # At the end of a name these say how it is stored; `state_encoder` is another matter.
@@ -49,7 +56,7 @@ def count_saved(
     targets = list(target_networks(tensors)) if targets is None else targets
     prefixes = tuple(f"{target}." for target in targets)
     online = [name for name in tensors if not f"{name}.".startswith(prefixes)]
-    unlearned = {*buffers, *statistics(tensors)}
+    unlearned = {*buffers, *statistics(tensors), *helper_buffers(tensors)}
     learned = {name: tensors[name] for name in online if name not in unlearned}
     apart = {aid: [n for n in learned if f"{n}.".startswith(f"{aid}.")] for aid in aids}
     sizes = {aid: sum(learned[n].numel() for n in names) for aid, names in apart.items() if names}
@@ -75,13 +82,17 @@ def statistics(tensors: Inputs) -> Iterator[str]:
     for name in tensors:
         module, _, own = name.rpartition(".")
         modules[module][name] = re.sub("^(running|current)?_", "", own)
-    for names in modules.values():
+    for module, names in modules.items():
         kinds = set(names.values())
         if "ra_mean" in kinds:
             yield from (name for name, kind in names.items() if kind in _RENORM)
         # A mean and a std alone could be the parameters of a policy.
         is_normaliser = kinds <= _MOMENTS and "mean" in kinds and not kinds <= {"mean", "std"}
-        yield from (name for name in names if is_normaliser or name.endswith(_STATISTICS))
+        is_named = kinds <= _MOMENTS | _RANGES and _NORMALISER.search(module)
+        for name, kind in names.items():
+            is_statistic = name.endswith(_STATISTICS) or _LOOSE_MOMENT.fullmatch(kind)
+            if is_normaliser or is_named or is_statistic:
+                yield name
 
 
 def target_networks(tensors: Inputs) -> Iterator[str]:
@@ -94,28 +105,28 @@ def target_networks(tensors: Inputs) -> Iterator[str]:
         for (child, *rest), shape in (item for item in shapes.items() if item[0]):
             children[child][tuple(rest)] = shape
         for child, own in children.items():
-            if _words(child) & _TARGET and _is_copy(child, children, shapes, prefix):
+            if words(child) & _COPY and _is_copy(child, children, shapes, prefix):
                 yield prefix + child
-            elif any(_words(part) & _TARGET for name in own for part in name):
+            elif any(words(part) & _COPY for name in own for part in name):
                 waiting.append((f"{prefix}{child}.", own))
 
 
 def _is_copy(name: str, children: dict[str, Shapes], parent: Shapes, prefix: str) -> bool:
-    if _words(prefix + name) & _RANDOM:
+    if words(prefix + name) & _RANDOM:
         return False
     own = children[name]
-    siblings = {other: _words(other) for other in children if not _words(other) & _TARGET}
-    alike = {other: words for other, words in siblings.items() if _fits(own, children[other])}
+    siblings = {other: words(other) for other in children if not words(other) & _COPY}
+    alike = {other: said for other, said in siblings.items() if _fits(own, children[other])}
     # critic1_target follows critic1, and target_net follows online_net.
-    subject = _words(name) - _TARGET - _NETWORK
-    namesakes = [words for words in alike.values() if words - _ONLINE - _NETWORK == subject]
-    if any(words & _PREDICTOR for words in siblings.values()):
+    subject = words(name) - _COPY - _NETWORK
+    namesakes = [said for said in alike.values() if said - _ONLINE - _NETWORK == subject]
+    if any(said & _PREDICTOR for said in siblings.values()):
         # It may be the predictor's, so only its very name will do.
-        return any(words - _ONLINE == _words(name) - _TARGET for words in namesakes)
+        return any(said - _ONLINE == words(name) - _COPY for said in namesakes)
     if namesakes or subject:
         return bool(namesakes)
     # Its name does not say whom it follows. A single layer may match another's shape by chance.
-    is_network = bool(_words(name) & _NETWORK) or any(len(inner) > 1 for inner in own)
+    is_network = bool(words(name) & _NETWORK) or any(len(inner) > 1 for inner in own)
     has_twin = any(len(children[other]) == len(own) for other in alike)
     return is_network and (has_twin or _fits(own, parent))
 
@@ -129,10 +140,10 @@ def _fits(copy: Shapes, original: Shapes) -> bool:
     return ours <= theirs
 
 
-def _words(name: str) -> set[str]:
+def words(name: str) -> set[str]:
     """Of snake_case or camelCase, with numbers apart, and one word for a network or its state."""
     name = _STORED.sub("_dict", name[:_LONGEST].replace("state_dict", "dict"))
-    name = re.sub(
-        "(?i)(target|model)s?", r"_\1_", re.sub("(?i)net(work)?s?(?![a-z])", "_net", name)
-    )
+    name = re.sub("(?i)net(work)?s?(?![a-z])", "_net", name)
+    # People write targetnet and qtarget, but retarget and targeted are other words.
+    name = re.sub("(?i)(?<!re)(target|model)(?!ed|ing)s?", r"_\1_", name)
     return {word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+", name)}

@@ -5,10 +5,12 @@ import safetensors.torch
 import torch
 from sb3_contrib.common.torch_layers import BatchRenorm1d
 from torch import nn
+from torch.nn.utils import parametrizations, prune
 
 from rlzoo import RlzooError
 from rlzoo.checkpoints.load import read_checkpoint
 from rlzoo.checkpoints.reader import Flags
+from tests.support import count
 
 NET, LAYER = 5 * 32 + 33 * 2, 5 * 4
 
@@ -53,6 +55,9 @@ def stepped_optimiser():
         (net, "online_params", "targetQNetworkParams"),
         (net, "actor_sd critic_sd", "critic_target_weights"),
         (net, "q predictor target", "q_target"),
+        (net, "policy", "policy_old"),
+        (net, "actor critic", "oldActor"),
+        (net, "policy policy_threshold golden_policy retarget_policy", ""),
         (net, "predictor_net target_net", ""),
         (net, "rnd_model rnd_target", ""),
         (net, "state_encoder target_encoder", ""),
@@ -121,3 +126,35 @@ def test_inspect_says_what_its_count_leaves_out(tmp_path, cli):
 def test_batch_renormalisation_counts_without_its_statistics(tmp_path):
     module = nn.Sequential(BatchRenorm1d(4), net())
     assert read(tmp_path, module.state_dict()).params == NET + 2 * 4
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm")
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda layer: prune.l1_unstructured(layer, "weight", 0.5),
+        nn.utils.weight_norm,
+        nn.utils.spectral_norm,
+        parametrizations.weight_norm,
+        parametrizations.spectral_norm,
+    ],
+)
+def test_masks_and_power_iterations_are_no_parameters(tmp_path, change):
+    change((module := net())[0])
+    assert read(tmp_path, module.state_dict()).params == count(module)
+
+
+@pytest.mark.parametrize(
+    ("names", "counted"),
+    [
+        ("normalize_inputs.buffer_observation_state.{mean,std}", False),
+        ("unnormalize_outputs.buffer_action.{min,max}", False),
+        ("obs_{mean,std}", False),
+        ("head.{mean,std}", True),
+    ],
+)
+def test_a_mean_and_a_std_are_statistics_if_their_names_say_so(tmp_path, names, counted):
+    start, ends = names.rstrip("}").split("{")
+    tensors = net().state_dict() | {start + end: torch.ones(4) for end in ends.split(",")}
+    safetensors.torch.save_file(tensors, path := tmp_path / "model.safetensors")
+    assert read_checkpoint(path, Flags()).params == (NET + 8 if counted else NET)
