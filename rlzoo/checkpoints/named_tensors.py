@@ -1,19 +1,33 @@
 """The tensors in what `read_torch_file` returns, under the names that a state dict gives them."""
 
+import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from contextlib import suppress
 from itertools import count
 from typing import Any, NamedTuple
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from rlzoo import limits
 from rlzoo.checkpoints.containers import checked_tensors
+from rlzoo.checkpoints.counting import words
+from rlzoo.checkpoints.pickled_values import as_array
 from rlzoo.checkpoints.pickles import PickledObject
 from rlzoo.checkpoints.torch_files import is_optimiser
+from rlzoo.errors import RlzooError
 from rlzoo.torch_tools.tensors import Tensors
 
 _HOLDERS = (dict, list, PickledObject)
+_ARRAYS = ("_reconstruct", "_frombuffer", "scalar")
+_DEEPEST_VALUE = 4
+_SPREADS = {"std", "var", "variance", "sigma", "s", "m2"}
+_NOT_THE_ACTORS = re.compile(
+    "critic|privileged|teacher|value|reward|return|ret_|assymetric|state_preprocessor|amp_|rnd_"
+    "|disc|action"
+)
 
 
 class _Child(NamedTuple):
@@ -34,6 +48,58 @@ def named_tensors(content: Any) -> Tensors:
 def named_buffers(content: Any) -> set[str]:
     """The names that are known to be buffers, as they are in a module that was saved whole."""
     return {found.name for found in _tensors(content) if found.is_buffer}
+
+
+def loose_values(content: Any) -> Tensors:
+    """What dicts and objects hold besides layers: arrays, numbers and lists of numbers too.
+
+    Scripts keep a normaliser's statistics in any of these forms.
+    """
+    found: Tensors = {}
+    waiting: list[tuple[tuple[str, ...], Any]] = [((), content)]
+    # A pickle may name one value any number of times.
+    seen: dict[int, Tensor | None] = {id(content): None}
+    for path, holder in waiting:
+        entries = holder.items or holder.state if isinstance(holder, PickledObject) else holder
+        if not isinstance(entries, dict) or is_optimiser(entries):
+            continue
+        for key, value in entries.items():
+            if id(value) not in seen:
+                seen[id(value)] = _as_tensor(value)
+                if len(path) < _DEEPEST_VALUE:
+                    waiting.append(((*path, str(key)), value))
+            if (tensor := seen[id(value)]) is not None:
+                found[".".join((*path, str(key)))] = tensor
+    return found
+
+
+def stray_statistics(values: Tensors, sizes: Collection[int]) -> str | None:
+    """The name of a mean that has a spread beside it, and is as large as an actor's input."""
+    spreads = {name.rpartition(".")[0] for name in values if _last_words(name) & _SPREADS}
+    for name, value in values.items():
+        is_mean = "mean" in _last_words(name) and name.rpartition(".")[0] in spreads
+        fits = value.dim() > 0 and value.numel() in sizes
+        if is_mean and fits and not _NOT_THE_ACTORS.search(name):
+            return name
+    return None
+
+
+def _last_words(name: str) -> set[str]:
+    return words(name.rpartition(".")[2])
+
+
+def _as_tensor(value: Any) -> Tensor | None:
+    if isinstance(value, bool):
+        return None
+    # An array of objects, or a number that no tensor can hold, is nothing that a network reads.
+    with suppress(RlzooError, TypeError, ValueError, LookupError, AttributeError, OverflowError):
+        if isinstance(value, Tensor):
+            return checked_tensors({"": value})[""]
+        if isinstance(value, PickledObject) and value.kind in _ARRAYS:
+            return torch.tensor(as_array(value))
+        if all(isinstance(x, int | float) for x in (value if isinstance(value, list) else [value])):
+            return torch.tensor(np.array(value))
+    return None
 
 
 def module_attributes(value: Any) -> dict[Any, Any]:

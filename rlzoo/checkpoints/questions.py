@@ -43,7 +43,7 @@ class Told:
         return answers[0] if found is None else found
 
     def assume(self, key: str, note: str) -> None:
-        """For what a library lets its users change, and hardly any do. The note names the flag."""
+        """For what the library itself takes unless told. The note names the flag."""
         if key not in self.options:
             self.notes.append(note)
 
@@ -76,6 +76,15 @@ class Told:
             self.notes.append(f"Its actions keep its own bounds: {shorten(describe(own), 200)}.")
         return own
 
+    def clipped_box(self, size: int, limit: float | None) -> Space[Any]:
+        """The action space of means that its config has the environment clip to this size."""
+        if limit is None:
+            return self.box(size)
+        space: Any = self.box(size)
+        self.notes.append(f"Its actions are clipped to {limit:g}, as its config says.")
+        low, high = (np.clip(bound, -limit, limit) for bound in (space.low, space.high))
+        return spaces.Box(low.astype(space.dtype), high.astype(space.dtype), dtype=space.dtype)
+
     def choices_or_box(self, choices: int, means: int, *, needs_bounds: bool = False) -> Space[Any]:
         """For a last layer that may give either. `needs_bounds` is for the Box that it suggests."""
         if self.act is None:
@@ -96,6 +105,11 @@ class Told:
 
 def is_bounded(space: Space[Any]) -> bool:
     return all(np.isfinite(x).all() for leaf in leaves_of(space) for x in stated_bounds(leaf))
+
+
+def has_other_bounds(space: Any) -> bool:
+    """Whether -1..1 would have to be mapped onto this Box."""
+    return is_bounded(space) and bool((space.low != -1).any() or (space.high != 1).any())
 
 
 def box_text(size: int, limit: float = 1) -> str:

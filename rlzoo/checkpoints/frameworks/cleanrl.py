@@ -4,37 +4,50 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from gymnasium import Space, spaces
+
 from rlzoo.checkpoints.counting import Count, count_saved
 from rlzoo.checkpoints.frameworks.framework import Framework, Saved
 from rlzoo.checkpoints.frameworks.known_convs import NATURE, atari_frames, with_strides
 from rlzoo.checkpoints.frameworks.layers import Conv, Layer, stacked
-from rlzoo.checkpoints.frameworks.network import Network, Side
+from rlzoo.checkpoints.frameworks.network import RAW_MEAN, Network, Side
 from rlzoo.checkpoints.frameworks.weights import Weights
-from rlzoo.checkpoints.questions import Told
+from rlzoo.checkpoints.questions import Told, box_text, has_other_bounds
 from rlzoo.errors import Obstacle
 from rlzoo.questions import Question
 from rlzoo.torch_tools.tensors import Tensors
 
 _BUFFERS = ("atoms", "action_scale", "action_bias")
 _CRITIC = ("fc1", "fc2", "fc3")
-_NO_STATISTICS = (
-    "CleanRL's continuous PPO trains on normalised observations, and does not save their "
-    "statistics. The actions are wrong unless you give it (x - mean) / sqrt(var + 1e-8), clipped "
-    "to 10, with those of its run."
-)
 
 
-def _discrete_ppo(weights: Weights, told: Told) -> Network:
-    # ppo.py makes its critic first. Much other code does not, and may well give means.
+def _ppo(weights: Weights, told: Told) -> Network:
+    # ppo.py makes its critic first. PPO-PyTorch does not, and has the same keys for numbers.
     is_doubtful = next(iter(weights.left)).startswith("actor.")
     trunk = weights.layers("network", "lstm")
     actor, critic = trunk + weights.layers("actor"), trunk + weights.layers("critic")
-    if is_doubtful and told.act is None:
-        about = "that its outputs are choices; if they are not, it is no file of CleanRL's"
-        told.ask(Question(about, "act", (f"discrete:{Side.of(actor).last.outputs}",)))
-    network = _choosing(actor, told, {})
+    outputs = Side.of(actor).last.outputs
+    if isinstance(told.act, spaces.Box) or (outputs == 1 and told.act is None):
+        network = _giving_numbers(actor, told)
+    else:
+        if is_doubtful and told.act is None:
+            about = "whether its outputs are choices, or numbers (which need head.mean_activation)"
+            told.ask(Question(about, "act", (f"discrete:{outputs}", box_text(outputs))))
+        network = _choosing(actor, told, {})
     network.critics, network.usual_activation = [critic], "relu" if trunk else "tanh"
     return network
+
+
+def _giving_numbers(actor: list[Layer], told: Told) -> Network:
+    """Other code with the names of a script that chooses. The file has no std."""
+    space = told.box(Side.of(actor).last.outputs, needs_bounds=True)
+    about = "the activation of its output, which is tanh in PPO-PyTorch"
+    last = told.setting("head.mean_activation", about, "tanh", "none")
+    options = RAW_MEAN | {"head.mean_activation": last}
+    if last == "tanh" and has_other_bounds(space):
+        about = "whether the -1..1 of its tanh stands for the action's bounds"
+        options["head.rescale"] = told.setting("head.rescale", about, False, True)
+    return _with_frames(actor, space, options)
 
 
 def _continuous_ppo(weights: Weights, told: Told) -> Network:
@@ -46,12 +59,15 @@ def _continuous_ppo(weights: Weights, told: Told) -> Network:
         std=weights.tensor("actor_logstd"),
         usual_activation="tanh",
         flattens=True,
-        warnings=[_NO_STATISTICS],
+        normalised="CleanRL's continuous PPO trains with some, and does not save them",
     )
 
 
 def _dqn(weights: Weights, told: Told) -> Network:
-    return _choosing(weights.layers("network", norms=True), told, {"head.kind": "q"})
+    layers = weights.layers("network", "lstm", "q_func", norms=True)
+    if isinstance(told.act, spaces.Box):
+        return _giving_numbers(layers, told)
+    return _choosing(layers, told, {"head.kind": "q"})
 
 
 def _c51(weights: Weights, told: Told) -> Network:
@@ -89,10 +105,14 @@ def _bounded(
 
 
 def _choosing(actor: list[Layer], told: Told, options: dict[str, Any], atoms: int = 1) -> Network:
-    actor = with_strides(actor, NATURE)
     if (choices := Side.of(actor).last.outputs // atoms) < 2:
         raise Obstacle("it has the names of CleanRL's layers, but one output is no choice")
-    network = Network(actor, told.choices(choices), options=options)
+    return _with_frames(actor, told.choices(choices), options)
+
+
+def _with_frames(actor: list[Layer], actions: Space[Any], options: dict[str, Any]) -> Network:
+    actor = with_strides(actor, NATURE)
+    network = Network(actor, actions, options=options)
     if isinstance(actor[0], Conv):
         network.obs_space = atari_frames(actor)
         network.options = options | {"encoder.scale": 1 / 255}
@@ -107,11 +127,12 @@ class _Script(NamedTuple):
 
 
 _SCRIPTS = (
-    _Script("ppo", "actor critic", _discrete_ppo),
-    _Script("ppo_atari", "network actor critic", _discrete_ppo),
-    _Script("ppo_atari_lstm", "network lstm actor critic", _discrete_ppo),
+    _Script("ppo", "actor critic", _ppo),
+    _Script("ppo_atari", "network actor critic", _ppo),
+    _Script("ppo_atari_lstm", "network lstm actor critic", _ppo),
     _Script("ppo_continuous_action", "actor_mean actor_logstd critic", _continuous_ppo),
     _Script("dqn", "network", _dqn),
+    _Script("pqn_atari_envpool_lstm", "network lstm q_func", _dqn),
     _Script("c51", "network atoms", _c51),
     _Script("td3_continuous_action", "fc1 fc2 fc_mu action_scale action_bias", _td3),
     _Script("sac_continuous_action", "fc1 fc2 fc_mean fc_logstd action_scale action_bias", _sac),
@@ -163,9 +184,7 @@ def _network(saved: Saved, told: Told) -> Network:
         network.critics = [critic.layers(*_CRITIC) for critic in critics]
     if any(Side.of(critic).last.outputs != 1 for critic in network.critics):
         raise Obstacle("it has the names of CleanRL's layers, but its critic gives several values")
-    told.notes.append(
-        f"Its layers are named as in CleanRL's {script.name}.py, and it is read as that computes."
-    )
+    told.notes.append(f"Its layers are named and run as in CleanRL's {script.name}.py.")
     return network
 
 

@@ -1,8 +1,9 @@
 """The settings that a library wrote beside a checkpoint, read as plain data."""
 
 import json
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field, replace
+import re
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,17 @@ import yaml
 
 from rlzoo import limits
 from rlzoo.catalog.options.calls import ACTIVATIONS, parse_call
-from rlzoo.checkpoints.questions import UNUSED
+from rlzoo.checkpoints.frameworks.references import (
+    CONFIG,
+    Unresolved,
+    option_key,
+    resolved,
+    unresolved_in,
+)
+from rlzoo.checkpoints.questions import UNUSED, Told
 from rlzoo.errors import Obstacle, RlzooError, first_line, shorten
-from rlzoo.files import read_text
+from rlzoo.files import read_text, user_path
+from rlzoo.questions import Question
 
 _MOST_FILES = 20
 
@@ -24,29 +33,46 @@ class Config:
 
     path: Path | None = None
     data: Any = None
-    #: Where it says that a value which was asked for could not be read.
-    notes: list[str] = field(default_factory=list)
+    #: Whom to ask about a value that cannot be read, once this is known to be the file's config.
+    told: Told | None = None
+    #: Where `data` lies in the file.
+    place: tuple[str, ...] = ()
 
     def __bool__(self) -> bool:
         return self.data is not None
 
-    def get(self, keys: str, default: Any = None) -> Any:
-        """The value at a dotted path, such as `params.network.mlp`."""
+    def get(self, keys: str, default: Any = None, *, unless: str = "") -> Any:
+        """The value at a dotted path, such as `params.network.mlp`.
+
+        One that is a reference is asked for, `unless` the user has given this option instead.
+        """
         value = self.data
         for key in keys.split("."):
+            if isinstance(value, Unresolved):
+                break
             value = value.get(key) if isinstance(value, dict) else None
-        # Hydra leaves a reference such as ${activation} in a config that was not resolved.
-        if isinstance(value, str) and "${" in value:
-            note = (
-                f"{self.path} gives {keys} as the reference {shorten(value)}, so it counts as not "
-                "set. Write its value there."
-            )
-            self.notes.extend({note} - set(self.notes))
-            return default
-        return default if value is None else value
+        if self.told and not isinstance(value, dict) and unless not in self.told.options:
+            for reference in unresolved_in(value):
+                about = f"what {shorten(reference)} stands for in its config"
+                self.told.ask(Question(about, reference.key, ("VALUE",)))
+        return default if value is None or isinstance(value, Unresolved) else value
 
     def part(self, keys: str) -> "Config":
-        return replace(self, data=self.get(keys))
+        return replace(self, data=self.get(keys), place=(*self.place, *keys.split(".")))
+
+    def hidden_activation(self, key: str, spellings: dict[str, str] | None = None) -> str | None:
+        """That of the hidden layers, which has its own question where a config does not give it."""
+        return self.activation(replace(self, told=None).get(key), spellings)
+
+    def require_known(self, keys: str, known: Collection[str], usual: str) -> None:
+        """Ask about a class that is not the library's own: it may compute anything."""
+        name = str(self.get(keys, usual))
+        if self.told and re.split("[.:]", name)[-1] not in known:
+            about = (
+                f"that its class {shorten(name)} computes just what {usual} does (if not, give "
+                "your code as MODEL, and this file as its weights)"
+            )
+            self.told.ask(Question(about, option_key((*self.place, keys)), (usual,)))
 
     def limit(self, keys: str) -> float | None:
         """A size to clip to; None for none. YAML reads 1e2 as text."""
@@ -58,7 +84,7 @@ class Config:
 
     def activation(self, name: Any, spellings: dict[str, str] | None = None) -> str | None:
         """One that it names, as options spell it. `spellings` has the library's own."""
-        if name is None or (isinstance(name, str) and "${" in name):
+        if name is None:
             return None
         text = name.lower() if isinstance(name, str) else type(name).__name__
         try:
@@ -70,43 +96,67 @@ class Config:
 
 
 def find_config(
-    checkpoint: Path, patterns: Iterable[str], fits: Callable[[Config], object], notes: list[str]
+    checkpoint: Path, patterns: Iterable[str], fits: Callable[[Config], object], told: Told
 ) -> Config:
-    """The config that `fits` among the files of the first pattern that has one.
+    """The config that the user names, or else the one that `fits` among the patterns' files.
 
-    Patterns start at the checkpoint's folder. Where several fit and differ, none is taken.
+    Patterns start at the checkpoint's folder, and the first that has such a file decides.
     """
+    if CONFIG not in told.options:
+        config = _search(checkpoint, patterns, fits, told)
+    elif (named := str(told.options.pop(CONFIG))).lower() == "none":
+        return Config()
+    else:
+        config = Config(path := user_path(named), read_config(path))
+        if not _fits(fits, config):
+            raise RlzooError(f"{path} does not describe the network in {checkpoint}.")
+    if not config:
+        return config
+    told.notes.append(f"Its settings are from {config.path}.")
+    return Config(config.path, resolved(config.data, told.options), told)
+
+
+def _search(
+    checkpoint: Path, patterns: Iterable[str], fits: Callable[[Config], object], told: Told
+) -> Config:
     # A link such as latest.pt has its config in its run's folder, and one in a cache beside itself.
     homes = dict.fromkeys((checkpoint.resolve().parent, checkpoint.absolute().parent.resolve()))
     seen: set[Path] = set()
+    damaged = None
     for folder, pattern in product(homes, patterns):
         while pattern.startswith("../"):
             folder, pattern = folder.parent, pattern.removeprefix("../")
+        any_case = re.sub("[a-z]", lambda letter: f"[{letter[0]}{letter[0].upper()}]", pattern)
         found = []
-        for path in sorted(set(folder.glob(pattern)) - seen)[:_MOST_FILES]:
+        for path in sorted(set(folder.glob(any_case)) - seen)[:_MOST_FILES]:
             seen.add(path)
             try:
                 config = Config(path, read_config(path))
             except RlzooError as error:
-                notes.append(f"{UNUSED} {path.name}: {error}")
+                told.notes.append(f"{UNUSED} {path.name}: {error}")
+                damaged = damaged if "*" in pattern else path
                 continue
             if _fits(fits, config):
                 found.append(config)
             elif "*" not in pattern:
-                notes.append(f"{UNUSED} {path}: it does not describe this network.")
+                told.notes.append(f"{UNUSED} {path}: it does not describe this network.")
         if any(config.data != found[0].data for config in found):
-            names = ", ".join(config.path.name for config in found if config.path)
-            notes.append(f"{UNUSED} {shorten(names, 200)}: each could be its config.")
-            break
+            paths = [config.path for config in found if config.path]
+            names = ", ".join(path.name for path in paths)
+            told.notes.append(f"{UNUSED} {shorten(names, 200)}: each could be its config.")
+            told.ask(Question("which config is its own", CONFIG, (*map(str, paths), "none")))
+            return Config()
         if found:
-            notes.append(f"Its settings are from {found[0].path}.")
-            return replace(found[0], notes=notes)
+            return found[0]
+    if damaged:
+        about = f"its settings, since {damaged.name} cannot be read"
+        told.ask(Question(about, CONFIG, ("FILE", "none")))
     return Config()
 
 
 def _fits(fits: Callable[[Config], object], config: Config) -> bool:
     try:
-        return bool(fits(config))
+        return bool(fits(replace(config, data=resolved(config.data, {}))))
     except (LookupError, TypeError, AttributeError, StopIteration):
         return False
 

@@ -1,6 +1,5 @@
 """What the reader of a framework declares, and the checkpoint that it becomes."""
 
-import re
 from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,16 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from rlzoo.checkpoints.contents import Checkpoint, Rebuilt
-from rlzoo.checkpoints.counting import Count, statistics
+from rlzoo.checkpoints.counting import Count
 from rlzoo.checkpoints.frameworks.network import Network, Side
 from rlzoo.checkpoints.frameworks.placement import translate
+from rlzoo.checkpoints.named_tensors import loose_values, stray_statistics
 from rlzoo.checkpoints.questions import Told
+from rlzoo.checkpoints.reparametrised import without_masks
 from rlzoo.errors import Obstacle, RlzooError, first_line, shorten
+from rlzoo.questions import missing_statistics
 from rlzoo.torch_tools.tensors import Tensors
-
-_NOT_THE_ACTORS = re.compile(
-    "critic|privileged|teacher|value|reward|return|assymetric|state_preprocessor|amp_|rnd_|disc"
-)
 
 
 @dataclass(frozen=True)
@@ -26,12 +24,18 @@ class Saved:
     path: Path
     #: What torch.save was given.
     content: Any
-    #: By dotted name, without an optimiser's, and without the prefix that torch.compile adds.
+    #: By dotted name, without an optimiser's, pruning masks, or the prefix of torch.compile.
     tensors: Tensors
 
     @classmethod
     def of(cls, path: Path, content: Any, tensors: Tensors) -> "Saved":
-        return cls(path, content, {n.replace("_orig_mod.", ""): x for n, x in tensors.items()})
+        plain = without_masks(tensors).items()
+        return cls(path, content, {n.replace("_orig_mod.", ""): x for n, x in plain})
+
+    @cached_property
+    def values(self) -> Tensors:
+        """The tensors, and the arrays and numbers beside them."""
+        return loose_values(self.content) | self.tensors
 
     def has(self, *prefixes: str) -> bool:
         """Whether there is a tensor under any of these."""
@@ -69,28 +73,12 @@ class Framework:
 
     def _network(self, saved: Saved, told: Told) -> Network:
         network = self.network(saved, told)
-        network.warnings += _lost_statistics(saved, network)
+        actor = Side.of(network.actor)
+        if not any(stream.normaliser for stream in actor.streams.values()):
+            stray = stray_statistics(saved.values, {actor.inputs})
+            if evidence := network.normalised or (stray and f"the file holds {shorten(stray)}"):
+                told.ask(missing_statistics(evidence))
         return network
-
-
-def _lost_statistics(saved: Saved, network: Network) -> list[str]:
-    """A warning if there are signs of a normaliser, and the actor has none."""
-    actor = Side.of(network.actor)
-    if any(stream.normaliser for stream in actor.streams.values()):
-        return []
-    for name in statistics(saved.tensors):
-        fits = saved.tensors[name].numel() == actor.inputs
-        if fits and name.endswith("mean") and not _NOT_THE_ACTORS.search(name):
-            return [
-                f"{saved.path} holds {shorten(name)}, which its library does not save, so rlzoo "
-                "cannot apply it. If that normalised the observations, the actions on raw ones "
-                "are wrong."
-            ]
-    lost = (
-        f"The config of {saved.path} says that observations were normalised, but the file holds "
-        "no statistics. Its actions on raw observations are wrong."
-    )
-    return [lost] * network.normalised
 
 
 def rebuilt_from(checkpoint: Checkpoint, describe: Callable[[Told], Network]) -> Checkpoint:
@@ -114,7 +102,6 @@ def rebuilt_from(checkpoint: Checkpoint, describe: Callable[[Told], Network]) ->
                 f"its tensors and settings are not those of a standard network of "
                 f"{checkpoint.source} ({first_line(error)})"
             ) from error
-        checkpoint.warnings = network.warnings
         return Rebuilt(translation, obs_space, network.act_space)
 
     checkpoint.rebuild = rebuild

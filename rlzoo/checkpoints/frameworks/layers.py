@@ -57,10 +57,12 @@ class Conv:
     #: None: the user is asked for it, and for the padding.
     stride: int | list[int] | None = None
     padding: int | str = 0
+    #: The weight and bias of a layer norm over the whole map, before the activation.
+    norm: Sequence[Tensor] = ()
 
     @property
     def tensors(self) -> list[Tensor]:
-        return [self.weight, *([] if self.bias is None else [self.bias])]
+        return [self.weight, *([] if self.bias is None else [self.bias]), *self.norm]
 
 
 @dataclass(frozen=True, eq=False)

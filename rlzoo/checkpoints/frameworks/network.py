@@ -1,5 +1,6 @@
 """What a framework's reader makes of a file: its network as layers in a row."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -21,6 +22,8 @@ from rlzoo.errors import Obstacle
 
 #: The options of a network whose last layer gives the action itself, and no std.
 RAW_MEAN = {"head.kind": "deterministic", "head.rescale": False, "head.mean_activation": "none"}
+#: For `Network.normalised`.
+BY_CONFIG = "its config names a normaliser that the file lacks"
 
 
 @dataclass
@@ -54,10 +57,16 @@ class Network:
     reads: Sequence[str] = ()
     #: Whether the library flattens a Dict or Tuple in sorted order, with choices as one-hot.
     flattens: bool = False
-    #: Whether a config says that the actor's observations were normalised.
-    normalised: bool = False
-    #: Reasons to expect wrong actions, whatever the user says.
-    warnings: list[str] = field(default_factory=list)
+    #: What shows that the actor's observations were normalised, should it have no normaliser.
+    normalised: str = ""
+
+
+def log_std_limits(low: float, high: float) -> dict[str, Any]:
+    """The options for a log-std that is kept within these bounds."""
+    limits = {"head.log_std_min": low, "head.log_std_max": high}
+    # A free log-std must start within its bounds, even if the file's then takes its place.
+    start = {"head.log_std_init": min(max(0.0, low), high)}
+    return start | {key: x if math.isfinite(x) else None for key, x in limits.items()}
 
 
 @dataclass

@@ -86,7 +86,7 @@ class Fitter:
             if self.told.obs is None:
                 raise Obstacle("the sizes of its first layers do not fit one another")
             raise self.told.misfit("obs", self.network.obs_space or self._own_space())
-        self._note_other_keys(leaves)
+        self._doubt_other_keys(leaves, given)
         others = [leaf for leaf in leaves_of(given) if leaf.name not in {f.name for f in leaves}]
         width = critic_inputs or sum(size_of(leaf.space) for leaf in leaves)
         plain = len(self.actor.streams) == 1 and not self.filters
@@ -99,16 +99,22 @@ class Fitter:
         critic, policy = leaves_of(both)
         return Observation(both, [policy], [critic])
 
-    def _note_other_keys(self, leaves: list[Leaf]) -> None:
+    def _doubt_other_keys(self, leaves: list[Leaf], given: Space[Any]) -> None:
+        """For a Dict without the keys that its config has the actor read."""
         stated, read = self.network.reads, [leaf.name for leaf in leaves]
-        if stated and self.told.obs is not None and leaves[0].path and set(stated) != set(read):
-            note = (
-                f"Its config has the actor read {shorten(', '.join(stated))}, and here it reads "
-                f"{shorten(', '.join(read))}. --set actor_reads chooses."
-            )
-            # The layers are placed a second time if the critic has no place.
-            if note not in self.told.notes:
-                self.told.assume("actor_reads", note)
+        if not stated or self.told.obs is None or not leaves[0].path or set(stated) == set(read):
+            return
+        if "actor_reads" in self.told.options:
+            return
+        names = shorten(", ".join(stated))
+        fitting = [[leaf.name] for leaf in leaves_of(given) if leaf.size == self.actor.inputs]
+        note = f"Its config has the actor read {names}. Here only {shorten(', '.join(read))} fits."
+        if len(fitting) > 1:
+            about = f"which key stands for {names}, which its config has the actor read"
+            self.told.ask(Question(about, "actor_reads", tuple(fitting)))
+        # The layers are placed a second time if the critic has no place.
+        elif note not in self.told.notes:
+            self.told.notes.append(note)
 
     def _given(self) -> Space[Any]:
         for space in (self.told.obs, self.network.obs_space):

@@ -14,7 +14,7 @@ from rlzoo.checkpoints.frameworks.configs import Config, find_config
 from rlzoo.checkpoints.frameworks.framework import Framework, Saved
 from rlzoo.checkpoints.frameworks.known_convs import NATURE, with_strides
 from rlzoo.checkpoints.frameworks.layers import Conv, Dense, Keyed, Layer, Normaliser
-from rlzoo.checkpoints.frameworks.network import Network
+from rlzoo.checkpoints.frameworks.network import BY_CONFIG, Network
 from rlzoo.checkpoints.frameworks.weights import Weights
 from rlzoo.checkpoints.questions import Told
 from rlzoo.checkpoints.translation import rows_by_role
@@ -50,7 +50,7 @@ def _network(saved: Saved, told: Told) -> Network:
     own = {n.removeprefix(start): x for n, x in saved.tensors.items() if n.startswith(start)}
     weights = Weights(own)
     places = ["../../config.json"] if saved.path.parent.name == "milestones" else _CONFIGS
-    config = find_config(saved.path, places, lambda c: _describes(c, weights), told.notes)
+    config = find_config(saved.path, places, lambda c: _describes(c, weights), told)
     normalisers = {key: _normaliser(weights, key) for key in _keys(weights, _STATISTICS)}
     shared = not weights.has("actor_encoder") and not weights.has("actor_core")
     actor = _side(weights, "" if shared else "actor_", normalisers)
@@ -60,13 +60,10 @@ def _network(saved: Saved, told: Told) -> Network:
     network = Network([*actor, head], space, [[*critic, weights.dense("critic_linear")]], std=std)
     weights.take("returns_normalizer")
     weights.require_empty()
-    network.activation, network.usual_activation = (
-        config.activation(config.get("nonlinearity")),
-        "elu",
-    )
+    network.activation, network.usual_activation = config.hidden_activation("nonlinearity"), "elu"
     network.options = {"head.log_std_min": -_LOG_STD, "head.log_std_max": _LOG_STD}
     network.options |= _encoding(actor[0], config, told)
-    network.normalised = config.get("normalize_input") is True
+    network.normalised = BY_CONFIG if config.get("normalize_input") is True else ""
     if std is not None:
         network.options |= _mean_bound(config, told)
     return network

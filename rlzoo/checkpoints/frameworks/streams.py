@@ -24,6 +24,9 @@ def place_streams(
         for conv in stream.convs:
             draft.set(ACTIVATION, draft.activation(conv))
             draft.set("encoder.bias", conv.bias is not None)
+            draft.set("encoder.norm", bool(conv.norm))
+            if conv.norm:
+                draft.options |= {"encoder.norm_over": "map", "encoder.norm_eps": 1e-5}
         draft.stack("encoder", stream.dense, "encoder.image_hiddens", None)
     if _has_dense(streams):
         own = [stream.dense for stream in streams if not stream.convs]

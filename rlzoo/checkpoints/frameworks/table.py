@@ -3,8 +3,9 @@
 from pathlib import Path
 
 from rlzoo.checkpoints.counting import Count, count_saved
-from rlzoo.checkpoints.frameworks import cleanrl, rl_games, sample_factory
+from rlzoo.checkpoints.frameworks import cleanrl, sample_factory
 from rlzoo.checkpoints.frameworks.framework import Framework, Saved
+from rlzoo.checkpoints.frameworks.rl_games import networks
 from rlzoo.checkpoints.frameworks.rsl_rl import runs
 from rlzoo.checkpoints.frameworks.skrl import agents
 from rlzoo.checkpoints.frameworks.tianshou import policies
@@ -12,7 +13,7 @@ from rlzoo.torch_tools.tensors import Tensors
 
 FRAMEWORKS: tuple[Framework, ...] = (
     runs.FRAMEWORK,
-    rl_games.FRAMEWORK,
+    networks.FRAMEWORK,
     sample_factory.FRAMEWORK,
     policies.FRAMEWORK,
     agents.FRAMEWORK,

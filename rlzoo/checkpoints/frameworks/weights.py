@@ -29,7 +29,8 @@ class Weights(UnclaimedTensors):
         """The dense, conv and recurrent layers under each prefix; [] if there are none.
 
         In an nn.Sequential, the positions show where an activation is missing and where something
-        else stands. With `norms`, two vectors after a dense layer are its layer norm.
+        else stands. With `norms`, two vectors after a dense layer are its layer norm, and so are
+        two maps after a conv.
         """
         return [layer for prefix in prefixes for layer in self._layers(prefix, norms)]
 
@@ -40,10 +41,8 @@ class Weights(UnclaimedTensors):
         followed: dict[int, bool] = {}
         for name, own in self._modules(prefix).items():
             last, gap = layers[-1] if layers else None, _gap(start, name)
-            is_norm = own.keys() == {"weight", "bias"} and own["weight"].dim() == 1
-            if norms and is_norm and isinstance(last, Dense) and not last.norm and gap in (1, 2):
-                layers[-1] = replace(last, norm=(own["weight"], own["bias"]), norm_after=gap == 2)
-                previous = name
+            if norms and (normed := _with_norm(last, own, gap)):
+                layers[-1], previous = normed, name
                 continue
             layer = _layer(name, own)
             if gap is not None and isinstance(last, Dense | Conv):
@@ -83,6 +82,16 @@ def _gap(first: str, second: str) -> int | None:
     (parent, _, start), (other, _, end) = first.rpartition("."), second.rpartition(".")
     numbered = start.isdecimal() and end.isdecimal()
     return int(end) - int(start) if parent == other and numbered else None
+
+
+def _with_norm(layer: Layer | None, own: Tensors, gap: int | None) -> Layer | None:
+    """The layer with the module `gap` places after it as its norm, if that can be one."""
+    if own.keys() != {"weight", "bias"} or not isinstance(layer, Dense | Conv) or layer.norm:
+        return None
+    norm, axes = (own["weight"], own["bias"]), own["weight"].dim()
+    if isinstance(layer, Conv):
+        return replace(layer, norm=norm) if (axes, gap) == (3, 1) else None
+    return replace(layer, norm=norm, norm_after=gap == 2) if axes == 1 and gap in (1, 2) else None
 
 
 def _layer(name: str, own: Tensors) -> Layer:

@@ -5,13 +5,15 @@ import shlex
 import numpy as np
 import pytest
 import torch
+from gymnasium.wrappers.utils import RunningMeanStd
 from torch import nn
+from torch.nn.utils import prune
 
 import rlzoo
 from rlzoo.checkpoints.frameworks.configs import read_config
 from rlzoo.errors import RlzooError
-from tests.checkpoints.frameworks.holding import counted, hold, steps
-from tests.support import count, write
+from tests.checkpoints.frameworks.holding import counted, first_outputs, hold, steps
+from tests.support import close, count, write
 
 YAML = """\
 seed: 1
@@ -152,11 +154,69 @@ def test_a_damaged_config_is_named_once(cli, run):
     assert cli("forward", run[0], status=2).err.count("does not use") == 1
 
 
-def test_configs_that_disagree_give_no_answer(run):
-    write(run[0].parent, "a.yaml", YAML)
-    write(run[0].parent, "b.yml", YAML.replace("tanh", "elu"))
-    with pytest.raises(RlzooError, match="each could be its config"):
-        rlzoo.load(run[0])
+def test_configs_that_disagree_are_asked_about(run):
+    path, nets = run
+    own = write(path.parent, "a.yaml", YAML + "clip_actions: 0.1")
+    write(path.parent, "b.yml", YAML)
+    options = {"encoder.activation": "tanh"}
+    with pytest.raises(RlzooError, match=r"config=.*a\.yaml or .*b\.yml or --set config=none"):
+        rlzoo.load(path, options=options)
+    named = rlzoo.load(path, options={"config": str(own)})
+    hold(named, steps(3), lambda obs: nets["actor"](obs).clamp(-0.1, 0.1))
+    hold(rlzoo.load(path, options=options | {"config": "none"}), steps(3), nets["actor"])
+    own.write_text(YAML.replace("[8]", "[9]"))
+    with pytest.raises(RlzooError, match="does not describe the network"):
+        rlzoo.load(path, options={"config": str(own)})
+
+
+def test_a_damaged_config_may_hold_more_than_the_activation(run):
+    write(run[0].parent, "params/agent.yaml", YAML + "clip_actions: 0.1\n\ta: 1")
+    with pytest.raises(RlzooError, match="--set config=FILE or --set config=none"):
+        rlzoo.load(run[0], options={"encoder.activation": "tanh"})
+
+
+@pytest.mark.parametrize("name", ["run.YAML", "params/AGENT.YAML", "Params/agent.yaml", "a.Yml"])
+def test_a_config_is_found_in_any_case(run, name):
+    write(run[0].parent, name, YAML)
+    hold(rlzoo.load(run[0]), steps(3), run[1]["actor"])
+
+
+@pytest.mark.parametrize("act", [None, "Box(-inf,inf,(1,))", "Box(-2,2,(1,))", "Box(-0.1,2,(1,))"])
+def test_the_clip_in_a_config_holds_whatever_the_bounds(run, act):
+    path, nets = run
+    nets["actor"][2].weight.data *= 9
+    torch.save(nets.state_dict() | {"std": torch.ones(1)}, path)
+    write(path.parent, "params/agent.yaml", YAML + "clip_actions: 0.25")
+    low, obs = -0.1 if act == "Box(-0.1,2,(1,))" else -0.25, steps(3)
+    hold(rlzoo.load(path, None, act), obs, lambda x: nets["actor"](x).clamp(low, 0.25))
+    hold(rlzoo.load(path, options={"config.clip_actions": "none"}), obs, nets["actor"])
+
+
+def test_a_class_that_is_not_the_librarys_is_asked_about(cli, run):
+    write(run[0].parent, "params/agent.yaml", YAML.replace("ActorCritic", "my.Mirrored"))
+    flag = "config.policy.class_name=ActorCritic"
+    assert f"--set {flag}" in cli("forward", run[0], status=2).err
+    cli("forward", run[0], "--set", flag)
+    assert (
+        "config.policy.nothing"
+        in cli("inspect", run[0], "--set", "config.policy.nothing=1", status=2).err
+    )
+
+
+def test_a_pruned_actor_runs(run):
+    path, nets = run
+    prune.l1_unstructured(nets["actor"][0], "weight", 0.5)
+    torch.save(nets.state_dict() | {"std": torch.ones(1)}, path)
+    hold(rlzoo.load(path, options={"encoder.activation": "tanh"}), steps(3), nets["actor"])
+
+
+def test_a_negative_std_is_a_finding_whatever_is_open(cli, tmp_path):
+    weights = nn.ModuleDict({"actor": mlp(3, 2)}).state_dict()
+    for std, flags in ((-0.02, ()), (-0.02, ("--set", "encoder.activation=tanh")), (0.02, ())):
+        torch.save(weights | {"std": torch.tensor([0.4, std])}, path := tmp_path / "a.pt")
+        found = cli("inspect", path, "--json", *flags).json["findings"]
+        assert [f["code"] for f in found] == (["negative-std"] if std < 0 else [])
+        assert all("entry 1 is -0.02" in f["message"] for f in found)
 
 
 def test_crelu_is_asked_about_where_the_version_is_unknown(run):
@@ -190,24 +250,37 @@ def test_outputs_are_not_halved_because_the_std_was_taken_out(tmp_path, left):
 
 
 @pytest.mark.parametrize(
-    ("lines", "warns"),
+    ("lines", "asks"),
     [
         ("empirical_normalization: true", True),
         ("  actor_obs_normalization: true", True),
         ("  actor_obs_normalization: false\nempirical_normalization: true", False),
     ],
 )
-def test_statistics_that_the_config_names_and_the_file_lacks(cli, run, lines, warns):
+def test_statistics_that_the_config_names_and_the_file_lacks(cli, run, lines, asks):
     write(run[0].parent, "params/agent.yaml", YAML + lines)
-    assert ("holds no statistics" in cli("forward", run[0]).err) == warns
+    asked = cli("forward", run[0], status=2 if asks else 0).err
+    assert ("--normalize FILE or --normalize none" in asked) == asks
+    hold(rlzoo.load(run[0], normalize="none"), steps(3), run[1]["actor"])
 
 
-@pytest.mark.parametrize(("name", "warns"), [("obs_rms", True), ("amp_normalizer", False)])
-def test_a_forks_own_statistics_are_not_passed_over_in_silence(cli, run, name, warns):
-    statistics = {"running_mean": torch.ones(3), "running_var": torch.ones(3)}
-    torch.save(torch.load(run[0]) | {name: statistics}, run[0])
-    ran = cli("forward", run[0], "--set", "encoder.activation=tanh")
-    assert (f"holds {name}.running_mean" in ran.err) == warns
+@pytest.mark.parametrize(
+    ("statistics", "found"),
+    [
+        (
+            {"rms": {"running_mean": torch.ones(3), "running_var": torch.ones(3)}},
+            "rms.running_mean",
+        ),
+        ({"obs_mean": np.ones(3), "obs_std": np.ones(3)}, "obs_mean"),
+        ({"obs_rms": RunningMeanStd(shape=(3,))}, "obs_rms.mean"),
+        ({"amp_normalizer": {"mean": torch.ones(3), "var": torch.ones(3)}}, None),
+        ({"mean_score": np.ones(3)}, None),
+    ],
+)
+def test_a_forks_own_statistics_are_asked_about(cli, run, statistics, found):
+    torch.save(torch.load(run[0]) | statistics, run[0])
+    ran = cli("forward", run[0], "--set", "encoder.activation=tanh", status=2 if found else 0)
+    assert (f"holds {found}): --normalize" in ran.err) == bool(found)
 
 
 def test_a_link_finds_the_config_of_its_run_or_its_own(run, tmp_path):
@@ -225,11 +298,15 @@ def test_a_runs_folder_is_answered_with_one_of_its_files(run):
         rlzoo.load(run[0].parent)
 
 
-def test_another_key_than_the_configs_is_not_read_in_silence(run):
+def test_another_key_than_the_configs_is_asked_about_if_several_fit(run):
     write(run[0].parent, "params/agent.yaml", YAML + "obs_groups: {policy: [joints]}")
-    for key, notes in (("joints", 0), ("policy", 1)):
-        model = rlzoo.load(run[0], f"Dict({key}=3, other=3)")
-        assert str(model.assumptions).count("--set actor_reads") == notes
+    for obs in ("Dict(joints=3, other=3)", "Dict(policy=3, other=2)"):
+        rlzoo.load(run[0], obs)
+    with pytest.raises(RlzooError, match=r"actor_reads=.*other.* or --set actor_reads=.*policy"):
+        rlzoo.load(run[0], "Dict(policy=3, other=3)")
+    model = rlzoo.load(run[0], "Dict(policy=3, other=3)", options={"actor_reads": ["other"]})
+    obs = {"obs.policy": torch.randn(2, 3), "obs.other": torch.randn(2, 3)}
+    close(first_outputs(model, obs)["mean"], run[1]["actor"](obs["obs.other"]).detach())
 
 
 @pytest.mark.parametrize("name", ["policy.onnx", "best_model.zip"])

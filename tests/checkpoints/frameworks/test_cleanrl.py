@@ -9,6 +9,7 @@ import rlzoo
 from rlzoo import RlzooError
 from rlzoo.checkpoints.load import read_checkpoint
 from rlzoo.checkpoints.reader import Flags
+from tests.checkpoints.frameworks.holding import hold, steps
 from tests.support import close, count, shaken
 
 LOW, HIGH = torch.tensor([-2.0, 0.0]), torch.tensor([2.0, 5.0])
@@ -34,12 +35,12 @@ def nature(channels):
     return [*convs, nn.Flatten(), nn.Linear(3136, 8), nn.ReLU()]
 
 
-def opened(folder, content, activation, parameters):
+def opened(folder, content, activation, parameters, **flags):
     torch.save(content, path := folder / "run.cleanrl_model")
     assert read_checkpoint(path, Flags()).params == parameters
     with pytest.raises(RlzooError, match=f"--set encoder.activation={activation}"):
         rlzoo.load(path)
-    model = rlzoo.load(path, options={"encoder.activation": activation})
+    model = rlzoo.load(path, options={"encoder.activation": activation}, **flags)
     assert count(model) == parameters
     inputs = model.example_inputs(3, 2)
     outputs = model(inputs)[0]
@@ -53,14 +54,16 @@ def test_discrete_ppo(tmp_path):
     close(outputs["value"], agent.critic(inputs["obs"])[..., 0])
 
 
-def test_continuous_ppo_warns_of_its_lost_statistics(tmp_path, cli):
+def test_continuous_ppo_asks_for_its_lost_statistics(tmp_path, cli):
     log_std = nn.Parameter(torch.zeros(1, 2))
     agent = module(critic=mlp(nn.Tanh, 1), actor_mean=mlp(nn.Tanh, 2), actor_logstd=log_std)
-    with pytest.warns(UserWarning, match="does not save their statistics"):
-        inputs, outputs, action = opened(tmp_path, agent.state_dict(), "tanh", count(agent))
+    state = agent.state_dict()
+    inputs, outputs, action = opened(tmp_path, state, "tanh", count(agent), normalize="none")
     close(action, agent.actor_mean(inputs["obs"]))
     close(outputs["log_std"][0, :1], log_std)
-    assert "statistics" in cli("inspect", tmp_path / "run.cleanrl_model").err
+    told = (tmp_path / "run.cleanrl_model", "--set", "encoder.activation=tanh")
+    assert [q["key"] for q in cli("inspect", *told, "--json").json["questions"]] == ["normalize"]
+    assert "--normalize FILE or" in cli("export", *told, "-o", tmp_path / "a.onnx", status=2).err
 
 
 def test_atari_ppo_with_memory(tmp_path):
@@ -77,6 +80,43 @@ def test_dqn(tmp_path, atari):
     q = module(network=nn.Sequential(*nature(4), nn.Linear(8, 3)) if atari else mlp(nn.ReLU, 3))
     inputs, outputs, _ = opened(tmp_path, q.state_dict(), "relu", count(q))
     close(outputs["q"][0], q.network(inputs["obs"][0] / (255 if atari else 1)))
+
+
+@pytest.mark.parametrize("recurrent", [False, True])
+def test_pqn_normalises_each_whole_map(tmp_path, recurrent):
+    layers = nature(1 if recurrent else 4)
+    for place, shape in ((8, 8), (5, [64, 7, 7]), (3, [64, 9, 9]), (1, [32, 20, 20])):
+        layers.insert(place, nn.LayerNorm(shape))
+    if recurrent:
+        q = module(network=nn.Sequential(*layers), lstm=nn.LSTM(8, 6), q_func=nn.Linear(6, 3))
+    else:
+        q = module(network=nn.Sequential(*layers, nn.Linear(8, 3)))
+    inputs, outputs, _ = opened(tmp_path, q.state_dict(), "relu", count(q))
+    wanted = q.network(inputs["obs"][0] / 255)
+    close(outputs["q"][0], q.q_func(q.lstm(wanted)[0]) if recurrent else wanted, 1e-4)
+
+
+@pytest.mark.parametrize("outputs", [1, 3])
+def test_the_same_keys_may_give_numbers(tmp_path, outputs):
+    agent = module(actor=mlp(nn.Tanh, outputs), critic=mlp(nn.Tanh, 1))
+    torch.save(agent.state_dict(), path := tmp_path / "ppo.pth")
+    options, unit = {"encoder.activation": "tanh"}, f"Box(-1,1,({outputs},))"
+    with pytest.raises(RlzooError) as asked:
+        rlzoo.load(path, options=options)
+    assert unit in str(asked.value) and ("discrete" in str(asked.value)) == (outputs > 1)
+    with pytest.raises(RlzooError, match=r"mean_activation=tanh or .*mean_activation=none"):
+        rlzoo.load(path, None, unit, options=options)
+    bare = rlzoo.load(path, None, unit, options=options | {"head.mean_activation": "none"})
+    hold(bare, steps(5), lambda obs: agent.actor(obs).clamp(-1, 1))
+    options["head.mean_activation"] = "tanh"
+    model = rlzoo.load(path, None, unit, options=options)
+    hold(model, steps(5), lambda obs: agent.actor(obs).tanh())
+    assert count(model) == count(agent)
+    wide = f"Box(-2,2,({outputs},))"
+    with pytest.raises(RlzooError, match=r"head\.rescale=false or"):
+        rlzoo.load(path, None, wide, options=options)
+    model = rlzoo.load(path, None, wide, options=options | {"head.rescale": True})
+    hold(model, steps(5), lambda obs: 2 * agent.actor(obs).tanh())
 
 
 def test_c51(tmp_path):

@@ -7,6 +7,7 @@ import pytest
 import torch
 import yaml
 from gymnasium import spaces
+from torch.nn.functional import softplus
 
 import rlzoo
 from rlzoo.errors import RlzooError
@@ -52,6 +53,7 @@ def trained(players, act=BOX, obs=VECTOR, units=(8, 7), gaussian=(), config=(), 
         spaces.Tuple: ("multi_discrete", "multi_discrete_a2c", players.PpoPlayerDiscrete),
     }
     space, model, player = kinds[type(act)]
+    model = network.pop("model", model)
     if network.get("name") == "soft_actor_critic":
         model, player = network["name"], players.SACPlayer
     params = {
@@ -143,10 +145,61 @@ def test_isaac_labs_yaml_says_everything(players, tmp_path, clips):
     hold(model, steps(5), lambda obs: acting(player)(obs.clamp(-2, 2)))
 
 
-def test_a_model_saved_without_its_statistics_warns(players, tmp_path):
+@pytest.mark.parametrize(("isaac", "clips"), [("lab", False), ("gym", False), ("gym", True)])
+def test_the_environments_clips_apply_whatever_the_player_does(players, tmp_path, isaac, clips):
+    player, params = trained(players, spaces.Box(-1, 1, (2,)), config={"clip_actions": clips})
+    player.model.a2c_network.mu.weight.data *= 9
+    config = {"params": params | {"env": {"clip_observations": 2.0, "clip_actions": 0.5}}}
+    if isaac == "gym":
+        task = {"env": {"clipObservations": 2.0, "clipActions": 0.5}}
+        config = {"train": {"params": params}, "task": task}
+    path = save(tmp_path, player)
+    (tmp_path / "config.yaml").write_text(yaml.dump(config))
+    hold(rlzoo.load(path), steps(5), lambda obs: acting(player)(obs.clamp(-2, 2)).clamp(-0.5, 0.5))
+
+
+@pytest.mark.parametrize("fixed", [False, True])
+@pytest.mark.parametrize(
+    ("settings", "std"),
+    [
+        ({"sigma_parametrization": "softplus", "min_sigma": "5e-2"}, lambda x: softplus(x) + 0.05),
+        ({"sigma_parametrization": "scalar", "min_sigma": 0.2}, lambda x: softplus(x - 0.2) + 0.2),
+        ({"sigma_parametrization": "linear"}, lambda x: softplus(x - 1e-3) + 1e-3),
+        ({"min_sigma": 0.3, "logstd_bounds": [0.1, 0.2]}, lambda x: x.clamp(0.1, 0.2).exp() + 0.3),
+    ],
+)
+def test_the_stds_of_version_2(players, tmp_path, fixed, settings, std):
+    """Version 1.6.5 ignores these settings, so the log of its std is the learned value."""
+    player, params = trained(players, gaussian={"fixed_sigma": fixed} | settings)
+    model, obs = rlzoo.load(save(tmp_path, player, params), act_space=BOX), torch.randn(3, 5)
+    learned = player.model({"is_train": False, "obs": obs})["sigmas"].detach().log()
+    close(first_outputs(model, obs)["log_std"].exp(), std(learned))
+
+
+def test_an_activation_of_the_stds(players, tmp_path):
+    player, params = trained(players, gaussian={"sigma_activation": "tanh"})
+    model, obs = rlzoo.load(save(tmp_path, player, params), act_space=BOX), torch.randn(3, 5)
+    wanted = player.model({"is_train": False, "obs": obs})["sigmas"].detach()
+    close(first_outputs(model, obs)["log_std"].exp(), wanted)
+
+
+def test_the_tanh_model_is_played_otherwise_than_it_is_trained(players, tmp_path):
+    player, params = trained(players, spaces.Box(-1, 1, (2,)), model="continuous_a2c_tanh")
+    path, obs = save(tmp_path, player, params), torch.randn(3, 5)
+    with pytest.raises(RlzooError, match=r"kind=squashed or --set head\.kind=stochastic"):
+        rlzoo.load(path, act_space="box:2")
+    played = rlzoo.load(path, act_space="box:2", options={"head.kind": "stochastic"})
+    hold(played, steps(5), acting(player))
+    model = rlzoo.load(path, act_space="box:2", options={"head.kind": "squashed"})
+    hold(model, steps(5), lambda x: player.model({"is_train": False, "obs": x})["mus"].tanh())
+    learned = player.model.a2c_network.sigma.detach()
+    close(first_outputs(model, obs)["log_std"][0].exp(), softplus(learned) + 1e-3)
+
+
+def test_a_model_saved_without_its_statistics_asks(players, tmp_path):
     player, params = trained(players, spaces.Discrete(2))
     del player.model.running_mean_std
-    with pytest.warns(UserWarning, match="holds no statistics"):
+    with pytest.raises(RlzooError, match=r"names a normaliser.*--normalize FILE or"):
         rlzoo.load(save(tmp_path, player, params))
 
 
@@ -200,8 +253,19 @@ def test_sac(players, tmp_path, cli, bound):
     }
     torch.save(content | {"running_mean_std": player.model.running_mean_std.state_dict()}, path)
     assert counted(cli, path) == count(net.actor) + count(net.critic)
-    model = rlzoo.load(path, act_space=act, options=ELU)
+    with pytest.raises(RlzooError, match="bounds of its actions"):
+        rlzoo.load(path, options=ELU)
+    if bound > 1:
+        with pytest.raises(RlzooError, match=r"rescale=true or --set head\.rescale=false"):
+            rlzoo.load(path, act_space=act, options=ELU)
+    told = {"head.rescale": False} if bound > 1 else {}
+    model = rlzoo.load(path, act_space=act, options=ELU | told)
     hold(model, steps(5), acting(player))
+    # Only later versions save log_alpha, and their players map the action onto the bounds.
+    torch.save(torch.load(path) | {"log_alpha": torch.zeros(())}, path)
+    hold(
+        rlzoo.load(path, act_space=act, options=ELU), steps(5), lambda x: bound * acting(player)(x)
+    )
     obs, action = torch.randn(3, 5), torch.rand(3, 3)
     wanted = torch.cat(net.critic(player.model.norm_obs(obs), action), 1).detach()
     close(first_outputs(model, {"obs": obs, "action": action})["q"], wanted)
@@ -222,10 +286,30 @@ def test_the_layer_norm_of_convs_holds_only_buffers(players, tmp_path, cli):
     assert counted(cli, save(tmp_path, player)) == count(player.model)
 
 
-def test_a_reference_that_hydra_left_unresolved_is_named(players, tmp_path):
+@pytest.mark.parametrize("reference", ["${.last}", "${....config.squash}", "${params.again}"])
+def test_hydras_references_are_followed(players, tmp_path, reference):
+    player, params = trained(players, gaussian={"mu_activation": "tanh"})
+    params["network"]["space"]["continuous"] |= {"mu_activation": reference, "last": "tanh"}
+    params["config"] |= {"squash": "tanh", "num_actors": "${....task.env.numEnvs}"}
+    params["again"] = "${.config.squash}"
+    hold(rlzoo.load(save(tmp_path, player, params), act_space=BOX), steps(5), acting(player))
+
+
+@pytest.mark.parametrize("reference", ["${...squash}", "${if:${a},tanh,None}", "${.mu_activation}"])
+def test_a_reference_that_leads_nowhere_is_asked_about(players, tmp_path, reference):
+    player, params = trained(players, gaussian={"mu_activation": "tanh"})
+    params["network"]["space"]["continuous"]["mu_activation"] = reference
+    path, key = save(tmp_path, player, params), "config.params.network.space.continuous"
+    with pytest.raises(RlzooError, match=f"--set {key}.mu_activation=VALUE"):
+        rlzoo.load(path, act_space=BOX)
+    for answer in (f"{key}.mu_activation", "head.mean_activation"):
+        hold(rlzoo.load(path, act_space=BOX, options={answer: "tanh"}), steps(5), acting(player))
+
+
+def test_a_network_that_is_not_the_librarys_is_asked_about(players, tmp_path):
     player, params = trained(players)
-    params["network"]["space"]["continuous"]["mu_activation"] = "${...squash}"
-    params["config"]["num_actors"] = "${....task.env.numEnvs}"
-    said = str(rlzoo.load(save(tmp_path, player, params), act_space=BOX).assumptions)
-    assert said.count("mu_activation as the reference ${...squash}") == 1
-    assert "numEnvs" not in said
+    params["network"]["name"], key = "mine", "config.params.network.name"
+    path = save(tmp_path, player, params)
+    with pytest.raises(RlzooError, match=f"--set {key}=actor_critic"):
+        rlzoo.load(path, act_space=BOX)
+    hold(rlzoo.load(path, act_space=BOX, options={key: "actor_critic"}), steps(5), acting(player))

@@ -161,6 +161,33 @@ def test_a_doubled_last_layer_is_asked_about(versions, tmp_path, cli, name, sett
     hold(rlzoo.load(path), steps(5), lambda obs: student(sides(obs)))
 
 
+@pytest.mark.parametrize("limits", [[0.1, 1], [1.5, 2], [0.5, 0.5]])
+@pytest.mark.parametrize("form", ["scalar", "log"])
+@pytest.mark.parametrize("name", ["GaussianDistribution", "HeteroscedasticGaussianDistribution"])
+def test_the_std_stays_in_its_range(versions, tmp_path, name, form, limits):
+    own, head = {"hidden_dims": [8], "activation": "elu"}, {"std_type": form, "std_range": limits}
+    made = head | {"class_name": versions[6][name]}
+    actor, obs = model_of(versions[6], "actor", 2, **own, distribution_cfg=made), torch.randn(3, 5)
+    for learned in actor.distribution.parameters():
+        learned.data = torch.tensor([0.01, 3.0] if form == "scalar" else [-5.0, 1.0])
+    config = {"actor": own | {"distribution_cfg": head | {"class_name": name}}}
+    model = rlzoo.load(save(tmp_path, {"actor_state_dict": actor.state_dict()}, config))
+    actor(sides(obs), stochastic_output=True)
+    close(first_outputs(model, obs)["log_std"].exp(), actor.output_std.detach())
+
+
+def test_a_clip_inside_a_heads_own_range_is_not_dropped(versions, tmp_path):
+    own, head = {"hidden_dims": [8], "activation": "elu"}, {"class_name": "BetaDistribution"}
+    made = {"class_name": versions[6]["BetaDistribution"]}
+    actor = model_of(versions[6], "actor", 2, **own, distribution_cfg=made)
+    config = {"actor": own | {"distribution_cfg": head}, "clip_actions": 0.01}
+    path = save(tmp_path, {"actor_state_dict": actor.state_dict()}, config)
+    with pytest.raises(RlzooError, match=r"--set config\.clip_actions=none"):
+        rlzoo.load(path)
+    model = rlzoo.load(path, options={"config.clip_actions": "none"})
+    hold(model, steps(5), lambda obs: actor(sides(obs)))
+
+
 def test_sac_keeps_its_bounds_and_counts_no_target(versions, tmp_path, cli):
     library, obs = versions[6], sides(torch.randn(3, 5))
     head = {

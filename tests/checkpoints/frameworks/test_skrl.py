@@ -22,10 +22,9 @@ from tests.checkpoints.frameworks.holding import (
 from tests.oracles import oracle
 from tests.support import close, count, shaken
 
-pytestmark = pytest.mark.filterwarnings("ignore:Without its YAML")
-
 VECTOR, BOX = spaces.Box(-np.inf, np.inf, (5,)), spaces.Box(-100, 100, (3,))
 ELU = {"encoder.activation": "elu"}
+BARE = ELU | {"head.mean_activation": "none"}
 SCALER = "RunningStandardScaler"
 
 
@@ -105,7 +104,7 @@ def test_ppo_without_its_yaml(skrl, tmp_path, cli, separate, best):
     agent, path, _ = trained(skrl, tmp_path, "PPO", models, separate=separate)
     if best:
         torch.save({k: copy.deepcopy(x) for k, x in torch.load(path).items()}, path)
-    model = rlzoo.load(path, options=ELU)
+    model = rlzoo.load(path, options=BARE)
     assert counted(cli, path) == count(model) == count(nn.ModuleList(agent.models.values()))
     hold(model, steps(5), acting(skrl, agent))
     obs = torch.randn(3, 5)
@@ -183,7 +182,7 @@ def test_a_critic_of_states_has_its_own_scaler(skrl, tmp_path, scaled):
     if not scaled:
         agent._observation_preprocessor = nn.Identity()
         torch.save({k: x for k, x in torch.load(path).items() if "observation" not in k}, path)
-    model, obs, state = rlzoo.load(path, options=ELU), torch.randn(3, 5), torch.randn(3, 9)
+    model, obs, state = rlzoo.load(path, options=BARE), torch.randn(3, 5), torch.randn(3, 9)
     hold(model, steps(5), acting(skrl, agent))
     found = first_outputs(model, {"obs.policy": obs, "obs.critic": state})["value"]
     close(found, computed(skrl, agent, "value", obs, state)[:, 0])
@@ -194,16 +193,16 @@ def test_models_stored_apart_and_several_agents(skrl, tmp_path, cli):
     agent, path, _ = trained(skrl, tmp_path, "PPO", models, separate=False)
     content = torch.load(path)
     torch.save(content["policy"], tmp_path / "best_policy.pt")
-    with pytest.warns(UserWarning, match="no scaler"):
-        rlzoo.load(tmp_path / "best_policy.pt", options=ELU)
+    with pytest.raises(RlzooError, match=r"scaler is saved apart.*--normalize"):
+        rlzoo.load(tmp_path / "best_policy.pt", options=BARE)
     for role, saved in content.items():
         torch.save(saved, tmp_path / f"best_{role}.pt")
-    hold(rlzoo.load(tmp_path / "best_policy.pt", options=ELU), steps(5), acting(skrl, agent))
+    hold(rlzoo.load(tmp_path / "best_policy.pt", options=BARE), steps(5), acting(skrl, agent))
     other = {role: {n: x + 1 for n, x in content[role].items()} for role in ("policy", "value")}
     torch.save({"cart": other, "pole": content}, path)
     assert counted(cli, path) == 2 * count(agent.policy)
     assert "--module" in cli("forward", path, status=2).err
-    hold(rlzoo.load(path, module="pole", options=ELU), steps(5), acting(skrl, agent))
+    hold(rlzoo.load(path, module="pole", options=BARE), steps(5), acting(skrl, agent))
 
 
 def test_handwritten_models(tmp_path, cli):
@@ -216,7 +215,7 @@ def test_handwritten_models(tmp_path, cli):
     wanted = iter(
         shared["mean_layer"](nn.functional.elu(shared["fc"](shared["lstm"](obs)[0]))).detach()
     )
-    hold(rlzoo.load(path, options=ELU), obs, lambda _: next(wanted))
+    hold(rlzoo.load(path, options=BARE), obs, lambda _: next(wanted))
 
 
 def test_two_models_with_one_trunk_count_it_once(tmp_path, cli):

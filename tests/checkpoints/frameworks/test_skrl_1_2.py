@@ -83,14 +83,14 @@ def test_a_list_of_activations_that_is_too_short_is_not_stretched(library, tmp_p
         rlzoo.load(path)
 
 
-def test_a_scaler_that_only_the_yaml_has_is_warned_of(library, tmp_path):
+def test_a_scaler_that_only_the_yaml_has_is_asked_about(library, tmp_path):
     path, config, _ = trained(library, tmp_path, STATED, STATED)
     write_yaml(tmp_path, config | {"agent": {"state_preprocessor": SCALER}})
-    with pytest.warns(UserWarning, match="holds no statistics"):
+    with pytest.raises(rlzoo.RlzooError, match="--normalize FILE or"):
         rlzoo.load(path)
 
 
-def test_without_a_yaml_the_output_is_asked_for_or_warned_of(library, tmp_path, cli):
+def test_without_a_yaml_the_output_is_asked_for(library, tmp_path, cli):
     squashing = STATED | GAUSSIAN | {"output_activation": "tanh"}
     path, _, models = trained(library, tmp_path, squashing, STATED, shared=True)
     flags = ["--set", "encoder.activation=elu"]
@@ -98,9 +98,7 @@ def test_without_a_yaml_the_output_is_asked_for_or_warned_of(library, tmp_path, 
     told = rlzoo.load(path, options=ELU | {"head.mean_activation": "tanh"})
     hold(told, steps(5), computing(models))
     path, _, models = trained(library, tmp_path, STATED, STATED)
-    with pytest.warns(UserWarning, match="If a tanh follows"):
-        rlzoo.load(path, options=ELU)
-    assert "If a tanh follows" in cli("forward", path, *flags).err
+    assert "head.mean_activation=none or" in cli("forward", path, *flags, status=2).err
     assert "tanh" not in cli("forward", path, *flags, "--set", "head.mean_activation=none").err
     told = rlzoo.load(path, options=ELU | {"head.mean_activation": "none"})
     hold(told, steps(5), computing(models))

@@ -17,8 +17,9 @@ import rlzoo
 from rlzoo import RlzooError
 from rlzoo.checkpoints.load import read_checkpoint
 from rlzoo.checkpoints.reader import Flags
+from tests.checkpoints.frameworks.holding import first_outputs
 from tests.oracles import oracle
-from tests.support import count, shaken
+from tests.support import close, count, shaken
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -277,5 +278,9 @@ def test_a_preprocess_net_that_ends_otherwise_is_not_passed_over(library, tmp_pa
     torch.save(actor(action_shape=6).state_dict(), path)
     assert "no action_shape" in str(rlzoo.load(path, None, "3", options=TANH).assumptions)
     for settings in ({"action_shape": 3}, {"action_shape": 6, "norm_layer": nn.LayerNorm}):
-        torch.save(actor(**settings).state_dict(), path)
-        assert "action_shape" in rlzoo.load(path, None, "3", options=TANH).warnings[0]
+        torch.save((made := actor(**settings)).state_dict(), path)
+        size, obs = settings["action_shape"], torch.randn(4, 5)
+        with pytest.raises(RlzooError, match=rf"--set config\.action_shape={size} or"):
+            rlzoo.load(path, None, "3", options=TANH)
+        model = rlzoo.load(path, None, "3", options=TANH | {"config.action_shape": size})
+        close(first_outputs(model, obs)["logits"].softmax(-1), made(obs)[0].detach())

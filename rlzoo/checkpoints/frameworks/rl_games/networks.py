@@ -3,9 +3,8 @@
 import re
 from dataclasses import replace
 from itertools import product
-from typing import Any
 
-from gymnasium import Space, spaces
+from gymnasium import spaces
 
 from rlzoo.checkpoints.counting import Count, count_saved
 from rlzoo.checkpoints.frameworks.configs import Config, find_config
@@ -17,12 +16,12 @@ from rlzoo.checkpoints.frameworks.layers import (
     Normaliser,
     Recurrent,
     activated,
-    stacked,
 )
-from rlzoo.checkpoints.frameworks.network import Network, Side
+from rlzoo.checkpoints.frameworks.network import BY_CONFIG, Network, Side
 from rlzoo.checkpoints.frameworks.observations import image_layout
+from rlzoo.checkpoints.frameworks.rl_games.heads import last_layer, params_of, soft_actor_critic
 from rlzoo.checkpoints.frameworks.weights import Weights
-from rlzoo.checkpoints.questions import Told, is_bounded
+from rlzoo.checkpoints.questions import Told
 from rlzoo.errors import Obstacle, shorten
 from rlzoo.spaces.leaves import size_of
 
@@ -33,6 +32,7 @@ _CONFIGS = ("../params/agent.yaml", "params/agent.yaml", "../config.yaml", "*.y*
 _AIDS = ("_disc_mlp", "_disc_logits")
 _STATISTICS = "running_mean_std"
 _CONV_NORM = re.compile(r"_cnn\.\d+\.(gamma|beta)$")
+_NETWORKS = ("actor_critic", "soft_actor_critic", "amp")
 _LAYOUTS = ("core.before_mlp", "core.concat_input", "core.concat_output")
 
 
@@ -68,37 +68,27 @@ def _network(saved: Saved, told: Told) -> Network:
     is_sac = not root.endswith(_A2C)
     hidden = [x for n, x in weights.left.items() if n.startswith(("actor_mlp.", "actor.trunk."))]
     units = [len(x) for x in hidden if x.dim() == 2][: -1 if is_sac else None]
-    whole = find_config(saved.path, _CONFIGS, lambda c: _describes(c, weights, units), told.notes)
-    params = _params(whole)
+    whole = find_config(saved.path, _CONFIGS, lambda c: _describes(c, weights, units), told)
+    params = params_of(whole)
     start = _normaliser(saved, root)
     if is_sac:
-        network = _sac(weights, start, params, told)
+        network = soft_actor_critic(weights, start, whole, told, is_recent=saved.has("log_alpha"))
     else:
-        network = _actor_critic(weights, start, params, told, _bounds(whole))
+        network = _actor_critic(weights, start, whole, told)
         weights.take(*_AIDS)
         weights.require_empty()
-    network.activation = params.activation(params.get("network.mlp.activation"))
+    network.activation = params.hidden_activation("network.mlp.activation")
     network.usual_activation = "elu" if saved.has(f"{root}mu") else "relu"
-    name = params.get("network.name", "actor_critic")
-    if name not in ("actor_critic", "soft_actor_critic", "amp"):
-        network.warnings.append(
-            f"{params.path} names the network {shorten(name)}, which is not rl_games' own. If "
-            "that computes more than its layers show, the actions are wrong."
-        )
-    network.normalised = params.get("config.normalize_input") is True
+    params.require_known("network.name", _NETWORKS, _NETWORKS[is_sac])
+    network.normalised = BY_CONFIG if params.get("config.normalize_input") is True else ""
     _read_observations(network, whole, told)
     if any("value_mean_std." in key or "reward_mean_std." in key for key in saved.tensors):
         told.notes.append("Its value is in the normalised units that it was trained in.")
     return network
 
 
-def _params(config: Config) -> Config:
-    """Isaac Gym's config.yaml has rl_games' own under `train`."""
-    return config.part("train.params" if config.get("train.params") else "params")
-
-
 def _describes(config: Config, weights: Weights, units: list[int]) -> bool:
-    network = _params(config).part("network")
+    network = params_of(config).part("network")
     contradicts = weights.has("logits") and network.get("space.continuous")
     contradicts = contradicts or (weights.has("mu") and not network.get("space.continuous"))
     return network.get("mlp.units") == units and not contradicts
@@ -118,32 +108,21 @@ def _normaliser(saved: Saved, root: str) -> list[Layer]:
 def _read_observations(network: Network, config: Config, told: Told) -> None:
     if told.obs is not None and told.obs.dtype == "uint8":
         network.options["encoder.scale"] = 1 / 255
-    if limit := _params(config).limit("env.clip_observations"):
+    in_isaac_lab = params_of(config).limit("env.clip_observations")
+    if limit := in_isaac_lab or config.limit("task.env.clipObservations"):
         network.options["encoder.clip"] = limit
-        told.notes.append(f"Observations are clipped to {limit:g}, as by Isaac Lab's wrapper.")
-    elif limit := config.limit("task.env.clipObservations"):
-        told.notes.append(
-            f"Its environment clipped observations to {limit:g}, and the model does not. "
-            f"--set encoder.clip={limit:g} adds that."
-        )
-    permutes = _params(config).get("network.cnn.permute_input", True)
+        told.notes.append(f"Observations are clipped to {limit:g}, as its config says.")
+    permutes = params_of(config).get("network.cnn.permute_input", True)
     if layout := image_layout(Side.of(network.actor), told, "hwc" if permutes else "chw"):
         network.options["encoder.layout"] = layout
 
 
-def _bounds(config: Config) -> float | None:
-    """The bound of the action space that Isaac Lab's wrapper or Isaac Gym's tasks show a player."""
-    in_isaac_gym = config.get("task.env") and config.get("train.params")
-    return 1.0 if in_isaac_gym else _params(config).limit("env.clip_actions")
-
-
-def _actor_critic(
-    weights: Weights, start: list[Layer], params: Config, told: Told, bound: float | None
-) -> Network:
+def _actor_critic(weights: Weights, start: list[Layer], config: Config, told: Told) -> Network:
+    params = params_of(config)
     if weights.has("actor_mlp.linears"):
         raise Obstacle("its dense layers each read the observation again (d2rl)")
     separate = any(map(weights.has, ("critic_mlp", "critic_cnn", "c_rnn")))
-    network = _head(weights, params, told, bound)
+    network = last_layer(weights, config, told)
     last = Side.of(network.actor).last
     sides = [("actor", "a_" if weights.has("a_rnn") else ""), ("critic", "c_")][: 1 + separate]
     convs = [_convs(weights.layers(f"{side}_cnn"), params) for side, _ in sides]
@@ -176,7 +155,8 @@ def _convs(layers: list[Layer], params: Config) -> list[Layer]:
         for conv, row in zip(layers, rows, strict=True)
         if isinstance(conv, Conv)
     ]
-    return activated(known, params.activation(params.get("network.cnn.activation")))
+    name = params.get("network.cnn.activation", unless="encoder.activation")
+    return activated(known, params.activation(name))
 
 
 def _core(weights: Weights, letter: str) -> list[Recurrent]:
@@ -221,69 +201,6 @@ def _memory_layout(
         if not (layouts := [layout for layout in layouts if layout[number] is value]):
             raise Obstacle(f"the sizes of its layers rule out {key}={str(value).lower()}")
     return layouts[0]
-
-
-def _head(weights: Weights, params: Config, told: Told, bound: float | None) -> Network:
-    """A network of nothing but its last layer."""
-    if logits := [layer for layer in weights.layers("logits") if isinstance(layer, Dense)]:
-        return Network([stacked(*logits)], told.choices(*(layer.outputs for layer in logits)))
-    mean = weights.dense("mu")
-    space, rescale = _action_space(mean.outputs, params, told, bound)
-    options: dict[str, Any] = {"head.rescale": rescale}
-    settings = params.part("network.space.continuous")
-    options["head.mean_activation"] = params.activation(settings.get("mu_activation")) or "none"
-    if not params:
-        told.assume(
-            "head.mean_activation",
-            "Its means are taken to have no activation, as in nearly all of rl_games' configs. "
-            "For a mu_activation, --set head.mean_activation=tanh.",
-        )
-    model = params.get("model.name", "continuous_a2c_logstd")
-    sigma = params.activation(settings.get("sigma_activation", "none"))
-    if model == "continuous_a2c" and sigma in ("none", "softplus"):
-        options["head.std_form"] = "plain" if sigma == "none" else sigma
-    elif model == "continuous_a2c_tanh" or sigma != "none":
-        told.notes.append("Its sampled actions are not distributed as in rl_games.")
-    if "sigma" in weights.left:
-        return Network([mean], space, std=weights.tensor("sigma"), options=options)
-    return Network([stacked(mean, weights.dense("sigma"))], space, options=options)
-
-
-def _action_space(
-    size: int, params: Config, told: Told, bound: float | None
-) -> tuple[Space[Any], bool]:
-    """And whether the mean is clamped to -1..1 and then mapped onto its bounds."""
-    if not told.options.get("head.rescale", params.get("config.clip_actions", True)):
-        told.options.pop("head.rescale", None)
-        return told.box(size), False
-    space = told.box(size, needs_bounds=bound is None)
-    if is_bounded(space):
-        return space, True
-    if bound is not None:
-        return spaces.Box(-bound, bound, space.shape), True
-    told.notes.append("Its action has no bounds, so it is the raw mean, as with clip_actions off.")
-    return space, False
-
-
-def _sac(weights: Weights, start: list[Layer], params: Config, told: Told) -> Network:
-    actor = start + weights.layers("actor.trunk", norms=True)
-    names = filter(weights.has, ("critic.Q1", "critic.Q2"))
-    critics = [start + weights.layers(name, norms=True) for name in names]
-    if weights.has("actor"):
-        raise Obstacle("its actor has more than dense layers")
-    size = Side.of(actor).last.outputs // 2
-    space = spaces.Box(-1, 1, (size,)) if told.act is None else told.box(size)
-    low, high = map(float, params.get("network.log_std_bounds", (-5, 2)))
-    options: dict[str, Any] = {"head.kind": "squashed", "critic.kind": "q"}
-    options |= {"head.log_std_bound": "tanh", "head.log_std_min": low, "head.log_std_max": high}
-    if not told.options.pop("head.rescale", False):
-        told.notes.append(
-            "Its actions are in -1..1, as rl_games' player gives them. Training maps them onto "
-            "the bounds from version 1.6.5; for that, --set head.rescale=true with --act."
-        )
-        if space != spaces.Box(-1, 1, space.shape):
-            options |= {"head.kind": "stochastic", "head.mean_activation": "tanh"}
-    return Network(actor, space, critics, raw_actions=True, options=options)
 
 
 FRAMEWORK = Framework(

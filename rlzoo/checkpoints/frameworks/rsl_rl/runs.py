@@ -1,6 +1,5 @@
 """rsl_rl 1 to 6: a normaliser, an RNN and an MLP for each side. The action is the raw mean."""
 
-import re
 from dataclasses import dataclass, replace
 from itertools import count, takewhile
 from typing import Any
@@ -9,13 +8,13 @@ from rlzoo.checkpoints.counting import Count, count_saved
 from rlzoo.checkpoints.frameworks.configs import Config, find_config
 from rlzoo.checkpoints.frameworks.framework import Framework, Saved
 from rlzoo.checkpoints.frameworks.layers import Layer, Normaliser, activated
-from rlzoo.checkpoints.frameworks.network import Network
+from rlzoo.checkpoints.frameworks.network import BY_CONFIG, Network, Side
 from rlzoo.checkpoints.frameworks.placement import optional_critic
 from rlzoo.checkpoints.frameworks.rsl_rl.convs import SPELLINGS, with_images
 from rlzoo.checkpoints.frameworks.rsl_rl.heads import RANGE, WHOLE, acting
 from rlzoo.checkpoints.frameworks.weights import Weights
 from rlzoo.checkpoints.questions import Told
-from rlzoo.errors import Obstacle, shorten
+from rlzoo.errors import Obstacle
 
 _CONFIGS = ("params/agent.yaml", "agent.yaml", "../params/agent.yaml", "*.y*ml")
 _CLASSES = (
@@ -94,13 +93,14 @@ def _network(saved: Saved, told: Told) -> Network:
     own = {n: x for n, x in saved.tensors.items() if n.startswith((keys.own, *keys.normalisers))}
     weights = Weights(own)
     widths = [len(x) for n, x in own.items() if n.startswith(f"{keys.mlp}.") and x.dim() == 2][:-1]
-    config = find_config(saved.path, _CONFIGS, lambda c: _describes(c, keys, widths), told.notes)
+    config = find_config(saved.path, _CONFIGS, lambda c: _describes(c, keys, widths), told)
     settings = _settings(config, keys.role)
     actor, options = _side(weights, keys, config, told)
-    network = acting(weights, keys.own, actor, settings, told, _is_intact_version_3(saved))
+    intact, clip = _is_intact_version_3(saved), config.limit("clip_actions")
+    network = acting(weights, keys.own, actor, settings, told, intact=intact, clip=clip)
     network.options, network.reads = network.options | options, _groups(config, keys.role)
     network.activation, network.usual_activation = _activation(saved, settings, told), "elu"
-    network.normalised = _normalises(config, keys.role)
+    network.normalised = BY_CONFIG if _normalises(config, keys.role) else ""
     if (last := _last_activation(settings)) != "none":
         if network.std is None and network.options.get("head.kind") != "deterministic":
             raise Obstacle(f"its doubled last layer passes through {last}")
@@ -112,18 +112,22 @@ def _network(saved: Saved, told: Told) -> Network:
     weights.require_empty()
     with optional_critic(told):
         _add_critics(network, saved, config, told)
-    names = (str(settings.get(key, "MLP")) for key in ("class_name", "network_cfg.class_name"))
-    network.warnings += [
-        f"{config.path} names the class {shorten(name)}, which is not rsl_rl's. If that "
-        "computes more than its layers show, the actions are wrong."
-        for name in names
-        if re.split("[.:]", name)[-1] not in _CLASSES
-    ]
-    _explain(saved, keys, config, told)
+    settings.require_known("class_name", _CLASSES, _own_class(keys, network))
+    settings.require_known("network_cfg.class_name", _CLASSES, "MLP")
+    _explain(saved, keys, told)
     return network
 
 
-def _explain(saved: Saved, keys: _Keys, config: Config, told: Told) -> None:
+def _own_class(keys: _Keys, network: Network) -> str:
+    """rsl_rl's name for a model with these layers."""
+    is_recurrent = Side.of(network.actor).core is not None
+    if keys.apart:
+        return "RNNModel" if is_recurrent else "MLPModel"
+    plain = "ActorCritic" if keys.role == "actor" else "StudentTeacher"
+    return f"{plain}Recurrent" if is_recurrent else plain
+
+
+def _explain(saved: Saved, keys: _Keys, told: Told) -> None:
     if keys.role == "student":
         told.notes.append("The model is the student. The teacher is only counted.")
     if not (_is_run(saved) or keys.apart):
@@ -131,11 +135,6 @@ def _explain(saved: Saved, keys: _Keys, config: Config, told: Told) -> None:
             "head.mean_activation",
             "It has rsl_rl's names, so its last layer is taken to give the action as it is. If a "
             "tanh follows, --set head.mean_activation=tanh.",
-        )
-    if (limit := config.limit("clip_actions")) and told.act is None:
-        told.notes.append(
-            f"Its environment clipped the actions to {limit:g}, and the model does not. "
-            "--act gives bounds."
         )
 
 
@@ -169,7 +168,7 @@ def _add_critics(network: Network, saved: Saved, config: Config, told: Told) -> 
         settings = _settings(config, "critic")
         if (last := _last_activation(settings)) != "none":
             raise Obstacle(f"its output passes through {last}")
-        own = config.activation(settings.get("activation"), SPELLINGS)
+        own = settings.hidden_activation("activation", SPELLINGS)
         critics = [activated(critic, own) for critic in critics]
     network.critics, network.raw_actions = critics, True
     network.options = network.options | {"critic.kind": "value" if one else "q"}
@@ -218,16 +217,15 @@ def _describes(config: Config, keys: _Keys, widths: list[int]) -> bool:
 
 
 def _activation(saved: Saved, settings: Config, told: Told) -> str | None:
-    name = settings.get("activation")
+    name = settings.hidden_activation("activation", SPELLINGS)
     signs = ("_state_dict.mlp.", "_normalizer.", "privileged_obs_norm", "log_std", "student.")
-    if str(name).lower() == "crelu" and not any(
-        sign in key for key in saved.tensors for sign in signs
-    ):
+    is_crelu = name and str(settings.get("activation")).lower() == "crelu"
+    if is_crelu and not any(sign in key for key in saved.tensors for sign in signs):
         if "encoder.activation" not in told.options:
             about = "what its config's crelu is, which was ReLU in rsl_rl 1 and is CELU from 2.2"
             told.setting("encoder.activation", about, "relu", "celu")
         return None
-    return settings.activation(name, SPELLINGS)
+    return name
 
 
 FRAMEWORK = Framework(

@@ -8,7 +8,7 @@ from gymnasium import spaces
 from rlzoo.checkpoints.frameworks.configs import Config, find_config
 from rlzoo.checkpoints.frameworks.framework import Framework, Saved
 from rlzoo.checkpoints.frameworks.layers import Layer, Normaliser, stacked
-from rlzoo.checkpoints.frameworks.network import RAW_MEAN, Network, Side
+from rlzoo.checkpoints.frameworks.network import BY_CONFIG, RAW_MEAN, Network, Side, log_std_limits
 from rlzoo.checkpoints.frameworks.observations import image_layout
 from rlzoo.checkpoints.frameworks.placement import optional_critic
 from rlzoo.checkpoints.frameworks.skrl import roles
@@ -26,7 +26,9 @@ _CONFIGS = ("../params/agent.yaml", "params/agent.yaml", "*.y*ml")
 
 class _Agent:
     def __init__(self, saved: Saved, told: Told) -> None:
-        self.told, self.warnings = told, list[str]()
+        self.told = told
+        #: Whether the file is one model, with no scaler beside it.
+        self.is_alone = False
         self.saved = self._with_roles(saved)
         self.role = next(filter(self.saved.has, roles.ACTORS))
         weights = Weights(self.saved.under(self.role))
@@ -41,7 +43,7 @@ class _Agent:
         stds = [name for name in self.modules if "std" in name and not roles.is_container(name)]
         self.std_layers = [self.modules.pop(name) for name in stds]
         self.layers = [layer for layers in self.modules.values() for layer in layers]
-        self.config = find_config(saved.path, _CONFIGS, self._describes, told.notes)
+        self.config = find_config(saved.path, _CONFIGS, self._describes, told)
         self.definition = self._definition(self.config, self.role)
         self.scalers = Scalers(self.saved, self.config, Side.of(self.layers).last.outputs, told)
 
@@ -49,8 +51,11 @@ class _Agent:
         layers = self.definition.applied(self.layers) if self.definition else self.layers
         network = self._acting(layers)
         network.actor = self.scalers.of_policy(self.definition, layers) + list(network.actor)
-        network.normalised = self.scalers.is_missing(self.definition)
-        network.flattens, network.warnings = True, self.warnings
+        if self.scalers.is_missing(self.definition):
+            network.normalised = BY_CONFIG
+        elif self.is_alone and not self.config.get("agent"):
+            network.normalised = "it is one model of an agent, whose scaler is saved apart"
+        network.flattens = True
         is_on_policy = self.saved.has("value") or self.value
         network.usual_activation = "elu" if is_on_policy else "relu"
         network.options |= self._reading(network)
@@ -79,11 +84,7 @@ class _Agent:
                 found = named_tensors(read_torch_file(beside))
                 tensors |= {f"{scaler}.{key}": x for key, x in found.items()}
                 self.told.notes.append(f"The statistics of {beside.name} are folded in.")
-        if len(tensors) == len(saved.tensors):
-            self.warnings.append(
-                f"{saved.path} holds one model and no scaler. If its agent had a preprocessor, "
-                "its actions on raw observations are wrong: give the agent's whole file."
-            )
+        self.is_alone = len(tensors) == len(saved.tensors)
         return replace(saved, tensors=tensors)
 
     @staticmethod
@@ -132,10 +133,8 @@ class _Agent:
         if not is_gaussian:
             return Network(layers, space, options=RAW_MEAN | options)
         if settings.get("clip_log_std", True):
-            options["head.log_std_min"] = float(settings.get("min_log_std", -20))
-            options["head.log_std_max"] = float(settings.get("max_log_std", 2))
-            # Only so that the bounds may exclude a fresh model's usual start.
-            options["head.log_std_init"] = options["head.log_std_max"]
+            limits = settings.get("min_log_std", -20), settings.get("max_log_std", 2)
+            options |= log_std_limits(*map(float, limits))
         if self.std_layers:
             [[std]] = self.std_layers
             return Network([*layers[:-1], stacked(last, std)], space, options=options)
@@ -164,16 +163,9 @@ class _Agent:
             return {key: activation, "head.mean_scale": scale}
         # skrl's own examples of SAC, TD3 and DDPG mostly end in a tanh, as its older shared
         # models do by default. Its other examples of PPO mostly do not.
-        if has_q or "mean_net" in self.modules:
-            about = "the activation of its output (a factor on that is head.mean_scale)"
-            return {key: self.told.setting(key, about, "tanh", "none")}
-        if key not in self.told.options:
-            self.warnings.append(
-                f"Without its YAML, the last layer of {self.saved.path} is taken to give the "
-                f"action as it is. If a tanh follows, the actions are wrong: --set {key}=tanh, "
-                f"with any factor as head.mean_scale. If nothing does, --set {key}=none."
-            )
-        return {}
+        usual = ("tanh", "none") if has_q or "mean_net" in self.modules else ("none", "tanh")
+        about = "the activation of its output (a factor on that is head.mean_scale)"
+        return {key: self.told.setting(key, about, *usual)}
 
     def _add_critics(self, network: Network, acting: list[Layer]) -> None:
         if self.value:

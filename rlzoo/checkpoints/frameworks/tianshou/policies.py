@@ -1,7 +1,7 @@
 """Finding the actor and the critics in a policy's or an algorithm's tensors."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import combinations
 from typing import Any
 
@@ -92,12 +92,12 @@ def _network(saved: Saved, told: Told) -> Network:
     if any(weights.has(prefix + part) for part in ("last", "mu")):
         network = _actor(nets, policy, critics, told)
     else:
-        network = _net(nets, policy, told)
+        network = replace(_net(nets, policy, told), critics=critics)
     if left := [name for name in weights.left if name.startswith(prefix)]:
         raise Obstacle(f"rlzoo has no place for its tensor {shorten(left[0])}")
     if weights.has("vae") or weights.has("imitator"):
         raise Obstacle("its actions also depend on a model of its training data")
-    network.critics, network.activation = critics, nets.activation
+    network.activation = nets.activation
     _observe(network, saved, policy, told)
     return network
 
@@ -122,6 +122,9 @@ def _actor(nets: Nets, policy: _Policy, critics: list[list[Layer]], told: Told) 
     trunk = nets.trunk(f"{prefix}preprocess.") or nets.trunk(prefix)
     head = nets.head(prefix + ("mu" if is_gaussian else "last"))
     size, actor = Side.of(head).last.outputs, policy.whole.at(prefix)
+    if not actor and _ends_bare(trunk, size, told):
+        critics = [_with_bare_layer(critic, trunk) for critic in critics]
+        trunk = _with_bare_layer(trunk, trunk)
     owner = policy.whole.at("policy") or (policy.whole if prefix else Module())
     continuous = Continuous(owner, actor, told, size)
     off_policy = any(re.match(r"critic\w*_old\.", name) for name in policy.tensors)
@@ -141,26 +144,38 @@ def _actor(nets: Nets, policy: _Policy, critics: list[list[Layer]], told: Told) 
     else:
         space, formula, options = told.choices(size), {}, {}
     formula = {"critic.kind": "value"} | options | formula
-    network = Network(trunk + head, space, std=std, options=formula)
+    network = Network(trunk + head, space, critics, std=std, options=formula)
     network.raw_actions = formula.get("head.rescale") is False
-    if not actor and len(trunk) > 1 and all(isinstance(layer, Dense) for layer in trunk):
-        _doubt_last_activation(trunk, size, network, told)
     return network
 
 
-def _doubt_last_activation(trunk: list[Any], actions: int, network: Network, told: Told) -> None:
-    """A Net that was given an action_shape ends in a bare layer, under the same names."""
-    before, last = trunk[-2:]
+def _ends_bare(trunk: list[Layer], actions: int, told: Told) -> bool:
+    """A Net that was given an action_shape has the same names, and no last activation."""
+    dense = [layer for layer in trunk if isinstance(layer, Dense)]
+    if len(dense) < max(len(trunk), 2):
+        return False
+    key, (before, last) = "config.action_shape", dense[-2:]
     if last.outputs == actions or (before.norm and not last.norm):
-        network.warnings.append(
-            "Its preprocess Net seems to have been given an action_shape. If so, no activation "
-            "follows its last layer, and the actions are wrong: save the policy whole."
-        )
-    else:
-        told.notes.append(
-            "Its preprocess Net is taken to have had no action_shape and no softmax, as is usual. "
-            "A policy that is saved whole shows both."
-        )
+        about = "whether its preprocess Net had an action_shape, and so no last activation"
+        return bool(told.setting(key, about, last.outputs, 0))
+    told.assume(
+        key,
+        "Its preprocess Net is taken to have had no action_shape and no softmax, its defaults. "
+        f"For an action_shape, --set {key}={last.outputs}.",
+    )
+    return bool(told.options.pop(key, 0))
+
+
+def _with_bare_layer(layers: list[Layer], trunk: list[Layer]) -> list[Layer]:
+    """With no activation where the actor's preprocess Net ends, if these start with its like."""
+    *_, last = trunk
+    end = len(trunk) - 1
+    if len(layers) <= end or layers[end].tensors[0].shape != last.tensors[0].shape:
+        return layers
+    return [
+        replace(layer, activation="none") if n == end and isinstance(layer, Dense) else layer
+        for n, layer in enumerate(layers)
+    ]
 
 
 def _is_continuous(policy: _Policy, side: Side, critics: list[list[Layer]], told: Told) -> bool:
@@ -238,8 +253,8 @@ def _observe(network: Network, saved: Saved, policy: _Policy, told: Told) -> Non
         network.dueling = network.dueling and [normaliser, *network.dueling]
     elif not isinstance(network.actor[0], Conv):
         told.notes.append(
-            "It holds no observation statistics. If it was trained under VectorEnvNormObs, give it "
-            "normalised observations."
+            "It holds no observation statistics, and Tianshou uses none by default. If it was "
+            "trained under VectorEnvNormObs, give its obs_rms with --normalize."
         )
 
 
