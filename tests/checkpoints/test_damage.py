@@ -99,7 +99,7 @@ def cleanrl_ddpg():
 CONTENTS = [
     (rsl_rl, None, RELU),
     (rl_games, "box:2", RELU),
-    (skrl, "box:2", RELU),
+    (skrl, "box:2", RELU | {"head.mean_activation": "none"}),
     (sample_factory, "box:2", RELU),
     (tianshou, "box:2", RELU | {"head.mean_activation": "none"}),
     (tianshou_c51, None, RELU),
