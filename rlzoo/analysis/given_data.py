@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from gymnasium import spaces
 from torch import Tensor
 
 from rlzoo import memory
@@ -15,12 +14,12 @@ from rlzoo.analysis.graph.costs import Costs
 from rlzoo.analysis.single_pass import Pass, chosen_action, fault_of, listed, on_device, stats_of
 from rlzoo.contract.distributions import Bernoulli, Gaussian, SquashedGaussian
 from rlzoo.contract.model import Model
-from rlzoo.contract.ports import FEEDBACK, Port, acting_leaves, with_role
+from rlzoo.contract.ports import FEEDBACK, Port, with_role
+from rlzoo.data.reading import data_request, has_memory
 from rlzoo.errors import RlzooError
 from rlzoo.runtime.devices import exact_float32
-from rlzoo.spaces.arrays import Array
-from rlzoo.spaces.data import Arrange, read_data
-from rlzoo.spaces.leaves import Leaf, assemble
+from rlzoo.spaces.data import read_data
+from rlzoo.spaces.leaves import assemble
 from rlzoo.torch_tools.modes import probing, without_validation
 from rlzoo.torch_tools.tensors import ILLEGAL, Inputs, Tensors, float_reference, non_finite
 
@@ -38,32 +37,14 @@ class Given:
     warnings: list[str]
 
 
-def has_memory(model: Model) -> bool:
-    """Whether a step depends on those before, so that rows are the steps of an episode."""
-    return bool(model.state_ports or with_role(model.input_ports, *FEEDBACK))
-
-
 def read_given(model: Model, source: str) -> Given:
     """The observations of `--data`, and the model's other inputs as far as it has them."""
-    data = read_data(source, *data_leaves(model))
+    data = read_data(*data_request(model, source))
     inputs = {name: torch.from_numpy(array) for name, array in data.arrays.items()}
     require_other_inputs(model, inputs)
     reset = inputs.pop("reset", torch.zeros(data.rows, dtype=torch.bool))
     reset[0] = True
     return Given(inputs, reset, data.warnings)
-
-
-def data_leaves(model: Model) -> tuple[list[Leaf], dict[str, Leaf], Arrange, list[Leaf]]:
-    """What `read_data` is to look for on behalf of a model."""
-    ports = {name: port for name, port in model.input_ports.items() if port.role != "noise"}
-    others = {name: _leaf_of(port) for name, port in ports.items() if port.role != "obs"}
-    others["reset"] = _leaf_of(Port("reset", "mask", dtype=torch.bool))
-
-    def arrange(name: str, rows: Array) -> Array:
-        return ports[name].arranged(torch.from_numpy(rows)).numpy() if name in ports else rows
-
-    critics = [leaf for name in model.critic_inputs if (leaf := ports[name].leaf)]
-    return acting_leaves(ports), others, arrange, critics
 
 
 def require_other_inputs(model: Model, given: Container[str]) -> None:
@@ -158,14 +139,6 @@ def _probabilities(piece: Any) -> Tensor:
 
 def _side_by_side(parts: list[Tensor], rows: tuple[int, ...]) -> Tensor:
     return torch.cat([part.reshape(*rows, -1) for part in parts], -1)
-
-
-def _leaf_of(port: Port) -> Leaf:
-    if port.leaf:
-        return port.leaf
-    if port.dtype == torch.bool:
-        return Leaf((), spaces.Box(0, 1, port.shape, np.bool_))  # type: ignore[arg-type]
-    return Leaf((), spaces.Box(-np.inf, np.inf, port.shape))
 
 
 def nothing_before(port: Port, model: Model) -> Tensor:

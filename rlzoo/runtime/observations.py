@@ -11,6 +11,7 @@ import torch
 from rlzoo.catalog.options.values import flatten
 from rlzoo.contract.model import Model
 from rlzoo.contract.ports import acting_leaves
+from rlzoo.data.reading import data_request
 from rlzoo.spaces.arrays import Array, from_lists
 from rlzoo.spaces.data import read_data
 from rlzoo.torch_tools.tensors import Tensors
@@ -18,19 +19,13 @@ from rlzoo.torch_tools.tensors import Tensors
 
 def given_rows(model: Model, data: Any) -> tuple[Tensors, list[str]]:
     """[rows, ...] by input, and warnings. `data` is what --data takes, or the arrays themselves."""
-    ports = model.input_ports
-
-    def arrange(name: str, rows: Array) -> Array:
-        return ports[name].arranged(torch.from_numpy(rows)).numpy()
-
     source: Any
     if isinstance(data, str | os.PathLike):
         source = os.fspath(data)
     else:
         named = flatten(data) if isinstance(data, Mapping) else {"obs": data}
         source = {name: partial(_array, name, value) for name, value in named.items()}
-    critics = [leaf for name in model.critic_inputs if (leaf := ports[name].leaf)]
-    read = read_data(source, acting_leaves(ports), None, arrange, critics)
+    read = read_data(*data_request(model, source))
     return {name: torch.from_numpy(array) for name, array in read.arrays.items()}, read.warnings
 
 

@@ -42,7 +42,7 @@ def read_data(
 
 
 def stream_data(
-    source: str,
+    source: str | Arrays,
     observed: Sequence[Leaf],
     others: Mapping[str, Leaf],
     arrange: Arrange,

@@ -210,3 +210,26 @@ def test_bad_files(cli, tmp_path, monkeypatch):
     np.savez_compressed("large.npz", obs=np.zeros((10**6, 4), np.float32))
     monkeypatch.setattr("rlzoo.memory.available", lambda: 10**7)
     assert "Save fewer rows" in refusal("large.npz")
+
+
+def test_a_logs_own_names_are_read_or_named_in_an_error(cli, tmp_path):
+    options = {"encoder.hiddens": [8], "core.size": 8, "core.prev_action": True}
+    options |= {"core.prev_reward": True}
+    rlzoo.save(lively("mlp-lstm", "3", "4", options=options), path := tmp_path / "a.safetensors")
+    rng = np.random.default_rng(0)
+    obs, legal = rng.normal(size=(6, 3)), rng.random((6, 4)) < 0.6
+    starts, actions, rewards = np.arange(6) % 3 == 0, rng.integers(0, 4, 6), rng.normal(size=6)
+
+    def run(status=0, **arrays):
+        np.savez(tmp_path / "log.npz", obs=obs, **arrays)
+        ran = cli("forward", path, "--data", tmp_path / "log.npz", "--json", status=status)
+        return ran.err if status else ran.json["values"]["probs"]
+
+    before = {"prev_action": np.roll(actions, 1), "prev_reward": np.roll(rewards, 1)}
+    wanted = run(reset=starts, action_mask=legal, **before)
+    assert wanted != run(action_mask=legal, **before)
+    own = {"action_masks": legal, "actions": actions, "rewards": rewards}
+    assert run(episode_starts=starts, **own) == wanted
+    assert run(terminals=np.arange(6) == 5, timeouts=np.arange(6) == 2, **own) == wanted
+    assert "episode_ends" in run(status=2, dones=starts)
+    assert "action_mask" in run(status=2, masks=legal, reset=starts)

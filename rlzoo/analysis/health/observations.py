@@ -9,9 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlzoo.analysis.given_data import data_leaves, has_memory, require_other_inputs
+from rlzoo.analysis.given_data import require_other_inputs
 from rlzoo.contract.model import Model
 from rlzoo.contract.ports import Port, with_role
+from rlzoo.data.reading import data_request, has_memory
 from rlzoo.errors import NonFiniteError, RlzooError, first_line, shorten
 from rlzoo.runtime.actor import Actor
 from rlzoo.runtime.rollout import experience
@@ -28,6 +29,8 @@ class Chunk:
 
     inputs: Tensors
     reset: Tensor
+    #: For made-up inputs, [B]: the relative difference that rounding may add in each row.
+    rounding: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,7 @@ class Stream:
 
 
 def from_data(model: Model, source: str) -> Stream:
-    total, blocks = stream_data(source, *data_leaves(model))
+    total, blocks = stream_data(*data_request(model, source))
     notes: list[str] = []
 
     def chunks(rows: int) -> Iterator[Chunk]:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlzoo.analysis.given_data import has_memory, nothing_before
+from rlzoo.analysis.given_data import nothing_before
 from rlzoo.analysis.health.finished_graph import FinishedGraph
 from rlzoo.analysis.health.influence import Steps, copies, observed
 from rlzoo.analysis.health.normalisers import Normalisers, recorded_normalisers
@@ -17,6 +17,7 @@ from rlzoo.analysis.health.recording import FeatureRecorder, recording
 from rlzoo.analysis.health.units import Layers
 from rlzoo.contract.model import Model
 from rlzoo.contract.ports import FEEDBACK, with_role
+from rlzoo.data.reading import has_memory
 from rlzoo.errors import RlzooError
 from rlzoo.torch_tools.placement import tensor_on
 from rlzoo.torch_tools.tensors import Inputs, Tensors, float_reference, non_finite

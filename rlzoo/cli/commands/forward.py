@@ -45,11 +45,12 @@ def run(
         raise RlzooError("--backend has no effect without --steps.")
     if data is not None and (batch, seq) != (1, 1):
         raise RlzooError("--batch and --seq have no effect with --data: its rows decide.")
-    from rlzoo.analysis.given_data import has_memory, read_given, run_given
+    from rlzoo.analysis.given_data import read_given, run_given
     from rlzoo.analysis.graph.costs import Costs
     from rlzoo.analysis.single_pass import run_pass
     from rlzoo.cli.rendering.forward import show_pass, show_rollout, show_values
     from rlzoo.contract.ports import TARGET_RETURN
+    from rlzoo.data.reading import has_memory
     from rlzoo.runtime.actor import Actor
     from rlzoo.runtime.devices import resolve_device, untested_note
     from rlzoo.runtime.rollout import gives_all, observe, roll_out, suits

@@ -1,0 +1,1 @@
+"""Observations from any source, and running policies over them."""

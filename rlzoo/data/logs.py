@@ -1,0 +1,74 @@
+"""The arrays that a log holds beside its observations, under the names that libraries give them."""
+
+from collections.abc import Collection
+
+import numpy as np
+
+from rlzoo.errors import RlzooError, fold
+from rlzoo.spaces.arrays import Array, Arrays
+from rlzoo.spaces.leaves import MASK
+
+_SYNONYMS = {
+    "reset": ("resets", "episode_start", "episode_starts", "is_first", "is_init", "first"),
+    MASK: ("action_masks", "avail_actions", "legal_actions", "legal_actions_mask"),
+    "prev_action": ("prev_actions",),
+    "prev_reward": ("prev_rewards",),
+}
+#: What a step's own action and reward are called. The next step reads them as the previous ones.
+_OWN = {"prev_action": ("action", "actions"), "prev_reward": ("reward", "rewards")}
+#: Flags on the last step of an episode.
+_ENDS = (
+    *("episode_ends", "is_last", "terminal", "terminals", "timeouts"),
+    *("terminated", "terminateds", "terminations", "truncated", "truncateds", "truncations"),
+)
+# SB3's replay buffer sets `dones` on an episode's last step, and CleanRL's rollouts on its first.
+_START_OR_END = ("done", "dones")
+_MASK_OR_END = ("mask", "masks")
+
+
+def with_input_names(found: Arrays, inputs: Collection[str], *, recurrent: bool) -> Arrays:
+    """`found`, and whichever of these model inputs it holds under another name.
+
+    An array that could change an action is never passed over: if its meaning is open, this raises.
+    """
+    spellings = {fold(name): name for name in found if f"obs.{name}" not in inputs}
+
+    def among(names: tuple[str, ...]) -> list[str]:
+        return [spellings[fold(name)] for name in names if fold(name) in spellings]
+
+    named = dict(found)
+    for name, synonyms in _SYNONYMS.items():
+        if name in inputs and (given := among((name, *synonyms))):
+            named[name] = found[given[0]]
+    for name, synonyms in _OWN.items():
+        if name in inputs and name not in named and (given := among(synonyms)):
+            named[name] = lambda read=found[given[0]]: _one_step_later(read())
+    if recurrent and "reset" not in named:
+        if ends := among(_ENDS):
+            named["reset"] = lambda: _starts_after({name: found[name]() for name in ends})
+        elif unclear := among(_START_OR_END):
+            raise RlzooError(
+                f"the data's {unclear[0]} decides where the hidden state is reset, but libraries "
+                "disagree on which step it marks. Rename it to reset if it marks the first step "
+                "of an episode, as in CleanRL, or to episode_ends if it marks the last, as in SB3."
+            )
+    unread = (MASK in inputs and MASK not in named) or (recurrent and "reset" not in named)
+    if unread and (unclear := among(_MASK_OR_END)):
+        raise RlzooError(
+            f"the data's {unclear[0]} may hold the legal actions, or mark where episodes go on. "
+            f"Give the former as {MASK}, and the first step of each episode as reset."
+        )
+    return named
+
+
+def _one_step_later(rows: Array) -> Array:
+    """The first row stays. It starts an episode, where the model reads nothing from before."""
+    rows = np.atleast_1d(rows)
+    return np.concatenate([rows[:1], rows[:-1]])
+
+
+def _starts_after(ends: dict[str, Array]) -> Array:
+    if len({flags.size for flags in ends.values()}) > 1:
+        raise RlzooError(f"{' and '.join(ends)} must have as many rows each.")
+    ended = np.any([flags.ravel() for flags in ends.values()], axis=0)
+    return np.concatenate([[True], ended[:-1]])
