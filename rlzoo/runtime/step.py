@@ -147,6 +147,21 @@ class Step(nn.Module):
 
         return {n: known[n] if n in known else blank(port) for n, port in self.ports.items()}
 
+    def varied_example(self, batch: int, seed: int = 0) -> Tensors:
+        """For a check: inputs with a random state, mask and noise, and some resets."""
+        feeds, generator = self.example(batch, seed), torch.Generator().manual_seed(seed)
+        for name, port in self.ports.items():
+            value = feeds[name]
+            if port.role == "mask":
+                feeds[name] = torch.rand(value.shape, generator=generator) < 0.7
+            elif port.role == "reset":
+                feeds[name] = torch.arange(seed, seed + batch) % 3 == 2
+            elif port.role in ("noise", "gumbel"):
+                feeds[name] = torch.randn(value.shape, generator=generator)
+            elif port.role == "state" and value.is_floating_point():
+                feeds[name] = torch.rand(value.shape, generator=generator, dtype=value.dtype) - 0.5
+        return feeds
+
     def observed_calls(self, batch: int) -> int:
         """How many examples of this batch size cover `observed`."""
         return -(-max(map(len, self.observed.values()), default=0) // batch)

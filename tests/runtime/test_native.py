@@ -261,3 +261,33 @@ def test_auto_does_without_it(builds, monkeypatch):
     assert Actor(small()).backend_note.startswith("onnx is unusable")
     with pytest.raises(RlzooError, match="no C compiler"):
         Actor(small(), backend="native")
+
+
+def test_new_code_is_checked_on_other_weights(monkeypatch, tmp_path):
+    """The fault lies in a product with a weight that is all zeros when the code is built."""
+    compile_c = native.build_library
+
+    def miscompile(source, flags):
+        assert "acc += a_val * b_val" in source
+        return compile_c(source.replace("acc += a_val * b_val", "acc -= a_val * b_val"), flags)
+
+    monkeypatch.setenv("RLZOO_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(native, "build_library", miscompile)
+    layer = torch.nn.Linear(4, 2)
+    torch.nn.init.zeros_(layer.weight)
+    with pytest.raises(rlzoo.RlzooError, match="the compiled code differs"):
+        rlzoo.Actor(plain(layer), backend="native")
+
+
+def test_a_layer_norm_as_wide_as_a_vector_follows_new_weights():
+    options = {"width": 16, "recurrent_size": 16}
+    model = rlzoo.create_model("dreamerv3-xs", "4", "2", options=options, seed=0)
+    actors = [rlzoo.Actor(model, backend=name, seed=0) for name in ("native", "eager")]
+    shaken(model, 1.0)
+    for actor in actors:
+        actor.load_weights(model)
+    for step, obs in enumerate(np.random.default_rng(0).normal(size=(50, 1, 4))):
+        got, wanted = (actor(obs, reset=[step % 5 == 0]) for actor in actors)
+        assert got == wanted
+        for name, value in actors[1].state.items():
+            np.testing.assert_allclose(actors[0].state[name], value, atol=1e-4)

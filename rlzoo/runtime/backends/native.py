@@ -14,6 +14,7 @@ from rlzoo.runtime.c.compiler import C_MODULES, NO_COMPILER, find_compiler, load
 from rlzoo.runtime.c.fingerprint import fingerprint
 from rlzoo.runtime.snapshot import named_weights
 from rlzoo.runtime.step import Step
+from rlzoo.torch_tools.copies import copied, shallow_copy
 from rlzoo.torch_tools.tensors import Inputs, Tensors
 
 # Operations in a call. Up to the first, ONNX Runtime's fixed costs decide. Beyond the second, its
@@ -53,6 +54,7 @@ class Native(Program):
         from rlzoo.runtime.c.native import build
 
         built = build(step, feeds)
+        self._require_right_on_other_weights(built)
         self._start(built, feeds, seen.results)
         if key:
             cache.write(key, built)
@@ -101,6 +103,20 @@ class Native(Program):
     def peak_bytes(self) -> int | None:
         return sum(x.nbytes for x in (*self._inputs, *self._weights, *self._work))
 
+    def _require_right_on_other_weights(self, built: cache.Built) -> None:
+        """The code outlives the weights that it is built with, whose zeros can hide a fault."""
+        own = self.step
+        self.step = shaken = _shaken(own)
+        try:
+            # In these, each row both goes on from a random state and is reset.
+            for seed in range(3):
+                feeds = shaken.varied_example(self.buffers.batch, seed)
+                with torch.no_grad():
+                    wanted = shaken({name: x.clone() for name, x in feeds.items()})
+                self._start(built, feeds, wanted)
+        finally:
+            self.step = own
+
     def _start(self, built: cache.Built, feeds: Inputs, wanted: Tensors) -> None:
         self.built, library = built, load_library(built.library, cache.folder())
         self.doubts_nan = set(self.step.float_observations()) <= set(built.inputs)
@@ -126,6 +142,18 @@ class Native(Program):
         with self.buffers.trial(feeds):
             self._step()
         _require_agreement(outputs, wanted, self.step)
+
+
+@torch.no_grad()
+def _shaken(step: Step) -> Step:
+    """A copy with every parameter moved at random."""
+    twin, generator = shallow_copy(step), torch.Generator().manual_seed(0)
+    twin.model = copied(step.model, step.model.name)
+    for parameter in twin.parameters():
+        if parameter.is_floating_point() and parameter.numel():
+            fan_in = parameter[0].numel() if parameter.dim() > 1 else 1
+            parameter.add_(torch.randn(parameter.shape, generator=generator) * 0.3 / fan_in**0.5)
+    return twin
 
 
 def _require_agreement(got: Tensors, wanted: Tensors, step: Step) -> None:

@@ -25,6 +25,10 @@ _HEADERS = ("vector_math.h", "tiles.h")
 _FLAGS = (
     *("-O3", "-fassociative-math", "-fno-signed-zeros", "-fno-trapping-math", "-fno-math-errno"),
     *("-ffp-contract=fast", "-fno-strict-aliasing", "-fwrapv"),
+    # To vectorise a sum in straight-line code, GCC 12 drops a permutation of its terms, but then
+    # gives their other users the lanes of the permuted order. That scrambles a layer norm which is
+    # as wide as one vector. Loops are still vectorised.
+    "-fno-tree-slp-vectorize",
 )
 _X86 = ("-march=native", "-mprefer-vector-width=512")
 _THIS_CPU = {
