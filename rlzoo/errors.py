@@ -21,6 +21,10 @@ class NonFiniteError(RlzooError):
     """A step was given NaN, or computed a value that no action can be chosen from."""
 
 
+class DriftError(RlzooError):
+    """In a lower precision, a policy no longer acts as it did."""
+
+
 class Obstacle(RlzooError):
     """A checkpoint is sound, but its network cannot be rebuilt exactly."""
 

@@ -60,6 +60,8 @@ class Checkpoint:
     hint: str = ""
     #: Whether --normalize was given, which answers every question about statistics.
     normalize_given: bool = False
+    #: Whether the file is a finished policy that other programs run, as TorchScript is.
+    exported: bool = False
     #: Whether `--returns` may say what its outputs are.
     takes_returns: ClassVar[bool] = False
 
@@ -141,6 +143,7 @@ class Checkpoint:
         model.loaded, model.assumptions = True, tuple(self.notes)
         model.warnings = tuple(self.warnings)
         model.questions = (*model.questions, *self.questions)
+        model.exported = self.exported
         model.eval()
         if not options and (name := changed_output(model, translation.sample)):
             raise self._blocked(

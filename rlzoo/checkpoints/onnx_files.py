@@ -62,6 +62,7 @@ class OnnxFile(Checkpoint):
                 raise
         if not to_count:
             model.require_running()
+            model.require_answers()
         model.options = dict(options)
         model.notes.insert(0, f"From {self.source}. ONNX Runtime runs it as it was exported.")
         return model

@@ -13,8 +13,8 @@ import typer
 
 from rlzoo.cli.flags import Common
 from rlzoo.cli.output import Output
-from rlzoo.cli.status import CLOSED_PIPE, WRONG_REQUEST, interrupts
-from rlzoo.errors import RlzooError, first_line, is_interrupt, is_out_of_memory
+from rlzoo.cli.status import CLOSED_PIPE, FAILED, WRONG_REQUEST, interrupts
+from rlzoo.errors import DriftError, RlzooError, first_line, is_interrupt, is_out_of_memory
 
 if TYPE_CHECKING:
     from rlzoo.catalog.registry import Catalog
@@ -86,7 +86,7 @@ def _reported(out: Output, debug: bool) -> Iterator[None]:
             raise typer.Exit(interrupts.status) from None
         with suppress(OSError):
             out.message(explain(error), "error", "bold red")
-        raise typer.Exit(WRONG_REQUEST) from None
+        raise typer.Exit(FAILED if isinstance(error, DriftError) else WRONG_REQUEST) from None
 
 
 def explain(error: BaseException) -> str:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from rlzoo.analysis.diff.inputs import why_incomparable
+from rlzoo.analysis.diff.record import judged
 from rlzoo.analysis.diff.sides import Side, side_of, side_of_file
 from rlzoo.catalog.options.factories import FACTORIES
 from rlzoo.checkpoints.contents import Checkpoint
@@ -15,12 +16,23 @@ from rlzoo.cli.flags import Source, Spaces
 from rlzoo.cli.request import Request
 from rlzoo.contract.model import Model
 from rlzoo.errors import Obstacle, RlzooError
+from rlzoo.questions import UnansweredError
 
 
 def open_pair(
-    context: Context, names: tuple[str, str], source: Source, environment: Environment, seed: int
+    context: Context,
+    names: tuple[str, str],
+    source: Source,
+    environment: Environment,
+    seed: int,
+    *,
+    adapt: bool,
+    must_act: bool,
 ) -> list[Side]:
-    """Each flag goes to the models that take it. Without spaces, a file lends its own."""
+    """Each flag goes to the models that take it. Without spaces, a file lends its own.
+
+    Unless they `must_act`, a model with open questions is still compared by its layers.
+    """
     takers = [_Taker.of(Request(context, name, source)) for name in names]
     requests = [
         Request(context, name, ours.share(source, theirs))
@@ -32,7 +44,12 @@ def open_pair(
     for number in sorted((0, 1), key=lambda number: _ignorance(files[number])):
         request, file = requests[number], files[number]
         built[number] = model = _build(request, file, environment, seed, lender)
-        if file and isinstance(model, Model) and environment.flags == Spaces():
+        if (
+            file
+            and isinstance(model, Model)
+            and _ignorance(file) < 2
+            and environment.flags == Spaces()
+        ):
             lender = model
     # Checkpoints of two runs often have one file name.
     same_name = len({getattr(model, "name", None) for model in built.values()}) == 1
@@ -40,12 +57,26 @@ def open_pair(
     for number, (request, file) in enumerate(zip(requests, files, strict=True)):
         if isinstance(model := built[number], Model):
             model.name = request.typed if same_name else model.name
-            sides.append(side_of(model))
-        elif file and file.tensors:
-            sides.append(side_of_file(file, request.typed, str(model)))
-        else:
-            raise model
+        sides.append(_side(model, file, request.typed, adapt, must_act))
     return sides
+
+
+def _side(
+    model: Model | Obstacle, file: Checkpoint | None, name: str, adapt: bool, must_act: bool
+) -> Side:
+    if isinstance(model, Obstacle):
+        obstacle = model
+    elif questions := judged(model, adapt).open_questions:
+        obstacle = file.unanswered(questions) if file else UnansweredError(name, questions)
+    else:
+        return side_of(model)
+    if must_act and isinstance(obstacle, UnansweredError):
+        raise obstacle
+    if file and file.tensors:
+        return side_of_file(file, name, str(obstacle))
+    if isinstance(model, Obstacle):
+        raise obstacle
+    return replace(side_of(model), obstacle=str(obstacle))
 
 
 @dataclass(frozen=True)
@@ -83,7 +114,7 @@ def _ignorance(file: Checkpoint | None) -> int:
         return 3
     if not (file.knows("obs") and file.knows("act")):
         return 2
-    return int(file.obs_space is None)
+    return int(file.obs_space is None or file.exported)
 
 
 def _build(
@@ -95,14 +126,20 @@ def _build(
 ) -> Model | Obstacle:
     def on(spaces: Environment) -> Model | Obstacle:
         try:
-            return request.model(spaces, checkpoint=file, seed=seed)
+            model = request.model(spaces, checkpoint=file, seed=seed, to_count=True)
         except Obstacle as obstacle:
             return obstacle
+        if model.declared_graph is not None:
+            model.require_running()
+        return model
 
     if lender is None or not _ignorance(file):
         return on(environment)
-    own = on(environment) if file else None
-    if isinstance(own, Model) and not why_incomparable(own, lender) and _knows_bounds(own, lender):
+    own = None
+    # A flag may need bounds that only the lender has. If that fails too, the error comes again.
+    with suppress(RlzooError):
+        own = on(environment) if file else None
+    if isinstance(own, Model) and file and _ignorance(file) < 2 and _suits(own, lender):
         return own
     spaces: list[Any] = [lender.obs_space, lender.act_space]
     with suppress(RlzooError):
@@ -114,6 +151,9 @@ def _build(
     return on(environment) if own is None else own
 
 
-def _knows_bounds(model: Model, other: Model) -> bool:
+def _suits(model: Model, other: Model) -> bool:
+    """Whether the two can be compared, and `model` knows all the bounds that `other` does."""
     pairs = zip(model.layout.boxes, other.layout.boxes, strict=False)
-    return all(ours.finite >= theirs.finite for ours, theirs in pairs)
+    return not why_incomparable(model, other) and all(
+        ours.finite >= theirs.finite for ours, theirs in pairs
+    )

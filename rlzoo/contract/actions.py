@@ -79,6 +79,12 @@ class Bounds:
         self.low = Constant(np.clip(low, own_low, own_high), own_low.dtype)
         self.high = Constant(np.clip(high, own_low, own_high), own_low.dtype)
 
+    def without_limits(self) -> Self:
+        box = copy.copy(self)
+        box.low, box.high = Constant(-np.inf), Constant(np.inf)
+        box.whole, box.dtype = False, torch.float32
+        return box
+
     def fit(self, sample: Tensor) -> Tensor:
         """The nearest value in the space, in its dtype."""
         low, high = self.low.on(sample), self.high.on(sample)
@@ -122,6 +128,13 @@ class ActionLayout:
     def for_agents(self, count: int) -> Self:
         layout = copy.copy(self)
         layout.agents = (count,)
+        return layout
+
+    def unadapted(self) -> Self:
+        """The layout in which means are neither mapped from -1..1 onto the bounds nor clipped."""
+        layout = copy.copy(self)
+        layout.units = "action" if self.units == "rescaled" else self.units
+        layout.boxes = [box.without_limits() for box in self.boxes]
         return layout
 
     @property

@@ -44,6 +44,12 @@ class Interface(nn.Module):
     reads_mask_leaves: bool = True
     #: Why it cannot act, if more is known than that its outputs do not fit.
     obstacle: str = ""
+    #: Whether it stands for an exported file, around which rlzoo clips, scales and masks.
+    exported: bool = False
+    #: False in the copy of such a model that gives only what the file itself does.
+    adapts: bool = True
+    #: Whether such a file takes `reset`, and clears its hidden state by itself.
+    resets_itself: bool = False
     #: Only for a network that torch does not compute, and so cannot trace, train, cast or move.
     declared_graph: DeclaredGraph | None = None
 
@@ -161,6 +167,10 @@ class Interface(nn.Module):
         }
 
     def action_mask(self, inputs: Inputs) -> Tensor | None:
+        """The mask to apply to the logits or Q-values, if there is one."""
+        return self.given_mask(inputs) if self.adapts else None
+
+    def given_mask(self, inputs: Inputs) -> Tensor | None:
         """What is legal by both the `action_mask` input and the observation's own mask leaves."""
         mask = inputs[MASK].bool() if MASK in inputs else None
         if self.mask_leaves and self.mask_leaves[0].key("obs") in inputs:

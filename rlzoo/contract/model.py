@@ -1,6 +1,6 @@
 """The contract that every model keeps."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cache, cached_property
 from inspect import signature
@@ -23,6 +23,7 @@ from rlzoo.torch_tools.copies import shallow_copy
 from rlzoo.torch_tools.hooks import has_hooks
 from rlzoo.torch_tools.modes import probing
 from rlzoo.torch_tools.sizes import distinct_parameters
+from rlzoo.torch_tools.statistics import MeanStd, held_statistics
 from rlzoo.torch_tools.tensors import Inputs, Tensors
 
 _PORTS = ("input_ports", "state_ports", "output_ports")
@@ -57,6 +58,8 @@ class Model(Interface):
     target_networks: tuple[str, ...] = ()
     #: Submodules that its own training would run, but that no call of this model does.
     idle_parts: tuple[str, ...] = ()
+    #: Whether it is a file that draws its actions at random, and has no deterministic output.
+    only_samples: bool = False
     #: Whether its code computes more than the outputs, such as a sample that is thrown away.
     discards_results: bool = False
 
@@ -233,6 +236,23 @@ class Model(Interface):
     def for_tracing(self) -> Self:
         """A model that computes the same on the same tensors, in a way that export can follow."""
         return self
+
+    def unadapted(self) -> Self:
+        """For a gate: an exported file as its own user runs it. Any other model is itself."""
+        if not self.exported:
+            return self
+        twin = shallow_copy(self)
+        twin.layout, twin.adapts = self.layout.unadapted(), False
+        twin.questions = tuple(q for q in self.questions if q.key != "head.rescale")
+        return twin
+
+    def batched(self) -> Self | None:
+        """For a gate: it with a batch going through its code in one call; None if none can."""
+        return self
+
+    def input_statistics(self) -> Iterator[MeanStd]:
+        """The mean and spread of each normaliser that it seems to hold, the actor's first."""
+        return held_statistics(self.for_inference())
 
     def counted_parameters(self) -> Tensors:
         """Its weights by name, each once, without those of target networks."""

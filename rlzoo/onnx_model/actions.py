@@ -18,6 +18,7 @@ from rlzoo.onnx_model.graph import RESHAPING, Array, Graph
 from rlzoo.onnx_model.inputs import Slot
 from rlzoo.onnx_model.names import is_mask, output_role
 from rlzoo.onnx_model.roles import Roles, draws_in, weights_behind
+from rlzoo.questions import Question
 from rlzoo.spaces.describe import describe
 
 # The logit of a choice that the graph did not make: out of any sample's reach, and not masked.
@@ -47,6 +48,7 @@ class Acting:
     outputs: dict[str, list[Source]]
     units: Units = "action"
     notes: list[str] = field(default_factory=list)
+    questions: list[Question] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,7 @@ class ActionReader:
         self._greedy = False
         self._others: dict[str, list[Source]] = {}
         self._notes: list[str] = []
+        self._questions: list[Question] = []
 
     def read(self, roles: Roles, rescale: bool | None) -> Acting:
         for name, role in roles.items():
@@ -92,7 +95,7 @@ class ActionReader:
             if plain and sum(source.width for source in spread) == layout.means:
                 outputs["log_std"] = spread
         outputs = {name: sources for name, sources in outputs.items() if sources} | self._others
-        return Acting(space, outputs, units, self._notes)
+        return Acting(space, outputs, units, self._notes, self._questions)
 
     def _take(self, slot: Slot, role: str) -> None:
         whole = Source(slot, slot.size)
@@ -261,12 +264,8 @@ class ActionReader:
             return "rescaled" if bounded else "action"
         from_rl_games = any("a2c_network" in name for name in weights)
         if differs and (squashed or from_rl_games):
-            raise Obstacle(
-                "it does not say whether -1..1 in its output stands for the action's bounds. Add "
-                "--set head.rescale=true if so (as is usual "
-                f"{'in rl_games' if from_rl_games else 'after a tanh'}), or "
-                "--set head.rescale=false if the output is the action itself."
-            )
+            about = "whether -1..1 in its output stands for the action's bounds"
+            self._questions.append(Question(about, "head.rescale", (True, False)))
         return "action"
 
 

@@ -1,6 +1,7 @@
 """A Model whose steps ONNX Runtime computes."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, Self
@@ -17,9 +18,13 @@ from rlzoo.onnx_model.graph import Array, Arrays
 from rlzoo.onnx_model.inputs import slot as slot_of
 from rlzoo.onnx_model.layers import declare
 from rlzoo.onnx_model.parameters import Parameters
+from rlzoo.onnx_model.roles import draws_in
 from rlzoo.onnx_model.runner import Runner, agree
+from rlzoo.onnx_model.statistics import graph_statistics
 from rlzoo.onnx_model.wiring import RESET, Wiring
 from rlzoo.spaces.leaves import MASK
+from rlzoo.torch_tools.copies import shallow_copy
+from rlzoo.torch_tools.statistics import MeanStd
 from rlzoo.torch_tools.tensors import Inputs, Tensors, torch_dtype
 
 # A state entry of our own, for a graph that starts an episode from something other than zeros.
@@ -40,7 +45,7 @@ class Loaded:
 class OnnxModel(Model):
     """Its parameters are copies for counting. Changing them would not change the graph."""
 
-    loaded = True
+    loaded = exported = True
 
     def __init__(self, name: str, file: Loaded, *, inference_only: bool = False) -> None:
         wiring = file.wiring
@@ -61,6 +66,10 @@ class OnnxModel(Model):
             t.name for t in wiring.graph.inputs if t.name in self.noise_shapes()
         )
         self.implicit = bool(self.acting_noise) and not self.layout.logits
+        actions = [name for name, role in wiring.roles.items() if role in ("action", "mean")]
+        self.only_samples = bool(draws_in(wiring.graph, actions))
+        self.resets_itself = RESET in wiring.feeds
+        self.questions = tuple(wiring.acting.questions)
         self.assumptions = tuple(wiring.notes)
         self.notes = [*self.assumptions, *self._remarks()]
 
@@ -110,13 +119,13 @@ class OnnxModel(Model):
         self, inputs: Inputs, state: Inputs, reset: Tensor | None
     ) -> tuple[Tensors, Tensors]:
         given, before = ({n: x.detach().numpy() for n, x in d.items()} for d in (inputs, state))
-        if (mask := self.action_mask(inputs)) is not None:
+        if (mask := self.given_mask(inputs)) is not None:
             # The contract leaves a choice with nothing legal unmasked.
             given[MASK] = (self.layout.masked(torch.zeros(mask.shape), mask) == 0).numpy()
         results = self.step_arrays(given, before, None if reset is None else reset.numpy())
         outputs, after = ({n: torch.from_numpy(x) for n, x in part.items()} for part in results)
         for name in outputs.keys() & {"logits", "q"}:
-            outputs[name] = self.layout.masked(outputs[name], mask)
+            outputs[name] = self.layout.masked(outputs[name], self.action_mask(inputs))
         return outputs, after
 
     def step_arrays(
@@ -190,7 +199,8 @@ class OnnxModel(Model):
             # Without a mask every action is legal, and without noise the graph gives its mode.
             usual = self.target_return if name == TARGET_RETURN else name == MASK
             feeds[slot.name] = np.full((rows, slot.size), usual) if value is None else value
-        clears = reset is not None and np.count_nonzero(reset)
+        # A file with a `reset` input is meant to clear its own state.
+        clears = reset is not None and reset.any() and (self.adapts or not self.resets_itself)
         for name, (slot, _) in wiring.state.items():
             feeds[slot.name] = value = state[name].copy() if clears else state[name]
             if clears:
@@ -205,7 +215,35 @@ class OnnxModel(Model):
         return state | ({_STARTED: torch.zeros(batch)} if self._needs_start else {})
 
     def for_inference(self) -> Self:
-        return self if self._only_acts else self._acting_part[0]
+        if self._only_acts:
+            return self
+        return self._acting_part[0] if self.adapts else self._acting_part[0].unadapted()
+
+    def batched(self) -> Self | None:
+        wiring = self._file.wiring
+        if wiring.batch > 1:
+            return self
+        dims = {terminal.name: terminal.dims for terminal in wiring.graph.inputs}
+        slots = [slot for slot in self._runner.inputs if slot.name in dims]
+        if not all(s.axis is not None and isinstance(dims[s.name][s.axis], str) for s in slots):
+            return None
+        twin = shallow_copy(self)
+        twin._runner = self._runner.in_one_call()
+        return twin
+
+    def input_statistics(self) -> Iterator[MeanStd]:
+        graph = self._file.wiring.graph
+
+        def constant(name: str) -> Array:
+            if (value := graph.constants.get(name)) is None:
+                runner = self._runner_for((name,))
+                value = runner(runner.trial_feeds(1), 1)[name]
+            return value.astype(np.float64).ravel()
+
+        yield from super().input_statistics()
+        # They only guide where inputs are drawn, and a graph may hide a constant's shape.
+        with suppress(RlzooError):
+            yield from graph_statistics(graph, constant)
 
     @cached_property
     def _acting_part(self) -> tuple[Self]:

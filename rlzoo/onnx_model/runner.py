@@ -1,5 +1,6 @@
 """Running a graph on any number of rows, whatever batch size it was exported with."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, Self
@@ -39,6 +40,12 @@ class Runner:
         if rows == self.batch or (rows > self.batch and self.takes_any_batch):
             return self._call(feeds, rows, threads)
         return self._in_turns(feeds, rows, threads)
+
+    def in_one_call(self) -> Self:
+        """A runner that passes any number of rows at once, as the file's own user may."""
+        runner = copy.copy(self)
+        runner.takes_any_batch = True
+        return runner
 
     @cached_property
     def takes_any_batch(self) -> bool:

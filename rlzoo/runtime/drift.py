@@ -1,24 +1,35 @@
-"""How far a lower precision moves a policy's outputs."""
+"""How far a lower precision moves a policy, over sequences in which each keeps its own state."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rlzoo.contract.actions import NO_BOUND
+from rlzoo.contract.action_distribution import ActionDistribution
+from rlzoo.contract.actions import NO_BOUND, ActionLayout
 from rlzoo.contract.model import Model
 from rlzoo.contract.ports import with_role
+from rlzoo.data.probes import Probes
 from rlzoo.runtime.devices import CPU
 from rlzoo.runtime.snapshot import snapshot
 from rlzoo.runtime.step import POLICY, Step
 from rlzoo.torch_tools.placement import tensor_on
-from rlzoo.torch_tools.tensors import Inputs, Tensors, float_reference
+from rlzoo.torch_tools.sizes import count_parameters
+from rlzoo.torch_tools.tensors import ILLEGAL, Inputs, Tensors, float_reference
 
-BATCH = 16
+#: A policy that acts otherwise in more than this share of the steps is another policy.
+MOST_CHANGED = 0.1
 OVERFLOW = "they are not finite at the observation's bounds; scale it down with encoder.scale"
-_OBSERVATIONS, _MOST_CALLS = 64, 16
+# A discrete action differs if float32 scores it lower by this share of the usual gap between its
+# best and worst choice. A continuous one differs by half its spread, and this share of its range.
+_CLEARLY_WORSE, _LEAST_MOVE = 0.1, 0.005
+_ROWS, _FEW_ROWS, _SEQUENCE = 1024, 128, 128
+
+#: The feeds of a Step to its `policy` output and its next state.
+Lowered = Callable[[Inputs], Tensors]
 
 
 @dataclass(frozen=True)
@@ -32,44 +43,132 @@ class Drift:
     overflows: bool = False
     #: How many real observations it was measured on; 0 for random ones.
     observations: int = 0
+    #: The share of the steps in which the deterministic action is clearly another.
+    changed: float = 0.0
 
     def __str__(self) -> str:
         moved = f"outputs move by up to {self.max_abs:.2g} ({self.relative:.2%} of the largest)"
         if self.observations:
-            moved += f" on {self.observations:,} observation{'s' * (self.observations > 1)}"
+            noun = "observation" if self.observations == 1 else "observations"
+            moved += f" on {self.observations:,} {noun}"
+        if self.changed:
+            moved += f", and it acts otherwise in {self.changed:.1%} of the steps"
         return f"{moved}, but {OVERFLOW}" if self.overflows else moved
 
 
+def drift_batch(model: Model, observed: Inputs | None = None) -> int:
+    """A batch size that leaves a recurrent policy long sequences, where the caller is free."""
+    if not model.for_inference().state_ports:
+        return 16
+    if observed:
+        return min(max(max(map(len, observed.values())) // _ROWS, 1), 16)
+    return _rows_for(model) // _SEQUENCE
+
+
+@torch.no_grad()
 def measure_drift(
     model: Model,
     batch: int,
-    policy: Callable[[Inputs], Tensor],
+    lowered: Lowered,
     *,
     sample: bool = False,
     observed: Inputs | None = None,
 ) -> Drift:
-    """`policy` maps the feeds of a Step to its `policy` output. With `sample`, noise is zero."""
+    """On the `observed` rows, or else on typical ones. With `sample`, the noise is zero."""
     reference = Step(snapshot(model, CPU, "float32").for_inference(), sample=sample, expose=True)
     reference.observed = observed or {}
-    error = size = 0.0
-    state: Tensors = {}
-    for seed in range(
-        reference.observed_calls(batch) or min(-(-_OBSERVATIONS // batch), _MOST_CALLS)
+
+    def in_float32(feeds: Inputs) -> Tensors:
+        return reference.forward({name: x.clone() for name, x in feeds.items()})
+
+    runs = (in_float32, lowered)
+    policies: list[list[Tensor]] = [[], []]
+    states: list[Tensors] = [{}, {}]
+    for feeds in _steps(reference, batch):
+        for run, policy, state in zip(runs, policies, states, strict=True):
+            results = run(feeds | state)
+            policy.append(results[POLICY].float())
+            state |= {pair.before: results[pair.after] for pair in reference.state}
+    wanted, got = map(torch.cat, policies)
+    masked = (wanted <= ILLEGAL / 2) & (got <= ILLEGAL / 2)
+    error = float((got - wanted).masked_fill(masked, 0).abs().nan_to_num(math.inf, math.inf).max())
+    size = float(wanted.masked_fill(masked, 0).abs().max())
+    # Typical observations keep to usual sizes, however wide the space is.
+    exact, rounded = (run(feeds | _farthest(model, feeds))[POLICY].isfinite() for run in runs)
+    return Drift(
+        error,
+        error / size if size else 0.0,
+        bool((exact & ~rounded).any()),
+        reference.observed_calls(1),
+        float(_acts_otherwise(reference.model.layout, wanted, got).float().mean()),
+    )
+
+
+def model_drift(model: Model, lowered: Model, observed: Inputs | None = None) -> Drift:
+    """Of a copy in a lower precision that runs in torch, on any device."""
+    step = Step(lowered.for_inference(), expose=True)
+    device = float_reference(lowered).device
+
+    def run(feeds: Inputs) -> Tensors:
+        results = step.forward({name: tensor_on(x.clone(), device) for name, x in feeds.items()})
+        return {name: x.cpu() for name, x in results.items()}
+
+    return measure_drift(model, drift_batch(model, observed), run, observed=observed)
+
+
+def _rows_for(model: Model) -> int:
+    """Fewer for images, large networks and many denoising steps, where each takes long."""
+    values = sum(math.prod(port.shape) for port in with_role(model.input_ports, "obs"))
+    small = values <= 4096 and count_parameters(model) <= 2_000_000
+    return _ROWS if small and model.in_fewer_steps(10) is model else _FEW_ROWS
+
+
+def _steps(step: Step, batch: int) -> Iterator[Tensors]:
+    """The feeds of consecutive steps. Each holds the initial state, for the caller to replace."""
+    if step.observed:
+        yield from step.observed_examples(batch)
+        return
+    probes, rng = Probes(step.model), np.random.default_rng(0)
+    steps = min(max(_rows_for(step.model) // batch, 8 if step.state else 1), _SEQUENCE)
+    blank = step.example(batch)
+    for _ in range(steps):
+        drawn = probes.draw("typical", batch, 1, rng)
+        yield blank | {name: x[:, 0] for name, x in drawn.items() if name in blank}
+
+
+def _acts_otherwise(layout: ActionLayout, wanted: Tensor, got: Tensor) -> Tensor:
+    """[rows, ...] `policy` outputs -> [rows]: whether any part of the action is clearly another."""
+    flags = [wanted.isfinite() & ~got.isfinite()]
+    scores = (
+        policy[..., : layout.logits].split(layout.group_widths, -1) for policy in (wanted, got)
+    )
+    for group, *pair in zip(layout.groups, *scores, strict=True) if layout.logits else ():
+        # A switch is a choice between 0 and its logit.
+        exact, rounded = (
+            x.unflatten(-1, (-1, group.choices)) if group.choices else torch.stack([0 * x, x], -1)
+            for x in pair
+        )
+        best, worst = exact.amax(-1), exact.masked_fill(exact <= ILLEGAL / 2, math.inf).amin(-1)
+        taken = exact.gather(-1, rounded.argmax(-1, keepdim=True))[..., 0]
+        flags.append(best - taken > _CLEARLY_WORSE * (best - worst).mean(0))
+    for box, exact, rounded in zip(
+        layout.boxes, _amounts(layout, wanted), _amounts(layout, got), strict=True
     ):
-        feeds = reference.example(batch, seed) | state
-        with torch.no_grad():
-            results = reference({name: x.clone() for name, x in feeds.items()})
-        wanted = results[POLICY]
-        if observed:
-            state = {pair.before: results[pair.after] for pair in reference.state}
-        gap = (policy(feeds) - wanted).abs().nan_to_num(float("inf"), float("inf"))
-        error, size = max(error, float(gap.max())), max(size, float(wanted.abs().max()))
-    # Random observations keep to usual sizes, however wide the space is.
-    feeds |= _farthest(model, feeds)
-    with torch.no_grad():
-        lost = reference(feeds)[POLICY].isfinite() & ~policy(feeds).isfinite()
-    rows = reference.observed_calls(1)
-    return Drift(error, error / size if size else 0.0, bool(lost.any()), rows)
+        extent = 2 * (box.radius.on(exact) if box.finite else exact.square().mean().sqrt())
+        allowed = (exact.std(0, correction=0) / 2).maximum(_LEAST_MOVE * extent)
+        flags.append((rounded - exact).abs() > allowed)
+    return torch.cat([flag.flatten(1) for flag in flags], 1).any(1)
+
+
+def _amounts(layout: ActionLayout, policy: Tensor) -> list[Tensor]:
+    """The deterministic action of each Box, flattened, from a `policy` output."""
+    logits, means = policy[..., : layout.logits], policy[..., layout.logits :]
+    outputs = {"logits": logits, "mean": means[..., : layout.means]}
+    if layout.units == "beta":
+        outputs["log_std"] = means[..., layout.means :]
+    dist = ActionDistribution(layout, outputs)
+    action = dist.fit_leaves(dist.mode_leaves())
+    return [action[box.leaf].float().reshape(*policy.shape[:-1], -1) for box in layout.boxes]
 
 
 def _farthest(model: Model, feeds: Inputs) -> Tensors:
@@ -83,15 +182,3 @@ def _farthest(model: Model, feeds: Inputs) -> Tensors:
         bounded = np.maximum(low, high) < NO_BOUND
         found[name] = torch.from_numpy(np.where(bounded, bound, feeds[name].numpy()))
     return found
-
-
-def model_drift(model: Model, lowered: Model, observed: Inputs | None = None) -> Drift:
-    """Of a copy in a lower precision that runs in torch, on any device."""
-    step = Step(lowered.for_inference(), expose=True)
-    device = float_reference(lowered).device
-
-    @torch.no_grad()
-    def policy(feeds: Inputs) -> Tensor:
-        return step.forward({n: tensor_on(x, device) for n, x in feeds.items()})[POLICY].cpu()
-
-    return measure_drift(model, BATCH, policy, observed=observed)

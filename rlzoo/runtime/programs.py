@@ -16,7 +16,7 @@ from rlzoo.runtime.devices import torch_threads
 from rlzoo.runtime.drift import Drift, measure_drift
 from rlzoo.runtime.faults import blame_inputs, run_with_care
 from rlzoo.runtime.step import POLICY, VALUE, Step, Waiting
-from rlzoo.torch_tools.tensors import Inputs
+from rlzoo.torch_tools.tensors import Inputs, Tensors
 
 #: Whether a call samples, records, and has a mask.
 Variant = tuple[bool, bool, bool]
@@ -135,13 +135,15 @@ class Programs:
         self.refresh()
 
     def drift(self, original: Model, sample: bool) -> Drift:
-        def policy(feeds: Inputs) -> torch.Tensor:
-            with self.buffers.trial(feeds):
-                return torch.from_numpy(self.get((sample, False, False)).run()[0][POLICY])
+        program, buffers = self.get((sample, False, False)), self.buffers
 
-        return measure_drift(
-            original, self.buffers.batch, policy, sample=sample, observed=self._observed
-        )
+        def run(feeds: Inputs) -> Tensors:
+            with buffers.trial(feeds):
+                policy = torch.from_numpy(program.run()[0][POLICY])
+                state = {p.after: buffers.state[p.entry].cpu().clone() for p in program.step.state}
+            return {POLICY: policy, **state}
+
+        return measure_drift(original, buffers.batch, run, sample=sample, observed=self._observed)
 
     def _build(self, backend: str, variant: Variant) -> Program:
         with torch_threads(self._threads), torch.inference_mode(False), self.buffers.trial({}):

@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, get_args
 
+import numpy as np
 import torch
 
 from rlzoo.analysis.checks.probe import (
@@ -16,15 +17,21 @@ from rlzoo.analysis.checks.probe import (
 from rlzoo.analysis.checks.verdicts import Failure, Skip, position
 from rlzoo.contract.action_features import ActionFeatures
 from rlzoo.contract.ports import CHUNK
-from rlzoo.spaces.leaves import MASK
+from rlzoo.data.probes import Kind, Probes
+from rlzoo.errors import shorten
+from rlzoo.spaces.describe import describe
+from rlzoo.spaces.leaves import MASK, stated_bounds
 from rlzoo.torch_tools.tensors import Inputs, split, torch_dtype
 
-_DRAWS = 25
+_DRAWS, _LONG = 25, 16
+_ROUNDING = 1e-6
 _LEAST_ENTROPY = 0.25
 
 
 def actions_in_space(probe: Probe) -> str:
     probe.require_policy()
+    if probe.model.exported:
+        return _own_actions_in_space(probe)
     for action in _actions(probe, probe.inputs):
         for leaf in probe.model.layout.joint_leaves():
             name, value = leaf.key("action"), leaf.pick(action)
@@ -39,11 +46,35 @@ def actions_in_space(probe: Probe) -> str:
     return f"the mode and {_DRAWS} samples at each of {BATCH * TIME} steps"
 
 
+def _own_actions_in_space(probe: Probe) -> str:
+    """For a file, whose numbers reach the environment with no clip of rlzoo's."""
+    model = probe.model
+    bounded = [box for box in model.layout.boxes if np.isfinite(stated_bounds(box.leaf)).any()]
+    if not bounded:
+        raise Skip("the action has no bounds to keep; --act or --env gives those of a Box")
+    probes, rng = Probes(model), np.random.default_rng(0)
+    for kind in get_args(Kind):
+        outputs = probe.run(probes.draw(kind, BATCH, _LONG, rng), probe.fresh)
+        action = model.distribution(outputs_of(outputs)).mode_leaves()
+        for box in bounded:
+            value = action[box.leaf].double()
+            low, high = (torch.tensor(bound).double() for bound in box.leaf.bounds)
+            excess = (value - value.clamp(low, high)).abs()
+            if excess.max() > _ROUNDING * max(float(value.abs().max()), 1):
+                raise Failure(
+                    f"{box.leaf.key('action')} reaches {value.flatten()[excess.argmax()]:.3g}, "
+                    f"outside {shorten(describe(box.leaf.space))}. Its caller must clip it"
+                )
+    return "the file's own outputs, on typical and extreme observations"
+
+
 def masks_obeyed(probe: Probe) -> str:
     probe.require_policy()
     model, layout = probe.model, probe.model.layout
     if not layout.logits:
         raise Skip("the actions are continuous")
+    if model.exported and not model.always_masks:
+        raise Skip("the file takes no mask")
     wanted = torch.rand(BATCH, TIME, *layout.mask_shape) < 0.5
     # What the contract makes of that mask, in which a group with nothing legal is unmasked.
     legal = layout.masked(torch.zeros(wanted.shape), wanted) == 0
@@ -58,9 +89,10 @@ def masks_obeyed(probe: Probe) -> str:
         flat = {leaf.key("action"): leaf.pick(action) for leaf in layout.leaves}
         if (illegal := chosen(flat, torch.float32)[..., : layout.logits].bool() & ~legal).any():
             *place, choice = position(illegal)
+            advice = "Apply self.layout.masked(logits, self.action_mask(inputs))"
             raise Failure(
                 f"{int(illegal.sum())} choices break `action_mask`, the first being entry {choice} "
-                f"at {place}. Apply self.layout.masked(logits, self.action_mask(inputs))"
+                f"at {place}. {'The file ignores it' if model.exported else advice}"
             )
     return "no illegal action under random masks"
 
@@ -97,7 +129,8 @@ def _actions(probe: Probe, inputs: Inputs) -> Iterator[Any]:
     outputs = outputs_of(probe.run(inputs))
     dist = probe.model.distribution(outputs | {"exploration": torch.tensor(0.5)})
     yield dist.to_action(dist.mode())
-    for _ in range(_DRAWS):
+    # A file's own action is its likeliest. Any sampling would be rlzoo's.
+    for _ in range(0 if probe.model.exported else _DRAWS):
         yield dist.to_action(dist.sample())
 
 

@@ -20,6 +20,9 @@ from rlzoo.torch_tools.tensors import Inputs
 
 
 def independent_rows(probe: Probe) -> str:
+    if (batched := probe.model.batched()) is None:
+        raise Skip("it takes one observation at a time")
+    probe.model = batched
     # The first row and the last, since a leak may run in one direction only.
     pairs = ((probe.inputs, probe.other), (probe.state, probe.fresh))
     _row_stands_alone(probe, 0, *(spliced(own, other, 1, 0) for own, other in pairs))
@@ -48,6 +51,7 @@ def _row_stands_alone(probe: Probe, number: int, inputs: Inputs, state: Inputs) 
 
 
 def causal(probe: Probe) -> str:
+    probe.require_sequences()
     past = slice(0, MIDDLE)
     got = outputs_of(probe.run(spliced(probe.inputs, probe.other, MIDDLE, 1)))
     wanted = outputs_of(probe.run(probe.inputs))
@@ -56,6 +60,7 @@ def causal(probe: Probe) -> str:
 
 
 def sequence_equals_steps(probe: Probe) -> str:
+    probe.require_sequences()
     for reset in (None, one_reset(MIDDLE)):
         whole, state = probe.run(probe.inputs, reset=reset), probe.state
         for time in range(TIME):
@@ -74,6 +79,8 @@ def reset_restarts(probe: Probe) -> str:
     feedback = with_role(probe.model.input_ports, *FEEDBACK)
     if not probe.fresh and not feedback:
         raise Skip("the model has no memory")
+    if probe.model.exported and not probe.model.resets_itself:
+        raise Skip("the file takes no reset, so its caller must zero the hidden state")
     plain = probe.run(probe.inputs)
     for time in (0, MIDDLE):
         got = probe.run(probe.inputs, reset=one_reset(time))

@@ -28,7 +28,8 @@ class Probe:
     """A copy of the model on the CPU in eval mode, with inputs and a state from mid-episode."""
 
     def __init__(self, model: Model, *, double: bool = False) -> None:
-        self.model = copied(model, model.name, live=True).in_fewer_steps(_DENOISING).cpu().eval()
+        own = copied(model.unadapted(), model.name, live=True)
+        self.model = own.in_fewer_steps(_DENOISING).cpu().eval()
         self.double = double
         if double:
             self.model.double()
@@ -83,6 +84,10 @@ class Probe:
     def require_policy(self) -> None:
         if not self.model.acts:
             raise Skip("the model chooses no action")
+
+    def require_sequences(self) -> None:
+        if self.model.exported:
+            raise Skip("the file computes one step, and its caller makes the sequence")
 
     @contextmanager
     def training(self) -> Iterator[None]:

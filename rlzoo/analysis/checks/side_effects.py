@@ -14,6 +14,8 @@ from rlzoo.torch_tools.tensors import Tensors
 
 
 def repeatable(probe: Probe) -> str:
+    if probe.model.only_samples:
+        raise Failure("the file draws its actions at random. Export it without sampling")
     first = probe.run(probe.inputs)
     probe.run(probe.other)
     require_same(probe.run(probe.inputs), first, "when the same call is repeated in eval mode")

@@ -51,7 +51,7 @@ def check_model(model: Model, *, raise_on_failure: bool = True) -> list[Check]:
     """Test the contract on a copy of `model`. Failures raise one AssertionError, for pytest."""
     require_model(model)
     model.require_running()
-    model.require_answers()
+    model.unadapted().require_answers()
     _require_room(model)
     checks = [run_check(name, model) for name in PROPERTIES]
     failed = [f"{check.name}: {check.message}" for check in checks if check.status == "fail"]

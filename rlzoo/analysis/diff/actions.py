@@ -1,18 +1,22 @@
 """How far two policies' actions differ on the same inputs."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from rlzoo.analysis.diff.adaptation import Adaptation, find_adaptation
 from rlzoo.analysis.diff.inputs import inputs_for
-from rlzoo.analysis.given_data import has_memory, nothing_before
+from rlzoo.analysis.given_data import nothing_before
 from rlzoo.analysis.health.observations import Stream
 from rlzoo.contract.action_distribution import ActionDistribution, scores_of
+from rlzoo.contract.action_features import ActionFeatures
 from rlzoo.contract.model import Model
 from rlzoo.contract.ports import CHUNK, FEEDBACK, with_role
+from rlzoo.data.reading import has_memory
 from rlzoo.runtime.devices import exact_float32
 from rlzoo.torch_tools.modes import probing, without_validation
 from rlzoo.torch_tools.tensors import ILLEGAL, Inputs, Tensors, float_reference
@@ -22,6 +26,8 @@ AGREES_WITHIN = 1e-4
 # Rounding decides between scores that are this close for their size. More such ties than a share
 # of the steps are no accident.
 _TIED_WITHIN, _MOST_TIES = 4e-6, 0.01
+# The continuous actions of this many steps are kept, to tell a missing clip or scale.
+_KEPT_STEPS = 100_000
 
 
 @dataclass(frozen=True)
@@ -40,6 +46,10 @@ class Actions:
     ties: int
     #: The models whose outputs were not finite.
     non_finite: list[str]
+    #: For `a` and `b`, the steps at which it chose an action that the mask forbids.
+    illegal: dict[str, int]
+    #: The clip or scale that is all that separates the two, if there is one.
+    adaptation: Adaptation | None
 
 
 @dataclass(frozen=True)
@@ -54,6 +64,8 @@ class _Decision:
     tied: Tensor
     finite: Tensor
     outputs: Tensors
+    #: The number of rows whose action the mask forbids.
+    illegal: int
 
 
 class _Player:
@@ -74,7 +86,7 @@ class _Player:
         with probing(model, model.name), without_validation(), exact_float32():
             state = model.initial_state(len(reset)) if self.state is None else self.state
             outputs, self.state = model(given, state, reset.to(float_reference(model).device))
-            return _decision(model, outputs, reset.numel())
+            return _decision(model, outputs, model.given_mask(given), reset.numel())
 
 
 def compare_actions(
@@ -82,41 +94,85 @@ def compare_actions(
 ) -> Actions:
     """Each model carries its own state. `rows` is about how many steps a call should take."""
     gaps: dict[str, Tensor] = {}
-    steps = resets = agreeing = ties = 0
+    steps = resets = agreeing = ties = other_choices = 0
     broken: dict[str, None] = {}
-    for ours, theirs, starts in _decisions(a, b, reader, stream, rows):
+    illegal: Counter[str] = Counter()
+    amounts: list[tuple[Tensor, Tensor]] = []
+    for ours, theirs, starts, rounding in _decisions(a, b, reader, stream, rows):
         finite = ours.finite & theirs.finite
-        close = torch.isclose(ours.amounts, theirs.amounts, AGREES_WITHIN, AGREES_WITHIN).all(1)
-        if a.chunk_length and a.chunk_length == b.chunk_length:
-            first, second = ours.outputs[CHUNK], theirs.outputs[CHUNK]
-            close &= torch.isclose(first, second, AGREES_WITHIN, AGREES_WITHIN).all(1)
+        moved = _beyond_rounding(ours.amounts, theirs.amounts, rounding)
+        close = _agrees(moved, theirs.amounts)
+        others = {
+            name: _beyond_rounding(ours.outputs[name], theirs.outputs[name], rounding)
+            for name in _comparable(ours.outputs, theirs.outputs, a.layout.units == b.layout.units)
+        }
+        if CHUNK in others:
+            close &= _agrees(others[CHUNK], theirs.outputs[CHUNK])
         chose_alike = (ours.choices == theirs.choices).all(1)
         tied = ~chose_alike & ours.tied & theirs.tied & (_has_scores(ours) or _has_scores(theirs))
         agreeing += int((finite & close & chose_alike).sum())
         ties += int((finite & close & tied).sum())
+        other_choices += int((~chose_alike & ~tied).sum())
+        if steps < _KEPT_STEPS:
+            amounts.append((ours.amounts, theirs.amounts))
         steps, resets = steps + len(finite), resets + starts
         broken |= {m.name: None for m, x in ((a, ours), (b, theirs)) if not x.finite.all()}
-        action = torch.cat([ours.amounts - theirs.amounts, ~(chose_alike | tied)[:, None]], 1)
-        others = _output_gaps(ours.outputs, theirs.outputs, a.layout.units == b.layout.units)
-        for name, gap in (("action", action), *others):
+        illegal.update({"a": ours.illegal, "b": theirs.illegal})
+        action = torch.cat([moved, ~(chose_alike | tied)[:, None]], 1)
+        for name, gap in {"action": action, **others}.items():
             # Unlike Python's max, this keeps NaN.
-            gaps[name] = gap.abs().max().maximum(gaps.get(name, torch.zeros(())))
+            gaps[name] = gap.max().maximum(gaps.get(name, torch.zeros(())))
         progress(steps)
     outputs = {name: float(gap) for name, gap in gaps.items()}
     if ties > _MOST_TIES * steps:
         ties, outputs["action"] = 0, max(outputs["action"], 1.0)
-    worst = (
-        math.nan
-        if broken
-        else max(outputs["action"], *(outputs.get(n, 0.0) for n in ("probs", CHUNK)))
+    worst = max(outputs["action"], outputs.get("probs", 0.0), outputs.get(CHUNK, 0.0))
+    only_amounts_differ = agreeing + ties < steps and not (other_choices or broken)
+    return Actions(
+        math.nan if broken else worst,
+        (agreeing + ties) / steps,
+        outputs,
+        steps,
+        resets,
+        ties,
+        list(broken),
+        dict(illegal),
+        _adaptation(a, b, amounts, outputs["action"]) if only_amounts_differ else None,
     )
-    return Actions(worst, (agreeing + ties) / steps, outputs, steps, resets, ties, list(broken))
+
+
+def _beyond_rounding(ours: Tensor, theirs: Tensor, rounding: Tensor) -> Tensor:
+    """[rows, values] differences. On inputs far out, those that rounding explains are 0."""
+    gap = (ours - theirs).abs()
+    if not gap.numel():
+        return gap
+    size = ours.masked_fill(ours <= ILLEGAL / 2, 0).abs().amax(1, keepdim=True).clamp(min=1)
+    return gap.masked_fill(gap < rounding[:, None] * size, 0)
+
+
+def _agrees(gap: Tensor, value: Tensor) -> Tensor:
+    return (gap <= AGREES_WITHIN * (1 + value.abs())).all(1)
+
+
+def _adaptation(
+    a: Model, b: Model, amounts: list[tuple[Tensor, Tensor]], largest: float
+) -> Adaptation | None:
+    """What either side lacks. An exported file is the likelier one to."""
+    ours, theirs = (torch.cat(side).numpy() for side in zip(*amounts, strict=True))
+    # The steps that were kept must hold the largest difference, or it may have another cause.
+    if not ours.size or abs(ours - theirs).max() < largest / 2:
+        return None
+    found = (
+        find_adaptation("b", theirs, ours, a.layout),
+        find_adaptation("a", ours, theirs, b.layout),
+    )
+    return next(filter(None, reversed(found) if a.exported and not b.exported else found), None)
 
 
 def _decisions(
     a: Model, b: Model, reader: Model, stream: Stream, rows: int
-) -> Iterator[tuple[_Decision, _Decision, int]]:
-    """Both decisions for each call, and the episodes that began in it."""
+) -> Iterator[tuple[_Decision, _Decision, int, Tensor]]:
+    """Both decisions for each call, the episodes that began in it, and each row's rounding."""
     feedback = {p.name: p for model in (a, b) for p in with_role(model.input_ports, *FEEDBACK)}
     in_order, lanes = has_memory(a) or has_memory(b), 0
     # Without noise, such policies would hide all that they do with it.
@@ -138,10 +194,11 @@ def _decisions(
             inputs = before | {name: x[:, now : now + length] for name, x in chunk.inputs.items()}
             ours, theirs = (player(inputs, reset[:, now : now + length]) for player in players)
             before = {name: ours.action.get(name, x) for name, x in before.items()}
-            yield ours, theirs, starts * (now == 0)
+            rounding = torch.zeros(lanes) if chunk.rounding is None else chunk.rounding
+            yield ours, theirs, 0 if now else starts, rounding.repeat_interleave(length)
 
 
-def _decision(model: Model, outputs: Inputs, rows: int) -> _Decision:
+def _decision(model: Model, outputs: Inputs, mask: Tensor | None, rows: int) -> _Decision:
     def flat(*parts: Tensor) -> Tensor:
         columns = [part.cpu().double().reshape(rows, -1) for part in parts]
         return torch.cat([torch.zeros(rows, 0), *columns], 1)
@@ -176,7 +233,14 @@ def _decision(model: Model, outputs: Inputs, rows: int) -> _Decision:
             shown[kind] = probs if kind == "probs" else flat(scores).clamp(min=ILLEGAL / 2)
     choices = flat(*(action[leaf] for leaf in layout.leaves if not leaf.continuous))
     previous = {leaf.key("prev_action"): x.cpu() for leaf, x in action.items()}
-    return _Decision(previous, choices, amounts, tied, finite, shown)
+    illegal = 0
+    if mask is not None:
+        legal = layout.masked(torch.zeros(mask.shape), mask.cpu()) == 0
+        chosen = ActionFeatures(layout, "prev_action")(previous, torch.float32)[
+            ..., : layout.logits
+        ]
+        illegal = int(flat(chosen.bool() & ~legal).any(1).sum())
+    return _Decision(previous, choices, amounts, tied, finite, shown, illegal)
 
 
 def _is_tied(scores: Tensor) -> Tensor:
@@ -191,9 +255,9 @@ def _has_scores(decision: _Decision) -> bool:
     return bool(decision.outputs.keys() & {"probs", "q"})
 
 
-def _output_gaps(ours: Inputs, theirs: Inputs, same_units: bool) -> Iterator[tuple[str, Tensor]]:
-    """A mean before a tanh says nothing beside one after it."""
+def _comparable(ours: Inputs, theirs: Inputs, same_units: bool) -> Iterator[str]:
+    """The outputs that both give. A mean before a tanh says nothing beside one after it."""
     for name, x in ours.items():
         alike = name in theirs and theirs[name].shape == x.shape
         if alike and (same_units or name not in ("mean", "log_std")):
-            yield name, x - theirs[name]
+            yield name

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from rlzoo.analysis.diff.actions import Actions, compare_actions
-from rlzoo.analysis.diff.inputs import random_stream, reader_for, why_incomparable
+from rlzoo.analysis.diff.inputs import probe_stream, reader_for, why_incomparable
 from rlzoo.analysis.diff.layers import Aligned, aligned_layers
 from rlzoo.analysis.diff.sides import Side, side_of
 from rlzoo.analysis.health.observations import Stream, from_values
@@ -44,6 +44,8 @@ class Diff:
     #: Why `actions` is None.
     incomparable: str | None
     notes: list[str]
+    #: Sentences on why the actions differ, where that can be told.
+    causes: list[str]
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -63,22 +65,38 @@ class Diff:
             return f"the actions cannot be compared: {self.incomparable}"
         if (found := self.actions.max_difference) <= most or self.fault():
             return self.fault()
-        return f"the actions differ by up to {found:.3g}, which is above {most:g}."
+        return " ".join(
+            [f"the actions differ by up to {found:.3g}, which is above {most:g}.", *self.causes]
+        )
 
 
-def diff(a: Model, b: Model, observations: Any = None, *, reset: Any = None, seed: int = 0) -> Diff:
+def diff(
+    a: Model,
+    b: Model,
+    observations: Any = None,
+    *,
+    reset: Any = None,
+    seed: int = 0,
+    adapt: bool = False,
+) -> Diff:
     """Options, layers, counts, weights and actions of two models, which stay as they are.
 
     `observations` lead with [N] or [B, T] and are nested as the space is; `reset` marks where
-    episodes start. Without them, the models act on random sequences with resets.
+    episodes start. Without them, the models act on made-up sequences with resets. An exported file
+    is judged by its own outputs; with `adapt`, after the clip, scale and mask that rlzoo adds.
     """
     if observations is None and reset is not None:
         raise RlzooError("reset has no effect without observations.")
     for model in (a, b):
         require_model(model)
-        model.require_answers()
+        judged(model, adapt).require_answers()
     observe = None if observations is None else lambda m: from_values(m, observations, reset)
-    return diff_sides(side_of(a), side_of(b), observe, seed)
+    return diff_sides(side_of(a), side_of(b), observe, seed, adapt=adapt)
+
+
+def judged(model: Model, adapt: bool) -> Model:
+    """The model whose actions are compared."""
+    return model if adapt else model.unadapted()
 
 
 def diff_sides(
@@ -87,25 +105,26 @@ def diff_sides(
     observe: Observe | None,
     seed: int,
     progress: Callable[[int, int], None] = lambda done, total: None,
+    *,
+    adapt: bool = False,
 ) -> Diff:
     def both(read: Callable[[Side], Any]) -> Both:
         return {"a": read(a), "b": read(b)}
 
-    options, actions, notes = {}, None, []
+    options, actions, notes, causes = {}, None, [], []
     incomparable: str | None = a.obstacle or b.obstacle
     if a.model and b.model:
         options = dict(_unlike_options(a.model, b.model))
-        if not (incomparable := why_incomparable(a.model, b.model)):
+        first, second = judged(a.model, adapt), judged(b.model, adapt)
+        if not (incomparable := incomparable or why_incomparable(first, second)):
             reader = reader_for(a.model, b.model)
             macs = max(a.inference_macs or 0, b.inference_macs or 0)
-            stream = (
-                observe(reader) if observe else random_stream(reader, a.model, b.model, seed, macs)
-            )
+            stream = observe(reader) if observe else probe_stream(reader, first, second, seed, macs)
             rows = min(max(_CHUNK_BYTES // max(a.pass_bytes, b.pass_bytes, 1), 1), _MOST_ROWS)
             actions = compare_actions(
-                a.model, b.model, reader, stream, rows, lambda done: progress(done, stream.total)
+                first, second, reader, stream, rows, lambda done: progress(done, stream.total)
             )
-            notes += stream.notes
+            notes, causes = stream.notes, list(_causes(actions, {"a": first, "b": second}))
     return Diff(
         both(lambda side: side.name),
         both(lambda side: side.model and describe(side.model.obs_space)),
@@ -121,7 +140,21 @@ def diff_sides(
         actions,
         incomparable,
         notes,
+        causes,
     )
+
+
+def _causes(actions: Actions, sides: dict[str, Model]) -> Iterator[str]:
+    lacking = []
+    if found := actions.adaptation:
+        yield found.describe(sides[found.side].name)
+        lacking.append(sides[found.side])
+    for key, count in actions.illegal.items():
+        if count:
+            yield f"{sides[key].name} ignores the action mask, and breaks it in {count:,} steps."
+            lacking.append(sides[key])
+    if any(not model.adapts for model in lacking):
+        yield "--adapt compares the file with the clip, scale and mask that rlzoo would add."
 
 
 def _unlike_options(a: Model, b: Model) -> Iterator[tuple[str, Both]]:

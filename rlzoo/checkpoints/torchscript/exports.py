@@ -22,7 +22,9 @@ from rlzoo.errors import Obstacle
 def _read(path: Path, flags: Flags) -> Checkpoint:
     archive = Archive.read(path)
     tensors, count = archive.contents()
-    checkpoint = Checkpoint(path, f"TorchScript {archive.root.kind}", tensors, *count)
+    checkpoint = Checkpoint(
+        path, f"TorchScript {archive.root.kind}", tensors, *count, exported=True
+    )
     try:
         form = recognise(*read_formula(archive))
     except Obstacle as obstacle:

@@ -27,6 +27,12 @@ def run(
         float | None,
         Option(metavar="X", help="Exit with 1 unless the actions differ by at most X."),
     ] = None,
+    adapt: Annotated[
+        bool,
+        Option(
+            "--adapt", help="Judge an exported file with the clip, scale and mask that rlzoo adds."
+        ),
+    ] = False,
     spaces: Spaces,
     source: Source,
     data: Data = None,
@@ -50,7 +56,11 @@ def run(
     from rlzoo.cli.rendering.diff import show_diff
     from rlzoo.runtime.rollout import suits
 
-    first, second = open_pair(context, (a, b), source, environment, seed)
+    # Without any of these, two files whose actions are in doubt still have their weights compared.
+    must_act = fail_above is not None or data is not None or spaces.env is not None
+    first, second = open_pair(
+        context, (a, b), source, environment, seed, adapt=adapt, must_act=must_act
+    )
     models = [side.model for side in (first, second) if side.model]
     for model in models:
         warn_of_assumptions(context, model)
@@ -66,7 +76,9 @@ def run(
     origin = data or spaces.env
     with out.progress() as update:
         given = observe if origin else None
-        found = diff_sides(first, second, given, seed, lambda n, of: update(n, of, "acting"))
+        found = diff_sides(
+            first, second, given, seed, lambda n, of: update(n, of, "acting"), adapt=adapt
+        )
     if untrained := list(dict.fromkeys(model.name for model in models if not model.loaded)):
         found.notes.append(f"The weights of {' and '.join(untrained)} are untrained (--seed).")
     failure = found.fault() if fail_above is None else found.failure(fail_above)

@@ -50,6 +50,9 @@ def run(
         int | None, Option(metavar="N", help="Fix the batch size, which is otherwise free.")
     ] = None,
     data: Data = None,
+    allow_drift: Annotated[
+        bool, Option("--allow-drift", help="Write a lower precision although it acts differently.")
+    ] = False,
     force: Annotated[bool, Option("--force", help="Overwrite an existing file.")] = False,
     seed: Seed = 0,
 ) -> None:
@@ -68,7 +71,7 @@ def run(
     if any(_same_file(output, user_path(name)) for name in (request.name, *weights)):
         raise RlzooError(f"{output} is the input, which is never written to. Choose another name.")
     options = Options(
-        dtype_name(dtype), mask, opset, output_names(outputs), new_names(rename), batch
+        dtype_name(dtype), mask, opset, output_names(outputs), new_names(rename), batch, allow_drift
     )
     check_destination(output, options, force)
     environment = Environment(context, spaces)

@@ -40,7 +40,7 @@ def show_diff(out: Output, diff: Diff, origin: str | None) -> None:
             out.paragraph(line)
     else:
         _show_actions(out, diff.actions, origin)
-    for note in diff.notes:
+    for note in (*diff.causes, *diff.notes):
         out.paragraph(note, "- ")
 
 
@@ -104,7 +104,7 @@ def _show_actions(out: Output, actions: Actions, origin: str | None) -> None:
     outputs = ", ".join(f"{name} {gap:.2g}" for name, gap in actions.outputs.items())
     out.facts(
         {
-            "input": (shorten(origin, 60) if origin else "random sequences") + resets,
+            "input": (shorten(origin, 60) if origin else "made-up sequences") + resets,
             "agreement": f"{agreeing:,} of {actions.steps:,} steps{ties}",
             "difference": f"at most {actions.max_difference:.3g} ({outputs})",
         }

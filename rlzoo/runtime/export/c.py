@@ -16,7 +16,7 @@ from rlzoo.runtime.c.compiler import C_MODULES, build_library, load_library, why
 from rlzoo.runtime.drift import model_drift
 from rlzoo.runtime.export.format import NOTHING_WRITTEN, Format, Written
 from rlzoo.runtime.export.options import Options
-from rlzoo.runtime.export.policy import Runner, example, exported_step, verified
+from rlzoo.runtime.export.policy import Runner, exported_step, verified
 from rlzoo.runtime.step import RESET, Step
 from rlzoo.torch_tools.sizes import weight_bytes
 from rlzoo.torch_tools.tensors import Inputs, Tensors
@@ -40,7 +40,7 @@ def _write(model: Model, path: Path, options: Options) -> Written:
         raise RlzooError(f"{header.name} would hide C's own. Choose another name.")
     step = exported_step(model, options)
     limits.within(weight_bytes(step), limits.C_BYTES, "the size of a C file's weights in bytes")
-    feeds = example(step, 1)
+    feeds = step.varied_example(1)
     with torch.no_grad():
         results = step({name: x.clone() for name, x in feeds.items()})
     arrays = ({name: x.numpy() for name, x in side.items()} for side in (feeds, results))

@@ -13,11 +13,11 @@ from rlzoo.contract.ports import TARGET_RETURN
 from rlzoo.errors import RlzooError, first_line, require_extra
 from rlzoo.onnx_model.sessions import session
 from rlzoo.runtime import tracing
-from rlzoo.runtime.drift import BATCH, Drift, measure_drift, model_drift
+from rlzoo.runtime.drift import Drift, drift_batch, measure_drift, model_drift
 from rlzoo.runtime.export.file_step import FileStep
 from rlzoo.runtime.export.format import NOTHING_WRITTEN, Format, Written
 from rlzoo.runtime.export.options import LEAST_OPSET, Options
-from rlzoo.runtime.export.policy import Runner, example, exported_step, narrowed, verified
+from rlzoo.runtime.export.policy import Runner, exported_step, narrowed, verified
 from rlzoo.runtime.onnx_exporter import USUAL_OPSET
 from rlzoo.runtime.onnx_runtime import has_convs, quantised
 from rlzoo.runtime.step import POLICY
@@ -99,7 +99,7 @@ def _exported(step: FileStep, opset: int) -> "onnx.ModelProto":
     batch = step.options.batch
     graph = tracing.to_onnx(
         step,
-        step.outward(example(step, batch or 3)),
+        step.outward(step.varied_example(batch or 3)),
         portable=True,
         free_batch=batch is None,
         opset=max(opset, opsets.TORCH_OPSET),
@@ -117,15 +117,16 @@ def _in_int8(
 ) -> tuple["onnx.ModelProto", Drift]:
     from rlzoo.runtime.export.portable import editing
 
-    batch, exposed = step.options.batch or BATCH, step.names[POLICY]
+    batch, exposed = step.options.batch or drift_batch(model, step.observed), step.names[POLICY]
     feeds = (narrowed(step.outward(rows)) for rows in step.observed_examples(batch))
     graph = quantised(graph, feeds if step.observed else None)
     run, rest = _runner(graph.SerializeToString()), step.example(batch)
 
-    def policy(feeds: Inputs) -> torch.Tensor:
-        return run(step.outward({name: feeds.get(name, x) for name, x in rest.items()}))[exposed]
+    def lowered(feeds: Inputs) -> Tensors:
+        results = run(step.outward({name: feeds.get(name, x) for name, x in rest.items()}))
+        return {name: results[step.names[name]] for name in step.results}
 
-    drift = measure_drift(model, batch, policy, observed=step.observed)
+    drift = measure_drift(model, batch, lowered, observed=step.observed)
     outputs = graph.graph.output
     editing.replace(outputs, [port for port in outputs if port.name != exposed])
     return graph, drift

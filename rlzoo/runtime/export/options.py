@@ -23,6 +23,8 @@ class Options:
     rename: Mapping[str, str] = field(default_factory=dict)
     #: None for a free batch axis.
     batch: int | None = None
+    #: Whether a lower precision is written although it acts differently.
+    allow_drift: bool = False
     #: Real observations, [rows, ...] by input, to use in place of random ones.
     observed: Inputs = field(default_factory=dict)
 

@@ -7,7 +7,6 @@ import numpy as np
 import torch
 
 from rlzoo.contract.model import Model
-from rlzoo.contract.ports import with_role
 from rlzoo.errors import RlzooError, shorten
 from rlzoo.runtime.actor import Actor
 from rlzoo.runtime.rollout import experience, suits
@@ -37,5 +36,5 @@ def played_rows(model: Model, env: Any, seed: int = 0) -> Tensors:
         )
     actor = Actor(model, backend="eager", seed=seed)
     steps = list(experience(actor, model, env, _STEPS, seed))
-    names = [port.name for port in with_role(model.input_ports, "obs") if port.name in steps[0]]
+    names = [name for name in steps[0] if all(name in step for step in steps)]
     return {name: torch.from_numpy(np.stack([step[name] for step in steps])) for name in names}

@@ -1,22 +1,25 @@
 """The Step that a file of a policy holds, and the check of such a file against it."""
 
 import itertools
+import math
 from collections.abc import Callable
 
+import numpy as np
 import torch
 
 from rlzoo.contract.actions import ActionLayout
 from rlzoo.contract.model import Model
 from rlzoo.contract.ports import CHUNK
-from rlzoo.errors import RlzooError, first_line
+from rlzoo.data.probes import Kind, Probes
+from rlzoo.errors import DriftError, RlzooError, first_line
 from rlzoo.runtime.devices import CPU
-from rlzoo.runtime.drift import Drift
+from rlzoo.runtime.drift import MOST_CHANGED, Drift
 from rlzoo.runtime.export.file_step import FileStep, require_outputs
 from rlzoo.runtime.export.format import NOTHING_WRITTEN, Written
 from rlzoo.runtime.export.options import Options
 from rlzoo.runtime.faults import regret
 from rlzoo.runtime.snapshot import float_weights, require_finite_weights, snapshot
-from rlzoo.runtime.step import POLICY, VALUE, Step
+from rlzoo.runtime.step import POLICY, VALUE
 from rlzoo.torch_tools.tensors import ILLEGAL, Inputs, Tensors, non_finite
 
 Runner = Callable[[Inputs], Tensors]
@@ -26,6 +29,13 @@ TOLERANCE = {"float32": 1e-4, "float16": 2e-2, "bfloat16": 1e-1, "int8": 2.5e-1}
 _BATCHES, _STEPS = (5, 1), 4
 # With many denoising steps a row takes seconds. These still carry a state and meet a reset.
 _MANY_ROUNDS, _FEW_BATCHES, _FEW_STEPS = 20, (2, 1), 2
+# After those steps, this many rows of each further kind of observation.
+_PROBES = 16
+_FURTHER: dict[Kind, str] = {
+    "typical": "on typical observations",
+    "far": "on observations with entries far out",
+    "bounds": "at the observation's bounds",
+}
 
 
 def exported_step(model: Model, options: Options) -> FileStep:
@@ -44,63 +54,108 @@ def narrowed(tensors: Inputs) -> Tensors:
     return {name: x.float() if x.dtype == torch.float64 else x for name, x in tensors.items()}
 
 
-def example(step: Step, batch: int = 3, seed: int = 0) -> Tensors:
-    """Inputs with a random state, mask and noise, and some resets."""
-    feeds, generator = step.example(batch, seed), torch.Generator().manual_seed(seed)
-    for name, port in step.ports.items():
-        value = feeds[name]
-        if port.role == "mask":
-            feeds[name] = torch.rand(value.shape, generator=generator) < 0.7
-        elif port.role == "reset":
-            feeds[name] = torch.arange(seed, seed + batch) % 3 == 2
-        elif port.role == "noise":
-            feeds[name] = torch.randn(value.shape, generator=generator)
-        elif port.role == "state" and value.is_floating_point():
-            feeds[name] = torch.rand(value.shape, generator=generator, dtype=value.dtype) - 0.5
-    return feeds
-
-
 @torch.no_grad()
 def verified(
     run: Runner, step: FileStep, drift: Callable[[], Drift], *, narrow: bool = False
 ) -> Written:
-    """Hold a reloaded file to its Step over several steps, at batch sizes other than the traced.
+    """Check a reloaded file against its Step, over several steps and at other batch sizes.
 
     A `narrow` file has float32 where the Step has float64.
     """
-    reference, dtype = FileStep(step.model, step.options, expose=True), step.options.dtype
-    as_in_file = narrowed if narrow else dict
-    worst = 0.0
+    options, check = step.options, _Check(run, step, narrow)
+    measured = None if options.dtype == "float32" else drift()
+    require_same_policy(step.model, measured, options)
     slow = step.model.in_fewer_steps(_MANY_ROUNDS) is not step.model
     batches, steps = (_FEW_BATCHES, _FEW_STEPS) if slow else (_BATCHES, _STEPS)
-    for batch in (step.options.batch,) if step.options.batch else batches:
+    # In a lower precision, values far outside the typical ones would only measure its rounding.
+    usual: Kind = "typical" if measured else "spanning"
+    further = {} if measured else _FURTHER
+    probes, rng = Probes(step.model), np.random.default_rng(0)
+
+    def feeds_of(kind: Kind, batch: int, seed: int) -> Tensors:
+        feeds = step.varied_example(batch, seed)
+        if kind == usual and step.observed:
+            return feeds
+        drawn = probes.draw(kind, batch, 1, rng)
+        return feeds | {name: x[:, 0] for name, x in drawn.items() if name in feeds}
+
+    for batch in (options.batch,) if options.batch else batches:
         state: Tensors = {}
         for seed in range(steps):
-            drawn = example(step, batch, seed) | state
-            feeds = as_in_file(drawn)
-            copies = {name: x.to(drawn[name].dtype, copy=True) for name, x in feeds.items()}
-            wanted = as_in_file(reference.usual(copies))
-            _require_numbers(wanted, step.model)
-            try:
-                given = run(step.outward(feeds))
-                got = {name: given[step.names[name]] for name in step.results}
-            except Exception as error:
-                raise RlzooError(
-                    f"the exported file fails at batch {batch}: {first_line(error)}\n"
-                    + NOTHING_WRITTEN
-                ) from error
-            if nudged := _noise_towards(got, wanted, feeds, step):
-                wanted = as_in_file(reference.usual(copies | nudged))
-            for name, gap in _gaps(got, wanted, step.model.layout).items():
-                if not gap <= TOLERANCE[dtype]:
-                    raise RlzooError(
-                        f"the exported file differs from the model in {name} by {gap:.3g} (batch "
-                        f"{batch}, step {seed}; {TOLERANCE[dtype]:g} is allowed). {NOTHING_WRITTEN}"
-                    )
-                worst = max(worst, gap)
+            feeds, wanted = check(
+                feeds_of(usual, batch, seed) | state, f"batch {batch}, step {seed}"
+            )
             state = {pair.before: wanted[pair.after] for pair in step.state}
-    ports = step.outward(feeds), step.outward(wanted)
-    return Written(*ports, worst, None if dtype == "float32" else drift())
+    batch = options.batch or (_FEW_BATCHES[0] if slow else _PROBES)
+    for kind, where in further.items():
+        for seed in range(1 if slow else -(-_PROBES // batch)):
+            check(feeds_of(kind, batch, seed), where, probes.rounding(kind))
+    return Written(step.outward(feeds), step.outward(wanted), check.worst, measured)
+
+
+def require_same_policy(model: Model, drift: Drift | None, options: Options) -> None:
+    if drift and drift.changed > MOST_CHANGED and not options.allow_drift:
+        raise _drifts(
+            f"{model.name} acts otherwise in {drift.changed:.0%} of the steps, and the limit is "
+            f"{MOST_CHANGED:.0%}. Its outputs move by up to {drift.max_abs:.2g}.",
+            options,
+        )
+
+
+def _drifts(finding: str, options: Options) -> DriftError:
+    ways = ["keep float32" if options.dtype == "float16" else "use float16 or float32"]
+    if not options.observed:
+        ways.append("measure on real observations, with --env or --data")
+    ways.append("add --allow-drift to write it all the same")
+    return DriftError(
+        f"in {options.dtype}, {finding} {NOTHING_WRITTEN}\nYou can {'; or '.join(ways)}."
+    )
+
+
+class _Check:
+    """Compares one call of a file with its Step, and keeps the largest difference."""
+
+    def __init__(self, run: Runner, step: FileStep, narrow: bool) -> None:
+        self._run, self._step = run, step
+        self._reference = FileStep(step.model, step.options, expose=True)
+        self._as_in_file = narrowed if narrow else dict
+        self.worst = 0.0
+
+    def __call__(self, drawn: Tensors, where: str, rounding: float = 0) -> tuple[Tensors, Tensors]:
+        """The feeds as the file takes them, and the Step's results."""
+        step, options, as_in_file = self._step, self._step.options, self._as_in_file
+        feeds = as_in_file(drawn)
+        copies = {name: x.to(drawn[name].dtype, copy=True) for name, x in feeds.items()}
+        wanted = as_in_file(self._reference.usual(copies))
+        if rounding and non_finite(wanted):
+            # The model itself cannot take inputs this far out, so the file need not.
+            return feeds, wanted
+        _require_numbers(wanted, step.model)
+        try:
+            given = self._run(step.outward(feeds))
+            got = {name: given[step.names[name]] for name in step.results}
+        except Exception as error:
+            raise RlzooError(
+                f"the exported file fails ({where}): {first_line(error)}\n{NOTHING_WRITTEN}"
+            ) from error
+        if nudged := _noise_towards(got, wanted, feeds, step):
+            wanted = as_in_file(self._reference.usual(copies | nudged))
+        allowed = TOLERANCE[options.dtype]
+        for name, gap in _gaps(got, wanted, step.model.layout).items():
+            if gap < rounding:
+                continue
+            self.worst = max(self.worst, gap)
+            finding = (
+                f"the exported file differs from the model in {name} by {gap:.3g} ({where}; "
+                f"{allowed:g} is allowed)."
+            )
+            # An int8 file is compared with float32, so there the difference is drift.
+            if options.dtype == "int8" and math.isfinite(gap):
+                if gap > allowed and not options.allow_drift:
+                    raise _drifts(finding, options)
+            elif not gap <= allowed:
+                raise RlzooError(f"{finding} {NOTHING_WRITTEN}")
+        return feeds, wanted
 
 
 def _noise_towards(got: Inputs, wanted: Inputs, feeds: Inputs, step: FileStep) -> Tensors:

@@ -12,12 +12,12 @@ from rlzoo.runtime import tracing
 from rlzoo.runtime.drift import model_drift
 from rlzoo.runtime.export.format import Format, Written
 from rlzoo.runtime.export.options import Options
-from rlzoo.runtime.export.policy import example, exported_step, verified
+from rlzoo.runtime.export.policy import exported_step, verified
 
 
 def _write(model: Model, path: Path, options: Options) -> Written:
     step = exported_step(model, options)
-    feeds = step.outward(example(step, options.batch or 3))
+    feeds = step.outward(step.varied_example(options.batch or 3))
     # torch writes the names into source code, unescaped.
     if unfit := [name for name in feeds if set(name) & set("'\"\\\n")]:
         raise RlzooError(

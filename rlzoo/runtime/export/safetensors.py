@@ -9,6 +9,7 @@ from rlzoo.runtime.devices import CPU
 from rlzoo.runtime.drift import model_drift
 from rlzoo.runtime.export.format import NOTHING_WRITTEN, Format, Written
 from rlzoo.runtime.export.options import Options
+from rlzoo.runtime.export.policy import require_same_policy
 from rlzoo.runtime.snapshot import DTYPES, require_finite_weights, snapshot
 
 
@@ -31,7 +32,9 @@ def _write(model: Model, path: Path, options: Options) -> Written:
     rounded = snapshot(model, CPU, "float32")
     for parameter in rounded.parameters():
         parameter.copy_(parameter.to(DTYPES[dtype]))
-    return Written(drift=model_drift(model, rounded, options.observed))
+    drift = model_drift(model, rounded, options.observed)
+    require_same_policy(model, drift, options)
+    return Written(drift=drift)
 
 
 SAFETENSORS = Format(("float32", "bfloat16", "float16"), _write)

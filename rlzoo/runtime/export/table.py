@@ -75,6 +75,7 @@ def export(
     batch: int | None = None,
     data: Any = None,
     env: Any = None,
+    allow_drift: bool = False,
 ) -> Export:
     """Write `.onnx`, `.pt`, `.pt2`, `.safetensors`, or `.c` and `.h`.
 
@@ -83,7 +84,7 @@ def export(
     """
     path = user_path(path)
     options = Options(
-        dtype_name(dtype), mask, opset, output_names(outputs), new_names(rename), batch
+        dtype_name(dtype), mask, opset, output_names(outputs), new_names(rename), batch, allow_drift
     )
     require_model(model)
     model.require_torch("exported again")
@@ -143,6 +144,8 @@ def check_destination(path: Path, options: Options, force: bool) -> Format:
         if getattr(options, flag) and flag not in FORMATS[suffix].takes:
             able = ", ".join(name for name, known in FORMATS.items() if flag in known.takes)
             raise RlzooError(f"--{flag} has no effect on {suffix}. It is for {able}.")
+    if options.allow_drift and dtype == "float32":
+        raise RlzooError("--allow-drift has no effect in float32. It is for a lower --dtype.")
     for file in (path, *map(path.with_suffix, FORMATS[suffix].beside)):
         _require_free(file, force)
     return FORMATS[suffix]

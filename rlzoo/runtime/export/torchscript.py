@@ -26,7 +26,7 @@ from rlzoo.runtime.drift import model_drift
 from rlzoo.runtime.export.file_step import FileStep
 from rlzoo.runtime.export.format import NOTHING_WRITTEN, Format, Written, described
 from rlzoo.runtime.export.options import Options
-from rlzoo.runtime.export.policy import example, exported_step, verified
+from rlzoo.runtime.export.policy import exported_step, verified
 from rlzoo.runtime.step import RESET
 from rlzoo.spaces.describe import describe
 from rlzoo.torch_tools.tensors import Inputs, Tensors
@@ -40,7 +40,7 @@ def _write(model: Model, path: Path, options: Options) -> Written:
     step = exported_step(model, options)
     ports = sorted(step.ports, key=RESET.__eq__)
     inputs, outputs = ([step.names[name] for name in side] for side in (ports, step.results))
-    feeds = step.outward(example(step, options.batch or 3))
+    feeds = step.outward(step.varied_example(options.batch or 3))
     program = tracing.to_program(
         _with_numbers(step, inputs), _numbered(feeds, inputs), not options.batch
     )
