@@ -90,7 +90,7 @@ def _conclude(survey: Survey, rows: int, progress: Progress) -> Evidence:
     entries.sort(key=lambda entry: 1 if entry.influence is None else -entry.influence)
     response, span = influences.of_everything(), None
     if actor.state_ports and response is not None:
-        span = memory_span(actor, survey.run(), sample.inputs, rows)
+        span = memory_span(actor, survey.run(), sample.inputs)
     layers = [units.health() for units in survey.layers.units.values()]
     diagnosis = Diagnosis(
         model.name,

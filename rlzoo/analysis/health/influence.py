@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from rlzoo.analysis.health.policy import entry_name
 from rlzoo.analysis.health.report import Entry
@@ -165,7 +166,7 @@ def parts_of(port: Port) -> list[tuple[str, Index]]:
     return parts
 
 
-def memory_span(model: Model, run: Steps, others: Inputs, rows: int) -> tuple[int, bool] | None:
+def memory_span(model: Model, run: Steps, others: Inputs) -> tuple[int, bool] | None:
     """How many steps back an observation still moves the action, and whether that may be more.
 
     `run` is one sequence, [1, T, ...]. Each trial replaces one observation of its longest episode.
@@ -187,19 +188,28 @@ def memory_span(model: Model, run: Steps, others: Inputs, rows: int) -> tuple[in
             ]
     reset = run.reset[:, first:end].repeat_interleave(trials, 0)
     state: Inputs = model.initial_state(trials)
-    actions, size = [], max(rows // trials, 1)
-    for start in range(0, length, size):
-        part = slice(start, start + size)
-        response = respond(model, {n: x[:, part] for n, x in inputs.items()}, state, reset[:, part])
+    actions, traces = [], []
+    for now in range(length):
+        step = slice(now, now + 1)
+        response = respond(model, {n: x[:, step] for n, x in inputs.items()}, state, reset[:, step])
         state = response.state
         actions.append(response.action)
+        traces.append(_traces(state))
     action = torch.cat(actions, 1)
     moved = (action[1:] - action[:1]).abs().amax(-1)
-    reach = length - places[-1]
-    by_lag = torch.stack([moved[n, at : at + reach] for n, at in enumerate(places)]).mean(0)
-    if not by_lag.isfinite().all():
+    if not moved.isfinite().all():
         return None
+    lagged = [moved[trial, place:] for trial, place in enumerate(places)]
+    by_lag = pad_sequence(lagged, batch_first=True, padding_value=math.nan).nanmean(0)
     # Rows of one batch may round differently.
     floor = max(REMEMBERED * float(by_lag.max()), 1e-7 * float(action.abs().max()))
     span = max((by_lag > floor).nonzero().flatten().tolist(), default=0)
-    return span, span == reach - 1
+    # While the state holds the change, a longer episode could recall it, however quiet the action.
+    forgotten = (traces[-1] <= REMEMBERED * torch.stack(traces).amax(0)).all()
+    return span, span == length - 1 or not forgotten
+
+
+def _traces(state: Inputs) -> Tensor:
+    """For each state entry, the farthest that a trial is from the unchanged run in row 0."""
+    entries = [x.float() for x in state.values() if x.numel()]
+    return torch.stack([(x[1:] - x[:1]).abs().max() for x in entries])

@@ -233,6 +233,13 @@ def test_memory_is_exact_or_marked_as_a_bound():
     assert (short.policy.memory_steps, short.bounds) == (3, {"policy.memory_steps": "lower"})
 
 
+@pytest.mark.parametrize(("length", "steps"), [(6, 0), (10, 0), (11, 10), (12, 10), (30, 10)])
+def test_a_recall_that_the_episode_is_too_short_for_is_not_denied(length, steps):
+    found = rlzoo.diagnose(Delayed(10), torch.randn(60, 2) / 4, reset=np.arange(60) % length == 0)
+    assert found.policy.memory_steps == steps
+    assert ("policy.memory_steps" in found.bounds) == (length < 30)
+
+
 @torch.no_grad()
 def test_sequences_carry_their_state_and_obey_resets():
     model = shaken(rlzoo.create_model("lstm", "3", "2", options={"core.size": 16}), 1.0)
