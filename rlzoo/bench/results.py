@@ -32,7 +32,7 @@ class Case(_Record):
 
     def title(self) -> str:
         """The heading of the rows that differ only in back end, threads and batch."""
-        steps = f", {self.seq:,} steps" * (self.seq > 1)
+        steps = f", {self.seq:,} steps" if self.seq > 1 else ""
         return f"{self.model}: {self.mode} on {self.device}, {self.dtype}{steps}"
 
     def key(self, *without: str) -> tuple[Any, ...]:
@@ -81,6 +81,8 @@ class Run(_Record):
     #: The spaces, options and counts of each model, by name.
     models: dict[str, dict[str, Any]] = {}
     results: list[Result]
+    #: The notes and warnings that were printed while the run was set up and measured.
+    notes: list[str] = []
     warnings: list[str] = []
     conclusions: list[str] = []
     interrupted: bool = False

@@ -127,7 +127,8 @@ def _markdown(run: Run) -> str:
         *([cell(getattr(r, n)) for n in names] for r in run.results),
     ]
     lines = ["| " + " | ".join(row) + " |" for row in rows]
-    lines += ["", *(f"- {cell(sentence)}" for sentence in (*run.warnings, *run.conclusions)), ""]
+    sentences = (*run.notes, *run.warnings, *run.conclusions)
+    lines += ["", *(f"- {cell(sentence)}" for sentence in sentences), ""]
     facts = (f"{key} {cell(value)}" for key, value in run.environment.items() if value)
     return "\n".join([*lines, f"Measured with: {'; '.join(facts)}.", ""])
 

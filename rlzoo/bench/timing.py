@@ -1,7 +1,9 @@
 """Timing many cases in interleaved rounds, so that a slow spell of the machine hits them all."""
 
 import gc
+import itertools
 import time
+import warnings
 from array import array
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -23,11 +25,15 @@ ROUNDS = 10
 _SECONDS_IN_ALL, _MOST_PER_CASE, _LEAST_PER_CASE = 12.0, 1.0, 0.2
 _QUICK_CALL = 0.01
 _MOST_PLAYED = 16
+# Each case holds a copy of its model, and a CUDA graph holds one of the 96 streams that torch has.
+_MOST_ALIVE = 64
 # The matrix product is timed in several rounds, since any one may fall in a slow spell.
 _RATE_ROUNDS, _SECONDS_PER_RATE = (0, 3, 6, 9), 0.1
 
 # Called with the steps done, the steps in all, and the case that is next.
 Progress = Callable[[int, int, Case], None]
+# The matrix product's GFLOP/s, by device, dtype and threads; None where it fails.
+_Rates = dict[tuple[object, ...], float | None]
 
 
 class _Timer:
@@ -62,12 +68,23 @@ class _Timer:
                     self.peak = peak_bytes(workload, self.device, estimate)
             self.workload = workload
 
-    def take_rate(self, rates: dict[tuple[object, ...], float]) -> None:
+    def take_rate(self, rates: _Rates) -> None:
         """Measure the matrix product for this case's settings, unless `rates` has it."""
-        if self.workload and self._has_rate(self.workload) and self._rate_key not in rates:
-            with self._guarded(), self._settings():
-                dtype, seconds = DTYPES[self.case.dtype], min(self.seconds, _SECONDS_PER_RATE)
+        if not self.workload or not self._has_rate(self.workload) or self._rate_key in rates:
+            return
+        dtype, seconds = DTYPES[self.case.dtype], min(self.seconds, _SECONDS_PER_RATE)
+        try:
+            with self._settings():
                 rates[self._rate_key] = matmul_gflops(self.device, dtype, seconds)
+        except Exception as error:
+            if is_interrupt(error):
+                raise KeyboardInterrupt from None
+            rates[self._rate_key] = None
+            warnings.warn(
+                f"`of mm` is left out for {self.case.dtype} on {self.case.device}, since a matrix "
+                f"product that it compares with fails: {first_line(error)}",
+                stacklevel=1,
+            )
 
     def round(self) -> None:
         spent = len(self.times) >= LEAST_CALLS and sum(self.times) >= self.seconds
@@ -91,13 +108,14 @@ class _Timer:
                     play()
                     self.played.append(clock() - start)
 
-    def result(self, rates: Mapping[tuple[object, ...], float]) -> Result:
+    def result(self, rates: Sequence[_Rates]) -> Result:
         case = self.case
         if self.failure or self.workload is None or not self.times:
             return Result(**dict(case), status=self.failure or "interrupted before it was measured")
         low, median, high, p99 = map(float, np.percentile(self.times, [25, 50, 75, 99]))
         gflops = self.workload.flops / median / 1e9
-        rate = rates.get(self._rate_key) if self._has_rate(self.workload) else None
+        best = max(taken.get(self._rate_key) or 0 for taken in rates)
+        rate = best if self._has_rate(self.workload) else None
         chunk = step = None
         if self.played:
             chunk = self.subject.model.chunk_length
@@ -161,23 +179,48 @@ def measure(
 ) -> tuple[list[Result], bool]:
     """A result for each case, and whether Ctrl-C cut the run short. `seconds` is for each case."""
     seconds = seconds or min(max(_SECONDS_IN_ALL / len(cases), _LEAST_PER_CASE), _MOST_PER_CASE)
-    timers = [_Timer(subjects[case.model], case, seconds) for case in cases]
-    by_round: dict[int, dict[tuple[object, ...], float]] = {number: {} for number in _RATE_ROUNDS}
+    steps = itertools.count()
+    results: list[Result] = []
     interrupted = False
-    try:
-        for step, timer in enumerate(timers * ROUNDS):
-            progress(step, ROUNDS * len(timers), timer.case)
-            if step < len(timers):
-                timer.set_up()
-            if (number := step // len(timers)) in by_round:
-                timer.take_rate(by_round[number])
-            timer.round()
-    except KeyboardInterrupt:
-        interrupted = True
-    taken = [pair for found in by_round.values() for pair in found.items()]
-    # In rising order, so that the best of each setting is the one that stays.
-    rates = dict(sorted(taken, key=lambda pair: pair[1]))
-    return [timer.result(rates) for timer in timers], interrupted
+    for group in _groups(cases):
+        timers = [_Timer(subjects[case.model], case, seconds) for case in group]
+        rates: dict[int, _Rates] = {number: {} for number in _RATE_ROUNDS}
+        try:
+            if not interrupted:
+                _take_turns(timers, rates, lambda c: progress(next(steps), ROUNDS * len(cases), c))
+        except KeyboardInterrupt:
+            interrupted = True
+        results += [timer.result(list(rates.values())) for timer in timers]
+    return results, interrupted
+
+
+def _take_turns(
+    timers: list[_Timer], rates: dict[int, _Rates], announce: Callable[[Case], None]
+) -> None:
+    # The Actors of the group before may lie in reference cycles.
+    gc.collect()
+    for number, timer in itertools.product(range(ROUNDS), timers):
+        announce(timer.case)
+        if number == 0:
+            timer.set_up()
+        if number in rates:
+            timer.take_rate(rates[number])
+        timer.round()
+
+
+def _groups(cases: Sequence[Case]) -> Iterator[list[Case]]:
+    """The cases that are alive together and take turns. A model is split only if it must be."""
+    group: list[Case] = []
+    for _, own in itertools.groupby(cases, lambda case: case.model):
+        rows = list(own)
+        if group and len(group) + len(rows) > _MOST_ALIVE:
+            yield group
+            group = []
+        group += rows
+        while len(group) > _MOST_ALIVE:
+            yield group[:_MOST_ALIVE]
+            group = group[_MOST_ALIVE:]
+    yield group
 
 
 @contextmanager

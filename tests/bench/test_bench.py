@@ -3,6 +3,9 @@
 import csv
 import itertools
 import json
+import re
+import sys
+import weakref
 
 import pytest
 import torch
@@ -250,6 +253,46 @@ def test_a_row_that_beats_the_product_is_held_at_its_rate_and_said_to(cli, monke
     monkeypatch.setattr(timing, "matmul_gflops", lambda *_: 1e-9)
     run = cli("bench", "mlp", *QUICK, "--mode", "forward", "--batch", 1, "--json").json
     assert run["results"][0]["matmul_share"] == 1 and "held at 100%" in run["warnings"][-1]
+
+
+def test_a_broken_onnxruntime_costs_only_the_share_of_mm(cli, tmp_path, monkeypatch):
+    write(tmp_path, "onnxruntime.py", "raise ImportError('libcudnn.so.9 is missing')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "onnxruntime", raising=False)
+    run = cli("bench", "mlp", *QUICK, "--backend", "eager", "--batch", 1, "--json").json
+    assert [(row["status"], row["matmul_share"]) for row in run["results"]] == [("ok", None)] * 3
+    assert all(row["gflops"] > 0 for row in run["results"])
+    (note,) = run["notes"]
+    assert "`of mm` is left out" in note and "libcudnn.so.9" in note
+
+
+def test_a_long_sweep_frees_each_group_of_rows_and_keeps_a_model_together(monkeypatch):
+    alive, together = weakref.WeakKeyDictionary(), set()
+
+    def prepare(_, case):
+        def call():
+            together.add((len(alive), "".join(sorted(set(alive.values())))))
+
+        call.cycle, alive[call] = call, case.model
+        return Workload(call, 0, 0, "onnx")
+
+    monkeypatch.setattr(timing, "prepare", prepare)
+    monkeypatch.setattr(timing, "matmul_gflops", lambda *_: 1.0)
+    rows = {"a": 30, "b": 30, "c": 30, "d": 100}
+    cases = [Case(**CASE | {"model": m, "batch": b + 1}) for m in rows for b in range(rows[m])]
+    subjects = dict.fromkeys(rows, Subject(rlzoo.create_model("mlp"), 0, 0, 0))
+    results, _ = timing.measure(subjects, cases, 1e-4, lambda *_: None)
+    assert [r.key() for r in results if r.measured] == [case.key() for case in cases]
+    assert {(60, "ab"), (30, "c"), (64, "d")} <= together and max(together)[0] == 64
+
+
+def test_every_note_and_warning_is_in_the_json(cli, tmp_path):
+    flags = ("--env", "CartPole-v1", "--mode", "forward", "--batch", 1, "--json")
+    ran = cli("bench", "gru", "gru", "nature-*", *QUICK, *flags, "--save", tmp_path / "a.md")
+    printed = re.findall(r"(?m)^(?:note|warning): (.*)", ran.err)
+    assert ran.json["notes"] == printed
+    for words in ("more than once", "left out: nature-cnn"):
+        assert words in " ".join(printed) and words in (tmp_path / "a.md").read_text()
 
 
 def test_one_failed_file_does_not_skip_the_others(cli, tmp_path, monkeypatch):

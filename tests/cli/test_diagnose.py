@@ -124,3 +124,11 @@ def test_an_onnx_file_is_measured_inside_its_graph(cli, tmp_path):
 )
 def test_wrong_requests(cli, flags, message):
     assert message in cli("diagnose", "mlp", *flags, status=2).err
+
+
+def test_every_note_and_warning_is_in_the_json(cli):
+    flags = ("--env", "CartPole-v1", "--wrap", "NormalizeObservation", "--steps", 20, "--json")
+    twice = ("--set", "encoder.activation=elu", "--set", "encoder.activation=relu")
+    ran = cli("diagnose", "sb3-mlp", *flags, *twice)
+    printed = [line.partition(": ")[2] for line in ran.err.splitlines()]
+    assert len(printed) == 2 and ran.json["notes"] == printed

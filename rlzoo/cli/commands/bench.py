@@ -1,5 +1,6 @@
 """rlzoo bench"""
 
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from pathlib import Path
@@ -108,7 +109,7 @@ def run(
             out.note(note)
     for note in filter(None, map(untested_note, dict.fromkeys(case.device for case in cases))):
         out.note(f"{note}.")
-    with out.progress() as update:
+    with out.progress() as update, warnings.catch_warnings(record=True) as caught:
         results, interrupted = measure(
             subjects,
             cases,
@@ -117,6 +118,10 @@ def run(
                 done, total, f"{c.model} {c.device} {c.mode} {c.backend} {c.batch}"
             ),
         )
+    for warning in caught:
+        out.warn(str(warning.message))
+    # Closing an environment may bring one more warning.
+    context.cleanup.close()
     environment = describe_environment()
     with_memory = [
         n for n, s in subjects.items() if s.model.state_ports and not s.model.chunk_length
@@ -125,6 +130,7 @@ def run(
         environment=environment,
         models=described,
         results=[result.capped() for result in results],
+        notes=list(dict.fromkeys(out.told)),
         warnings=[*conclusions.warn(results, with_memory), *_inexact(described)],
         conclusions=conclusions.conclude(results, environment),
         interrupted=interrupted,
@@ -215,12 +221,14 @@ def _inexact(described: dict[str, dict[str, Any]]) -> Iterator[str]:
     for name, facts in described.items():
         bounds = facts["bounds"]
         if bounds.keys() & {"params.total", "macs.total", "macs.inference"}:
-            rates = " Its GFLOP/s and its share of mm are lower bounds too."
-            yield (
+            sentence = (
                 f"{name} has {bound_text(bounds, 'params.total')}{facts['params']:,} parameters "
                 f"and {bound_text(bounds, 'macs.total')}{facts['macs']:,} MACs; `rlzoo inspect` "
                 "says what is not counted."
-            ) + rates * bool(bounds.keys() & {"macs.total", "macs.inference"})
+            )
+            if bounds.keys() & {"macs.total", "macs.inference"}:
+                sentence += " Its GFLOP/s and its share of mm are lower bounds too."
+            yield sentence
 
 
 def _save(out: Output, finished: "Run", files: "list[tuple[Path, Writer]]") -> bool:

@@ -83,7 +83,9 @@ def run(
 
     if out.as_json:
         documents = [diagnosis.to_dict() for diagnosis in found]
-        out.json({"models": documents, "notes": environment.notes})
+        # Closing the environment may bring one more warning.
+        context.cleanup.close()
+        out.json({"models": documents, "notes": list(dict.fromkeys(out.told))})
     elif len(found) == 1:
         out.facts(facts[0])
         show_diagnosis(out, found[0])
