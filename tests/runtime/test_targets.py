@@ -118,6 +118,44 @@ def test_an_operator_that_an_opset_lacks_is_named_with_the_opset_that_it_needs()
         lower_opset(graph_of(text), 13)
 
 
+@pytest.mark.parametrize(
+    ("call", "needs"),
+    [
+        ('ScatterElements<reduction = "none">(x, i, x)', 13),
+        ('ScatterElements<reduction = "add">(x, i, x)', 16),
+        ('ScatterElements<reduction = "max">(x, i, x)', 18),
+        ('ScatterND<reduction = "min">(x, i, x)', 18),
+        ('Pad<mode = "reflect">(x, pads)', 13),
+        ('Pad<mode = "wrap">(x, pads)', 19),
+        ('Resize<coordinate_transformation_mode = "half_pixel_symmetric">(x, "", v)', 19),
+        ('GridSample<mode = "cubic">(x, x)', 20),
+        ("RoiAlign(x, x, pads)", 16),
+        ("BatchNormalization(x, v, v, v, v)", 13),
+        ("BatchNormalization(x, half, half, v, v)", 15),
+        ("Gelu(x)", 20),
+    ],
+)
+def test_what_an_operator_took_on_later_needs_that_opset(call, needs):
+    given = "float[1,1,2,2] x, int64[1,1,2,2] i, int64[8] pads, float[1] v, float16[1] half"
+    for opset in range(13, 19):
+        graph = graph_of(f"({given}) => (float[1,1,2,2] y) {{y = {call}}}")
+        if opset < needs:
+            with pytest.raises(RlzooError, match=f"needs opset {needs}"):
+                lower_opset(graph, opset)
+        else:
+            lower_opset(graph, opset)
+            onnx.checker.check_model(graph)
+
+
+def test_a_circular_padding_is_written_without_the_mode_of_opset_19(tmp_path):
+    ring = nn.Conv2d(1, 2, 3, padding=(1, 2), padding_mode="circular")
+    network = nn.Sequential(nn.Unflatten(1, (1, 2, 3)), ring, nn.Flatten(), nn.Linear(20, 3))
+    model, obs = rlzoo.wrap(network, "6", "3", returns="logits"), torch.randn(5, 6)
+    rlzoo.export(model, path := tmp_path / "a.onnx", opset=18, outputs=["probs"])
+    assert "Pad" not in {node.op_type for node in onnx.load(path).graph.node}
+    close(run(path, obs=obs)["probs"], network(obs).softmax(1).detach())
+
+
 def test_bytes_are_moved_as_floats_but_still_wrap_around_in_arithmetic():
     graph = graph_of(
         """(uint8[2,3] x) => (float[3,4] moved, uint8[3,2] doubled) {

@@ -138,7 +138,7 @@ def _finish(graph: "onnx.ModelProto", model: Model, opset: int) -> None:
     from rlzoo.runtime.export.portable import editing, opsets
 
     try:
-        if opset < opsets.TORCH_OPSET:
+        if opset <= opsets.TORCH_OPSET:
             opsets.lower_opset(graph, opset)
         # The exporter keeps its own opset, with only a warning, if it cannot convert to another.
         if (reached := next(i.version for i in graph.opset_import if not i.domain)) != opset:

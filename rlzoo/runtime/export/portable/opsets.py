@@ -4,6 +4,7 @@ ONNX's own version converter has no way down for LayerNormalization, Split, Pad 
 """
 
 from collections.abc import Callable
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -16,10 +17,19 @@ from rlzoo.runtime.export.portable.editing import Editor, attributes, graphs_in,
 #: The oldest opset that torch's exporter writes by itself.
 TORCH_OPSET = 18
 _STANDARD = ("", "ai.onnx")
+# Values that an attribute took on after it came, each with its first opset. A schema lists an
+# attribute's values only in prose, so neither ONNX's checker nor ONNX Runtime refuses these.
+_LATER_VALUES = {
+    **dict.fromkeys(product(("ScatterElements", "ScatterND"), ["reduction"], ("max", "min")), 18),
+    ("Pad", "mode", "wrap"): 19,
+    ("Resize", "coordinate_transformation_mode", "half_pixel_symmetric"): 19,
+    **dict.fromkeys(product(["GridSample"], ["mode"], ("linear", "cubic")), 20),
+}
 _REDUCTIONS = ("Mean", "Max", "Min", "Prod", "L1", "L2", "LogSum", "LogSumExp", "SumSquare")
 
 
 def lower_opset(model: onnx.ModelProto, opset: int) -> None:
+    """Also for torch's oldest opset itself, in which its exporter writes some later forms."""
     editor = Editor(model)
 
     def rule(node: NodeProto) -> str | None:
@@ -52,10 +62,14 @@ def oldest_ir_version(model: onnx.ModelProto) -> None:
 
 def _fit_schema(editor: Editor, node: NodeProto, opset: int) -> None:
     """Drop the attributes that came later and have their defaults. Refuse all else that did."""
-    current, op = defs.get_schema(node.op_type, TORCH_OPSET), node.op_type
-    for version in range(opset, TORCH_OPSET + 1):
-        if defs.has(op, version) and _fits(editor, node, defs.get_schema(op, version), current):
-            break
+    op = node.op_type
+    versions = [v for v in range(opset, defs.onnx_opset_version() + 1) if defs.has(op, v)]
+    current = defs.get_schema(op, max(versions[0], TORCH_OPSET))
+    version = max(
+        next(v for v in versions if _fits(editor, node, defs.get_schema(op, v), current)),
+        *(_LATER_VALUES.get((op, a.name, a.s.decode()), opset) for a in node.attribute),
+        opset,
+    )
     if version > opset:
         raise RlzooError(f"its {op} needs opset {version}. Use --opset {version} or later.")
     known = defs.get_schema(op, opset).attributes
@@ -65,6 +79,9 @@ def _fit_schema(editor: Editor, node: NodeProto, opset: int) -> None:
 def _fits(editor: Editor, node: NodeProto, old: Any, current: Any) -> bool:
     if old.since_version == current.since_version:
         return True
+    if node.op_type == "RoiAlign":
+        # Its older form does not compute what the newer one does by default.
+        return False
     for name, value in attributes(node).items():
         if name not in old.attributes:
             default = current.attributes[name].default_value if name in current.attributes else None
@@ -72,9 +89,13 @@ def _fits(editor: Editor, node: NodeProto, old: Any, current: Any) -> bool:
                 return False
     allowed = {rule.type_param_str: rule.allowed_type_strs for rule in old.type_constraints}
     for name, formal in zip(node.input, old.inputs, strict=False):
-        held = f"tensor({TensorProto.DataType.Name(editor.dtype(name)).lower()})"
-        if editor.dtype(name) and held not in allowed.get(formal.type_str, [held]):
-            return False
+        if editor.dtype(name) and formal.type_str in allowed:
+            held = f"tensor({TensorProto.DataType.Name(editor.dtype(name)).lower()})"
+            if held not in allowed[formal.type_str]:
+                return False
+            if formal.is_homogeneous:
+                # The other inputs of this type parameter must agree with it.
+                allowed[formal.type_str] = [held]
     return bool(len(node.input) <= old.max_input)
 
 
@@ -105,6 +126,28 @@ def _split(editor: Editor, node: NodeProto) -> str | None:
         node.input[1:] = [editor.constant(sizes)]
         _drop(node, "num_outputs")
     return None
+
+
+def _pad(editor: Editor, node: NodeProto) -> str | None:
+    """A circular padding puts the end of each axis before it, and its start after it."""
+    x: str = node.input[0]
+    pads, shape = editor.value(node.input[1]), editor.shape(x)
+    if attributes(node).get("mode") != b"wrap" or pads is None or any(node.input[3:]):
+        return None
+    sides = pads.reshape(2, -1).T.tolist()
+    sizes = [size or 0 for size in shape or [0] * len(sides)]
+    if not all(0 <= pad <= size for both, size in zip(sides, sizes, strict=True) for pad in both):
+        return None
+    for axis, (before, after) in enumerate(sides):
+        if before or after:
+            size, along = sizes[axis], editor.constant([axis])
+            parts = [
+                editor.add("Slice", x, editor.constant([start]), editor.constant([end]), along)
+                for start, end in ((size - before, size), (0, size), (0, after))
+                if end > start
+            ]
+            x = editor.add("Concat", *parts, axis=axis)
+    return x
 
 
 def _shape(editor: Editor, node: NodeProto) -> str | None:
@@ -170,6 +213,7 @@ def _triangle(editor: Editor, node: NodeProto) -> str | None:
 #: For each operator, the opset that brought its present form, and how to do without that.
 _RULES: dict[str, tuple[int, Callable[[Editor, NodeProto], str | None] | None]] = {
     **{f"Reduce{name}": (18, _reduction) for name in _REDUCTIONS},
+    "Pad": (19, _pad),
     "Split": (18, _split),
     "Mish": (18, _mish),
     "LayerNormalization": (17, _layer_norm),
