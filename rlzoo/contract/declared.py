@@ -63,3 +63,5 @@ class DeclaredGraph:
     ports: Sequence[FilePort]
     #: The figures that are not exact, besides those that follow from uncounted operations.
     bounds: Mapping[str, Bound]
+    #: The recurrent layers whose state is a constant.
+    frozen_cells: Sequence[str] = ()

@@ -10,9 +10,10 @@ import torch
 from torch import nn
 
 from rlzoo.contract.declared import Bound, DeclaredGraph, DeclaredLayer, FilePort, Operation
+from rlzoo.onnx_model.frozen_state import has_frozen_state
 from rlzoo.onnx_model.graph import MOVING, Array, Node
 from rlzoo.onnx_model.inputs import slot
-from rlzoo.onnx_model.macs import PRODUCTS, count_macs, factors_of
+from rlzoo.onnx_model.macs import PRODUCTS, count_macs, factors_of, is_known
 from rlzoo.onnx_model.parameters import Parameters
 from rlzoo.onnx_model.wiring import Wiring
 
@@ -31,7 +32,8 @@ def declare(
     read = {name for node in nodes for name in (*node.sources, *node.outputs)}
     owned: dict[Node, list[str]] = defaultdict(list)
     for name, node in parameters.owners.items():
-        owned[node] += [name] * (name in read)
+        if name in read:
+            owned[node].append(name)
     macs = {node: count_macs(node, measured) for node in nodes}
     computing = {n for n in nodes if n.kind not in MOVING and graph.varying.intersection(n.outputs)}
     shown = [node for node in nodes if owned[node] or macs[node] != 0 or node in computing]
@@ -69,14 +71,19 @@ def declare(
         {name: after.name for name, (_, after) in wiring.state.items()},
         outputs,
         list(_ports(wiring)),
-        _bounds(wiring, parameters),
+        _bounds(wiring, parameters, nodes),
+        [name for node, name in names.items() if has_frozen_state(node, graph, measured)],
     )
 
 
-def _bounds(wiring: Wiring, parameters: Parameters) -> dict[str, Bound]:
-    figures = ("params.total", "params.inference", "memory.weights_bytes")
-    bounds: dict[str, Bound] = dict.fromkeys(figures if parameters.doubtful else (), "lower")
-    if not wiring.acting.outputs:
+def _bounds(wiring: Wiring, parameters: Parameters, nodes: Sequence[Node]) -> dict[str, Bound]:
+    # An operation that is not known may hold weights in any input, or in its attributes.
+    all_known = all(map(is_known, nodes))
+    bounds: dict[str, Bound] = {}
+    if parameters.doubtful or not all_known:
+        figures = ("params.total", "params.inference", "memory.weights_bytes")
+        bounds |= dict.fromkeys(figures, "lower")
+    if all_known and not wiring.acting.outputs:
         bounds |= dict.fromkeys(("params.inference", "macs.inference"), "upper")
     return bounds
 
@@ -147,8 +154,8 @@ def _settings(node: Node, wiring: Wiring) -> Iterator[str]:
         return
     if "Conv" in node.kind and min(len(data), len(out)) > 1:
         strides = node.setting("strides", [1])
-        stride = f" stride {'x'.join(map(str, dict.fromkeys(strides)))}" * (set(strides) != {1})
-        yield "x".join(map(str, weight[2:])) + stride
+        kernel, stride = ("x".join(map(str, x)) for x in (weight[2:], dict.fromkeys(strides)))
+        yield kernel if stride == "1" else f"{kernel} stride {stride}"
         yield f"{data[1]} to {out[1]}"
     elif factors_of(node)[1] not in wiring.graph.varying:
         yield f"{data[-1]} to {out[-1]}"

@@ -51,10 +51,12 @@ PRODUCTS = {
     **dict.fromkeys(("MatMul", "MatMulInteger", "FusedMatMul"), Product(_matmul)),
     **dict.fromkeys(("Gemm", "FusedGemm"), Product(_matmul, biases=(2,))),
     **dict.fromkeys(("Conv", "ConvTranspose", "FusedConv"), Product(_conv, biases=(2,))),
+    "DeformConv": Product(_conv, biases=(3,)),
     **dict.fromkeys(("RNN", "GRU", "LSTM"), Product(_recurrent, (0, 1, 2), (3, 7))),
     "DynamicQuantizeLSTM": Product(_recurrent, (0, 1, 2), (3, 7)),
     "DynamicQuantizeMatMul": Product(_matmul, biases=(4,)),
     "MatMulIntegerToFloat": Product(_matmul, biases=(6,)),
+    "CausalConvWithState": Product(_conv, biases=(2,)),
     "ConvInteger": Product(_conv),
     "QLinearMatMul": Product(_matmul, (0, 3)),
     "QGemm": Product(_matmul, (0, 3), (6,)),
@@ -62,8 +64,14 @@ PRODUCTS = {
     "Einsum": Product(_einsum, None),
     "Attention": Product(_attention),
 }
-_OTHER_PRODUCTS = ("DFT", "STFT", "Det", "DeformConv", "AffineGrid", "GridSample")
-_WITHOUT_PRODUCTS = ("Gelu", "BiasGelu", "FastGelu", "QuickGelu", "SkipLayerNormalization")
+# Up to this opset, each standard operator with products is named in this file. One that came later
+# is known only if it is named.
+_REVIEWED_OPSET = 26
+_OTHER_PRODUCTS = ("DFT", "STFT", "Det", "AffineGrid", "GridSample")
+_WITHOUT_PRODUCTS = (
+    *("Gelu", "BiasGelu", "FastGelu", "QuickGelu", "SkipLayerNormalization"),
+    *("Expm1", "GeGLU", "Log1p", "LogCumSumExp", "SwiGLU"),
+)
 
 
 def factors_of(node: Node) -> list[str]:
@@ -73,10 +81,11 @@ def factors_of(node: Node) -> list[str]:
 
 def is_known(node: Node) -> bool:
     """Whether it is clear what the operation does with its inputs."""
+    named = node.kind in PRODUCTS or node.kind in _WITHOUT_PRODUCTS
     if node.proto.domain in ("", "ai.onnx"):
-        return bool(onnx.defs.has(node.kind))
-    fused = node.kind in (*PRODUCTS, *_WITHOUT_PRODUCTS) and node.kind != "Attention"
-    return fused and node.proto.domain == "com.microsoft"
+        return named or bool(onnx.defs.has(node.kind, _REVIEWED_OPSET))
+    # ONNX Runtime's own Attention takes other inputs than the standard one.
+    return named and node.proto.domain == "com.microsoft" and node.kind != "Attention"
 
 
 def count_macs(node: Node, measured: Measured) -> int | None:

@@ -128,6 +128,67 @@ def test_the_attention_operator(tmp_path):
     assert figures(written(tmp_path, text, opset=23)) == (0, 2 * 2 * 5 * 5 * 4, {})
 
 
+def test_a_causal_conv_with_state(tmp_path):
+    text = """g (float[1, 4, 8] obs) => (float[1, 4, 8] actions) {
+        actions, state = CausalConvWithState(obs, w)
+    }"""
+    params, macs, bounds = figures(written(tmp_path, text, opset=27, w=normal(4, 1, 3)))
+    assert (params, macs) == (4 * 3, 4 * 8 * 3) and "lower" not in bounds.values()
+
+
+@pytest.mark.parametrize(
+    ("call", "weight"),
+    [
+        ("GroupedMatMul(obs, w)", normal(4, 4)),
+        ("NotInventedYet(obs, w)", np.ones((4, 4), np.float32)),
+        ("com.microsoft.MatMulNBits(obs, w)", np.ones((4, 2), np.uint8)),
+        ("mine.Linear<weights = [1.0, 2.0]>(obs)", normal(1)),
+    ],
+)
+def test_an_operator_that_is_not_known_makes_each_count_a_bound(cli, tmp_path, call, weight):
+    text = f"g (float[1, 4] obs) => (float[1, 4] actions) {{ actions = {call} }}"
+    bounds = cli("inspect", written(tmp_path, text, opset=29, w=weight), "--json").json["bounds"]
+    for figure in ("params.total", "params.inference", "macs.total", "macs.inference"):
+        assert bounds[figure] == "lower"
+
+
+class Recurrent(nn.Module):
+    """Steps through [T, 1, 4] from the state that it is given, or else from its own."""
+
+    def __init__(self, cell, own=None):
+        super().__init__()
+        self.cell, self.head, self.own = cell(4, 8), nn.Linear(8, 2), own
+
+    def forward(self, steps, *given):
+        parts = [*given, self.own, self.own]
+        state = tuple(parts[:2]) if "LSTM" in type(self.cell).__name__ else parts[0]
+        state = None if parts[0] is None else state
+        if isinstance(self.cell, nn.RNNBase):
+            _, state = self.cell(steps, state)
+        else:
+            for x in steps:
+                state = self.cell(x, state)
+        after = state if isinstance(state, tuple) else (state,)
+        return self.head(after[0].reshape(1, 8)), *after[: len(given)]
+
+
+@pytest.mark.parametrize("cell", [nn.LSTM, nn.GRU, nn.LSTMCell, nn.GRUCell])
+def test_a_state_that_was_frozen_at_export_is_a_finding(cli, tmp_path, cell):
+    def frozen(own, steps, *given):
+        path = exported(tmp_path, Recurrent(cell, own), torch.zeros(steps, 1, 4), *given)
+        return "frozen-state" in [
+            x["code"] for x in cli("inspect", path, "--json").json["findings"]
+        ]
+
+    h = torch.randn((1, 8) if "Cell" in cell.__name__ else (1, 1, 8))
+    assert frozen(None, 1) and frozen(h, 1)
+    assert not frozen(None, 3)
+    if "LSTM" in cell.__name__:
+        assert frozen(h, 1, h + 1) and not frozen(None, 1, h, h + 1)
+    else:
+        assert not frozen(None, 1, h)
+
+
 def test_quantised_weights_count_without_their_scales(tmp_path):
     text = """g (float[1, 4] obs) => (float[1, 3] actions) {
         x, step, zero = DynamicQuantizeLinear(obs)  a = MatMulInteger(x, w, zero, w0)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
-from rlzoo.analysis.findings import activations, counts, images, modes, norms, weights
+from rlzoo.analysis.findings import activations, counts, images, modes, norms, state, weights
 from rlzoo.analysis.findings.finding import Fault, Finding
 from rlzoo.analysis.graph.costs import Costs
 
@@ -13,6 +13,7 @@ FINDERS: dict[str, Callable[[Costs], Iterable[Fault]]] = {
     "activation-on-logits": activations.activation_on_logits,
     "norm-of-one-value": lambda costs: norms.norms_of_one_value(costs.model),
     "train-eval-gap": modes.train_eval_gaps,
+    "frozen-state": state.frozen_state,
     "unscaled-pixels": images.unscaled_pixels,
     "channel-axis": images.mistaken_channel_axis,
     "unread-pixels": images.unread_pixels,
