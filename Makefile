@@ -4,8 +4,10 @@ BIN := $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 INSTALL := $(BIN)/python -m pip install --quiet -c constraints.txt
 PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal
 ORACLES := $(patsubst tests/oracles/%.txt,$(VENV)/oracles/%/.installed,$(wildcard tests/oracles/*.txt))
+CUDA_TESTS = $(shell grep -rl --include='test_*.py' 'mark\.cuda' tests | sort)
+ARGS ?= bench lstm --device cuda
 
-.PHONY: demo test test-all test-gpu lint benchmarks models-table oracles
+.PHONY: demo test test-all test-gpu simcuda lint benchmarks models-table oracles
 
 demo: $(VENV)/.all
 	$(BIN)/rlzoo list
@@ -20,10 +22,16 @@ test: $(VENV)/.dev oracles
 test-all: $(VENV)/.dev oracles
 	$(PYTEST) --exhaustive
 
+# With $(PYTHON) and the torch that it has: nothing is installed, and no network is needed.
 # The sweep comes first: without a GPU it fails and says why, where the tests would only skip.
-test-gpu: $(VENV)/.dev
-	$(BIN)/rlzoo bench mlp lstm vision --device cpu,cuda --mode act,train --batch 1,32,512 --threads 1
-	$(PYTEST) -m cuda
+test-gpu:
+	$(PYTHON) -m tests.requirements
+	$(PYTHON) -m rlzoo bench mlp lstm vision --device cpu,cuda --mode act,train --batch 1,32,512 --threads 1
+	$(PYTHON) -m pytest -m cuda -rfEs $(CUDA_TESTS)
+
+# Any command on a simulated cuda:0, as in: make simcuda ARGS="forward lstm --device cuda"
+simcuda: $(VENV)/.dev
+	$(BIN)/python -m tests.simcuda -m rlzoo $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -24,6 +24,28 @@ settings.register_profile(
 settings.load_profile("seeded")
 torch.set_num_threads(1)
 
+#: What the extras bring. A file of tests that imports a missing one is skipped.
+OPTIONAL = {
+    *("ale_py", "cv2", "emx_onnx_cgen", "matplotlib", "minigrid", "mpe2", "onnx", "onnx_ir"),
+    *("onnxruntime", "onnxscript", "pettingzoo", "pygraphviz", "ray", "sb3_contrib"),
+    *("stable_baselines3", "timm", "torchinfo", "tree"),
+}
+
+
+class SkippingModule(pytest.Module):
+    def collect(self):
+        try:
+            return super().collect()
+        except self.CollectError as error:
+            missing = error.__cause__
+            if isinstance(missing, ModuleNotFoundError) and missing.name in OPTIONAL:
+                pytest.skip(f"{missing.name} is not installed", allow_module_level=True)
+            raise
+
+
+def pytest_pycollect_makemodule(module_path, parent):
+    return SkippingModule.from_parent(parent, path=module_path)
+
 
 def pytest_addoption(parser):
     parser.addoption("--exhaustive", action="store_true", help="also run the slowest tests")

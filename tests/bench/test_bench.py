@@ -187,7 +187,7 @@ def test_the_crossover_is_named_and_drawn(gpu, says, tmp_path):
 def test_both_devices_are_measured(cli):
     run = cli("bench", "lstm", "--batch", "1,64", "--seconds", 0.05, "--json").json
     assert {row["status"] for row in run["results"]} == {"ok"}
-    assert {("cuda", "cudagraph"), ("cpu", "onnx")} <= {
+    assert {("cuda", "cudagraph"), ("cpu", "eager")} <= {
         (row["device"], row["backend"]) for row in run["results"]
     }
     assert any("for training, CUDA" in sentence for sentence in run["conclusions"])

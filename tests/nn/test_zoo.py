@@ -124,7 +124,7 @@ def test_no_tensor_strays_from_the_device(name):
 @pytest.mark.cuda
 @pytest.mark.parametrize("name", MODELS)
 def test_cuda_agrees_and_trains(name):
-    model = create_model(name, seed=0)
+    model = create_model(name, seed=0, options=NARROWED.get(name))
     assert {c.name: c.status for c in rlzoo.check_model(model)}["cuda-agrees"] == "pass"
     model.cuda()
     outputs, _ = model(model.example_inputs(3, 5), None, torch.rand(3, 5, device="cuda") < 0.3)

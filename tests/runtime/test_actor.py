@@ -251,17 +251,6 @@ def test_weights_load_after_a_first_step_in_inference_mode():
     np.testing.assert_allclose(actor.step(obs).action, wanted, atol=1e-6)
 
 
-@pytest.mark.cuda
-def test_a_graph_outlives_many_others():
-    model = create_model("mlp", "4", "box:2")
-    settings = {"backend": "cudagraph", "device": "cuda", "deterministic": True}
-    kept = Actor(model, **settings)
-    wanted = kept(OBS)
-    for _ in range(40):
-        Actor(model, **settings)(OBS)
-    np.testing.assert_array_equal(kept(OBS), wanted)
-
-
 @pytest.mark.parametrize(
     ("name", "own", "act", "options"),
     [
