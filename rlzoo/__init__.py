@@ -25,7 +25,7 @@ _HOMES = {
     "save": "rlzoo.checkpoints.zoo_format",
     "summarize": "rlzoo.analysis.summary",
     "transfer": "rlzoo.checkpoints.own_weights",
-    "wrap": "rlzoo.custom.wrapping",
+    "wrap": "rlzoo.checkpoints.own_networks",
 }
 
 __all__ = [
@@ -59,12 +59,12 @@ if TYPE_CHECKING:
     from rlzoo.build import create_model
     from rlzoo.catalog.registry import list_models
     from rlzoo.checkpoints.load import load
+    from rlzoo.checkpoints.own_networks import wrap
     from rlzoo.checkpoints.own_weights import transfer
     from rlzoo.checkpoints.zoo_format import save
     from rlzoo.contract.model import Model
     from rlzoo.contract.observations import input_arrays
     from rlzoo.contract.returns import Bins, Quantiles
-    from rlzoo.custom.wrapping import wrap
     from rlzoo.errors import RlzooError
     from rlzoo.runtime.actor import Actor
     from rlzoo.runtime.export.table import export

@@ -88,6 +88,8 @@ class UnansweredError(Obstacle):
 
 
 def _as_flag(key: str, value: Any) -> str:
+    if key == "wrap" and isinstance(value, list):
+        return " ".join(_as_flag(key, wrapper) for wrapper in value)
     text = value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
     if set(text) & set("([ "):
         text = '"' + text.replace('"', "") + '"'

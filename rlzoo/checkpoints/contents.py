@@ -12,6 +12,8 @@ from rlzoo.catalog.options.settings import canonical
 from rlzoo.catalog.options.values import flatten
 from rlzoo.checkpoints.questions import UNUSED, Told
 from rlzoo.checkpoints.saved_call import changed_output
+from rlzoo.checkpoints.statistics import Statistics, put_in_front, tell_of
+from rlzoo.checkpoints.statistics_folding import folded
 from rlzoo.checkpoints.translation import Translation
 from rlzoo.contract.model import Model
 from rlzoo.errors import Obstacle, RlzooError, TooLargeError, shorten
@@ -22,7 +24,11 @@ from rlzoo.spaces.images import has_image
 from rlzoo.spaces.leaves import forms_of, holds_just, leaves_of
 from rlzoo.spaces.parse import SpaceLike, read_space
 from rlzoo.spaces.stacking import Library, conventions_for
+from rlzoo.spaces.training_env import TrainingEnv
 from rlzoo.torch_tools.tensors import Tensors
+
+#: The option, and its value, with which a module acts without connectors that rlzoo does not know.
+IGNORE_CONNECTORS = ("connectors", "ignore")
 
 
 class Rebuilt(NamedTuple):
@@ -43,14 +49,12 @@ class Checkpoint:
     obs_space: Space[Any] | None = None
     act_space: Space[Any] | None = None
     notes: list[str] = field(default_factory=list)
-    #: Reasons to expect wrong actions from the model, which everything that opens it must tell.
-    warnings: list[str] = field(default_factory=list)
     translation: Translation | None = None
     #: Why there is no translation.
     obstacle: str = ""
     #: Whose way of stacking frames it was most likely trained with.
     library: Library = "gymnasium"
-    #: Whether RLlib's algorithm had connectors of its own between the environment and the module.
+    #: Whether any frames were stacked by RLlib's connector, and not by a wrapper.
     had_connectors: bool = False
     #: For a file that does not say everything: its translation, given what the user says.
     rebuild: Callable[[Told], Rebuilt] | None = None
@@ -62,6 +66,16 @@ class Checkpoint:
     normalize_given: bool = False
     #: Whether the file is a finished policy that other programs run, as TorchScript is.
     exported: bool = False
+    #: What its observations are standardised by, outside its network.
+    statistics: Statistics | None = None
+    #: Adds to the statistics of --normalize what its own library does with such statistics.
+    as_in_training: Callable[[Statistics], Statistics] = field(
+        default=lambda statistics: statistics
+    )
+    #: Whether its Atari wrappers pressed FIRE to start a game or a life.
+    presses_fire: bool = False
+    #: Whether `rlzoo.load` returns its model with questions open, as it does for rlzoo's own files.
+    opens_unanswered: bool = False
     #: Whether `--returns` may say what its outputs are.
     takes_returns: ClassVar[bool] = False
 
@@ -101,6 +115,8 @@ class Checkpoint:
 
         A model that is only `to_count` may leave questions open that change none of its shapes.
         """
+        # Until it is told, a file that does not say everything has only stand-ins for its spaces.
+        known_obs = self.obs_space if self.rebuild is None or self.trained() else None
         if self.rebuild is not None:
             obs = None if obs_space is None else read_space(obs_space, "obs")
             act = None if act_space is None else read_space(act_space, "act")
@@ -112,9 +128,16 @@ class Checkpoint:
         elif self.questions:
             given_keys = canonical(flatten(options or {}))
             self.questions = [q for q in self.questions if q.key not in given_keys]
+        if self.library == "rllib":
+            options = dict(
+                item for item in flatten(options or {}).items() if item != IGNORE_CONNECTORS
+            )
         if (translation := self.translation) is None:
             raise self._blocked(self.obstacle)
-        plan = self._plan(translation)
+        plan, in_front = self._plan(translation), self.statistics
+        if in_front and self.library == "sb3" and (whole := folded(translation, in_front, plan)):
+            translation, in_front = whole, None
+            plan = self._plan(translation)
         if not plan.runs_user_code:
             # Shapes first, so that a file cannot make rlzoo allocate more than the file holds.
             try:
@@ -141,9 +164,15 @@ class Checkpoint:
             cause = "with these options, " if options else ""
             raise RlzooError(f"cannot load {self.path}: {cause}{error}.") from error
         model.loaded, model.assumptions = True, tuple(self.notes)
-        model.warnings = tuple(self.warnings)
         model.questions = (*model.questions, *self.questions)
         model.exported = self.exported
+        if self.normalize_given:
+            model.questions = tuple(without("normalize", model.questions))
+        if in_front:
+            put_in_front(model, in_front)
+        elif self.statistics:
+            tell_of(model, self.statistics.note())
+        model.training_env = self.training_env(known_obs)
         model.eval()
         if not options and (name := changed_output(model, translation.sample)):
             raise self._blocked(
@@ -151,6 +180,16 @@ class Checkpoint:
                 "changed, or depends on arguments or tensors that its state dict lacks"
             )
         return model.for_inference() if inference_only else model
+
+    def training_env(self, obs_space: Space[Any] | None) -> TrainingEnv:
+        """`obs_space` is the one that the file records, if it records one."""
+        clip = self.statistics and self.statistics.clip
+        leaves = leaves_of(obs_space) if obs_space is not None and clip else []
+        if any(leaf.continuous and (leaf.bounds[1] == clip).all() for leaf in leaves):
+            # Such a space is that of the normalised values, and the model takes raw ones.
+            obs_space = None
+        answered = frozenset(["normalize"] if self.normalize_given else [])
+        return TrainingEnv(obs_space, self.act_space, answered, self.presses_fire)
 
     def unanswered(self, questions: Sequence[Question]) -> UnansweredError:
         """The error for these questions, with why no config answered them, or where one would."""
@@ -201,7 +240,7 @@ class Checkpoint:
             self.act_space,
             [translation.options],
             inference_only=translation.inference_only,
-            notes=(f"Weights from {self.source}.", *self.warnings, *self.notes),
+            notes=(f"Weights from {self.source}.", *self.notes),
         )
 
     def _blocked(self, reason: str) -> Obstacle:

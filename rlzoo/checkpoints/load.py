@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +12,14 @@ from rlzoo.checkpoints.frameworks.cleanrl import is_flax
 from rlzoo.checkpoints.reader import Flags, Reader, Signature, reading
 from rlzoo.checkpoints.rllib import folders
 from rlzoo.checkpoints.sb3 import archive
+from rlzoo.checkpoints.statistics import second_set
+from rlzoo.checkpoints.statistics_files import read_statistics
 from rlzoo.checkpoints.torchscript import exports
 from rlzoo.contract.model import Model
 from rlzoo.errors import RlzooError
 from rlzoo.files import user_path
 from rlzoo.questions import NO_STATISTICS, without
-from rlzoo.spaces.parse import SpaceLike
+from rlzoo.spaces.parse import SpaceLike, read_space
 
 #: The first that recognises a file reads it.
 READERS = (
@@ -50,13 +51,21 @@ def load(
     """A trained model, in eval mode, from rlzoo's own file or another library's checkpoint.
 
     Nothing that the file names is imported or run. Spaces, if given, must fit the saved ones.
-    `normalize` is a VecNormalize file to fold in, `module` chooses among RLlib modules, and
-    `factory` names your own code again for a file that was saved from it.
+    `normalize` is a file of observation statistics or "none", `module` chooses among RLlib
+    modules, and `factory` names your own code again for a file that was saved from it.
     """
     checkpoint = read_checkpoint(path, Flags(normalize=normalize, module=module, factory=factory))
-    model = checkpoint.model(obs_space, act_space, options, inference_only)
-    for warning in checkpoint.warnings:
-        warnings.warn(warning, stacklevel=2)
+    model = checkpoint.model(
+        obs_space, act_space, options, inference_only, to_count=checkpoint.opens_unanswered
+    )
+    for question in model.open_questions:
+        warnings.warn(f"{checkpoint.path}: {question.sentence}", stacklevel=2)
+    obs = None if obs_space is None else read_space(obs_space, "obs")
+    act = None if act_space is None else read_space(act_space, "act")
+    # An environment's own spaces do not say that the policy was trained on them.
+    unlike = model.training_env.differences(obs, act)
+    stated = [flag for flag, space in (("obs", obs), ("act", act)) if space is not None]
+    model.training_env = model.training_env.with_answers(*set(stated) - unlike.keys())
     return model
 
 
@@ -84,8 +93,6 @@ def find_reader(path: StrPath) -> tuple[Path, Reader]:
 
 def read_checkpoint(path: StrPath, flags: Flags) -> Checkpoint:
     path, reader = find_reader(path)
-    declined = flags.normalize == NO_STATISTICS
-    flags = replace(flags, normalize=None) if declined else flags
     with reading(path):
         for flag, value in vars(flags).items():
             takers = [other.files for other in READERS if flag in other.flags]
@@ -94,7 +101,11 @@ def read_checkpoint(path: StrPath, flags: Flags) -> Checkpoint:
                     f"--{flag} has no effect on {path}: it is for {' and '.join(takers)}."
                 )
         checkpoint = reader.read(path, flags)
-    if declined:
+    if flags.normalize is not None:
         checkpoint.normalize_given = True
         checkpoint.questions = without("normalize", checkpoint.questions)
+    if flags.normalize is not None and flags.normalize != NO_STATISTICS:
+        if checkpoint.statistics:
+            raise second_set(path)
+        checkpoint.statistics = checkpoint.as_in_training(read_statistics(flags.normalize))
     return checkpoint

@@ -1,5 +1,6 @@
 """ONNX files. They are not rebuilt: the model runs the file's own graph."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from rlzoo.catalog.options.values import flatten
 from rlzoo.checkpoints.contents import Checkpoint
 from rlzoo.checkpoints.reader import Flags, Reader, Signature, reading
+from rlzoo.checkpoints.statistics import put_in_front
 from rlzoo.contract.model import Model
 from rlzoo.errors import RlzooError, require_extra, shorten
 from rlzoo.spaces.parse import SpaceLike, read_space
@@ -35,22 +37,26 @@ class OnnxFile(Checkpoint):
         to_count: bool = False,
     ) -> Model:
         from rlzoo.onnx_model.model import Loaded, OnnxModel
-        from rlzoo.onnx_model.wiring import Told, wire
+        from rlzoo.onnx_model.wiring import PIXEL_SCALE, Told, wire
 
         options = flatten(options or {})
-        if others := options.keys() - {_RETURNS, _RESCALE}:
+        if others := options.keys() - {_RETURNS, _RESCALE, PIXEL_SCALE}:
             raise RlzooError(
                 f"{shorten(min(others))} has no effect on {self.path}: an ONNX graph runs as it "
-                f"was exported. Its only option is {_RESCALE}."
+                f"was exported. Its only options are {_RESCALE} and {PIXEL_SCALE}."
             )
         returns, rescale = options.get(_RETURNS), options.get(_RESCALE)
         if not isinstance(rescale, bool | None):
             raise RlzooError(f"{_RESCALE} must be true or false, not {shorten(rescale)}.")
+        scale = options.get(PIXEL_SCALE)
+        if scale is not None and not (isinstance(scale, int | float) and 0 < scale < math.inf):
+            raise RlzooError(f"{PIXEL_SCALE} must be a number above 0, not {shorten(scale)}.")
         told = Told(
             None if obs_space is None else read_space(obs_space, "obs"),
             None if act_space is None else read_space(act_space, "act"),
             ",".join(returns) if isinstance(returns, list | tuple) else returns,
             rescale,
+            scale,
         )
         try:
             file = Loaded(wire(self.graph, told))
@@ -65,6 +71,9 @@ class OnnxFile(Checkpoint):
             model.require_answers()
         model.options = dict(options)
         model.notes.insert(0, f"From {self.source}. ONNX Runtime runs it as it was exported.")
+        if self.statistics:
+            put_in_front(model, self.statistics)
+        model.training_env = self.training_env(self.obs_space)
         return model
 
 

@@ -136,7 +136,7 @@ def _open(weights: str, target: nn.Module, flags: Flags) -> _Source:
         raise RlzooError(f"{path} holds no state dict. Give it as MODEL to run it as it is.")
     if is_built_in and not (model or key or shares_names(tensors, tensors_of(target))):
         raise RlzooError(f"no layer of {path} can be found in a zoo model: {checkpoint.obstacle}.")
-    return _Source(path, tensors, key, model, [*checkpoint.warnings, *notes])
+    return _Source(path, tensors, key, model, notes)
 
 
 def _answered_by(target: Model, checkpoint: Checkpoint, notes: list[str]) -> Model:

@@ -41,6 +41,7 @@ class Signature:
 class Flags:
     """What the user says about a checkpoint. Each has the name of its flag."""
 
+    #: Every reader takes it. One that finds statistics by itself does not look if it is given.
     normalize: StrPath | None = None
     module: str | None = None
     factory: str | None = None

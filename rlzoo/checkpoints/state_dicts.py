@@ -14,7 +14,6 @@ from rlzoo.checkpoints.torch_files import is_torch_file, read_torch_file
 from rlzoo.errors import RlzooError, shorten
 
 _NAMES = ", ".join(["SB3's policy.save", *(framework.name for framework in FRAMEWORKS)])
-_SB3_FLAGS = ("normalize", "factory")
 
 
 def _read(path: Path, flags: Flags) -> Checkpoint:
@@ -23,9 +22,9 @@ def _read(path: Path, flags: Flags) -> Checkpoint:
         content = _entry(content, flags.module)
     if is_policy_file(content):
         return read_policy_file(path, content, flags)
-    for flag in (flag for flag in _SB3_FLAGS if getattr(flags, flag) is not None):
+    if flags.factory is not None:
         raise RlzooError(
-            f"--{flag} has no effect on {path}: it is for SB3's policies, and this is none."
+            f"--factory has no effect on {path}: it is for SB3's policies, and this is none."
         )
     if not (tensors := named_tensors(content)):
         raise RlzooError("it holds no state dict.")
@@ -51,5 +50,5 @@ READER = Reader(
     f"torch.save's files ({_NAMES}; others for inspect)",
     is_torch_file,
     _read,
-    ("module", *_SB3_FLAGS),
+    ("module", "factory"),
 )

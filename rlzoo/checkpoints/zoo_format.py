@@ -1,14 +1,13 @@
 """rlzoo's own format: one safetensors file, with the recipe in its metadata."""
 
 import json
-import re
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import safetensors
 import safetensors.torch
 import torch
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, PositiveFloat
 
 from rlzoo import limits
 from rlzoo.catalog.options.factories import FACTORIES
@@ -21,22 +20,35 @@ from rlzoo.checkpoints.contents import Checkpoint
 from rlzoo.checkpoints.frameworks.table import count_flat
 from rlzoo.checkpoints.reader import Flags, Reader, Signature
 from rlzoo.checkpoints.saved_call import take_sample
+from rlzoo.checkpoints.statistics import Moments, Statistics, in_front_of
 from rlzoo.checkpoints.translation import Translation
-from rlzoo.contract.model import Model
+from rlzoo.contract.model import GIVEN_STATISTICS, Model
 from rlzoo.contract.recipe import Recipe
 from rlzoo.errors import RlzooError, choose, shorten
 from rlzoo.files import atomic_write, user_path
+from rlzoo.questions import missing_statistics
 from rlzoo.spaces.describe import describe
 from rlzoo.spaces.parse import read_space
 from rlzoo.torch_tools.copies import copied
 from rlzoo.torch_tools.sizes import count_parameters, weight_bytes
-from rlzoo.torch_tools.tensors import float_reference
+from rlzoo.torch_tools.tensors import Tensors, float_reference
 from rlzoo.version import __version__
 
 FORMAT_VERSION = 1
 _KEY, _VERSION_KEY = "rlzoo", "format_version"
 _SAMPLE = "rlzoo.sample."
-_FOLDERS = re.compile(r"\S*[/\\](?=\S*\.\w)")
+_MOMENTS = ("mean", "var", "count")
+
+
+class _Statistics(BaseModel):
+    """Those in front of the network. Their tensors are numbered in the order of `keys`."""
+
+    model_config = ConfigDict(frozen=True, strict=True, defer_build=True, allow_inf_nan=False)
+
+    keys: list[str]
+    eps: PositiveFloat
+    eps_on: Literal["var", "std"]
+    clip: PositiveFloat | None
 
 
 class _Header(BaseModel):
@@ -50,6 +62,10 @@ class _Header(BaseModel):
     act: str
     inference_only: bool
     params: int
+    statistics: _Statistics | None = None
+    normalize_given: bool = False
+    presses_fire: bool = False
+    #: Of files that were written although their actions were in doubt.
     warnings: list[str] = []
 
 
@@ -114,7 +130,14 @@ def _read(path: Path, flags: Flags) -> Checkpoint:
     spaces = read_space(header.obs, "obs"), read_space(header.act, "act")
     source, note = f"rlzoo's {shorten(header.name)}", "The parameters were counted at saving."
     checkpoint = Checkpoint(path, source, tensors, header.params, note, *spaces)
-    checkpoint.warnings = [shorten(warning, 1000) for warning in header.warnings[:10]]
+    checkpoint.normalize_given = header.normalize_given
+    checkpoint.presses_fire = header.presses_fire
+    if header.statistics:
+        checkpoint.statistics = _take_statistics(header.statistics, tensors, path.name)
+    if header.warnings:
+        doubts = shorten(" ".join(header.warnings[:10]), 1000)
+        checkpoint.questions = [missing_statistics(f"it was saved with the warning: {doubts}")]
+        checkpoint.opens_unanswered = True
     if header.options.get("encoder.kind") == "timm":
         # The file has the weights, and nothing is fetched on its word.
         header.options["encoder.pretrained"] = False
@@ -140,6 +163,15 @@ def _read(path: Path, flags: Flags) -> Checkpoint:
         _name_code(translation, named_code(flags.factory, flags.config))
     checkpoint.translation = translation
     return checkpoint
+
+
+def _take_statistics(saved: _Statistics, tensors: Tensors, name: str) -> Statistics:
+    moments = {}
+    for number, key in enumerate(saved.keys):
+        own = (tensors.pop(f"{GIVEN_STATISTICS}.leaves.{number}.{part}") for part in _MOMENTS)
+        mean, var, count = (tensor.double().numpy() for tensor in own)
+        moments[key] = Moments(mean, var, float(count))
+    return Statistics(name, moments, saved.eps, saved.eps_on, saved.clip, may_be_stacked=True)
 
 
 def named_code(factory: str, config: StrPath | None) -> str:
@@ -168,7 +200,10 @@ def _holds_user_code(model: Model) -> bool:
 
 
 def _header(model: Model) -> str:
-    recipe = model.recipe or Recipe(f"{type(model).__module__}:{type(model).__qualname__}")
+    kind = type(model)
+    # The options of a wrapped network say how it is called.
+    calling = {key: value for key, value in model.options.items() if key.startswith("call.")}
+    recipe = model.recipe or Recipe(f"{kind.__module__}:{kind.__qualname__}", calling)
     options = {key: plain(value) for key, value in recipe.options.items()}
     if is_reference(options.get("encoder.kind")):
         options["encoder.kind"] = _without_folder(options["encoder.kind"])
@@ -183,10 +218,15 @@ def _header(model: Model) -> str:
         act=act,
         inference_only=recipe.inference_only,
         params=count_parameters(model),
-        warnings=[_FOLDERS.sub("", warning) for warning in model.warnings],
+        normalize_given="normalize" in model.training_env.answered,
+        presses_fire=model.training_env.presses_fire,
     )
+    fields = header.model_dump(exclude={"options", "warnings"}) | {"options": options}
+    if given := in_front_of(model):
+        own = {"eps": given.eps, "eps_on": given.eps_on, "clip": given.clip}
+        fields["statistics"] = {"keys": list(given.moments), **own}
     try:
-        return json.dumps(dict(header))
+        return json.dumps(fields)
     except TypeError as error:
         raise RlzooError(
             f"the options of {model.name} cannot be saved: {error}. "

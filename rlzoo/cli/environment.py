@@ -7,10 +7,10 @@ from rlzoo.cli.command import Context
 from rlzoo.cli.flags import Spaces
 from rlzoo.cli.repeats import warn_if_repeated
 from rlzoo.errors import RlzooError, UserCodeError, first_line, shorten
-from rlzoo.questions import Question
 
 if TYPE_CHECKING:
     from rlzoo.checkpoints.contents import Checkpoint
+    from rlzoo.contract.model import Model
     from rlzoo.spaces.envs import Env
     from rlzoo.spaces.wrappers import Wrapper
 
@@ -18,9 +18,7 @@ _RAW = (
     "These are raw Atari frames. Agents are usually trained on four grey frames of 84x84: "
     "add --wrap atari."
 )
-_FRESH_STATISTICS = (
-    "NormalizeObservation starts from fresh statistics, and not from those of a training run."
-)
+_FRESH_STATISTICS = "NormalizeObservation starts from fresh statistics."
 
 
 class Environment:
@@ -35,13 +33,12 @@ class Environment:
         self.wrapped: Env | None = None
         #: What has been said about it on stderr.
         self.notes: list[str] = []
-        #: Where it differs from what the last checkpoint given to `spaces` was trained on.
-        self.questions: list[Question] = []
 
-    def spaces(self, checkpoint: "Checkpoint | None" = None) -> tuple[Any, Any]:
+    def spaces(
+        self, checkpoint: "Checkpoint | None" = None, *, presses_fire: bool = False
+    ) -> tuple[Any, Any]:
         """--obs and --act, or else the environment's; None for what was not given."""
         obs, act = self.flags.obs, self.flags.act
-        self.questions = []
         if self.flags.env is None:
             return obs, act
         from rlzoo.spaces.atari import shows_raw_frames
@@ -52,19 +49,31 @@ class Environment:
             env, notes = self._team
         else:
             trained = checkpoint.trained() if checkpoint else None
-            env, notes = wrap(self._bare, self._wrappers, _load, trained)
+            fires = checkpoint.presses_fire if checkpoint else presses_fire
+            env, notes = wrap(self._bare, self._wrappers, _load, trained, presses_fire=fires)
         self.wrapped = env
         if obs is None and checkpoint:
             self._compare(checkpoint, env)
         elif obs is None and shows_raw_frames(env):
             notes.append(_RAW)
-        if env.has_wrapper_attr("obs_rms"):
-            notes.append(_FRESH_STATISTICS)
         self._tell(notes)
         return (
             env.observation_space if obs is None else obs,
             one_action(env) if act is None else act,
         )
+
+    def ask(self, model: "Model") -> None:
+        """Give a model that `spaces` was called for its questions about this environment."""
+        stated = [flag for flag in ("obs", "act") if getattr(self.flags, flag) is not None]
+        model.training_env = model.training_env.with_answers(*stated)
+        if self.wrapped is None:
+            return
+        if model.loaded:
+            from rlzoo.checkpoints.environments import environment_questions
+
+            model.questions = (*model.questions, *environment_questions(model, self.wrapped))
+        elif self.wrapped.has_wrapper_attr("obs_rms"):
+            self._tell([_FRESH_STATISTICS])
 
     @cached_property
     def _wrappers(self) -> "list[Wrapper]":
@@ -129,8 +138,7 @@ class Environment:
         return nest({key: texts[-1] and parse_value(texts[-1]) for key, texts in given.items()})
 
     def _compare(self, checkpoint: "Checkpoint", env: "Env") -> None:
-        """Name the wrappers that the checkpoint needs, and warn of pixels in other units."""
-        from rlzoo.spaces.describe import describe
+        """Name the wrappers that the checkpoint needs for the shapes of its observation."""
         from rlzoo.spaces.fitting import Likeness, advice
         from rlzoo.spaces.team_envs import one_action, team_size
 
@@ -138,13 +146,7 @@ class Environment:
         # No wrapper of observations would help where the actions differ.
         if trained is None or not (self.flags.act or checkpoint.takes_actions(one_action(env))):
             return
-        if (likeness := trained.likeness(space)) == Likeness.SHAPES:
-            self.context.out.warn(
-                f"{checkpoint.path} was trained on {shorten(describe(trained.space))}, and the "
-                f"environment gives {shorten(describe(space))}. Only one of them is pixels of "
-                "0..255, and nothing converts them."
-            )
-        elif likeness == Likeness.NONE:
+        if trained.likeness(space) == Likeness.NONE:
             way_out = None if team_size(env) else advice(self._bare, self._wrappers, _load, trained)
             raise checkpoint.mismatch("observation", trained.space, space, way_out)
 

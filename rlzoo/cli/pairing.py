@@ -2,21 +2,26 @@
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from enum import IntEnum
 from typing import Any, Self
 
 from rlzoo.analysis.diff.inputs import why_incomparable
 from rlzoo.analysis.diff.record import judged
 from rlzoo.analysis.diff.sides import Side, side_of, side_of_file
 from rlzoo.catalog.options.factories import FACTORIES
+from rlzoo.checkpoints import onnx_files, zoo_format
 from rlzoo.checkpoints.contents import Checkpoint
 from rlzoo.checkpoints.load import find_reader
+from rlzoo.checkpoints.torchscript import exports
 from rlzoo.cli.command import Context
 from rlzoo.cli.environment import Environment
 from rlzoo.cli.flags import Source, Spaces
 from rlzoo.cli.request import Request
 from rlzoo.contract.model import Model
 from rlzoo.errors import Obstacle, RlzooError
-from rlzoo.questions import UnansweredError
+from rlzoo.questions import NO_STATISTICS, UnansweredError
+
+_EXPORTS = (onnx_files.READER, exports.READER, zoo_format.READER)
 
 
 def open_pair(
@@ -34,10 +39,10 @@ def open_pair(
     Unless they `must_act`, a model with open questions is still compared by its layers.
     """
     takers = [_Taker.of(Request(context, name, source)) for name in names]
-    requests = [
-        Request(context, name, ours.share(source, theirs))
-        for name, ours, theirs in zip(names, takers, reversed(takers), strict=True)
-    ]
+    shares = [ours.share(source, theirs) for ours, theirs in zip(takers, takers[::-1], strict=True)]
+    if source.normalize is not None:
+        shares = _with_statistics(context, names, shares)
+    requests = [Request(context, name, share) for name, share in zip(names, shares, strict=True)]
     files = [request.checkpoint() for request in requests]
     built: dict[int, Model | Obstacle] = {}
     lender: Model | None = None
@@ -96,7 +101,7 @@ class _Taker:
         flags = {"weights", "partial"}
         if request.context.catalog.get(request.name).factory not in FACTORIES:
             flags |= {"call", "returns"}
-        return cls(flags | ({"normalize", "module"} if request.source.weights else set()))
+        return cls(flags | ({"module"} if request.source.weights else set()))
 
     def share(self, source: Source, other: Self) -> Source:
         """Without what is meant for the other model. What neither takes stays, to be refused."""
@@ -106,6 +111,50 @@ class _Taker:
             few, finished = self.options or other.options or (), self.options is not None
             settings = [s for s in settings if (s.partition("=")[0].strip() in few) == finished]
         return replace(source, settings=settings, **others)
+
+
+def _with_statistics(
+    context: Context, names: tuple[str, str], shares: list[Source]
+) -> list[Source]:
+    """--normalize only for the models with the best claim to it.
+
+    An exported file that got it too would pass for a policy whose statistics it lacks.
+    """
+    given, bare = shares[0].normalize, [replace(share, normalize=None) for share in shares]
+    claims = [_claim(Request(context, name, own)) for name, own in zip(names, bare, strict=True)]
+    if max(claims) == _Claim.NONE and given != NO_STATISTICS:
+        raise RlzooError(
+            "neither model asks for --normalize, and each is an exported file or has its own. "
+            f'Name the one that it is for: "{names[0]}(--normalize={given})"'
+        )
+    if claims[0] != claims[1]:
+        context.out.note(f"--normalize goes to {names[claims.index(max(claims))]} alone.")
+    pairs = zip(shares, bare, claims, strict=True)
+    return [share if claim == max(claims) else other for share, other, claim in pairs]
+
+
+class _Claim(IntEnum):
+    #: An exported file, or a model with the flag in its own brackets.
+    NONE = 0
+    #: A network, or a training checkpoint with no sign of statistics.
+    POSSIBLE = 1
+    #: It has found statistics beside it, which the flag replaces.
+    REPLACING = 2
+    #: It asks for statistics.
+    NEEDED = 3
+
+
+def _claim(request: Request) -> _Claim:
+    """`request` is without the shared flag."""
+    if request.source.normalize is not None:
+        return _Claim.NONE
+    origin = None if request.is_file else request.origin()
+    file = request.checkpoint() or (origin and origin.checkpoint)
+    if file and not file.knows("normalize"):
+        return _Claim.NEEDED
+    if request.is_file and find_reader(request.name)[1] in _EXPORTS:
+        return _Claim.NONE
+    return _Claim.REPLACING if file and file.statistics else _Claim.POSSIBLE
 
 
 def _ignorance(file: Checkpoint | None) -> int:

@@ -11,10 +11,10 @@ from rlzoo.cli.flags import Source
 from rlzoo.cli.own_options import with_own_options
 from rlzoo.cli.repeats import warn_if_repeated
 from rlzoo.errors import RlzooError
-from rlzoo.questions import NO_STATISTICS, without
 
 if TYPE_CHECKING:
     from rlzoo.checkpoints.contents import Checkpoint
+    from rlzoo.checkpoints.own_networks import Origin
     from rlzoo.contract.model import Model
 
 #: The flags that say how to call a user's network, and the option that each of them sets.
@@ -50,11 +50,9 @@ class Request:
                 "--partial needs --weights. Name a network as MODEL, and the trained file there."
             )
         if not self.is_file:
-            for flag, value in flags.items():
-                if flag == "normalize" and value == NO_STATISTICS:
-                    continue
-                if value is not None and (source.weights is None or flag == "factory"):
-                    raise RlzooError(f"--{flag} has no effect on {name}: it is for checkpoints.")
+            self._refuse(
+                ["factory"] if source.weights else ["module", "factory"], "it is for checkpoints"
+            )
             return None
         self._refuse(["call"], _ACTS_ITSELF)
         self._refuse(["weights"], "a checkpoint has its own. Name a network as MODEL")
@@ -64,14 +62,7 @@ class Request:
         checkpoint = read_checkpoint(name, Flags(config=self.context.common.config, **flags))
         if not checkpoint.takes_returns:
             self._refuse(["returns"], _ACTS_ITSELF)
-        # The warnings of a file that asks depend on the answers, so they wait for its model.
-        if checkpoint.rebuild is None:
-            self._warn(checkpoint)
         return checkpoint
-
-    def _warn(self, checkpoint: "Checkpoint") -> None:
-        for warning in checkpoint.warnings:
-            self.context.out.warn(warning)
 
     def options(self, factory: str) -> dict[str, Any]:
         """What the flags set in a model of this factory, after a warning for each key set twice."""
@@ -114,9 +105,7 @@ class Request:
         checkpoint = checkpoint or self.checkpoint()
         model = self._build(environment, checkpoint, inference_only, seed, shapes_suffice)
         model.name += self.typed.removeprefix(self.name).strip()
-        model.questions = (*model.questions, *environment.questions)
-        if self.source.normalize == NO_STATISTICS:
-            model.questions = tuple(without("normalize", model.questions))
+        environment.ask(model)
         if not to_count:
             if checkpoint and model.open_questions:
                 raise checkpoint.unanswered(model.open_questions)
@@ -136,19 +125,17 @@ class Request:
         if checkpoint:
             options = self.options(checkpoint.translation.factory if checkpoint.translation else "")
             spaces = environment.spaces(checkpoint)
-            try:
-                return checkpoint.model(*spaces, options, inference_only, to_count=True)
-            finally:
-                if checkpoint.rebuild is not None:
-                    self._warn(checkpoint)
+            return checkpoint.model(*spaces, options, inference_only, to_count=True)
         catalog = self.context.catalog
         entry = catalog.get(self.name)
         options = self.options(entry.factory)
 
         from rlzoo.build import build_or_advise, plan_model
 
-        obs, act = environment.spaces()
-        if (weights := self.source.weights) is None:
+        weights, origin = self.source.weights, self.origin()
+        file = origin and origin.checkpoint
+        obs, act = environment.spaces(presses_fire=bool(file and file.presses_fire))
+        if origin is None:
             plan = plan_model(entry, obs, act, options, inference_only)
             return build_or_advise(
                 plan, catalog, lambda p: p.build(seed, shapes_suffice=shapes_suffice)
@@ -159,12 +146,23 @@ class Request:
         # Whole and in memory, whatever the command needs: the file has values for every part.
         plan = plan_model(entry, obs, act, options)
         model = build_or_advise(plan, catalog, lambda p: p.build(seed))
-        known = len(model.notes)
-        flags = Flags(normalize=self.source.normalize, module=self.source.module)
-        if report := load_own_weights(model, weights, flags, partial=self.source.partial):
-            self.context.out.besides.setdefault("transfer", report.to_dict())
-        model.assumptions = (*model.assumptions, *model.notes[known:])
+        if weights is not None:
+            known = len(model.notes)
+            flags = Flags(normalize=origin.for_loading(model), module=self.source.module)
+            if report := load_own_weights(model, weights, flags, partial=self.source.partial):
+                self.context.out.besides.setdefault("transfer", report.to_dict())
+            model.assumptions = (*model.assumptions, *model.notes[known:])
+        origin.complete(model, partial=self.source.partial)
         return model.for_inference() if inference_only else model
+
+    def origin(self) -> "Origin | None":
+        """For a network that is no checkpoint: what --weights and --normalize say, if given."""
+        source = self.source
+        if source.weights is None and source.normalize is None:
+            return None
+        from rlzoo.checkpoints.own_networks import Origin
+
+        return Origin.of(source.weights, source.normalize, source.module)
 
     def _refuse(self, flags: Iterable[str], reason: str) -> None:
         for flag in flags:

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import torch
 from gymnasium import Space
-from torch import Tensor
+from torch import Tensor, nn
 
 from rlzoo.contract import validation
 from rlzoo.contract.action_distribution import ActionDistribution
@@ -19,6 +19,7 @@ from rlzoo.contract.ports import CHUNK, Port, Ports, Role, by_name, with_role
 from rlzoo.contract.recipe import Recipe
 from rlzoo.errors import RlzooError
 from rlzoo.questions import Question, UnansweredError
+from rlzoo.spaces.training_env import TrainingEnv
 from rlzoo.torch_tools.copies import shallow_copy
 from rlzoo.torch_tools.hooks import has_hooks
 from rlzoo.torch_tools.modes import probing
@@ -27,6 +28,8 @@ from rlzoo.torch_tools.statistics import MeanStd, held_statistics
 from rlzoo.torch_tools.tensors import Inputs, Tensors
 
 _PORTS = ("input_ports", "state_ports", "output_ports")
+#: The name of that submodule, with which the names of its tensors start.
+GIVEN_STATISTICS = "given_statistics"
 
 
 class Model(Interface):
@@ -50,8 +53,8 @@ class Model(Interface):
     loaded: bool = False
     #: What had to be assumed about that file, or about a plain module's outputs.
     assumptions: tuple[str, ...] = ()
-    #: Reasons to expect wrong actions from the weights that it was given. A saved file keeps them.
-    warnings: tuple[str, ...] = ()
+    #: What its file says of the environment that it was trained in.
+    training_env: TrainingEnv = TrainingEnv()
     #: What its actions depend on, and nothing has told. They are asked only once it is `loaded`.
     questions: tuple[Question, ...] = ()
     #: Submodules that are copies of others, and are therefore not counted.
@@ -80,6 +83,10 @@ class Model(Interface):
         """`forward`, and with `only` just those outputs, whoever wrote the `forward`."""
         if args and "target_return" in self.reads and "target_return" not in self.optional_reads:
             args = (self._with_target(args[0]), *args[1:])
+        if args:
+            args = (self.normalised(args[0]), *args[1:])
+        elif "inputs" in kwargs:
+            kwargs["inputs"] = self.normalised(kwargs["inputs"])
         if only is None:
             return super().__call__(*args, **kwargs)
         names = validation.checked_outputs(self.output_ports, only)
@@ -107,6 +114,16 @@ class Model(Interface):
         outputs, after = self.compute_only(names, inputs, state, reset)
         return validation.selected(outputs, names), after
 
+    def normalised(self, inputs: Inputs) -> Inputs:
+        """The inputs as the network reads them: through any statistics from outside it."""
+        statistics = self.given_statistics
+        return inputs if statistics is None else statistics(validation.require_dict(inputs))
+
+    @property
+    def given_statistics(self) -> nn.Module | None:
+        """The layer that --normalize, or statistics beside a checkpoint, put in front of it."""
+        return self._modules.get(GIVEN_STATISTICS)
+
     def inputs_for(self, only: Collection[str]) -> Collection[str] | None:
         """The inputs that these outputs need, besides masks and noise. None: as for any call."""
         return None
@@ -130,7 +147,7 @@ class Model(Interface):
     ) -> tuple[Tensors, Tensors]:
         """What a call gives for one step, without the time axis. The Actor and exports run this."""
         if self._only_computes():
-            return self.compute(inputs, state, reset)
+            return self.compute(self.normalised(inputs), state, reset)
         timed = {name: value.unsqueeze(1) for name, value in inputs.items()}
         outputs, after = self(timed, state, None if reset is None else reset.unsqueeze(1))
         # The caller may write the new state over the old, so the two must share no memory.
@@ -212,7 +229,7 @@ class Model(Interface):
         for port in with_role(self.input_ports, "obs"):
             if port.leaf and not (port.leaf.categorical or port.leaf.is_mask):
                 rows[port.name] = validation.checked_rows(port, inputs)
-        self._observe(rows)
+        self._observe(self.normalised(rows))
 
     def _observe(self, rows: Inputs) -> None:
         for module in self.modules():
@@ -243,7 +260,8 @@ class Model(Interface):
             return self
         twin = shallow_copy(self)
         twin.layout, twin.adapts = self.layout.unadapted(), False
-        twin.questions = tuple(q for q in self.questions if q.key != "head.rescale")
+        around = ("head.rescale", "call.pixel_scale")
+        twin.questions = tuple(q for q in self.questions if q.key not in around)
         return twin
 
     def batched(self) -> Self | None:

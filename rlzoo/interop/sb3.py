@@ -9,6 +9,7 @@ from gymnasium import Space
 from torch import Tensor
 
 from rlzoo.build import create_model
+from rlzoo.catalog.options.settings import canonical
 from rlzoo.catalog.options.values import flatten
 from rlzoo.catalog.registry import load_catalog
 from rlzoo.checkpoints.sb3.extractors import is_sb3_image
@@ -19,6 +20,19 @@ from rlzoo.spaces.leaves import Leaf, leaves_of
 require_extra("sb3", "rlzoo.interop.sb3", "stable_baselines3")
 
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor  # noqa: E402
+
+#: What an option stands for, and those of its values that SB3's own policies have too.
+_BEYOND_SB3: dict[str, tuple[str, tuple[Any, ...]]] = {
+    "core.kind": ("its memory", ("none",)),
+    "neck.block": ("its neck's blocks", ("dense",)),
+    "head.block": ("its actor's blocks", ("dense",)),
+    "critic.block": ("its critic's blocks", ("dense",)),
+    "head.kind": ("its head", ("stochastic", "squashed", "deterministic", "q", "quantile", "none")),
+    "head.dueling": ("its dueling streams", (False,)),
+    "head.noisy": ("its noisy layers", (False,)),
+    "critic.bins": ("its critic's bins", (None, "none")),
+    "encoder.normalize": ("the updates of its running statistics", (False,)),
+}
 
 
 class ZooExtractor(BaseFeaturesExtractor):
@@ -84,8 +98,20 @@ class ZooExtractor(BaseFeaturesExtractor):
         return x * 255 if leaf in self.divided else x
 
 
-def policy_kwargs(model: str, options: Mapping[str, Any] | None = None) -> dict[str, Any]:
-    """`policy_kwargs` that give an SB3 policy the encoder of this zoo model."""
+def policy_kwargs(
+    model: str, options: Mapping[str, Any] | None = None, *, encoder_only: bool = False
+) -> dict[str, Any]:
+    """`policy_kwargs` that give an SB3 policy the encoder of this zoo model.
+
+    A model is refused if what makes it that model lies outside its encoder, unless `encoder_only`.
+    """
+    if not encoder_only and (dropped := _outside_encoder(model)):
+        raise RlzooError(
+            f"SB3 takes only the encoder of {model}, and would train its own stock layers in place "
+            f"of the rest. That drops {', '.join(dropped)}.\n"
+            "Choose a model such as mlp, nature-cnn or impala, with any encoder.* options, or pass "
+            "encoder_only=True."
+        )
     return {
         "features_extractor_class": ZooExtractor,
         "features_extractor_kwargs": {
@@ -95,3 +121,15 @@ def policy_kwargs(model: str, options: Mapping[str, Any] | None = None) -> dict[
         },
         "normalize_images": False,
     }
+
+
+def _outside_encoder(model: str) -> list[str]:
+    """The parts of a model that no `net_arch` and no choice of algorithm gives an SB3 policy."""
+    entry = load_catalog().get(model)
+    found = {}
+    for image in (False, True):
+        stated = canonical({key: x for layer in entry.layers(image) for key, x in layer.items()})
+        for key, (part, stock) in _BEYOND_SB3.items():
+            if key in stated and stated[key] not in stock:
+                found[key] = f"{part} ({key}={stated[key]})"
+    return list(found.values())

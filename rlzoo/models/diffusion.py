@@ -77,7 +77,7 @@ class DiffusionPolicy(ChunkPolicy):
         return self.window.initial_state(batch)
 
     def next_state(self, inputs: Inputs, state: Inputs, reset: Tensor | None) -> Tensors:
-        after: Tensors = self.window(self.encoder(inputs), state, reset)[1]
+        after: Tensors = self.window(self.encoder(self.normalised(inputs)), state, reset)[1]
         return after
 
     def noise_shapes(self) -> dict[str, tuple[int, ...]]:

@@ -160,6 +160,10 @@ class ActionReader:
             self._scores.append(Source(slot, width, partial(_as_logits, groups)))
         elif layout.means:
             self._take(slot, "mean")
+        elif kinds == {"Sigmoid"} and all(leaf.binary for leaf in layout.leaves):
+            # As logits, probabilities would turn every switch on.
+            for name in parts:
+                self._take(self._slot(graph.makers[name].input(0)), "logits")
         else:
             self._take(slot, "logits")
             self._notes.append(

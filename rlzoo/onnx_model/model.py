@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from rlzoo.contract.actions import ActionLayout
-from rlzoo.contract.model import Model
+from rlzoo.contract.model import GIVEN_STATISTICS, Model
 from rlzoo.contract.ports import CHUNK, FEEDBACK, TARGET_RETURN, Ports, by_name, output
 from rlzoo.errors import RlzooError, shorten
 from rlzoo.onnx_model.graph import Array, Arrays
@@ -69,7 +69,7 @@ class OnnxModel(Model):
         actions = [name for name, role in wiring.roles.items() if role in ("action", "mean")]
         self.only_samples = bool(draws_in(wiring.graph, actions))
         self.resets_itself = RESET in wiring.feeds
-        self.questions = tuple(wiring.acting.questions)
+        self.questions = (*wiring.questions, *wiring.acting.questions)
         self.assumptions = tuple(wiring.notes)
         self.notes = [*self.assumptions, *self._remarks()]
 
@@ -127,6 +127,10 @@ class OnnxModel(Model):
         for name in outputs.keys() & {"logits", "q"}:
             outputs[name] = self.layout.masked(outputs[name], self.action_mask(inputs))
         return outputs, after
+
+    def normalised(self, inputs: Inputs) -> Inputs:
+        """Statistics are applied where the graph is fed, which every way of calling passes."""
+        return inputs
 
     def step_arrays(
         self,
@@ -193,9 +197,14 @@ class OnnxModel(Model):
         wiring = self._file.wiring
         if self._needs_start:
             reset = (state[_STARTED] == 0) | (False if reset is None else reset)
+        if (statistics := self.given_statistics) is not None:
+            raw = {name: torch.tensor(x) for name, x in inputs.items()}
+            inputs = {name: x.numpy() for name, x in statistics(raw).items()}
         feeds = {}
         for name, slot in wiring.feeds.items():
             value = reset if name == RESET else inputs.get(name)
+            if value is not None and name in wiring.scales:
+                value = value * wiring.scales[name]
             # Without a mask every action is legal, and without noise the graph gives its mode.
             usual = self.target_return if name == TARGET_RETURN else name == MASK
             feeds[slot.name] = np.full((rows, slot.size), usual) if value is None else value
@@ -217,7 +226,10 @@ class OnnxModel(Model):
     def for_inference(self) -> Self:
         if self._only_acts:
             return self
-        return self._acting_part[0] if self.adapts else self._acting_part[0].unadapted()
+        [lean] = self._acting_part
+        if self.given_statistics is not None:
+            setattr(lean, GIVEN_STATISTICS, self.given_statistics)
+        return lean if self.adapts else lean.unadapted()
 
     def batched(self) -> Self | None:
         wiring = self._file.wiring
@@ -281,7 +293,7 @@ class OnnxModel(Model):
         return {name: slot.row for name, slot in feeds if name.startswith("noise.")}
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
-        if state_dict:
+        if any(not name.startswith(f"{GIVEN_STATISTICS}.") for name in state_dict):
             self.require_torch("given other weights")
         return super().load_state_dict(state_dict, *args, **kwargs)
 

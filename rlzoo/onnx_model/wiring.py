@@ -13,16 +13,17 @@ from rlzoo.contract.ports import CHUNK, FEEDBACK, TARGET_RETURN
 from rlzoo.errors import Obstacle, RlzooError, shorten
 from rlzoo.onnx_model import inputs, names
 from rlzoo.onnx_model.actions import Acting, ActionReader
-from rlzoo.onnx_model.graph import DRAWS, NORMAL_DRAWS, Graph
+from rlzoo.onnx_model.graph import DRAWS, MOVING, NORMAL_DRAWS, Graph
 from rlzoo.onnx_model.inputs import Slot
 from rlzoo.onnx_model.roles import Roles, advice, read_roles, told_roles
 from rlzoo.onnx_model.shapes import Measured, measure
+from rlzoo.questions import Question
 from rlzoo.spaces.images import holds_pixels
 from rlzoo.spaces.leaves import MASK, leaves_of, size_of
 from rlzoo.spaces.padding import with_marks
 from rlzoo.spaces.parse import read_space
 
-RESET = "reset"
+RESET, PIXEL_SCALE = "reset", "call.pixel_scale"
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Told:
     act_space: Space[Any] | None = None
     returns: str | None = None
     rescale: bool | None = None
+    pixel_scale: float | None = None
 
 
 @dataclass
@@ -50,6 +52,9 @@ class Wiring:
     #: Of the graph's outputs.
     roles: Roles = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    #: What the pixels of some inputs are multiplied by, before the graph gets them.
+    scales: dict[str, float] = field(default_factory=dict)
+    questions: list[Question] = field(default_factory=list)
     #: Why it cannot run, or what has to be told first.
     obstacle: str = ""
     #: (N,) if its actions have an axis of N agents.
@@ -120,12 +125,9 @@ def wire(graph: Graph, told: Told) -> Wiring:
         return replace(slot(name), agents=math.prod(wiring.agents))
 
     wiring.roles = roles or dict.fromkeys(pairs.values(), "state")
-    wiring.notes += [
-        f"Pixels go into {found.name} as 0..255. If the graph does not scale them itself, as "
-        "those of ML-Agents do not, give it floats."
-        for found in seen
-        if own_obs is None and found.dtype.kind == "f" and holds_pixels(leaves[found.name])
-    ]
+    floats = [found for found in seen if own_obs is None and found.dtype.kind == "f"]
+    pixels = {leaves[f.name].key("obs"): f.name for f in floats if holds_pixels(leaves[f.name])}
+    _scale_pixels(wiring, pixels, told.pixel_scale)
     try:
         _require_clear(wiring, unsure)
         if not roles:
@@ -144,6 +146,24 @@ def wire(graph: Graph, told: Told) -> Wiring:
     wiring.notes += wiring.acting.notes
     _feed_noise(wiring)
     return wiring
+
+
+def _scale_pixels(wiring: Wiring, pixels: dict[str, str], scale: float | None) -> None:
+    """`pixels` are the float inputs that get 0..255: the model's name for each, and the graph's."""
+    if scale is not None:
+        if not pixels:
+            raise RlzooError(f"{PIXEL_SCALE} has no effect: no input of floats gets pixels.")
+        wiring.scales = dict.fromkeys(pixels, scale)
+    elif unscaled := [name for name in pixels.values() if not _is_scaled(wiring.graph, name)]:
+        about = f"whether its input {unscaled[0]} takes pixels as 0..1, as in ML-Agents, or 0..255"
+        wiring.questions.append(Question(about, PIXEL_SCALE, (1 / 255, 1)))
+
+
+def _is_scaled(graph: Graph, name: str) -> bool:
+    """Whether the graph multiplies or divides this input before any layer reads it."""
+    scalings = (node for node in graph.nodes if node.kind in ("Mul", "Div"))
+    before = MOVING | {"Sub", "Add"}
+    return any(graph.origin(given, before) == name for node in scalings for given in node.inputs)
 
 
 def _require_clear(wiring: Wiring, unsure: dict[str, str]) -> None:

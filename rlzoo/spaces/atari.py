@@ -13,6 +13,8 @@ from rlzoo.spaces.envs import Env
 from rlzoo.spaces.stacking import Convention, stacked
 
 _SKIP = 4
+# A sticky game ignores a new action for one frame in four, so FIRE is held for this many.
+_STICKY_FRAMES = 16
 
 
 def shows_raw_frames(env: Env) -> bool:
@@ -29,7 +31,7 @@ def can_fire(env: Env) -> bool:
     return hasattr(game, "ale") and "FIRE" in game.get_action_meanings()
 
 
-def prepared(env: Env, convention: Convention, size: int, frames: int) -> Env:
+def prepared(env: Env, convention: Convention, size: int, frames: int, fire: bool) -> Env:
     """Up to 30 no-ops, every fourth frame, grey, `size` x `size`, and the last `frames`."""
     if not shows_raw_frames(env):
         raise RlzooError(
@@ -42,7 +44,7 @@ def prepared(env: Env, convention: Convention, size: int, frames: int) -> Env:
     skip = _SKIP if getattr(env.unwrapped, "_frameskip", 1) == 1 else 1
     joined = convention.axis is not None
     env = AtariPreprocessing(env, frame_skip=skip, screen_size=size, grayscale_newaxis=joined)
-    return _finished(env, convention, frames)
+    return _finished(Fire(env, then_moves=True) if fire else env, convention, frames)
 
 
 def outline(env: Env, convention: Convention, size: int, frames: int) -> Env:
@@ -66,25 +68,41 @@ def _finished(env: Env, convention: Convention, frames: int) -> Env:
 
 
 class Fire(gymnasium.Wrapper[Any, Any, Any, Any]):
-    """Presses FIRE after a reset and after each lost life. Breakout waits for that to serve."""
+    """Presses FIRE after a reset and after each lost life. Breakout waits for that to serve.
 
-    def __init__(self, env: Env) -> None:
+    With `then_moves` the game's third action follows, as in SB3's FireResetEnv and RLlib's.
+    """
+
+    def __init__(self, env: Env, *, then_moves: bool = False) -> None:
         super().__init__(env)
         if not can_fire(env):
             raise RlzooError("it needs an Atari game with a FIRE action.")
         game: Any = env.unwrapped
         self.ale, self.fire, self.lives = game.ale, game.get_action_meanings().index("FIRE"), 0
+        self.moves = then_moves and len(game.get_action_meanings()) > 2
+        self.frames = _STICKY_FRAMES if self.ale.getFloat("repeat_action_probability") else 1
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         self.env.reset(seed=seed, options=options)
-        obs, *_, info = self.env.step(self.fire)
-        self.lives = self.ale.lives()
+        obs, *_, info = self._served(0.0)
         return obs, info
 
     def step(self, action: Any) -> Any:
         obs, reward, terminated, truncated, info = self.env.step(action)
         if self.ale.lives() < self.lives and not (terminated or truncated):
-            obs, more, terminated, truncated, info = self.env.step(self.fire)
-            reward = float(reward) + float(more)
+            return self._served(float(reward))
         self.lives = self.ale.lives()
         return obs, reward, terminated, truncated, info
+
+    def _served(self, total: float) -> Any:
+        """The last step of serving, with the rewards of them all added to `total`."""
+        start = self.ale.getEpisodeFrameNumber()
+        for action in [*(self.fire for _ in range(self.frames)), *([2] if self.moves else [])]:
+            if action == self.fire and self.ale.getEpisodeFrameNumber() - start >= self.frames:
+                continue
+            obs, reward, terminated, truncated, info = self.env.step(action)
+            total += float(reward)
+            if terminated or truncated:
+                break
+        self.lives = self.ale.lives()
+        return obs, total, terminated, truncated, info

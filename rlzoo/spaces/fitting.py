@@ -19,8 +19,9 @@ from rlzoo.spaces.leaves import Leaf, PaddedLeaf, leaves_of, stated_bounds
 from rlzoo.spaces.stacking import GYMNASIUM, Convention
 from rlzoo.spaces.wrappers import Loader, ShortWrappers, Wrapper
 
+_FIRED = 'FIRE starts each game and life, as in its training. --wrap "atari(fire=false)" overrides.'
 _FIRE = (
-    "That library's Atari wrapper also presses FIRE to start a game or a life. If the agent waits "
+    "Most libraries' Atari wrappers also press FIRE to start a game or a life. If the agent waits "
     "for it, add --wrap fire."
 )
 
@@ -59,14 +60,23 @@ class Trained:
 
 
 def wrap(
-    env: Env, wrappers: Sequence[Wrapper], load: Loader, trained: Trained | None = None
+    env: Env,
+    wrappers: Sequence[Wrapper],
+    load: Loader,
+    trained: Trained | None = None,
+    *,
+    presses_fire: bool = False,
 ) -> tuple[Env, list[str]]:
     """The environment in its wrappers, stacked by the convention that fits best, and notes."""
     choosing = trained and any(wrapper.follows_convention for wrapper in wrappers)
+    settles_fire = any(wrapper.name == "fire" or "fire" in wrapper.kwargs for wrapper in wrappers)
+    is_atari = any(wrapper.name == "atari" for wrapper in wrappers) and atari.can_fire(env)
     tried: list[tuple[Likeness, Env, list[str]]] = []
     failures = []
     for convention in trained.conventions if trained and choosing else [GYMNASIUM]:
-        short, wrapped = ShortWrappers(convention), env
+        # The one wrapper of RLlib's that centres pixels also presses FIRE.
+        fires = (presses_fire or convention.centred) and not settles_fire
+        short, wrapped = ShortWrappers(convention, fires), env
         try:
             for wrapper in wrappers:
                 wrapped = wrapper.around(wrapped, short, load)
@@ -74,10 +84,12 @@ def wrap(
             failures.append(error)
             continue
         likeness = trained.likeness(wrapped.observation_space) if trained else Likeness.SAME
-        names = {wrapper.name for wrapper in wrappers} & {"atari", "fire"}
-        if names == {"atari"} and convention.library != "gymnasium" and atari.can_fire(env):
-            short.notes.append(_FIRE)
-        tried.append((likeness, wrapped, short.notes if choosing else []))
+        notes = short.notes if choosing else []
+        if is_atari and fires:
+            notes.append(_FIRED)
+        elif is_atari and trained and not settles_fire:
+            notes.append(_FIRE)
+        tried.append((likeness, wrapped, notes))
         if likeness == Likeness.SAME:
             break
     if failures and not any(likeness for likeness, *_ in tried):

@@ -37,14 +37,23 @@ class ShortWrappers:
     """The wrappers that have a short name, each as the method of that name."""
 
     convention: Convention
+    #: Whether `atari` presses FIRE unless it is told not to.
+    fires: bool = False
     #: How frames were stacked, and the flag that would pad them otherwise.
     notes: list[str] = field(default_factory=list)
 
     def atari(
-        self, env: Env, size: int | None = None, frames: int = 4, padding: str | None = None
+        self,
+        env: Env,
+        size: int | None = None,
+        frames: int = 4,
+        padding: str | None = None,
+        fire: bool | None = None,
     ) -> Env:
         size = self.convention.atari_size if size is None else size
-        return atari.prepared(env, self._padded(padding, "atari(", frames), size, frames)
+        fire = self.fires and atari.can_fire(env) if fire is None else fire
+        convention = self._padded(padding, "atari(", frames)
+        return atari.prepared(env, convention, size, frames, fire)
 
     def fire(self, env: Env) -> Env:
         return atari.Fire(env)
@@ -114,6 +123,10 @@ class Wrapper:
             make = getattr(gymnasium.wrappers, self.name)
             args = [_for_gymnasium(value) for value in args]
             kwargs = {key: _for_gymnasium(value) for key, value in kwargs.items()}
+            if self.name in ("RescaleAction", "RescaleObservation"):
+                # Those two take their bounds only as numbers or arrays.
+                args = [_as_bound(value) for value in args]
+                kwargs = {key: _as_bound(value) for key, value in kwargs.items()}
         try:
             with failing_as("wrap"):
                 _require_arguments(make, args, kwargs)
@@ -148,6 +161,11 @@ def _require_arguments(make: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
     except TypeError as error:
         taken = ", ".join(list(signature.parameters)[1:]) or "no arguments"
         raise RlzooError(f"{error}. It takes {taken}.") from None
+
+
+def _as_bound(value: Any) -> Any:
+    is_numbers = isinstance(value, tuple) and all(isinstance(x, int | float) for x in value)
+    return np.array(value, np.float32) if is_numbers else value
 
 
 def _for_gymnasium(value: Any) -> Any:

@@ -179,7 +179,6 @@ def test_a_file_is_known_by_content_and_takes_only_its_own_flags(tmp_path, membe
     for path, flag, takers in [
         (archive, "module", "RLlib"),
         (archive, "factory", "rlzoo's"),
-        (own, "normalize", "SB3"),
     ]:
         with pytest.raises(RlzooError, match=f"--{flag} has no effect .* it is for {takers}"):
             rlzoo.load(path, **{flag: "x"})

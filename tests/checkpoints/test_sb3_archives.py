@@ -314,6 +314,7 @@ def test_what_cannot_be_rebuilt_is_shown_but_never_run(tmp_path, cli, algorithm,
     shown = cli("inspect", path, "--json").json
     assert (shown["params"]["total"], shown["act"]) == (count(agent.policy), "Discrete(3)")
     assert cause in shown["obstacle"] and "action_net.weight" in cli("inspect", path).out
+    assert cause in cli("info", path, "--json").json["notes"][0]
     for command in ("forward", "bench", "check"):
         assert cause in cli(command, path, status=2).err
 

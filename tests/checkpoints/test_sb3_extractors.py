@@ -123,7 +123,7 @@ def test_a_factory_for_an_archive_without_code_is_refused(tmp_path, mine):
         (PPO, VECTOR, THREE, policy_kwargs("mlp", {"encoder": {"activation": nn.ELU}, **SMALL})),
         (SAC, IMAGE, TORQUE, policy_kwargs("vision", TINY_CONV)),
         (DQN, MIXED, THREE, policy_kwargs("multi-stream", SMALL | {"encoder.preset": "nature"})),
-        (RecurrentPPO, VECTOR, TORQUE, policy_kwargs("simba")),
+        (RecurrentPPO, VECTOR, TORQUE, policy_kwargs("simba", encoder_only=True)),
         (SAC, Dict(policy=VECTOR, critic=IMAGE), TORQUE, policy_kwargs("rsl-rl", SMALL)),
         (PPO, IMAGE, THREE, {"features_extractor_class": ZooExtractor}),
     ],

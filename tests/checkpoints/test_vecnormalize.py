@@ -1,27 +1,34 @@
-"""Archives that were trained under VecNormalize, and are opened without its statistics."""
+"""SB3 archives and the VecNormalize statistics that lie beside them, or are missing."""
 
-import warnings
+import copy
+import json
+from collections import OrderedDict
 
 import numpy as np
 import pytest
+import safetensors.torch
+import yaml
 from gymnasium.spaces import Box, Dict, Discrete
-from stable_baselines3 import DQN, PPO
+from stable_baselines3 import DQN, PPO, TD3
+from stable_baselines3.common.callbacks import CheckpointCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
 import rlzoo
-from tests.support import SpacesOnly
+from rlzoo.questions import UnansweredError
+from tests.support import SpacesOnly, count, observations, shaken, write
 
 WIDE, DOUBLE = Box(-20, 20, (4,)), Box(-20, 20, (4,), np.float64)
 PIXELS = Box(0, 255, (4, 4, 3), np.uint8)
 MIXED = Dict(n=Discrete(3), x=DOUBLE, y=WIDE)
+TORQUE = Box(-9, 9, (2,))
 
 
 class Unbounded(SpacesOnly):
     """It declares no bounds, and its observations are in the hundreds."""
 
-    def __init__(self):
-        super().__init__(Box(-np.inf, np.inf, (4,)), Discrete(2))
+    def __init__(self, act):
+        super().__init__(Box(-np.inf, np.inf, (4,)), act)
 
     def reset(self, **_):
         return self.observation_space.sample() * 300, {}
@@ -31,24 +38,36 @@ class Unbounded(SpacesOnly):
         return obs * 300, *rest
 
 
-def trained(folder, algorithm, space, wrapper, count=1):
-    if space is not None:
-        space.seed(0)
-    envs = make_vec_env(lambda: SpacesOnly(space, Discrete(2)) if space else Unbounded(), count)
+def trained(folder, algorithm=PPO, space=WIDE, wrapper=VecNormalize, count=1, seed=0, **learning):
+    """The agent, saved as agent.zip, and its environments. `space` may also be an id."""
+    act = Discrete(5) if algorithm is DQN else TORQUE
+    if isinstance(space, str):
+        envs = make_vec_env(space, count)
+    elif space is None:
+        envs = make_vec_env(lambda: Unbounded(act), count)
+    else:
+        space.seed(seed)
+        envs = make_vec_env(lambda: SpacesOnly(space, act), count)
     envs = wrapper(envs) if wrapper else envs
-    brief = {"n_steps": 12, "batch_size": 12, "n_epochs": 1} if algorithm is PPO else {}
+    brief = {"n_steps": 12, "batch_size": 12, "n_epochs": 1}
+    settings = brief if algorithm is PPO else {"buffer_size": 50}
     kind = "MultiInputPolicy" if isinstance(space, Dict) else "MlpPolicy"
-    settings = brief or {"buffer_size": 50}
-    agent = algorithm(kind, envs, policy_kwargs={"net_arch": []}, seed=0, device="cpu", **settings)
-    agent.learn(12).save(folder / "agent.zip")
-    return folder / "agent.zip", envs
+    agent = algorithm(kind, envs, policy_kwargs={"net_arch": []}, seed=seed, **settings)
+    shaken(agent.policy)
+    agent.learn(12, **learning).save(folder / "agent.zip")
+    return agent, envs
 
 
-def warnings_of(path, **flags):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        rlzoo.load(path, **flags)
-    return [str(warning.message) for warning in caught]
+def question(path):
+    with pytest.raises(UnansweredError, match="--normalize FILE or --normalize none") as raised:
+        rlzoo.load(path)
+    return str(raised.value)
+
+
+def assert_acts_as(model, agent, normalise=lambda x: x):
+    x = observations(model, 16, 0)
+    got = rlzoo.Actor(model, num_envs=16, backend="eager", deterministic=True)(x)
+    np.testing.assert_allclose(got, agent.predict(normalise(x), deterministic=True)[0], atol=1e-5)
 
 
 def rewards_only(envs):
@@ -60,7 +79,12 @@ def one_key(envs):
 
 
 def then_stacked(envs):
-    return VecFrameStack(VecNormalize(envs), 2)
+    return VecFrameStack(VecNormalize(envs, clip_obs=1.5), 3)
+
+
+def zoo_config(folder, **settings):
+    config = OrderedDict(policy="MlpPolicy", n_timesteps=12, **settings)
+    write(folder, "config.yml", yaml.dump(config))
 
 
 @pytest.mark.parametrize(
@@ -68,7 +92,6 @@ def then_stacked(envs):
     [
         (PPO, WIDE, VecNormalize, 1),
         (PPO, MIXED, one_key, 2),
-        (PPO, DOUBLE, then_stacked, 1),
         (PPO, PIXELS, VecNormalize, 1),
         (DQN, DOUBLE, VecNormalize, 1),
         (DQN, MIXED, one_key, 1),
@@ -77,9 +100,13 @@ def then_stacked(envs):
         (DQN, None, VecNormalize, 1),
     ],
 )
-def test_normalised_observations_bring_a_warning(tmp_path, algorithm, space, wrapper, count):
-    (warning,) = warnings_of(trained(tmp_path, algorithm, space, wrapper, count)[0])
-    assert "VecNormalize" in warning and "--normalize" in warning
+def test_it_asks_until_its_statistics_lie_beside_it(tmp_path, algorithm, space, wrapper, count):
+    agent, envs = trained(tmp_path, algorithm, space, wrapper, count)
+    path = tmp_path / "agent.zip"
+    assert "VecNormalize" in question(path)
+    envs.save(tmp_path / "any name.pkl")
+    assert_acts_as(rlzoo.load(path), agent, envs.normalize_obs)
+    assert_acts_as(rlzoo.load(path, normalize="none"), agent)
 
 
 @pytest.mark.parametrize(
@@ -96,20 +123,173 @@ def test_normalised_observations_bring_a_warning(tmp_path, algorithm, space, wra
         (DQN, None, None, 1),
     ],
 )
-def test_raw_observations_bring_none(tmp_path, algorithm, space, wrapper, count):
-    assert warnings_of(trained(tmp_path, algorithm, space, wrapper, count)[0]) == []
+def test_raw_observations_bring_no_question(tmp_path, algorithm, space, wrapper, count):
+    agent, _ = trained(tmp_path, algorithm, space, wrapper, count)
+    assert_acts_as(rlzoo.load(tmp_path / "agent.zip"), agent)
 
 
-def test_every_command_warns_once_until_it_gets_the_statistics(tmp_path, cli):
-    path, envs = trained(tmp_path, PPO, WIDE, VecNormalize)
-    bench = "bench --mode=forward --batch=1 --seconds=0.001"
-    commands = [[name] for name in ("info", "inspect", "forward", "check")]
-    for command in (*commands, bench.split(), ["export", "-o", tmp_path / "a.safetensors"]):
-        assert cli(*command, path).err.count("--normalize FILE.pkl") == 1
-    converted = cli("forward", tmp_path / "a.safetensors").err
-    assert "VecNormalize" in converted
-    assert str(tmp_path) not in converted
-    envs.save(statistics := tmp_path / "stats.pkl")
-    PPO.load(path, env=envs, device="cpu").save(path)
-    assert f"--normalize {statistics}" in cli("info", path).err
-    assert warnings_of(path, normalize=statistics) == []
+@pytest.mark.parametrize("seed", range(4))
+def test_td3_on_pendulum(tmp_path, seed):
+    """Its normalised observations are often within the bounds, and of the raw ones' size."""
+    agent, envs = trained(tmp_path, TD3, "Pendulum-v1", seed=seed)
+    question(path := tmp_path / "agent.zip")
+    envs.save(tmp_path / "stats.pkl")
+    assert_acts_as(rlzoo.load(path), agent, envs.normalize_obs)
+    agent, _ = trained(tmp_path, TD3, "Pendulum-v1", None, seed=seed)
+    assert_acts_as(rlzoo.load(path), agent)
+
+
+@pytest.mark.parametrize("algorithm", [PPO, TD3])
+def test_another_runs_statistics_are_never_taken(tmp_path, algorithm):
+    trained(tmp_path, algorithm, seed=1)[1].save(tmp_path / "vecnormalize.pkl")
+    agent, envs = trained(tmp_path, algorithm)
+    zoo_config(tmp_path / "agent", normalize=True)
+    (tmp_path / "agent/vecnormalize.pkl").write_bytes((tmp_path / "vecnormalize.pkl").read_bytes())
+    assert "vecnormalize.pkl may be another run's" in question(tmp_path / "agent.zip")
+    envs.save(tmp_path / "z.pkl")
+    assert_acts_as(rlzoo.load(tmp_path / "agent.zip"), agent, envs.normalize_obs)
+
+
+@pytest.mark.parametrize("algorithm", [PPO, TD3])
+def test_each_checkpoint_of_a_callback_gets_its_own(tmp_path, algorithm):
+    callback = CheckpointCallback(4, str(tmp_path), save_vecnormalize=True)
+    _, envs = trained(tmp_path, algorithm, callback=callback)
+    for step in (4, 8, 12):
+        path = tmp_path / f"rl_model_{step}_steps.zip"
+        own = tmp_path / f"rl_model_vecnormalize_{step}_steps.pkl"
+        theirs = algorithm.load(path), VecNormalize.load(own, envs.venv).normalize_obs
+        assert_acts_as(rlzoo.load(path), *theirs)
+        assert_acts_as(rlzoo.load(path.rename(tmp_path / "best_model.zip")), *theirs)
+        own.unlink()
+        question(tmp_path / "best_model.zip")
+
+
+def test_rl_zoos_folders(tmp_path):
+    _, envs = trained(tmp_path, TD3, callback=CheckpointCallback(4, str(tmp_path)))
+    best = (tmp_path / "rl_model_4_steps.zip").rename(tmp_path / "best_model.zip")
+    zoo_config(tmp_path / "agent", normalize=True)
+    assert "config.yml" in question(best) and "config.yml" in question(tmp_path / "agent.zip")
+    envs.save(tmp_path / "agent/vecnormalize.pkl")
+    for path in (best, tmp_path / "agent.zip", tmp_path / "rl_model_8_steps.zip"):
+        assert_acts_as(rlzoo.load(path), TD3.load(path), envs.normalize_obs)
+
+
+def test_rewards_alone_are_told_by_the_config_or_the_wrappers_file(tmp_path):
+    agent, envs = trained(tmp_path, wrapper=rewards_only)
+    question(path := tmp_path / "agent.zip")
+    for setting in ("dict(norm_obs=False)", "{'norm_obs': False}", {"norm_obs": False}):
+        zoo_config(tmp_path / "agent", normalize=setting)
+        assert_acts_as(rlzoo.load(path), agent)
+    zoo_config(tmp_path / "agent")
+    question(path)
+    envs.save(tmp_path / "stats.pkl")
+    assert_acts_as(rlzoo.load(path), agent)
+
+
+def test_an_agent_that_was_loaded_and_saved_again_is_known_by_its_count(tmp_path):
+    agent, envs = trained(tmp_path, count=2)
+    PPO.load(path := tmp_path / "agent.zip", env=envs).save(path)
+    envs.training = False
+    envs.reset()
+    envs.save(tmp_path / "vec_normalize.pkl")
+    assert_acts_as(rlzoo.load(path), agent, envs.normalize_obs)
+
+
+def test_statistics_that_were_never_updated_or_do_not_fit(tmp_path):
+    _, envs = trained(tmp_path)
+    VecNormalize(envs.venv).save(fresh := tmp_path / "vecnormalize.pkl")
+    path = tmp_path / "agent.zip"
+    assert "never updated" in question(path)
+    with pytest.raises(rlzoo.RlzooError, match="never updated"):
+        rlzoo.load(path, normalize=fresh)
+    half = VecNormalize(make_vec_env(lambda: SpacesOnly(Box(1, 2, (2,)), TORQUE)))
+    half.reset()
+    half.save(tmp_path / "half.pkl")
+    with pytest.raises(rlzoo.RlzooError, match=r"shape \(2,\)"):
+        rlzoo.load(path, normalize=tmp_path / "half.pkl")
+
+
+@pytest.mark.parametrize("space", [WIDE, Dict(a=Box(1, 5, (2, 2)), b=DOUBLE)], ids=["box", "dict"])
+def test_frames_that_were_stacked_after_normalising(tmp_path, space):
+    agent, stacked = trained(tmp_path, PPO, space, then_stacked)
+    stacked.venv.save(tmp_path / "stats.pkl")
+    stacked.venv.training = False
+    rlzoo.save(rlzoo.load(tmp_path / "agent.zip"), tmp_path / "agent.safetensors")
+    actor = rlzoo.Actor(
+        rlzoo.load(tmp_path / "agent.safetensors"), backend="eager", deterministic=True
+    )
+    twin = make_vec_env(lambda: SpacesOnly(space, TORQUE))
+    runs = []
+    for envs in (stacked, VecFrameStack(twin, 3)):
+        space.seed(1)
+        envs.unwrapped.envs[0].unwrapped.time = 0
+        runs.append([copy.deepcopy(envs.reset())])
+        runs[-1] += [copy.deepcopy(envs.step([[0, 0]])[0]) for _ in range(10)]
+    for seen, raw in zip(*runs, strict=True):
+        wanted = agent.predict(seen, deterministic=True)[0]
+        np.testing.assert_allclose(actor(raw), wanted, atol=1e-5)
+
+
+def test_stacks_of_an_environment_that_starts_at_zero_are_left_to_the_caller(tmp_path, monkeypatch):
+    monkeypatch.setattr(SpacesOnly, "reset", lambda self, **_: (np.zeros(4, np.float32), {}))
+    trained(tmp_path, wrapper=then_stacked)[1].venv.save(tmp_path / "stats.pkl")
+    for normalize in (None, tmp_path / "stats.pkl"):
+        with pytest.raises(rlzoo.RlzooError, match=r"observation of zeros.*--normalize none"):
+            rlzoo.load(tmp_path / "agent.zip", normalize=normalize)
+
+
+def test_commands_that_act_stop_and_the_others_go_on(tmp_path, cli):
+    agent, envs = trained(tmp_path)
+    path, exported = tmp_path / "agent.zip", tmp_path / "a.safetensors"
+    for command in (["forward"], ["check"], ["export", "-o", exported]):
+        assert "--normalize FILE or --normalize none" in cli(*command, path, status=2).err
+    assert "--normalize" in cli("info", path).err
+    assert cli("inspect", path, "--json").json["questions"][0]["key"] == "normalize"
+    cli("export", path, "-o", exported, "--normalize", "none")
+    assert_acts_as(rlzoo.load(exported), agent)
+    envs.save(tmp_path / "stats.pkl")
+    assert "stats.pkl are applied" in str(cli("inspect", path, "--json").json["notes"])
+
+
+@pytest.mark.parametrize(
+    "settings", [[], ["--set", "encoder.normalize=true", "--set", "encoder.critic_normalize=false"]]
+)
+def test_they_come_with_the_weights_into_a_zoo_model(tmp_path, cli, settings):
+    envs = VecNormalize(make_vec_env(lambda: SpacesOnly(WIDE, TORQUE)))
+    agent = PPO("MlpPolicy", envs, n_steps=12, batch_size=12, n_epochs=1).learn(12)
+    shaken(agent.policy)
+    agent.save(tmp_path / "agent.zip")
+    envs.save(tmp_path / "stats.pkl")
+    flags = ["--obs", WIDE, "--act", TORQUE, "--weights", tmp_path / "agent.zip", *settings]
+    cli("export", "sb3-mlp", *flags, "-o", tmp_path / "a.safetensors")
+    assert_acts_as(rlzoo.load(tmp_path / "a.safetensors"), agent, envs.normalize_obs)
+
+
+def test_a_file_that_the_release_saved_with_a_warning_opens_and_asks(tmp_path, cli):
+    agent, envs = trained(tmp_path)
+    rlzoo.save(
+        rlzoo.load(tmp_path / "agent.zip", normalize="none"), path := tmp_path / "a.safetensors"
+    )
+    with safetensors.safe_open(path, "pt") as file:
+        header = json.loads(file.metadata()["rlzoo"])
+    released = (
+        "written_by",
+        "name",
+        "factory",
+        "options",
+        "obs",
+        "act",
+        "inference_only",
+        "params",
+    )
+    header = {key: header[key] for key in released} | {"warnings": ["Under VecNormalize."]}
+    metadata = {"format_version": "1", "rlzoo": json.dumps(header)}
+    safetensors.torch.save_file(safetensors.torch.load_file(path), path, metadata)
+    with pytest.warns(UserWarning, match="Under VecNormalize"):
+        model = rlzoo.load(path)
+    assert cli("inspect", path, "--json").json["params"]["total"] == count(agent.policy)
+    with pytest.raises(UnansweredError, match="--normalize"):
+        rlzoo.Actor(model)
+    envs.save(tmp_path / "stats.pkl")
+    assert_acts_as(rlzoo.load(path, normalize=tmp_path / "stats.pkl"), agent, envs.normalize_obs)
+    assert_acts_as(rlzoo.load(path, normalize="none"), agent)

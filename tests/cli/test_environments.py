@@ -7,10 +7,13 @@ import sys
 import gymnasium
 import numpy as np
 import pytest
+import torch
 from gymnasium import wrappers
+from gymnasium.envs.classic_control import PendulumEnv
 from minigrid.wrappers import FlatObsWrapper, ImgObsWrapper
 from stable_baselines3 import PPO
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack
+from torch import nn
 
 import rlzoo
 from rlzoo.runtime.actor import Actor
@@ -277,7 +280,99 @@ def test_no_advice_where_no_wrapper_helps(cli):
         assert "fit with" not in ran.err
 
 
-def test_pixels_for_a_model_trained_on_other_units_bring_a_warning(cli):
+def offered(cli, *command):
+    """The flags of each answer to the one question that a command stops at."""
+    [line] = [line for line in cli(*command, status=2).err.splitlines() if line.startswith("  ")]
+    return [shlex.split(flags) for flags in line[line.index(": --") + 2 :].split(" or ")]
+
+
+def played(cli, monkeypatch, *command):
+    """The observations that the Actor got, and the actions that reached Pendulum itself."""
+    seen, torques, call, step = [], [], Actor.__call__, PendulumEnv.step
+    with monkeypatch.context() as patched:
+        patched.setattr(Actor, "__call__", lambda a, x, **k: seen.append(x[0]) or call(a, x, **k))
+        patched.setattr(PendulumEnv, "step", lambda env, u: torques.append(u) or step(env, u))
+        cli(*command, "--steps", 5)
+    return np.array(seen), np.array(torques[-5:])
+
+
+@pytest.mark.parametrize(
+    "wrapper",
+    [
+        lambda env: wrappers.RescaleAction(env, -1, 1),
+        lambda env: wrappers.RescaleObservation(env, -1, 1),
+        lambda env: wrappers.RescaleObservation(env, np.float32([0, 0, -1]), np.float32([1, 2, 1])),
+    ],
+)
+def test_other_bounds_ask_and_the_wrapper_named_is_the_trained_one(cli, monkeypatch, wrapper):
+    env = wrapper(gymnasium.make("Pendulum-v1"))
+    agent = PPO("MlpPolicy", env, policy_kwargs={"net_arch": [4]})
+    shaken(agent.policy)
+    agent.save("agent.zip")
+    command = ("forward", "agent.zip", "--env", "Pendulum-v1")
+    fitting, regardless = offered(cli, *command)
+    seen, torques = played(cli, monkeypatch, *command, *fitting)
+    obs, _ = env.reset(seed=0)
+    for own, torque in zip(seen, torques, strict=True):
+        np.testing.assert_allclose(own, obs, atol=1e-4)
+        obs, *_ = env.step(agent.predict(obs, deterministic=True)[0])
+        np.testing.assert_allclose(torque, env.unwrapped.last_u, atol=1e-4)
+    cli(*command, *regardless, "--steps", 2)
+    assert cli("inspect", *command[1:], "--json").json["questions"][0]["key"] == "wrap"
+
+    bare, model = gymnasium.make("Pendulum-v1"), rlzoo.load("agent.zip")
+    for unfit in (model, rlzoo.load("agent.zip", bare.observation_space, bare.action_space)):
+        with pytest.raises(rlzoo.RlzooError, match='--wrap "Rescale'):
+            rlzoo.export(unfit, "a.safetensors", env=bare)
+    rlzoo.export(model, "a.safetensors", env=env)
+    stated = rlzoo.load("agent.zip", model.obs_space, model.act_space)
+    rlzoo.export(stated, "b.safetensors", env=bare)
+
+
+@pytest.mark.parametrize("high", [np.inf, [1, 1, 4], [1.5, 2, np.inf]])
+def test_bounds_that_a_new_version_adjusts_bring_no_question(cli, high):
+    high = np.full(3, high, np.float32)
+    model = rlzoo.create_model("mlp", gymnasium.spaces.Box(-high, high), "Box(-2,2,(1,))")
+    rlzoo.save(model, "old.safetensors")
+    cli("forward", "old.safetensors", "--env", "Pendulum-v1")
+
+
+def test_pixels_for_a_model_trained_on_other_units_ask(cli, monkeypatch):
     space = gymnasium.spaces.Box(0, 1, (7, 7, 3))
     rlzoo.save(rlzoo.create_model("mlp", space, "7"), "grid.safetensors")
-    assert "0..255" in cli("forward", "grid.safetensors", "--env", GRID, "--wrap", "image").err
+    command = ("forward", "grid.safetensors", "--env", GRID, "--wrap", "image")
+    fitting, regardless = offered(cli, *command)
+    pixels = played(cli, monkeypatch, *command, *regardless)[0][0]
+    np.testing.assert_allclose(
+        played(cli, monkeypatch, *command, *fitting)[0][0] * 255, pixels, 1e-5
+    )
+
+
+def test_normalize_observation_around_a_trained_policy_asks(cli):
+    flags = ("--env", "CartPole-v1", "--wrap", "NormalizeObservation")
+    cli("export", "mlp", *flags, "-o", "mlp.safetensors")
+    command = ("forward", "mlp.safetensors", *flags)
+    assert offered(cli, *command) == [["--normalize", "FILE"], ["--normalize", "none"]]
+    cli(*command, "--normalize", "none")
+    np.savez("stats.npz", mean=np.ones(4), var=np.ones(4))
+    assert "leave that wrapper out" in cli(*command, "--normalize", "stats.npz", status=2).err
+
+
+def test_a_cleanrl_agent_is_served(cli):
+    pytest.importorskip("cv2")
+    convs = [nn.Conv2d(4, 32, 8, 4), nn.Conv2d(32, 64, 4, 2), nn.Conv2d(64, 64, 3)]
+    layers = [part for conv in convs for part in (conv, nn.ReLU())]
+    last = nn.Linear(8, 4)
+    # It never presses FIRE itself.
+    last.bias.data[0] = 1e3
+    network = nn.Sequential(*layers, nn.Flatten(), nn.Linear(3136, 8), nn.ReLU(), last)
+    torch.save(nn.ModuleDict({"network": network}).state_dict(), "dqn.cleanrl_model")
+    agent = "dqn.cleanrl_model(encoder.activation=relu)"
+    cli("export", agent, "-o", "dqn.safetensors")
+    flags = ("--env", "ALE/Breakout-v5", "--steps", 200, "--json", "--wrap")
+    for file, wrapper, ends in (
+        (agent, "atari", True),
+        ("dqn.safetensors", "atari", True),
+        (agent, "atari(fire=false)", False),
+    ):
+        assert bool(cli("forward", file, *flags, wrapper).json["rollout"]["returns"]) == ends

@@ -8,6 +8,7 @@ from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 
+import rlzoo
 from rlzoo import RlzooError
 from rlzoo.interop.sb3 import ZooExtractor, policy_kwargs
 from tests.support import SpacesOnly, close
@@ -79,3 +80,28 @@ def test_the_critics_leaves_never_reach_the_extractor():
     with pytest.warns(UserWarning, match="both read only policy"):
         extractor = ZooExtractor(space, "rsl-rl", {"encoder.hiddens": []})
     assert extractor({"policy": torch.ones(1, 1), "critic": torch.zeros(1, 1)}).tolist() == [[1]]
+
+
+@pytest.mark.parametrize(
+    ("model", "dropped"),
+    [
+        ("bro", "critic.block=bro"),
+        ("crossq", "head.block=renorm"),
+        ("simba", "head.block=simba.*running statistics"),
+        ("lstm", "its memory"),
+        ("rainbow", "c51.*dueling.*noisy"),
+    ],
+)
+def test_a_model_that_is_more_than_its_encoder_is_refused(model, dropped):
+    with pytest.raises(RlzooError, match=dropped):
+        policy_kwargs(model)
+
+
+@pytest.mark.filterwarnings("ignore:SB3 takes only")
+def test_an_archive_that_was_trained_under_such_a_name_opens(tmp_path):
+    kwargs = policy_kwargs("lstm", {"encoder.hiddens": [4]}, encoder_only=True)
+    agent = PPO("MlpPolicy", SpacesOnly(VECTOR, THREE), policy_kwargs=kwargs, device="cpu")
+    agent.save(path := tmp_path / "agent.zip")
+    x = torch.randn(4, 5)
+    wanted = PPO.load(path, device="cpu").policy.get_distribution(x).distribution.logits
+    close(rlzoo.load(path)({"obs": x[:, None]})[0]["logits"][:, 0].log_softmax(-1), wanted)

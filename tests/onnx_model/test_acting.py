@@ -198,6 +198,29 @@ def test_the_layout_of_ml_agents(tmp_path):
     rlzoo.check_model(model)
 
 
+def test_pixels_into_floats_that_the_graph_does_not_scale_ask(tmp_path):
+    head, pixels = "g (float[B, 1, 8, 8] obs) => (float[B, 2] action)", "Box(0,255,(1,8,8),uint8)"
+    layers = "flat = Flatten(x)  action = MatMul(flat, w)"
+    obs, w = np.arange(64, dtype=np.uint8).reshape(1, 1, 8, 8), normal(64, 2)
+    wanted = obs.reshape(1, 64) / 255 @ w
+    scaled = written(
+        tmp_path, f"{head} {{ x = Div(obs, top)  {layers} }}", w=w, top=np.float32(255)
+    )
+    near(acted(scaled, obs, pixels), wanted)
+    path = written(tmp_path, f"{head} {{ x = Identity(obs)  {layers} }}", w=w)
+    with pytest.raises(rlzoo.RlzooError, match=f"--set call.pixel_scale={1 / 255} or"):
+        rlzoo.load(path, pixels)
+    near(acted(path, obs, pixels, options={"call.pixel_scale": 1 / 255}), wanted)
+
+
+def test_probabilities_of_switches(tmp_path):
+    path, obs = (
+        written(tmp_path, "g (float[B, 3] x) => (float[B, 3] y) { y = Sigmoid(x) }"),
+        normal(5, 3),
+    )
+    near(acted(path, obs, None, "MultiBinary(3)"), obs > 0)
+
+
 def test_whole_numbers_of_unknown_range_and_draws_that_cannot_be_replaced(cli, tmp_path):
     text = """g (float[B, 2] obs) => (int64[B] action) {
         a = MatMul(obs, w)  b = ArgMax<axis = 1, keepdims = 0>(a)  action = Add(b, one)

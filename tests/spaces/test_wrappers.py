@@ -158,7 +158,23 @@ def test_an_atari_action_lasts_four_frames(env_id, every_frame):
     assert np.diff(numbers).tolist() == [4, 4, 4]
 
 
-def test_fire_serves_until_the_game_is_over():
-    env = wrapped(make_env("ALE/Breakout-v5", {"repeat_action_probability": 0.0}), "fire")
+@pytest.mark.parametrize("texts", [["fire"], ["fire", "atari"], ["atari(fire=true)"]])
+def test_fire_serves_every_game_and_life_despite_sticky_actions(texts):
+    pytest.importorskip("cv2")
+    env = wrapped(make_env("ALE/Breakout-v5", every_frame=texts != ["fire"]), *texts)
     env.reset(seed=0)
     assert any(env.step(0)[2] for _ in range(500))
+    for _ in range(20):
+        env.reset()
+        env.step(0)
+        # The ball's height, which is 0 until it is served.
+        assert env.unwrapped.ale.getRAM()[101]
+
+
+def test_fire_is_pressed_as_by_sb3s_wrapper():
+    pytest.importorskip("cv2")
+    ours = wrapped(make_env("BreakoutNoFrameskip-v4"), "atari(fire=true)")
+    ours.set_wrapper_attr("noop_max", 0)
+    theirs = AtariWrapper(make_env("BreakoutNoFrameskip-v4"), 0, terminal_on_life_loss=False)
+    np.testing.assert_array_equal(ours.reset(seed=0)[0][-1], theirs.reset(seed=0)[0][..., 0])
+    np.testing.assert_array_equal(ours.unwrapped.ale.getRAM(), theirs.unwrapped.ale.getRAM())

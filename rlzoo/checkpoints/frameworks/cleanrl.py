@@ -200,4 +200,6 @@ FRAMEWORK = Framework(
     _count,
     _network,
     "The training script has the answers, or give it as MODEL with --weights.",
+    presses_fire=True,
+    statistics_clip=10.0,
 )

@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from rlzoo.checkpoints.frameworks.placement import translate
 from rlzoo.checkpoints.named_tensors import loose_values, stray_statistics
 from rlzoo.checkpoints.questions import Told
 from rlzoo.checkpoints.reparametrised import without_masks
+from rlzoo.checkpoints.statistics import with_default_clip
 from rlzoo.errors import Obstacle, RlzooError, first_line, shorten
 from rlzoo.questions import missing_statistics
 from rlzoo.torch_tools.tensors import Tensors
@@ -65,10 +66,15 @@ class Framework:
     network: Callable[[Saved, Told], Network]
     #: A sentence for the error that asks, on where the library keeps the answers.
     hint: str = ""
+    #: Whether its Atari wrappers press FIRE to start a game or a life.
+    presses_fire: bool = False
+    #: The size to which it clips normalised observations, for statistics that name none.
+    statistics_clip: float | None = None
 
     def checkpoint(self, saved: Saved) -> Checkpoint:
         checkpoint = Checkpoint(saved.path, self.name, saved.tensors, *self.count(saved))
-        checkpoint.hint = self.hint
+        checkpoint.hint, checkpoint.presses_fire = self.hint, self.presses_fire
+        checkpoint.as_in_training = partial(with_default_clip, clip=self.statistics_clip)
         return rebuilt_from(checkpoint, lambda told: self._network(saved, told))
 
     def _network(self, saved: Saved, told: Told) -> Network:

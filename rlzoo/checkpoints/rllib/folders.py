@@ -14,24 +14,24 @@ from rlzoo.checkpoints.pickled_spaces import as_space
 from rlzoo.checkpoints.pickled_values import as_array, describe_class
 from rlzoo.checkpoints.pickles import as_dict, read_pickle
 from rlzoo.checkpoints.reader import Flags, Reader
+from rlzoo.checkpoints.rllib import connectors
+from rlzoo.checkpoints.rllib.connectors import ARGUMENTS, WAY_DOWN
 from rlzoo.checkpoints.rllib.modules import translate
 from rlzoo.checkpoints.rllib.zoo_modules import CLASSES, RESCALE, translate_own
 from rlzoo.errors import Obstacle, RlzooError, choose
 from rlzoo.files import read_bytes
 from rlzoo.spaces.leaves import leaves_of
 
-_ARGUMENTS = "class_and_ctor_args.pkl"
 # Ray 2.40 gave the same plain pickle the second name.
 _WEIGHTS = ("module_state.pkl", "module_state.pt")
 # APPO's target networks.
 _TARGETS = ("_old_encoder", "_old_pi")
 _OTHER_ENDINGS = ("pt*", "zip", "onnx", "safetensors")
-_WAY_DOWN = ("learner_group", "learner", "rl_module")
 
 
 def _read(folder: Path, flags: Flags) -> Checkpoint:
     home = _module_folder(folder, flags.module)
-    made = as_dict(read_pickle(read_bytes(home / _ARGUMENTS, limits.METADATA_BYTES)))
+    made = as_dict(read_pickle(read_bytes(home / ARGUMENTS, limits.METADATA_BYTES)))
     arguments = as_dict(made["ctor_args_and_kwargs"][1])
     state = as_dict(read_pickle(read_bytes(_weights_file(home), limits.CHECKPOINT_BYTES)))
     limits.within(len(state), limits.TENSORS, "its number of tensors")
@@ -65,14 +65,14 @@ def _read(folder: Path, flags: Flags) -> Checkpoint:
     except Obstacle as obstacle:
         checkpoint.obstacle = str(obstacle)
         return checkpoint
-    _follow_algorithm(checkpoint, _algorithm_config(home))
+    _follow_algorithm(checkpoint, home, flags)
     return checkpoint
 
 
 def _module_folder(folder: Path, module: str | None) -> Path:
-    for name in _WAY_DOWN:
+    for name in WAY_DOWN:
         folder = folder / name if (folder / name).is_dir() else folder
-    modules = {path.parent.name: path.parent for path in sorted(folder.glob(f"*/{_ARGUMENTS}"))}
+    modules = {path.parent.name: path.parent for path in sorted(folder.glob(f"*/{ARGUMENTS}"))}
     modules = {name: path for name, path in modules.items() if any(path.glob("module_state.*"))}
     if not modules and any(folder.glob("module_state.*")):
         modules = {folder.resolve().name: folder}
@@ -104,39 +104,41 @@ def _weights_file(home: Path) -> Path:
 def _algorithm_config(home: Path) -> dict[Any, Any] | None:
     """The settings of the algorithm in whose checkpoint the module lies, if it does."""
     parents = home.resolve().parents
-    if tuple(parent.name for parent in parents[:3]) != _WAY_DOWN[::-1]:
+    if tuple(parent.name for parent in parents[:3]) != WAY_DOWN[::-1]:
         return None
     root = parents[3]
     if (root / "algorithm_state.pkl").is_file():
         state = read_pickle(read_bytes(root / "algorithm_state.pkl", limits.METADATA_BYTES))
         return as_dict(as_dict(state)["config"])
-    if (root / _ARGUMENTS).is_file():
-        made = read_pickle(read_bytes(root / _ARGUMENTS, limits.METADATA_BYTES))
+    if (root / ARGUMENTS).is_file():
+        made = read_pickle(read_bytes(root / ARGUMENTS, limits.METADATA_BYTES))
         positional, named = as_dict(made)["ctor_args_and_kwargs"]
         return as_dict(positional[0] if positional else named["config"])
     return None
 
 
-def _follow_algorithm(checkpoint: Checkpoint, config: dict[Any, Any] | None) -> None:
+def _follow_algorithm(checkpoint: Checkpoint, home: Path, flags: Flags) -> None:
     assert checkpoint.translation is not None and checkpoint.act_space is not None
-    settings = config or {}
+    config = _algorithm_config(home) or {}
+    before = connectors.find_pipeline(home, "env_to_module_connector")
+    after = connectors.find_pipeline(home, "module_to_env_connector")
+    stated = config.get("normalize_actions", after.rescales if after else None)
     options, is_policy = checkpoint.translation.options, checkpoint.translation.factory == "policy"
-    is_open = RESCALE not in options or "normalize_actions" in settings
+    is_open = RESCALE not in options or stated is not None
     if is_policy and is_open and any(leaf.continuous for leaf in leaves_of(checkpoint.act_space)):
-        options[RESCALE] = rescale = bool(settings.get("normalize_actions", True))
+        options[RESCALE] = rescale = stated is None or bool(stated)
         basis = "as the algorithm's normalize_actions says"
-        if "normalize_actions" not in settings:
+        if stated is None:
             basis = "which is RLlib's default; a module's checkpoint lacks normalize_actions"
         checkpoint.notes.append(
             f"Box actions are {'rescaled from -1..1' if rescale else 'clipped, not rescaled,'} to "
             f"their bounds, {basis}. --set head.rescale={str(not rescale).lower()} overrides."
         )
-    checkpoint.had_connectors = bool(settings.get("_env_to_module_connector"))
-    if checkpoint.had_connectors or settings.get("_module_to_env_connector"):
-        checkpoint.notes.append(
-            "The algorithm had custom connectors, which are not part of the module. Give the model "
-            "observations as those connectors passed them on."
-        )
+    is_custom = bool(config.get("_env_to_module_connector"))
+    checkpoint.had_connectors = connectors.stacks_frames(before, is_custom)
+    if flags.normalize is None:
+        connectors.follow_observations(checkpoint, before, is_custom, home.name)
+    connectors.follow_actions(checkpoint, after, bool(config.get("_module_to_env_connector")))
 
 
 READER = Reader(

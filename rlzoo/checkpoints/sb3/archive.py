@@ -2,6 +2,7 @@
 
 import base64
 import json
+import math
 import re
 from pathlib import Path
 from typing import Any
@@ -14,13 +15,13 @@ from rlzoo.checkpoints.contents import Checkpoint
 from rlzoo.checkpoints.pickled_values import describe_class
 from rlzoo.checkpoints.pickles import PickledName, as_dict, read_pickle
 from rlzoo.checkpoints.reader import Flags, Reader, Signature
-from rlzoo.checkpoints.sb3.last_observations import Normalised, were_normalised
+from rlzoo.checkpoints.sb3.last_observations import LastStep, batch_of
 from rlzoo.checkpoints.sb3.policies import listed, translate
+from rlzoo.checkpoints.sb3.rl_zoo import zoo_run
 from rlzoo.checkpoints.sb3.saved import SavedPolicy
-from rlzoo.checkpoints.sb3.vecnormalize import fold_statistics, tell_of_missing_statistics
+from rlzoo.checkpoints.sb3.vecnormalize import settle_statistics
 from rlzoo.checkpoints.torch_files import read_torch_file
 from rlzoo.errors import Obstacle
-from rlzoo.files import user_path
 
 _VERSION = "_stable_baselines3_version"
 _BY_MODULE = {
@@ -66,10 +67,9 @@ def _read(path: Path, flags: Flags) -> Checkpoint:
             "HER joined its input before 1.1: give it observation and then desired_goal, in one "
             "array."
         )
-    if flags.normalize is None:
-        tell_of_missing_statistics(checkpoint, _were_normalised(data, checkpoint))
-    else:
-        fold_statistics(user_path(flags.normalize), checkpoint)
+    run = zoo_run(path)
+    checkpoint.presses_fire = run.presses_fire
+    settle_statistics(checkpoint, _last_step(data, checkpoint), run, flags.normalize is not None)
     return checkpoint
 
 
@@ -79,16 +79,27 @@ def _family(policy: Any) -> str:
     return "ars-linear" if policy.name == "ARSLinearPolicy" else _BY_MODULE[policy.module]
 
 
-def _were_normalised(data: dict[str, Any], checkpoint: Checkpoint) -> Normalised:
+def _last_step(data: dict[str, Any], checkpoint: Checkpoint) -> LastStep:
     assert checkpoint.obs_space is not None
     # Only off-policy algorithms have a replay buffer.
     off_policy = "buffer_size" in data
     try:
-        seen, original = _entry(data, "_last_obs"), _entry(data, "_last_original_obs")
-        return were_normalised(seen, original, checkpoint.obs_space, off_policy)
+        seen, original = (
+            batch_of(_entry(data, key), checkpoint.obs_space)
+            for key in ("_last_obs", "_last_original_obs")
+        )
+        steps, total = int(data.get("num_timesteps", 0)), data.get("_total_timesteps") or 0
+        # The progress is brought up to date after the callbacks of a step or a rollout have run.
+        done = 0 < total <= steps and math.isclose(
+            1 - data["_current_progress_remaining"], steps / total, rel_tol=1e-12
+        )
+        # ARS plays its episodes without keeping what it saw.
+        last = LastStep(seen, original, off_policy, steps, done and "n_delta" not in data)
+        last.normalised(checkpoint.obs_space)
     except (ValueError, LookupError, TypeError, AttributeError):
         # An environment may have returned anything, and the policy is sound all the same.
-        return "likely" if data.get("_last_original_obs") and not off_policy else "unknown"
+        return LastStep(None, {} if data.get("_last_original_obs") else None, off_policy)
+    return last
 
 
 def _entry(data: dict[str, Any], key: str) -> Any:
@@ -99,4 +110,4 @@ def _entry(data: dict[str, Any], key: str) -> Any:
     return entry
 
 
-READER = Reader("SB3 archives", _recognises, _read, ("normalize", "factory"))
+READER = Reader("SB3 archives", _recognises, _read, ("factory",))

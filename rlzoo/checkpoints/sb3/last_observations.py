@@ -1,4 +1,4 @@
-"""Whether an SB3 agent saw normalised observations, as far as its archive's last two show.
+"""What an SB3 archive's last two observations show of VecNormalize.
 
 `_last_obs` is what the policy saw last. `_last_original_obs` depends on the algorithm:
 
@@ -7,6 +7,7 @@
     off-policy  the same observation, raw       the one before
 """
 
+from dataclasses import dataclass, replace
 from typing import Any, Literal, get_args
 
 import numpy as np
@@ -14,31 +15,109 @@ from gymnasium import Space, spaces
 
 from rlzoo.checkpoints.pickled_values import as_array
 from rlzoo.checkpoints.pickles import as_dict
+from rlzoo.checkpoints.statistics import WHOLE, Array, Moments, Statistics
+from rlzoo.checkpoints.statistics_files import SB3_CLIP
 from rlzoo.spaces.leaves import leaves_of
 
 Normalised = Literal["no", "unknown", "likely", "yes"]
-Array = np.ndarray[Any, Any]
-
-_DEFAULT_CLIP = 10
-
-
-def were_normalised(seen: Any, original: Any, space: Space[Any], off_policy: bool) -> Normalised:
-    """`seen` and `original` are those two entries, as `read_pickle` returns them."""
-    if original is None:
-        return "unknown" if seen is None else "no"
-    verdicts: list[Normalised] = ["no"]
-    for leaf in leaves_of(space):
-        if not isinstance(leaf.space, spaces.Box):
-            continue
-        if seen is None:
-            # Loading an agent with a new environment clears it.
-            return "unknown" if off_policy else "yes"
-        pair = (as_array(as_dict(x)[leaf.path[0]] if leaf.path else x) for x in (seen, original))
-        verdicts.append(_judge(next(pair), next(pair), leaf.space, off_policy))
-    return max(verdicts, key=get_args(Normalised).index)
+#: [environments, ...] for each Box of the observation, by its key.
+Batch = dict[str, Array]
 
 
-def _judge(seen: Array, original: Array, box: spaces.Box, off_policy: bool) -> Normalised:
+@dataclass(frozen=True)
+class LastStep:
+    """Where training stood when the archive was saved. A bare policy file has the empty one."""
+
+    #: `_last_obs`. Loading an agent with a new environment clears it.
+    seen: Batch | None = None
+    #: `_last_original_obs`
+    original: Batch | None = None
+    off_policy: bool = False
+    steps: int = 0
+    #: Whether `learn` had returned. A callback saves before `seen` follows the environment's step.
+    finished: bool = False
+
+    def normalised(self, space: Space[Any]) -> Normalised:
+        if self.original is None:
+            return "unknown" if self.seen is None else "no"
+        if self.seen is None:
+            return "unknown" if self.off_policy else "yes"
+        verdicts: list[Normalised] = ["no"]
+        boxes = {leaf.name or WHOLE: leaf.space for leaf in leaves_of(space)}
+        for key, original in self.original.items():
+            verdicts.append(_judge(self.seen[key], original, boxes[key], self.off_policy))
+        return max(verdicts, key=get_args(Normalised).index)
+
+    @property
+    def stacks_frames(self) -> bool | None:
+        """Whether frames were stacked outside a VecNormalize; None if it does not show."""
+        if not (self.original and self.seen):
+            return None
+        return any(raw.size != self.seen[key].size for key, raw in self.original.items())
+
+    @property
+    def starts_at_zero(self) -> bool:
+        """Whether the run's first observation looks like a frame that only fills a stack."""
+        arrays = [] if self.off_policy else list((self.original or {}).values())
+        return bool(arrays) and not any(x.any() for x in arrays)
+
+    def came_from(self, statistics: Statistics, newest: Batch | None) -> bool | None:
+        """Whether these statistics gave `seen`; None if the archive cannot show that.
+
+        `newest` is the raw observation that their VecNormalize had last.
+        """
+        if not self.seen:
+            return None
+        if self.off_policy and self.original:
+            earlier = [_before(statistics, newest)] if newest else []
+            if any(_gives(each, self.original, self.seen) for each in (statistics, *earlier)):
+                return True
+        if newest and _gives(statistics, newest, self.seen):
+            return True
+        return False if self.finished else None
+
+    def has_counted(self, rows: float) -> bool:
+        """Whether a VecNormalize would have seen so many observations, with one or two resets."""
+        environments = len(next(iter(self.original.values()))) if self.original else 0
+        return bool(self.steps and environments) and round(rows) - self.steps in (
+            environments,
+            2 * environments,
+        )
+
+
+def batch_of(value: Any, space: Space[Any]) -> Batch | None:
+    """An observation as `read_pickle` returns it."""
+    if value is None:
+        return None
+    return {
+        leaf.name or WHOLE: as_array(as_dict(value)[leaf.path[0]] if leaf.path else value)
+        for leaf in leaves_of(space)
+        if leaf.continuous
+    }
+
+
+def _gives(statistics: Statistics, raw: Batch, seen: Batch) -> bool:
+    for key, rows in raw.items():
+        wanted = statistics.apply(key, rows)
+        # The newest of stacked frames comes last.
+        got = seen[key][tuple(slice(-size, None) for size in wanted.shape)]
+        if got.shape != wanted.shape or not np.allclose(got, wanted, 1e-4, 1e-4):
+            return False
+    return True
+
+
+def _before(statistics: Statistics, newest: Batch) -> Statistics:
+    """The statistics as they were before their last update, which was by these observations."""
+    moments = {}
+    for key, (mean, var, rows) in statistics.moments.items():
+        batch, before = newest[key].astype(np.float64), max(rows - len(newest[key]), 1e-4)
+        old_mean = (rows * mean - batch.sum(0)) / before
+        squares = rows * (var + (mean - old_mean) ** 2) - ((batch - old_mean) ** 2).sum(0)
+        moments[key] = Moments(old_mean, (squares / before).clip(min=0), before)
+    return replace(statistics, moments=moments)
+
+
+def _judge(seen: Array, original: Array, box: Any, off_policy: bool) -> Normalised:
     same_form = (seen.shape, seen.dtype) == (original.shape, original.dtype)
     # What VecNormalize has changed is float32, unless a wrapper around it stacked the frames.
     if seen.dtype.kind != "f" or (same_form and seen.dtype != np.float32):
@@ -51,9 +130,20 @@ def _judge(seen: Array, original: Array, box: spaces.Box, off_policy: bool) -> N
     inside = [((box.low <= x) & (x <= box.high)).all() for x in (seen, original)]
     if (inside[1] and not inside[0]) or _is_rescaled(seen, original):
         return "yes"
+    if (angles := _angles(original, box)).any():
+        return "no" if (angles & _angles(seen, box)).any() else "yes"
     size, original_size = np.abs(seen).max(), np.abs(original).max()
     other_units = not size / 10 < original_size < size * 10
-    return "likely" if 0.5 < size <= _DEFAULT_CLIP and other_units else "unknown"
+    return "likely" if 0.5 < size <= SB3_CLIP and other_units else "unknown"
+
+
+def _angles(x: Array, box: spaces.Box) -> Array:
+    """Which neighbours in -1..1 are an angle's cosine and sine, which normalising would undo."""
+    flat, is_unit = x.reshape(len(x), -1), ((box.low == -1) & (box.high == 1)).ravel()
+    on_circle = np.abs(np.hypot(flat[:, :-1], flat[:, 1:]) - 1) < 1e-6
+    # A pair of flags lies on the circle too, and need not stay there.
+    turning = (on_circle & (flat[:, :-1] * flat[:, 1:] != 0)).all(0)
+    return np.asarray(turning & is_unit[:-1] & is_unit[1:])
 
 
 def _is_rescaled(seen: Array, original: Array) -> bool:

@@ -7,12 +7,13 @@ from rlzoo.checkpoints.contents import Checkpoint
 from rlzoo.checkpoints.named_tensors import named_tensors
 from rlzoo.checkpoints.pickles import PickledObject
 from rlzoo.checkpoints.reader import Flags
+from rlzoo.checkpoints.sb3.last_observations import LastStep
 from rlzoo.checkpoints.sb3.policies import listed, translate
+from rlzoo.checkpoints.sb3.rl_zoo import ZooRun
 from rlzoo.checkpoints.sb3.saved import SavedPolicy
-from rlzoo.checkpoints.sb3.vecnormalize import fold_statistics, tell_of_missing_statistics
+from rlzoo.checkpoints.sb3.vecnormalize import settle_statistics
 from rlzoo.checkpoints.translation import UnclaimedTensors
 from rlzoo.errors import Obstacle
-from rlzoo.files import user_path
 
 _SPACES = ("observation_space", "action_space")
 # By a part that only this family has; the first that fits counts.
@@ -51,10 +52,7 @@ def read_policy_file(path: Path, content: dict[Any, Any], flags: Flags) -> Check
     except Obstacle as obstacle:
         checkpoint.obstacle = str(obstacle)
         return checkpoint
-    if flags.normalize is None:
-        tell_of_missing_statistics(checkpoint, "unknown")
-    else:
-        fold_statistics(user_path(flags.normalize), checkpoint)
+    settle_statistics(checkpoint, LastStep(), ZooRun(), flags.normalize is not None)
     return checkpoint
 
 

@@ -1,151 +1,146 @@
-"""Folding the statistics of SB3's VecNormalize into a model, or telling that they are missing."""
+"""Finding the VecNormalize statistics that belong to an SB3 policy, or asking for them."""
 
+import re
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import product
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Any
-
-import numpy as np
-import torch
-from torch import nn
 
 from rlzoo import limits
-from rlzoo.build import Plan
-from rlzoo.catalog.references import is_reference
 from rlzoo.checkpoints.contents import Checkpoint
-from rlzoo.checkpoints.pickled_values import as_array, as_setting
-from rlzoo.checkpoints.pickles import PickledObject, as_dict, read_pickle
+from rlzoo.checkpoints.pickled_values import as_setting
+from rlzoo.checkpoints.pickles import as_dict, read_pickle
 from rlzoo.checkpoints.reader import reading
-from rlzoo.checkpoints.sb3.last_observations import Normalised
+from rlzoo.checkpoints.sb3.last_observations import Batch, LastStep, Normalised, batch_of
+from rlzoo.checkpoints.sb3.rl_zoo import ZooRun
+from rlzoo.checkpoints.statistics import Statistics, placed, with_default_clip
+from rlzoo.checkpoints.statistics_files import SB3_CLIP, statistics_in
 from rlzoo.errors import RlzooError
 from rlzoo.files import read_bytes
-from rlzoo.nn.encoders.encoder import Encoder
-from rlzoo.nn.encoders.inputs import Values
+from rlzoo.questions import NO_STATISTICS, Question, missing_statistics
 from rlzoo.spaces.leaves import leaves_of
 
 _MOST_NEIGHBOURS, _HEAD_BYTES = 200, 256
+_ZOO_NAMES = ("vecnormalize.pkl", "vec_normalize.pkl")
+_ZERO_START = (
+    "which frames only fill its stack, since its episodes start with an observation of zeros. "
+    "Normalise the frames yourself, before you stack them"
+)
 
 
-def fold_statistics(path: Path, checkpoint: Checkpoint) -> None:
+@dataclass(frozen=True)
+class _Candidate:
+    """A file of VecNormalize that lies near the archive, and has the observation's shape."""
+
+    path: Path
+    statistics: Statistics
+    #: The raw observation that the wrapper had last.
+    newest: Batch | None
+    #: How many observations it had seen.
+    rows: float
+
+
+def settle_statistics(checkpoint: Checkpoint, last: LastStep, run: ZooRun, is_given: bool) -> None:
+    """Unless --normalize `is_given`: take those that belong to it, or ask if any are missing."""
     assert checkpoint.obs_space is not None
-    with reading(path):
-        wrapper = read_pickle(read_bytes(path, limits.METADATA_BYTES))
-        if not isinstance(wrapper, PickledObject) or wrapper.kind != "VecNormalize":
-            raise RlzooError("it is not a file that VecNormalize.save wrote.")
-        state = as_dict(wrapper)
-        if not state["norm_obs"]:
-            checkpoint.notes.append(f"{path.name} normalises only rewards, so it changes nothing.")
-            return
-        moments = state["obs_rms"]
-        by_key = moments if isinstance(moments, dict) else {"obs": moments}
-        by_leaf = {name: [as_dict(running)] for name, running in by_key.items()}
-        leaves = leaves_of(checkpoint.obs_space)
-        if not leaves[0].path and "desired_goal" in by_leaf:
-            # Before 1.1, HER joined these two after they were normalised.
-            by_leaf = {"obs": by_leaf["observation"] + by_leaf["desired_goal"]}
-        names = [leaf.name or "obs" for leaf in leaves]
-        statistics = {}
-        for name, parts in by_leaf.items():
-            mean, var = (_joined([as_array(p[key]) for p in parts]) for key in ("mean", "var"))
-            if name not in names or leaves[names.index(name)].shape != mean.shape:
-                raise RlzooError(
-                    f"its statistics for {name} have the shape {mean.shape}, which does not fit "
-                    f"the observation of {checkpoint.path.name}."
-                )
-            count = round(as_setting(parts[0]["count"]))
-            statistics[name] = {"mean": mean, "var": var, "count": count}
-        clip = as_setting(state["clip_obs"])
-        options = {
-            "normalize_clip": clip if clip < 1e30 else None,
-            "normalize_eps": max(as_setting(state["epsilon"]), 1e-30),
-            "normalize_eps_on": "var",
-            "normalize_double": True,
-        }
-    _put_first(statistics, options, checkpoint)
-    checkpoint.notes.append(
-        f"The statistics of {path.name} are folded in: give it raw observations."
-    )
-
-
-def _joined(arrays: list[Any]) -> Any:
-    return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
-
-
-def _put_first(
-    statistics: dict[str, dict[str, Any]], options: dict[str, Any], checkpoint: Checkpoint
-) -> None:
-    """Standardise these leaves before all else, in each of the translation's encoders."""
-    translation, space = checkpoint.translation, checkpoint.obs_space
-    assert translation is not None and space is not None and checkpoint.act_space is not None
-    given, reads = translation.options, translation.options.get("actor_reads")
-    statistics = {name: x for name, x in statistics.items() if reads is None or name in reads}
-    options = options | {"normalize": list(statistics)}
-    places = {}
-    if inputs := given.get("encoder.sb3_inputs"):
-        given["encoder.sb3_inputs"] = inputs | options
-        towers = ["encoder", *["critic.encoder"] * (given.get("shared") is False)]
-        for tower, (number, leaf) in product(towers, enumerate(leaves_of(space))):
-            places[f"{tower}.streams.{number}.standardize"] = leaf.name or "obs"
-    else:
-        if is_reference(given.get("encoder.kind")) or given.get("encoder.normalize"):
-            raise RlzooError(
-                f"--normalize cannot be folded into {checkpoint.path}, whose encoder standardises "
-                "or is your own. Give it observations that VecNormalize has normalised."
-            )
-        given |= {f"encoder.{key}": value for key, value in options.items()}
-        outline = Plan(checkpoint.path.name, "policy", space, checkpoint.act_space, [given])
-        places = dict(_standardisers(outline.outline()))
-    for place, name in places.items():
-        found = statistics.get(name, {}).items()
-        translation.named |= {f"{place}.{key}": torch.tensor(value) for key, value in found}
-
-
-def _standardisers(model: nn.Module) -> Iterator[tuple[str, str]]:
-    """The name of each, and of the leaf that it reads."""
-    encoders = ((n, part) for n, part in model.named_modules() if isinstance(part, Encoder))
-    for tower, encoder in encoders:
-        for number, (leaf, stream) in enumerate(zip(encoder.leaves, encoder.streams, strict=True)):
-            for name, part in stream.named_modules(prefix=f"{tower}.streams.{number}"):
-                if isinstance(part, Values) and part.standardize is not None:
-                    if part.scale != 1 or part.offset or part.clip:
-                        raise RlzooError(
-                            f"--normalize cannot be folded in, since the encoder scales or clips "
-                            f"{leaf.key('obs')} first. Give it normalised observations."
-                        )
-                    yield f"{name}.standardize", leaf.name or "obs"
-
-
-def tell_of_missing_statistics(checkpoint: Checkpoint, normalised: Normalised) -> None:
-    if normalised == "no":
+    shown = last.normalised(checkpoint.obs_space)
+    clip = SB3_CLIP if shown == "yes" or run.normalises else None
+    checkpoint.as_in_training = partial(_as_in_training, last=last, clip=clip)
+    if is_given or shown == "no":
         return
-    beside = _statistics_beside(checkpoint.path)
-    if normalised != "unknown":
-        was = "was" if normalised == "yes" else "seems to have been"
-        way_out = (
-            f"If {beside.name} is its own, pass --normalize {beside}"
-            if beside
-            else "Pass the file that VecNormalize.save wrote: --normalize FILE.pkl"
-        )
-        checkpoint.warnings.append(
-            f"{checkpoint.path} {was} trained under VecNormalize, whose statistics it does not "
-            "hold. Unless only rewards were normalised, its actions on raw observations are "
-            f"wrong. {way_out} (normalize= in rlzoo.load)."
-        )
-    elif beside:
+    if last.stacks_frames and last.starts_at_zero:
+        checkpoint.questions.append(Question(_ZERO_START, "normalize", (NO_STATISTICS,)))
+        return
+    candidates = list(_candidates(checkpoint, last))
+    if own := _own(candidates, checkpoint.path, last, run):
+        checkpoint.statistics = own.statistics
+        if last.steps and own.rows > 1.01 * last.steps + 1000:
+            checkpoint.notes.append(
+                f"The archive is of step {last.steps:,}, and its run's statistics are of "
+                f"{own.rows:,.0f} observations."
+            )
+    elif run.normalises is False and (shown != "yes" or run.config.get("normalize")):
+        # A VecNormalize for rewards alone leaves the same trace in an on-policy archive.
+        return
+    elif evidence := _evidence(shown, run, candidates):
+        checkpoint.questions.append(missing_statistics(evidence))
+    elif last.off_policy and last.steps:
         checkpoint.notes.append(
-            f"{beside.name} lies beside the archive and is not used. If the policy was trained "
-            f"with it, pass --normalize {beside}."
+            "Nothing in or beside it shows VecNormalize, so it takes raw observations, as after "
+            "SB3's own load. --normalize FILE overrides."
         )
 
 
-def _statistics_beside(archive: Path) -> Path | None:
-    """A VecNormalize file beside the archive, or one folder down as RL Baselines3 Zoo has it."""
-    for pattern in ("*.pkl", "*/vecnormalize.pkl"):
-        for file in sorted(archive.parent.glob(pattern))[:_MOST_NEIGHBOURS]:
-            with suppress(OSError):
-                if file.is_file():
-                    with file.open("rb") as opened:
-                        if b"VecNormalize" in opened.read(_HEAD_BYTES):
-                            return file
-    return None
+def _as_in_training(statistics: Statistics, last: LastStep, clip: float | None) -> Statistics:
+    if last.stacks_frames and last.starts_at_zero and statistics.moments:
+        raise RlzooError(f"no stack shows {_ZERO_START}: --normalize none")
+    if last.stacks_frames is not None:
+        statistics = replace(statistics, may_be_stacked=last.stacks_frames)
+    return with_default_clip(statistics, clip)
+
+
+def _own(
+    candidates: list[_Candidate], archive: Path, last: LastStep, run: ZooRun
+) -> _Candidate | None:
+    """The file that the best evidence points to, unless that evidence fits several that differ."""
+    usable = [found for found in candidates if not found.statistics.never_updated]
+    verdicts = [last.came_from(found.statistics, found.newest) for found in usable]
+    proven = [found for found, verdict in zip(usable, verdicts, strict=True) if verdict]
+    possible = [found for found, verdict in zip(usable, verdicts, strict=True) if verdict is None]
+    named = [found for found in possible if found.path == _of_checkpoint_callback(archive)]
+    counted = [found for found in possible if last.has_counted(found.rows)]
+    # RL Zoo keeps one file for a run, and its own loader gives that to every archive of the run.
+    of_run = [f for f in possible if f.path.parent == run.folder and f.path.name in _ZOO_NAMES]
+    if proven:
+        return min(proven, key=lambda found: not last.has_counted(found.rows))
+    best = named or counted or of_run
+    return best[0] if len({found.path.read_bytes() for found in best}) == 1 else None
+
+
+def _evidence(shown: Normalised, run: ZooRun, candidates: list[_Candidate]) -> str:
+    """Why statistics seem to be missing; empty if they do not."""
+    reasons = []
+    if run.normalises:
+        reasons.append("its config.yml says normalize")
+    elif shown != "unknown":
+        was = "was" if shown == "yes" else "seems to have been"
+        reasons.append(f"it {was} trained under VecNormalize")
+    for found in [found for found in candidates if found.statistics.moments][:3]:
+        doubt = "was never updated" if found.statistics.never_updated else "may be another run's"
+        reasons.append(f"{found.path} {doubt}")
+    return "; ".join(reasons)
+
+
+def _candidates(checkpoint: Checkpoint, last: LastStep) -> Iterator[_Candidate]:
+    archive, space = checkpoint.path, checkpoint.obs_space
+    assert space is not None
+    leaves, home = leaves_of(space), archive.parent
+    near = [*sorted(home.glob("*.pkl")), *sorted(home.glob("*/vecnormalize.pkl"))]
+    if (own := _of_checkpoint_callback(archive)).is_file():
+        near.insert(0, own)
+    for path in list(dict.fromkeys(near))[:_MOST_NEIGHBOURS]:
+        with suppress(RlzooError), reading(path):
+            if not _is_vecnormalize(path):
+                continue
+            wrapper = read_pickle(read_bytes(path, limits.METADATA_BYTES))
+            state, found = as_dict(wrapper), statistics_in(wrapper, str(path.relative_to(home)))
+            found = _as_in_training(found, last, None)
+            if found.moments:
+                placed(found, leaves, leaves)
+                rows = next(iter(found.moments.values())).rows
+            else:
+                # Rewards are counted without the first reset.
+                rows = as_setting(as_dict(state["ret_rms"])["count"]) + state["num_envs"]
+            yield _Candidate(path, found, batch_of(state.get("old_obs"), space), rows)
+
+
+def _of_checkpoint_callback(archive: Path) -> Path:
+    return archive.with_name(re.sub(r"_(\d+_steps)$", r"_vecnormalize_\1", archive.stem) + ".pkl")
+
+
+def _is_vecnormalize(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return b"VecNormalize" in file.read(_HEAD_BYTES)

@@ -6,9 +6,11 @@ from rlzoo.cli.command import Context
 from rlzoo.cli.environment import Environment
 from rlzoo.cli.flags import ModelName, Source, Spaces
 from rlzoo.cli.request import Request, identity
+from rlzoo.errors import Obstacle
 
 if TYPE_CHECKING:
     from rlzoo.catalog.registry import Entry
+    from rlzoo.checkpoints.contents import Checkpoint
 
 
 def run(context: Context, *, model: ModelName, source: Source) -> None:
@@ -18,11 +20,20 @@ def run(context: Context, *, model: ModelName, source: Source) -> None:
 
     request = Request(context, model, source)
     conditional: dict[str, dict[str, Any]] = {}
+    remarks: dict[str, Any] = {}
     if checkpoint := request.checkpoint():
-        built = request.model(Environment(context, Spaces()), checkpoint=checkpoint, to_count=True)
+        try:
+            built = request.model(
+                Environment(context, Spaces()), checkpoint=checkpoint, to_count=True
+            )
+        except Obstacle:
+            _show_file(context, checkpoint)
+            return
         facts = identity(built) | {"origin": checkpoint.source}
         recipe = built.recipe
         options = describe_options(recipe.factory, [recipe.options], {}) if recipe else []
+        asked = [question.to_dict() for question in built.open_questions]
+        remarks = {"questions": asked, "notes": list(built.assumptions)}
         if checkpoint.questions:
             from rlzoo.cli.rendering.contents import UNKNOWN, needs, without_guesses
 
@@ -44,13 +55,37 @@ def run(context: Context, *, model: ModelName, source: Source) -> None:
         own = request.options(entry.factory)
         options = describe_options(entry.factory, entry.layers(image), own)
     if context.out.as_json:
-        context.out.json({"name": facts["model"], **facts, "options": options, **conditional})
+        context.out.json(
+            {"name": facts["model"], **facts, "options": options, **conditional, **remarks}
+        )
     elif checkpoint and not recipe:
         context.out.facts(facts)
         context.out.line()
         context.out.paragraph("It runs as it was exported. `rlzoo inspect` shows its graph.")
     else:
         show_info(context.out, facts, options, conditional)
+
+
+def _show_file(context: Context, checkpoint: "Checkpoint") -> None:
+    """For a file whose network cannot be rebuilt, or not until its questions are answered."""
+    from rlzoo.cli.rendering.contents import UNKNOWN, needs
+    from rlzoo.spaces.describe import describe
+
+    facts = {"model": checkpoint.path.name}
+    for role, space in (("obs", checkpoint.obs_space), ("act", checkpoint.act_space)):
+        facts[role] = describe(space) if space is not None and checkpoint.knows(role) else UNKNOWN
+    facts["origin"] = checkpoint.source
+    notes = needs(checkpoint) or [f"It cannot be rebuilt exactly: {checkpoint.obstacle}."]
+    for note in notes:
+        context.out.note(note)
+    if context.out.as_json:
+        asked = [question.to_dict() for question in checkpoint.questions]
+        remarks = {"options": [], "questions": asked, "notes": notes}
+        context.out.json({"name": facts["model"], **facts, **remarks})
+    else:
+        context.out.facts(facts)
+        context.out.line()
+        context.out.paragraph("It has no options to show. `rlzoo inspect` lists its tensors.")
 
 
 def _by_observation(entry: "Entry") -> tuple[bool, dict[str, dict[str, Any]]]:

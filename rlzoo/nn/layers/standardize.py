@@ -8,6 +8,8 @@ from torch import Tensor, nn
 
 from rlzoo.catalog.options.inputs import InputOptions
 
+_MAGNIFIED = 2.0**32
+
 
 class Moments(nn.Module):
     """A layer with running statistics, which no call of it changes."""
@@ -43,13 +45,19 @@ class Standardize(Moments):
         self.eps_on_std = options.normalize_eps_on == "std"
 
     def forward(self, x: Tensor) -> Tensor:
-        # The floor is for the ONNX exporter, which drops the addition of a tiny epsilon.
+        # The floor is for an epsilon that is too small for the dtype.
         floor = max(self.eps, torch.finfo(x.dtype).tiny)
         if self.eps_on_std:
-            x = (x - self.mean) / (self.var.sqrt() + self.eps).clamp(min=floor)
+            x = (x - self.mean) / self._plus_eps(self.var.sqrt()).clamp(min=floor)
         else:
-            x = (x - self.mean) * (self.var + self.eps).clamp(min=floor).rsqrt()
+            x = (x - self.mean) * self._plus_eps(self.var).clamp(min=floor).rsqrt()
         return x if self.clip is None else x.clamp(-self.clip, self.clip)
+
+    def _plus_eps(self, spread: Tensor) -> Tensor:
+        if not torch.compiler.is_exporting():
+            return spread + self.eps
+        # The ONNX exporter drops the addition of 1e-8 or less. A power of two changes no digit.
+        return (spread * _MAGNIFIED + self.eps * _MAGNIFIED) / _MAGNIFIED
 
     @torch.no_grad()
     def update(self, x: Tensor) -> None:

@@ -6,6 +6,7 @@ import gymnasium
 import numpy as np
 import torch
 
+from rlzoo.checkpoints.environments import require_fitting_env
 from rlzoo.contract.model import Model
 from rlzoo.errors import RlzooError, shorten
 from rlzoo.runtime.actor import Actor
@@ -34,6 +35,7 @@ def played_rows(model: Model, env: Any, seed: int = 0) -> Tensors:
             f"{shorten(describe(env.observation_space))} and acts in "
             f"{shorten(describe(env.action_space))}. Wrap it as in training, or give data."
         )
+    require_fitting_env(model, env)
     actor = Actor(model, backend="eager", seed=seed)
     steps = list(experience(actor, model, env, _STEPS, seed))
     names = [name for name in steps[0] if all(name in step for step in steps)]

@@ -1,0 +1,232 @@
+"""Observation statistics from outside a network, and putting them in front of any model."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+
+from rlzoo.catalog.options.inputs import InputOptions
+from rlzoo.contract.model import GIVEN_STATISTICS, Model
+from rlzoo.contract.ports import acting_leaves
+from rlzoo.errors import RlzooError, shorten
+from rlzoo.nn.layers.given_statistics import Frames, GivenStatistics
+from rlzoo.nn.layers.standardize import Standardize
+from rlzoo.spaces.describe import describe
+from rlzoo.spaces.images import holds_pixels
+from rlzoo.spaces.leaves import Leaf
+from rlzoo.torch_tools.tensors import float_reference
+
+Array = np.ndarray[Any, Any]
+#: The key of statistics for an observation that is a single array.
+WHOLE = "obs"
+
+
+class Moments(NamedTuple):
+    mean: Array
+    var: Array
+    #: How many observations they are of; 0 where the file does not say.
+    rows: float = 0
+
+
+@dataclass(frozen=True)
+class Statistics:
+    #: What messages call them, such as the name of their file.
+    name: str
+    #: By observation key. Empty for a normaliser that left the observations as they were.
+    moments: Mapping[str, Moments]
+    eps: float = 1e-8
+    eps_on: Literal["var", "std"] = "var"
+    clip: float | None = None
+    #: Whether their source says if values were clipped. If not, the policy's own library may.
+    states_clip: bool = True
+    #: Whether frames may have been joined end to end after them, as by SB3's VecFrameStack.
+    may_be_stacked: bool = False
+
+    @property
+    def never_updated(self) -> bool:
+        moments = self.moments.values()
+        return bool(moments) and all(_are_initial(found.mean, found.var) for found in moments)
+
+    def apply(self, key: str, x: Array) -> Array:
+        if key not in self.moments:
+            return x
+        mean, var, _ = self.moments[key]
+        scores: Array = (x - mean) / self._divisor(var)
+        return scores if self.clip is None else scores.clip(-self.clip, self.clip)
+
+    def options(self, double: bool) -> dict[str, Any]:
+        """As the options of a zoo encoder."""
+        return {
+            "normalize_clip": self.clip,
+            "normalize_eps": max(self.eps, 1e-30),
+            "normalize_eps_on": self.eps_on,
+            "normalize_double": double,
+        }
+
+    def note(self) -> str:
+        if not self.moments:
+            return f"{self.name} normalises only rewards, so it changes nothing."
+        divisor = "sqrt(var + {:g})" if self.eps_on == "var" else "(std + {:g})"
+        clip = "not clipped" if self.clip is None else f"clipped to {self.clip:g}"
+        return (
+            f"The statistics of {self.name} are applied, as (x - mean) / "
+            f"{divisor.format(self.eps)}, {clip}: give it raw observations."
+        )
+
+    def need_double(self) -> bool:
+        """Whether a mean is so far from 0 that float32 would shift the normalised values."""
+        return any(
+            (np.abs(mean - mean.astype(np.float32)) > 1e-6 * self._divisor(var)).any()
+            for mean, var, _ in self.moments.values()
+        )
+
+    def _divisor(self, var: Array) -> Array:
+        return np.sqrt(var + self.eps) if self.eps_on == "var" else np.sqrt(var) + self.eps
+
+
+def put_in_front(model: Model, statistics: Statistics) -> None:
+    """Make the model standardise its observations before all else. Its notes then say so."""
+    if statistics.moments:
+        if holds_statistics(model):
+            raise second_set(model.name)
+        parts = placed(statistics, model.obs_leaves, acting_leaves(model.input_ports), model.unread)
+        options = InputOptions.model_validate(statistics.options(statistics.need_double()))
+        layer = GivenStatistics([frames for frames, _ in parts], options)
+        for (frames, moments), standardize in zip(parts, layer.leaves, strict=True):
+            if holds_pixels(frames.leaf):
+                raise RlzooError(
+                    f"{model.name} takes {frames.leaf.key('obs')} as pixels of 0..255, so it "
+                    f"cannot take them normalised by {statistics.name}. Give it the space of "
+                    "floats that it was trained on."
+                )
+            standardize.load_state_dict(as_tensors(moments, frames.shape))
+        setattr(model, GIVEN_STATISTICS, layer.to(float_reference(model).device))
+        if model.recipe:
+            settings = {
+                f"{GIVEN_STATISTICS}.{key}": x for key, x in statistics.options(False).items()
+            }
+            model.recipe = replace(model.recipe, behaviour={**model.recipe.behaviour, **settings})
+    tell_of(model, statistics.note())
+    if statistics.moments and (count := parts[0][0].count) > 1:
+        tell_of(
+            model,
+            f"They are those of one frame, and apply to each of its {count}. Frames of zeros at "
+            "the start of a stack stay zeros.",
+        )
+
+
+def tell_of(model: Model, note: str) -> None:
+    model.notes = [*model.notes, note]
+    model.assumptions = (*model.assumptions, note)
+
+
+def in_front_of(model: Model) -> Statistics | None:
+    """What `put_in_front` has given the model."""
+    if not isinstance(layer := model.given_statistics, GivenStatistics):
+        return None
+    moments = {}
+    for frames, standardize in zip(layer.parts, layer.leaves, strict=True):
+        mean, var, count = (x.cpu().double().numpy() for x in standardize.buffers())
+        moments[frames.leaf.name or WHOLE] = Moments(mean, var, float(count))
+    given = layer.options
+    eps, eps_on, clip = given.normalize_eps, given.normalize_eps_on, given.normalize_clip
+    return Statistics(model.name, moments, eps, eps_on, clip, may_be_stacked=True)
+
+
+def as_tensors(moments: Moments, shape: tuple[int, ...]) -> dict[str, torch.Tensor]:
+    """The buffers of a `Standardize`."""
+    return {
+        "mean": torch.tensor(moments.mean.reshape(shape)),
+        "var": torch.tensor(moments.var.reshape(shape)),
+        "count": torch.tensor(round(moments.rows)),
+    }
+
+
+def placed(
+    statistics: Statistics,
+    leaves: Sequence[Leaf],
+    acting: Sequence[Leaf],
+    unread: frozenset[str] = frozenset(),
+) -> list[tuple[Frames, Moments]]:
+    """The leaf that each key's statistics are for. Unnamed ones are for the actor's only array."""
+    moments = dict(statistics.moments)
+    boxes = {leaf.name or WHOLE: leaf for leaf in leaves if leaf.continuous and not leaf.is_mask}
+    if list(boxes) == [WHOLE] and moments.keys() >= {"observation", "desired_goal"}:
+        # Before SB3 1.1, HER joined these two after they were normalised.
+        state, goal = moments["observation"], moments["desired_goal"]
+        mean, var = np.r_[state.mean, goal.mean], np.r_[state.var, goal.var]
+        moments = {WHOLE: Moments(mean, var, state.rows)}
+    own = [name for name, leaf in boxes.items() if leaf.name in {f.name for f in acting}]
+    if len(moments) == len(own) == 1 and WHOLE in (*moments, *own) and moments.keys() - boxes:
+        moments = {own[0]: next(iter(moments.values()))}
+    parts = []
+    for name, found in moments.items():
+        if f"obs.{name}" in unread:
+            continue
+        if name not in boxes:
+            raise RlzooError(
+                f"{statistics.name} has statistics for {shorten(name)}, which is no Box of the "
+                f"observation. Those are: {shorten(', '.join(boxes), 200) or 'none'}."
+            )
+        parts.append((_frames(boxes[name], found.mean.shape, statistics), found))
+    if len({frames.count for frames, _ in parts}) != 1:
+        raise RlzooError(f"the statistics of {statistics.name} do not fit the observation's keys.")
+    return parts
+
+
+def _frames(leaf: Leaf, shape: tuple[int, ...], statistics: Statistics) -> Frames:
+    """How statistics of this shape cover the leaf: once, or once for each of its frames."""
+    long_axes = [[size for size in each if size > 1] for each in (shape, leaf.shape)]
+    if math.prod(shape) == leaf.size and (
+        len(set(map(tuple, long_axes))) == 1 or min(map(len, long_axes)) == 1
+    ):
+        return Frames(leaf, leaf.shape)
+    # Gymnasium stacks frames on a new first axis.
+    frame = (1, *shape) if shape and shape == leaf.shape[1:] else shape
+    if len(frame) == len(leaf.shape) and (statistics.may_be_stacked or frame != shape):
+        axes = [axis for axis in range(-len(frame), 0) if frame[axis] != leaf.shape[axis]]
+        if len(axes) == 1 and leaf.shape[axes[0]] % frame[axes[0]] == 0:
+            return Frames(leaf, frame, leaf.shape[axes[0]] // frame[axes[0]], axes[0])
+    raise RlzooError(
+        f"the statistics of {statistics.name} for {leaf.key('obs')} have the shape {shape}, which "
+        f"does not fit {shorten(describe(leaf.space), 100)}."
+    )
+
+
+def holds_statistics(model: Model) -> bool:
+    """Whether the model already standardises what its actor observes. A batch norm does not."""
+    layers = list(model.for_inference().modules())
+    standardisers = [layer for layer in layers if isinstance(layer, Standardize)]
+    if any(not _are_initial(layer.mean, layer.var) for layer in standardisers):
+        return True
+    if model.recipe and not model.recipe.runs_user_code:
+        return False
+    sizes = [leaf.size for leaf in acting_leaves(model.input_ports)]
+    norms = [layer.running_mean for layer in layers if isinstance(layer, nn.BatchNorm1d)]
+    return any(
+        # One value for all entries is rather a scale of pixels or of actions.
+        mean.size in (*sizes, sum(sizes))
+        and np.ptp(mean) > 0
+        and not any(x is not None and np.array_equal(x.cpu(), mean) for x in norms)
+        for mean, _ in model.input_statistics()
+    )
+
+
+def second_set(name: object) -> RlzooError:
+    return RlzooError(
+        f"{name} already holds observation statistics, and a second set would normalise twice. "
+        "Give it --normalize none, or no statistics at all."
+    )
+
+
+def _are_initial(mean: Any, var: Any) -> bool:
+    """As a normaliser starts: SB3's and Gymnasium's with a variance of 1, RLlib's with none."""
+    return not mean.any() and bool((var == 1).all() or not var.any())
+
+
+def with_default_clip(statistics: Statistics, clip: float | None) -> Statistics:
+    return statistics if statistics.states_clip else replace(statistics, clip=clip)

@@ -1,0 +1,126 @@
+"""What is known of the environment that a policy was trained in, and where another differs."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+from gymnasium import Space
+
+from rlzoo.questions import Question
+from rlzoo.spaces.describe import describe
+from rlzoo.spaces.images import holds_pixels
+from rlzoo.spaces.leaves import Leaf, leaves_of, stated_bounds
+
+# LunarLander-v3 doubled the bounds of v2, and its observations stayed as they were.
+_MOST_WIDENING = 2.1
+# Of the wider range. Mapping -1..1 onto 0..1 moves the centre by a quarter.
+_MOST_SHIFT = 0.2
+_OWN_WRAPPER = "FILE.py:NAME"
+
+
+@dataclass(frozen=True)
+class TrainingEnv:
+    #: Those that its file records.
+    obs_space: Space[Any] | None = None
+    act_space: Space[Any] | None = None
+    #: Those of --obs, --act and --normalize that the user gave, and that answer their questions.
+    answered: frozenset[str] = frozenset()
+    #: Whether its Atari wrappers pressed FIRE to start a game or a life.
+    presses_fire: bool = False
+
+    def with_answers(self, *flags: str) -> Self:
+        return replace(self, answered=self.answered.union(flags))
+
+    def differences(
+        self, obs_space: Space[Any] | None, act_space: Space[Any] | None
+    ) -> dict[str, Question]:
+        """By `obs` and `act`: where spaces of the right shapes are in other units."""
+        found = {
+            "obs": _other_observations(self.obs_space, obs_space),
+            "act": _other_actions(self.act_space, act_space),
+        }
+        return {flag: question for flag, question in found.items() if question}
+
+
+def _other_actions(trained: Space[Any] | None, given: Space[Any] | None) -> Question | None:
+    for ours, theirs in _boxes(trained, given):
+        if not np.allclose(*_finite_bounds(ours, theirs), rtol=1e-3, atol=1e-6):
+            about = f"how its actions of {_range(ours)} become the environment's {_range(theirs)}"
+            wrapper = _rescaling("RescaleAction", "action", ours, theirs)
+            return Question(about, "wrap", (wrapper,), alternatives=(("act", _text(trained)),))
+    return None
+
+
+def _other_observations(trained: Space[Any] | None, given: Space[Any] | None) -> Question | None:
+    for ours, theirs in _boxes(trained, given):
+        if holds_pixels(ours) != holds_pixels(theirs) or _in_other_units(ours, theirs):
+            about = (
+                f"how the environment's {ours.key('obs')} of {_range(theirs)} becomes the "
+                f"{_range(ours)} that it was trained on"
+            )
+            wrappers = [_rescaling("RescaleObservation", "obs", ours, theirs)]
+            # RescaleObservation keeps the dtype, and would round everything to 0 or 1.
+            if theirs.dtype.kind != "f" and wrappers != [_OWN_WRAPPER]:
+                wrappers.insert(0, "DtypeObservation(dtype=float32)")
+            return Question(about, "wrap", (wrappers,), alternatives=(("obs", _text(trained)),))
+    return None
+
+
+def _boxes(trained: Space[Any] | None, given: Space[Any] | None) -> Iterator[tuple[Leaf, Leaf]]:
+    """The Boxes of one name and size. An image may be turned."""
+    if trained is None or given is None:
+        return
+    own = {leaf.name: leaf for leaf in leaves_of(trained)}
+    for theirs in leaves_of(given):
+        ours = own.get(theirs.name)
+        if ours and ours.continuous and theirs.continuous and ours.size == theirs.size > 0:
+            yield ours, theirs
+
+
+def _finite_bounds(ours: Leaf, theirs: Leaf) -> tuple[Any, Any]:
+    """[2, entries] for each: the low and high of the entries that both bound on both sides."""
+    both = np.array([_flat_bounds(ours), _flat_bounds(theirs)])
+    first, second = both[..., np.isfinite(both).all((0, 1))]
+    return first, second
+
+
+def _flat_bounds(leaf: Leaf) -> list[Any]:
+    return [np.broadcast_to(bound, leaf.shape).ravel() for bound in stated_bounds(leaf)]
+
+
+def _in_other_units(ours: Leaf, theirs: Leaf) -> bool:
+    trained, given = _finite_bounds(ours, theirs)
+    widths = np.array([trained[1] - trained[0], given[1] - given[0]])
+    # No new version gives every entry the range -1..1 or 0..1, but a rescaling wrapper does.
+    is_rescaled = _range(ours) in ("-1..1", "0..1") or _range(theirs) in ("-1..1", "0..1")
+    widened = widths.max(0) > (1.25 if is_rescaled else _MOST_WIDENING) * widths.min(0)
+    shifted = np.abs(trained.mean(0) - given.mean(0)) > _MOST_SHIFT * widths.max(0)
+    return bool((widened | shifted).any())
+
+
+def _rescaling(wrapper: str, argument: str, ours: Leaf, theirs: Leaf) -> str:
+    """The --wrap that maps one range onto the other, if Gymnasium has one."""
+    is_finite = [np.isfinite(_flat_bounds(leaf)) for leaf in (ours, theirs)]
+    low, high = map(_bound_text, _flat_bounds(ours))
+    is_plain = len(ours.shape) == 1 or "[" not in low + high
+    if theirs.path or not is_plain or not np.all(is_finite):
+        return _OWN_WRAPPER
+    return f"{wrapper}(min_{argument}={low},max_{argument}={high})"
+
+
+def _range(leaf: Leaf) -> str:
+    low, high = (_bound_text(bound, most=6) for bound in _flat_bounds(leaf))
+    return f"{low}..{high}"
+
+
+def _bound_text(values: Any, most: int | None = None) -> str:
+    if (values == values[0]).all():
+        return f"{values[0]:.7g}"
+    rest = ",..." if most and len(values) > most else ""
+    return f"[{','.join(f'{value:.7g}' for value in values[:most])}{rest}]"
+
+
+def _text(space: Space[Any] | None) -> str:
+    assert space is not None
+    return describe(space)
