@@ -20,20 +20,39 @@ BATCH, TIME = 2, 3
 # Of each output, this many evenly spaced values are kept.
 KEPT = 8
 
+# Those that the user docs show. The others may change.
 MODEL_METHODS = (
-    *("__init__", "bind", "forward", "initial_state", "one_step", "distribution", "for_inference"),
-    *("example_inputs", "update_statistics", "action_mask", "state_shapes", "noise_shapes"),
-    *("input_leaves", "validated", "require_policy", "require_batch_first"),
+    *("__init__", "forward", "initial_state", "one_step", "distribution", "for_inference"),
+    *("example_inputs", "update_statistics", "action_mask", "noise_shapes", "parameter_groups"),
+    *("after_update", "aim_for", "imagine"),
 )
+FAMILY_METHODS = {
+    "bbf": ("imagine",),
+    "dreamerv3-xs": ("imagine", "reconstruction_targets"),
+    "tdmpc2-1m": ("imagine", "policy_at", "q_at"),
+    "muzero": ("imagine",),
+    "efficientzero": ("imagine", "project"),
+    "decision-transformer": ("one_pass", "aim_for"),
+    "qmix": ("mix",),
+}
 DISTRIBUTION_METHODS = (
     *("sample", "sample_with_log_prob", "mode", "to_action", "log_prob", "entropy", "kl"),
 )
 KINDS = {
-    "encoder": ("dense", "conv", "impala", "multi-stream"),
+    "encoder": ("dense", "conv", "impala", "multi-stream", "conv1d", "timm"),
     "core": ("none", "lstm", "gru", "mingru", "gtrxl"),
-    "head": ("stochastic", "squashed", "deterministic", "q", "c51", "quantile", "iqn", "none"),
+    "head": (
+        *("stochastic", "squashed", "beta", "deterministic", "q", "c51", "quantile", "iqn"),
+        "none",
+    ),
     "critic": ("value", "q", "none"),
 }
+ONE_OF_EACH_FACTORY = (
+    *("bbf", "dreamerv3-xs", "tdmpc2-1m", "decision-transformer", "act", "alphazero", "muzero"),
+    *("efficientzero", "qmix", "mappo", "diffusion-policy", "fql", "icm", "rnd"),
+)
+# These take seconds to initialise or to run. The small saved files hold their families' outputs.
+SHAPES_ONLY = ("act", "bbf", "diffusion-policy", "dreamerv3-s", "tdmpc2-5m", "tdmpc2-19m")
 
 
 def fixed_values(leaf, phase):
@@ -48,8 +67,11 @@ def fixed_values(leaf, phase):
 
 
 def outputs_on_fixed_input(model):
-    leaves = enumerate(sorted(model.input_leaves().items()))
-    inputs = {name: torch.from_numpy(fixed_values(leaf, phase)) for phase, (name, leaf) in leaves}
+    leaves = sorted((name, port.leaf) for name, port in model.input_ports.items() if port.leaf)
+    inputs = {name: torch.from_numpy(fixed_values(x, n)) for n, (name, x) in enumerate(leaves)}
+    if port := model.input_ports.get("target_chunk"):
+        shape = (BATCH, TIME, *port.shape)
+        inputs[port.name] = torch.linspace(-1, 1, math.prod(shape)).view(shape)
     if "prev_reward" in model.reads:
         inputs["prev_reward"] = torch.linspace(-2, 2, BATCH * TIME).view(BATCH, TIME)
     reset = torch.tensor([[False, True, False], [False, False, False]])
@@ -67,16 +89,27 @@ def digest(tensor):
 
 
 def describe_model(name):
+    if name in SHAPES_ONLY:
+        return declarations(outline(name))
     model = rlzoo.create_model(name, seed=0)
     layers = rlzoo.summarize(model, batch=2, seq=3).to_dict()["layers"]
+    return declarations(model) | {
+        "layers": [[x[key] for key in ("name", "output_shape", "params", "macs")] for x in layers],
+        "outputs": outputs_on_fixed_input(model),
+    }
+
+
+def outline(name):
+    with torch.device("meta"):
+        return rlzoo.create_model(name)
+
+
+def declarations(model):
+    ports = [*model.input_ports.values(), *model.state_ports.values(), *model.output_ports.values()]
     return {
         "state_dict": {key: list(value.shape) for key, value in model.state_dict().items()},
         "options": model.options,
-        "layers": [
-            [layer[key] for key in ("name", "type", "output_shape", "params", "macs")]
-            for layer in layers
-        ],
-        "outputs": outputs_on_fixed_input(model),
+        "ports": [[p.role, p.name, list(p.shape), p.acting, p.required] for p in ports],
     }
 
 
@@ -94,6 +127,10 @@ def signatures():
         ("distribution", distribution, DISTRIBUTION_METHODS),
         ("layout", type(model.layout), ("masked",)),
         ("ZooExtractor", sb3.ZooExtractor, ("__init__",)),
+        ("Bins", rlzoo.Bins, ("__init__", "targets", "loss", "project", "mean", "support")),
+        ("Quantiles", rlzoo.Quantiles, ("__init__", "targets", "loss", "fractions")),
+        ("TeamEnv", rlzoo.TeamEnv, ("__init__",)),
+        *((name, type(outline(name)), methods) for name, methods in FAMILY_METHODS.items()),
     ):
         functions |= {f"{label}.{name}": getattr(owner, name) for name in names}
     return {name: parameters(function) for name, function in functions.items()}
@@ -122,16 +159,17 @@ def printed(*arguments):
 
 def option_defaults():
     requests = {f"{part}.kind={kind}": "mlp" for part, kinds in KINDS.items() for kind in kinds}
-    requests |= {"beta=0.2": "icm", "feature_size=512": "rnd"}
     found = {}
     for setting, name in requests.items():
-        part = setting.partition(".kind")[0] if name == "mlp" else ""
+        part = setting.partition(".kind")[0]
         options = printed("info", name, "--set", setting)["options"]
         found[f"{name} {setting}"] = {
             option["key"]: option["default"]
             for option in options
             if option["key"].startswith(part) or (setting == "core.kind=none")
         }
+    for name in ONE_OF_EACH_FACTORY:
+        found[name] = {x["key"]: x["default"] for x in printed("info", name)["options"]}
     return found
 
 
@@ -146,6 +184,10 @@ def json_keys(folder):
         "forward": "forward lstm --env CartPole-v1 --steps 3",
         "bench": "bench mlp --mode forward --device cpu --batch 1 --seconds 0.001",
         "check": "check mlp",
+        "inspect a world model": "inspect tdmpc2-1m --set width=8",
+        "fit": "fit mlp --params 200",
+        "diagnose": "diagnose gru --set core.size=4 --env CartPole-v1 --steps 40",
+        "diff": "diff mlp actor-critic",
     }
     documents = {label: printed(*command.split()) for label, command in commands.items()}
     documents["inspect a bare file"] = printed("inspect", bare)

@@ -1,28 +1,28 @@
-"""Writes the fixtures of this folder. Run it in a checkout of the release, and never after it:
+"""Records what a release does. Copy this folder and tests/support.py into its checkout, and run:
 
 python -m tests.released.record
+
+It adds saved files that are missing, and never writes one again.
 """
 
 import json
-import os
 import tempfile
-import zipfile
 from pathlib import Path
 
-import gymnasium
 import torch
-from stable_baselines3 import PPO
 
 import rlzoo
-from rlzoo.interop.sb3 import policy_kwargs
 from tests.released import observe
 from tests.released.observe import FILES, HERE
-from tests.support import shaken
+from tests.support import NARROW, shaken
 
 MIXED = "Dict(fire=Discrete(3, start=1), move=Box(-2, 4, (2,), float32), switch=multibinary:2)"
 SMALL = {"encoder.hiddens": [4]}
 CORE = {**SMALL, "core.size": 4}
 CONV = {"encoder.kind": "conv", "encoder.filters": [[2, 3, 2, "same"], [2, 3, 1, "valid"]]}
+CRITICS = {"head.hiddens": [3], "critic.hiddens": [3]}
+SETS = {"encoder.set_width": 4, "encoder.set_points": 2, "encoder.output_size": 4}
+SIGNAL = {"encoder.kind": "conv1d", "encoder.width": 0.1}
 # File name: the entry, its spaces and its options.
 SAVED = {
     "lstm-stochastic": ("mlp-lstm", "3", MIXED, CORE | {"core.prev_action": True, "shared": False}),
@@ -75,42 +75,26 @@ SAVED = {
         SMALL | {"feature_size": 3, "inverse.hiddens": [3], "forward.hiddens": [3]},
     ),
     "rnd": ("rnd", "3", "2", SMALL | {"feature_size": 3, "predictor.hiddens": [3]}),
+    **{name: (name, *NARROW[name]) for name in observe.ONE_OF_EACH_FACTORY if name in NARROW},
+    "deepsets": ("deepsets", *NARROW["deepsets"]),
+    "set-transformer": ("set-transformer", "4x3", "3", SETS),
+    "simba-v2": ("simba-v2", "3", "box:2", CRITICS | {"critic.bins": 5}),
+    "crossq": ("crossq", "3", "box:2", CRITICS),
+    "rsl-rl": ("rsl-rl", "Dict(policy=3, critic=4)", "box:2", SMALL | {"encoder.normalize": True}),
+    "conv1d-beta": ("mlp", "2x16", "box:2", SMALL | SIGNAL | {"head.kind": "beta"}),
 }
 
 
 def saved_models():
     outputs = {}
     for file, (name, obs, act, options) in SAVED.items():
+        if (FILES / f"{file}.safetensors").exists():
+            continue
         model = shaken(rlzoo.create_model(name, obs, act, options=options))
         model.update_statistics(model.example_inputs(4, 2))
         rlzoo.save(model, FILES / f"{file}.safetensors")
         outputs[f"{file}.safetensors"] = observe.outputs_on_fixed_input(model)
     return outputs
-
-
-def sb3_archive(folder):
-    kwargs = policy_kwargs("mlp", SMALL) | {"net_arch": []}
-    agent = PPO("MlpPolicy", "CartPole-v1", policy_kwargs=kwargs, n_steps=64, device="cpu")
-    shaken(agent.learn(64).policy)
-    agent.save(folder / "agent.zip")
-    with (
-        zipfile.ZipFile(folder / "agent.zip") as whole,
-        zipfile.ZipFile(FILES / "sb3-adapter.zip", "w", zipfile.ZIP_DEFLATED) as kept,
-    ):
-        for name in set(whole.namelist()) - {"system_info.txt"}:
-            kept.writestr(name, whole.read(name))
-    return observe.sb3_log_probs(agent)
-
-
-def rllib_checkpoint():
-    os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"
-    from rlzoo.interop.rllib import module_spec
-
-    env = gymnasium.make("CartPole-v1")
-    spaces = {"observation_space": env.observation_space, "action_space": env.action_space}
-    module = shaken(module_spec("mlp-lstm", CORE, **spaces).build())
-    module.save_to_path(FILES.resolve() / "rllib-adapter")
-    return observe.rllib_logits(module)
 
 
 def write(name, document):
@@ -128,8 +112,7 @@ if __name__ == "__main__":
     torch.manual_seed(0)
     write("models.json", {name: observe.describe_model(name) for name in rlzoo.list_models()})
     with tempfile.TemporaryDirectory() as scratch:
-        adapters = {"sb3-adapter.zip": sb3_archive(Path(scratch))}
-        write("files.json", saved_models() | adapters | {"rllib-adapter": rllib_checkpoint()})
+        write("files.json", json.loads((HERE / "files.json").read_text()) | saved_models())
         surface = {"signatures": observe.signatures(), "flags": observe.flags()}
         surface |= {"options": observe.option_defaults(), "json": observe.json_keys(Path(scratch))}
         write("surface.json", surface)
