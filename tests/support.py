@@ -26,6 +26,71 @@ SMALL = {
     | {"chunk.horizon": 6, "chunk.played": 3, "diffusion.levels": 5},
     "fql": {"actor.hiddens": [16, 16], "flow.hiddens": [16, 16], "critic.hiddens": [16, 16]},
 }
+_SMALL_TEAM = {"core.size": 4, "encoder.hiddens": [6]}
+#: One narrow model of each family and of each factory: its spaces and its options.
+NARROW = {
+    "mlp-lstm": ("5", "3", {"encoder.hiddens": [6], "core.size": 4}),
+    "impala": ("9x9x2", "3", {"encoder.channels": [3], "encoder.hiddens": [6]}),
+    "rainbow": ("9x9x2", "3", {"encoder.width": 0.1, "head.hiddens": [6], "head.atoms": 5}),
+    "simba": ("5", "box:2", {"head.hiddens": [4], "critic.hiddens": [4]}),
+    "gtrxl": (
+        "5",
+        "3",
+        {"encoder.hiddens": [6], "core.size": 6, "core.head_size": 3, "core.memory": 3}
+        | {"core.feedforward": 4},
+    ),
+    "deepsets": (
+        "4x3",
+        "3",
+        {"encoder.set_hiddens": [6, 6], "encoder.hiddens": [6], "encoder.output_size": 6},
+    ),
+    "bbf": (
+        "9x9x2",
+        "3",
+        {"encoder.width": 1, "encoder.channels": [3], "encoder.stage_blocks": 1}
+        | {"feature_size": 6, "head.atoms": 5},
+    ),
+    "dreamerv3-xs": (
+        "5",
+        "3",
+        {"width": 6, "recurrent_size": 4, "latents": 2, "classes": 3, "bins": 5},
+    ),
+    "tdmpc2-1m": (
+        "5",
+        "box:2",
+        {"latent_size": 16, "width": 6, "encoder.hiddens": [6], "bins": 5},
+    ),
+    "decision-transformer": (
+        "5",
+        "box:2",
+        {"size": 4, "layers": 1, "heads": 2, "window": 3, "max_steps": 6},
+    ),
+    "act": (
+        "Dict(state=3, env=2)",
+        "box:2",
+        SMALL["act"] | {"transformer.encoder_layers": 1, "transformer.width": 4},
+    ),
+    "alphazero": ("box:2x3x4", "3", {"channels": 3, "blocks": 1, "hidden": 4}),
+    "muzero": ("box:2x3x4", "3", {"channels": 3, "blocks": 1, "hidden": 4, "support": 2}),
+    "efficientzero": (
+        "2x20x18",
+        "3",
+        {"channels": 2, "hidden": 4, "head_channels": 2, "support": 2, "lstm_size": 3}
+        | {"projection": 4, "predictor": 3},
+    ),
+    "qmix": (
+        "Dict(agents=2x3, state=4)",
+        "3",
+        _SMALL_TEAM | {"mixer.size": 3, "mixer.hyper_size": 4},
+    ),
+    "mappo": ("Dict(agents=2x3, state=4)", "3", _SMALL_TEAM),
+    "diffusion-policy": (
+        "5",
+        "box:2",
+        SMALL["diffusion-policy"] | {"unet.channels": [4], "unet.kernel": 3, "unet.step_size": 4},
+    ),
+    "fql": ("5", "box:2", {f"{part}.hiddens": [6] for part in ("actor", "flow", "critic")}),
+}
 
 
 def count(module):
@@ -60,6 +125,11 @@ def shaken(module, size=0.3):
 
 def lively(name, *spaces, **kwargs):
     return shaken(rlzoo.create_model(name, *spaces, seed=0, **kwargs)).eval()
+
+
+def narrow(name):
+    obs, act, options = NARROW[name]
+    return lively(name, obs, act, options=options)
 
 
 def observations(model, batch, seed):

@@ -66,9 +66,8 @@ def test_the_model_table_is_current(cli):
 
 def test_every_limit_check_and_public_name_is_documented():
     stated = re.findall(r"\| ([\d,]+) \|", (ROOT / "docs/limits.md").read_text("utf-8"))
-    assert sorted(stated) == sorted(
-        f"{value:,}" for name, value in vars(limits).items() if name.isupper()
-    )
+    # The table follows the order of limits.py, which ties each figure to its row.
+    assert stated == [f"{value:,}" for name, value in vars(limits).items() if name.isupper()]
     assert all(f"`{name}`" in (ROOT / "docs/checks.md").read_text("utf-8") for name in PROPERTIES)
     assert all(f"`{name}" in (ROOT / "docs/python.md").read_text("utf-8") for name in rlzoo.__all__)
     assert all(callable(getattr(rlzoo, name)) for name in rlzoo.__all__)

@@ -80,7 +80,7 @@ def test_boxes_add_up_to_the_counts(name):
         assert sum(count for box, count in macs.items() if box.acting) == summary.macs.inference
         copies = [math.prod(r.times for r in repeats(b) if not r.same_weights) for b in macs]
         params = sum(box.params * count for box, count in zip(macs, copies, strict=True))
-        assert params == summary.params.total or "Not drawn" in drawn.caption[-1]
+        assert params == summary.params.total
         assert all(source in macs for source, _, _ in drawn.arrows())
         acting = {port.name for port in model.output_ports.values() if port.acting}
         assert acting == {box.title for box in macs if box.kind == "output" and box.acting}

@@ -44,6 +44,12 @@ def same(got, wanted):
     torch.testing.assert_close(got, wanted, atol=2e-4, rtol=1e-4)
 
 
+def legal_mask(model, batch, rng):
+    """A random mask that leaves something legal in every discrete action."""
+    mask = torch.from_numpy(rng.random((batch, *model.layout.mask_shape)) < 0.6)
+    return (model.layout.masked(torch.zeros(mask.shape), mask) == 0).numpy()
+
+
 def hold_to_eager(model, backend, device="cpu", batch=3, steps=12, masked=False, calls=True):
     """Without `calls`, only `step` runs on the back end. Its graph contains that of a call."""
     actors = [
@@ -58,7 +64,8 @@ def hold_to_eager(model, backend, device="cpu", batch=3, steps=12, masked=False,
             for actor in actors:
                 actor.load_weights(model)
         given = {"reset": rng.random(batch) < 0.3, "reward": rng.normal(size=batch)}
-        given["mask"] = rng.random((batch, *model.layout.mask_shape)) < 0.6 if masked else None
+        if masked:
+            given["mask"] = legal_mask(model, batch, rng)
         obs = observations(model, batch, step)
         got, wanted = (vars(actor.step(obs, **given)) for actor in actors)
         same(got, wanted)
@@ -66,7 +73,11 @@ def hold_to_eager(model, backend, device="cpu", batch=3, steps=12, masked=False,
     same(*(actor(obs) for actor in actors))
     assert type(actors[0]._programs.get((True, True, masked))) is BACKENDS[backend]
     # A doubted step is run again on eager, which would hide a back end that gives NaN.
-    assert masked or not actors[0]._programs._careful
+    assert not actors[0]._programs._careful
+    if masked:
+        # With nothing legal a step is always doubted, and counts as unmasked.
+        nothing = np.zeros_like(given["mask"])
+        same(*(vars(actor.step(obs, mask=nothing, reward=given["reward"])) for actor in actors))
 
 
 @pytest.mark.parametrize(("name", "backend", "device"), list(cases()))
