@@ -28,13 +28,11 @@ def test_light_commands_import_no_torch(arguments):
     assert ran.returncode == 0 and ran.stdout, ran.stderr
 
 
-def test_inspect_imports_no_compiler():
-    ran = process(
-        "inspect",
-        "vision",
-        prelude="import atexit, sys;atexit.register(lambda: print('torch._dynamo' in sys.modules))",
-    )
-    assert ran.stdout.endswith("False\n") and "1,005,623" in ran.stdout
+def test_inspect_imports_neither_the_compiler_nor_torchinfo():
+    imported = "sys.modules.keys() & {'torch._dynamo', 'torchinfo'}"
+    prelude = f"import atexit, sys; atexit.register(lambda: print({imported}))"
+    ran = process("inspect", "vision", prelude=prelude)
+    assert ran.stdout.endswith("set()\n") and "1,005,623" in ran.stdout
 
 
 def test_completion_of_model_names():

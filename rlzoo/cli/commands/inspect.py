@@ -32,6 +32,9 @@ def run(
         bool, Option("--inference-only", help="Build only what acting needs.")
     ] = False,
     time: Annotated[bool, Option("--time", help="Measure the time of each layer.")] = False,
+    torchinfo: Annotated[
+        bool, Option("--torchinfo", help="Add torchinfo's table, and why its totals differ.")
+    ] = False,
     plot: Annotated[
         list[Path] | None,
         Option(metavar="FILE", parser=user_path, help="Draw it: .svg, .png, .pdf or .mmd."),
@@ -62,6 +65,8 @@ def run(
         assert checkpoint is not None
         if plot:
             raise RlzooError(f"--plot has no network to draw: {error}") from error
+        if torchinfo:
+            raise RlzooError(f"--torchinfo has no network to show: {error}") from error
         if save:
             from rlzoo.cli.rendering.layer_table import tensor_table
 
@@ -82,6 +87,10 @@ def run(
 
         summary = as_in_file(summary, checkpoint, inference_only)
         extra = contents_json(checkpoint) | {"questions": summary.questions}
+    if torchinfo:
+        from rlzoo.analysis.torchinfo.comparison import compare_with_torchinfo
+
+        extra["torchinfo"] = compare_with_torchinfo(built, summary, depth)
     # Files come first, since a reader such as `head` may close the pipe.
     if plot:
         from rlzoo.analysis.diagram.choosing import diagram
@@ -106,3 +115,7 @@ def run(
         out.json(summary.to_dict() | extra | {"notes": [*summary.notes, *environment.notes]})
     else:
         show_summary(out, built, summary, depth)
+        if torchinfo:
+            from rlzoo.cli.rendering.torchinfo import show_torchinfo
+
+            show_torchinfo(out, extra["torchinfo"], summary)
