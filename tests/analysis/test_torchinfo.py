@@ -131,6 +131,13 @@ def test_a_layer_may_return_what_torchinfo_refuses_and_is_left_as_it_was():
     assert not any(m._forward_hooks or m._forward_pre_hooks for m in network.modules())
 
 
+def test_a_layer_with_a_weight_may_return_a_scalar():
+    gain = Calls(lambda x: x.sum())
+    gain.weight = nn.Parameter(torch.ones(3))
+    network = Calls(lambda x, gain, out: out(x) + 0 * gain(x), gain, dense())
+    assert causes(compared(plain(network)).macs) == {"no-product": 3}
+
+
 def test_the_command_follows_batch_seq_and_depth(cli):
     command = ("inspect", "mlp", "--torchinfo", "--batch", 5, "--seq", 3)
     shown = cli(*command, "--json").json

@@ -108,6 +108,7 @@ def _shown(result: Any) -> Any:
         first = list(first.values())[-1]
     while isinstance(first, list | tuple) and first:
         first = first[0]
-    if isinstance(first, Tensor):
+    if isinstance(first, Tensor) and first.dim():
         return result
-    return next(iter(tensors_in(result).values()), torch.empty(0))
+    # It multiplies a layer's weights by the first axis, so there has to be one.
+    return torch.atleast_1d(next(iter(tensors_in(result).values()), torch.empty(0)))
