@@ -23,6 +23,7 @@ from rlzoo.contract.model import Model
 from rlzoo.contract.recipe import Recipe
 from rlzoo.custom.wrapping import from_factory
 from rlzoo.errors import RlzooError, TooLargeError, UnfitSpaceError, shorten
+from rlzoo.guard.reports import reporting
 from rlzoo.models.sides import with_sides
 from rlzoo.nn.context import BuildContext
 from rlzoo.nn.roles import with_roles
@@ -109,9 +110,12 @@ class Plan:
     def _construct(self) -> Model:
         context = BuildContext(self.name, self.obs_space, self.act_space, self.inference_only)
         context.notes.extend(self.notes)
-        model = self._built_in(context) if self.factory in FACTORIES else self._from_user(context)
+        build = self._built_in if self.factory in FACTORIES else self._from_user
+        with reporting() as prevented:
+            model = build(context)
         model.name = self.name
-        model.notes = list(dict.fromkeys(context.notes + model.notes))
+        model.notes = list(dict.fromkeys(context.notes + model.notes + prevented))
+        model.questions = (*model.questions, *{q.key: q for q in context.questions}.values())
         return model
 
     def _built_in(self, context: BuildContext) -> Model:

@@ -6,7 +6,7 @@ them open. Whatever acts calls `Model.require_answers`, which raises one error f
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from rlzoo.errors import Obstacle
@@ -39,6 +39,8 @@ class Question:
     shapes: bool = False
     #: Answers that take another flag, as (key, value).
     alternatives: tuple[tuple[str, Any], ...] = ()
+    #: Whether it asks for the weights of a network that should be trained, so that any answer it.
+    until_loaded: bool = False
 
     @property
     def flags(self) -> str:
@@ -51,6 +53,15 @@ class Question:
         """For commands that go on without an answer."""
         usually = ", usually" if len(self.answers) == 1 and not self.alternatives else ""
         return f"It does not say {self.about}. To run it, give that{usually}: {self.flags}"
+
+    def under(self, prefix: str) -> "Question":
+        """The same question, from a part whose options have this prefix."""
+        key, *others = (
+            key if key in _FLAGS else prefix + key
+            for key in (self.key, *(key for key, _ in self.alternatives))
+        )
+        values = (value for _, value in self.alternatives)
+        return replace(self, key=key, alternatives=tuple(zip(others, values, strict=True)))
 
     def to_dict(self) -> dict[str, str]:
         return {"about": self.about, "key": self.key, "flags": self.flags}

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from rlzoo.cli.command import Context
 from rlzoo.cli.flags import Spaces
 from rlzoo.cli.repeats import warn_if_repeated
-from rlzoo.errors import RlzooError, UserCodeError, first_line, shorten
+from rlzoo.errors import RlzooError, first_line, shorten
 
 if TYPE_CHECKING:
     from rlzoo.checkpoints.contents import Checkpoint
@@ -166,16 +166,6 @@ class Environment:
 
 def _load(reference: str) -> Any:
     """The class or function of that name, or the environment that a script has made."""
-    from rlzoo.custom.importing.reference import import_factory
+    from rlzoo.custom.importing.reference import import_object
 
-    try:
-        return import_factory(reference)
-    except UserCodeError:
-        raise
-    except RlzooError as error:
-        # Only what can be called is imported. An environment cannot be, but its methods can.
-        try:
-            reset: Any = import_factory(f"{reference}.reset")
-            return reset.__self__
-        except (RlzooError, AttributeError):
-            raise error from None
+    return import_object(reference)

@@ -343,7 +343,7 @@ class Model(Interface):
     @property
     def open_questions(self) -> tuple[Question, ...]:
         """What must be answered before it acts. A fresh, untrained network is asked nothing."""
-        return self.questions if self.loaded else ()
+        return tuple(each for each in self.questions if each.until_loaded != self.loaded)
 
     def require_answers(self) -> None:
         if self.open_questions:

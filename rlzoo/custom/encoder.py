@@ -45,6 +45,7 @@ class CustomEncoder(nn.Module):
             )
         for note in built.notes:
             context.note(note)
+        context.ask_for_encoder(built.questions)
         self.module = built.network
         sampler = Model(*spaces)
         sampler.module = self.module

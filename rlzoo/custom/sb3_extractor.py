@@ -7,9 +7,10 @@ from gymnasium.spaces import Dict
 from torch import Tensor, nn
 
 from rlzoo.catalog.options.inputs import InputOptions
+from rlzoo.catalog.options.values import flatten
 from rlzoo.contract.model import Model
 from rlzoo.custom.importing.isolation import contained
-from rlzoo.custom.importing.reference import import_factory
+from rlzoo.custom.importing.reference import import_reference
 from rlzoo.errors import RlzooError
 from rlzoo.nn.context import BuildContext
 from rlzoo.nn.encoders.inputs import InputLayers, Values
@@ -40,9 +41,13 @@ class SB3Extractor(nn.Module):
         by_key = {leaf.path[-1]: leaf.space for leaf in self.leaves if leaf.path}
         space = Dict([(key, by_key[key]) for key in self.order]) if by_key else self.leaves[0].space
         file, _, name = kind.rpartition(":")
-        factory = import_factory(kind)
+        options = flatten(arguments)
+        imported = import_reference(kind, options=options)
+        context.ask_for_encoder(imported.questions)
+        answers = {key.partition(".")[0] for key in imported.answered}
+        arguments = {key: value for key, value in arguments.items() if key not in answers}
         with running(name), contained(file):
-            self.module = factory(space, **_restored(arguments))
+            self.module = imported.factory(space, **_restored(arguments))
         if not isinstance(self.module, nn.Module):
             raise RlzooError(f"{name} gives a {type(self.module).__name__}, not an nn.Module.")
         sampler = Model(space, context.act_space)

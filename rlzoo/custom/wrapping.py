@@ -17,6 +17,8 @@ from rlzoo.custom.plain import PlainModel
 from rlzoo.custom.probing.call_search import Unusable
 from rlzoo.custom.probing.subject import require_ordinary
 from rlzoo.errors import MissingError, RlzooError
+from rlzoo.guard.hooks import install
+from rlzoo.guard.reports import reporting
 from rlzoo.spaces.parse import SpaceLike, read_space
 from rlzoo.torch_tools.modes import probing
 from rlzoo.torch_tools.tensors import float_reference
@@ -44,7 +46,10 @@ def wrap(
     if unknown := [key for key in given if not key.startswith(_CALL)]:
         raise RlzooError(f"{unknown[0]} has no effect: wrap takes only options under {_CALL}")
     spaces = read_space(obs_space, "obs"), read_space(act_space, "act")
-    model = as_model(module, type(module).__name__, *spaces, given)
+    install()
+    with reporting() as notes:
+        model = as_model(module, type(module).__name__, *spaces, given)
+    model.notes += notes
     model.options, model.loaded = given, True
     model.training = getattr(module, "training", True)
     for assumption in model.assumptions:
@@ -74,6 +79,7 @@ def from_factory(
             failures.append((built, error))
         else:
             model.notes[:0] = built.notes
+            model.questions = (*built.questions, *model.questions)
             return model
     if missing := [error for _, error in failures if isinstance(error, MissingError)]:
         raise missing[0]

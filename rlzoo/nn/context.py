@@ -1,6 +1,6 @@
 """What a part needs to know about the model that it is built into."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -10,6 +10,7 @@ from rlzoo.catalog.options.declaration import Options
 from rlzoo.catalog.options.scope import Input
 from rlzoo.catalog.references import builtin
 from rlzoo.errors import RlzooError, shorten
+from rlzoo.questions import Question
 from rlzoo.spaces.describe import describe
 from rlzoo.spaces.images import could_be_image, holds_pixels, is_image
 from rlzoo.spaces.leaves import MASK, Leaf, leaves_of
@@ -31,6 +32,8 @@ class BuildContext:
     #: The names of the leaves that the encoder being built reads, in order. None: all.
     side: list[str] | None = None
     notes: list[str] = field(default_factory=list)
+    #: Those of a user's own encoder.
+    questions: list[Question] = field(default_factory=list)
     #: What options left on auto came to, each time that one was needed.
     decisions: dict[str, list[Any]] = field(default_factory=dict)
     #: What each leaf got of the options that have several spellings, such as its scale.
@@ -51,6 +54,9 @@ class BuildContext:
     def note(self, text: str) -> None:
         if text not in self.notes:
             self.notes.append(text)
+
+    def ask_for_encoder(self, questions: Iterable[Question]) -> None:
+        self.questions.extend(question.under("encoder.") for question in questions)
 
     def decide(self, key: str, value: Any) -> None:
         self.decisions.setdefault(key, []).append(value)

@@ -12,6 +12,8 @@ import gymnasium
 
 from rlzoo.blame import blame
 from rlzoo.errors import RlzooError, first_line, installed, nearest, require_extra, shorten
+from rlzoo.guard.hooks import install
+from rlzoo.guard.reports import reporting
 
 Env = gymnasium.Env[Any, Any]
 
@@ -46,7 +48,8 @@ def make_env(
 def failing_as(task: str) -> Iterator[None]:
     """Report a failure as "cannot `task`", with the user's line if their code was running."""
     try:
-        yield
+        with reporting():
+            yield
     except RlzooError:
         raise
     except (Exception, SystemExit) as error:
@@ -77,6 +80,7 @@ def _registered(env_id: str) -> str:
     package, colon, name = env_id.rpartition(":")
     if colon:
         search_working_folder()
+        install()
         _import(package)
     for pattern, module, distribution in _PROVIDERS:
         if re.match(pattern, env_id, re.IGNORECASE):

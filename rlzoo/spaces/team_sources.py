@@ -11,6 +11,7 @@ from typing import Any
 
 from rlzoo.catalog.references import is_reference
 from rlzoo.errors import RlzooError, nearest, require_extra, shorten
+from rlzoo.guard.hooks import install
 from rlzoo.spaces.envs import Env, failing_as, is_id, search_working_folder
 from rlzoo.spaces.stacking import GYMNASIUM
 from rlzoo.spaces.team_envs import TeamEnv
@@ -30,6 +31,7 @@ def from_module(name: str) -> Any:
     if colon or not _MODULE.fullmatch(name):
         return None
     search_working_folder()
+    install()
     with contextlib.redirect_stdout(sys.stderr), failing_as(f"import {name}"):
         if find_spec(package) is None:
             return None

@@ -31,6 +31,7 @@ from rlzoo.custom.importing.isolation import contained, reseeding_undone
 from rlzoo.custom.importing.reference import Imported, import_reference
 from rlzoo.custom.importing.stand_ins import AbsentError, absent
 from rlzoo.errors import RlzooError, nearest, shorten
+from rlzoo.questions import Question
 from rlzoo.spaces.images import has_image
 from rlzoo.torch_tools.modes import running
 
@@ -46,6 +47,7 @@ class Construction:
     #: Whether the call was factory(obs_space, act_space, **options).
     by_spaces: bool
     notes: tuple[str, ...]
+    questions: tuple[Question, ...] = ()
 
 
 def constructions(
@@ -78,17 +80,21 @@ class _Factory:
     def __init__(self, reference: str, options: Mapping[str, Any], view: View) -> None:
         self.reference, self.view = reference, view
         self.name = reference.rpartition(":")[2]
-        self.imported = import_reference(reference)
+        self.given = options
+        self.imported = import_reference(reference, options=options)
         self.arguments = arguments_of(self.imported)
         self.first_two = [argument for argument in self.arguments if not argument.is_global][:2]
         self.doubts_spaces = any(used_as(a.usage) in ("size", "shape") for a in self.first_two)
         self.names = [argument.name for argument in self.arguments]
         self.command_lines = command_lines(self.imported, self.names, options, view)
         self.options = {
-            k: v for k, v in options.items() if k.partition(".")[0] not in self.command_lines
+            k: v
+            for k, v in options.items()
+            if k.partition(".")[0] not in self.command_lines
+            and (k in self.names or k not in self.imported.answered)
         }
         if self.command_lines:
-            self.imported = import_reference(reference, self.command_lines)
+            self.imported = import_reference(reference, self.command_lines, options)
 
     def calls(self) -> Iterator[FactoryCall | RlzooError]:
         """Errors stand where a call could not be put together."""
@@ -182,7 +188,9 @@ class _Factory:
         if call.globals:
             # Networks keep reading their module's globals, so each set of values gets a module.
             variant = repr((call.globals, call.sources and call.sources.read, self.options))
-            imported = import_reference(self.reference, {**self.command_lines, "": variant})
+            imported = import_reference(
+                self.reference, {**self.command_lines, "": variant}, self.given
+            )
             vars(imported.module).update(call.globals)
         keywords, parameters = dict(call.keywords), parameters_of(imported.factory).values()
         only = [
@@ -219,9 +227,8 @@ class _Factory:
         # Back ends compile for themselves, and counting cannot see into what torch.compile made.
         if isinstance(network, nn.Module):
             network = getattr(network, "_orig_mod", network)
-        return Construction(
-            network, bool(call.spaces), (*imported.notes, *self._notes(call, imported))
-        )
+        notes = (*imported.notes, *self._notes(call, imported))
+        return Construction(network, bool(call.spaces), notes, imported.questions)
 
     def _unread(self, call: FactoryCall, network: object) -> list[str]:
         """Settings that were given, that nothing read, and that no part's source would read."""
@@ -245,6 +252,8 @@ class _Factory:
         for key in self.options:
             if "." in key and key not in sources.read and (hint := nearest(key, sources.unset)):
                 message += f"\nNothing reads {key}.{hint}"
+        failures = [note for note in self.imported.notes if "did not run" in note]
+        message = "\n".join([message, *failures])
         return _Refusal(message) if error else RlzooError(message)
 
     def _unknown(self, key: str, known: list[str]) -> RlzooError:

@@ -6,15 +6,18 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, redirect_stdout
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from rlzoo.blame import is_installed
 from rlzoo.errors import shorten
+from rlzoo.guard.callers import guarded_caller
+from rlzoo.guard.reports import reporting, stop
 
 #: Seconds after which a slow import says where it is, and between later reports.
 PATIENCE = 3.0
@@ -26,6 +29,7 @@ _SETTINGS: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
     (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
     (torch.are_deterministic_algorithms_enabled, torch.use_deterministic_algorithms),
     (os.getcwd, os.chdir),
+    (lambda: sys.excepthook, lambda hook: setattr(sys, "excepthook", hook)),
 ]
 
 
@@ -35,13 +39,25 @@ def contained(program: str) -> Iterator[None]:
     before = [read() for read, _ in _SETTINGS]
     argv, sys.argv = sys.argv, [program]
     try:
-        with redirect_stdout(sys.stderr):
+        with redirect_stdout(sys.stderr), redirect_stderr(sys.stderr), reporting():
             yield
     finally:
         sys.argv = argv
         for (read, write), value in zip(_SETTINGS, before, strict=True):
             if read() != value:
                 write(value)
+
+
+@contextmanager
+def without_training() -> Iterator[None]:
+    """Stop the user's code at an optimiser's first step: training that its source did not show."""
+
+    def refuse(*_: object) -> None:
+        if caller := guarded_caller():
+            stop(caller, "train", "Put the training under a main guard.")
+
+    with register_optimizer_step_pre_hook(refuse):
+        yield
 
 
 @contextmanager

@@ -1,68 +1,75 @@
-"""The imports of a user's files: each project finds its own neighbours, under private names."""
+"""Running a program's files under private names, so that each project has its own neighbours."""
 
 import builtins
 import hashlib
 import importlib
-import stat
+import itertools
 import sys
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from importlib.machinery import ModuleSpec, PathFinder
-from importlib.util import find_spec, module_from_spec, spec_from_file_location
+from collections.abc import Callable, Mapping, Sequence
+from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from rlzoo.blame import is_installed
+from rlzoo.custom.importing.actions import EVERYTHING
+from rlzoo.custom.importing.neighbours import child, file_of, usual_spec
+from rlzoo.custom.importing.pruning import Pruned
 from rlzoo.custom.importing.script import Script
+from rlzoo.custom.importing.source import Source
 from rlzoo.custom.importing.stand_ins import AsGym
+from rlzoo.guard.callers import PRIVATE
+from rlzoo.guard.hooks import install
 
-_TOPS = (".git", "pyproject.toml", "setup.py")
-_LEVELS = 6
-
-# Folders that are on sys.path only for some project's sake, which the others must not search.
-_lent: set[str] = set()
-# For each module, the files that ran for it: its own, and those that it imported.
-_scripts: dict[str, list[Script]] = {}
+_numbers = itertools.count()
 
 
-def scripts_of(module: ModuleType) -> list[Script]:
-    return _scripts.get(module.__name__, [])
-
-
-def private_name(folder: Path, name: str) -> str:
-    """`name` in a package that stands for the folder, so that its classes can be pickled."""
-    package = "_rlzoo_" + hashlib.sha256(bytes(folder)).hexdigest()[:12]
-    if package not in sys.modules:
-        sys.modules[package] = ModuleType(package)
-        sys.modules[package].__path__ = [str(folder)]
-    return f"{package}.{name}".rstrip(".")
+class PathChanged(BaseException):
+    """The script has put a folder on sys.path and imports from it, so it has more files to read."""
 
 
 class Project:
-    """The files that one script imports, from its folder or from those above it."""
+    """One run of a program."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = str(folder)
-        self.above: list[str] = []
-        for inner in [folder, *folder.parents][:_LEVELS]:
-            # Anyone can put a file into a shared folder such as /tmp.
-            shared = inner.parent.stat().st_mode & stat.S_ISVTX or len(inner.parts) <= 2
-            if shared or any((inner / top).exists() for top in _TOPS):
-                break
-            self.above.append(str(inner.parent))
-        # It stays there, since importlib, pickle and Gymnasium's registry search only sys.path.
-        if self.folder not in sys.path:
-            sys.path.insert(0, self.folder)
-            _lent.add(self.folder)
-        self.usual = list(sys.path)
-        importlib.invalidate_caches()
+    def __init__(self, pruned: Pruned, after: Callable[["Project", Any], None]) -> None:
+        """`after` is called with each top-level statement, whether it ran or was left out."""
+        self.pruned, self.program, self.after = pruned, pruned.program, after
+        self.number = next(_numbers)
+        #: By place.
+        self.modules: dict[Path, ModuleType] = {}
+        #: The files that ran, the script first.
+        self.scripts: dict[Source, Script] = {}
+        self.finished = False
+        # For each module, the files that ran for it: its own, and those that it imported.
+        self._behind: dict[ModuleType, list[Script]] = {}
 
-    def run(self, script: Script, name: str, given: Mapping[str, Any]) -> ModuleType:
-        spec = spec_from_file_location(name, script.path)
+    def run(self, given: Mapping[str, Any]) -> ModuleType:
+        try:
+            return self._run(self.program.entry.path, self.program.entry, given)
+        finally:
+            self.finished = True
+            self.program.neighbours.follow_path()
+
+    def namespace(self, source: Source) -> dict[str, Any]:
+        return self.scripts[source].namespace if source in self.scripts else {}
+
+    def _name(self, place: Path) -> str:
+        """A name in a package that stands for its folder, so that its classes can be pickled."""
+        stem = place.name if place.is_dir() else place.name.rsplit(".py")[0].replace(".", "_")
+        return f"{self._folder(place.parent).__name__}.{stem}"
+
+    def _folder(self, folder: Path) -> ModuleType:
+        name = f"{PRIVATE}{hashlib.sha256(bytes(folder)).hexdigest()[:12]}_{self.number}"
+        if name not in sys.modules:
+            sys.modules[name] = ModuleType(name)
+            sys.modules[name].__path__ = [str(folder)]
+        return sys.modules[name]
+
+    def _run(self, place: Path, source: Source, given: Mapping[str, Any]) -> ModuleType:
+        spec = spec_from_file_location(self._name(place), source.path)
         assert spec is not None
-        module = sys.modules[name] = module_from_spec(spec)
-        _scripts[name] = [script]
+        module = self.modules[place] = sys.modules[spec.name] = module_from_spec(spec)
+        script = self.scripts[source] = Script(source, self.pruned, self.namespace)
+        behind = self._behind[module] = [script]
 
         def own_import(
             name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
@@ -70,119 +77,106 @@ class Project:
             # Compiled code imports through the builtins of whoever called it, and passes a list.
             if isinstance(fromlist, list):
                 return builtins.__import__(name, globals, locals, fromlist, level)
-            guarded = sys._getframe(1).f_lineno in script.guarded
-            return self._import(_scripts[spec.name], name, fromlist or (), level, guarded)
+            guarded = sys._getframe(1).f_lineno in source.guarded
+            return self._import(behind, name, fromlist or (), level, guarded)
 
         # Only this file sees these builtins, so installed libraries import as they always do.
         vars(module)["__builtins__"] = vars(builtins) | {"__import__": own_import}
         try:
-            script.run(module, given)
+            script.run(module, given, lambda statement: self.after(self, statement))
         except BaseException:
-            sys.modules.pop(name, None)
+            del self.modules[place], self.scripts[source], sys.modules[spec.name]
             raise
-        finally:
-            _lent.update(entry for entry in sys.path if entry not in self.usual)
         return module
 
     def _import(
         self, scripts: list[Script], name: str, names: Sequence[str], level: int, guarded: bool
     ) -> Any:
-        script, parts = scripts[0], name.split(".") if name else []
+        parts, neighbours = name.split(".") if name else [], self.program.neighbours
+        neighbours.follow_path()
         if level:
-            chain = [self._package(script.path.parents[level - 1], parts[:1] or names)]
-        elif folder := self._folder_of(parts[0]):
-            chain = [sys.modules[private_name(folder, "")]]
-        else:
+            place: Path | None = scripts[0].source.path.parents[level - 1]
+        elif (place := neighbours.find(parts.pop(0))) is None:
             return _installed(name, names, guarded)
+        assert place is not None
+        # A relative import runs its package's `__init__.py` only if it needs that.
+        skips = (
+            level and place not in self.modules and all(child(place, n) for n in parts[:1] or names)
+        )
+        chain = [self._folder(place) if skips else self._load(place)]
         for part in parts:
-            if (child := self._child(chain[-1], part)) is None:
+            if (inner := self._child(chain[-1], part)) is None:
                 raise ModuleNotFoundError(f"No module named {name!r}", name=name)
-            chain.append(child)
+            chain.append(inner)
         module = chain[-1]
         listed = getattr(module, "__all__", ()) if "*" in names else names
         chain += filter(None, (self._child(module, n) for n in listed if not hasattr(module, n)))
         chain += [x for n in listed if isinstance(x := vars(module).get(n), ModuleType)]
-        used = [other for each in chain for other in scripts_of(each)]
+        used = [other for each in chain for other in self._behind.get(each, ())]
         if guarded and (missing := [m for other in used for m in other.missing]):
             raise ModuleNotFoundError(f"No module named {missing[0]!r}", name=missing[0])
         scripts.extend(other for other in dict.fromkeys(used) if other not in scripts)
-        return module if names else chain[1]
-
-    def _package(self, folder: Path, names: Sequence[str]) -> ModuleType:
-        """What a relative import starts from. Its `__init__.py` runs only if that is needed."""
-        files = all(PathFinder.find_spec(name, [str(folder)]) for name in names)
-        if not files or private_name(folder.parent, folder.name) in sys.modules:
-            parent = sys.modules[private_name(folder.parent, "")]
-            if package := self._child(parent, folder.name):
-                return package
-        return sys.modules[private_name(folder, "")]
+        return module if names else chain[0]
 
     def _child(self, parent: ModuleType, name: str) -> ModuleType | None:
-        spec = PathFinder.find_spec(name, list(getattr(parent, "__path__", [])))
-        if spec is None:
+        folders = (Path(folder).resolve() for folder in getattr(parent, "__path__", []))
+        if (place := next(filter(None, (child(f, name) for f in folders)), None)) is None:
             return None
-        full = private_name(_holder(spec), name)
-        if full in sys.modules:
-            module = sys.modules[full]
-            vars(parent).setdefault(name, module)
-            return module
-        if spec.origin is None:
-            module = sys.modules[full] = ModuleType(full)
-            module.__path__ = [str(_holder(spec) / name)]
-        elif spec.origin.endswith(".py"):
-            module = self.run(Script(Path(spec.origin), None), full, {})
-        else:
-            module = importlib.import_module(full)
-        setattr(parent, name, module)
+        is_new = place not in self.modules
+        module = self._load(place)
+        if is_new or name not in vars(parent):
+            setattr(parent, name, module)
         return module
 
-    def _folder_of(self, name: str) -> Path | None:
-        """The user's folder that has this top-level module, or None to import it as usual."""
-        usual = _usual_spec(name)
-        place = _holder(usual) if usual else None
-        installed = usual is not None and (place is None or is_installed(place / name))
-        if name in sys.modules and (installed or usual is None):
-            return None
-        added = [entry for entry in sys.path if entry not in self.usual]
-        others = [entry for entry in self.usual if entry not in _lent]
-        folders = [self.folder, *added, *([] if installed else [*self.above, *others])]
-        specs = [PathFinder.find_spec(name, [str(Path(f).resolve())]) for f in folders]
-        found = [spec for spec in specs if spec and spec.origin]
-        # A folder without __init__.py may as well hold logs, as `wandb` does.
-        if not installed:
-            found += [spec for spec in specs if spec and _holds_code(_holder(spec) / name)]
-        if found:
-            holder = _holder(found[0])
-            return None if name in sys.modules and holder == place else holder
-        if not installed and usual and (str(place) in _lent or usual.origin is None):
-            raise ModuleNotFoundError(f"No module named {name!r}", name=name)
-        return None
+    def _load(self, place: Path) -> ModuleType:
+        if place in self.modules:
+            return self.modules[place]
+        file = file_of(place)
+        if file and (module := _imported_by_caller(file)):
+            self.modules[place] = module
+        elif file:
+            return self._run(place, self._planned(file), {})
+        elif place.is_dir():
+            name = self._name(place)
+            self.modules[place] = sys.modules[name] = ModuleType(name)
+            self.modules[place].__path__ = [str(place)]
+        else:
+            name = f"{self._folder(place.parent).__name__}.{place.name.partition('.')[0]}"
+            self.modules[place] = importlib.import_module(name)
+        return self.modules[place]
+
+    def _planned(self, file: Path) -> Source:
+        if file not in self.program.sources:
+            if not self.finished and self.program.is_outdated():
+                raise PathChanged
+            # Nothing showed that it would be imported, so any of its names may be used.
+            self.pruned.extend(self.program.add(file), [EVERYTHING])
+        return self.program.sources[file]
 
 
-def _usual_spec(name: str) -> ModuleSpec | None:
-    with suppress(ValueError):
-        return find_spec(name)
+def _imported_by_caller(file: Path) -> ModuleType | None:
+    """The module of this file, if a Python caller has imported it. Its state then holds."""
+    parts = file.parent.parts if file.name == "__init__.py" else (*file.parent.parts, file.stem)
+    for start in range(1, len(parts)):
+        module = sys.modules.get(".".join(parts[start:]))
+        if module and Path(getattr(module, "__file__", None) or "").resolve() == file:
+            if file.name != "__init__.py":
+                return module
+            # Its modules that are not imported yet become attributes of a copy.
+            package = ModuleType(module.__name__)
+            vars(package).update(vars(module))
+            return package
     return None
-
-
-def _holder(spec: ModuleSpec) -> Any:
-    """The folder that a module or a package is in; None for one that is built in."""
-    places = list(
-        spec.submodule_search_locations or ([str(spec.origin)] if spec.has_location else [])
-    )
-    return Path(str(places[0])).parent.resolve() if places else None
-
-
-def _holds_code(folder: Path) -> bool:
-    return any(any(folder.glob(pattern)) for pattern in ("*.py", "*/*.py", "*/*/*.py"))
 
 
 def _installed(name: str, names: Sequence[str], guarded: bool) -> Any:
     """The usual import, but with Gymnasium's spaces for Gym's, and all of it if Gym is absent."""
     package, dot, rest = name.partition(".")
-    if package != "gym" or (guarded and _usual_spec("gym") is None):
-        return builtins.__import__(name, fromlist=names)
-    if _usual_spec("gym") is None or (names and rest.startswith("spaces")):
+    if package != "gym" or (guarded and usual_spec("gym") is None):
+        module = builtins.__import__(name, fromlist=names)
+        install()
+        return module
+    if usual_spec("gym") is None or (names and rest.startswith("spaces")):
         try:
             return AsGym(builtins.__import__(f"gymnasium{dot}{rest}", fromlist=names))
         except ModuleNotFoundError:

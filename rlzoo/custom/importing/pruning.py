@@ -1,191 +1,191 @@
-"""Choosing the statements of a script to leave out: the work that a class does not need.
+"""Choosing the top-level statements to run: those that the wanted names depend on, and no others.
 
-Whatever is not recognised as work stays, since it may configure the class.
+A statement is needed if it gives a needed variable its value, or changes that value. One that
+trains never runs.
 """
 
 import ast
 import builtins
+import math
 import re
-from dataclasses import dataclass
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
 
-from rlzoo.custom.importing.statements import (
-    BLOCKS,
-    CONTAINER_METHODS,
-    DEFINITIONS,
-    FUNCTIONS,
-    IMPORTS,
-    LOOPS,
-    Effects,
-    bodies,
-    dotted,
-    effects,
-    flat,
-    is_main_guard,
-    last,
-)
+from rlzoo.custom.importing.actions import EVERYTHING
+from rlzoo.custom.importing.outcomes import Outcomes
+from rlzoo.custom.importing.program import Program, Target
+from rlzoo.custom.importing.source import Source, Unit
+from rlzoo.custom.importing.statements import CALLED, IMPORTS, Effects, dotted, first, last
 
-_TRAINING = re.compile(r".*\.(backward|step|learn)")
-_WRITERS = re.compile(r"(.*\.)?\w*Writer|(wandb|mlflow|neptune|plt|sns|pylab|matplotlib|mpl)\..*")
-_WORK = re.compile(
-    rf"{_TRAINING.pattern}|{_WRITERS.pattern}|(.*\.)?optim\..*|input|.*env.*\.seed|(.*\.)?"
-    r"((train|main|run|learn|fit|play|test|evaluate|rollout|plot|save|launch)(_\w+)?"
-    r"|eval_\w+|make|make_vec|make_\w*envs?|reset|render|close|sleep|show|spawn|start|exit|quit|dump|Fire"
-    r"|savefig|savez|savetxt|makedirs|mkdir|rmtree|system|write|write_text|write_bytes|touch"
-    r"|set_num_(interop_)?threads|set_start_method|set_default_device|basicConfig"
-    r"|set_float32_matmul_precision|set_flush_denormal)"
+#: Packages that report on a run, and change nothing in a network.
+REPORTING = re.compile(
+    r"(matplotlib|pylab|seaborn|plotly|wandb|mlflow|tensorboardX?|torch\.utils\.tensorboard"
+    r"|IPython|imageio|moviepy)\b"
 )
-_DRAWS = re.compile(r".*(rand|normal|uniform|orthogonal).*|(torch\.)?nn\.[A-Z]\w*")
+# What decides where later lines find things, and in which dtype they build.
+_SETTING_UP = re.compile(
+    r"(os\.environ|sys\.(path|modules|argv))\b(?!.*\.(get|copy|index)$).*|os\.(chdir|putenv)"
+    r"|site\.addsitedir|.*\.load_dotenv|torch\.set_(default_(dtype|tensor_type)|grad_enabled)"
+    r"|(?!atexit|faulthandler|os\.|torch\.).*\.register\w*"
+)
+_CONFIGURING = re.compile(r"(set_|config|parse_config|bind_|use_|init)\w*")
+_OF_THE_PROCESS = re.compile(r"(sys|logging|warnings|torch\.backends)\.")
 # With these, code can reach a name that it never spells.
-_DYNAMIC = {"globals", "eval", "exec"}
+_DYNAMIC = re.compile(r"(globals|eval|exec)\.\(\).*|sys\.modules\.\[\].*")
+ALWAYS = math.inf
 
 
-@dataclass(frozen=True)
+@dataclass
+class Closure:
+    """The statements behind some names, in all the files of a program."""
+
+    program: Program
+    #: Whether a statement may join, and what it then reads.
+    admits: Callable[[Unit], bool]
+    reading: Callable[[Unit], Effects]
+    #: The statements that change each variable.
+    changers: dict[Target, list[Unit]]
+    units: set[Unit] = field(default_factory=set)
+    #: Each variable that is read, with the last place in its own file at which it is.
+    read_until: dict[Target, float] = field(default_factory=dict)
+
+    def add(self, units: Iterable[Unit] = (), names: Iterable[Target] = ()) -> None:
+        pending = [*units]
+        for source, path in names:
+            assert source is not None
+            pending += self._read(source, path, ALWAYS)
+        while pending:
+            unit = pending.pop()
+            if unit in self.units or not self.admits(unit):
+                continue
+            self.units.add(unit)
+            pending += unit.around
+            if not isinstance(unit.statement, (*IMPORTS, ast.Raise)):
+                pending += unit.tried
+            own = self.reading(unit)
+            for path in own.now:
+                pending += self._read(unit.source, path, unit.index)
+            for path in own.later | _spelt(unit):
+                pending += self._read(unit.source, path, ALWAYS)
+
+    def _read(self, source: Source, path: str, place: float) -> Iterator[Unit]:
+        for target in self.program.resolve(
+            source, EVERYTHING if _DYNAMIC.fullmatch(path) else path
+        ):
+            variable, until = target.variable, place if target.source is source else ALWAYS
+            if self.read_until.get(variable, -1) >= until:
+                continue
+            self.read_until[variable] = until
+            if (home := variable.source) is None:
+                continue
+            if variable.path == EVERYTHING:
+                for name in home.binders.keys() - {EVERYTHING}:
+                    yield from self._read(home, name, until)
+            yield from (unit for unit in home.binders.get(variable.path, ()) if unit.index < until)
+            # An object may be held by another, so it matters what is done to it at any time.
+            yield from self.changers.get(variable, ())
+            yield from self.changers.get(Target(home, EVERYTHING), ())
+
+
+def _spelt(unit: Unit) -> set[str]:
+    """The classes that a statement names in text, as an annotation or an entry point does."""
+    texts = (node.value for node in ast.walk(unit.code) if isinstance(node, ast.Constant))
+    names = {text.rpartition(":")[2] for text in texts if isinstance(text, str)}
+    return {
+        n for n in names if any(isinstance(d, ast.ClassDef) for d in unit.source.definitions(n))
+    }
+
+
 class Pruned:
-    body: list[ast.stmt]
-    left_out: list[ast.stmt]
-    needed: set[str]
-    #: Names that the script reads and that no statement in `body` binds.
-    unbound: set[str]
+    """What to run of each file of a program, for these names in its script."""
 
+    def __init__(self, program: Program, wanted: Iterable[str]) -> None:
+        self.program, self.outcomes = program, Outcomes(program)
+        self.changers: dict[Target, list[Unit]] = {}
+        self._closure = Closure(program, self.may_run, lambda unit: unit.effects, self.changers)
+        #: The statements that run.
+        self.kept = self._closure.units
+        self._units: list[Unit] = []
+        self.extend(program.entry, wanted)
 
-def prune(tree: ast.Module, wanted: str | None) -> Pruned:
-    """What to run for the name `wanted`; with None, for any name that another file may import."""
-    body = [part for s in tree.body for part in (s.orelse if is_main_guard(s) else [s])]  # type: ignore[attr-defined]
-    script = _Script(body)
-    needed, kept = script.closure(script.importable() if wanted is None else {wanted})
-    left_out = script.work(kept, for_one_name=wanted is not None)
-    if wanted and script.returns_a_global(wanted):
-        left_out = []
-    bound = {n for s, own in script.effects.items() if s not in left_out for n in own.binds}
-    read = {name for own in script.effects.values() for name in own.reads}
-    unbound = {n for n in read - bound if n and n[:2] != "__" and not hasattr(builtins, n)}
-    return Pruned(_without(body, set(left_out)), left_out, needed, unbound)
+    def may_run(self, unit: Unit) -> bool:
+        blocks = (*unit.around, unit)
+        return not unit.in_main and not any(self.outcomes.of(each).trains for each in blocks)
 
+    def extend(self, source: Source, wanted: Iterable[str]) -> None:
+        """Also keep what these names need. The program may have gained files."""
+        known = {unit.source for unit in self._units}
+        new = [other for other in self.program.sources.values() if other not in known]
+        for unit in (unit for other in new for unit in other.units if not unit.in_main):
+            self._units.append(unit)
+            for variable in self.changed_by(unit):
+                self.changers.setdefault(variable, []).append(unit)
+        hooks = [Target(other, name) for other in new for name in ("__all__", "__getattr__")]
+        self._closure.add(names=[*hooks, *(Target(source, name) for name in wanted)])
+        while more := self._indirect():
+            self._closure.add(more)
 
-class _Script:
-    def __init__(self, body: list[ast.stmt]) -> None:
-        self.effects = dict(flat(body, Effects()))
-        self.defined = {s.name: s for s in self.effects if isinstance(s, DEFINITIONS)}
-        self.imported = {
-            name for s, own in self.effects.items() if isinstance(s, IMPORTS) for name in own.binds
-        }
-        # What calling each function, class or method does. Methods are known by name alone.
-        self.callees: dict[str, Effects] = {}
-        for name, definition in self.defined.items():
-            methods = definition.body if isinstance(definition, ast.ClassDef) else []
-            named = [(f".{m.name}", m) for m in methods if isinstance(m, FUNCTIONS)]
-            named += [(name, m) for key, m in named if key in (".__init__", ".__post_init__")]
-            for key, function in named if methods else [(name, definition)]:
-                own = effects(function, when_called=True)
-                own.binds.discard(function.name)
-                self.callees.setdefault(key, Effects()).add(own)
-        classes = {name for name, s in self.defined.items() if isinstance(s, ast.ClassDef)}
-        self.instances = {"self"} | {
-            dotted(node.targets[0])
-            for statement in body
-            for node in ast.walk(statement)
-            if isinstance(node, ast.Assign) and dotted(node.value).partition(".")[0] in classes
-        }
-        self.deep = {s: self._with_callees(own) for s, own in self.effects.items()}
+    def changed_by(self, unit: Unit) -> set[Target]:
+        """The user's variables whose values it may change, other than by binding them itself."""
+        found = self.outcomes.of(unit).targets
+        return {target.variable for target, how in found if target.source and how != "runs"}
 
-    def _with_callees(self, own: Effects) -> Effects:
-        found, seen = Effects(), set[str]()
-        found.add(own)
-        while calls := found.calls - seen:
-            seen |= calls
-            for call in calls:
-                owner = call.partition(".")[0]
-                # `CONFIG.update` is the dict's method, whatever an agent's `update` does.
-                of_data = last(call) in CONTAINER_METHODS and owner not in self.instances
-                if owner not in self.imported and not ("." in call and of_data):
-                    key = f".{last(call)}" if "." in call else call
-                    found.add(self.callees.get(key, Effects()))
+    def _indirect(self) -> list[Unit]:
+        """The statements that the kept ones depend on through no variable."""
+        drawing = [unit for unit in self.kept if self.outcomes.of(unit).draws]
+        seeded = any(self.outcomes.of(unit).seeds for unit in self._units if self.may_run(unit))
+        found = []
+        for unit in self._units:
+            if unit in self.kept or not self.may_run(unit):
+                continue
+            outcome = self.outcomes.of(unit)
+            own = [other for other in drawing if other.source is unit.source]
+            # After a seed, each draw decides what the later ones get.
+            before_a_draw = any(other.index > unit.index for other in own)
+            decides = outcome.seeds and (before_a_draw or len(own) < len(drawing))
+            decides = decides or (seeded and outcome.draws and before_a_draw)
+            if decides or _always_runs(unit) or self._sets_up_a_library(unit):
+                found.append(unit)
         return found
 
-    def _calls(self, statement: ast.stmt, pattern: re.Pattern[str]) -> bool:
-        return not isinstance(statement, DEFINITIONS) and any(
-            map(pattern.fullmatch, self.deep[statement].calls)
-        )
-
-    def importable(self) -> set[str]:
-        return {
-            name
-            for s, own in self.effects.items()
-            if not self._calls(s, _TRAINING) and not self._calls(s, _WRITERS)
-            if not (isinstance(s, LOOPS) and self._calls(s, _WORK))
-            for name in own.binds
-        }
-
-    def closure(self, needed: set[str]) -> tuple[set[str], set[ast.stmt]]:
-        """The names that `needed` depend on, and the statements that give those their values."""
-        kept: set[ast.stmt] = set()
-        while more := [s for s in self.effects if s not in kept and self._serves(s, needed, kept)]:
-            kept.update(more)
-            needed = needed.union(*(self.effects[s].reads for s in more))
-            if needed & _DYNAMIC or needed >= {"sys", "__name__"}:
-                needed |= self.importable()
-        return needed, kept
-
-    def _serves(self, statement: ast.stmt, needed: set[str], kept: set[ast.stmt]) -> bool:
-        own, deep = self.effects[statement], self.deep[statement]
-        if self._calls(statement, _TRAINING):
-            return isinstance(statement, ast.Assign) and bool(own.binds & needed)
-        works = self._calls(statement, _WORK)
-        # A loop's counters and scores are no part of a class, even if a method logs them.
-        written = (
-            deep.changes if works and isinstance(statement, LOOPS) else deep.changes | deep.binds
-        )
-        if written & needed or works:
-            return bool(written & needed)
-        if isinstance(statement, DEFINITIONS):
-            # A decorator or a base class may enter it in a registry that is needed.
-            bases = getattr(statement, "bases", [])
-            known = {n for x in (*statement.decorator_list, *bases) for n in effects(x).reads}
-            return bool(known & needed - self.imported or deep.touches & needed)
-        # `net = Net()` calls torch for its effects too, and configures nothing.
-        touched = set() if isinstance(statement, ast.Assign) else deep.touches
-        if touched.difference(vars(builtins)) & needed or "globals" in deep.calls:
-            return True
-        if any(last(call).startswith("register") for call in own.calls):
-            return True
-        # After a seed, each draw decides what the later ones get.
-        later = (s for s in kept if s.lineno > statement.lineno)
-        return self._calls(statement, _DRAWS) and any(self._calls(s, _DRAWS) for s in later)
-
-    def work(self, kept: set[ast.stmt], *, for_one_name: bool) -> list[ast.stmt]:
-        """The other statements that do work, and those that use what such work leaves."""
-        left_out: list[ast.stmt] = []
-        gone = {"plt", "matplotlib", "mpl", "sns"} & self.imported
-        for statement, own in self.effects.items():
-            if statement in kept or isinstance(statement, (*DEFINITIONS, *IMPORTS)):
+    def _sets_up_a_library(self, unit: Unit) -> bool:
+        outcome = self.outcomes.of(unit)
+        assigned = {t.path for t, how in outcome.targets if t.source is None and how == "changes"}
+        assigned = {path for path in assigned if CALLED not in path}
+        called = {path for path in outcome.library if CALLED not in path}
+        for path in assigned | called:
+            package = first(path)
+            if _SETTING_UP.fullmatch(path):
+                return True
+            if REPORTING.match(path) or _OF_THE_PROCESS.match(path):
                 continue
-            makes_env = own.calls and any(name.endswith(("env", "envs")) for name in own.binds)
-            runs_own_code = bool(makes_env or (own.binds and own.calls & self.defined.keys()))
-            idle = for_one_name and (isinstance(statement, LOOPS) or runs_own_code)
-            if idle or self._calls(statement, _WORK) or self.deep[statement].reads & gone:
-                left_out.append(statement)
-                gone |= own.binds.difference(*(self.effects[s].binds for s in kept))
-        return left_out
+            is_basic = package in ("torch", "numpy", *sys.stdlib_module_names)
+            is_used = Target(None, package) in self._closure.read_until
+            if path in assigned and (is_basic or is_used):
+                return True
+            if is_used and not is_basic and _CONFIGURING.fullmatch(last(path)):
+                return True
+        return False
 
-    def returns_a_global(self, name: str) -> bool:
-        """Whether a function hands out an object of the script's, which its loop may train."""
-        function = self.defined.get(name)
-        if not isinstance(function, FUNCTIONS):
-            return False
-        objects = self.effects[function].reads - self.defined.keys() - self.imported
-        results = [node.value for node in ast.walk(function) if isinstance(node, ast.Return)]
-        return any(isinstance(result, ast.Name) and result.id in objects for result in results)
+    def needed(self, source: Source) -> set[str]:
+        return {name for home, name in self._closure.read_until if home is source}
+
+    def unbound(self, source: Source) -> set[str]:
+        """Names that a file reads, and that no statement of it that runs binds."""
+        bound = {name for unit in self.kept if unit.source is source for name in unit.effects.binds}
+        read = {name for unit in source.units if not unit.in_main for name in unit.effects.reads}
+        later = {name for name in source.imports if name not in source.binders}
+        return {n for n in read - bound - later if n[:2] != "__" and not hasattr(builtins, n)}
+
+    def left_out(self, source: Source) -> list[Unit]:
+        return [unit for unit in source.units if unit not in self.kept and not unit.in_main]
 
 
-def _without(body: list[ast.stmt], left_out: set[ast.stmt]) -> list[ast.stmt]:
-    remaining = []
-    for statement in body:
-        if isinstance(statement, BLOCKS):
-            parts = [(inner, _without(inner, left_out)) for inner in bodies(statement) if inner]
-            if not any(rest for _, rest in parts):
-                continue
-            for inner, rest in parts:
-                inner[:] = rest or [ast.copy_location(ast.Pass(), statement)]
-        if statement not in left_out:
-            remaining.append(statement)
-    return remaining
+def _always_runs(unit: Unit) -> bool:
+    """Imports do, since a package may register things, and so does what makes an import fail."""
+    if isinstance(raised := unit.statement, ast.Raise):
+        asks = any(isinstance(block.statement, ast.If) for block in unit.around)
+        kind = dotted(raised.exc) if raised.exc else ""
+        return not asks or kind in ("ImportError", "ModuleNotFoundError")
+    return isinstance(unit.statement, IMPORTS)

@@ -1,26 +1,36 @@
-"""Importing the function or class that `file.py:factory` or `package.module:factory` names."""
+"""Importing what `file.py:NAME` or `package.module:NAME` names."""
 
 import argparse
-import hashlib
 import importlib
+import inspect
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass, field
-from importlib.machinery import PathFinder
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import torch
+from torch import nn
 
-from rlzoo.blame import is_installed, user_code
+from rlzoo.blame import user_code
 from rlzoo.catalog.references import require_source
-from rlzoo.custom.importing.isolation import contained, generators_restored, watched
-from rlzoo.custom.importing.projects import Project, private_name, scripts_of
-from rlzoo.custom.importing.script import Script
+from rlzoo.custom.importing.isolation import (
+    contained,
+    generators_restored,
+    watched,
+    without_training,
+)
+from rlzoo.custom.importing.loading import Loaded, is_plain, load
+from rlzoo.custom.importing.neighbours import own_files
 from rlzoo.custom.importing.stand_ins import Absent, AbsentError, reason_for
+from rlzoo.custom.importing.values import weights_in
 from rlzoo.errors import RlzooError, nearest
+from rlzoo.guard.hooks import install
+from rlzoo.guard.shadows import drop_shadows
+from rlzoo.questions import Question
+from rlzoo.spaces.envs import search_working_folder
 
 # The default dtype that importing a module chose, by the module's name.
 _dtypes: dict[str, torch.dtype] = {}
@@ -28,7 +38,8 @@ _dtypes: dict[str, torch.dtype] = {}
 
 @dataclass(frozen=True)
 class Imported:
-    factory: Callable[..., Any]
+    #: What the reference names, which may be an object that the script has made.
+    named: Any
     module: ModuleType
     notes: tuple[str, ...] = ()
     #: The default dtype that its script sets, if it sets one.
@@ -41,6 +52,12 @@ class Imported:
     parsed: Mapping[str, list[str]] = field(default_factory=dict)
     #: The functions and classes of its script that it uses, and itself.
     definitions: tuple[Any, ...] = ()
+    #: About the values that the script's training or its main guard would have changed.
+    questions: tuple[Question, ...] = ()
+    #: The keys of the options that answered such questions.
+    answered: frozenset[str] = frozenset()
+    #: `named`, or for a network that is made already, a function that returns it.
+    factory: Callable[..., Any] = object
 
 
 def import_factory(reference: str) -> Callable[..., Any]:
@@ -48,69 +65,80 @@ def import_factory(reference: str) -> Callable[..., Any]:
     return import_reference(reference).factory
 
 
-def import_reference(reference: str, given: Mapping[str, Any] | None = None) -> Imported:
+def import_object(reference: str) -> Any:
+    """Whatever a user's reference names, such as an environment that their script has made."""
+    return _import(reference, {}, {}).named
+
+
+def import_reference(
+    reference: str, given: Mapping[str, Any] | None = None, options: Mapping[str, Any] | None = None
+) -> Imported:
     """The factory, and what importing it found.
 
     `given` has arguments for the script's parsed command lines, by their variable. Each distinct
-    `given` gets a module of its own.
+    `given` gets a module of its own. `options` are the user's, and may answer its questions.
     """
+    imported = _import(reference, given or {}, options or {})
+    named = imported.named
+    if isinstance(named, nn.Module) or (not inspect.isroutine(named) and weights_in(named)):
+        return replace(imported, factory=lambda: named)
+    if not callable(named):
+        kind = type(named).__name__
+        raise RlzooError(f"{reference} is a {kind}, not a function, a class or a network.")
+    return replace(imported, factory=named)
+
+
+def _import(reference: str, given: Mapping[str, Any], options: Mapping[str, Any]) -> Imported:
     target, _, attribute = reference.rpartition(":")
     wanted = attribute.partition(".")[0]
+    install()
+    drop_shadows()
     # A module is kept, so its own tensors need values even if this build has none.
     on_cpu = torch.device("cpu") if torch.get_default_device().type == "meta" else nullcontext()
-    with user_code(), contained(target), generators_restored(), watched(), on_cpu:
+    with (
+        user_code(),
+        contained(target),
+        generators_restored(),
+        watched(),
+        without_training(),
+        on_cpu,
+    ):
         dtype = torch.get_default_dtype()
-        if target.endswith(".py"):
-            module = _import_file(require_source(target), wanted, given or {})
-        else:
-            module = _import_module(target, wanted, given or {})
+        found = (
+            require_source(target) if target.endswith(".py") else _module_or_file(target, wanted)
+        )
+        loaded = load(found, wanted, given, options) if isinstance(found, Path) else None
+        module = loaded.module if loaded else found
+        assert isinstance(module, ModuleType)
         if torch.get_default_dtype() != dtype:
             _dtypes[module.__name__] = torch.get_default_dtype()
-        factory = _find(module, target, attribute)
-    dtype_set = _dtypes.get(module.__name__)
-    if not (scripts := scripts_of(module)):
-        return Imported(factory, module, dtype=dtype_set)
-    scripts[0].notes += _off_the_gpu(module)
-    pruned, names = scripts[0].pruned, vars(module)
-    lacking = {name for name in pruned.needed if isinstance(names.get(name), Absent)}
-    parsed = {
-        n: names[n]
-        for n in pruned.needed - scripts[0].imported
-        if isinstance(names.get(n), argparse.Namespace)
-    }
-    return Imported(
-        factory,
-        module,
-        _notes(scripts),
-        dtype_set,
-        any(script.seeds for script in scripts),
-        frozenset(pruned.unbound & pruned.needed - names.keys() | lacking - scripts[0].imported),
-        {name: list(vars(arguments)) for name, arguments in parsed.items()},
-        tuple(
-            v for n in sorted(pruned.needed - scripts[0].imported) if callable(v := names.get(n))
-        ),
+        imported = Imported(
+            _find(module, target, attribute), module, dtype=_dtypes.get(module.__name__)
+        )
+    install()
+    return _described(imported, loaded, options) if loaded else imported
+
+
+def _described(imported: Imported, loaded: Loaded, options: Mapping[str, Any]) -> Imported:
+    project, pruned = loaded.project, loaded.doubts.pruned
+    script, names = project.scripts[pruned.program.entry], vars(loaded.module)
+    needed = pruned.needed(script.source)
+    own = needed - script.imported
+    lacking = {name for name in own if isinstance(names.get(name), Absent)}
+    parsed = {name: names[name] for name in own if isinstance(names.get(name), argparse.Namespace)}
+    return replace(
+        imported,
+        notes=loaded.notes,
+        seeds=any(source.seeds for source in project.scripts),
+        unbound=frozenset(pruned.unbound(script.source) & needed - names.keys() | lacking),
+        parsed={name: list(vars(arguments)) for name, arguments in parsed.items()},
+        definitions=tuple(value for name in sorted(own) if callable(value := names.get(name))),
+        questions=tuple(loaded.doubts.questions(project.namespace, options)),
+        answered=frozenset(loaded.doubts.keys(project.namespace, options)),
     )
 
 
-def _notes(scripts: list[Script]) -> tuple[str, ...]:
-    notes = [note for script in scripts for note in script.notes]
-    if missing := sorted({package for script in scripts for package in script.missing}):
-        notes.insert(0, f"{scripts[0].path.name} was loaded without {', '.join(missing)}.")
-    return tuple(dict.fromkeys(notes))
-
-
-def _off_the_gpu(module: ModuleType) -> list[str]:
-    """Without a GPU, a script's `device = torch.device("cuda")` becomes the CPU."""
-    names = vars(module)
-    devices = [n for n, value in names.items() if type(value) in (str, torch.device)]
-    moved = [n for n in devices if "dev" in n.lower() and str(names[n]).startswith("cuda")]
-    if not moved or torch.cuda.is_available():
-        return []
-    names.update({name: type(names[name])("cpu") for name in moved})
-    return [f"There is no GPU, so the script's {', '.join(moved)} is the CPU."]
-
-
-def _find(module: ModuleType, target: str, attribute: str) -> Callable[..., Any]:
+def _find(module: ModuleType, target: str, attribute: str) -> Any:
     found: Any = module
     for name in attribute.split("."):
         if not hasattr(found, name):
@@ -119,28 +147,18 @@ def _find(module: ModuleType, target: str, attribute: str) -> Callable[..., Any]
         found = getattr(found, name)
         if isinstance(found, Absent):
             raise AbsentError(f"cannot load {attribute} from {target}: {reason_for(found)}")
-    if not callable(found):
-        kind = type(found).__name__
-        raise RlzooError(f"{target}:{attribute} is a {kind}, not a function or a class.")
-    return found  # type: ignore[no-any-return]
+    return found
 
 
-def _import_module(name: str, wanted: str, given: Mapping[str, Any]) -> ModuleType:
-    # The installed command, unlike `python -m`, does not have the working folder on its path.
-    if (here := str(Path.cwd())) not in sys.path:
-        sys.path.append(here)
-    file = None if name in sys.modules else _own_file(name)
-    if file:
-        # A sound module is imported as Python would, so that its classes are the caller's own.
-        with suppress(ImportError, SystemExit):
-            script = Script(file, wanted)
-            if (
-                not script.pruned.left_out
-                and not script.pruned.unbound & script.pruned.needed
-                and not script.parses
-            ):
+def _module_or_file(name: str, wanted: str) -> ModuleType | Path:
+    """The module as Python imports it; or its file, if it is the user's own and does any work."""
+    search_working_folder()
+    if files := [] if name in sys.modules else own_files(name):
+        # Its classes are then the very ones that a Python caller imports.
+        if is_plain(files, wanted):
+            with suppress(ImportError):
                 return importlib.import_module(name)
-        return _import_file(file, wanted, given)
+        return files[-1]
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:
@@ -149,27 +167,3 @@ def _import_module(name: str, wanted: str, given: Mapping[str, Any]) -> ModuleTy
         raise RlzooError(
             f"there is no module {name!r}. Install its package, or name a file: file.py:factory"
         ) from error
-
-
-def _own_file(name: str) -> Path | None:
-    """The source of a module that is not installed, found without running its packages."""
-    places, origin = sys.path, None
-    for part in name.split("."):
-        if (spec := PathFinder.find_spec(part, places)) is None:
-            return None
-        places, origin = list(spec.submodule_search_locations or ()), spec.origin
-    if origin is None or not origin.endswith(".py") or is_installed(Path(origin)):
-        return None
-    return Path(origin).resolve()
-
-
-def _import_file(path: Path, wanted: str, given: Mapping[str, Any]) -> ModuleType:
-    script = Script(path, wanted)
-    left_out = [statement.lineno for statement in script.pruned.left_out]
-    version = hashlib.sha256(script.source + repr((left_out, given)).encode()).hexdigest()[:8]
-    name = private_name(path.parent, f"{path.stem.replace('.', '_')}_{version}")
-    if name not in sys.modules:
-        return Project(path.parent).run(script, name, given)
-    # Another name of the same file may have been asked for before.
-    scripts_of(sys.modules[name])[0].pruned = script.pruned
-    return sys.modules[name]

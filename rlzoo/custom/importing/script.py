@@ -1,62 +1,44 @@
-"""Running one of a user's files statement by statement, so that a missing package costs little."""
-
-import __future__
+"""Running the chosen statements of one file, one by one, so that a missing package costs little."""
 
 import argparse
 import ast
 import copy
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from importlib.util import find_spec
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import torch
+
 from rlzoo.blame import blame
-from rlzoo.custom.importing.pruning import prune
+from rlzoo.custom.importing.pruning import REPORTING, Pruned
+from rlzoo.custom.importing.source import Source, Unit, only
 from rlzoo.custom.importing.stand_ins import Absent, AbsentError, Deferred, absent, defining
-from rlzoo.custom.importing.statements import DEFINITIONS, IMPORTS, Effects, dotted, effects, root
+from rlzoo.custom.importing.statements import BLOCKS, DEFINITIONS, IMPORTS, effects
 from rlzoo.errors import first_line, is_interrupt, shorten
+from rlzoo.guard.reports import StoppedError, reporting
 
 # Packages that take long to import, and that change nothing for the code that does not use them.
-_REPORTING = re.compile(
-    r"(matplotlib|pylab|seaborn|plotly|wandb|mlflow|tensorboardX?|torch\.utils\.tensorboard"
-    r"|IPython|imageio|moviepy)\b"
-)
 _SLOW = re.compile(
     r"(scipy|pandas|sklearn|skimage|cv2|pygame|tensorflow|torchvision|stable_baselines3"
     r"|sb3_contrib|ray|transformers|numba|jax|h5py)\b"
 )
-_PARSING = re.compile(r".*\.parse_(known_|intermixed_)?args")
 
 
 class Script:
-    """A file, and what running it had to do without. `wanted` is None for an imported file."""
+    """One run of a file, and what it had to do without."""
 
-    def __init__(self, path: Path, wanted: str | None) -> None:
-        self.path, self.wanted = path, wanted
-        self.source = path.read_bytes()
-        self.flags = compile(self.source, path, "exec", dont_inherit=True).co_flags
-        self.flags &= __future__.annotations.compiler_flag
-        tree = ast.parse(self.source, path)
-        calls = [node for node in ast.walk(tree) if isinstance(node, ast.Call)]
-        self.seeds = any("seed" in dotted(call.func).lower() for call in calls)
-        #: The lines of the imports whose failure the script handles itself.
-        self.guarded = {
-            part.lineno
-            for node in ast.walk(tree)
-            if isinstance(node, ast.Try | ast.With)
-            for statement in node.body
-            for part in ast.walk(statement)
-            if isinstance(part, IMPORTS)
-        }
-        self.pruned = prune(tree, wanted)
-        parsing = [call for call in calls if _PARSING.fullmatch(dotted(call.func))]
-        self.parses = bool(parsing)
-        for call in parsing:
-            # `parser.parse_args()` becomes `__parse_defaults__(parser.parse_args)`.
-            call.args.insert(0, call.func)
-            call.func = ast.copy_location(ast.Name("__parse_defaults__", ast.Load()), call)
+    def __init__(
+        self, source: Source, pruned: Pruned, namespaces: Callable[[Source], dict[str, Any]]
+    ) -> None:
+        self.source, self.path, self.pruned = source, source.path, pruned
+        self.namespaces = namespaces
+        self.needed = pruned.needed(source)
+        self.units = {unit.statement: unit for unit in source.units}
+        #: The statements that it runs.
+        self.chosen = {unit.statement for unit in source.units if unit in pruned.kept}
         #: The names that its imports bind.
         self.imported: set[str] = set()
         self.notes: list[str] = []
@@ -65,81 +47,122 @@ class Script:
         self.namespace: dict[str, Any] = {}
         self.given: Mapping[str, Mapping[str, Any]] = {}
 
-    def run(self, module: ModuleType, given: Mapping[str, Mapping[str, Any]]) -> None:
+    def run(
+        self,
+        module: ModuleType,
+        given: Mapping[str, Mapping[str, Any]],
+        after: Callable[[ast.stmt], None],
+    ) -> None:
         """`given` has attributes to set on a variable as soon as the script has made it."""
         self.namespace, self.given = vars(module), given
         self.namespace["__builtins__"]["__parse_defaults__"] = _parse_defaults
-        self._run(self.pruned.body)
-        for statement in self.pruned.left_out:
-            reason = f"line {statement.lineno} of {self.path.name}, which makes it, was left out."
-            for name in effects(statement).binds - self.namespace.keys():
+        for statement in self.source.body:
+            if statement in self.chosen:
+                self._run([statement])
+            elif self.units[statement].is_idle and not isinstance(statement, BLOCKS):
+                self._define(self.units[statement])
+            after(statement)
+        left_out = [
+            unit for unit in self.pruned.left_out(self.source) if unit.statement not in self.chosen
+        ]
+        for unit in left_out:
+            why = "was left out" if self.pruned.may_run(unit) else "would train"
+            reason = f"line {unit.statement.lineno} of {self.path.name}, which makes it, {why}."
+            for name in unit.effects.binds - self.namespace.keys():
                 if name not in self.namespace["__builtins__"]:
                     self.namespace[name] = absent(name, reason)
-        if left_out := self.pruned.left_out:
-            lines = ", ".join(dict.fromkeys(map(_lines, left_out)))
+        work = [u for u in left_out if not u.is_idle and not isinstance(u.statement, DEFINITIONS)]
+        if lines := ", ".join(dict.fromkeys(unit.lines for unit in work)):
             self.notes.append(
-                f"These lines of {self.path.name} were left out, as the network does not need "
-                f"them: {shorten(lines, 120)}."
+                f"These lines of {self.path.name} were left out, as they train or the network "
+                f"does not need them: {shorten(lines, 120)}."
             )
 
+    def _define(self, unit: Unit) -> None:
+        """Run what calls nothing, so that an environment and its wrapper can share one module."""
+        values = [self.namespace.get(path.partition(".")[0]) for path in unit.effects.now]
+        if not any(isinstance(value, Absent | Deferred) for value in values):
+            with suppress(Exception):
+                self._execute(unit.statement, self.namespace)
+                self.chosen.add(unit.statement)
+
     def _run(self, body: list[ast.stmt]) -> None:
-        for statement in body:
+        for statement in (statement for statement in body if statement in self.chosen):
             if isinstance(statement, IMPORTS):
                 for alias in statement.names:
                     single = copy.copy(statement)
                     single.names = [alias]
                     self._import(single)
                 continue
+            units = self._inside(statement)
             try:
-                if isinstance(statement, ast.If):
-                    test = compile(ast.Expression(statement.test), self.path, "eval")
-                    self._run(statement.body if eval(test, self.namespace) else statement.orelse)
-                else:
-                    self._execute(statement, self.namespace)
+                with reporting():
+                    self._step(statement)
             except (Exception, SystemExit) as error:
-                if not self._do_without(statement, error):
+                if not self._do_without(units, error):
                     raise
-            for name in effects(statement).binds & self.given.keys() if self.given else ():
-                if isinstance(parsed := self.namespace.get(name), argparse.Namespace):
-                    vars(parsed).update(self.given[name])
+            for name in {name for unit in units for name in unit.effects.binds}:
+                self._adjust(name)
+
+    def _step(self, statement: ast.stmt) -> None:
+        if isinstance(statement, ast.If):
+            test = compile(ast.Expression(statement.test), self.path, "eval")
+            self._run(statement.body if eval(test, self.namespace) else statement.orelse)
+        else:
+            self._execute(only(self.chosen, statement), self.namespace)
+
+    def _inside(self, statement: ast.stmt) -> list[Unit]:
+        """The statement's unit, and those in its block that run."""
+        own = self.units[statement]
+        later = self.source.units[own.index + 1 :] if isinstance(statement, BLOCKS) else []
+        return [
+            own,
+            *(unit for unit in later if own in unit.around and unit.statement in self.chosen),
+        ]
+
+    def _adjust(self, name: str) -> None:
+        value = self.namespace.get(name)
+        if isinstance(value, argparse.Namespace):
+            vars(value).update(self.given.get(name, {}))
+        is_device = type(value) in (str, torch.device) and "dev" in name.lower()
+        if is_device and str(value).startswith("cuda") and not torch.cuda.is_available():
+            self.namespace[name] = "cpu" if isinstance(value, str) else torch.device("cpu")
+            self.notes.append(f"There is no GPU, so the script's {name} is the CPU.")
 
     def _execute(self, statement: ast.stmt, namespace: dict[str, Any]) -> None:
-        code = compile(ast.Module([statement], []), self.path, "exec", self.flags, True)
+        code = compile(ast.Module([statement], []), self.path, "exec", self.source.flags, True)
         token = defining.set(self.notes if isinstance(statement, DEFINITIONS) else None)
         try:
             exec(code, namespace)
         finally:
             defining.reset(token)
 
-    def _do_without(self, statement: ast.stmt, error: BaseException) -> bool:
+    def _do_without(self, units: list[Unit], error: BaseException) -> bool:
         """Make absent whatever a failed statement would have set, unless the script is at fault."""
-        own = effects(statement)
+        statement = units[0].statement
+        changed = {variable for unit in units for variable in self.pruned.changed_by(unit)}
         if is_interrupt(error):
             return False
         if isinstance(error, AbsentError):
             reason = error.reason
-        elif isinstance(error, ImportError) or self._may_fail(statement, own):
+        elif isinstance(error, StoppedError):
+            reason = f"making it failed at {error}"
+        elif isinstance(error, ImportError) or _may_fail(units, bool(changed)):
             reason = f"making it failed at {blame(error) or first_line(error)}"
         else:
             return False
-        receivers = {call.partition(".")[0] for call in own.calls if "." in call} & own.touches
-        for name in own.binds | own.changes | receivers:
-            value = self.namespace.get(name)
-            if name in own.binds or not isinstance(value, ModuleType | Absent | Deferred):
-                self.namespace[name] = absent(name, reason)
+        for name in (name for unit in units for name in unit.effects.binds):
+            self.namespace[name] = absent(name, reason)
+        for source, name in changed:
+            namespace = self.namespaces(source) if source else {}
+            if name in namespace and not isinstance(
+                namespace[name], ModuleType | Absent | Deferred
+            ):
+                namespace[name] = absent(name, reason)
         told = reason.removeprefix("making it failed at ").splitlines()[0]
         if not isinstance(statement, DEFINITIONS) and not any(told in note for note in self.notes):
             self.notes.append(f"Line {statement.lineno} of {self.path.name} did not run: {told}")
         return True
-
-    def _may_fail(self, statement: ast.stmt, own: Effects) -> bool:
-        """A missing file, GPU or environment matters only if what it would have given is used."""
-        if isinstance(statement, ast.Expr):
-            return (
-                root(statement.value) in ("torch", "gym", "np")
-                and not own.touches & self.pruned.needed - self.imported
-            )
-        return isinstance(statement, (*DEFINITIONS, ast.Assert)) or bool(own.binds and own.calls)
 
     def _import(self, statement: ast.Import | ast.ImportFrom) -> None:
         (alias,), (name,) = statement.names, effects(statement).binds
@@ -155,8 +178,9 @@ class Script:
             self._attempt(statement, module, name, self.namespace)
 
     def _can_wait(self, module: str, name: str, whole: bool) -> bool:
-        unneeded = self.wanted is not None and name not in self.pruned.needed
-        slow = _REPORTING.match(module) or (_SLOW.match(module) and (whole or unneeded))
+        slow = REPORTING.match(module) or (
+            _SLOW.match(module) and (whole or name not in self.needed)
+        )
         package = "tensorboard" if module.startswith("torch.") else module.partition(".")[0]
         return bool(slow) and name not in ("*", "torch") and find_spec(package) is not None
 
@@ -170,7 +194,8 @@ class Script:
 
     def _attempt(self, statement: ast.stmt, module: str, name: str, into: dict[str, Any]) -> None:
         try:
-            self._execute(statement, into)
+            with reporting():
+                self._execute(statement, into)
         except (Exception, SystemExit) as error:
             if is_interrupt(error):
                 raise
@@ -181,7 +206,7 @@ class Script:
                 parent = ast.copy_location(ast.Import([ast.alias(name)]), statement)
                 self._attempt(ast.fix_missing_locations(parent), name, name, into)
                 return
-            for each in self.pruned.unbound - into.keys() if name == "*" else [name]:
+            for each in self.pruned.unbound(self.source) - into.keys() if name == "*" else [name]:
                 into[each] = absent(each, reason)
                 self.imported.add(each)
 
@@ -195,9 +220,13 @@ def _why(module: str, error: BaseException) -> tuple[str, str]:
     return module, f"importing {module} fails: {told or first_line(error)}"
 
 
-def _lines(statement: ast.stmt) -> str:
-    start, end = statement.lineno, statement.end_lineno
-    return str(start) if start == end else f"{start}-{end}"
+def _may_fail(units: list[Unit], changes_variables: bool) -> bool:
+    """A missing file, GPU or environment matters only if what it would have given is used."""
+    if isinstance(units[0].statement, ast.Expr):
+        return not changes_variables
+    binds = any(unit.effects.binds for unit in units)
+    calls = any(unit.actions.calls for unit in units)
+    return isinstance(units[0].statement, DEFINITIONS) or (binds and calls)
 
 
 def _parse_defaults(parse: Callable[..., Any], *given: Any, **named: Any) -> Any:

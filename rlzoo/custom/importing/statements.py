@@ -1,7 +1,12 @@
-"""What each top-level statement of a script reads, writes and calls, from its source alone."""
+"""The names that a piece of a script reads and binds, from its source alone.
+
+A path spells the way to a value: `cfg.net.width` for `cfg["net"].width`, with `()` for a call and
+`[]` for an item whose key is computed, as in `net.parameters.().[]`.
+"""
 
 import ast
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
@@ -9,90 +14,134 @@ DEFINITIONS = (*FUNCTIONS, ast.ClassDef)
 IMPORTS = (ast.Import, ast.ImportFrom)
 BLOCKS = (ast.If, ast.With, ast.Try)
 LOOPS = (ast.For, ast.While)
-_SCOPES = (*FUNCTIONS, ast.Lambda)
-_COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
-_SCOPED = (*_SCOPES, *_COMPREHENSIONS, ast.ClassDef)
-CONTAINER_METHODS = {name for kind in (dict, list, set) for name in dir(kind) if name[0] != "_"}
-CONTAINER_METHODS |= {"add_argument", "set_defaults"}
-_ONLY_READING = ("print", "pprint", "len", "info", "debug", "warning", "warn")
+COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+CALLED, ANY_ITEM = "()", "[]"
+#: Calls that only report, store or play, and leave a network and its settings as they are.
+OBSERVING = re.compile(
+    r"p?print\w*|len|info|debug|warn(ing)?|error|log\w*|(save|dump|write|export|plot|show)\w*"
+    r"|add_(scalars?|text|graph|histogram|images?|video|hparams)|flush|close|render|reset|seed"
+    r"|mkdir|rmdir|unlink|touch|rename|to_(csv|json|pickle|parquet)|tofile|summary"
+)
 
 
 @dataclass
 class Effects:
-    """Names are the module's own; `calls` are dotted, as they are written."""
+    """Names are the module's own."""
 
-    reads: set[str] = field(default_factory=set)
+    #: The paths that running it reads.
+    now: set[str] = field(default_factory=set)
+    #: The paths that its functions read, whenever they are called.
+    later: set[str] = field(default_factory=set)
     binds: set[str] = field(default_factory=set)
-    #: Objects that get an item or an attribute.
-    changes: set[str] = field(default_factory=set)
-    #: Objects in a call whose result is dropped, which is therefore made for its effect.
-    touches: set[str] = field(default_factory=set)
-    calls: set[str] = field(default_factory=set)
     #: Names that are declared `global`.
     shared: set[str] = field(default_factory=set)
 
-    def add(self, other: "Effects", local: Iterable[str] = ()) -> None:
-        for part in ("reads", "binds", "changes", "touches", "shared"):
-            getattr(self, part).update(getattr(other, part).difference(local))
-        self.calls |= other.calls
+    @property
+    def reads(self) -> set[str]:
+        return set(map(first, self.now | self.later))
 
 
-def effects(node: ast.AST, *, when_called: bool = False) -> Effects:
-    """Of running `node`. Functions in it add only their reads, unless `when_called`."""
+def effects(node: ast.AST, *, deciding: bool = False) -> Effects:
+    """Of running `node`. With `deciding`, what is only logged or counted up is not read."""
     found = Effects()
     pending = [node]
     while pending:
         part = pending.pop()
-        _note(part, found, when_called)
-        if isinstance(part, _SCOPED):
-            _note_scope(part, found, when_called)
-        elif not isinstance(part, ast.Name):
-            pending += ast.iter_child_nodes(part)
+        if isinstance(part, (*DEFINITIONS, ast.Lambda, *COMPREHENSIONS)):
+            _note_scope(part, found, deciding)
+        else:
+            pending += _note(part, found, deciding)
     return found
 
 
-def _note(node: ast.AST, found: Effects, when_called: bool) -> None:
+def _note(node: ast.AST, found: Effects, deciding: bool) -> Iterable[ast.AST]:
+    """Returns the parts of the node that are still to be read."""
     match node:
-        case ast.Name(id=name):
-            (found.reads if isinstance(node.ctx, ast.Load) else found.binds).add(name)
-        case ast.Attribute() | ast.Subscript() if not isinstance(node.ctx, ast.Load):
-            found.changes.add(root(node))
-        case ast.AugAssign(target=target):
-            found.reads.add(root(target))
-        case ast.Call(func=function):
-            found.calls.add(dotted(function))
-        case ast.Expr(value=ast.Call() as call) if last(dotted(call.func)) not in _ONLY_READING:
-            given = [*call.args, *(keyword.value for keyword in call.keywords)]
-            found.touches |= {root(x) for x in (call.func, *([] if when_called else given))}
-            if isinstance(call.func, ast.Attribute) and call.func.attr in CONTAINER_METHODS:
-                found.changes.add(root(call.func))
+        case ast.Name(id=name, ctx=ast.Store() | ast.Del()):
+            found.binds.add(name)
+        case ast.Name() | ast.Attribute() | ast.Subscript() | ast.Call() if path := path_of(node):
+            found.now.add(path)
+            return _operands(node)
+        case ast.AugAssign(target=ast.Name(id=name)) if not deciding:
+            found.now.add(name)
+        case ast.Expr(value=ast.Call() as call) if deciding:
+            name = last(dotted(call.func))
+            if OBSERVING.fullmatch(name):
+                return ()
+            if name == "append":
+                return call.args
         case ast.alias(name=name, asname=other):
-            found.binds.add(other or name.partition(".")[0])
-        case ast.arg(arg=name) | ast.ExceptHandler(name=str(name)):
+            found.binds.add(other or first(name))
+        case ast.arg(arg=name) | ast.ExceptHandler(name=str(name)) | ast.MatchAs(name=str(name)):
             found.binds.add(name)
         case ast.Global(names=names):
             found.shared.update(names)
+    return ast.iter_child_nodes(node)
 
 
-def _note_scope(node: ast.AST, found: Effects, when_called: bool) -> None:
+def _operands(node: ast.AST) -> list[ast.AST]:
+    """The arguments and the keys along a path."""
+    match node:
+        case ast.Attribute(value=inner):
+            return _operands(inner)
+        case ast.Subscript(value=inner, slice=key):
+            return [*_operands(inner), key]
+        case ast.Call(func=inner):
+            return [*_operands(inner), *node.args, *node.keywords]
+    return []
+
+
+def _note_scope(node: ast.AST, found: Effects, deciding: bool) -> None:
     if isinstance(node, DEFINITIONS):
         found.binds.add(node.name)
-        found.calls |= {dotted(decorator) for decorator in node.decorator_list}
-    inner = Effects()
-    for child in ast.iter_child_nodes(node):
-        inner.add(effects(child, when_called=when_called))
-    if isinstance(node, _SCOPES):
-        local = inner.binds - inner.shared
-        found.add(inner if when_called else Effects(inner.reads), local)
-        # A default is evaluated outside, as in `def f(width=width)`.
-        for default in filter(None, [*node.args.defaults, *node.args.kw_defaults]):
-            found.reads |= effects(default).reads
-    elif isinstance(node, ast.ClassDef):
+    inside, outside = list(ast.iter_child_nodes(node)), list[ast.AST]()
+    if isinstance(node, (*FUNCTIONS, ast.Lambda)):
+        # Defaults, annotations and decorators are evaluated where the function is defined.
+        parameters = [part for part in ast.walk(node.args) if isinstance(part, ast.arg)]
+        outside += filter(None, [*node.args.defaults, *node.args.kw_defaults])
+        outside += filter(
+            None, [*(p.annotation for p in parameters), getattr(node, "returns", None)]
+        )
+        outside += getattr(node, "decorator_list", [])
+        body = node.body if isinstance(node.body, list) else [node.body]
+        inside = [*(ast.arg(parameter.arg) for parameter in parameters), *body]
+    elif isinstance(node, COMPREHENSIONS):
+        outside.append(node.generators[0].iter)
+    inner = [effects(part, deciding=deciding) for part in inside]
+    local = {n for own in inner for n in own.binds} - {n for own in inner for n in own.shared}
+    if isinstance(node, ast.ClassDef):
         # Methods do not see the class's names, so nothing that is read counts as local.
-        inner.binds = set()
-        found.add(inner)
-    else:
-        found.add(inner, inner.binds)
+        local = set()
+    elif local:
+        # What a function imports is followed as the file's own imports are.
+        local -= {a.asname or first(a.name) for a in ast.walk(node) if isinstance(a, ast.alias)}
+    when = found.later if isinstance(node, (*FUNCTIONS, ast.Lambda)) else found.now
+    for own in inner:
+        when.update(path for path in own.now if first(path) not in local)
+        found.later.update(path for path in own.later if first(path) not in local)
+    for own in (effects(part, deciding=deciding) for part in outside):
+        found.now |= own.now
+        found.later |= own.later
+
+
+def path_of(node: ast.AST) -> str:
+    """Empty for an expression that does not start from a name."""
+    match node:
+        case ast.Name(id=name):
+            return name
+        case ast.Attribute(value=inner) | ast.Subscript(value=inner) | ast.Call(func=inner):
+            start = path_of(inner)
+            return start and f"{start}.{step_of(node)}"
+    return ""
+
+
+def step_of(node: ast.AST) -> str:
+    match node:
+        case ast.Attribute(attr=name):
+            return name
+        case ast.Subscript(slice=ast.Constant(value=str(key))) if key.isidentifier():
+            return key
+    return CALLED if isinstance(node, ast.Call) else ANY_ITEM
 
 
 def dotted(node: ast.AST) -> str:
@@ -107,35 +156,12 @@ def dotted(node: ast.AST) -> str:
     return ""
 
 
-def root(node: ast.AST) -> str:
-    return dotted(node).partition(".")[0]
+def first(path: str) -> str:
+    return path.partition(".")[0]
 
 
-def last(name: str) -> str:
-    return name.rpartition(".")[2]
-
-
-def bodies(block: ast.stmt) -> list[list[ast.stmt]]:
-    """The lists of statements in an `if`, a `with` or a `try`."""
-    own = [getattr(block, name, []) for name in ("body", "orelse", "finalbody")]
-    return [*own, *(handler.body for handler in getattr(block, "handlers", ()))]
-
-
-def flat(body: list[ast.stmt], around: Effects) -> Iterator[tuple[ast.stmt, Effects]]:
-    """Each statement that is no block, with its effects and those of the blocks' headers."""
-    for statement in body:
-        found = Effects()
-        found.add(around)
-        if isinstance(statement, BLOCKS):
-            tests = [statement.test] if isinstance(statement, ast.If) else []
-            for header in (*tests, *getattr(statement, "items", ())):
-                own = effects(header)
-                found.add(Effects(own.reads, own.binds))
-            for inner in bodies(statement):
-                yield from flat(inner, found)
-        else:
-            found.add(effects(statement))
-            yield statement, found
+def last(path: str) -> str:
+    return path.rpartition(".")[2]
 
 
 def is_main_guard(statement: ast.stmt) -> bool:
