@@ -90,6 +90,8 @@ class Origin:
             model.training_env = trained
         if self.normalize is not None or statistics:
             model.questions = tuple(without("normalize", model.questions))
+        elif file and all(question.key != "normalize" for question in model.questions):
+            model.questions += tuple(q for q in file.questions if q.key == "normalize")
         if self.normalize is not None:
             model.training_env = model.training_env.with_answers("normalize")
 

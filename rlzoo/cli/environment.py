@@ -66,6 +66,8 @@ class Environment:
         """Give a model that `spaces` was called for its questions about this environment."""
         stated = [flag for flag in ("obs", "act") if getattr(self.flags, flag) is not None]
         model.training_env = model.training_env.with_answers(*stated)
+        if self.flags.act is not None:
+            self._tell_of_own_bounds(model, self.flags.act)
         if self.wrapped is None:
             return
         if model.loaded:
@@ -149,6 +151,14 @@ class Environment:
         if trained.likeness(space) == Likeness.NONE:
             way_out = None if team_size(env) else advice(self._bare, self._wrappers, _load, trained)
             raise checkpoint.mismatch("observation", trained.space, space, way_out)
+
+    def _tell_of_own_bounds(self, model: "Model", act: str) -> None:
+        from rlzoo.spaces.describe import describe
+        from rlzoo.spaces.parse import read_space
+
+        own, given = model.act_space, read_space(act, "act")
+        if model.training_env.act_space == own and model.training_env.differences(None, given):
+            self._tell([f"Its actions keep its own bounds: {shorten(describe(own), 200)}."])
 
     def _tell(self, notes: list[str]) -> None:
         for note in notes:

@@ -259,8 +259,10 @@ def test_they_come_with_the_weights_into_a_zoo_model(tmp_path, cli, settings):
     agent = PPO("MlpPolicy", envs, n_steps=12, batch_size=12, n_epochs=1).learn(12)
     shaken(agent.policy)
     agent.save(tmp_path / "agent.zip")
-    envs.save(tmp_path / "stats.pkl")
     flags = ["--obs", WIDE, "--act", TORQUE, "--weights", tmp_path / "agent.zip", *settings]
+    if not settings:
+        assert "--normalize FILE" in cli("forward", "sb3-mlp", *flags, status=2).err
+    envs.save(tmp_path / "stats.pkl")
     cli("export", "sb3-mlp", *flags, "-o", tmp_path / "a.safetensors")
     assert_acts_as(rlzoo.load(tmp_path / "a.safetensors"), agent, envs.normalize_obs)
 
