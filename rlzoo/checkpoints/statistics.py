@@ -1,7 +1,8 @@
 """Observation statistics from outside a network, and putting them in front of any model."""
 
 import math
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
@@ -14,6 +15,7 @@ from rlzoo.contract.model import GIVEN_STATISTICS, Model
 from rlzoo.contract.ports import acting_leaves
 from rlzoo.errors import RlzooError, shorten
 from rlzoo.nn.layers.given_statistics import Frames, GivenStatistics
+from rlzoo.nn.layers.standardize import Moments as RunningMoments
 from rlzoo.nn.layers.standardize import Standardize
 from rlzoo.spaces.describe import describe
 from rlzoo.spaces.images import holds_pixels
@@ -23,6 +25,7 @@ from rlzoo.torch_tools.tensors import float_reference
 Array = np.ndarray[Any, Any]
 #: The key of statistics for an observation that is a single array.
 WHOLE = "obs"
+_MEAN, _OF_OTHERS = re.compile(r"mean[^.]*$"), re.compile("action|critic|value|reward|return|ret_")
 
 
 class Moments(NamedTuple):
@@ -199,21 +202,34 @@ def _frames(leaf: Leaf, shape: tuple[int, ...], statistics: Statistics) -> Frame
 
 def holds_statistics(model: Model) -> bool:
     """Whether the model already standardises what its actor observes. A batch norm does not."""
-    layers = list(model.for_inference().modules())
-    standardisers = [layer for layer in layers if isinstance(layer, Standardize)]
+    layers = list(model.for_inference().named_modules())
+    standardisers = [layer for _, layer in layers if isinstance(layer, Standardize)]
     if any(not _are_initial(layer.mean, layer.var) for layer in standardisers):
         return True
-    if model.recipe and not model.recipe.runs_user_code:
-        return False
     sizes = [leaf.size for leaf in acting_leaves(model.input_ports)]
-    norms = [layer.running_mean for layer in layers if isinstance(layer, nn.BatchNorm1d)]
+    sizes.append(sum(sizes))
+    if model.declared_graph is not None:
+        # One value for all entries is rather the offset of pixels.
+        return any(x.mean.size in sizes and np.ptp(x.mean) > 0 for x in model.input_statistics())
+    own = (layer for layer in layers if not isinstance(layer[1], nn.BatchNorm1d | RunningMoments))
     return any(
-        # One value for all entries is rather a scale of pixels or of actions.
-        mean.size in (*sizes, sum(sizes))
-        and np.ptp(mean) > 0
-        and not any(x is not None and np.array_equal(x.cpu(), mean) for x in norms)
-        for mean, _ in model.input_statistics()
+        _MEAN.search(name) and not _OF_OTHERS.search(name) and x.numel() in sizes and x.any()
+        for path, layer in own
+        for name, x in _arrays(path, layer)
     )
+
+
+def _arrays(path: str, layer: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+    """Those of one module, and of helpers that it holds, such as an `obs_rms`."""
+    frozen = {n: p for n, p in layer.named_parameters(recurse=False) if not p.requires_grad}
+    values = dict(layer.named_buffers(recurse=False)) | frozen | vars(layer)
+    for name, helper in vars(layer).items():
+        values |= {f"{name}.{key}": x for key, x in getattr(helper, "__dict__", {}).items()}
+    for name, x in values.items():
+        if isinstance(x, np.ndarray) and x.dtype.kind == "f":
+            yield f"{path}.{name}", torch.tensor(x.tolist())
+        elif isinstance(x, torch.Tensor) and x.is_floating_point():
+            yield f"{path}.{name}", x
 
 
 def second_set(name: object) -> RlzooError:

@@ -63,6 +63,8 @@ class Model(Interface):
     idle_parts: tuple[str, ...] = ()
     #: Whether it is a file that draws its actions at random, and has no deterministic output.
     only_samples: bool = False
+    #: False if rlzoo cannot take the place of that draw either.
+    has_mode: bool = True
     #: Whether its code computes more than the outputs, such as a sample that is thrown away.
     discards_results: bool = False
 
@@ -312,6 +314,8 @@ class Model(Interface):
     @property
     def evaluated_by_mode(self) -> bool:
         """How commands let it act unless told. One that is made from noise always needs that."""
+        if not self.has_mode:
+            return False
         return not self.acting_noise if self.implicit or self.chunk_length else self.loaded
 
     def declare_outputs(self) -> list[Port]:

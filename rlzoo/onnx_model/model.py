@@ -24,7 +24,7 @@ from rlzoo.onnx_model.statistics import graph_statistics
 from rlzoo.onnx_model.wiring import RESET, Wiring
 from rlzoo.spaces.leaves import MASK
 from rlzoo.torch_tools.copies import shallow_copy
-from rlzoo.torch_tools.statistics import MeanStd
+from rlzoo.torch_tools.statistics import MeanStd, held_statistics
 from rlzoo.torch_tools.tensors import Inputs, Tensors, torch_dtype
 
 # A state entry of our own, for a graph that starts an episode from something other than zeros.
@@ -68,6 +68,7 @@ class OnnxModel(Model):
         self.implicit = bool(self.acting_noise) and not self.layout.logits
         actions = [name for name, role in wiring.roles.items() if role in ("action", "mean")]
         self.only_samples = bool(draws_in(wiring.graph, actions))
+        self.has_mode = not wiring.draws_itself
         self.resets_itself = RESET in wiring.feeds
         self.questions = (*wiring.questions, *wiring.acting.questions)
         self.assumptions = tuple(wiring.notes)
@@ -252,7 +253,8 @@ class OnnxModel(Model):
                 value = runner(runner.trial_feeds(1), 1)[name]
             return value.astype(np.float64).ravel()
 
-        yield from super().input_statistics()
+        if self.given_statistics is not None:
+            yield from held_statistics(self.given_statistics)
         # They only guide where inputs are drawn, and a graph may hide a constant's shape.
         with suppress(RlzooError):
             yield from graph_statistics(graph, constant)

@@ -55,6 +55,8 @@ class Wiring:
     #: What the pixels of some inputs are multiplied by, before the graph gets them.
     scales: dict[str, float] = field(default_factory=dict)
     questions: list[Question] = field(default_factory=list)
+    #: Whether its actions depend on random numbers that rlzoo cannot supply.
+    draws_itself: bool = False
     #: Why it cannot run, or what has to be told first.
     obstacle: str = ""
     #: (N,) if its actions have an axis of N agents.
@@ -207,6 +209,7 @@ def _feed_noise(wiring: Wiring) -> None:
             left.append(node.kind)
     wiring.feeds |= {f"noise.{number}": found for number, found in enumerate(noise)}
     if left:
+        wiring.draws_itself = True
         wiring.notes.append(
             f"The graph only samples: it draws random numbers itself ({left[0]}), so its actions "
             "are never deterministic and no seed repeats them. Export it again without sampling."

@@ -97,6 +97,11 @@ class Actor:
             self._model = own
             own.require_policy()
             own.require_answers()
+            if deterministic and not own.has_mode:
+                raise RlzooError(
+                    f"{own.name} draws random numbers itself, so it cannot act deterministically. "
+                    "Let it sample, or export it again without the draw."
+                )
             require_finite_weights(model, own.for_inference(), "The model cannot act.")
             observed, doubts = ({}, []) if data is None else given_rows(own, data)
             self._programs = programs = Programs(

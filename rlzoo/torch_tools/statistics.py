@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+from gymnasium import Space
 from torch import Tensor, nn
 
 
@@ -24,7 +25,8 @@ def held_statistics(network: nn.Module) -> Iterator[MeanStd]:
         own |= {n: p for n, p in module.named_parameters(recurse=False) if not p.requires_grad}
         yield from _pairs(own | vars(module))
         for helper in vars(module).values():
-            if hasattr(helper, "__dict__") and not callable(helper):
+            # The bounds of a space would pass for such a pair, and hide the real one.
+            if hasattr(helper, "__dict__") and not (callable(helper) or isinstance(helper, Space)):
                 yield from _pairs(vars(helper))
 
 

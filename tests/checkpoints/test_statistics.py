@@ -9,6 +9,7 @@ import pytest
 import torch
 from gymnasium.spaces import Box, Dict
 from gymnasium.wrappers import FrameStackObservation, NormalizeObservation
+from gymnasium.wrappers.utils import RunningMeanStd
 from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
@@ -185,6 +186,12 @@ def test_statistics_inside_a_network_count_as_a_first_set(net):
             rlzoo.load(file, normalize="stats.npz")
     with pytest.raises(RlzooError, match="already holds"):
         wrapped(Standardising(net), "stats.npz")
+    net.obs_rms = RunningMeanStd(shape=(3,))
+    bounded = Box(np.float32([-1, -9, 0]), np.float32([2, 9, 400]))
+    close(actions(wrapped(net, "stats.npz", bounded)), net(torch.tensor(SEEN)))
+    net.obs_rms.update(RAW)
+    with pytest.raises(RlzooError, match="already holds"):
+        wrapped(net, "stats.npz")
 
 
 @pytest.mark.parametrize("name", ["lstm", "diffusion-policy", "icm"])

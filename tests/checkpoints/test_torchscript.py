@@ -86,6 +86,12 @@ def test_convs_and_choices(cli, tmp_path, traced):
     path = saved(tmp_path, torch.jit.trace(module, torch.zeros(1, 2, 8, 8)) if traced else module)
     assert counted(cli, path) == count(module)
     hold(rlzoo.load(path, "Box(-99, 99, (2, 8, 8))"), steps(2, 8, 8), lambda x: module(x).argmax(1))
+    pixels = "Box(0, 255, (2, 8, 8), uint8)"
+    with pytest.raises(RlzooError, match=r"--set encoder\.scale=0\.0039"):
+        rlzoo.load(path, pixels)
+    model = rlzoo.load(path, pixels, options={"encoder.scale": 1 / 255})
+    x = model.example_inputs(4, 1)
+    torch.testing.assert_close(model(x)[0]["logits"][:, 0].softmax(1), module(x["obs"][:, 0] / 255))
     path = saved(tmp_path, nn.Sequential(*convs[:2], nn.Linear(4, 3)))
     assert "no Flatten" in cli("inspect", path, "--json").json["obstacle"]
 

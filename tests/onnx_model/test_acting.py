@@ -233,6 +233,8 @@ def test_whole_numbers_of_unknown_range_and_draws_that_cannot_be_replaced(cli, t
 
     text = "g (float[B, 2] obs) => (float[B, 2] y) { a = RandomUniformLike(obs)  y = Add(obs, a) }"
     assert "never deterministic" in cli("forward", written(tmp_path, text)).err
+    with pytest.raises(rlzoo.RlzooError, match="cannot act deterministically"):
+        rlzoo.Actor(rlzoo.load(written(tmp_path, text)), deterministic=True)
 
 
 class Counting(rlzoo.Model):

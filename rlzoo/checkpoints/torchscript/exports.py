@@ -17,6 +17,8 @@ from rlzoo.checkpoints.torchscript.archive import Archive
 from rlzoo.checkpoints.torchscript.forms import Form, recognise
 from rlzoo.checkpoints.torchscript.formula import read_formula, unknown
 from rlzoo.errors import Obstacle
+from rlzoo.spaces.images import holds_pixels
+from rlzoo.spaces.leaves import leaves_of
 
 
 def _read(path: Path, flags: Flags) -> Checkpoint:
@@ -44,6 +46,9 @@ def _network(form: Form, told: Told) -> Network:
     last = form.layers[-1]
     assert isinstance(last, Dense)
     act_space, options = _head(form, last.outputs, told)
+    if told.obs is not None and any(map(holds_pixels, leaves_of(told.obs))):
+        about = "whether it takes pixels as 0..1 or as 0..255"
+        options["encoder.scale"] = told.setting("encoder.scale", about, 1 / 255, 1)
     return Network(form.layers, act_space, options=options, activation="none")
 
 
