@@ -111,6 +111,11 @@ def test_her_before_dict_policies_with_its_statistics(tmp_path):
         running.mean = np.random.default_rng(len(running.mean)).normal(size=running.mean.shape)
     envs.save(tmp_path / "stats.pkl")
     agent, path = saved(tmp_path, SAC, Box(-3, 3, (7,)), TORQUE, {"net_arch": [8]})
+    envs.reset()
+    envs.save(tmp_path / "later.pkl")
+    with pytest.raises(rlzoo.RlzooError, match=r"later\.pkl may be another run's"):
+        rlzoo.load(path)
+    (tmp_path / "later.pkl").replace(tmp_path / "stats.pkl")
     raw, model = GOALS.sample(), rlzoo.load(path, normalize=tmp_path / "stats.pkl")
     x, seen = (np.r_[o["observation"], o["desired_goal"]] for o in (raw, envs.normalize_obs(raw)))
     got = rlzoo.Actor(model, backend="eager", deterministic=True)(x[None])[0]

@@ -87,7 +87,8 @@ class LastStep:
 
 def batch_of(value: Any, space: Space[Any]) -> Batch | None:
     """An observation as `read_pickle` returns it."""
-    if value is None:
+    # Before 1.1, HER's VecNormalize had a Dict where the policy has one array.
+    if value is None or (isinstance(space, spaces.Box) and _is_dict(value)):
         return None
     return {
         leaf.name or WHOLE: as_array(as_dict(value)[leaf.path[0]] if leaf.path else value)
@@ -96,8 +97,14 @@ def batch_of(value: Any, space: Space[Any]) -> Batch | None:
     }
 
 
+def _is_dict(value: Any) -> bool:
+    return isinstance(value, dict) or getattr(value, "kind", "") == "OrderedDict"
+
+
 def _gives(statistics: Statistics, raw: Batch, seen: Batch) -> bool:
     for key, rows in raw.items():
+        if key in statistics.moments and statistics.moments[key].mean.shape != rows.shape[1:]:
+            return False
         wanted = statistics.apply(key, rows)
         # The newest of stacked frames comes last.
         got = seen[key][tuple(slice(-size, None) for size in wanted.shape)]
