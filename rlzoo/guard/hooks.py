@@ -18,7 +18,7 @@ from typing import Any
 from rlzoo.errors import shorten
 from rlzoo.guard import shadows
 from rlzoo.guard.callers import imported_files, is_users, module_of, stack
-from rlzoo.guard.reports import SWITCH, stop
+from rlzoo.guard.reports import is_off, stop
 from rlzoo.guard.substitutes import (
     SUBSTITUTES,
     WRITING,
@@ -34,7 +34,7 @@ _waiting = dict(SUBSTITUTES)
 
 def install() -> None:
     """Guard from here on. Call it again after an import, which may have brought a new writer."""
-    if os.environ.get(SWITCH) == "off":
+    if is_off():
         return
     _add_audit_hook()
     for target in list(_waiting):

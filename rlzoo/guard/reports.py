@@ -1,5 +1,6 @@
 """Telling the user what their code was kept from doing, and stopping it."""
 
+import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,6 +14,10 @@ from rlzoo.text import printable
 
 #: The environment variable that turns the guard off, with the value `off`.
 SWITCH = "RLZOO_GUARD"
+
+
+def is_off() -> bool:
+    return os.environ.get(SWITCH) == "off"
 
 
 class StoppedError(MissingError, UserCodeError):

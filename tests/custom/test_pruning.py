@@ -74,6 +74,8 @@ def mean(cli, *arguments):
         "[witness.call() for size in SIZES]",
         "while True:\n    witness.call()",
         "try:\n    import json\n    witness.call()\nfinally:\n    witness.call()",
+        "while True:\n    SIZES.update(seen=witness.call())",
+        "def main():\n    os.environ['GPUS'] = '0'\n    witness.call()\nmain()",
         "WIDTH = witness.call()",
         "sys.exit(witness.call())",
         TRAINING + "torch.onnx.export(net, (torch.ones(4),), 'best.pt')",
@@ -223,6 +225,18 @@ def test_training_that_the_source_does_not_show_is_stopped(project, cli):
     """
     project.write(HEAD, NET, hidden)
     assert "line 10 would train" in cli("inspect", "train.py:net", status=2).err
+
+
+def test_a_function_that_trains_is_stopped(project, cli):
+    code = "def make():\n    torch.optim.SGD(Net().parameters(), 0.1).step()\n    return Net()"
+    project.write(HEAD, NET, code)
+    assert "line 8 would train" in cli("inspect", "train.py:make", status=2).err
+
+
+def test_a_stopped_line_costs_only_the_setting_that_it_makes(project):
+    top = "CFG = {'out': 3}\nCFG['commit'] = os.popen('git status').read()"
+    project.write(HEAD, top, NET.replace("2)", "CFG['out'])"))
+    assert import_factory("train.py:Net")().out_features == 3
 
 
 SCALED = """

@@ -49,6 +49,8 @@ class Actions:
     #: In a function, the global names that it binds.
     rebinds: set[str] = field(default_factory=set)
     loops: bool = False
+    #: Whether it has a loop that only an interrupt would end.
+    endless: bool = False
 
 
 @lru_cache(4096)
@@ -95,6 +97,14 @@ def _below(paths: set[str], step: str) -> set[str]:
     return {f"{path}.{step}" for path in paths}
 
 
+def _is_endless(node: ast.AST) -> bool:
+    match node:
+        case ast.While(test=ast.Constant(value=value)) if value:
+            exits = (ast.Break, ast.Return, ast.Raise, ast.Yield)
+            return not any(isinstance(part, exits) for part in ast.walk(node))
+    return False
+
+
 class _Reader:
     def __init__(self, called: bool) -> None:
         self.called, self.found = called, Actions()
@@ -112,6 +122,7 @@ class _Reader:
             parts += getattr(node, "decorator_list", [])
         repeats = isinstance(node, (*LOOPS, *COMPREHENSIONS))
         self.found.loops |= repeats
+        self.found.endless |= _is_endless(node)
         passes_on = isinstance(node, (ast.Tuple, ast.IfExp, ast.BoolOp, *COMPREHENSIONS))
         for part in parts:
             self.read(

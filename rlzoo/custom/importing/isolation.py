@@ -6,7 +6,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from contextlib import ExitStack, contextmanager, nullcontext, redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from rlzoo.blame import is_installed
 from rlzoo.errors import shorten
 from rlzoo.guard.callers import guarded_caller
-from rlzoo.guard.reports import reporting, stop
+from rlzoo.guard.reports import is_off, reporting, stop
 
 #: Seconds after which a slow import says where it is, and between later reports.
 PATIENCE = 3.0
@@ -34,12 +34,17 @@ _SETTINGS: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
 
 
 @contextmanager
-def contained(program: str) -> Iterator[None]:
+def contained(program: str, *, may_train: bool = True) -> Iterator[None]:
     """The block has an empty command line, prints on stderr, and leaves torch set as it was."""
     before = [read() for read, _ in _SETTINGS]
     argv, sys.argv = sys.argv, [program]
     try:
-        with redirect_stdout(sys.stderr), redirect_stderr(sys.stderr), reporting():
+        with (
+            redirect_stdout(sys.stderr),
+            redirect_stderr(sys.stderr),
+            reporting(),
+            nullcontext() if may_train else _without_training(),
+        ):
             yield
     finally:
         sys.argv = argv
@@ -49,12 +54,12 @@ def contained(program: str) -> Iterator[None]:
 
 
 @contextmanager
-def without_training() -> Iterator[None]:
-    """Stop the user's code at an optimiser's first step: training that its source did not show."""
+def _without_training() -> Iterator[None]:
+    """Stop the user's code before an optimiser's first step."""
 
     def refuse(*_: object) -> None:
-        if caller := guarded_caller():
-            stop(caller, "train", "Put the training under a main guard.")
+        if not is_off() and (caller := guarded_caller()):
+            stop(caller, "train", "Name the network's class, and give it --weights FILE.")
 
     with register_optimizer_step_pre_hook(refuse):
         yield

@@ -46,7 +46,7 @@ class Outcome:
     parameters: set[tuple[str, How]] = field(default_factory=set)
     #: The functions of installed packages that it calls.
     library: set[str] = field(default_factory=set)
-    #: Whether it updates weights, or plays episodes.
+    #: Whether it updates weights, plays episodes or never ends.
     trains: bool = False
     #: Whether it calls the `step` of an environment or of an optimiser.
     steps: bool = False
@@ -111,7 +111,7 @@ class Outcomes:
 
     def _read(self, key: Unit | Function, scope: _Scope) -> Outcome:
         found = self._known[key] = scope.found
-        found.loops = scope.code.loops
+        found.loops, found.trains = scope.code.loops, scope.code.endless
         self._affect(scope, scope.code.assigns, "changes")
         found.targets |= {(Target(scope.source, name), "changes") for name in scope.code.rebinds}
         for call in scope.code.calls:

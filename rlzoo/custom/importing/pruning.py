@@ -156,6 +156,8 @@ class Pruned:
         called = {path for path in outcome.library if CALLED not in path}
         for path in assigned | called:
             package = first(path)
+            if path.startswith("os.environ") and not self._environment_is_read_after(unit):
+                continue
             if _SETTING_UP.fullmatch(path):
                 return True
             if REPORTING.match(path) or _OF_THE_PROCESS.match(path):
@@ -165,6 +167,18 @@ class Pruned:
             if path in assigned and (is_basic or is_used):
                 return True
             if is_used and not is_basic and _CONFIGURING.fullmatch(last(path)):
+                return True
+        return False
+
+    def _environment_is_read_after(self, unit: Unit) -> bool:
+        """Packages read its variables when they are imported, and so may any later call."""
+        if unit.source is not self.program.entry or "os" in unit.effects.reads:
+            return True
+        for other in self.kept:
+            is_later = other.source is unit.source and other.index > unit.index
+            if is_later and (isinstance(other.statement, IMPORTS) or not other.is_idle):
+                return True
+            if any(re.search("environ|getenv", path) for path in other.effects.later):
                 return True
         return False
 

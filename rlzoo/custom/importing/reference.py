@@ -20,7 +20,6 @@ from rlzoo.custom.importing.isolation import (
     contained,
     generators_restored,
     watched,
-    without_training,
 )
 from rlzoo.custom.importing.loading import Loaded, is_plain, load
 from rlzoo.custom.importing.neighbours import own_files
@@ -97,10 +96,9 @@ def _import(reference: str, given: Mapping[str, Any], options: Mapping[str, Any]
     on_cpu = torch.device("cpu") if torch.get_default_device().type == "meta" else nullcontext()
     with (
         user_code(),
-        contained(target),
+        contained(target, may_train=False),
         generators_restored(),
         watched(),
-        without_training(),
         on_cpu,
     ):
         dtype = torch.get_default_dtype()

@@ -153,7 +153,7 @@ class Script:
             return False
         for name in (name for unit in units for name in unit.effects.binds):
             self.namespace[name] = absent(name, reason)
-        for source, name in changed:
+        for source, name in () if self._store_absent(units[0], reason) else changed:
             namespace = self.namespaces(source) if source else {}
             if name in namespace and not isinstance(
                 namespace[name], ModuleType | Absent | Deferred
@@ -163,6 +163,18 @@ class Script:
         if not isinstance(statement, DEFINITIONS) and not any(told in note for note in self.notes):
             self.notes.append(f"Line {statement.lineno} of {self.path.name} did not run: {told}")
         return True
+
+    def _store_absent(self, unit: Unit, reason: str) -> bool:
+        """After `args.commit = git()` has failed, the rest of `args` is sound."""
+        statement = copy.copy(unit.statement)
+        if not (isinstance(statement, ast.Assign) and unit.actions.assigns):
+            return False
+        statement.value = ast.copy_location(ast.Name("__absent__", ast.Load()), statement)
+        self.namespace["__builtins__"]["__absent__"] = absent(min(unit.actions.assigns), reason)
+        with suppress(Exception):
+            self._execute(statement, self.namespace)
+            return True
+        return False
 
     def _import(self, statement: ast.Import | ast.ImportFrom) -> None:
         (alias,), (name,) = statement.names, effects(statement).binds

@@ -66,7 +66,7 @@ def _note(node: ast.AST, found: Effects, deciding: bool) -> Iterable[ast.AST]:
             found.now.add(name)
         case ast.Expr(value=ast.Call() as call) if deciding:
             name = last(dotted(call.func))
-            if OBSERVING.fullmatch(name):
+            if OBSERVING.fullmatch(name) and path_of(call.func) != f"self.{name}":
                 return ()
             if name == "append":
                 return call.args
