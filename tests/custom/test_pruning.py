@@ -112,6 +112,7 @@ def test_what_the_class_does_not_need_never_runs(project, witness, capsys, file,
         "V = []\nclass A:\n    def __init_subclass__(cls): V.append(cls.__name__)\n"
         "class B(A): pass",
         "class A: pass\nclass B(A):\n    n = len('ab')\nV = [c.n for c in A.__subclasses__()]",
+        "def gpus():\n    os.environ['PRUNING'] = '2'\ngpus()\nV = os.environ.pop('PRUNING')",
         "V = 1\nglobals().update(V=2)",
         "A = abs(-2)\nV = globals()['A']",
         "os.environ['PRUNING_TEST'] = '2'\nV = os.environ.pop('PRUNING_TEST', 1)",

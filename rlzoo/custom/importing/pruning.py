@@ -171,14 +171,15 @@ class Pruned:
         return False
 
     def _environment_is_read_after(self, unit: Unit) -> bool:
-        """Packages read its variables when they are imported, and so may any later call."""
-        if unit.source is not self.program.entry or "os" in unit.effects.reads:
+        """Whether a change to os.environ is worth running the whole function that makes it."""
+        if "os" in unit.effects.reads:
             return True
         for other in self.kept:
             is_later = other.source is unit.source and other.index > unit.index
-            if is_later and (isinstance(other.statement, IMPORTS) or not other.is_idle):
+            paths = other.effects.later | other.effects.now if other.effects.binds else ()
+            if is_later and isinstance(other.statement, IMPORTS):
                 return True
-            if any(re.search("environ|getenv", path) for path in other.effects.later):
+            if any("environ" in path or "getenv" in path for path in paths):
                 return True
         return False
 

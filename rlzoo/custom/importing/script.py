@@ -153,7 +153,12 @@ class Script:
             return False
         for name in (name for unit in units for name in unit.effects.binds):
             self.namespace[name] = absent(name, reason)
-        for source, name in () if self._store_absent(units[0], reason) else changed:
+        if self._store_absent(units[0], reason):
+            aliases = (
+                self.pruned.program.aliases(self.source, p) for p in units[0].actions.assigns
+            )
+            changed -= {target.variable for targets in aliases for target in targets}
+        for source, name in changed:
             namespace = self.namespaces(source) if source else {}
             if name in namespace and not isinstance(
                 namespace[name], ModuleType | Absent | Deferred
