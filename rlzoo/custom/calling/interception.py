@@ -21,6 +21,7 @@ from torch.overrides import TorchFunctionMode
 Place = tuple[str, tuple[tuple[str, int], ...], int]
 
 _ALMOST_ONE = 0.999
+_OF_MODULE = vars(torch.nn.modules.module)
 _OURS = f"{Path(__file__).parents[1]}{os.sep}"
 # Which of torch's lines lead to a layer depends on hooks and on export. Distributions are alike.
 _TORCH, _DISTRIBUTIONS = (
@@ -84,14 +85,18 @@ class Interceptor(TorchFunctionMode):
         self.found: dict[Tap, Tensor] = {}
         self.visits: Counter[Any] = Counter()
         self.gradients = torch.is_grad_enabled()
+        self._start: FrameType | None = None
 
     def call(self, function: Callable[[], Any]) -> Any:
         """The function's result; None if it was stopped. Places are counted from here."""
+        self._start = sys._getframe()
         try:
             with self:
                 return function()
         except Enough:
             return None
+        finally:
+            self._start = None
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -117,7 +122,7 @@ class Interceptor(TorchFunctionMode):
     def place(self, name: str) -> Place:
         lines = [
             (file, frame.f_lineno)
-            for frame in _frames()
+            for frame in _frames(self._start)
             if not (file := frame.f_code.co_filename).startswith((_TORCH, _OURS))
             or file.startswith(_DISTRIBUTIONS)
         ]
@@ -125,7 +130,8 @@ class Interceptor(TorchFunctionMode):
         return name, tuple(lines), self.visits[name, *lines]
 
     def _inside_a_layer(self) -> bool:
-        return any(frame.f_code.co_name == "_call_impl" for frame in _frames())
+        layers = (frame for frame in _frames(self._start) if frame.f_globals is _OF_MODULE)
+        return any(frame.f_code.co_name == "_call_impl" for frame in layers)
 
     def _passing(self, values: Any, place: Place, result: bool) -> Any:
         for position, tensor in enumerate(operands(values)):
@@ -140,10 +146,11 @@ class Interceptor(TorchFunctionMode):
         return values
 
 
-def _frames() -> Iterator[FrameType]:
+def _frames(start: FrameType | None) -> Iterator[FrameType]:
     """The calls in progress since `Interceptor.call`, from the innermost outwards."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code is not Interceptor.call.__code__:
+    # Not by its code: reading `f_code` calls every audit hook, and this runs in each step.
+    while frame is not None and frame is not start:
         yield frame
         frame = frame.f_back
 
