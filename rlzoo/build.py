@@ -11,10 +11,9 @@ import torch
 from gymnasium import Space
 
 from rlzoo import memory
-from rlzoo.catalog.options.declaration import ModelOptions
+from rlzoo.catalog.options.declaration import ModelOptions, Scope
 from rlzoo.catalog.options.factories import FACTORIES
-from rlzoo.catalog.options.scope import Scope
-from rlzoo.catalog.options.settings import Layer, OptionError, Settings, canonical, resolve
+from rlzoo.catalog.options.settings import OptionError, OptionLayer, Settings, canonical, resolve
 from rlzoo.catalog.options.values import flatten
 from rlzoo.catalog.references import anchored, builtin, is_reference, require_source
 from rlzoo.catalog.registry import BUILT_IN, Catalog, Entry, StrPath, load_catalog
@@ -31,7 +30,7 @@ from rlzoo.spaces.describe import describe
 from rlzoo.spaces.images import has_image
 from rlzoo.spaces.leaves import leaves_of
 from rlzoo.spaces.padding import is_sequence_of_arrays, is_text
-from rlzoo.spaces.parse import Role, SpaceLike, read_space
+from rlzoo.spaces.parse import SpaceLike, SpaceRole, read_space
 from rlzoo.text import size_text
 from rlzoo.torch_tools.budget import Budget, OverBudget
 from rlzoo.torch_tools.sizes import count_parameters, weight_bytes
@@ -48,9 +47,9 @@ class Plan:
     factory: str
     obs_space: Space[Any]
     act_space: Space[Any]
-    inherited: list[Layer] = field(default_factory=list)
+    inherited: list[OptionLayer] = field(default_factory=list)
     #: The caller's own options, which must all be known and take effect.
-    options: Layer = field(default_factory=dict)
+    options: OptionLayer = field(default_factory=dict)
     #: Keys of a user's entry that must take effect too.
     insisted: tuple[str, ...] = ()
     inference_only: bool = False
@@ -196,7 +195,7 @@ def plan_model(
     )
 
 
-def _reads_an_image(entry: Entry, obs: Space[Any], own: Layer) -> bool:
+def _reads_an_image(entry: Entry, obs: Space[Any], own: OptionLayer) -> bool:
     """Whether the actor or the critic reads any of the images that the observation has."""
     layers = [*entry.layers(False), canonical(own)]
     choosing = any("reads" in key or key == "encoder.sets" for layer in layers for key in layer)
@@ -211,7 +210,7 @@ def _reads_an_image(entry: Entry, obs: Space[Any], own: Layer) -> bool:
     return True
 
 
-def _space(entry: Entry, role: Role, given: SpaceLike | None, notes: list[str]) -> Space[Any]:
+def _space(entry: Entry, role: SpaceRole, given: SpaceLike | None, notes: list[str]) -> Space[Any]:
     if given is not None:
         return read_space(given, role, notes)
     try:

@@ -81,7 +81,7 @@ def run_given(
             inputs = previous | {name: x[start : start + size] for name, x in given.inputs.items()}
             inputs = {name: x[:, None].to(device) for name, x in inputs.items()}
             if not deterministic:
-                inputs |= model.draw_noise(min(size, rows - start), 1, generator)
+                inputs |= model.sample_noise(min(size, rows - start), 1, generator)
             reset = given.reset[start : start + 1, None].to(device) if in_order else None
             outputs, state = model(inputs, state if in_order else None, reset)
             results.append({name: x.cpu() for name, x in outputs.items()})

@@ -56,7 +56,7 @@ def run_pass(
     with probing(model, model.name), without_validation(), exact_float32():
         batch, time = next(iter(inputs.values())).shape[:2]
         state, generator = model.initial_state(batch), torch.Generator().manual_seed(seed)
-        inputs |= {} if deterministic else model.draw_noise(batch, time, generator)
+        inputs |= {} if deterministic else model.sample_noise(batch, time, generator)
         outputs, state = model(inputs, state, None if reset is None else reset.to(device))
         action, fault = None, fault_of(model, inputs, outputs, state)
         if model.acts and fault is None:

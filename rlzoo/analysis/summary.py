@@ -94,7 +94,7 @@ def summarize(
         costs.params,
         costs.macs,
         Memory(costs.weight_bytes, batch * seq * costs.activation_bytes),
-        {name: [batch, *shape] for name, shape in costs.trace.model.state_shapes().items()},
+        {name: [batch, *port.shape] for name, port in costs.trace.model.state_ports.items()},
         layer_rows(model, costs.trace, shapes, depth, times),
         notes,
         find(costs),

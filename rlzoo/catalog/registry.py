@@ -10,7 +10,7 @@ from pathlib import Path
 from rlzoo import limits
 from rlzoo.catalog.config import BenchDefaults, Config, Definition, read_config
 from rlzoo.catalog.options.factories import FACTORIES
-from rlzoo.catalog.options.settings import Layer, OptionError, canonical, resolve
+from rlzoo.catalog.options.settings import OptionError, OptionLayer, canonical, resolve
 from rlzoo.catalog.plugins import plugin_configs
 from rlzoo.catalog.references import anchored, is_reference
 from rlzoo.errors import RlzooError, fold, nearest, shorten
@@ -52,9 +52,9 @@ class Entry:
                     return self.where(table, written)
         return self.where()
 
-    def layers(self, image: bool) -> list[Layer]:
+    def layers(self, image: bool) -> list[OptionLayer]:
         """The options of the lineage in order, for observations with or without an image."""
-        layers: list[Layer] = []
+        layers: list[OptionLayer] = []
         for definition in self.lineage:
             extra = definition.with_image if image else definition.without_image
             layers += [definition.options | definition.calling(), extra]

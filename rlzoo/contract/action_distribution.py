@@ -1,20 +1,21 @@
 """The distribution over a whole action."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from rlzoo.contract.actions import ActionLayout, Bounds
-from rlzoo.contract.beta import Beta
 from rlzoo.contract.distributions import (
     Bernoulli,
+    Beta,
     Categorical,
+    Component,
     EpsilonGreedy,
     Gaussian,
-    Piece,
     SquashedGaussian,
 )
+from rlzoo.contract.ports import CHUNK
 from rlzoo.errors import RlzooError
 from rlzoo.spaces.leaves import Leaf, assemble
 from rlzoo.torch_tools.tensors import Inputs, cast, flatten_last, join, split, unflatten_last
@@ -42,8 +43,8 @@ class ActionDistribution:
         self, layout: ActionLayout, outputs: Inputs, exploration: Tensor | float = 0.0
     ) -> None:
         self.layout = layout
-        self.discrete: list[Piece] = []
-        self.continuous: list[Piece] = []
+        self.discrete: list[Component] = []
+        self.continuous: list[Component] = []
         if layout.logits:
             self.scores = _output(scores_of(outputs), "logits", layout.logits)
             greedy = "logits" not in outputs
@@ -155,10 +156,10 @@ class ActionDistribution:
         return tuple((self.scores if self.discrete else self.mean).shape[:-1])
 
     @property
-    def _pieces(self) -> list[Piece]:
+    def _pieces(self) -> list[Component]:
         return self.discrete + self.continuous
 
-    def _gaussian(self, box: Bounds, mean: Tensor, log_std: Tensor) -> Piece:
+    def _gaussian(self, box: Bounds, mean: Tensor, log_std: Tensor) -> Component:
         if self.layout.units == "action":
             return Gaussian(mean, log_std)
         centre, radius = box.centre.on(mean), box.radius.on(mean)
@@ -232,3 +233,34 @@ def _output(tensor: Tensor | None, name: str, width: int) -> Tensor:
             f"the model's `{name}` is {tensor.shape[-1]} wide, but the action space needs {width}."
         )
     return tensor
+
+
+class ImplicitDistribution(ActionDistribution):
+    """Any chance lay in the network's noise inputs, so a sample is the action that it gave."""
+
+    def __init__(self, layout: ActionLayout, outputs: Inputs, name: str) -> None:
+        if CHUNK in outputs:
+            layout.require("continuous", f"{name}, which gives an {CHUNK},")
+            if "mean" not in outputs:
+                outputs = {"mean": outputs[CHUNK][..., 0, :]}
+        super().__init__(layout, outputs)
+        self.name = name
+
+    def sample_leaves(self, gumbel: Tensor | None, normal: Tensor | None) -> ByLeaf:
+        return self.mode_leaves()
+
+    def log_prob_of_leaves(self, action: ByLeaf, normal: Tensor | None = None) -> NoReturn:
+        raise no_density(self.name, "log-probability")
+
+    def entropy(self) -> NoReturn:
+        raise no_density(self.name, "entropy")
+
+    def kl(self, other: ActionDistribution) -> NoReturn:
+        raise no_density(self.name, "KL divergence")
+
+
+def no_density(name: str, wanted: str, advice: str = "") -> RlzooError:
+    return RlzooError(
+        f"{name} has no {wanted}: it gives actions, and no density over them. "
+        + (advice or "Train it by a loss on its outputs, or choose a model with a distribution.")
+    )

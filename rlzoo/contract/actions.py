@@ -1,6 +1,7 @@
-"""How an action space maps onto a network's outputs, and back."""
+"""How an action space maps onto a network's outputs, and an action onto its inputs."""
 
 import copy
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, Self
@@ -10,7 +11,6 @@ import torch
 from gymnasium import Space
 from torch import Tensor
 
-from rlzoo.contract.choices import runs_of
 from rlzoo.errors import RlzooError, UnfitSpaceError, shorten
 from rlzoo.spaces.describe import describe
 from rlzoo.spaces.leaves import Leaf, leaves_of
@@ -18,7 +18,10 @@ from rlzoo.spaces.ragged import repeated
 from rlzoo.torch_tools.tensors import (
     ILLEGAL,
     Constant,
+    Inputs,
     cast,
+    cleared,
+    flatten_last,
     join,
     split,
     torch_dtype,
@@ -27,13 +30,45 @@ from rlzoo.torch_tools.tensors import (
 
 # What the Gaussian's numbers mean: the action itself, -1..1 for its bounds, or the same after tanh.
 # With "beta" they are the mean and log-std of a Beta distribution over the bounds.
-Units = Literal["action", "rescaled", "squashed", "beta"]
+ActionUnits = Literal["action", "rescaled", "squashed", "beta"]
 #: The largest float32 is a common way to write "no bound".
 NO_BOUND = 1e30
 
 
 @dataclass(frozen=True)
-class Group:
+class DiscreteSpan:
+    """`count` neighbouring entries that each take `choices` values, from `start` on."""
+
+    count: int
+    choices: int
+    start: int
+
+    @property
+    def width(self) -> int:
+        return self.count * self.choices
+
+
+def discrete_spans(leaf: Leaf) -> list[DiscreteSpan]:
+    low, high = leaf.bounds
+    entries = zip(low.ravel().tolist(), high.ravel().tolist(), strict=True)
+    return [
+        DiscreteSpan(sum(1 for _ in group), last - first + 1, first)
+        for (first, last), group in itertools.groupby(entries)
+    ]
+
+
+def one_hot(x: Tensor, axes: int, runs: list[DiscreteSpan], dtype: torch.dtype) -> Tensor:
+    """[..., *leaf shape] -> [..., choices]. A value outside the space gives all zeros."""
+    pieces = split(flatten_last(x.long(), axes), [run.count for run in runs])
+    flags = []
+    for piece, run in zip(pieces, runs, strict=True):
+        values = torch.arange(run.start, run.start + run.choices, device=x.device)
+        flags.append((piece.unsqueeze(-1) == values).flatten(-2))
+    return join(flags).to(dtype)
+
+
+@dataclass(frozen=True)
+class LogitGroup:
     """Neighbouring logits that decide `count` entries of one leaf. No `choices`: one logit each."""
 
     leaf: Leaf
@@ -103,7 +138,7 @@ class ActionLayout:
     agents: tuple[int, ...] = ()
 
     def __init__(
-        self, space: Space[Any], units: Units = "action", binary_pairs: bool = False
+        self, space: Space[Any], units: ActionUnits = "action", binary_pairs: bool = False
     ) -> None:
         self.space = space
         self.units = units
@@ -175,8 +210,50 @@ class ActionLayout:
         return torch.where(join(legal), scores, ILLEGAL)
 
 
-def _groups(leaf: Leaf, binary_pairs: bool) -> Iterator[Group]:
+def _groups(leaf: Leaf, binary_pairs: bool) -> Iterator[LogitGroup]:
     if leaf.binary:
-        yield Group(leaf, leaf.size, 2 if binary_pairs else None)
+        yield LogitGroup(leaf, leaf.size, 2 if binary_pairs else None)
     elif leaf.categorical:
-        yield from (Group(leaf, run.count, run.choices, run.start) for run in runs_of(leaf))
+        yield from (
+            LogitGroup(leaf, run.count, run.choices, run.start) for run in discrete_spans(leaf)
+        )
+
+
+class ActionFeatures:
+    """An action as floats, in the order of a head's outputs.
+
+    Choices are one-hot, switches 0 or 1, and bounded Boxes are mapped to -1..1.
+    """
+
+    def __init__(self, layout: ActionLayout, prefix: str) -> None:
+        self.layout = layout
+        # A switch with two logits is one-hot over (off, on).
+        self.switches = {group.leaf for group in layout.groups if group.choices is None}
+        self.prefix = prefix
+        self.discrete = [
+            (leaf, discrete_spans(leaf)) for leaf in self.layout.leaves if not leaf.continuous
+        ]
+        self.width = self.layout.logits + self.layout.means
+
+    def given(self, inputs: Inputs) -> bool:
+        return self.layout.leaves[0].key(self.prefix) in inputs
+
+    def __call__(self, inputs: Inputs, dtype: torch.dtype, reset: Tensor | None = None) -> Tensor:
+        parts = []
+        for leaf, runs in self.discrete:
+            value = cleared(inputs[leaf.key(self.prefix)].long(), reset)
+            axes = len(leaf.shape)
+            parts.append(
+                flatten_last(value, axes).to(dtype)
+                if leaf in self.switches
+                else one_hot(value, axes, runs, dtype)
+            )
+        for box in self.layout.boxes:
+            value = cleared(inputs[box.leaf.key(self.prefix)].float(), reset)
+            unit = (flatten_last(value, len(box.shape)) - box.centre.on(value)) / box.radius.on(
+                value
+            )
+            # The zero that stands for no previous action may lie far outside the bounds.
+            past = box.finite and self.prefix == "prev_action"
+            parts.append((unit.clamp(-1, 1) if past else unit).to(dtype))
+        return join(parts)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from rlzoo.contract.ports import Ports
 from rlzoo.torch_tools.tensors import Inputs
 
-Groups = dict[str, list[nn.Parameter]]
+ParameterGroups = dict[str, list[nn.Parameter]]
 
 _BY_READERS = {(True, False): "actor", (False, True): "critic", (True, True): "shared"}
 
@@ -19,9 +19,9 @@ def lies_in(name: str, submodules: tuple[str, ...]) -> bool:
     return f"{name}.".startswith(tuple(f"{submodule}." for submodule in submodules))
 
 
-def grouped(model: nn.Module, declared: Mapping[str, str]) -> Groups:
+def grouped(model: nn.Module, declared: Mapping[str, str]) -> ParameterGroups:
     """Each parameter in the group of the innermost part that is declared; "" is the whole."""
-    groups: Groups = {"actor": [], "critic": [], "shared": []}
+    groups: ParameterGroups = {"actor": [], "critic": [], "shared": []}
     for name, parameter in model.named_parameters():
         part = next((part for part in _outwards(name) if part in declared), None)
         groups.setdefault("other" if part is None else declared[part], []).append(parameter)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cache, cached_property
 from inspect import signature
+from numbers import Real
 from typing import Any, Self
 
 import torch
@@ -11,44 +12,90 @@ from gymnasium import Space
 from torch import Tensor, nn
 
 from rlzoo.contract import validation
-from rlzoo.contract.action_distribution import ActionDistribution
-from rlzoo.contract.groups import Groups, after_update_in, grouped, groups_by_trial, lies_in
-from rlzoo.contract.implicit import ImplicitDistribution
-from rlzoo.contract.interface import Interface
-from rlzoo.contract.ports import CHUNK, Port, Ports, Role, by_name, with_role
+from rlzoo.contract.action_distribution import ActionDistribution, ImplicitDistribution
+from rlzoo.contract.actions import ActionLayout
+from rlzoo.contract.declared import DeclaredGraph
+from rlzoo.contract.groups import (
+    ParameterGroups,
+    after_update_in,
+    grouped,
+    groups_by_trial,
+    lies_in,
+)
+from rlzoo.contract.ports import (
+    CHUNK,
+    SCALARS,
+    TARGET_RETURN,
+    Port,
+    Ports,
+    Role,
+    by_name,
+    example_values,
+    with_role,
+)
 from rlzoo.contract.recipe import Recipe
-from rlzoo.errors import RlzooError
+from rlzoo.errors import RlzooError, UnfitSpaceError, shorten
 from rlzoo.questions import Question, UnansweredError
+from rlzoo.spaces.describe import describe
+from rlzoo.spaces.leaves import MASK, leaves_of
 from rlzoo.spaces.training_env import TrainingEnv
 from rlzoo.torch_tools.copies import shallow_copy
 from rlzoo.torch_tools.hooks import has_hooks
 from rlzoo.torch_tools.modes import probing
 from rlzoo.torch_tools.sizes import distinct_parameters
 from rlzoo.torch_tools.statistics import MeanStd, held_statistics
-from rlzoo.torch_tools.tensors import Inputs, Tensors
+from rlzoo.torch_tools.tensors import Inputs, Tensors, flatten_last, float_reference, join
 
 _PORTS = ("input_ports", "state_ports", "output_ports")
-#: The name of that submodule, with which the names of its tensors start.
+#: The name of the submodule with statistics from outside the network, and so of its tensors.
 GIVEN_STATISTICS = "given_statistics"
 
 
-class Model(Interface):
+class Model(nn.Module):
     """A network with flat dicts of tensors in and out. docs/python.md has the whole contract.
 
     A subclass writes `forward`, or `compute` if its layers take any leading axes, and
-    `initial_state` if it has memory. Neither may change the module or its arguments.
+    `initial_state` if it is recurrent. Neither may change the module or its arguments.
     """
 
+    # What it reads
+
+    #: Inputs besides the observation: prev_action, prev_reward, target_return, action, next_obs.
+    reads: tuple[Role, ...] = ()
+    #: The kinds of input that a caller may leave out.
+    optional_reads: tuple[Role, ...] = ()
+    #: The observation inputs that the critic reads and acting does not.
+    critic_inputs: tuple[str, ...] = ()
+    #: The observation inputs that it ignores, and that a caller may pass all the same.
+    unread: frozenset[str] = frozenset()
+    #: Whether the observation's action mask also feeds the network, which makes it required.
+    reads_mask_leaves: bool = True
+    #: The noise inputs without which it acts badly, and which an exported file therefore takes.
+    acting_noise: tuple[str, ...] = ()
+    #: The value of the input `target_return` where a caller gives none.
+    target_return: float = 0.0
+
+    # How it acts and trains
+
+    #: Whether its outputs choose an action.
+    acts: bool = True
+    #: Whether it can be called at all. A user's network that cannot is still counted.
+    runs: bool = True
+    #: Why it cannot act or run, if more is known than that its outputs do not fit.
+    obstacle: str = ""
     #: Epsilon for Q-values; the noise's std for a mean without a log-std.
     exploration: float = 0.0
-    #: The state entries that stay in float32 when it acts in a lower precision.
+    #: Whether it gives actions and no density: from noise inputs, or deterministically.
+    implicit: bool = False
+    #: The hidden-state entries that stay in float32 when it acts in a lower precision.
     exact_state: tuple[str, ...] = ()
     #: Whether its policy is fitted to targets, so that train and eval mode need not agree.
     supervised: bool = False
-    #: Whether it gives actions and no density: from noise inputs, or else with no chance at all.
-    implicit: bool = False
-    #: The outputs that an update computes, if those are not all.
+    #: The outputs that a training update computes, if those are not all.
     training_outputs: tuple[str, ...] = ()
+
+    # For a checkpoint, or a user's own network
+
     #: Whether its weights came from a file.
     loaded: bool = False
     #: What had to be assumed about that file, or about a plain module's outputs.
@@ -68,6 +115,17 @@ class Model(Interface):
     #: Whether its code computes more than the outputs, such as a sample that is thrown away.
     discards_results: bool = False
 
+    # For an exported file
+
+    #: Whether it stands for an exported file, around which rlzoo clips, scales and masks.
+    exported: bool = False
+    #: False in the copy of such a model that gives only what the file itself does.
+    adapts: bool = True
+    #: Whether such a file takes `reset`, and clears its hidden state by itself.
+    resets_itself: bool = False
+    #: Only for a network that torch does not compute, and so cannot trace, train, cast or move.
+    declared_graph: DeclaredGraph | None = None
+
     def __init__(
         self, obs_space: Space[Any] | None = None, act_space: Space[Any] | None = None
     ) -> None:
@@ -78,6 +136,92 @@ class Model(Interface):
         self.recipe: Recipe | None = None
         if obs_space is not None and act_space is not None:
             self.bind(obs_space, act_space)
+
+    def bind(self, obs_space: Space[Any], act_space: Space[Any]) -> None:
+        """Set the spaces. `create_model` does so for a subclass that passed none."""
+        self.obs_space = obs_space
+        self.act_space = act_space
+        self.obs_leaves = [leaf for leaf in leaves_of(obs_space) if leaf.readable]
+        self.layout = ActionLayout(act_space)
+        masks = [leaf for leaf in self.obs_leaves if leaf.is_mask]
+        self.mask_leaves = masks if sum(leaf.size for leaf in masks) == self.layout.logits else []
+        #: Whether an exported file takes `action_mask` without being asked to.
+        self.always_masks = bool(self.mask_leaves)
+        if not self.obs_leaves:
+            raise RlzooError(
+                f"no network can read {shorten(describe(obs_space))}. The observation needs a "
+                "Box, Discrete, MultiDiscrete or MultiBinary somewhere."
+            )
+
+    def bind_agents(self, count: int) -> None:
+        """Give actions, masks and the policy's outputs an axis of agents, after [B, T]."""
+        self.layout = self.layout.for_agents(count)
+        masks = [leaf for leaf in self.obs_leaves if leaf.is_mask]
+        fit = sum(leaf.size for leaf in masks) == count * self.layout.logits
+        self.mask_leaves = masks if fit and all(f.shape[:1] == (count,) for f in masks) else []
+        self.always_masks = bool(self.mask_leaves)
+
+    def _leave_out(self, names: Collection[str]) -> None:
+        """These leaves of the observation stay in its space, but are no inputs."""
+        self.unread = self.unread.union(names)
+        self.obs_leaves = [leaf for leaf in self.obs_leaves if leaf.key("obs") not in names]
+
+    # Inputs
+
+    def noise_shapes(self) -> dict[str, tuple[int, ...]]:
+        """Unit normal inputs `noise.<name>` that replace its own draws. Each may be left out."""
+        return {}
+
+    def aim_for(self, target_return: float) -> None:
+        """Set the return that stands for the input `target_return`, also in Actors made later."""
+        if TARGET_RETURN not in self.input_ports:
+            raise RlzooError(f"a target return would have no effect: {self.name} reads none.")
+        if not (isinstance(target_return, Real) and abs(float(target_return)) <= 1e30):
+            given = shorten(repr(target_return))
+            raise RlzooError(f"the target return must be a number within 1e30 of 0, not {given}.")
+        self.target_return = float(target_return)
+
+    def _with_target(self, inputs: Any) -> Any:
+        """[B, T, ...] inputs with `target_return`. Faulty ones are left for validation to name."""
+        first = next(iter(inputs.values()), None) if isinstance(inputs, Mapping) else None
+        if not isinstance(first, Tensor) or TARGET_RETURN in inputs:
+            return inputs
+        usual = first.new_full(first.shape[:2], self.target_return, dtype=torch.float32)
+        return {**inputs, TARGET_RETURN: usual}
+
+    def example_inputs(self, batch: int = 1, time: int = 1, *, seed: int = 0) -> Tensors:
+        """Random values in the spaces, on the model's device. Masks allow every action."""
+        if batch < 1 or time < 1:
+            raise RlzooError(f"batch and time must be at least 1, not {batch} and {time}.")
+        device = float_reference(self).device
+        return example_values(self.input_ports, self.mask_leaves, (batch, time), seed, device)
+
+    def sample_noise(
+        self, batch: int, time: int, generator: torch.Generator | None = None
+    ) -> Tensors:
+        """Unit normals for the noise inputs that acting needs, on the model's device."""
+        device = float_reference(self).device
+        return {
+            name: torch.randn(batch, time, *shape, generator=generator, device="cpu").to(device)
+            for name, shape in self.noise_shapes().items()
+            if name in self.acting_noise
+        }
+
+    def action_mask(self, inputs: Inputs) -> Tensor | None:
+        """The mask to apply to the logits or Q-values, if there is one."""
+        return self.given_mask(inputs) if self.adapts else None
+
+    def given_mask(self, inputs: Inputs) -> Tensor | None:
+        """What is legal by both the `action_mask` input and the observation's own mask leaves."""
+        mask = inputs[MASK].bool() if MASK in inputs else None
+        if self.mask_leaves and self.mask_leaves[0].key("obs") in inputs:
+            agent_axes = len(self.layout.agents)
+            flags = [
+                flatten_last(inputs[leaf.key("obs")].bool(), len(leaf.shape) - agent_axes)
+                for leaf in self.mask_leaves
+            ]
+            mask = join(flags) if mask is None else mask & join(flags)
+        return mask
 
     # Computing
 
@@ -106,10 +250,10 @@ class Model(Interface):
     ) -> tuple[Tensors, Tensors]:
         """[B, T, ...] inputs -> [B, T, ...] outputs, and the state after the last step."""
         if only is None:
-            return self.compute(*self.validated(inputs, state, reset), reset)
+            return self.compute(*self._validated(inputs, state, reset), reset)
         names = validation.checked_outputs(self.output_ports, only)
         if (needed := self.inputs_for(names)) is None:
-            inputs, state = self.validated(inputs, state, reset)
+            inputs, state = self._validated(inputs, state, reset)
         else:
             inputs, batch = validation.checked_part(self.input_ports, needed, inputs, reset)
             state = self._valid_state(state, batch)
@@ -164,8 +308,7 @@ class Model(Interface):
 
     def _only_computes(self) -> bool:
         """Whether a call is `compute` and nothing else, with no other `forward` and no hook."""
-        steps = {name: getattr(self, name) for name in ("forward", "validated")}
-        own = all(getattr(f, "__func__", None) is getattr(Model, n) for n, f in steps.items())
+        own = getattr(self.forward, "__func__", None) is Model.forward
         return own and type(self).__call__ is Model.__call__ and not has_hooks(self)
 
     def next_state(self, inputs: Inputs, state: Inputs, reset: Tensor | None) -> Tensors:
@@ -199,7 +342,7 @@ class Model(Interface):
 
     # Training
 
-    def parameter_groups(self) -> Groups:
+    def parameter_groups(self) -> ParameterGroups:
         """Each parameter once, under `actor`, `critic`, `shared` or a group of the family's own."""
         self.require_torch("trained")
         return grouped(self, self.declare_groups())
@@ -290,6 +433,31 @@ class Model(Interface):
     # Ports
 
     @cached_property
+    def input_ports(self) -> Ports:
+        """The observation, what `reads` names, the mask, and what `noise_shapes` names."""
+        unread = [] if self.reads_mask_leaves else self.mask_leaves
+        roles: tuple[Role, ...] = ("obs", *(role for role in self.reads if role not in SCALARS))
+        actions = self.layout.joint_leaves()
+        ports = [
+            Port.of_leaf(
+                leaf,
+                role,
+                acting=role in ("obs", "prev_action"),
+                required=role not in self.optional_reads and leaf not in unread,
+            )
+            for role in roles
+            for leaf in (self.obs_leaves if role in ("obs", "next_obs") else actions)
+        ]
+        optional = (*self.optional_reads, TARGET_RETURN)
+        ports += [Port(r, r, required=r not in optional) for r in SCALARS if r in self.reads]
+        if self.layout.logits:
+            ports.append(Port(MASK, "mask", self.layout.mask_shape, torch.bool, required=False))
+        for name, shape in self.noise_shapes().items():
+            acting = name in self.acting_noise
+            ports.append(Port(name, "noise", shape, acting=acting, required=False))
+        return by_name(ports)
+
+    @cached_property
     def state_ports(self) -> Ports:
         """The entries of `initial_state`. Acting needs those that `for_inference` keeps."""
         state = self.initial_state(1)
@@ -338,11 +506,37 @@ class Model(Interface):
         state = super().__getstate__()  # type: ignore[no-untyped-call]
         return {name: value for name, value in state.items() if name not in _PORTS}
 
-    def state_shapes(self) -> dict[str, tuple[int, ...]]:
-        """The shape of each state entry after the batch axis."""
-        return {name: port.shape for name, port in self.state_ports.items()}
+    # Checks
 
-    # Refusals
+    def require_fitting_masks(self) -> None:
+        """For a family whose encoder leaves the observation's mask out, which must then mask."""
+        masks = [leaf for leaf in self.obs_leaves if leaf.is_mask]
+        if masks and (entries := sum(leaf.size for leaf in masks)) != self.layout.logits:
+            raise RlzooError(
+                f"the observation's {MASK} has {entries} entries, but the action needs "
+                f"{self.layout.logits}. Give the matching --act."
+            )
+        self.mask_leaves, self.always_masks = masks, bool(masks)
+
+    def require_running(self) -> None:
+        if not self.runs:
+            raise RlzooError(f"{self.name} can be inspected, but not run: {self.obstacle}")
+
+    def require_torch(self, treated: str) -> None:
+        if self.declared_graph is not None:
+            raise RlzooError(
+                f"{self.name} cannot be {treated}: it is a finished graph, which runs as it was "
+                "exported, on the CPU. Use the checkpoint that it came from."
+            )
+
+    def require_policy(self) -> None:
+        if not self.acts and self.obstacle:
+            raise UnfitSpaceError(f"{self.name} cannot act: {self.obstacle}")
+        if not self.acts:
+            raise UnfitSpaceError(
+                f"{self.name} is not a policy: it gives no logits, mean or Q-values for "
+                f"{shorten(describe(self.act_space))}, so it cannot act."
+            )
 
     @property
     def open_questions(self) -> tuple[Question, ...]:
@@ -353,7 +547,7 @@ class Model(Interface):
         if self.open_questions:
             raise UnansweredError(self.name, self.open_questions)
 
-    def validated(
+    def _validated(
         self, inputs: Inputs, state: Inputs | None, reset: Tensor | None
     ) -> tuple[Inputs, Inputs]:
         """The arguments of `forward`, after naming whatever is missing or of the wrong shape."""

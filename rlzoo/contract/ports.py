@@ -1,14 +1,16 @@
 """Ports: the declared inputs, outputs and state entries of a model."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Literal, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from rlzoo.spaces.leaves import Leaf
-from rlzoo.torch_tools.tensors import torch_dtype
+from rlzoo.spaces.leaves import Leaf, sample_leaf
+from rlzoo.torch_tools.placement import tensor_on
+from rlzoo.torch_tools.tensors import Tensors, torch_dtype
 
 Role = Literal[
     "obs",
@@ -79,3 +81,24 @@ def acting_leaves(ports: Ports) -> list[Leaf]:
 
 def output(name: str, *shape: int, acting: bool = True) -> Port:
     return Port(name, "output", shape, acting=acting)
+
+
+def example_values(
+    ports: Ports, masks: Collection[Leaf], leading: tuple[int, int], seed: int, device: torch.device
+) -> Tensors:
+    """Random values for the input ports, without noise. The observation's `masks` are all ones."""
+    rng = np.random.default_rng(seed)
+    inputs = {}
+    for name, port in ports.items():
+        shape = (*leading, *port.shape)
+        if port.role in ("mask", "noise"):
+            continue
+        if device.type == "meta":
+            inputs[name] = torch.empty(shape, dtype=port.dtype, device=device)
+        elif port.leaf is None:
+            inputs[name] = torch.from_numpy(rng.standard_normal(shape, np.float32))
+        elif port.leaf in masks:
+            inputs[name] = torch.ones(shape, dtype=port.dtype)
+        else:
+            inputs[name] = torch.from_numpy(sample_leaf(port.leaf, leading, rng))
+    return {name: tensor_on(value, device) for name, value in inputs.items()}

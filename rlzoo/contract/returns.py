@@ -15,7 +15,7 @@ from rlzoo.torch_tools.tensors import Constant, at_least_float32
 _SLOPE = 0.001
 
 #: Returns, rewards and discounts, which a replay buffer may well hold as arrays.
-Numbers = Tensor | np.ndarray[Any, Any] | float
+ArrayLike = Tensor | np.ndarray[Any, Any] | float
 
 
 def _odd(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
@@ -74,7 +74,7 @@ class Bins:
         _require_count(probs, self.count, "probs", "bins")
         return SCALES[self.scale][1]((probs * self._points.on(probs)).sum(-1))
 
-    def targets(self, returns: Numbers) -> Tensor:
+    def targets(self, returns: ArrayLike) -> Tensor:
         """[...] -> [..., count] probabilities, without gradients."""
         place = self._place(returns).unsqueeze(-1)
         index = torch.arange(self.count + 1, device=place.device)
@@ -83,7 +83,7 @@ class Bins:
         below = ((index - 0.5 - place) / (math.sqrt(2) * self.sigma)).erf()
         return below.diff() / (below[..., -1:] - below[..., :1])
 
-    def project(self, probs: Tensor, reward: Numbers, discount: Numbers) -> Tensor:
+    def project(self, probs: Tensor, reward: ArrayLike, discount: ArrayLike) -> Tensor:
         """The distribution of reward + discount * return (Bellemare et al., 2017).
 
         `probs` is [..., count]; the others have its leading axes, or the first few of them.
@@ -97,13 +97,13 @@ class Bins:
         result = torch.zeros_like(probs).scatter_add(-1, lower.long(), probs - upper_share)
         return result.scatter_add(-1, lower.long() + 1, upper_share)
 
-    def loss(self, logits: Tensor, returns: Numbers) -> Tensor:
+    def loss(self, logits: Tensor, returns: ArrayLike) -> Tensor:
         """[..., count] -> [...]: the cross-entropy against `targets(returns)`."""
         _require_count(logits, self.count, "logits", "bins")
         targets = self.targets(_leading(returns, logits, "returns"))
         return -(targets * at_least_float32(logits).log_softmax(-1)).sum(-1)
 
-    def _place(self, returns: Numbers) -> Tensor:
+    def _place(self, returns: ArrayLike) -> Tensor:
         """Where on 0..count - 1 each return lies."""
         returns = torch.as_tensor(returns).detach()
         scaled = SCALES[self.scale][0](returns.to(torch.promote_types(returns.dtype, torch.float)))
@@ -125,7 +125,7 @@ class Quantiles:
         ) / self.count
 
     def targets(
-        self, quantiles: Tensor, reward: Numbers, discount: Numbers, drop: int = 0
+        self, quantiles: Tensor, reward: ArrayLike, discount: ArrayLike, drop: int = 0
     ) -> Tensor:
         """[..., samples] of reward + discount * return, where `reward` is [...].
 
@@ -162,7 +162,7 @@ class Quantiles:
         return (weights * huber).mean((-2, -1))
 
 
-def _backed_up(returns: Tensor, reward: Numbers, discount: Numbers) -> Tensor:
+def _backed_up(returns: Tensor, reward: ArrayLike, discount: ArrayLike) -> Tensor:
     reward, discount = _leading(reward, returns, "reward"), _leading(discount, returns, "discount")
     return reward.unsqueeze(-1) + discount.unsqueeze(-1) * returns
 
@@ -175,7 +175,7 @@ def _require_count(x: Tensor, count: int, name: str, kind: str) -> None:
         )
 
 
-def _leading(given: Numbers, points: Tensor, name: str) -> Tensor:
+def _leading(given: ArrayLike, points: Tensor, name: str) -> Tensor:
     """With axes added at its end, up to the last of `points`, and on their device.
 
     Broadcasting from the right would pair rows with critics.

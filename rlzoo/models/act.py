@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rlzoo.catalog.options.generative import ChunkOptions, StyleOptions, TransformerOptions
+from rlzoo.catalog.options.families import ChunkOptions, StyleOptions, TransformerOptions
 from rlzoo.catalog.options.settings import OptionError, Settings
 from rlzoo.models.imitation import PADDING, TARGET, ChunkPolicy, training_noise
 from rlzoo.nn.context import BuildContext, build_part

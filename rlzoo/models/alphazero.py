@@ -6,7 +6,7 @@ from typing import Self
 
 from torch import Tensor, nn
 
-from rlzoo.catalog.options.search import AlphaZeroOptions
+from rlzoo.catalog.options.families import AlphaZeroOptions
 from rlzoo.catalog.options.settings import Settings
 from rlzoo.contract.ports import Port, output
 from rlzoo.models.search import SearchModel

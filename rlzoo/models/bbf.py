@@ -6,14 +6,13 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from rlzoo.catalog.options.bbf import LatentMapOptions
-from rlzoo.catalog.options.factories import BBFOptions
+from rlzoo.catalog.options.encoders import LatentMapOptions
+from rlzoo.catalog.options.families import BBFOptions
 from rlzoo.catalog.options.settings import Settings
-from rlzoo.contract.action_features import ActionFeatures
-from rlzoo.contract.actions import ActionLayout
-from rlzoo.contract.imagining import checked_action, checked_entry
+from rlzoo.contract.actions import ActionFeatures, ActionLayout
 from rlzoo.contract.model import Model
 from rlzoo.contract.ports import Port, Role, output, with_role
+from rlzoo.contract.validation import checked_action, checked_entry
 from rlzoo.nn.context import BuildContext, build_part
 from rlzoo.nn.encoders.encoder import Encoder
 from rlzoo.nn.encoders.images import Convs, image_encoder

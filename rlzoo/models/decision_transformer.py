@@ -8,11 +8,10 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from rlzoo.catalog.options.decision_transformer import DecisionTransformerOptions
+from rlzoo.catalog.options.families import DecisionTransformerOptions
 from rlzoo.catalog.options.settings import OptionError, Settings
 from rlzoo.contract import validation
-from rlzoo.contract.action_features import ActionFeatures
-from rlzoo.contract.actions import ActionLayout
+from rlzoo.contract.actions import ActionFeatures, ActionLayout
 from rlzoo.contract.model import Model
 from rlzoo.contract.ports import SCALARS, TARGET_RETURN, Port, Role, output, with_role
 from rlzoo.errors import RlzooError, UnfitSpaceError, shorten

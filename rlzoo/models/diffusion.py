@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rlzoo.catalog.options.generative import DiffusionOptions, UNetOptions, WindowedChunkOptions
+from rlzoo.catalog.options.families import DiffusionOptions, UNetOptions, WindowedChunkOptions
 from rlzoo.catalog.options.settings import OptionError, Settings
 from rlzoo.contract.actions import ActionLayout
 from rlzoo.models.imitation import TARGET, ChunkPolicy, training_noise, uniform

@@ -6,15 +6,14 @@ from typing import Any, Self
 
 from torch import Tensor
 
+from rlzoo.catalog.options.families import DreamerEncoderOptions, DreamerOptions
 from rlzoo.catalog.options.settings import Settings
 from rlzoo.catalog.options.stacks import OutputOptions
-from rlzoo.catalog.options.world_models import DreamerEncoderOptions, DreamerOptions
 from rlzoo.contract import validation
-from rlzoo.contract.action_features import ActionFeatures
-from rlzoo.contract.actions import ActionLayout
-from rlzoo.contract.imagining import checked_action, checked_entry
+from rlzoo.contract.actions import ActionFeatures, ActionLayout
 from rlzoo.contract.model import Model
 from rlzoo.contract.ports import Port, Ports, by_name, output, with_role
+from rlzoo.contract.validation import checked_action, checked_entry
 from rlzoo.errors import RlzooError
 from rlzoo.nn.context import BuildContext
 from rlzoo.nn.cores.core import stacked, unstacked

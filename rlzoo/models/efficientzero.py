@@ -6,10 +6,10 @@ from collections.abc import Collection
 import torch
 from torch import Tensor, nn
 
-from rlzoo.catalog.options.search import EfficientZeroOptions
+from rlzoo.catalog.options.families import EfficientZeroOptions
 from rlzoo.catalog.options.settings import Settings
-from rlzoo.contract.imagining import checked_entry
 from rlzoo.contract.ports import Port, output
+from rlzoo.contract.validation import checked_entry
 from rlzoo.errors import RlzooError
 from rlzoo.models.latent_search import LatentSearchModel
 from rlzoo.nn.context import BuildContext

@@ -7,9 +7,8 @@ from typing import Any
 from gymnasium import spaces
 from torch import Tensor
 
-from rlzoo.catalog.options.declaration import Options
-from rlzoo.catalog.options.factories import PolicyOptions
-from rlzoo.catalog.options.scope import named
+from rlzoo.catalog.options.declaration import Options, named
+from rlzoo.catalog.options.families import PolicyOptions
 from rlzoo.catalog.options.settings import Settings
 from rlzoo.contract.ports import Port, Ports, by_name
 from rlzoo.models.policy import Policy

@@ -6,11 +6,10 @@ from typing import Any, Self
 import numpy as np
 from torch import Tensor
 
-from rlzoo.catalog.options.generative import FlowOptions
+from rlzoo.catalog.options.families import FlowOptions
 from rlzoo.catalog.options.settings import Settings
 from rlzoo.catalog.options.stacks import OutputOptions
-from rlzoo.contract.action_features import ActionFeatures
-from rlzoo.contract.actions import ActionLayout
+from rlzoo.contract.actions import ActionFeatures, ActionLayout
 from rlzoo.contract.model import Model
 from rlzoo.contract.ports import Port, Role, output, with_role
 from rlzoo.models.imitation import training_noise, uniform

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from rlzoo.catalog.options.factories import ICMOptions
+from rlzoo.catalog.options.families import ICMOptions
 from rlzoo.catalog.options.settings import Settings
 from rlzoo.catalog.options.stacks import OutputOptions
-from rlzoo.contract.action_features import ActionFeatures
+from rlzoo.contract.actions import ActionFeatures
 from rlzoo.contract.ports import Port, Role, output, with_role
 from rlzoo.models.curiosity import Curiosity
 from rlzoo.nn.context import BuildContext, build_part

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlzoo.catalog.options.generative import ChunkOptions
+from rlzoo.catalog.options.families import ChunkOptions
 from rlzoo.catalog.options.settings import OptionError
 from rlzoo.contract.model import Model
 from rlzoo.contract.ports import CHUNK, Port, Ports, by_name, output

@@ -7,9 +7,9 @@ from torch import Tensor, nn
 
 from rlzoo.catalog.options.settings import Settings
 from rlzoo.contract.actions import ActionLayout
-from rlzoo.contract.imagining import checked_action, checked_entry
 from rlzoo.contract.ports import Port, Role, output
 from rlzoo.contract.returns import Bins
+from rlzoo.contract.validation import checked_action, checked_entry
 from rlzoo.errors import UnfitSpaceError, shorten
 from rlzoo.models.search import SearchModel, unflattened
 from rlzoo.nn.context import BuildContext

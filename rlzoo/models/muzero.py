@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from rlzoo.catalog.options.search import MuZeroOptions
+from rlzoo.catalog.options.families import MuZeroOptions
 from rlzoo.catalog.options.settings import Settings
 from rlzoo.contract.ports import Port
 from rlzoo.models.latent_search import LatentSearchModel

@@ -7,10 +7,9 @@ from typing import Any, Self
 from torch import Tensor, nn
 
 from rlzoo.catalog.options.cores import CoreOptions
-from rlzoo.catalog.options.critics import CriticOptions
 from rlzoo.catalog.options.declaration import Options
-from rlzoo.catalog.options.factories import PolicyOptions
-from rlzoo.catalog.options.heads import HeadOptions, QOptions
+from rlzoo.catalog.options.families import PolicyOptions
+from rlzoo.catalog.options.heads import CriticOptions, HeadOptions, QOptions
 from rlzoo.catalog.options.settings import Settings
 from rlzoo.contract.ports import Port, Ports, by_name, output, with_role
 from rlzoo.contract.returns import Bins, Quantiles

@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from rlzoo.catalog.options.factories import RNDOptions
+from rlzoo.catalog.options.families import RNDOptions
 from rlzoo.catalog.options.settings import Settings
 from rlzoo.catalog.options.stacks import OutputOptions
 from rlzoo.contract.ports import Port, output

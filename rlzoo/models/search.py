@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from rlzoo.catalog.options.search import PlaneOptions
+from rlzoo.catalog.options.families import PlaneOptions
 from rlzoo.catalog.options.settings import Settings
 from rlzoo.contract.model import Model
 from rlzoo.contract.validation import with_time

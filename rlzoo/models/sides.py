@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from rlzoo.catalog.options.factories import PolicyOptions
-from rlzoo.catalog.options.scope import Input, under
-from rlzoo.catalog.options.settings import Layer, OptionError, Settings
+from rlzoo.catalog.options.declaration import ObservationKey, under
+from rlzoo.catalog.options.families import PolicyOptions
+from rlzoo.catalog.options.settings import OptionError, OptionLayer, Settings
 from rlzoo.nn.context import BuildContext
 
 
 def with_sides(
-    settings: Settings, context: BuildContext, layers: Sequence[Layer]
+    settings: Settings, context: BuildContext, layers: Sequence[OptionLayer]
 ) -> tuple[Settings, BuildContext]:
     """Settings that list each side's leaves, and a context without those that neither reads.
 
@@ -56,7 +56,9 @@ def with_sides(
     return replace(settings, groups=groups), _narrowed(context, actor, critic or [])
 
 
-def _listed(key: str, names: list[str] | None, inputs: Sequence[Input]) -> list[str] | None:
+def _listed(
+    key: str, names: list[str] | None, inputs: Sequence[ObservationKey]
+) -> list[str] | None:
     if names is None:
         return None
     if not names:

@@ -6,15 +6,14 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from rlzoo.catalog.options.critics import ActionValueOptions
-from rlzoo.catalog.options.heads import SquashedOptions
+from rlzoo.catalog.options.families import TDMPC2Options
+from rlzoo.catalog.options.heads import ActionValueOptions, SquashedOptions
 from rlzoo.catalog.options.settings import OptionError, Settings
 from rlzoo.catalog.options.stacks import OutputOptions
-from rlzoo.catalog.options.world_models import TDMPC2Options
-from rlzoo.contract.action_features import ActionFeatures
-from rlzoo.contract.imagining import checked_action, checked_entry
+from rlzoo.contract.actions import ActionFeatures
 from rlzoo.contract.model import Model
 from rlzoo.contract.ports import Port, Role, output, with_role
+from rlzoo.contract.validation import checked_action, checked_entry
 from rlzoo.errors import RlzooError
 from rlzoo.nn.context import BuildContext, build_part
 from rlzoo.nn.heads.critics import ActionValueHead, ValueHead, over_symlog_bins

@@ -1,6 +1,6 @@
 """The `policy` factory: a Policy, or the variant that an option made for one peer asks for."""
 
-from rlzoo.catalog.options.factories import PolicyOptions
+from rlzoo.catalog.options.families import PolicyOptions
 from rlzoo.catalog.options.heads import StochasticOptions
 from rlzoo.catalog.options.settings import Settings
 from rlzoo.models.either_layout import EitherLayoutPolicy, read_channels_first

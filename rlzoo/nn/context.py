@@ -6,8 +6,7 @@ from typing import Any, Self
 
 from gymnasium import Space
 
-from rlzoo.catalog.options.declaration import Options
-from rlzoo.catalog.options.scope import Input
+from rlzoo.catalog.options.declaration import ObservationKey, Options
 from rlzoo.catalog.references import builtin
 from rlzoo.errors import RlzooError, shorten
 from rlzoo.questions import Question
@@ -26,7 +25,7 @@ class BuildContext:
     act_space: Space[Any]
     inference_only: bool = False
     #: The leaves that feed the encoder, each with the description that options choose it by.
-    leaves: Mapping[Leaf, Input] = field(default_factory=dict)
+    leaves: Mapping[Leaf, ObservationKey] = field(default_factory=dict)
     #: The names of the leaves that make up each set.
     sets: dict[str, list[str]] = field(default_factory=dict)
     #: The names of the leaves that the encoder being built reads, in order. None: all.
@@ -42,7 +41,7 @@ class BuildContext:
     team_space: Space[Any] | None = None
 
     @property
-    def inputs(self) -> list[Input]:
+    def inputs(self) -> list[ObservationKey]:
         return list(self.leaves.values())
 
     @property
@@ -113,8 +112,8 @@ def build_part(options: Options, context: BuildContext, *features: int) -> Any:
     return builtin(options.builder)(*features, options, context) if options.builder else None
 
 
-def _described(leaf: Leaf) -> Input:
-    return Input(
+def _described(leaf: Leaf) -> ObservationKey:
+    return ObservationKey(
         leaf.name or "obs",
         len(leaf.shape),
         box=leaf.continuous,

@@ -7,10 +7,9 @@ from typing import Any
 
 from gymnasium import Space, spaces
 
-from rlzoo.catalog.options.declaration import Options
+from rlzoo.catalog.options.declaration import ObservationKey, Options, named, under
 from rlzoo.catalog.options.encoders import EncoderOptions
 from rlzoo.catalog.options.inputs import InputOptions
-from rlzoo.catalog.options.scope import Input, named, under
 from rlzoo.errors import RlzooError, UnfitSpaceError, shorten
 from rlzoo.nn.context import BuildContext
 from rlzoo.spaces.describe import describe
@@ -25,7 +24,7 @@ _MASK_WORDS = ("mask", "valid", "present", "alive", "exist")
 _DOUBTFUL_WORDS = ("pad", "invalid", "action")
 _USUAL_TOKENS = {"words": 64, "bytes": 256}
 
-Leaves = dict[Leaf, Input]
+Leaves = dict[Leaf, ObservationKey]
 
 
 def with_roles(options: Options | None, context: BuildContext, reads_masks: bool) -> BuildContext:
@@ -62,7 +61,7 @@ def _read_as(space: Space[Any], options: EncoderOptions) -> Space[Any]:
     return Tokens(space, options.max_tokens or limit, vocabulary)
 
 
-def _padded(leaf: Leaf, found: Input) -> Input:
+def _padded(leaf: Leaf, found: ObservationKey) -> ObservationKey:
     if not isinstance(leaf, PaddedLeaf):
         return found
     if isinstance(leaf.source, Tokens):
@@ -72,7 +71,7 @@ def _padded(leaf: Leaf, found: Input) -> Input:
     return _mask(found, name) if is_mask else replace(found, set_name=name, **_NO_PICTURE)
 
 
-def _mask(found: Input, set_name: str, inverted: bool = False) -> Input:
+def _mask(found: ObservationKey, set_name: str, inverted: bool = False) -> ObservationKey:
     return replace(
         found, set_name=set_name, marks="padding" if inverted else "elements", **_NO_NUMBERS
     )
@@ -180,13 +179,13 @@ def _codes(options: EncoderOptions, leaves: Leaves) -> Leaves:
     return changed
 
 
-def _integer_grids(free: dict[Input, Leaf]) -> Iterator[Input]:
+def _integer_grids(free: dict[ObservationKey, Leaf]) -> Iterator[ObservationKey]:
     return (
         f for f, leaf in free.items() if f.axes > 1 and leaf.dtype.kind in "iu" and not leaf.binary
     )
 
 
-def _per_element(item: tuple[Leaf, Input]) -> tuple[Leaf, Input]:
+def _per_element(item: tuple[Leaf, ObservationKey]) -> tuple[Leaf, ObservationKey]:
     leaf, found = item
     if not found.set_name or found.marks:
         return item

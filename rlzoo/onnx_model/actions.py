@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from gymnasium import Space, spaces
 
-from rlzoo.contract.actions import ActionLayout, Group, Units
+from rlzoo.contract.actions import ActionLayout, ActionUnits, LogitGroup
 from rlzoo.contract.ports import CHUNK
 from rlzoo.errors import Obstacle, RlzooError, shorten
 from rlzoo.onnx_model.graph import RESHAPING, Array, Graph
@@ -46,7 +46,7 @@ class Acting:
     act_space: Space[Any]
     #: The parts of each output of the model, side by side.
     outputs: dict[str, list[Source]]
-    units: Units = "action"
+    units: ActionUnits = "action"
     notes: list[str] = field(default_factory=list)
     questions: list[Question] = field(default_factory=list)
 
@@ -221,7 +221,7 @@ class ActionReader:
             scores, are_logits = before.input(0), True
         return _Scores(self._slot(scores), shape[axis], are_logits)
 
-    def _groups_chosen_by(self, slot: Slot, layout: ActionLayout) -> list[Group]:
+    def _groups_chosen_by(self, slot: Slot, layout: ActionLayout) -> list[LogitGroup]:
         """The discrete entries that come next in the space, if this output holds their values."""
         own = [leaf for leaf in layout.leaves if leaf.key("action") == slot.name and leaf.path]
         if own:
@@ -247,7 +247,7 @@ class ActionReader:
     def _is_squashed(self, source: Source) -> bool:
         return self._graph.kind_of(self._graph.origin(source.slot.name)) == "Tanh"
 
-    def _units(self, layout: ActionLayout, rescale: bool | None) -> Units:
+    def _units(self, layout: ActionLayout, rescale: bool | None) -> ActionUnits:
         """Whether -1..1 stands for the bounds, which libraries see to outside the graph."""
         bounded = bool(layout.boxes) and all(box.finite for box in layout.boxes)
         if rescale and not bounded:
@@ -287,7 +287,7 @@ def _columns(which: slice, values: Array) -> Array:
     return values[:, which]
 
 
-def _as_logits(groups: list[Group], chosen: Array) -> Array:
+def _as_logits(groups: list[LogitGroup], chosen: Array) -> Array:
     """Logits that leave no choice but the one that the graph has made."""
     ends = np.cumsum([group.count for group in groups])
     parts = []

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 import torch
 
 from rlzoo import limits
-from rlzoo.contract.implicit import no_density
+from rlzoo.contract.action_distribution import no_density
 from rlzoo.contract.model import Model
 from rlzoo.contract.ports import TARGET_RETURN
 from rlzoo.errors import RlzooError, shorten

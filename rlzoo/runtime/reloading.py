@@ -6,7 +6,7 @@ from collections.abc import Container, Mapping
 import torch
 from torch import nn
 
-from rlzoo.contract.choices import Run, runs_of
+from rlzoo.contract.actions import DiscreteSpan, discrete_spans
 from rlzoo.contract.model import Model
 from rlzoo.contract.ports import acting_leaves
 from rlzoo.errors import RlzooError, shorten
@@ -85,8 +85,8 @@ def take_the_rest(ours: Model, theirs: Model) -> None:
                 )
 
 
-def _choices(model: Model) -> list[list[Run]]:
-    return [runs_of(leaf) for leaf in acting_leaves(model.input_ports) if leaf.categorical]
+def _choices(model: Model) -> list[list[DiscreteSpan]]:
+    return [discrete_spans(leaf) for leaf in acting_leaves(model.input_ports) if leaf.categorical]
 
 
 def _lengths(model: Model) -> list[int]:

@@ -9,7 +9,7 @@ from gymnasium import Space, spaces
 
 from rlzoo.errors import RlzooError, nearest
 from rlzoo.spaces.envs import Env, failing_as
-from rlzoo.spaces.parse import Role, read_space
+from rlzoo.spaces.parse import SpaceRole, read_space
 from rlzoo.spaces.team_envs import has_agents
 
 # What a script's `make_env` takes to tell its copies and its runs apart.
@@ -91,7 +91,7 @@ def _called(
     return make(**given, **filled)
 
 
-def _space(name: str, env: Any, attribute: str, role: Role) -> Space[Any]:
+def _space(name: str, env: Any, attribute: str, role: SpaceRole) -> Space[Any]:
     space = getattr(env, attribute, None)
     if isinstance(space, Space):
         return space

@@ -16,7 +16,7 @@ from rlzoo.spaces.leaves import leaves_of, size_of
 from rlzoo.spaces.padding import unmarked
 from rlzoo.spaces.scanner import Scanner
 
-Role = Literal["obs", "act"]
+SpaceRole = Literal["obs", "act"]
 SpaceLike = Space[Any] | str | int
 
 _EXAMPLES = "Examples: 17, 84x84x4, discrete:6, box:6, Dict(image=84x84x4, state=9)."
@@ -32,7 +32,7 @@ _CONSTRUCTORS: dict[str, Callable[..., Space[Any]]] = {
 _NAMES = (*_CONSTRUCTORS, "dict", "tuple", "text", "sequence", "graph", "oneof")
 
 
-def read_space(space: SpaceLike, role: Role, notes: list[str] | None = None) -> Space[Any]:
+def read_space(space: SpaceLike, role: SpaceRole, notes: list[str] | None = None) -> Space[Any]:
     """A space within the limits, from text or as it is. What was assumed goes to `notes`."""
     what = "observation" if role == "obs" else "action"
     if isinstance(space, Space):
@@ -56,7 +56,7 @@ def read_space(space: SpaceLike, role: Role, notes: list[str] | None = None) -> 
 
 
 class _Parser:
-    def __init__(self, text: str, role: Role, notes: list[str]) -> None:
+    def __init__(self, text: str, role: SpaceRole, notes: list[str]) -> None:
         self.scan = Scanner(text)
         self.role = role
         self.notes = notes

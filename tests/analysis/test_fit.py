@@ -11,8 +11,7 @@ from rlzoo.analysis.fit.search import Search
 from rlzoo.analysis.fit.widths import Widths
 from rlzoo.analysis.graph.costs import Costs
 from rlzoo.build import plan_model
-from rlzoo.catalog.options.values import parse_settings
-from rlzoo.catalog.options.writing import set_flags
+from rlzoo.catalog.options.values import parse_settings, set_flags
 from rlzoo.catalog.registry import load_catalog
 from tests.support import CATALOG, MODELS, count, write
 

@@ -113,7 +113,7 @@ def test_the_onnx_file_equals_the_model_and_opens_again(name, tmp_path):
     notes = " ".join(rlzoo.export(model, path := tmp_path / "a.onnx").notes)
     assert ("unit normals" in notes) == (name != "act")
     assert ("every step" in notes) == (name == "diffusion-policy")
-    inputs = {"obs": torch.randn(4, 1, 3)} | model.draw_noise(4, 1)
+    inputs = {"obs": torch.randn(4, 1, 3)} | model.sample_noise(4, 1)
     state = model.initial_state(4)
     feeds = {n: x[:, 0] for n, x in inputs.items()} | {f"state.{n}": x for n, x in state.items()}
     feeds |= {"reset": torch.ones(4, dtype=torch.bool)} if state else {}

@@ -15,7 +15,7 @@ from rlzoo.analysis.checks.probe import (
     outputs_of,
 )
 from rlzoo.analysis.checks.verdicts import Failure, Skip, position
-from rlzoo.contract.action_features import ActionFeatures
+from rlzoo.contract.actions import ActionFeatures
 from rlzoo.contract.ports import CHUNK
 from rlzoo.data.probes import Kind, Probes
 from rlzoo.errors import shorten

@@ -41,23 +41,24 @@ class Probe:
 
     def _random(self, time: int, seed: int) -> Tensors:
         inputs = self.model.example_inputs(BATCH, time, seed=seed)
-        inputs |= self.model.draw_noise(BATCH, time, torch.Generator().manual_seed(seed))
+        inputs |= self.model.sample_noise(BATCH, time, torch.Generator().manual_seed(seed))
         return {
             n: x.double() if self.double and x.is_floating_point() else x for n, x in inputs.items()
         }
 
     def inputs_at(self, value: float) -> Tensors:
         """Every entry as near to `value` as its space allows."""
-        leaves = self.model.input_leaves().items()
         return self.inputs | {
-            name: _nearest(leaf, value).expand_as(self.inputs[name]) for name, leaf in leaves
+            name: _nearest(port.leaf, value).expand_as(self.inputs[name])
+            for name, port in self.model.input_ports.items()
+            if port.leaf
         }
 
     def modest_inputs(self, too_wide: float) -> Tensors:
         """The inputs, but near zero in the entries of a Box that have a bound this far from it."""
         inputs = dict(self.inputs)
-        for name, leaf in self.model.input_leaves().items():
-            if leaf.continuous:
+        for name, port in self.model.input_ports.items():
+            if (leaf := port.leaf) and leaf.continuous:
                 low, high = (np.nan_to_num(abs(b), posinf=0) for b in stated_bounds(leaf))
                 wide = torch.tensor(np.maximum(low, high) >= too_wide)
                 small = _nearest(leaf, torch.randn(inputs[name].shape).numpy())

@@ -13,7 +13,7 @@ from rlzoo.analysis.diff.inputs import inputs_for
 from rlzoo.analysis.given_data import nothing_before
 from rlzoo.analysis.health.observations import Stream
 from rlzoo.contract.action_distribution import ActionDistribution, scores_of
-from rlzoo.contract.action_features import ActionFeatures
+from rlzoo.contract.actions import ActionFeatures
 from rlzoo.contract.model import Model
 from rlzoo.contract.ports import CHUNK, FEEDBACK, with_role
 from rlzoo.data.reading import has_memory
@@ -82,7 +82,7 @@ class _Player:
         if self.noisy:
             # A seed for each call, so that one model's further noise does not shift the rest.
             generator = torch.Generator().manual_seed(self.calls)
-            given |= model.draw_noise(len(reset), reset.shape[1], generator)
+            given |= model.sample_noise(len(reset), reset.shape[1], generator)
         with probing(model, model.name), without_validation(), exact_float32():
             state = model.initial_state(len(reset)) if self.state is None else self.state
             outputs, self.state = model(given, state, reset.to(float_reference(model).device))

@@ -14,8 +14,7 @@ from rlzoo.build import build_or_advise
 from rlzoo.catalog.budgets import Budget, read_budget
 from rlzoo.catalog.options.factories import FACTORIES
 from rlzoo.catalog.options.settings import canonical
-from rlzoo.catalog.options.values import flatten
-from rlzoo.catalog.options.writing import set_flags, toml_entry
+from rlzoo.catalog.options.values import flatten, set_flags, toml_entry
 from rlzoo.catalog.registry import Catalog, StrPath, load_catalog
 from rlzoo.checkpoints.load import load
 from rlzoo.contract.model import Model

@@ -120,7 +120,7 @@ def _record(model: Model, every_path: bool, size: float, *, in_scripts: bool) ->
     batch = _WIDE_BATCH if every_path else 1
     inputs, device = model.example_inputs(batch, 1), float_reference(model).device
     reset = torch.arange(batch, device=device)[:, None] == 0 if every_path else None
-    inputs |= model.draw_noise(batch, 1, torch.Generator().manual_seed(0))
+    inputs |= model.sample_noise(batch, 1, torch.Generator().manual_seed(0))
     for port in with_role(model.input_ports, "noise") if every_path else ():
         inputs[port.name] = torch.ones(batch, 1, *port.shape, device=device)
     recorder = Recorder(model)

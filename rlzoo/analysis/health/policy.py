@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from rlzoo.analysis.health.report import PolicyHealth, Spread
-from rlzoo.contract.actions import NO_BOUND, Group
+from rlzoo.contract.actions import NO_BOUND, LogitGroup
 from rlzoo.contract.model import Model
 from rlzoo.spaces.leaves import Leaf
 from rlzoo.torch_tools.tensors import ILLEGAL, Inputs, Tensors, split
@@ -49,7 +49,7 @@ class Moments:
 class Choices:
     """Counts for the entries of one group of discrete actions, [entries, choices] each."""
 
-    def __init__(self, group: Group, first: int) -> None:
+    def __init__(self, group: LogitGroup, first: int) -> None:
         self.group, self.first = group, first
         shape = (group.count, group.choices or 2)
         self.taken, self.legal, self.certain = torch.zeros(3, *shape, dtype=torch.int64)

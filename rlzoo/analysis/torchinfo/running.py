@@ -51,7 +51,7 @@ def run_torchinfo(
             watching(model, recorder.enter, recorder.leave),
             loops_run_by(recorder.run_loop),
         ):
-            noise = model.draw_noise(batch, seq, torch.Generator().manual_seed(0))
+            noise = model.sample_noise(batch, seq, torch.Generator().manual_seed(0))
             given = [model.example_inputs(batch, seq) | noise, model.initial_state(batch)]
             most_calls = 2 * len(costs.trace.nodes) + _SPARE_CALLS
             with Allowance(float("inf"), most_calls), recorder, scripts:

@@ -9,10 +9,10 @@ from typing import Any
 from rlzoo.catalog.options.values import literal, parse_expression
 from rlzoo.errors import nearest, shorten
 
-Table = Mapping[str, tuple[str, ...]]
+Signatures = Mapping[str, tuple[str, ...]]
 
 # Names are torch.nn's classes; the tuples are their arguments, in order.
-ACTIVATIONS: Table = {
+ACTIVATIONS: Signatures = {
     "none": (),
     "CELU": ("alpha",),
     "ELU": ("alpha",),
@@ -42,7 +42,7 @@ ACTIVATIONS: Table = {
 }
 
 # Names are torch.nn.init's functions, and three that torch lacks.
-INITIALISERS: Table = {
+INITIALISERS: Signatures = {
     "default": (),
     "constant": ("val",),
     "dirac": (),
@@ -73,7 +73,7 @@ _WORDS = {
 
 
 @dataclass(frozen=True)
-class Call:
+class NamedFunction:
     name: str
     arguments: dict[str, Any]
 
@@ -82,7 +82,7 @@ class Call:
         return self.name.lower() + (f"({inside})" if inside else "")
 
 
-def parse_call(text: str, table: Table) -> Call:
+def parse_call(text: str, table: Signatures) -> NamedFunction:
     """Read `name` or `name(1.0, key=2)`. Case and underscores in the name do not matter."""
     head, bracket, rest = text.partition("(")
     folded = head.strip().lower().replace("_", "").replace("-", "")
@@ -95,7 +95,7 @@ def parse_call(text: str, table: Table) -> Call:
     arguments = _arguments(name, table[name], rest) if bracket else {}
     if name in _REQUIRED and _REQUIRED[name] not in arguments:
         raise ValueError(f"{name} needs a value, as in {name}(0.1)")
-    return Call(name, arguments)
+    return NamedFunction(name, arguments)
 
 
 def _arguments(name: str, allowed: tuple[str, ...], rest: str) -> dict[str, Any]:

@@ -5,18 +5,25 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import ConfigDict
 
-from rlzoo.catalog.options.declaration import Need, Options, Widens, option
-from rlzoo.catalog.options.image_leaves import (
+from rlzoo.catalog.options.declaration import (
+    Need,
+    ObservationKey,
+    Options,
+    Scope,
+    Widens,
+    named,
+    option,
+)
+from rlzoo.catalog.options.inputs import (
     Images,
-    Layout,
+    LayoutChoice,
+    SetOptions,
+    TokenOptions,
     images_option,
     layout_option,
     named_or_likely,
 )
-from rlzoo.catalog.options.scope import Input, Scope
-from rlzoo.catalog.options.sets import SetOptions
 from rlzoo.catalog.options.stacks import StackOptions
-from rlzoo.catalog.options.tokens import TokenOptions
 from rlzoo.catalog.options.types import (
     Activation,
     ActivationOverride,
@@ -24,6 +31,7 @@ from rlzoo.catalog.options.types import (
     Filters,
     Init,
     InitOverride,
+    KeyNames,
     Maybe,
     Positive,
     Width,
@@ -85,7 +93,7 @@ class DenseOptions(EncoderOptions):
 
 
 class ImageOptions(EncoderOptions):
-    layout: Layout = layout_option()
+    layout: LayoutChoice = layout_option()
     images: Images = images_option()
     width: Annotated[Positive, Widens(multiplies=("channels", "filters"))] = option(
         1.0, "Multiplies the conv channels.", needs=_IMAGE, changes="tensors"
@@ -113,7 +121,7 @@ class ImageOptions(EncoderOptions):
         activation, init = self.dense_activation or self.activation, self.dense_init or self.init
         return self.model_copy(update={"activation": activation, "init": init} | changed)
 
-    def images_among(self, inputs: Sequence[Input]) -> list[Input]:
+    def images_among(self, inputs: Sequence[ObservationKey]) -> list[ObservationKey]:
         # A small matrix, such as a board, counts as an image only when nothing else does.
         return named_or_likely(self.images, inputs) or [i for i in inputs if i.could_be_image]
 
@@ -200,7 +208,7 @@ class MultiStreamOptions(ConvOptions):
         needs=Need("a dense stream", lambda o, s: o.has_dense_streams(s)),
     )
 
-    def images_among(self, inputs: Sequence[Input]) -> list[Input]:
+    def images_among(self, inputs: Sequence[ObservationKey]) -> list[ObservationKey]:
         return named_or_likely(self.images, inputs)
 
     def has_convs(self, scope: Scope) -> bool:
@@ -248,3 +256,116 @@ class CustomEncoderOptions(Options):
 
     def for_critic(self) -> Self:
         return self
+
+
+# Below this, two axes are more likely a small table than a signal.
+_SHORTEST_SIGNAL = 8
+
+
+def _could_be_signal(found: ObservationKey) -> bool:
+    """A scan is often shaped as an image of one row, such as 3x1x360, for the sake of 2-D convs."""
+    fits = found.axes in (1, 2) or found.shape[1:-1] == (1,)
+    return fits and not (found.discrete or found.has_own_stream)
+
+
+class Conv1dOptions(ImageOptions):
+    """1-D convs for each scan or time series, joined with the other leaves, then dense layers."""
+
+    builder = "rlzoo.nn.encoders.conv1d:conv1d_encoder"
+
+    hiddens: Widths = option([256], "Widths of the dense layers.", changes="tensors")
+    layout: Maybe[Word[Literal["hwc", "chw"]]] = option(
+        None,
+        "Channels last (hwc) or first (chw). Auto: the shorter axis is the channels.",
+        needs=Need(
+            "a signal with two axes",
+            lambda o, s: any(signal.axes > 1 for signal in o.images_among(s.inputs)),
+        ),
+        changes="leaves",
+    )
+    images: Maybe[KeyNames[list[str]]] = option(
+        None,
+        "The leaves that get convs. Auto: the longest, and those with two axes.",
+        changes="tensors",
+    )
+    width: Annotated[Positive, Widens(multiplies=("filters",))] = option(
+        1.0, "Multiplies the conv channels.", changes="tensors"
+    )
+    flatten: Word[Literal["hwc", "chw", "mean"]] = option(
+        "chw", "Order in which the last map is flattened, or its mean along the length."
+    )
+    filters: Maybe[Filters] = option(
+        None,
+        "[channels, kernel, stride] for each conv, with an optional padding. "
+        "Auto: [32,5,2], [32,3,2].",
+        changes="leaves",
+    )
+    padding: Word[Literal["valid", "same", "circular"]] = option(
+        "valid",
+        "Padding of filters that name none; circular suits a scan of a whole turn.",
+        needs=Need(
+            "a filter that names no padding",
+            lambda o, s: o.filters is None or 3 in map(len, o.filters),
+        ),
+        changes="leaves",
+    )
+
+    def images_among(self, inputs: Sequence[ObservationKey]) -> list[ObservationKey]:
+        arrays = [f for f in inputs if _could_be_signal(f)]
+        if self.images is not None:
+            return named("encoder.images", self.images, arrays)
+        signals = [f for f in arrays if f.axes > 1 and max(f.shape) >= _SHORTEST_SIGNAL]
+        longest = max((max(found.shape) for found in arrays), default=0)
+        return [f for f in arrays if f in signals or max(f.shape) == longest]
+
+
+class TimmOptions(ImageOptions):
+    """One of timm's networks for each image, joined with the other leaves, then dense layers."""
+
+    builder = "rlzoo.nn.encoders.backbone:timm_encoder"
+
+    name: str = option("resnet18", "The network, such as resnet18.a1_in1k.")
+    pretrained: bool | str = option(
+        False,
+        "Start from its published weights, or from this .safetensors file of them.",
+        changes="training",
+    )
+    frozen: bool = option(False, "Keep its weights out of training.", changes="training")
+    width: Positive = option(
+        1.0, "Not for timm.", needs=Need("convs of rlzoo's own", lambda o, s: False)
+    )
+    flatten: Word[Literal["hwc", "chw", "mean"]] = option(
+        "mean", "The network's own pooling (mean), or the order in which its last map is flattened."
+    )
+    image_hiddens: Widths = option([], "Dense layers in each image's stream, before the join.")
+
+    def has_convs(self, scope: Scope) -> bool:
+        """None that the options of layers describe."""
+        return False
+
+    def uses_dense_activation(self, scope: Scope) -> bool:
+        return self.has_joined_layers(scope) or bool(self.image_hiddens)
+
+
+ENCODERS: dict[str, type[Options]] = {
+    "dense": DenseOptions,
+    "conv": ConvOptions,
+    "impala": ImpalaOptions,
+    "multi-stream": MultiStreamOptions,
+    "conv1d": Conv1dOptions,
+    "timm": TimmOptions,
+}
+
+
+_NO_MAP = Need("a model that does not keep the last map as its latent", lambda o, s: False)
+
+
+class LatentMapOptions(ImpalaOptions):
+    """IMPALA's residual convs for each image, whose last map is the latent."""
+
+    builder = "rlzoo.models.bbf:latent_encoder"
+
+    hiddens: Widths = option([], "Dense layers after the maps.", needs=_NO_MAP)
+    image_hiddens: Widths = option([], "Dense layers in each image's stream.", needs=_NO_MAP)
+    output_size: Maybe[Width] = option(None, "One more dense layer.", needs=_NO_MAP)
+    flatten: Word[Literal["hwc"]] = option("hwc", "Order in which the last map is flattened.")

@@ -9,7 +9,7 @@ from typing import Any
 
 from rlzoo.catalog.arguments import harmless, meaning, script_defaults
 from rlzoo.catalog.options.factories import FACTORIES, Part
-from rlzoo.catalog.options.settings import Layer, canonical, dotted, resolve
+from rlzoo.catalog.options.settings import OptionLayer, canonical, dotted, resolve
 from rlzoo.catalog.options.values import literal
 from rlzoo.catalog.references import require_source
 
@@ -29,7 +29,9 @@ class OptionInfo:
     needs: str = ""
 
 
-def describe_options(factory: str, inherited: Sequence[Layer], own: Layer) -> list[OptionInfo]:
+def describe_options(
+    factory: str, inherited: Sequence[OptionLayer], own: OptionLayer
+) -> list[OptionInfo]:
     if factory not in FACTORIES:
         declared = {option.key: option for option in _declared_in_file(factory)}
         for key, value in (item for layer in (*inherited, own) for item in layer.items()):

@@ -6,15 +6,14 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from rlzoo.catalog.options.declaration import Effect, Options, Widens
+from rlzoo.catalog.options.declaration import Effect, Options, Scope, Widens
 from rlzoo.catalog.options.factories import Factory, Part
-from rlzoo.catalog.options.scope import Scope
 from rlzoo.catalog.options.values import plain
 from rlzoo.catalog.references import is_reference
 from rlzoo.errors import RlzooError, choose, nearest, shorten
 
 O = TypeVar("O", bound=Options)  # noqa: E741
-Layer = Mapping[str, Any]
+OptionLayer = Mapping[str, Any]
 
 
 class OptionError(RlzooError):
@@ -83,7 +82,7 @@ def dotted(group: str, field: str) -> str:
     return f"{group}.{field}" if group else field
 
 
-def canonical(layer: Layer) -> dict[str, Any]:
+def canonical(layer: OptionLayer) -> dict[str, Any]:
     """Keys in lower case and with `_` for `-`; a custom encoder's own keys stay as typed."""
     folded = {key: key.lower().replace("-", "_") for key in layer}
     custom = any(folded[k] == "encoder.kind" and is_reference(v) for k, v in layer.items())
@@ -93,7 +92,7 @@ def canonical(layer: Layer) -> dict[str, Any]:
     return {folded[key]: value for key, value in layer.items()}
 
 
-def resolve(factory: Factory, inherited: Sequence[Layer], own: Layer) -> Settings:
+def resolve(factory: Factory, inherited: Sequence[OptionLayer], own: OptionLayer) -> Settings:
     """Validate `own` on top of `inherited`.
 
     Inherited options that the final kind of a part does not take are dropped; `own` may hold none.
@@ -136,7 +135,7 @@ def _class(group: Part | type[Options], kind: str | None) -> type[Options]:
     return options
 
 
-def _kinds_after_each(factory: Factory, layers: Sequence[Layer]) -> list[dict[str, str]]:
+def _kinds_after_each(factory: Factory, layers: Sequence[OptionLayer]) -> list[dict[str, str]]:
     parts = {name: group for name, group in factory.groups.items() if isinstance(group, Part)}
     chosen: dict[str, str] = {}
     history = []
@@ -183,7 +182,7 @@ def _unknown(
     )
 
 
-def _validate(name: str, options: type[Options], given: Layer) -> Options:
+def _validate(name: str, options: type[Options], given: OptionLayer) -> Options:
     known = options.model_fields
     try:
         return options.model_validate({k: plain(v) if k in known else v for k, v in given.items()})

@@ -2,8 +2,7 @@
 
 from typing import Literal
 
-from rlzoo.catalog.options.declaration import Need, Options, option
-from rlzoo.catalog.options.scope import Scope
+from rlzoo.catalog.options.declaration import Need, Options, Scope, option
 from rlzoo.catalog.options.types import (
     Activation,
     Depth,

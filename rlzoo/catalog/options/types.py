@@ -6,7 +6,7 @@ from typing import Annotated, Any, TypeVar
 from pydantic import BeforeValidator, Field
 
 from rlzoo import limits
-from rlzoo.catalog.options.calls import ACTIVATIONS, INITIALISERS, Table, parse_call
+from rlzoo.catalog.options.calls import ACTIVATIONS, INITIALISERS, Signatures, parse_call
 from rlzoo.catalog.options.declaration import Widens
 
 T = TypeVar("T")
@@ -28,7 +28,7 @@ def _kind_or_auto(value: Any) -> Any:
     return "none" if value is None else "auto" if value == "unset" else _word(value)
 
 
-def _call(table: Table, absent: str) -> Callable[[Any], Any]:
+def _call(table: Signatures, absent: str) -> Callable[[Any], Any]:
     def canonical(value: Any) -> Any:
         # torch's own classes and functions (nn.Tanh, nn.init.zeros_) stand for their names.
         if callable(value) and getattr(value, "__module__", "").startswith("torch.nn"):
@@ -95,7 +95,7 @@ Widths = Annotated[list[Width], Field(max_length=limits.LAYERS), BeforeValidator
 Maybe = Annotated[T | None, BeforeValidator(_unset)]
 Word = Annotated[T, BeforeValidator(_word)]
 KindOrAuto = Annotated[T, BeforeValidator(_kind_or_auto)]
-Leaves = Annotated[T, BeforeValidator(_names)]
+KeyNames = Annotated[T, BeforeValidator(_names)]
 Filters = Annotated[list[list[Any]], BeforeValidator(_filters)]
 Activation = Annotated[str, BeforeValidator(_call(ACTIVATIONS, "none"))]
 Init = Annotated[str, BeforeValidator(_call(INITIALISERS, "default"))]

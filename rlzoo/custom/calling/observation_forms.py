@@ -8,7 +8,7 @@ from typing import Any, Literal
 import torch
 from gymnasium import Space
 
-from rlzoo.contract.choices import one_hot, runs_of
+from rlzoo.contract.actions import discrete_spans, one_hot
 from rlzoo.spaces.images import guess_order, holds_pixels, is_image
 from rlzoo.spaces.leaves import Leaf, assemble
 from rlzoo.torch_tools.tensors import Inputs, Tensors, flatten_last
@@ -44,7 +44,7 @@ class Form:
         for leaf in leaves:
             x, axes = inputs[leaf.key("obs")], len(leaf.shape)
             if leaf.categorical:
-                x = one_hot(x, axes, runs_of(leaf), dtype) if self.flat else x.long()
+                x = one_hot(x, axes, discrete_spans(leaf), dtype) if self.flat else x.long()
             else:
                 x = flatten_last(x.to(dtype), axes) if self.flat else x.to(dtype)
             if self.pixel_scale != 1 and holds_pixels(leaf):

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rlzoo.contract.actions import ActionLayout, Units
+from rlzoo.contract.actions import ActionLayout, ActionUnits
 from rlzoo.custom.calling.call import Call, Spaces
 from rlzoo.custom.calling.interception import Interceptor, Tap
 from rlzoo.errors import RlzooError
@@ -38,7 +38,7 @@ class Certainty(IntEnum):
 class Stretch:
     """What the code does to a sample: clip(shift + scale * x, low, high), after any tanh."""
 
-    units: Units = "action"
+    units: ActionUnits = "action"
     scale: Any = 1.0
     shift: Any = 0.0
     low: Any = -np.inf

@@ -10,12 +10,11 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from rlzoo.catalog.options.cores import CoreOptions
+from rlzoo.catalog.options.declaration import ObservationKey, under
 from rlzoo.catalog.options.encoders import DenseOptions, EncoderOptions
-from rlzoo.catalog.options.scope import Input, under
+from rlzoo.catalog.options.families import AgentOptions
 from rlzoo.catalog.options.settings import Settings
-from rlzoo.catalog.options.teams import AgentOptions
-from rlzoo.contract.action_features import ActionFeatures
-from rlzoo.contract.actions import ActionLayout
+from rlzoo.contract.actions import ActionFeatures, ActionLayout
 from rlzoo.contract.ports import FEEDBACK, Port, Ports, Role, by_name, output, with_role
 from rlzoo.errors import RlzooError
 from rlzoo.models.teams.observation import count_agents
@@ -171,9 +170,9 @@ def state_encoder(
     return side_encoder(options, context.reading(names, "state"), normed)
 
 
-def _flags(name: str, width: int) -> tuple[Leaf, Input]:
+def _flags(name: str, width: int) -> tuple[Leaf, ObservationKey]:
     """An input that no option of the encoder scales or takes for a signal."""
-    found = Input(
+    found = ObservationKey(
         name,
         1,
         box=False,

@@ -6,10 +6,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from rlzoo.catalog.options.cores import CoreOptions
-from rlzoo.catalog.options.critics import ValueOptions
 from rlzoo.catalog.options.encoders import EncoderOptions
+from rlzoo.catalog.options.families import AgentOptions
+from rlzoo.catalog.options.heads import ValueOptions
 from rlzoo.catalog.options.settings import Settings
-from rlzoo.catalog.options.teams import AgentOptions
 from rlzoo.contract.ports import Port
 from rlzoo.contract.returns import Bins, Quantiles
 from rlzoo.models.teams.agents import Team, state_encoder

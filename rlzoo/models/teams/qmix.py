@@ -8,12 +8,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from rlzoo.catalog.options.encoders import EncoderOptions
+from rlzoo.catalog.options.families import MonotonicOptions, SumOptions
 from rlzoo.catalog.options.settings import Settings
 from rlzoo.catalog.options.stacks import OutputOptions
-from rlzoo.catalog.options.teams import MonotonicOptions, SumOptions
 from rlzoo.catalog.references import builtin
 from rlzoo.contract import validation
-from rlzoo.contract.action_features import ActionFeatures
+from rlzoo.contract.actions import ActionFeatures
 from rlzoo.contract.ports import Port, output, with_role
 from rlzoo.errors import RlzooError
 from rlzoo.models.teams.agents import Team, state_encoder

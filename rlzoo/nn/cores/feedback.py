@@ -3,8 +3,7 @@
 from torch import Tensor, nn
 
 from rlzoo.catalog.options.cores import CoreOptions
-from rlzoo.contract.action_features import ActionFeatures
-from rlzoo.contract.actions import ActionLayout
+from rlzoo.contract.actions import ActionFeatures, ActionLayout
 from rlzoo.contract.ports import Role
 from rlzoo.nn.context import BuildContext
 from rlzoo.torch_tools.tensors import Inputs, cleared, join

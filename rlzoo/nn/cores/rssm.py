@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from rlzoo.catalog.options.world_models import DreamerOptions
+from rlzoo.catalog.options.families import DreamerOptions
 from rlzoo.nn.encoders.dreamer import INIT, NORM_EPS, blocks
 from rlzoo.nn.layers.dense import mlp, stack
 from rlzoo.nn.layers.init import initialised

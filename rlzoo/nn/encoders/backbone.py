@@ -8,7 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from rlzoo.catalog.options.encoder_kinds import TimmOptions
+from rlzoo.catalog.options.encoders import TimmOptions
 from rlzoo.errors import RlzooError, first_line, nearest, require_extra, shorten
 from rlzoo.files import require_file, user_path
 from rlzoo.nn.context import BuildContext

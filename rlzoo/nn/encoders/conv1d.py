@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from rlzoo.catalog.options.encoder_kinds import Conv1dOptions
+from rlzoo.catalog.options.encoders import Conv1dOptions
 from rlzoo.errors import RlzooError, UnfitSpaceError, shorten
 from rlzoo.nn.context import BuildContext
 from rlzoo.nn.encoders.encoder import Encoder, joined_layers

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from rlzoo.catalog.options.encoders import ImageOptions
+from rlzoo.catalog.options.families import DreamerEncoderOptions
 from rlzoo.catalog.options.stacks import OutputOptions
-from rlzoo.catalog.options.world_models import DreamerEncoderOptions
 from rlzoo.contract.returns import symlog
 from rlzoo.nn.context import BuildContext
 from rlzoo.nn.encoders.encoder import Encoder

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rlzoo.catalog.options.declaration import ObservationKey
 from rlzoo.catalog.options.inputs import InputOptions
-from rlzoo.catalog.options.scope import Input
-from rlzoo.contract.choices import one_hot, runs_of
+from rlzoo.contract.actions import discrete_spans, one_hot
 from rlzoo.nn.context import BuildContext
 from rlzoo.nn.layers.standardize import Moments, Standardize
 from rlzoo.spaces.images import Layout
@@ -102,7 +102,7 @@ class OneHot(Typed):
     def __init__(self, leaf: Leaf) -> None:
         super().__init__()
         self.axes = len(leaf.shape)
-        self.runs = runs_of(leaf)
+        self.runs = discrete_spans(leaf)
         self.width = sum(run.width for run in self.runs)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -182,7 +182,7 @@ class InputLayers:
         return options.clip if found.box else None, scale, offset
 
 
-def _scaling_note(leaf: Leaf, found: Input, scale: float, offset: float) -> str | None:
+def _scaling_note(leaf: Leaf, found: ObservationKey, scale: float, offset: float) -> str | None:
     if scale != 1 or offset:
         factor = "/ 255" if scale == 1 / 255 else f"* {scale:g}"
         shift = f" {'+-'[offset < 0]} {abs(offset):g}" if offset else ""

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlzoo.catalog.options.search import PlaneOptions
+from rlzoo.catalog.options.families import PlaneOptions
 from rlzoo.errors import UnfitSpaceError, shorten
 from rlzoo.nn.context import BuildContext
 from rlzoo.nn.encoders.encoder import Encoder

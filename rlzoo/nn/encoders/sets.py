@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rlzoo.catalog.options.sets import SetOptions
+from rlzoo.catalog.options.inputs import SetOptions
 from rlzoo.errors import RlzooError
 from rlzoo.nn.encoders.inputs import Values
 from rlzoo.nn.layers.dense import Stack

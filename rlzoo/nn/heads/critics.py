@@ -3,10 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-from rlzoo.catalog.options.critics import ActionValueOptions, CriticOptions, ValueOptions
+from rlzoo.catalog.options.heads import ActionValueOptions, CriticOptions, ValueOptions
 from rlzoo.catalog.options.stacks import OutputOptions
-from rlzoo.contract.action_features import ActionFeatures
-from rlzoo.contract.actions import ActionLayout
+from rlzoo.contract.actions import ActionFeatures, ActionLayout
 from rlzoo.contract.ports import Role, output
 from rlzoo.contract.returns import Bins, Quantiles
 from rlzoo.errors import RlzooError

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlzoo.catalog.options.generative import DiffusionOptions
+from rlzoo.catalog.options.families import DiffusionOptions
 from rlzoo.catalog.options.settings import OptionError
 from rlzoo.torch_tools.loops import loop
 from rlzoo.torch_tools.tensors import Constant, cast
