@@ -54,6 +54,8 @@ class Plan:
     insisted: tuple[str, ...] = ()
     inference_only: bool = False
     notes: tuple[str, ...] = ()
+    #: For a user's own code: trained values of its plain attributes, by dotted name.
+    attributes: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def runs_user_code(self) -> bool:
@@ -138,10 +140,11 @@ class Plan:
 
     def _from_user(self, context: BuildContext) -> Model:
         options = {k: v for layer in (*self.inherited, self.options) for k, v in layer.items()}
-        model = from_factory(self.factory, self.name, self.obs_space, self.act_space, options)
+        spaces = self.obs_space, self.act_space
+        model = from_factory(self.factory, self.name, *spaces, options, self.attributes)
         model = model.for_inference() if self.inference_only else model
         model.options = options
-        model.recipe = Recipe(self.factory, options, self.inference_only)
+        model.recipe = Recipe(self.factory, options, self.inference_only, {}, self.attributes)
         return model
 
 

@@ -76,6 +76,8 @@ class Checkpoint:
     presses_fire: bool = False
     #: Whether `rlzoo.load` returns its model with questions open, as it does for rlzoo's own files.
     opens_unanswered: bool = False
+    #: For a user's own code: trained values of its plain attributes.
+    attributes: dict[str, Any] = field(default_factory=dict)
     #: Whether `--returns` may say what its outputs are.
     takes_returns: ClassVar[bool] = False
 
@@ -241,6 +243,7 @@ class Checkpoint:
             [translation.options],
             inference_only=translation.inference_only,
             notes=(f"Weights from {self.source}.", *self.notes),
+            attributes=self.attributes,
         )
 
     def _blocked(self, reason: str) -> Obstacle:

@@ -1,14 +1,14 @@
 """The tensors in what `read_torch_file` returns, under the names that a state dict gives them."""
 
+import math
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from itertools import count
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from rlzoo import limits
@@ -17,6 +17,7 @@ from rlzoo.checkpoints.counting import words
 from rlzoo.checkpoints.pickled_values import as_array
 from rlzoo.checkpoints.pickles import PickledObject
 from rlzoo.checkpoints.torch_files import is_optimiser
+from rlzoo.custom.trained_attributes import Value
 from rlzoo.errors import RlzooError
 from rlzoo.torch_tools.tensors import Tensors
 
@@ -50,45 +51,49 @@ def named_buffers(content: Any) -> set[str]:
     return {found.name for found in _tensors(content) if found.is_buffer}
 
 
-def loose_values(content: Any) -> Tensors:
+def loose_values(content: Any) -> dict[str, Value]:
     """What dicts and objects hold besides layers: arrays, numbers and lists of numbers too.
 
     Scripts keep a normaliser's statistics in any of these forms.
     """
-    found: Tensors = {}
+    found: dict[str, Value] = {}
     waiting: list[tuple[tuple[str, ...], Any]] = [((), content)]
     # A pickle may name one value any number of times.
-    seen: dict[int, Tensor | None] = {id(content): None}
+    seen: dict[int, Value | None] = {id(content): None}
     for path, holder in waiting:
         entries = holder.items or holder.state if isinstance(holder, PickledObject) else holder
         if not isinstance(entries, dict) or is_optimiser(entries):
             continue
         for key, value in entries.items():
             if id(value) not in seen:
-                seen[id(value)] = _as_tensor(value)
+                seen[id(value)] = _as_value(value)
                 if len(path) < _DEEPEST_VALUE:
                     waiting.append(((*path, str(key)), value))
-            if (tensor := seen[id(value)]) is not None:
-                found[".".join((*path, str(key)))] = tensor
+            if (known := seen[id(value)]) is not None:
+                found[".".join((*path, str(key)))] = known
     return found
 
 
-def stray_statistics(values: Tensors, sizes: Collection[int]) -> str | None:
+def stray_statistics(values: Mapping[str, Value], sizes: Collection[int]) -> str | None:
     """The name of a mean that has a spread beside it, and is as large as an actor's input."""
     spreads = {name.rpartition(".")[0] for name in values if _last_words(name) & _SPREADS}
-    for name, value in values.items():
-        is_mean = "mean" in _last_words(name) and name.rpartition(".")[0] in spreads
-        fits = value.dim() > 0 and value.numel() in sizes
-        if is_mean and fits and not _NOT_THE_ACTORS.search(name):
-            return name
-    return None
+    means = (name for name in values if is_observation_mean(name, values, sizes))
+    return next((name for name in means if name.rpartition(".")[0] in spreads), None)
+
+
+def is_observation_mean(name: str, values: Mapping[str, Value], sizes: Collection[int]) -> bool:
+    """By its name and size. A batch norm's is that of a layer's inputs, whatever those are."""
+    shape, module = values[name].shape, name.rpartition(".")[0]
+    is_others = f"{module}.num_batches_tracked" in values or _NOT_THE_ACTORS.search(name)
+    is_mean = "mean" in _last_words(name) and not is_others
+    return is_mean and len(shape) > 0 and math.prod(shape) in sizes
 
 
 def _last_words(name: str) -> set[str]:
     return words(name.rpartition(".")[2])
 
 
-def _as_tensor(value: Any) -> Tensor | None:
+def _as_value(value: Any) -> Value | None:
     if isinstance(value, bool):
         return None
     # An array of objects, or a number that no tensor can hold, is nothing that a network reads.
@@ -96,9 +101,9 @@ def _as_tensor(value: Any) -> Tensor | None:
         if isinstance(value, Tensor):
             return checked_tensors({"": value})[""]
         if isinstance(value, PickledObject) and value.kind in _ARRAYS:
-            return torch.tensor(as_array(value))
+            return as_array(value).copy()
         if all(isinstance(x, int | float) for x in (value if isinstance(value, list) else [value])):
-            return torch.tensor(np.array(value))
+            return array if (array := np.array(value)).dtype.kind in "if" else None
     return None
 
 

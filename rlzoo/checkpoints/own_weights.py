@@ -1,183 +1,239 @@
 """Trained weights into a network that exists: `--weights FILE[:KEY]`, and `transfer`."""
 
 import os
-import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 
 from rlzoo.build import Plan
-from rlzoo.catalog.options.factories import FACTORIES
+from rlzoo.catalog.options.settings import canonical
 from rlzoo.catalog.registry import StrPath
-from rlzoo.checkpoints.contents import Checkpoint
-from rlzoo.checkpoints.frameworks.draft import ACTIVATION
-from rlzoo.checkpoints.load import read_checkpoint
+from rlzoo.checkpoints import weight_gaps
 from rlzoo.checkpoints.named_tensors import named_tensors
-from rlzoo.checkpoints.reader import Flags, Signature, reading
-from rlzoo.checkpoints.torch_files import is_torch_file, read_torch_file
-from rlzoo.checkpoints.transfer.onto import from_model, from_tensors, other_settings, tensors_of
+from rlzoo.checkpoints.reader import Flags
+from rlzoo.checkpoints.reparametrised import is_plain, plain_weights
+from rlzoo.checkpoints.statistics import holds_statistics, put_in_front
+from rlzoo.checkpoints.statistics_files import read_statistics
+from rlzoo.checkpoints.transfer.agreement import TOLERANCE, largest_difference
+from rlzoo.checkpoints.transfer.onto import from_model, from_tensors, tensors_of
 from rlzoo.checkpoints.transfer.pairing import renaming_between, with_sides_of
 from rlzoo.checkpoints.transfer.report import Transfer
-from rlzoo.checkpoints.weight_search import find_similar, find_whole, shares_names
+from rlzoo.checkpoints.transfer.settings import as_trained, unlike_settings
+from rlzoo.checkpoints.weight_attributes import matches, trained_attributes
+from rlzoo.checkpoints.weight_search import Found, find_similar, find_whole
+from rlzoo.checkpoints.weight_sources import (
+    Source,
+    code_of,
+    is_built_in,
+    open_weights,
+    own_tensors,
+    source_of,
+)
 from rlzoo.contract.model import Model
 from rlzoo.custom.calling.holder import Holder
-from rlzoo.custom.plain import PlainModel
-from rlzoo.errors import Obstacle, RlzooError
-from rlzoo.files import user_path
+from rlzoo.custom.trained_attributes import set_attributes
+from rlzoo.errors import RlzooError, shorten
+from rlzoo.models.policy import Policy
+from rlzoo.questions import NO_STATISTICS, Question, missing_statistics, without
 from rlzoo.torch_tools.tensors import Tensors, float_reference
 
 _NO_FLAGS = Flags()
 
 
-@dataclass(frozen=True)
-class _Source:
-    path: Path
-    tensors: Tensors
-    key: str = ""
-    #: The network that they belong to, if it is known, and built as the target is.
-    model: Model | None = None
-    notes: list[str] = field(default_factory=list)
+class Loaded(NamedTuple):
+    model: Model
+    #: For a partial load.
+    report: Transfer | None
 
 
-def transfer(source: nn.Module | Mapping[str, Any] | StrPath, target: nn.Module) -> Transfer:
+def transfer(
+    source: nn.Module | Mapping[str, Any] | StrPath,
+    target: nn.Module,
+    *,
+    normalize: StrPath | None = None,
+) -> Transfer:
     """Copy what fits into `target`, which may have other inputs and actions, and report on it.
 
     New inputs get zero weights, and the old actions keep their outputs. `source` is a network, a
-    state dict, or any checkpoint, as FILE or FILE:KEY. Nothing in a file is run.
+    state dict, or any checkpoint, as FILE or FILE:KEY. Nothing in a file is run. `normalize` is
+    for a checkpoint, as in `load`.
     """
     if not isinstance(target, nn.Module) or float_reference(target).is_meta:
         raise RlzooError("transfer needs a network with weights as its target, which comes second.")
     if isinstance(target, Model):
         target.require_torch("given other weights")
+    if normalize is not None and normalize != NO_STATISTICS:
+        if not isinstance(source, str | os.PathLike):
+            raise RlzooError('normalize takes a file only for a checkpoint. Otherwise give "none".')
+        # A fault in it should not pass for a checkpoint that only opens as a state dict.
+        read_statistics(normalize)
     if isinstance(source, str | os.PathLike):
-        return _transfer(_open(os.fspath(source), target, _NO_FLAGS), target)
-    if isinstance(source, nn.Module):
-        model = source if isinstance(source, Model) else None
-        name = Path(model.name if model else type(source).__name__)
-        return _transfer(_Source(name, tensors_of(source), model=model), target)
-    if not isinstance(source, Mapping) or not (tensors := named_tensors(dict(source))):
-        raise RlzooError("transfer takes a network, a state dict or a path as its source.")
-    return _transfer(_Source(Path("the state dict"), tensors), target)
-
-
-def load_own_weights(
-    model: Model, weights: str, flags: Flags = _NO_FLAGS, *, partial: bool = False
-) -> Transfer | None:
-    """All that fit or none, unless `partial`. The model's notes tell what was done."""
-    source, report = _open(weights, model, flags), None
-    if partial:
-        report = _transfer(source, model)
-        model.notes += report.sentences()
+        opened = open_weights(os.fspath(source), target, Flags(normalize=normalize), None)
+    elif isinstance(source, Model):
+        opened = source_of(source, Path(source.name))
+    elif isinstance(source, nn.Module):
+        opened = Source(Path(type(source).__name__), tensors_of(source))
+    elif isinstance(source, Mapping) and (tensors := named_tensors(dict(source))):
+        opened = Source(Path("the state dict"), tensors)
     else:
-        prefix, own = _own_tensors(model)
-        is_object = isinstance(model, PlainModel) and isinstance(model.module, Holder)
-        saved = source.tensors
-        trained = source.model and with_sides_of(model, source.model)
-        if trained and (renaming := renaming_between(trained, model)):
-            saved = {renaming.name(name): tensor for name, tensor in saved.items()}
-        found = find_whole(saved, own, source.path, source.key, model.name, is_object=is_object)
-        if not any(tensor.is_meta for tensor in own.values()):
-            loaded = {prefix + name: tensor for name, tensor in found.tensors.items()}
-            model.load_state_dict(model.state_dict() | loaded)
-        model.notes += [*source.notes, found.note]
-        if trained and (unlike := other_settings(trained, model)):
-            model.notes.append(f"{model.name} may act otherwise than they were trained to{unlike}.")
-    model.loaded = True
-    model.eval()
+        raise RlzooError("transfer takes a network, a state dict or a path as its source.")
+    report = _transfer(opened, target)
+    if isinstance(target, Model):
+        target.loaded = True
+        questions = weight_gaps.dropped_statistics(target, report)
+        if opened.statistics and target.given_statistics is None:
+            try:
+                put_in_front(target, opened.statistics)
+            except RlzooError as error:
+                questions.append(missing_statistics(str(error).rstrip(".")))
+        questions += _remaining(opened, target, {*report.copied, *report.grown}, normalize)
+        _ask(target, questions, normalize)
     return report
 
 
-def _transfer(source: _Source, target: nn.Module) -> Transfer:
+def load_own_weights(
+    model: Model,
+    weights: str,
+    flags: Flags = _NO_FLAGS,
+    *,
+    partial: bool = False,
+    plan: Plan | None = None,
+    seed: int = 0,
+) -> Loaded:
+    """All that fit or none, unless `partial`. The model's notes tell what was done.
+
+    Given its `plan`, the model is built anew where the file has settings or attributes for it.
+    """
+    stated = canonical(plan.options) if plan else None
+    source, notes = open_weights(weights, model, flags, stated), list[str]()
+    if plan and source.model and not plan.runs_user_code:
+        plan, taken = as_trained(plan, with_sides_of(model, source.model))
+        if taken:
+            model = plan.build(seed)
+            notes.append(f"It is built as {source.path.name} says, with {_listed(taken)}.")
+    found = None if partial else _find(source, model)
+    places = found.places if found else [source.key]
+    trained = (
+        {} if is_built_in(model) else trained_attributes(source.values, code_of(model), places)
+    )
+    if trained := {name: x for name, x in trained.items() if name not in (stated or ())}:
+        if plan:
+            # How the code acts is read as it is built, and may depend on these.
+            model = replace(plan, attributes=trained).build(seed)
+        else:
+            set_attributes(code_of(model), trained)
+        notes.append(f"Its attributes {shorten(', '.join(trained), 200)} are from the file too.")
+    if found:
+        report, questions = None, _load(found, source, model)
+        notes += [*source.notes, found.note]
+        # A critic reads its action in units of the bounds, so it differs while those do.
+        if not questions:
+            notes += _overridden(source, model, stated or {})
+        loaded = set(found.tensors)
+    else:
+        report = _transfer(source, model)
+        notes += report.sentences()
+        loaded = {*report.copied, *report.grown, *report.cut}
+        questions = weight_gaps.untrained_actor(model, loaded, source.path.name)
+        questions += weight_gaps.dropped_statistics(model, report)
+    model.eval()
+    questions += _remaining(source, model, {*loaded, *trained}, flags.normalize)
+    _ask(model, questions, flags.normalize)
+    model.loaded, model.notes = True, [*model.notes, *notes]
+    model.assumptions = (*model.assumptions, *notes)
+    return Loaded(model, report)
+
+
+def _remaining(
+    source: Source, model: Model, loaded: Collection[str], normalize: StrPath | None
+) -> list[Question]:
+    """The file's questions, and any on statistics. A framework's own are applied if they can be."""
+    if source.model is None and holds_statistics(model):
+        return without("normalize", source.questions)
+    if normalize is not None or any(asked.key == "normalize" for asked in source.questions):
+        return source.questions
+    if source.normaliser and not source.key:
+        # With --partial, they may be those of a shorter observation.
+        with suppress(RlzooError):
+            put_in_front(model, source.normaliser)
+            return source.questions
+    return source.questions + weight_gaps.unused_statistics(model, source, loaded)
+
+
+def _find(source: Source, model: Model) -> Found:
+    saved, own = _layers(source, model), own_tensors(model)[1]
+    trained = source.model and with_sides_of(model, source.model)
+    if trained and (renaming := renaming_between(trained, model)):
+        saved = {renaming.name(name): tensor for name, tensor in saved.items()}
+    is_object = isinstance(code_of(model), Holder)
+    return find_whole(saved, own, source.path, source.key, model.name, is_object=is_object)
+
+
+def _layers(source: Source, target: nn.Module) -> Tensors:
+    """The file's tensors as the target's state dict would have them."""
+    own = own_tensors(target)[1]
+    saved = plain_weights(source.tensors) if is_plain(own) else source.tensors
+    loose = {match.name for match in matches(saved, code_of(target))}
+    # A script may save a buffer or a parameter of its own as an array.
+    arrays = {
+        name: torch.as_tensor(value)
+        for name, value in source.values.items()
+        if name not in source.tensors and name.rpartition(".")[2] in own
+    }
+    return {name: tensor for name, tensor in saved.items() if name not in loose} | arrays
+
+
+def _load(found: Found, source: Source, model: Model) -> list[Question]:
+    """Returns what acting needs besides those tensors."""
+    prefix, own = own_tensors(model)
+    if any(tensor.is_meta for tensor in own.values()):
+        return []
+    model.load_state_dict(model.state_dict() | {prefix + n: x for n, x in found.tensors.items()})
+    untouched = {name: tensor for name, tensor in own.items() if name not in found.tensors}
+    questions = weight_gaps.untrained_parts(model, untouched, source.path.name)
+    return questions + weight_gaps.other_action_bounds(source.act_space, model)
+
+
+def _overridden(source: Source, model: Model, stated: Collection[str]) -> list[str]:
+    """A note on the settings of the file that the user changed. Any other difference is refused."""
+    if not (isinstance(source.model, Policy) and isinstance(model, Policy)):
+        return []
+    trained = with_sides_of(model, source.model)
+    renaming = renaming_between(trained, model)
+    unlike = unlike_settings(trained, model)
+    if changed := {key: value for key, value in unlike.items() if key in stated}:
+        return [f"Your options take the place of {_listed(changed)}, which {source.path.name} has."]
+    gap = renaming and largest_difference(trained, model, renaming)
+    if (gap and gap > TOLERANCE) or trained.layout.units != model.layout.units:
+        raise RlzooError(
+            f"{model.name} computes other outputs from these weights than {source.path}, and no "
+            "option of its layers can change that.\n"
+            "Give the file itself as MODEL, or add --partial to load them all the same."
+        )
+    return []
+
+
+def _transfer(source: Source, target: nn.Module) -> Transfer:
     name = f"{source.path.name}:{source.key}" if source.key else source.path.name
     if source.model and isinstance(target, Model):
         report = from_model(source.model, target, name)
     else:
-        prefix, own = _own_tensors(target)
-        found = find_similar(source.tensors, own, source.path, source.key)
+        prefix, own = own_tensors(target)
+        found = find_similar(_layers(source, target), own, source.path, source.key)
         report = from_tensors({prefix + n: tensor for n, tensor in found.items()}, target, name)
     report.notes += source.notes
-    if isinstance(target, Model):
-        target.loaded = True
     return report
 
 
-def _own_tensors(target: nn.Module) -> tuple[str, Tensors]:
-    """By the names that the user's own code gives them, and what the Model puts before those."""
-    prefix = "module." if isinstance(target, PlainModel) else ""
-    tensors = tensors_of(target).items()
-    return prefix, {n.removeprefix(prefix): t for n, t in tensors if n.startswith(prefix)}
+def _ask(model: Model, questions: list[Question], normalize: StrPath | None) -> None:
+    every = [*model.questions, *questions]
+    model.questions = tuple(without("normalize", every) if normalize == NO_STATISTICS else every)
 
 
-def _open(weights: str, target: nn.Module, flags: Flags) -> _Source:
-    path, key = _split(weights)
-    recipe = target.recipe if isinstance(target, Model) else None
-    is_built_in = recipe is not None and recipe.factory in FACTORIES
-    with reading(path):
-        is_raw = flags == _NO_FLAGS and path.is_file() and is_torch_file(Signature.of(path))
-        raw = named_tensors(read_torch_file(path)) if is_raw else {}
-    if raw and (key or not is_built_in or shares_names(raw, tensors_of(target))):
-        return _Source(path, raw, key)
-    checkpoint = read_checkpoint(path, flags)
-    model, notes = None, list[str]()
-    if not key and isinstance(target, Model) and is_built_in and checkpoint.translation:
-        try:
-            model = _answered_by(target, checkpoint, notes)
-        except Obstacle as obstacle:
-            # `inspect` takes an Obstacle to be about MODEL, which it then lists.
-            raise RlzooError(str(obstacle)) from obstacle
-    elif not key and isinstance(target, Model):
-        model = _as_trained(target, checkpoint)
-    tensors = tensors_of(model) if model else checkpoint.tensors
-    if not tensors:
-        raise RlzooError(f"{path} holds no state dict. Give it as MODEL to run it as it is.")
-    if is_built_in and not (model or key or shares_names(tensors, tensors_of(target))):
-        raise RlzooError(f"no layer of {path} can be found in a zoo model: {checkpoint.obstacle}.")
-    return _Source(path, tensors, key, model, notes)
-
-
-def _answered_by(target: Model, checkpoint: Checkpoint, notes: list[str]) -> Model:
-    """The file's own network. What the file does not say, the target says in its place."""
-    # The question on the activation is about all hidden layers, wherever the target has those.
-    activations = (x for key, x in target.options.items() if key.endswith(".activation"))
-    said = {ACTIVATION: next(activations, "none")} | target.options
-    keys = [question.key for question in checkpoint.questions if question.key in said]
-    options = {key: said[key] for key in keys}
-    if keys:
-        notes.append(
-            f"{checkpoint.path.name} does not say its {', '.join(keys)}: {target.name}'s is used."
-        )
-    for question in (question for question in checkpoint.questions if question.key == "act"):
-        with suppress(RlzooError):
-            return checkpoint.model(None, target.act_space, options, to_count=True)
-        # Its actions are fewer or more, and of the target's kind. A Box is the last answer.
-        act = question.answers[-1 if target.layout.means else 0]
-        return checkpoint.model(None, act, options, to_count=True)
-    return checkpoint.model(None, None, options, to_count=True)
-
-
-def _as_trained(target: Model, checkpoint: Checkpoint) -> Model | None:
-    """The user's own network, built again for the spaces that a file of its weights names."""
-    recipe, obs, act = target.recipe, checkpoint.obs_space, checkpoint.act_space
-    if recipe is None or not recipe.runs_user_code or obs is None or act is None:
-        return None
-    try:
-        model = Plan(target.name, recipe.factory, obs, act, [dict(target.options)]).build(seed=0)
-        prefix, own = _own_tensors(model)
-        found = find_whole(checkpoint.tensors, own, checkpoint.path, "", "", is_object=False)
-    except RlzooError:
-        return None
-    model.load_state_dict(model.state_dict() | {prefix + n: t for n, t in found.tensors.items()})
-    return model.eval()
-
-
-def _split(weights: str) -> tuple[Path, str]:
-    """A colon may be the file's own, as after a Windows drive."""
-    file, colon, key = weights.rpartition(":")
-    in_path = (len(file) == 1 and not Path(file).is_file()) or re.search(r"\\", key)
-    if not colon or in_path or user_path(weights).exists():
-        return user_path(weights), ""
-    return user_path(file), key
+def _listed(settings: Mapping[str, Any]) -> str:
+    return shorten(", ".join(f"{key}={value}" for key, value in settings.items()), 300)

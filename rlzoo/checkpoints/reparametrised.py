@@ -63,6 +63,10 @@ def plain_weights(tensors: Inputs) -> Tensors:
     return _joined(tensors, _FORMS)
 
 
+def is_plain(tensors: Inputs) -> bool:
+    return next(_weights(tensors, _FORMS), None) is None
+
+
 def without_masks(tensors: Inputs) -> Tensors:
     """With pruned entries as zeros, which leaves the number of parameters as it is."""
     return _joined(tensors, _PRUNED)

@@ -10,6 +10,7 @@ from rlzoo.checkpoints.frameworks.table import FRAMEWORKS
 from rlzoo.checkpoints.named_tensors import named_buffers, named_tensors
 from rlzoo.checkpoints.reader import Flags, Reader
 from rlzoo.checkpoints.sb3.policy_file import is_policy_file, read_policy_file
+from rlzoo.checkpoints.statistics_files import read_statistics
 from rlzoo.checkpoints.torch_files import is_torch_file, read_torch_file
 from rlzoo.errors import RlzooError, shorten
 
@@ -30,7 +31,13 @@ def _read(path: Path, flags: Flags) -> Checkpoint:
         raise RlzooError("it holds no state dict.")
     saved = Saved.of(path, content, tensors)
     if framework := next((known for known in FRAMEWORKS if known.recognises(saved)), None):
-        return framework.checkpoint(saved)
+        checkpoint = framework.checkpoint(saved)
+        if (
+            flags.normalize is None
+            and (beside := path.parent / framework.statistics_file).is_file()
+        ):
+            checkpoint.statistics = read_statistics(beside)
+        return checkpoint
     count = count_saved(tensors, buffers=named_buffers(content))
     obstacle = "it is a bare state dict, which names no spaces, layers or activations"
     return Checkpoint(path, "torch.save", tensors, *count, obstacle=obstacle)

@@ -1,6 +1,7 @@
 """Finding a network's state dict among the tensors of a training checkpoint."""
 
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -8,12 +9,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from rlzoo.checkpoints.counting import TARGET, statistics, words
 from rlzoo.errors import RlzooError, nearest, shorten
 from rlzoo.torch_tools.tensors import Tensors
 
 # What DataParallel and torch.compile put into the names of tensors.
 _WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod)\.")
-_COPY = re.compile(r"targ|old|(?<![a-z])(tgt|ema)(?![a-z])", re.IGNORECASE)
 _SHOWN = 6
 
 
@@ -31,6 +32,8 @@ class Found(NamedTuple):
     tensors: Tensors
     #: A sentence on where in the file they were.
     note: str
+    #: The keys of those places.
+    places: list[str]
 
 
 def find_whole(
@@ -40,11 +43,14 @@ def find_whole(
     groups = _groups(saved, key, path)
     whole = _fits(groups, own, "", exact=True)
     fits = [_choose(whole, path)] if whole else _by_parts(groups, own, path, exact=True)
+    if fits and not whole:
+        fits += _loose(groups, own, fits)
     covered = sum(len(fit.tensors) for fit in fits) == len(own)
     if not fits or not (covered or key or is_object):
         raise RlzooError(_mismatch(groups, own, path, name, is_object))
     loaded = _with_shared(fits, own)
-    return Found(loaded, _note(fits, path, [name for name in own if name not in loaded]))
+    untouched = [name for name in own if name not in loaded]
+    return Found(loaded, _note(fits, path, untouched), [fit.key for fit in fits])
 
 
 def find_similar(saved: Tensors, own: Tensors, path: Path, key: str) -> Tensors:
@@ -127,15 +133,33 @@ def _fits(groups: dict[str, Tensors], own: Tensors, part: str, exact: bool) -> l
 
 
 def _choose(fits: list[_Fit], path: Path) -> _Fit:
-    first, *others = [fit for fit in fits if not _COPY.search(fit.key)] or fits
+    keys = [fit.key for fit in fits]
+    first, *others = [fit for fit in fits if not _is_copy(fit.key, keys)] or fits
     pairs = ((t, other.tensors.get(n, t)) for other in others for n, t in first.tensors.items())
     if all(torch.equal(*pair) for pair in pairs):
         return first
-    keys = dict.fromkeys(_WRAPPERS.sub("", f"{fit.key}.").rstrip(".") or fit.key for fit in fits)
+    shown = dict.fromkeys(_WRAPPERS.sub("", f"{fit.key}.").rstrip(".") or fit.key for fit in fits)
     raise RlzooError(
         f"{path} has several sets of weights that fit, and they differ: "
-        f"{shorten(', '.join(keys), 200)}. Choose one, as in --weights {path}:{first.key}"
+        f"{shorten(', '.join(shown), 200)}. Choose one, as in --weights {path}:{first.key}"
     )
+
+
+def _is_copy(name: str, others: Collection[str]) -> bool:
+    """A target network, or PPO's `policy_old` beside its `policy`."""
+    said = words(name)
+    return bool(said & TARGET) or ("old" in said and said - {"old"} in map(words, others))
+
+
+def _loose(groups: dict[str, Tensors], own: Tensors, fits: list[_Fit]) -> list[_Fit]:
+    """The network's tensors that belong to no part, such as a log-std, from beside the parts."""
+    place = fits[0].key.rpartition(".")[0]
+    beside = groups.get(place, {})
+    return [
+        _Fit(f"{place}.{name}".lstrip("."), name, {name: beside[name]})
+        for name, tensor in own.items()
+        if "." not in name and name in beside and beside[name].shape == tensor.shape
+    ]
 
 
 def _by_parts(groups: dict[str, Tensors], own: Tensors, path: Path, exact: bool) -> list[_Fit]:
@@ -149,7 +173,7 @@ def _by_parts(groups: dict[str, Tensors], own: Tensors, path: Path, exact: bool)
         if (named := [fit for fit in fits if _names(fit.key, part)])
     ]
     if not chosen:
-        online = [fits for part, fits in fitting.items() if fits and not _COPY.search(part)]
+        online = [fits for part, fits in fitting.items() if fits and not _is_copy(part, parts)]
         if len(online) > 1:
             online = [fits for fits in online if _says(f"{path.stem} {top}", fits[0].part)]
             if len(online) != 1:
@@ -162,7 +186,8 @@ def _by_parts(groups: dict[str, Tensors], own: Tensors, path: Path, exact: bool)
     for fit in chosen:
         # What else stands beside a part must be a loose value or a copy, or it is another network.
         beside = groups.get(fit.key.rpartition(".")[0], {}) if fit.key != top else {}
-        if any(id(t) not in taken and "." in n and not _COPY.search(n) for n, t in beside.items()):
+        others = [n for n, t in beside.items() if id(t) not in taken and "." in n]
+        if any(not words(n) & {*TARGET, "old", "ema"} for n in {*others} - {*statistics(beside)}):
             return []
     # PPO's `policy_old` is what acts, and holds the same weights between updates.
     for fit in list(chosen):

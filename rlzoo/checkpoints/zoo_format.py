@@ -37,6 +37,8 @@ from rlzoo.version import __version__
 FORMAT_VERSION = 1
 _KEY, _VERSION_KEY = "rlzoo", "format_version"
 _SAMPLE = "rlzoo.sample."
+# The plain attributes of a user's object, by what they held.
+_TENSOR, _ARRAY = "rlzoo.tensor.", "rlzoo.array."
 _MOMENTS = ("mean", "var", "count")
 
 
@@ -98,6 +100,9 @@ def save(model: Model, path: StrPath, *, dtype: str = "float32") -> None:
             as_loaded = copied(model, model.name)
             as_loaded.load_state_dict(tensors)
         tensors |= {_SAMPLE + name: value for name, value in take_sample(as_loaded).items()}
+    for name, value in model.recipe.attributes.items() if model.recipe else ():
+        kind = _TENSOR if isinstance(value, torch.Tensor) else _ARRAY
+        tensors[kind + name] = torch.as_tensor(value).clone().contiguous()
     metadata = {_VERSION_KEY: str(FORMAT_VERSION), _KEY: _header(model)}
     with atomic_write(path) as scratch:
         scratch.write_bytes(safetensors.torch.save(tensors, metadata))
@@ -138,6 +143,9 @@ def _read(path: Path, flags: Flags) -> Checkpoint:
         doubts = shorten(" ".join(header.warnings[:10]), 1000)
         checkpoint.questions = [missing_statistics(f"it was saved with the warning: {doubts}")]
         checkpoint.opens_unanswered = True
+    for name in [name for name in tensors if name.startswith((_TENSOR, _ARRAY))]:
+        value = tensors.pop(name).numpy() if name.startswith(_ARRAY) else tensors.pop(name)
+        checkpoint.attributes[name.split(".", 2)[2]] = value
     if header.options.get("encoder.kind") == "timm":
         # The file has the weights, and nothing is fetched on its word.
         header.options["encoder.pretrained"] = False

@@ -147,11 +147,12 @@ class Request:
         plan = plan_model(entry, obs, act, options)
         model = build_or_advise(plan, catalog, lambda p: p.build(seed))
         if weights is not None:
-            known = len(model.notes)
             flags = Flags(normalize=origin.for_loading(model), module=self.source.module)
-            if report := load_own_weights(model, weights, flags, partial=self.source.partial):
+            model, report = load_own_weights(
+                model, weights, flags, partial=self.source.partial, plan=plan, seed=seed
+            )
+            if report:
                 self.context.out.besides.setdefault("transfer", report.to_dict())
-            model.assumptions = (*model.assumptions, *model.notes[known:])
         origin.complete(model, partial=self.source.partial)
         return model.for_inference() if inference_only else model
 

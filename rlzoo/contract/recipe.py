@@ -16,6 +16,8 @@ class Recipe:
     inference_only: bool = False
     #: The settings that decide what its weights compute, each in one spelling.
     behaviour: Mapping[str, Any] = field(default_factory=dict)
+    #: Trained values of a user's plain attributes, such as `obs_mean`, which no state dict holds.
+    attributes: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def runs_user_code(self) -> bool:

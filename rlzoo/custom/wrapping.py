@@ -16,6 +16,7 @@ from rlzoo.custom.importing.reference import import_factory
 from rlzoo.custom.plain import PlainModel
 from rlzoo.custom.probing.call_search import Unusable
 from rlzoo.custom.probing.subject import require_ordinary
+from rlzoo.custom.trained_attributes import set_attributes
 from rlzoo.errors import MissingError, RlzooError
 from rlzoo.guard.hooks import install
 from rlzoo.guard.reports import reporting
@@ -63,6 +64,7 @@ def from_factory(
     obs_space: Space[Any],
     act_space: Space[Any],
     options: Mapping[str, Any],
+    attributes: Mapping[str, Any],
 ) -> Model:
     """The first construction that runs; failing all, the first one, which can still be counted."""
     calling = {key: value for key, value in options.items() if key.startswith(_CALL)}
@@ -72,6 +74,7 @@ def from_factory(
     own = {key: value for key, value in options.items() if key not in calling}
     failures = []
     for built in constructions(reference, own, obs_space, act_space):
+        set_attributes(built.network, attributes)
         try:
             model = as_model(built.network, name, obs_space, act_space, calling, built.by_spaces)
         except RlzooError as error:

@@ -11,11 +11,12 @@ import pytest
 import safetensors.torch
 import torch
 from torch import nn
+from torch.nn.utils import parametrizations, prune
 
 import rlzoo
 from rlzoo import RlzooError
 from rlzoo.checkpoints.own_weights import load_own_weights
-from tests.support import close, plain
+from tests.support import close, plain, shaken
 
 
 def network(width=8):
@@ -51,6 +52,8 @@ def file(tmp_path):
         lambda net: {"agent": {"model": net.state_dict()}, **extras()},
         lambda net: (net.state_dict(), 3, extras()),
         lambda net: {"target": network().state_dict(), "online": net.state_dict()},
+        lambda net: {"policy_old": network().state_dict(), "policy": net.state_dict()},
+        lambda net: {"targetNet": network().state_dict(), "golden": net.state_dict()},
         lambda net: {"best": net.state_dict(), "last": copy.deepcopy(net.state_dict())},
     ],
 )
@@ -68,6 +71,38 @@ def test_safetensors_and_zoo_models(tmp_path):
     safetensors.torch.save_file(trained.state_dict(), tmp_path / "a.safetensors")
     load_own_weights(model, str(tmp_path / "a.safetensors"))
     close(dict(model.state_dict()), dict(trained.state_dict()))
+
+
+@pytest.mark.parametrize("key", ["golden", "threshold", "retarget", "targeted", "old", "ema"])
+def test_only_a_copy_gives_way_unasked(file, key):
+    torch.save({key: network().state_dict(), "latest": network().state_dict()}, file)
+    with pytest.raises(RlzooError, match=f"{key}, latest. Choose one"):
+        load_own_weights(plain(network()), str(file))
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm")
+@pytest.mark.parametrize("both", [False, True])
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda layer: prune.l1_unstructured(layer, "weight", 0.5),
+        lambda layer: prune.l1_unstructured(layer, "bias", 0.5),
+        nn.utils.weight_norm,
+        lambda layer: nn.utils.weight_norm(layer, dim=None),
+        nn.utils.spectral_norm,
+        parametrizations.weight_norm,
+        lambda layer: parametrizations.weight_norm(layer, dim=1),
+        parametrizations.spectral_norm,
+    ],
+)
+def test_weights_that_are_saved_in_parts(file, change, both):
+    trained, fresh, x = network(), network(), torch.randn(3, 4)
+    for net in (trained, fresh) if both else (trained,):
+        change(net[0])
+    shaken(trained)(x)
+    torch.save({"model": trained.state_dict()}, file)
+    load_own_weights(plain(fresh), str(file))
+    close(fresh(x), trained.eval()(x), 1e-4)
 
 
 def test_a_key_chooses_among_several(file):

@@ -15,6 +15,7 @@ from rlzoo.checkpoints.named_tensors import loose_values, stray_statistics
 from rlzoo.checkpoints.questions import Told
 from rlzoo.checkpoints.reparametrised import without_masks
 from rlzoo.checkpoints.statistics import with_default_clip
+from rlzoo.custom.trained_attributes import Value
 from rlzoo.errors import Obstacle, RlzooError, first_line, shorten
 from rlzoo.questions import missing_statistics
 from rlzoo.torch_tools.tensors import Tensors
@@ -34,7 +35,7 @@ class Saved:
         return cls(path, content, {n.replace("_orig_mod.", ""): x for n, x in plain})
 
     @cached_property
-    def values(self) -> Tensors:
+    def values(self) -> dict[str, Value]:
         """The tensors, and the arrays and numbers beside them."""
         return loose_values(self.content) | self.tensors
 
@@ -70,6 +71,8 @@ class Framework:
     presses_fire: bool = False
     #: The size to which it clips normalised observations, for statistics that name none.
     statistics_clip: float | None = None
+    #: The name of the file in which it saves observation statistics beside a checkpoint.
+    statistics_file: str = ""
 
     def checkpoint(self, saved: Saved) -> Checkpoint:
         checkpoint = Checkpoint(saved.path, self.name, saved.tensors, *self.count(saved))

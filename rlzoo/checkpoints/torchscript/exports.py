@@ -10,7 +10,7 @@ from rlzoo.checkpoints.contents import Checkpoint
 from rlzoo.checkpoints.frameworks.framework import rebuilt_from
 from rlzoo.checkpoints.frameworks.layers import Dense
 from rlzoo.checkpoints.frameworks.network import RAW_MEAN, Network
-from rlzoo.checkpoints.questions import Told
+from rlzoo.checkpoints.questions import Told, has_other_bounds
 from rlzoo.checkpoints.reader import Flags, Reader
 from rlzoo.checkpoints.torch_files import is_torchscript
 from rlzoo.checkpoints.torchscript.archive import Archive
@@ -76,14 +76,10 @@ def _head(form: Form, outputs: int, told: Told) -> tuple[Space[Any], dict[str, A
         told.notes.append(
             f"Its outputs are the action itself. --act gives bounds{choices * plain}."
         )
-    elif form.activation == "tanh" and _has_other_bounds(space):
+    elif form.activation == "tanh" and has_other_bounds(space):
         about = "whether the -1..1 of its tanh stands for the action's bounds"
         options["head.rescale"] = told.setting("head.rescale", about, True, False)
     return space, options
-
-
-def _has_other_bounds(space: Any) -> bool:
-    return bool(space.is_bounded() and ((space.low != -1).any() or (space.high != 1).any()))
 
 
 READER = Reader("TorchScript files", is_torchscript, _read)

@@ -13,6 +13,7 @@ from rlzoo.spaces.leaves import Leaf
 from rlzoo.torch_tools.modes import probing
 from rlzoo.torch_tools.tensors import Tensors
 
+TOLERANCE = 1e-4
 _ROWS, _STEPS = 4, 3
 
 

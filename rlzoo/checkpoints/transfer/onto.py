@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from rlzoo.checkpoints.transfer.agreement import largest_difference, other_bounds
+from rlzoo.checkpoints.transfer.agreement import TOLERANCE, largest_difference, other_bounds
 from rlzoo.checkpoints.transfer.copying import Moves, is_layer_weight, moved, plan_moves
 from rlzoo.checkpoints.transfer.old_spaces import infer
 from rlzoo.checkpoints.transfer.pairing import renaming_between, with_sides_of
@@ -14,8 +14,6 @@ from rlzoo.custom.plain import PlainModel
 from rlzoo.errors import RlzooError, shorten
 from rlzoo.spaces.leaves import forms_of
 from rlzoo.torch_tools.tensors import Tensors
-
-_TOLERANCE = 1e-4
 
 
 def tensors_of(module: nn.Module) -> Tensors:
@@ -45,10 +43,10 @@ def from_model(source: Model, target: Model, name: str) -> Transfer:
             "the critic's."
         )
     report.max_difference = gap = largest_difference(source, target, renaming)
-    if gap is not None and not gap <= _TOLERANCE:
+    if gap is not None and not gap <= TOLERANCE:
         report.notes.append(
             f"Outputs differ from the source's by up to {gap:.2g} on random inputs"
-            f"{other_settings(source, target)}."
+            f"{_other_settings(source, target)}."
         )
     elif gap is not None:
         report.notes.append("On random inputs, its outputs equal those that the source has.")
@@ -77,7 +75,7 @@ def from_tensors(tensors: Tensors, target: nn.Module, name: str) -> Transfer:
     return report
 
 
-def other_settings(source: Model, target: Model) -> str:
+def _other_settings(source: Model, target: Model) -> str:
     """The end of a sentence, if the two compute differently with the same weights."""
     old, new = (model.recipe.behaviour if model.recipe else {} for model in (source, target))
     unlike = [f"{key} was {x}" for key, x in old.items() if key in new and new[key] != x]

@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import pickle
 import sys
 from types import SimpleNamespace
 from unittest.mock import MagicMock
@@ -209,6 +210,12 @@ def test_statistics_that_are_saved_beside_it_are_used(library, tmp_path):
     torch.save({"model": saved.state_dict(), "obs_rms": statistics}, path := tmp_path / "a.pth")
     model = rlzoo.load(path, None, act, options=told)
     require_same_actions(library, policy, model, statistics.norm)
+    torch.save(saved.state_dict(), path)
+    (tmp_path / "env_obs_rms.pkl").write_bytes(pickle.dumps(statistics))
+    model = rlzoo.load(path, None, act, options=told)
+    require_same_actions(library, policy, model, statistics.norm)
+    model = rlzoo.load(path, None, act, options=told, normalize="none")
+    require_same_actions(library, policy, model)
 
 
 def test_an_actor_alone_does_not_say_what_its_outputs_are(library, tmp_path):

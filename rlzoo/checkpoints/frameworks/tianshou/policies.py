@@ -36,6 +36,7 @@ _CRITICS = ("critic.", "critic1.", "critic2.", "critics.")
 _CONSTANTS = ("support", "tau_hat", "eps_p", "eps_q")
 _AIDS = re.compile(r".*(disc_net|log_alpha)")
 _MANY_ACTIONS = 50
+_STATISTICS = "env_obs_rms.pkl"
 
 
 @dataclass(frozen=True)
@@ -251,7 +252,7 @@ def _observe(network: Network, saved: Saved, policy: _Policy, told: Told) -> Non
         network.actor = [normaliser, *network.actor]
         network.critics = [[normaliser, *critic] for critic in network.critics]
         network.dueling = network.dueling and [normaliser, *network.dueling]
-    elif not isinstance(network.actor[0], Conv):
+    elif not (isinstance(network.actor[0], Conv) or saved.path.with_name(_STATISTICS).exists()):
         told.notes.append(
             "It holds no observation statistics, and Tianshou uses none by default. If it was "
             "trained under VectorEnvNormObs, give its obs_rms with --normalize."
@@ -270,4 +271,5 @@ FRAMEWORK = Framework(
     _count,
     _network,
     "The training script has the answers, and so has a policy that was saved whole.",
+    statistics_file=_STATISTICS,
 )
