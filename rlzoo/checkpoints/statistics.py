@@ -13,6 +13,7 @@ from torch import nn
 from rlzoo.catalog.options.inputs import InputOptions
 from rlzoo.contract.model import GIVEN_STATISTICS, Model
 from rlzoo.contract.ports import acting_leaves
+from rlzoo.custom.calling.holder import owner
 from rlzoo.errors import RlzooError, shorten
 from rlzoo.nn.layers.given_statistics import Frames, GivenStatistics
 from rlzoo.nn.layers.standardize import Moments as RunningMoments
@@ -222,8 +223,9 @@ def holds_statistics(model: Model) -> bool:
 def _arrays(path: str, layer: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
     """Those of one module, and of helpers that it holds, such as an `obs_rms`."""
     frozen = {n: p for n, p in layer.named_parameters(recurse=False) if not p.requires_grad}
-    values = dict(layer.named_buffers(recurse=False)) | frozen | vars(layer)
-    for name, helper in vars(layer).items():
+    attributes = vars(owner(layer))
+    values = dict(layer.named_buffers(recurse=False)) | frozen | attributes
+    for name, helper in attributes.items():
         values |= {f"{name}.{key}": x for key, x in getattr(helper, "__dict__", {}).items()}
     for name, x in values.items():
         if isinstance(x, np.ndarray) and x.dtype.kind == "f":
