@@ -73,7 +73,11 @@ class Environment:
         if model.loaded:
             from rlzoo.checkpoints.environments import environment_questions
 
-            model.questions = (*model.questions, *environment_questions(model, self.wrapped))
+            asked = environment_questions(model, self.wrapped)
+            # These name the wrapper too, so they replace a question with only the same flag.
+            offered = {answer for question in asked for answer in question.alternatives}
+            own = (q for q in model.questions if (q.key, str(q.answers[0])) not in offered)
+            model.questions = (*own, *asked)
         elif self.wrapped.has_wrapper_attr("obs_rms"):
             self._tell([_FRESH_STATISTICS])
 
