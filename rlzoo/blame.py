@@ -31,12 +31,12 @@ def blame(error: BaseException) -> str | None:
     if isinstance(error, SyntaxError) and error.filename and Path(error.filename).is_file():
         return f"{error.filename}, line {error.lineno}: SyntaxError: {error.msg}"
     for frame in reversed(traceback.extract_tb(error.__traceback__)):
-        if _is_users(Path(frame.filename)):
+        if is_users_file(Path(frame.filename)):
             return f"{frame.filename}, line {frame.lineno}: {first_line(error)}\n    {frame.line}"
     return blame(error.__cause__) if error.__cause__ else None
 
 
-def _is_users(file: Path) -> bool:
+def is_users_file(file: Path) -> bool:
     if file.suffix != ".py" or file.resolve().is_relative_to(_PACKAGE):
         return False
     for marker in ("site-packages", "dist-packages"):

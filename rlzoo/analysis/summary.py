@@ -127,7 +127,7 @@ def _notes(costs: Costs, shapes: Shapes) -> Iterator[str]:
             f"The output of {shorten(', '.join(unknown), 200)} is left blank: only a whole pass of "
             "this size would tell its shape. A smaller --batch or --seq shows it."
         )
-    if "params.total" in costs.bounds and not costs.trace.unregistered:
+    if costs.bounds.get("params.total") == "lower" and not costs.trace.unregistered:
         yield "Quantised or frozen weights are no longer parameters, and are not counted."
 
 

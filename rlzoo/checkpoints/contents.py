@@ -166,7 +166,8 @@ class Checkpoint:
             cause = "with these options, " if options else ""
             raise RlzooError(f"cannot load {self.path}: {cause}{error}.") from error
         model.loaded, model.assumptions = True, tuple(self.notes)
-        model.questions = (*model.questions, *self.questions)
+        # A user's code acts as it did when it was saved, and the sample holds it to that.
+        model.questions = (*(() if translation.sample else model.questions), *self.questions)
         model.exported = self.exported
         if self.normalize_given:
             model.questions = tuple(without("normalize", model.questions))

@@ -40,6 +40,7 @@ _SAMPLE = "rlzoo.sample."
 # The plain attributes of a user's object, by what they held.
 _TENSOR, _ARRAY = "rlzoo.tensor.", "rlzoo.array."
 _MOMENTS = ("mean", "var", "count")
+_RULES = 2
 
 
 class _Statistics(BaseModel):
@@ -69,6 +70,8 @@ class _Header(BaseModel):
     presses_fire: bool = False
     #: Of files that were written although their actions were in doubt.
     warnings: list[str] = []
+    #: The version of the rules by which a user's code was built and read.
+    rules: int = 1
 
 
 def save(model: Model, path: StrPath, *, dtype: str = "float32") -> None:
@@ -149,6 +152,8 @@ def _read(path: Path, flags: Flags) -> Checkpoint:
     if header.options.get("encoder.kind") == "timm":
         # The file has the weights, and nothing is fetched on its word.
         header.options["encoder.pretrained"] = False
+    if header.factory not in FACTORIES and header.rules < _RULES:
+        header.options["call.rules"] = header.rules
     translation = Translation(
         header.options, named=tensors, factory=header.factory, inference_only=header.inference_only
     )
@@ -226,6 +231,7 @@ def _header(model: Model) -> str:
         act=act,
         inference_only=recipe.inference_only,
         params=count_parameters(model),
+        rules=_RULES,
         normalize_given="normalize" in model.training_env.answered,
         presses_fire=model.training_env.presses_fire,
     )

@@ -156,7 +156,8 @@ def shape_text(shape: Sequence[int | str] | None) -> str:
 
 def bound_text(bounds: Mapping[str, str], figure: str) -> str:
     """What goes before a figure that is not exact."""
-    return {"lower": "at least ", "upper": "at most ", None: ""}[bounds.get(figure)]
+    words = {"lower": "at least ", "upper": "at most ", "assumed": "perhaps ", None: ""}
+    return words[bounds.get(figure)]
 
 
 def share_text(part: float, whole: float) -> str:

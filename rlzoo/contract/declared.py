@@ -6,7 +6,7 @@ from typing import Literal
 
 from torch import nn
 
-Bound = Literal["lower", "upper"]
+Bound = Literal["lower", "upper", "assumed"]
 
 
 class DeclaredLayer(nn.Module):

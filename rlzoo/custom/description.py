@@ -24,6 +24,10 @@ def describe_readings(model: Model, readings: list[Reading], outputs: list[str])
     )
     if not model.acts:
         yield f"It cannot act: {model.obstacle}"
+    if model.acts and acting.untraceable:
+        yield f"{acting.untraceable}, so it acts on the eager back end, and cannot be exported."
+    if model.acts and acting.quiets_noise:
+        yield "The noise inside its network is replaced by its mean."
     if str(call.form) != str(Form()) or not call.batched:
         yield f"It gets observations {'' if call.batched else 'one at a time, '}as {call.form}."
     if names := acting.state_names:

@@ -8,15 +8,17 @@ import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
+from rlzoo.catalog.options.values import nest
 from rlzoo.contract.model import Model
 from rlzoo.custom.calling.call import Spaces
 from rlzoo.custom.calling.holder import set_mode, target_networks
 from rlzoo.custom.calling.reading import Certainty, Reading
 from rlzoo.custom.description import describe_readings, why_it_cannot_act
 from rlzoo.custom.probing.acting_method import acting_reading
+from rlzoo.custom.probing.batches import batched_reading
 from rlzoo.custom.probing.critics import CRITIC_NAME, critic_readings
 from rlzoo.custom.probing.recording import same
-from rlzoo.custom.probing.subject import Subject, with_telling_weights
+from rlzoo.custom.probing.subject import RULES, Subject, with_telling_weights
 from rlzoo.errors import RlzooError
 from rlzoo.spaces.images import holds_pixels
 from rlzoo.torch_tools.copies import shallow_copy
@@ -28,6 +30,8 @@ class PlainModel(Model):
 
     exploration = 0.1
     acts = runs = False
+    #: Whether its counts rest on a size that had to be assumed.
+    assumes_sizes = False
 
     def __init__(
         self, module: nn.Module, name: str, obs_space: Space[Any], act_space: Space[Any]
@@ -43,6 +47,8 @@ class PlainModel(Model):
 
     def read(self, options: Mapping[str, Any], by_spaces: bool) -> None:
         """Find out how to call the network and what it gives. `options` are those under `call.`."""
+        options = nest(options)
+        self.calling, self.by_spaces = options, by_spaces
         subject = Subject(self.module, self, options, by_spaces)
         with with_telling_weights(self.module):
             acting = acting_reading(subject)
@@ -64,6 +70,10 @@ class PlainModel(Model):
                 and not any(key.startswith(f"{name}.") for key in used)
             )
         )
+        if any(question.key == "call" for question in acting.questions):
+            # Another of its methods may be the one that reads these, as a sampling one reads a std.
+            own = (name for name, _ in self.module.named_parameters(recurse=False))
+            self.idle_parts += self._prefixed(tuple(name for name in own if name not in used))
         self.discards_results = any(reading.taps for reading in self.readings)
         self.layout = acting.stretch.layout(self.layout)
         self._declare_action()
@@ -75,6 +85,7 @@ class PlainModel(Model):
         self.acts = self.acts and bool(covered)
         self.obstacle = "" if self.acts else why_it_cannot_act(acting, self.layout)
         self.assumptions = acting.assumptions
+        self.questions = acting.questions if self.acts else ()
         self.notes += [*describe_readings(self, self.readings, names), *self.assumptions]
         if acting.stretch.buffers:
             self.register_load_state_dict_pre_hook(_require_same_bounds)  # type: ignore[no-untyped-call]
@@ -82,7 +93,8 @@ class PlainModel(Model):
     def _require_effect(self, options: Mapping[str, Any]) -> None:
         known = {"method", "returns"}.union(*(r.call.arguments for r in self.readings))
         known |= {"pixel_scale"} if any(map(holds_pixels, self.obs_leaves)) else set()
-        if unknown := [key for key in options if key not in known]:
+        known |= {"rescale"} if self.readings[0].ends_in_tanh else set()
+        if unknown := [key for key in options if key not in (*known, RULES)]:
             raise RlzooError(
                 f"call.{unknown[0]} has no effect on {self.name}, which is called through "
                 f"{self.readings[0].call.path}. It takes: call.{', call.'.join(sorted(known))}."
@@ -103,7 +115,8 @@ class PlainModel(Model):
             return self._step(inputs, state, reset)
         batch, time = first.shape[:2]
         if not self.state_ports:
-            outputs, _ = self._step({n: x.flatten(0, 1) for n, x in inputs.items()}, {}, None)
+            rows = {name: x.flatten(0, 1) for name, x in inputs.items()}
+            outputs, _ = self._step(rows, {}, None if reset is None else reset.flatten())
             return {name: x.unflatten(0, (batch, time)) for name, x in outputs.items()}, {}
         steps, after = [], dict(state)
         for now in range(time):
@@ -114,6 +127,7 @@ class PlainModel(Model):
 
     def _step(self, inputs: Inputs, state: Inputs, reset: Tensor | None) -> tuple[Tensors, Tensors]:
         state = {name: cleared(x, reset) for name, x in state.items()}
+        inputs = {**inputs, **{n: cleared(inputs[n], reset) for n in self._previous_action()}}
         has_action = self.layout.leaves[0].key("action") in inputs
         outputs: Tensors = {}
         after: Tensors = {}
@@ -150,16 +164,36 @@ class PlainModel(Model):
         lean._declare_action()
         return lean
 
+    def batched(self) -> Self | None:
+        if all(reading.call.batched for reading in self.readings):
+            return self
+        subject = Subject(self.module, self, self.calling, self.by_spaces)
+        with with_telling_weights(self.module):
+            acting = batched_reading(subject, self.readings[0])
+        if acting is None:
+            return None
+        twin = shallow_copy(self)
+        twin.readings = [acting, *self.readings[1:]]
+        return twin
+
     def for_tracing(self) -> Self:
         from rlzoo.custom.calling.row_graph import RowGraph
 
+        for reading in self.readings:
+            if reading.untraceable:
+                raise RlzooError(
+                    f"{reading.untraceable}, which only the eager back end and .safetensors can "
+                    "follow. Write that step in torch, as with torch.where, or name a part that "
+                    "is without it, with --call."
+                )
         twin = shallow_copy(self)
         inputs = {name: x[:, 0] for name, x in self.example_inputs(3, 1).items()}
         state = {name: torch.full_like(x, 0.25) for name, x in self.initial_state(3).items()}
         for number, reading in enumerate(self.readings):
             if reading.call.takes_action or reading.exports_as_it_is:
                 continue
-            taken = {leaf.key("obs"): inputs[leaf.key("obs")] for leaf in self.obs_leaves}
+            names = [*(leaf.key("obs") for leaf in self.obs_leaves), *self._previous_action()]
+            taken = {name: inputs[name] for name in names}
             row = [{name: x[:1].clone() for name, x in part.items()} for part in (taken, state)]
             graph = twin.graphs[number] = RowGraph(self.module, reading, self.spaces, *row)
             got, wanted = (
@@ -183,7 +217,14 @@ class PlainModel(Model):
     def _declare_action(self) -> None:
         takers = [reading.call.takes_action for reading in self.readings]
         self.reads = ("action",) if any(takers) else ()
+        self.reads += ("prev_action",) if self._previous_action() else ()
         self.optional_reads = () if takers[0] else ("action",)
+
+    def _previous_action(self) -> list[str]:
+        """The names of those inputs, if the method that acts takes them."""
+        if self.readings and self.readings[0].call.takes_previous_action:
+            return [leaf.key("prev_action") for leaf in self.layout.leaves]
+        return []
 
     def _prefixed(self, names: tuple[str, ...]) -> tuple[str, ...]:
         return tuple(f"module.{name}" for name in names)

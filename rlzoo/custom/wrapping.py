@@ -1,7 +1,9 @@
 """From a user's factory, or from a network that exists already, to a Model."""
 
+import io
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import redirect_stderr
 from typing import Any
 
 from gymnasium import Space
@@ -9,23 +11,28 @@ from gymnasium import Space
 from rlzoo.contract.model import Model
 from rlzoo.contract.ports import CHUNK
 from rlzoo.custom.calling.holder import as_module
-from rlzoo.custom.constructing.factory import constructions
+from rlzoo.custom.constructing.factory import Construction, constructions
 from rlzoo.custom.constructing.usage import parameters_of
 from rlzoo.custom.description import describe_parts
+from rlzoo.custom.filled_values import FilledValues, takes_a_side_for_channels
+from rlzoo.custom.importing.isolation import generators_restored
 from rlzoo.custom.importing.reference import import_factory
 from rlzoo.custom.plain import PlainModel
 from rlzoo.custom.probing.call_search import Unusable
-from rlzoo.custom.probing.subject import require_ordinary
+from rlzoo.custom.probing.subject import RULES, require_ordinary
 from rlzoo.custom.trained_attributes import set_attributes
-from rlzoo.errors import MissingError, RlzooError
+from rlzoo.errors import MissingError, RlzooError, is_interrupt
 from rlzoo.guard.hooks import install
 from rlzoo.guard.reports import reporting
 from rlzoo.spaces.parse import SpaceLike, read_space
 from rlzoo.torch_tools.modes import probing
+from rlzoo.torch_tools.sizes import count_parameters
 from rlzoo.torch_tools.tensors import float_reference
 
 #: The options under this prefix say how to call the network, and do not go to its constructor.
 _CALL = "call."
+_RULES = _CALL + RULES
+_ALWAYS_CALLING = (f"{_CALL}method", f"{_CALL}returns", _RULES)
 
 
 def wrap(
@@ -42,8 +49,8 @@ def wrap(
     `call` names the method or submodule that acts, and `returns` the role of each of its results.
     `options` are the others under `call.`, such as {"call.pixel_scale": 1}.
     """
-    given = {f"{_CALL}method": call, f"{_CALL}returns": returns, **(options or {})}
-    given = {key: value for key, value in given.items() if value is not None}
+    flags = {f"{_CALL}method": call, f"{_CALL}returns": returns}
+    given = {key: value for key, value in flags.items() if value is not None} | dict(options or {})
     if unknown := [key for key in given if not key.startswith(_CALL)]:
         raise RlzooError(f"{unknown[0]} has no effect: wrap takes only options under {_CALL}")
     spaces = read_space(obs_space, "obs"), read_space(act_space, "act")
@@ -66,40 +73,96 @@ def from_factory(
     options: Mapping[str, Any],
     attributes: Mapping[str, Any],
 ) -> Model:
-    """The first construction that runs; failing all, the first one, which can still be counted."""
+    """The first construction that runs; failing all, one that can still be counted."""
     calling = {key: value for key, value in options.items() if key.startswith(_CALL)}
     if calling and "call" in parameters_of(import_factory(reference)):
         # The factory's own option of that name comes first.
-        calling = {k: v for k, v in calling.items() if k in ("call.method", "call.returns")}
+        calling = {k: v for k, v in calling.items() if k in _ALWAYS_CALLING}
     own = {key: value for key, value in options.items() if key not in calling}
+    spaces = obs_space, act_space
+    model, built = _first_that_runs(reference, name, spaces, own, calling, attributes)
+    if not isinstance(model, PlainModel) or calling.get(_RULES) == 1:
+        return model
+
+    def rebuild(changes: Mapping[str, Any]) -> PlainModel | None:
+        same_method = calling | {f"{_CALL}method": model.readings[0].call.path}
+        try:
+            with generators_restored(), redirect_stderr(io.StringIO()):
+                other, _ = _first_that_runs(
+                    reference, name, spaces, own | dict(changes), same_method, attributes
+                )
+        except RlzooError as error:
+            if is_interrupt(error):
+                raise
+            return None
+        return other if isinstance(other, PlainModel) else None
+
+    filled = FilledValues(model, built.call, {**own, **attributes})
+    if model.acts and (defaults := filled.inner_sizes(rebuild)):
+        return from_factory(reference, name, *spaces, {**options, **defaults}, attributes)
+    filled.doubt(rebuild)
+    return model
+
+
+def _first_that_runs(
+    reference: str,
+    name: str,
+    spaces: tuple[Space[Any], Space[Any]],
+    options: Mapping[str, Any],
+    calling: Mapping[str, Any],
+    attributes: Mapping[str, Any],
+) -> tuple[Model, Construction]:
+    candidates = constructions(reference, options, *spaces)
+    if calling.get(_RULES) != 1:
+        candidates = _fitting_the_image_first(candidates, spaces[0])
     failures = []
-    for built in constructions(reference, own, obs_space, act_space):
+    for built in candidates:
         set_attributes(built.network, attributes)
         try:
-            model = as_model(built.network, name, obs_space, act_space, calling, built.by_spaces)
+            model = as_model(built.network, name, *spaces, calling, built.by_spaces)
         except RlzooError as error:
             require_ordinary(error)
             failures.append((built, error))
         else:
             model.notes[:0] = built.notes
             model.questions = (*built.questions, *model.questions)
-            return model
+            return model, built
     if missing := [error for _, error in failures if isinstance(error, MissingError)]:
         raise missing[0]
     built, failure = failures[0]
     module = as_module(built.network, name)
     # Without values, a failure may be the meta device's own.
-    blamed = calling or isinstance(module, Model) or float_reference(module).is_meta
+    blamed = (
+        calling.keys() - {_RULES} or isinstance(module, Model) or float_reference(module).is_meta
+    )
     if blamed or (built.by_spaces and not isinstance(failure, Unusable)):
         raise failure
-    model = PlainModel(module, name, obs_space, act_space)
+    model = PlainModel(module, name, *spaces)
     model.obstacle = str(failure)
     model.notes = [
         *built.notes,
         f"It cannot be run, only counted: {failure}",
         *describe_parts(model),
     ]
-    return model
+    networks = (other.network for other, _ in failures)
+    likely = (n for n in networks if not takes_a_side_for_channels(n, spaces[0]))
+    if len({count_parameters(as_module(n, name)) for n in (module, *likely)}) > 1:
+        model.assumes_sizes = True
+        model.notes.append("The counts assume that call. It can also be built to another size.")
+    return model, built
+
+
+def _fitting_the_image_first(
+    candidates: Iterator[Construction], obs_space: Space[Any]
+) -> Iterator[Construction]:
+    """A conv over rows in place of channels may well run on a square image, and be wrong."""
+    unlikely = []
+    for built in candidates:
+        if takes_a_side_for_channels(built.network, obs_space):
+            unlikely.append(built)
+        else:
+            yield built
+    yield from unlikely
 
 
 def as_model(
@@ -115,8 +178,8 @@ def as_model(
         plain = PlainModel(as_module(network, name), name, obs_space, act_space)
         plain.read({key.removeprefix(_CALL): x for key, x in (calling or {}).items()}, by_spaces)
         return plain
-    if calling:
-        raise RlzooError(f"{next(iter(calling))} has no effect on {name}, which is an rlzoo.Model.")
+    if given := [key for key in calling or () if key != _RULES]:
+        raise RlzooError(f"{given[0]} has no effect on {name}, which is an rlzoo.Model.")
     if not hasattr(network, "obs_space"):
         network.bind(obs_space, act_space)
     with probing(network, name):

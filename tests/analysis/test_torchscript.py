@@ -62,7 +62,7 @@ def test_a_part_in_torchscript_counts_and_passes_as_in_python(form):
         weighted = [(layer.params, layer.macs) for layer in summary.layers if layer.macs]
         assert weighted == [(160, 128), (1056, 1024), (66, 64)]
     skipped = {check.name for check in rlzoo.check_model(model) if check.status == "skip"}
-    assert skipped <= {"reset", "cuda-agrees"}
+    assert skipped <= {"cuda-agrees", "reset", "masks"}
 
 
 class Mixed(nn.Module):

@@ -1,5 +1,7 @@
 """Nothing leaks between rows, from later steps, or from one episode into the next."""
 
+from contextlib import nullcontext
+
 from rlzoo.analysis.checks.probe import (
     BATCH,
     MIDDLE,
@@ -15,6 +17,8 @@ from rlzoo.analysis.checks.probe import (
 )
 from rlzoo.analysis.checks.verdicts import Skip, require_same
 from rlzoo.contract.ports import FEEDBACK, with_role
+from rlzoo.custom.plain import PlainModel
+from rlzoo.custom.probing.subject import with_telling_weights
 from rlzoo.nn.layers.renorm import renormalises
 from rlzoo.torch_tools.tensors import Inputs
 
@@ -25,9 +29,11 @@ def independent_rows(probe: Probe) -> str:
     probe.model = batched
     # The first row and the last, since a leak may run in one direction only.
     pairs = ((probe.inputs, probe.other), (probe.state, probe.fresh))
-    _row_stands_alone(probe, 0, *(spliced(own, other, 1, 0) for own, other in pairs))
     last = BATCH - 1
-    _row_stands_alone(probe, last, *(spliced(other, own, last, 0) for own, other in pairs))
+    # A user's last layer often starts so small that it would hide a leak.
+    with with_telling_weights(batched) if isinstance(batched, PlainModel) else nullcontext():
+        _row_stands_alone(probe, 0, *(spliced(own, other, 1, 0) for own, other in pairs))
+        _row_stands_alone(probe, last, *(spliced(other, own, last, 0) for own, other in pairs))
     mode = " (in eval mode: it trains on the batch's statistics)" * renormalises(probe.model)
     return f"a row gives the same alone and among any others{mode}"
 

@@ -2,7 +2,6 @@
 
 import traceback
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
@@ -11,8 +10,9 @@ from torch import nn
 
 from rlzoo import memory
 from rlzoo.analysis.checks import actions, gradients, leaks, outputs, side_effects
+from rlzoo.analysis.checks.own_code import ensured_by_rlzoo
 from rlzoo.analysis.checks.probe import BATCH, TIME, Probe
-from rlzoo.analysis.checks.verdicts import Failure, Mismatch, Skip
+from rlzoo.analysis.checks.verdicts import Ensured, Failure, Mismatch, Skip
 from rlzoo.analysis.graph.costs import Costs
 from rlzoo.blame import blame
 from rlzoo.contract.model import Model, require_model
@@ -64,7 +64,7 @@ def check_model(model: Model, *, raise_on_failure: bool = True) -> list[Check]:
 
 def run_check(name: str, model: Model) -> Check:
     try:
-        return Check(name, "pass", _confirmed(PROPERTIES[name], model))
+        return Check(name, "pass", _confirmed(name, model))
     except Skip as skip:
         return Check(name, "skip", str(skip))
     except Failure as failure:
@@ -98,21 +98,28 @@ def _require_room(model: Model) -> None:
     require(weights + costs.pass_bytes(BATCH, TIME))
 
 
-def _confirmed(check: Callable[[Probe], str], model: Model) -> str:
+def _confirmed(name: str, model: Model) -> str:
     """Large inputs can make float32's rounding look like a fault. A real one stays in float64."""
     try:
-        return _seeded(check, model, double=False)
-    except Mismatch:
-        with suppress(Exception):
-            return f"{_seeded(check, model, double=True)} (in float64; float32 rounds too much)"
-        raise
+        return _seeded(name, model, double=False)
+    except Mismatch as mismatch:
+        try:
+            return f"{_seeded(name, model, double=True)} (in float64; float32 rounds too much)"
+        except Ensured:
+            raise
+        except Exception:
+            raise mismatch from None
 
 
-def _seeded(check: Callable[[Probe], str], model: Model, *, double: bool) -> str:
+def _seeded(name: str, model: Model, *, double: bool) -> str:
     # A distribution would refuse the NaN that `finite` is there to name.
     with torch.random.fork_rng(devices=[]), eagerly(), without_validation():
         torch.default_generator.manual_seed(0)
-        return check(Probe(model, double=double))
+        probe = Probe(model, double=double)
+        seen = PROPERTIES[name](probe)
+        if reason := ensured_by_rlzoo(name, probe):
+            raise Ensured(reason)
+        return seen
 
 
 def _raised_in_a_module(error: Exception) -> bool:

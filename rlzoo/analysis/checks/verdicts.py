@@ -22,6 +22,10 @@ class Skip(Exception):
     """A property does not apply. The message says why."""
 
 
+class Ensured(Skip):
+    """A property holds, but rlzoo's own way of calling the code would make it hold anyway."""
+
+
 def require_same(got: Inputs, wanted: Inputs, when: str, tolerance: float = TOLERANCE) -> None:
     """Fail on the entry that differs most, relative to its size."""
     worst, message = 1.0, ""

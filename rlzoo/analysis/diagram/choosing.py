@@ -19,7 +19,7 @@ from rlzoo.text import count_text, printable
 
 # About what one page holds.
 _MOST_BOXES = 24
-_BOUNDS = {"lower": "at least ", "upper": "at most ", None: ""}
+_BOUNDS = {"lower": "at least ", "upper": "at most ", "assumed": "perhaps ", None: ""}
 
 
 def diagram(

@@ -12,11 +12,13 @@ from rlzoo.analysis.graph.recorder import VMAP
 from rlzoo.analysis.graph.trace import DRAWING, Trace, input_bytes, trace
 from rlzoo.contract.declared import Bound
 from rlzoo.contract.model import Model
+from rlzoo.custom.plain import PlainModel
 from rlzoo.errors import RlzooError
 from rlzoo.torch_tools.modes import without_validation
 from rlzoo.torch_tools.sizes import count_values, packed_parameters, views_among, weight_bytes
 from rlzoo.torch_tools.tensors import float_reference
 
+_TOTALS = ("params.total", "macs.total", "memory.weights_bytes")
 MAKE_IT_SMALLER = "Make it or its spaces smaller. `rlzoo inspect` works at any size."
 
 
@@ -74,6 +76,9 @@ class Costs:
         if not plain.outputs:
             needed = set(parameters)
             self.bounds |= {"params.inference": "upper", "macs.inference": "lower"}
+        # Weights that were loaded have confirmed every size.
+        if isinstance(model, PlainModel) and model.assumes_sizes and not model.loaded:
+            self.bounds |= dict.fromkeys(_TOTALS, "assumed")
         self.used_parameters, self.acting_parameters = used, needed
         self.params = Params(
             sum(map(count_values, parameters.values())),

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from typing import Any, Literal
 
@@ -64,7 +64,7 @@ class Slot:
 class Argument:
     """`value` is the constant itself, the Nesting of memory, or a number and a shape to fill."""
 
-    kind: Literal["constant", "memory", "filled", "action", "device"]
+    kind: Literal["constant", "memory", "filled", "action", "prev_action", "device"]
     value: Any = None
 
 
@@ -98,6 +98,13 @@ class Call:
     @property
     def takes_action(self) -> bool:
         return any(argument.kind == "action" for argument in self.arguments.values())
+
+    @property
+    def takes_previous_action(self) -> bool:
+        return any(argument.kind == "prev_action" for argument in self.arguments.values())
+
+    def with_constant(self, name: str, value: Any) -> "Call":
+        return replace(self, arguments={**self.arguments, name: Argument("constant", value)})
 
     def observations(self, network: nn.Module, spaces: Spaces, inputs: Inputs) -> Tensors:
         return self.form.tensors(spaces.leaves, inputs, float_reference(network).dtype)
@@ -163,10 +170,9 @@ class Call:
             return torch.full((*leading, *shape), number, device=like.device).to(
                 torch.bool if isinstance(number, bool) else like.dtype
             )
-        if argument.kind == "action":
-            parts = [
-                inputs[leaf.key("action")].reshape(*leading, -1) for leaf in spaces.layout.leaves
-            ]
+        if argument.kind in ("action", "prev_action"):
+            keys = [leaf.key(argument.kind) for leaf in spaces.layout.leaves]
+            parts = [inputs[key].reshape(*leading, -1) for key in keys]
             return torch.cat([part.to(like.dtype) for part in parts], -1)
         return like.device if argument.kind == "device" else argument.value
 

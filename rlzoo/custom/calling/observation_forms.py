@@ -34,8 +34,8 @@ class Form:
     turned: bool = False
     #: Whether each leaf is flattened, with choices as one-hot.
     flat: bool = False
-    #: Whether a lone image comes as the entry `image` of a Dict.
-    keyed: bool = False
+    #: The key under which an observation that is no Dict comes in one.
+    key: str | None = None
     pixel_scale: float = 1.0
 
     def tensors(self, leaves: Sequence[Leaf], inputs: Inputs, dtype: torch.dtype) -> Tensors:
@@ -59,7 +59,7 @@ class Form:
     def nested(self, space: Space[Any], leaves: Sequence[Leaf], values: dict[str, Any]) -> Any:
         by_path = {leaf.path: values[leaf.key("obs")] for leaf in leaves}
         nested = assemble(space, by_path.get)
-        return _with_fields({"image": nested} if self.keyed else nested)
+        return _with_fields(nested if self.key is None else {self.key: nested})
 
     def __str__(self) -> str:
         kind = "NumPy arrays" if self.numpy else "tensors"
@@ -68,19 +68,21 @@ class Form:
             "with a time axis": self.leading == "batch and time",
             "with the channels of images moved": self.turned,
             "flattened": self.flat,
-            "under the key image": self.keyed,
+            f"under the key {self.key}": self.key is not None,
         }
         return ", ".join([kind, *(text for text, made in changes.items() if made)])
 
 
-def forms(leaves: Sequence[Leaf]) -> Iterator[Form]:
-    """The forms that differ for these leaves, the usual one first."""
+def forms(leaves: Sequence[Leaf], key: str | None = None) -> Iterator[Form]:
+    """The forms that differ for these leaves, the usual one first. The code looks up `key`."""
     images = any(map(is_image, leaves))
     shapes: list[dict[str, Any]] = [{}, *([{"turned": True}] if images else [])]
     if images and not leaves[0].path:
-        shapes.append({"keyed": True})
+        shapes.append({"key": "image"})
     if any(leaf.categorical or len(leaf.shape) != 1 for leaf in leaves):
         shapes.append({"flat": True})
+    if key is not None:
+        shapes += [shape | {"key": key} for shape in shapes if "key" not in shape]
     ways: list[dict[str, Any]] = [{}, {"leading": "nothing"}, {"leading": "batch and time"}]
     ways += [{"leading": "nothing", "numpy": True}, {"numpy": True}]
     return (Form(**way, **shape) for way, shape in itertools.product(ways, shapes))

@@ -1,7 +1,8 @@
 """What was learned about one method: where each output is, and how to fetch and shape it."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from typing import Any
 
@@ -11,8 +12,11 @@ from torch import Tensor, nn
 
 from rlzoo.contract.actions import ActionLayout, ActionUnits
 from rlzoo.custom.calling.call import Call, Spaces
+from rlzoo.custom.calling.host_draws import greedy
 from rlzoo.custom.calling.interception import Interceptor, Tap
+from rlzoo.custom.calling.own_action import agrees, as_returned, returned
 from rlzoo.errors import RlzooError
+from rlzoo.questions import Question
 from rlzoo.torch_tools.nested import tensors_in
 from rlzoo.torch_tools.tensors import Constant, Inputs, Tensors, join
 
@@ -20,6 +24,11 @@ from rlzoo.torch_tools.tensors import Constant, Inputs, Tensors, join
 Source = str | Tap | float
 #: Before a role, these mark a state entry, and an output that has no part in the contract.
 STATE, OTHER = "state:", "other:"
+#: The roles from which the deterministic action follows.
+DECIDING = (
+    *("policy", "logits", "probs", "switch_probs", "q", "q_atoms", "atom_logits", "q_quantiles"),
+    *("mean", "beta", "beta_pairs"),
+)
 # A method that explores 99 times in 100 fails this often in a row once in 10**43.
 _TRIES = 10_000
 
@@ -61,6 +70,18 @@ class Stretch:
 
 
 @dataclass(frozen=True)
+class Branch:
+    """A place where the code decides by a value, so that it may return another action than read."""
+
+    #: Such as "agent.py, line 12".
+    line: str
+    #: The role that takes the method's own action. None for a method that samples.
+    role: str | None = None
+    #: In which the outputs give the method's own action, for the two to be compared.
+    layout: ActionLayout | None = None
+
+
+@dataclass(frozen=True)
 class Reading:
     call: Call
     #: By role. Several sources of one role are joined.
@@ -77,13 +98,35 @@ class Reading:
     takes_length: bool = False
     #: The parameters that the sources depend on.
     parameters: frozenset[str] = frozenset()
+    #: Those of them that the deterministic action depends on.
+    deciding: frozenset[str] = frozenset()
+    #: How many tensors it computes by comparing values, as for a torch.where.
+    comparisons: int = 0
+    #: Whether noise goes into the policy itself, where rlzoo replaces it by its mean.
+    quiets_noise: bool = False
+    #: Whether its action ends in a tanh that nothing scales.
+    ends_in_tanh: bool = False
     #: The functions that change an observation before the first layer gets it.
     preparation: tuple[str, ...] = ()
     #: Whether NumPy's or Python's generator may send it past the network, to explore.
     explores: bool = False
+    branch: Branch | None = None
+    #: What it does that no export can follow.
+    untraceable: str = ""
     assumptions: tuple[str, ...] = ()
+    #: For a trained network: what the assumptions decide that could change an action.
+    questions: tuple[Question, ...] = ()
     #: Why it cannot act.
     obstacle: str = ""
+    #: Whether that obstacle shows that no plainer method gives its action either.
+    conclusive: bool = False
+
+    def assuming(self, note: str, question: Question | None = None) -> "Reading":
+        questions = (*self.questions, question) if question else self.questions
+        return replace(self, assumptions=(*self.assumptions, note), questions=questions)
+
+    def refused(self, obstacle: str, *, conclusive: bool = False) -> "Reading":
+        return replace(self, certainty=Certainty.NONE, obstacle=obstacle, conclusive=conclusive)
 
     @property
     def taps(self) -> list[Tap]:
@@ -142,14 +185,20 @@ class Reading:
         unread = {
             n: like.new_zeros(rows, *s.entry_shape) for n, s in call.slots.items() if n not in state
         }
-        for _ in range(_TRIES if self.explores else 1):
-            interceptor = Interceptor(taps, given, stop=tracing) if taps else None
-            result, _ = call.make(
-                network, spaces, inputs, observations, {**state, **unread}, interceptor
-            )
-            if interceptor is None or interceptor.found.keys() >= set(taps):
-                break
-        found: Mapping[Any, Tensor] = interceptor.found if interceptor else tensors_in(result)
+        branch = self.branch
+        with greedy(call) if branch and self.explores else nullcontext():
+            for _ in range(_TRIES if self.explores and not branch else 1):
+                interceptor = Interceptor(taps, given, stop=tracing) if taps else None
+                result, _ = call.make(
+                    network, spaces, inputs, observations, {**state, **unread}, interceptor
+                )
+                if interceptor is None or interceptor.found.keys() >= set(taps):
+                    break
+        found: dict[Any, Tensor] = dict(interceptor.found) if interceptor else tensors_in(result)
+        own = returned(result).get(str(self.action)) if branch else None
+        if branch and branch.role:
+            (tap,) = self.sources[branch.role]
+            found[tap] = self._followed(found.get(tap), own, spaces.layout, like)
         try:
             tensors = {
                 role: [
@@ -159,14 +208,31 @@ class Reading:
                 for role, sources in self.sources.items()
             }
         except KeyError:
-            raise RlzooError(
-                f"{call.path} took another way through its code than when rlzoo read it. Name a "
-                "part that always computes the policy, with --call."
-            ) from None
+            raise self._another_way() from None
         after = {
             name: call.slots[name].entry(tensors.pop(STATE + name)[0]) for name in self.state_names
         }
-        return self._outputs(tensors, rows, spaces.layout), after
+        outputs = self._outputs(tensors, rows, spaces.layout)
+        if branch and branch.layout and not agrees(branch.layout, outputs, own, spaces.layout):
+            raise self._another_way()
+        return outputs, after
+
+    def _followed(
+        self, read: Tensor | None, own: Tensor | None, layout: ActionLayout, like: Tensor
+    ) -> Tensor:
+        """For one observation: the means or scores that give the method's own action."""
+        if own is not None and own.numel() == (layout.means or 1):
+            own = own.detach().reshape(1, -1).to(like.device, torch.float32)
+            if (followed := as_returned(read, own, layout)) is not None:
+                return followed
+        raise self._another_way()
+
+    def _another_way(self) -> RlzooError:
+        where = f", at {self.branch.line}" if self.branch else ""
+        return RlzooError(
+            f"{self.call.path} took another way through its code than when rlzoo read it{where}. "
+            "Name a part that always computes the policy, with --call."
+        )
 
     def _outputs(
         self, tensors: dict[str, list[Tensor]], rows: int, layout: ActionLayout

@@ -145,6 +145,7 @@ def values_for(argument: Argument, others: list[Argument], sources: Sources) -> 
     if default is REQUIRED:
         return told or sources.harmless(name, usage)
     if _overrides_default(argument):
+        sources.own_defaults[name] = default
         return [*told[:2], OMITTED]
     return [OMITTED, *(told if meaning(name) in _ABOUT_AN_IMAGE else [])]
 
@@ -173,6 +174,8 @@ def _dataclass(argument: Argument, sources: Sources) -> list[Any]:
             fields.get(name),
         )
         found = [sources.given[key]] if key in sources.given else sources.view.values(name, part)
+        if field is not None:
+            sources.own_defaults[key] = field.default
         needed = field is not None and field.default is field.default_factory is dataclasses.MISSING
         if found := found or (harmless(name) if needed else []):
             values[name] = sources.read[key] = found[0]

@@ -47,6 +47,7 @@ class Construction:
     #: Whether the call was factory(obs_space, act_space, **options).
     by_spaces: bool
     notes: tuple[str, ...]
+    call: FactoryCall
     questions: tuple[Question, ...] = ()
 
 
@@ -228,7 +229,7 @@ class _Factory:
         if isinstance(network, nn.Module):
             network = getattr(network, "_orig_mod", network)
         notes = (*imported.notes, *self._notes(call, imported))
-        return Construction(network, bool(call.spaces), notes, imported.questions)
+        return Construction(network, bool(call.spaces), notes, call, imported.questions)
 
     def _unread(self, call: FactoryCall, network: object) -> list[str]:
         """Settings that were given, that nothing read, and that no part's source would read."""

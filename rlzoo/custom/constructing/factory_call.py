@@ -30,6 +30,10 @@ class FactoryCall:
         rest = ", ".join(f"{key}={_text(value)}" for key, value in beside.items())
         return f"{name}({', '.join(given)})" + (f" with {rest}" if rest else "")
 
+    def values(self) -> dict[str, Any]:
+        """What it passes, by the key that --set would have."""
+        return (self.sources.read if self.sources else {}) | self.globals | self.keywords
+
     def passes_dict(self, name: str) -> bool:
         return type(self.keywords.get(name)) is dict
 

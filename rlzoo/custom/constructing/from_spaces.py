@@ -15,6 +15,8 @@ from rlzoo.custom.constructing.usage import Usage
 from rlzoo.spaces.images import Layout, is_image, layout_of
 from rlzoo.spaces.leaves import Leaf, leaves_of, size_of
 
+#: What a name may mean that stands for the range of the actions.
+BOUNDS = ("high", "low", "scale", "centre")
 _SPACE_ATTRIBUTES = {"shape", "n", "nvec", "low", "high", "spaces", "dtype", "sample", "__class__"}
 _ENV_ATTRIBUTES = {
     f"{s}{role}_space" for s in ("", "single_") for role in ("observation", "action")
@@ -113,7 +115,7 @@ class View:
             return [env]
         if meant in ("channels", "height", "width"):
             return [getattr(self.image, meant)] if self.image else []
-        if meant in ("high", "low", "scale", "centre"):
+        if meant in BOUNDS:
             return _bounds(act, meant, usage) if isinstance(act, spaces.Box) else []
         facts = {
             "continuous": isinstance(act, spaces.Box),

@@ -38,6 +38,10 @@ class Sources:
     unset: list[str] = field(default_factory=list)
     #: Whether `forward` reads one of those, so that constructing without it is of no use.
     blocked: bool = False
+    #: The code's own default for each key that the spaces seem to tell.
+    own_defaults: dict[str, Any] = field(default_factory=dict)
+    #: Keys that seem to matter only in training, each with the functions that read it.
+    made_up: dict[str, set[str]] = field(default_factory=dict)
 
     def values(self, key: str, usage: Usage, others: Collection[str]) -> list[Any]:
         name = key.rpartition(".")[2]
@@ -49,16 +53,19 @@ class Sources:
                 else [value]
             )
         if not outranked(name, others) and (told := self.view.values(name, usage)):
+            self.own_defaults[key] = self.defaults.get(name)
             return told
         if name in self.defaults:
             self.from_script.append(key)
             return [self.defaults[name]]
-        return self.harmless(name, usage) if usage.required else []
+        return self.harmless(key, usage) if usage.required else []
 
-    def harmless(self, name: str, usage: Usage) -> list[Any]:
+    def harmless(self, key: str, usage: Usage) -> list[Any]:
         """A value that changes nothing. `forward` may read a temperature that is called tau."""
+        name = key.rpartition(".")[2]
         if meaning(name) == "high" and not isinstance(self.view.act_space, Box):
             return [1.0]
+        self.made_up[key] = usage.readers
         return [] if "acting" in usage.kinds else harmless(name)
 
 

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from rlzoo.catalog.arguments import meaning
+from rlzoo.custom.constructing.from_spaces import BOUNDS
 from rlzoo.custom.constructing.usage import Usage, parameters_of
 
 _ACTIVATION = re.compile(r".*(activ|nonlin|act_f).*")
@@ -18,7 +20,11 @@ def as_typed(
 ) -> list[Any]:
     """What was typed, and what it stands for where the factory takes a class or a tuple."""
     if isinstance(value, list):
-        return [tuple(value), value] if isinstance(default, tuple) else [value, tuple(value)]
+        forms = [tuple(value), value] if isinstance(default, tuple) else [value, tuple(value)]
+        # A bound for each entry of the action, as the spaces would tell it.
+        if meaning(name) in BOUNDS and all(isinstance(x, int | float) for x in value):
+            return [*forms, torch.tensor(value, dtype=torch.float32)]
+        return forms
     if type(value) is int and (isinstance(default, tuple | list) or "sequence" in usage.kinds):
         return [[value] if isinstance(default, list) else (value,), value]
     if not isinstance(value, str) or isinstance(default, str):

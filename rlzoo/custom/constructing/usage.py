@@ -36,6 +36,8 @@ class Usage:
     #: Whether it is read with no default, by code that builds or acts.
     required: bool = False
     assigned: bool = False
+    #: The names of the functions that read it.
+    readers: set[str] = field(default_factory=set)
 
     def part(self, name: str) -> "Usage":
         return self.parts.setdefault(name, Usage())
@@ -150,6 +152,7 @@ class _Tracer:
     def _classify(
         self, use: ast.AST, parents: dict[ast.AST, ast.AST], function: Any, owner: Any, usage: Usage
     ) -> None:
+        usage.readers.add(function.__name__)
         if not _TRAINING_METHOD.fullmatch(function.__name__):
             usage.required = True
         if function.__name__ == "forward":
@@ -178,6 +181,10 @@ class _Tracer:
                 shared = alias.startswith("self.") and inspect.isclass(owner)
                 for method in _methods(owner) if shared else [function]:
                     self.follow(method, owner, alias, usage)
+            case ast.Tuple(elts=values) if isinstance(both := parents[parent], ast.Assign):
+                for name, value in zip(getattr(both.targets[0], "elts", ()), values, strict=False):
+                    if value is use and inspect.isclass(owner):
+                        usage.readers |= _readers_of(owner, ast.unparse(name))
             case ast.BinOp():
                 usage.kinds.add("number")
             case ast.List() | ast.Tuple() if isinstance(parents[parent], ast.BinOp | ast.Call):
@@ -208,6 +215,12 @@ class _Tracer:
                 for parameter, value in pairs:
                     if value is use and parameter:
                         self.follow(callee, kind, parameter, usage)
+
+
+def _readers_of(kind: type, attribute: str) -> set[str]:
+    """The names of the methods that mention this attribute, such as `self.tau`."""
+    sources = filter(None, map(_source_of, _methods(kind)))
+    return {node.name for node in sources if attribute in map(dotted, ast.walk(node))}
 
 
 def _callees(call: ast.Call, function: Any, owner: Any) -> Iterator[tuple[Any, Any, int]]:

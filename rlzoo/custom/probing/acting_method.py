@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
 
 from torch import nn
@@ -10,14 +9,16 @@ from torch import nn
 from rlzoo.custom.calling.call import Call, resolve
 from rlzoo.custom.calling.holder import owner
 from rlzoo.custom.calling.reading import Certainty, Reading
-from rlzoo.custom.probing.call_search import Found, Unusable, find_call
-from rlzoo.custom.probing.confirmation import policy_of, with_all_its_memory
-from rlzoo.custom.probing.host_draws import holds_generator, without_exploration
-from rlzoo.custom.probing.interpretation import ACTING_METHOD, read
+from rlzoo.custom.probing.bounds import tanh_onto_bounds
+from rlzoo.custom.probing.call_search import Unusable
+from rlzoo.custom.probing.confirmation import act_alike, may_part_later, policy_of
+from rlzoo.custom.probing.one_method import has_method, read_method
 from rlzoo.custom.probing.recording import same
-from rlzoo.custom.probing.signatures import Parameters, parameters_of
+from rlzoo.custom.probing.rivals import among_rivals, finishes
+from rlzoo.custom.probing.signatures import ACTING_METHOD, takes_an_argument
 from rlzoo.custom.probing.subject import Subject, require_ordinary
 from rlzoo.errors import MissingError, RlzooError, nearest
+from rlzoo.questions import Question
 
 _METHODS = (
     *("forward", "get_action_and_value", "step", "act", "get_action", "select_action"),
@@ -28,6 +29,8 @@ _LIKE_THOSE = re.compile(
     r"sample_(normal|policy)|(?!.*rand)(get|select|choose|sample|take|compute|predict|pick|greedy)"
     r"_?(\w+_)?[aA]ctions?"
 )
+# These are held against the method that was chosen. Trying every method could save or train.
+_ALSO_ACTING = re.compile(r"act_\w+|explore|exploit|infer(ence)?|deploy|(explor\w+|noisy)_action")
 # Where an agent usually keeps the network that acts.
 _PARTS = (
     *("actor", "policy", "pi", "ac", "actor_critic", "policy_net", "actor_net", "actor_local"),
@@ -38,8 +41,7 @@ _PARTS = (
 def acting_reading(subject: Subject) -> Reading:
     """The reading of the method that shows most of the policy. Raises if none even runs."""
     readings: list[Reading] = []
-    errors: list[RlzooError] = []
-    unread: list[str] = []
+    errors: dict[str, RlzooError] = {}
     for path in _paths(subject):
         # The methods of a part are for agents whose own methods do not show the policy.
         top = max(readings, key=lambda reading: reading.certainty, default=None)
@@ -49,65 +51,83 @@ def acting_reading(subject: Subject) -> Reading:
             readings.append(read_method(subject, path))
         except RlzooError as error:
             require_ordinary(error)
-            errors.append(error)
-            if isinstance(error, MissingError) or ACTING_METHOD.fullmatch(path):
-                unread.append(str(error).partition("\n")[0])
+            errors[path] = error
         if readings and readings[-1].certainty == Certainty.SAMPLE:
             break
     # What the user can supply says most, and a `forward` that only raises says least.
-    errors.sort(key=lambda e: (not isinstance(e, MissingError), "is not implemented" in str(e)))
+    ranked = sorted(errors.values(), key=lambda e: (not isinstance(e, MissingError), _is_stub(e)))
     if not readings:
-        raise errors[0] if errors else Unusable(_no_method(subject))
+        raise ranked[0] if ranked else Unusable(_no_method(subject))
     best = max(readings, key=lambda reading: (reading.certainty, bool(reading.obstacle)))
     if best.certainty == Certainty.NONE:
-        return replace(best, obstacle=best.obstacle or (str(errors[0]) if errors else ""))
-    chosen = next(reading for reading in readings if _will_do(subject, reading, best))
+        return replace(best, obstacle=best.obstacle or (str(ranked[0]) if ranked else ""))
+    others = _other_methods(subject, best, readings, errors)
+    best = among_rivals(subject, best, others)
+    chosen = next(r for r in (*readings, best) if _will_do(subject, r, best))
     # A method that finishes the action may do more to it than the one that was read.
-    unread[:0] = [
-        r.obstacle or f"{r.call.path} makes its action in a way that rlzoo cannot follow"
-        for r in readings
-        if r.obstacle or (r.certainty == Certainty.NONE and ACTING_METHOD.fullmatch(r.call.path))
-    ]
-    if unread and (best.certainty < Certainty.ACTION or "." in chosen.call.path):
-        path = chosen.call.path.removesuffix(".forward")
-        note = f"It acts through {path}, and may differ from its own code: {unread[0].rstrip('.')}."
-        return replace(chosen, assumptions=(*chosen.assumptions, note))
-    return chosen
+    unread = [r for r in others if _is_unread(r) and not r.explores and finishes(subject, r, best)]
+    if best.certainty < Certainty.ACTION or "." in chosen.call.path:
+        unread += [*filter(_is_unread, readings), *_failed(subject, errors)]
+    return tanh_onto_bounds(subject, _standing_in(subject, chosen, unread) if unread else chosen)
 
 
-def read_method(subject: Subject, path: str) -> Reading:
-    parameters = parameters_of(subject, path)
-    start = Call(path, arguments=parameters.arguments(True))
-    found = find_call(subject, start, parameters)
-    on_host = found.trial.draws_on_host or holds_generator(subject.network)
-    if on_host or any(found.trial.recorder.called("rand")):
-        for greedy in without_exploration(subject.network, start, noise_too=on_host):
-            with suppress(Unusable):
-                quiet = _most_telling(subject, find_call(subject, greedy, parameters), parameters)
-                if quiet.certainty >= Certainty.ACTION:
-                    return with_all_its_memory(subject, quiet)
-    return with_all_its_memory(subject, _most_telling(subject, found, parameters))
+def _other_methods(
+    subject: Subject, best: Reading, readings: list[Reading], errors: dict[str, RlzooError]
+) -> list[Reading]:
+    """The other methods of the same object that may be the one that its user acts by."""
+    options = subject.options
+    if subject.first_rules or "returns" in options or options.get("method") == best.call.path:
+        return []
+    part, dot, _ = best.call.path.rpartition(".")
+    holder = resolve(subject.network, part) if part else owner(subject.network)
+    names = [name for name in dir(type(holder)) if _ALSO_ACTING.fullmatch(name)]
+    names += filter(_LIKE_THOSE.fullmatch, dir(type(holder)))
+    names[:0] = filter(ACTING_METHOD.fullmatch, _METHODS)
+    found = [r for r in readings if r is not best and r.call.path.rpartition(".")[0] == part]
+    tried = {*errors, *(reading.call.path for reading in readings)}
+    for path in dict.fromkeys(part + dot + name for name in names):
+        if path not in tried and has_method(subject.network, path):
+            try:
+                found.append(read_method(subject, path))
+            except RlzooError as error:
+                require_ordinary(error)
+    return found
 
 
-def _most_telling(subject: Subject, found: Found, parameters: Parameters) -> Reading:
-    """Of its readings as it explores, as it does when told not to, and in train mode."""
-    best, call = read(subject, found), found.trial.call
-    others = []
-    if parameters.switches:
-        others.append(replace(call, arguments={**call.arguments, **parameters.arguments(False)}))
-    if best.certainty >= Certainty.ACTION or call.path != "forward" or not subject.by_spaces:
-        others.append(replace(call, samples_in_training=True))
-    for other in others if best.certainty < Certainty.SAMPLE else ():
-        trial = subject.attempt(other)
-        if trial is None or (other.samples_in_training and not trial.recorder.draws_only_actions()):
-            continue
-        reading = read(subject, replace(found, trial=trial))
-        best = reading if reading.certainty > best.certainty else best
-    if best.certainty == Certainty.NONE and found.trial.recorder.draws_only_actions():
-        # The tensors of a distribution that rlzoo cannot sample are outputs all the same.
-        unsampled = replace(found, trial=subject.run(replace(call, samples_results=False)))
-        return replace(read(subject, unsampled), certainty=Certainty.NONE, obstacle=best.obstacle)
-    return best
+def _is_stub(error: RlzooError) -> bool:
+    return "is not implemented" in str(error)
+
+
+def _is_unread(reading: Reading) -> bool:
+    """Whether it seems to act, in a way that rlzoo could not read."""
+    by_name = reading.certainty == Certainty.NONE and ACTING_METHOD.fullmatch(reading.call.path)
+    return bool(reading.obstacle or by_name)
+
+
+def _failed(subject: Subject, errors: dict[str, RlzooError]) -> Iterator[Reading]:
+    """The methods that seem to act and that no call could run, each with its failure."""
+    for path, error in errors.items():
+        written = path == "forward" and not _is_stub(error) and not subject.first_rules
+        written = written and takes_an_argument(subject.network, path)
+        if written or isinstance(error, MissingError) or ACTING_METHOD.fullmatch(path):
+            yield Reading(Call(path), {}, obstacle=str(error).partition("\n")[0])
+
+
+def _standing_in(subject: Subject, chosen: Reading, unread: list[Reading]) -> Reading:
+    """A method that was read, in the place of one that could not be and that may do more."""
+    # A network's `forward` is the network, so no part of it can be taken for the whole.
+    conclusive = [r for r in unread if r.conclusive or r.call.path == "forward"]
+    other = (conclusive or unread)[0]
+    unfollowed = f"{other.call.path} makes its action in a way that rlzoo cannot follow"
+    reason, path = (other.obstacle or unfollowed).rstrip("."), chosen.call.path
+    if not any(r.call.path.startswith(path.removesuffix("forward")) for r in unread):
+        path = path.removesuffix(".forward")
+    if conclusive and not subject.first_rules:
+        return chosen.refused(f"{reason}. If {path} alone is the policy, give --call {path}")
+    return chosen.assuming(
+        f"It acts through {path}, and may differ from its own code: {reason}.",
+        Question(f"whether {path} alone gives its action ({reason})", "call", (path, "METHOD")),
+    )
 
 
 def _paths(subject: Subject) -> Iterator[str]:
@@ -131,16 +151,6 @@ def _paths(subject: Subject) -> Iterator[str]:
     return (path for path in paths if has_method(network, path))
 
 
-def has_method(network: nn.Module, path: str) -> bool:
-    try:
-        found = resolve(network, path)
-    except AttributeError:
-        return False
-    if isinstance(found, nn.Module) and path.endswith("forward"):
-        return getattr(found.forward, "__func__", None) is not nn.Module.forward
-    return callable(found) or isinstance(found, nn.Module)
-
-
 def _no_method(subject: Subject) -> str:
     return (
         f"{subject.name} has no forward, nor a method with a usual name such as act. "
@@ -156,6 +166,13 @@ def _will_do(subject: Subject, reading: Reading, best: Reading) -> bool:
     alike = alike and reading.preparation == best.preparation
     assumes_more = reading.call.form.pixel_scale != best.call.form.pixel_scale
     if reading.certainty == Certainty.NONE or reading.taps or assumes_more or not alike:
+        return False
+    if not subject.first_rules and (
+        not set(best.questions) <= set(reading.questions)
+        or reading.ends_in_tanh != best.ends_in_tanh
+        or may_part_later(subject, reading, best)
+        or not act_alike(subject, reading, best)
+    ):
         return False
     inputs = subject.inputs(subject.rows)
     (ours, action), (wanted, best_action) = (

@@ -15,10 +15,12 @@ from rlzoo.custom.probing.recording import OBS, Node, same
 from rlzoo.custom.probing.signatures import Parameters
 from rlzoo.custom.probing.subject import Subject, Trial, require_ordinary
 from rlzoo.errors import MissingError, RlzooError
+from rlzoo.questions import Question
 from rlzoo.spaces.images import guess_order, holds_pixels
 
 # Scaled or standardised pixels stay far below this, and random raw ones far above.
 _RAW_PIXEL = 32
+_CONVS = ("conv2d", "conv3d")
 
 
 class Unusable(RlzooError):
@@ -31,6 +33,7 @@ class Found:
     #: The slots whose values matter. A network that is recurrent only by option ignores them.
     carried: tuple[str, ...] = ()
     assumptions: tuple[str, ...] = ()
+    questions: tuple[Question, ...] = ()
 
 
 def find_call(
@@ -58,7 +61,7 @@ def find_call(
     call = memory.with_attributes(subject, trial, prefix)
     carried += list(call.slots)[len(given) :]
     _require_zero_start(subject, trial.call, call, parameters)
-    trial = _batched(subject, call) or subject.run(call)
+    trial = batched_trial(subject, call) or subject.run(call)
     return _scaled(subject, Found(_logging(trial), tuple(carried)), pixel_scale)
 
 
@@ -96,7 +99,7 @@ def _first_that_runs(subject: Subject, start: Call, parameters: Parameters) -> T
     # The likeliest memories in every form, before the others in any.
     calls = [
         _with_memory(subject, replace(start, form=f), parameters)
-        for f in forms(subject.spaces.leaves)
+        for f in forms(subject.spaces.leaves, _key_looked_up(subject, start, parameters))
     ]
     for count, of_one_form in itertools.product((2, None), calls):
         for call in itertools.islice(of_one_form, count):
@@ -124,6 +127,21 @@ def _first_that_runs(subject: Subject, start: Call, parameters: Parameters) -> T
     if needed and not subject.recurrent:
         raise _needs(start, needed)
     raise errors[0] if errors else Unusable(f"{start.path} takes a softmax across the batch.")
+
+
+def _key_looked_up(subject: Subject, start: Call, parameters: Parameters) -> str | None:
+    """The key that the code looks up, if it takes a lone observation in a dict."""
+    if subject.first_rules or subject.spaces.leaves[0].path:
+        return None
+    for name in (name for name, optional in parameters.memory.items() if not optional):
+        start = start.with_constant(name, None)
+    try:
+        subject.run(replace(start, form=Form(key="")))
+    except RlzooError as error:
+        require_ordinary(error)
+        if isinstance(cause := error.__cause__, KeyError):
+            return next((key for key in cause.args if isinstance(key, str)), None)
+    return None
 
 
 def _needs(call: Call, names: list[str]) -> Unusable:
@@ -188,7 +206,7 @@ def _require_zero_start(subject: Subject, bare: Call, call: Call, parameters: Pa
         )
 
 
-def _batched(subject: Subject, call: Call) -> Trial | None:
+def batched_trial(subject: Subject, call: Call) -> Trial | None:
     """A trial on many rows, if the code then gives what it gives for each row alone."""
     if call.form.leading == "nothing" or any(s.axis is None for s in call.slots.values()):
         return None
@@ -226,24 +244,27 @@ def _scaled(subject: Subject, found: Found, scale: float | None) -> Found:
     """With pixels in 0..1, where the code seems to expect that of its caller."""
     call, scale = found.trial.call, subject.options.get("pixel_scale", scale)
     images = list(filter(holds_pixels, subject.spaces.leaves))
-    notes: tuple[str, ...] = ()
-    if scale is None and images and not subject.by_spaces and _convolves_raw_pixels(found.trial):
-        # Code that takes them channels-last takes them straight from the environment.
-        raw = not call.form.turned and guess_order(images[0].shape) == "hwc"
-        scale, given, other = (1, "as 0..255", "1/255") if raw else (1 / 255, "as 0..1", "1")
-        notes = (
-            f"It does not scale pixels itself, and gets them {given}, as such code usually does. "
-            f"--set call.pixel_scale={other} overrides.",
-        )
-    if scale in (None, 1) and not notes:
+    if scale is None and images and _reads_raw_pixels(found.trial, *_CONVS, "linear"):
+        about = "the factor on its pixels, which its code does not scale (1 leaves them 0..255)"
+        found = replace(found, questions=(Question(about, "call.pixel_scale", (1, "1/255")),))
+        if not subject.by_spaces and _reads_raw_pixels(found.trial, *_CONVS):
+            # Code that takes them channels-last takes them straight from the environment.
+            raw = not call.form.turned and guess_order(images[0].shape) == "hwc"
+            scale, given, other = (1, "as 0..255", "1/255") if raw else (1 / 255, "as 0..1", "1")
+            note = (
+                f"It does not scale pixels itself, and gets them {given}, as such code usually "
+                f"does. --set call.pixel_scale={other} overrides."
+            )
+            found = replace(found, assumptions=(note,))
+    if scale in (None, 1):
         return found
     form: Form = replace(call.form, pixel_scale=scale)
-    return replace(found, trial=subject.run(replace(call, form=form)), assumptions=notes)
+    return replace(found, trial=subject.run(replace(call, form=form)))
 
 
-def _convolves_raw_pixels(trial: Trial) -> bool:
+def _reads_raw_pixels(trial: Trial, *layers: str) -> bool:
     parameters = trial.recorder.parameters
-    seen = [conv.sources[0] for conv in trial.recorder.called("conv2d", "conv3d")]
+    seen = [layer.sources[0] for layer in trial.recorder.called(*layers)]
     first = [x.value for x in seen if OBS in x.origins and parameters.isdisjoint(x.origins)]
     return any(not x.is_meta and bool(torch.amax(x.abs()) > _RAW_PIXEL) for x in first)
 

@@ -5,18 +5,20 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from rlzoo.contract.action_distribution import ActionDistribution
-from rlzoo.custom.calling.attributes import Key, dotted, is_statistic
+from rlzoo.contract.action_distribution import scores_of
+from rlzoo.custom.calling.attributes import Key, attributes, dotted, is_statistic
+from rlzoo.custom.calling.host_draws import seeded
 from rlzoo.custom.calling.interception import Interceptor
+from rlzoo.custom.calling.own_action import agrees, best_action, returned
 from rlzoo.custom.calling.reading import Certainty, Reading
-from rlzoo.custom.probing.host_draws import seeded
-from rlzoo.custom.probing.recording import same
-from rlzoo.custom.probing.subject import Subject, numbers_in, require_ordinary
+from rlzoo.custom.probing.recording import Node, same
+from rlzoo.custom.probing.subject import Subject, Trial, require_ordinary
 from rlzoo.errors import RlzooError, shorten
-from rlzoo.torch_tools.nested import tensors_in
 from rlzoo.torch_tools.tensors import Tensors
 
 _STEPS = 5
+# Far from the usual observations, two ways to compute one action round differently.
+_FAR_TOLERANCE = 1e-2
 
 
 def policy_of(
@@ -28,51 +30,108 @@ def policy_of(
             subject.network, subject.spaces, {n: x.clone() for n, x in inputs.items()}, state
         )
     layout = reading.stretch.layout(subject.spaces.layout)
-    distribution = ActionDistribution(layout, outputs)
-    action = distribution.fit_leaves(distribution.mode_leaves())
-    return outputs, torch.cat([x.reshape(len(x), -1).double() for x in action.values()], -1)
+    return outputs, best_action(layout, outputs) if subject.has_values else torch.empty(0)
 
 
-def confirmed(subject: Subject, reading: Reading) -> Reading:
-    """The reading, if on other inputs its deterministic action is what the method returns."""
-    layout = subject.spaces.layout
-    roles = {role for role in reading.sources if ":" not in role}
-    discrete = roles & {
-        "policy",
-        "logits",
-        "probs",
-        "switch_probs",
-        "q",
-        "q_atoms",
-        "atom_logits",
-        "q_quantiles",
-    }
-    if (
-        reading.obstacle
-        or reading.call.takes_action
-        or not (discrete or roles & {"mean", "beta", "beta_pairs"})
-    ):
-        return replace(reading, certainty=Certainty.NONE)
-    for seed in (1, 2, 3) if reading.action is not None else ():
-        rows = subject.rows if reading.call.batched else 1
-        inputs, state = subject.inputs(rows, seed), subject.memory(reading.call, rows, seed)
-        trial = subject.run(reading.call, inputs, state)
-        returned = {key: node.value for key, node in trial.tensors.items()} | trial.numbers
-        own, (_, ours) = (
-            returned.get(str(reading.action)),
-            policy_of(subject, reading, inputs, state),
-        )
-        bounds = [
-            np.concatenate([leaf.bounds[n].ravel() for leaf in layout.leaves]) for n in (0, 1)
-        ]
-        low, high = (ours.new_tensor(bound) for bound in bounds)
-        if own is not None and own.numel() == ours.numel():
-            own = own.reshape(ours.shape).to(ours)
-            own = own + low if layout.logits else own.clamp(low, high)
-        if own is None or not same(own, ours):
-            obstacle = f"{reading.call.path} changes its action in a way that rlzoo cannot follow"
-            return replace(reading, certainty=Certainty.NONE, obstacle=obstacle)
-    return reading
+def returns_as_read(subject: Subject, reading: Reading, trial: Trial, inputs: Tensors) -> bool:
+    """Whether the method, in this trial, returned the reading's deterministic action."""
+    own = {key: node.value for key, node in trial.tensors.items()} | trial.numbers
+    try:
+        outputs, _ = policy_of(subject, reading, inputs, dict(trial.state))
+    except RlzooError as error:
+        require_ordinary(error)
+        return False
+    space = subject.spaces.layout
+    return agrees(reading.stretch.layout(space), outputs, own.get(str(reading.action)), space)
+
+
+def is_confirmed(subject: Subject, reading: Reading) -> bool:
+    """Whether on other inputs the reading's deterministic action is what the method returns."""
+    rows = subject.rows if reading.call.batched else 1
+    for seed in (1, 2, 3) if reading.action is not None and subject.has_values else ():
+        inputs = subject.inputs(rows, seed)
+        trial = subject.run(reading.call, inputs, subject.memory(reading.call, rows, seed))
+        if not returns_as_read(subject, reading, trial, inputs):
+            return False
+    return True
+
+
+def heeds_its_scores(subject: Subject, reading: Reading, scores: Node) -> bool:
+    """Whether other scores give another choice. One made at random may agree with them by luck."""
+    call, network, spaces = reading.call, subject.network, subject.spaces
+    if scores.tap is None or spaces.layout.logits < 2:
+        return True
+    rows = subject.rows if call.batched else 1
+    rising = torch.arange(scores.value.numel()).to(scores.value)
+    chosen = []
+    for given in (rising, -rising):
+        inputs = {name: x.clone() for name, x in subject.inputs(rows).items()}
+        with subject.undisturbed(), seeded(call):
+            observations = call.observations(network, spaces, inputs)
+            state, swap = subject.memory(call, rows), Interceptor(given={scores.tap: given})
+            result, _ = call.make(network, spaces, inputs, observations, state, swap)
+        chosen.append(returned(result)[str(reading.action)])
+    return not same(chosen[0], chosen[1])
+
+
+def varies_with_draws(subject: Subject, reading: Reading) -> bool:
+    """Whether the policy, or its next memory, changes with the state of the random generators."""
+    inputs, state = subject.inputs(subject.rows), subject.memory(reading.call, subject.rows)
+    computed = []
+    for high in (False, True):
+        with subject.undisturbed(), seeded(replace(reading.call, explores_on_high_draws=high)):
+            torch.default_generator.manual_seed(int(high))
+            copies = {name: x.clone() for name, x in inputs.items()}
+            outputs, after = reading.run(subject.network, subject.spaces, copies, state)
+        deciding = (scores_of(outputs), outputs.get("mean"), *after.values())
+        computed.append([x for x in deciding if x is not None])
+    return not all(same(a, b, 1e-6) for a, b in zip(*computed, strict=True))
+
+
+def act_alike(subject: Subject, first: Reading, second: Reading) -> bool:
+    """Whether two readings give the same deterministic actions, on usual and on far inputs."""
+    if bool(first.state_names) != bool(second.state_names):
+        return False
+    # Two methods that keep their memory in other shapes can be compared only at the start.
+    seed = 0 if first.call.slots == second.call.slots else None
+
+    def preferences(reading: Reading, inputs: Tensors, rows: int) -> torch.Tensor:
+        state = subject.memory(reading.call, rows, seed)
+        outputs, action = policy_of(subject, reading, inputs, state)
+        if (scores := scores_of(outputs)) is None or subject.spaces.layout.means:
+            return action
+        # Few actions may tell two sets of scores apart, and a temperature changes no action.
+        centred = scores.double() - scores.double().mean(-1, keepdim=True)
+        return centred / centred.abs().max()
+
+    def alike(inputs: Tensors, rows: int, tolerance: float) -> bool:
+        a, b = (preferences(reading, inputs, rows) for reading in (first, second))
+        return not subject.has_values or torch.allclose(a, b, tolerance, tolerance, True)
+
+    if not alike(subject.inputs(subject.rows), subject.rows, 1e-4):
+        return False
+    for inputs in subject.far_inputs() if subject.has_values else ():
+        try:
+            if not alike(inputs, 1, _FAR_TOLERANCE):
+                return False
+        except RlzooError as error:
+            require_ordinary(error)
+    return True
+
+
+def may_part_later(subject: Subject, first: Reading, second: Reading) -> bool:
+    """Whether one has a step that trials need not show, such as a normaliser that is untrained."""
+    if first.untraceable != second.untraceable or first.comparisons != second.comparisons:
+        return True
+    a, b = first.call.form, second.call.form
+    if a.numpy != b.numpy:
+        # What NumPy does leaves no trace, but statistics would be held in the observation's shape.
+        shapes = {leaf.shape for leaf in subject.spaces.leaves}
+        held = attributes(subject.network).values()
+        if any(isinstance(x, np.ndarray) and x.shape in shapes for x in held):
+            return True
+    given_alike = (a.turned, a.flat, a.pixel_scale) == (b.turned, b.flat, b.pixel_scale)
+    return given_alike and first.preparation != second.preparation
 
 
 def with_all_its_memory(subject: Subject, reading: Reading) -> Reading:
@@ -88,13 +147,16 @@ def with_all_its_memory(subject: Subject, reading: Reading) -> Reading:
             return reading
     except RlzooError as error:
         require_ordinary(error)
-        return replace(reading, certainty=Certainty.NONE, obstacle=f"a later call fails: {error}")
+        return reading.refused(f"a later call fails: {error}")
     path, names = reading.call.path, shorten(", ".join(map(dotted, changed)), 100)
     if all(map(is_statistic, changed)):
-        note = f"{path} updates {names} as it acts. An export, and a fast back end, does not."
-        return replace(reading, assumptions=(*reading.assumptions, note))
-    obstacle = f"{path} keeps {names} for its next call, in a form that rlzoo cannot carry"
-    return replace(reading, certainty=Certainty.NONE, obstacle=obstacle)
+        update = f"{path} updates {names} as it acts"
+        if subject.first_rules:
+            return reading.assuming(f"{update}. An export, and a fast back end, does not.")
+        return replace(reading, untraceable=reading.untraceable or update)
+    return reading.refused(
+        f"{path} keeps {names} for its next call, in a form that rlzoo cannot carry"
+    )
 
 
 def _play(
@@ -112,7 +174,7 @@ def _play(
             with seeded(call):
                 observations = call.observations(network, spaces, inputs)
                 result, _ = call.make(network, spaces, inputs, observations, state, taps)
-            returned = tensors_in(result) | numbers_in(result)
-            found = [*taps.found.values(), *(x for key, x in returned.items() if key in keys)]
+            own = returned(result)
+            found = [*taps.found.values(), *(x for key, x in own.items() if key in keys)]
             computed.append([x.clone() for x in found])
     return computed, changed

@@ -7,9 +7,9 @@ from dataclasses import replace
 from rlzoo.custom.calling.call import Call
 from rlzoo.custom.calling.reading import OTHER, STATE, Reading
 from rlzoo.custom.probing import memory
-from rlzoo.custom.probing.acting_method import has_method
 from rlzoo.custom.probing.call_search import find_call
 from rlzoo.custom.probing.interpretation import with_sources
+from rlzoo.custom.probing.one_method import has_method
 from rlzoo.custom.probing.recording import OBS
 from rlzoo.custom.probing.signatures import parameters_of
 from rlzoo.custom.probing.subject import Subject, require_ordinary

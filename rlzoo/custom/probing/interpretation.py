@@ -9,21 +9,31 @@ import torch
 
 from rlzoo.custom.calling.attributes import attributes
 from rlzoo.custom.calling.holder import owner
-from rlzoo.custom.calling.reading import OTHER, SPREADS, STATE, Certainty, Reading, Stretch
+from rlzoo.custom.calling.reading import DECIDING, OTHER, SPREADS, STATE, Certainty, Reading
 from rlzoo.custom.probing import memory
+from rlzoo.custom.probing.bounds import beta_onto_bounds, ends_in_tanh
 from rlzoo.custom.probing.call_search import Found, Unusable
-from rlzoo.custom.probing.confirmation import confirmed
-from rlzoo.custom.probing.recording import DRAW, OBS, RECURRENT, RESHAPING, Node, same
+from rlzoo.custom.probing.recording import (
+    DRAW,
+    OBS,
+    RECURRENT,
+    RESHAPING,
+    UNIFORM,
+    Node,
+    draws_behind,
+    same,
+)
 from rlzoo.custom.probing.returned_actions import Policy, read_action
 from rlzoo.custom.probing.returned_tensors import Results, is_contract_name, is_position
-from rlzoo.custom.probing.signatures import returned_names
+from rlzoo.custom.probing.signatures import ACTING_METHOD, returned_names
 from rlzoo.custom.probing.stated import stated_policy, stated_roles
 from rlzoo.custom.probing.subject import Subject, Trial
+from rlzoo.custom.probing.verdict import held_to_the_code, without_a_policy
+from rlzoo.questions import Question
 from rlzoo.torch_tools.tensors import Constant
 
 _Q_NETWORK = re.compile(r"DQN|Dueling|^Q(?![a-z])|Q_?[Nn]et|Rainbow")
 _Q_VARIABLE = re.compile(r"q(s|_?val\w*|_\w+)?", re.IGNORECASE)
-ACTING_METHOD = re.compile(r"(.*\.)?(act|act_\w+|\w+_action|predict)")
 
 
 def read(subject: Subject, found: Found) -> Reading:
@@ -43,23 +53,30 @@ def read(subject: Subject, found: Found) -> Reading:
         _guessed(subject, trial, keys) if stated is None else stated_policy(subject, trial, stated)
     )
     roles = dict(policy.roles)
-    if policy.action is not None and "value" not in roles and stated is None:
+    if (policy.action is not None or policy.one_hot) and "value" not in roles and stated is None:
         roles |= value_beside(trial, keys, roles)
     if trial.call.takes_action and list(roles) == ["value"]:
         roles = {"q": roles["value"]}
-    if policy.action is None:
+    if policy.action is None and not policy.one_hot:
         roles |= _others(trial, keys or list(trial.tensors), roles)
     roles |= {STATE + name: [(after or {})[name]] for name in found.carried}
-    policy = _onto_bounds(subject, policy)
+    policy = beta_onto_bounds(subject, policy)
     reading = replace(
         with_sources(trial, roles),
         certainty=policy.certainty,
         stretch=policy.stretch,
         action=policy.action,
-        assumptions=(*found.assumptions, *policy.assumptions, *_forgetting(found)),
+        ends_in_tanh=ends_in_tanh(subject, trial, policy),
+        assumptions=(*found.assumptions, *policy.assumptions),
+        questions=(*found.questions, *policy.questions),
         obstacle=policy.obstacle,
     )
-    return confirmed(subject, _with_support(subject, trial, roles, reading))
+    reading = _with_support(subject, trial, roles, _forgetting(subject, found, reading))
+    if reading.obstacle or trial.call.takes_action or roles.keys().isdisjoint(DECIDING):
+        return without_a_policy(subject, trial, reading)
+    if not subject.has_values:
+        return reading
+    return held_to_the_code(subject, trial, reading, roles, policy)
 
 
 def with_sources(trial: Trial, roles: dict[str, list[Any]]) -> Reading:
@@ -69,6 +86,10 @@ def with_sources(trial: Trial, roles: dict[str, list[Any]]) -> Reading:
     nodes = {part: trial.tensors.get(part, part) for part in parts}
     entries = recorder.entries if trial.call.form.numpy else {}
     intercepts = any(isinstance(part, Node) for part in parts) or bool(entries)
+    deciding = trial.nodes_of(roles, DECIDING)
+    noisy = bool(draws_behind(deciding))
+    # A uniform draw beside the policy decides whether to explore, and must be kept from it.
+    intercepts |= any(recorder.called(*UNIFORM)) and bool(deciding) and not noisy
 
     def source(role: str, part: Any) -> Any:
         if not intercepts or isinstance(part, float):
@@ -84,6 +105,9 @@ def with_sources(trial: Trial, roles: dict[str, list[Any]]) -> Reading:
         entries=entries,
         takes_length=recorder.takes_length,
         parameters=frozenset[str]().union(*used) & recorder.parameters,
+        deciding=frozenset[str]().union(*(node.origins for node in deciding)) & recorder.parameters,
+        comparisons=len(recorder.comparisons()),
+        quiets_noise=noisy and intercepts,
         preparation=_preparation(trial),
         explores=trial.draws_on_host,
     )
@@ -134,21 +158,29 @@ def _guessed(subject: Subject, trial: Trial, keys: list[str]) -> Policy:
             policy.roles["q"] = policy.roles.pop("policy")
     if list(policy.roles) == ["policy"] and not layout.logits and ACTING_METHOD.fullmatch(path):
         return replace(policy, certainty=Certainty.ACTION)
-    if not subject.by_spaces and (question := _question(results)):
-        return replace(policy, obstacle=question)
+    doubt, ways = _rival_roles(results)
+    if doubt and not subject.by_spaces:
+        flags = " or ".join(f"--returns {way}" for way in ways)
+        return replace(policy, obstacle=f"{doubt}. Say which: {flags}")
     if guessed := results.guessed():
         order = ", ".join(f"[{key}] {results.roles[key]}" for key in guessed)
-        doubt = (
+        note = (
             "Some of its results have the same shape, so their order decided what each is: "
             f"{order}. --returns overrides."
         )
-        return replace(policy, assumptions=(doubt,))
-    return policy
+        policy = replace(policy, assumptions=(note,))
+        doubt = doubt or "some of its results have the same shape"
+        ways = ways or [_as_stated(results, {}), "ROLE,..."]
+    if not doubt or any("." in key for key in results.roles):
+        # --returns has no way to name a part of a result.
+        return policy
+    question = Question(f"what each result of {path} is ({doubt})", "returns", tuple(ways))
+    return replace(policy, questions=(question,))
 
 
-def _question(results: Results) -> str:
-    """What to ask, where two readings would act differently and nothing decides."""
-    trial, guessed, rivals = results.trial, results.guessed(), results.rivals()
+def _rival_roles(results: Results) -> tuple[str, list[str]]:
+    """Where two readings would act differently and nothing decides: the doubt, and each answer."""
+    guessed, rivals = results.guessed(), results.rivals()
     if len(guessed) == 2 and "log_std" not in results.roles.values():
         doubt = "two of its results may be a mean with a log-std, or with a value"
         ways = [dict(zip(guessed, ("mean", role), strict=True)) for role in ("log_std", "value")]
@@ -156,12 +188,18 @@ def _question(results: Results) -> str:
         doubt = f"{len(rivals)} of its results have the shape of the actions' scores"
         ways = [dict.fromkeys(rivals, "_") | {key: "logits"} for key in rivals[:2]]
     else:
-        return ""
-    tops = dict.fromkeys((key.partition(".")[0] for key in trial.tensors), "_")
-    tops |= {key.partition(".")[0]: "state" for key in trial.tensors if key not in results.nodes}
-    known = {key: role for key, role in results.roles.items() if key in tops and role != "policy"}
-    flags = (f"--returns {','.join((tops | known | way).values())}" for way in ways)
-    return f"{doubt}. Say which: {' or '.join(flags)}"
+        return "", []
+    return doubt, [_as_stated(results, way) for way in ways]
+
+
+def _as_stated(results: Results, changes: dict[str, str]) -> str:
+    """The roles of the results, with these changes, as --returns takes them."""
+    keys = results.trial.tensors
+    tops = dict.fromkeys((key.partition(".")[0] for key in keys), "_")
+    tops |= {key.partition(".")[0]: "state" for key in keys if key not in results.nodes}
+    policy = "logits" if results.layout.logits else "mean"
+    known = {k: policy if r == "policy" else r for k, r in results.roles.items() if k in tops}
+    return ",".join((tops | known | changes).values())
 
 
 def _others(trial: Trial, keys: list[str], roles: dict[str, list[Any]]) -> dict[str, list[Any]]:
@@ -186,31 +224,6 @@ def _others(trial: Trial, keys: list[str], roles: dict[str, list[Any]]) -> dict[
     return others
 
 
-def _onto_bounds(subject: Subject, policy: Policy) -> Policy:
-    """A Beta's 0..1 stands for the bounds. A tanh's -1..1 may, but is taken at its word."""
-    stretch, boxes = policy.stretch, subject.spaces.layout.boxes
-    if stretch.units == "action" or not all(box.finite for box in boxes):
-        return policy
-    low, high = (np.concatenate([box.leaf.bounds[n].ravel() for box in boxes]) for n in (0, 1))
-    own = (0, 1) if stretch.units == "beta" else (-1, 1)
-    if (
-        np.any(stretch.scale != 1)
-        or np.any(stretch.shift)
-        or (np.all(low == own[0]) and np.all(high == own[1]))
-    ):
-        return policy
-    if stretch.units == "squashed":
-        note = (
-            "Its actions stay within -1..1, whatever the bounds. If your loop rescales them, "
-            "rescale rlzoo's too."
-        )
-        return replace(policy, assumptions=(note,))
-    note = "Its Beta distribution lies in 0..1, and is stretched over the action's bounds."
-    return replace(
-        policy, stretch=Stretch("beta", high - low, low), action=None, assumptions=(note,)
-    )
-
-
 def _with_support(
     subject: Subject, trial: Trial, roles: dict[str, list[Any]], reading: Reading
 ) -> Reading:
@@ -229,20 +242,19 @@ def _with_support(
         "The returns that its atoms stand for are kept elsewhere, so Q-values count atoms from 0. "
         "Any evenly spaced support gives the same actions."
     )
-    return replace(
-        reading, support=Constant(np.arange(atoms)), assumptions=(*reading.assumptions, note)
-    )
+    return replace(reading, support=Constant(np.arange(atoms))).assuming(note)
 
 
-def _forgetting(found: Found) -> list[str]:
-    layers = found.trial.recorder.called(*RECURRENT)
-    one_step = any(x.sources[0].value.shape[:-1].numel() == found.trial.rows for x in layers)
-    cells = sum(
-        x.tap is not None and x.tap.position == 0 for x in found.trial.recorder.called(*RECURRENT)
-    )
+def _forgetting(subject: Subject, found: Found, reading: Reading) -> Reading:
+    trial, path = found.trial, found.trial.call.path
+    layers = list(trial.recorder.called(*RECURRENT))
+    one_step = any(x.sources[0].value.shape[:-1].numel() == trial.rows for x in layers)
+    cells = sum(x.tap is not None and x.tap.position == 0 for x in layers)
     if found.carried or not one_step or cells > 2:
-        return []
-    return [
-        f"{found.trial.call.path} runs a recurrent layer for one step, but neither takes nor keeps "
-        "its state, so it has no memory. If another method does, name it with --call."
-    ]
+        return reading
+    fact = f"{path} runs a recurrent layer for one step, but neither takes nor keeps its state"
+    question = Question(f"whether it acts without memory ({fact})", "call", (path, "METHOD"))
+    return reading.assuming(
+        f"{fact}, so it has no memory. If another method does, name it with --call.",
+        None if subject.options.get("method") == path else question,
+    )

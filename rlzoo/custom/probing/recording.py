@@ -7,7 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rlzoo.custom.calling.interception import DRAWS, Interceptor, Tap, function_name, operands
+from rlzoo.custom.calling.interception import (
+    DRAWS,
+    Interceptor,
+    Place,
+    Tap,
+    function_name,
+    operands,
+)
 
 OBS, DRAW = "<obs>", "<draw>"
 #: Functions that keep the values and their order.
@@ -19,7 +26,9 @@ RESHAPING = {
 RECURRENT = {
     f"{kind}{cell}" for kind in ("lstm", "gru", "rnn_tanh", "rnn_relu") for cell in ("", "_cell")
 }
+UNIFORM = ("rand", "rand_like")
 _TO_HOST = ("numpy", "item", "tolist", "__array__", "__int__", "__float__")
+_DECIDING = ("__bool__", "is_nonzero", "equal", "allclose")
 _READS_ONLY_SHAPES = tuple(f"{x}_like" for x in ("zeros", "ones", "empty", "full", "randn", "rand"))
 _READS_ONLY_THE_FIRST = ("expand_as", "view_as", "type_as", "to")
 
@@ -67,6 +76,8 @@ class Recorder(Interceptor):
         self.nodes: list[Node] = []
         #: The tensors that became NumPy arrays or Python numbers.
         self.exits: list[Node] = []
+        #: Where Python asked for the truth of a tensor that depends on the observation.
+        self.decisions: list[Place] = []
         #: Where an observation came back from NumPy, by its name among the inputs.
         self.entries: dict[Tap, str] = {}
         #: Whether the code took len() of a batch, which fixes that size in an export.
@@ -100,6 +111,11 @@ class Recorder(Interceptor):
         dropping = (n.arg(2, "training") for n in self.nodes if "dropout" in n.function)
         return any(DRAW in node.origins for node in self.nodes) and not any(dropping)
 
+    def comparisons(self) -> list[Node]:
+        """The flags that it computed from the observation."""
+        flags = (node for node in self.nodes if node.value.dtype == torch.bool)
+        return [node for node in flags if OBS in node.origins and DRAW not in node.origins]
+
     def called(self, *functions: str) -> Iterator[Node]:
         return (node for node in self.nodes if node.function in functions)
 
@@ -110,6 +126,8 @@ class Recorder(Interceptor):
         place, given = self.place(name), operands((args, kwargs))
         result = self.run(name, func, args, kwargs)
         made = given[:1] if name == "__setitem__" else operands(result)
+        if name in _DECIDING and any(OBS in self.node(x).origins for x in given):
+            self.decisions.append(place)
         if not (made or name in (*_TO_HOST, "__len__")):
             return result
         sources = [self.node(x, Tap(place, n, False)) for n, x in enumerate(given)]
@@ -143,6 +161,20 @@ class Recorder(Interceptor):
                 self.entries[tap] = name
                 return frozenset([OBS])
         return frozenset()
+
+
+def draws_behind(nodes: list[Node]) -> list[Node]:
+    """The draws that these depend on, but for noise that is multiplied by 0."""
+    seen, waiting, draws = set(nodes), list(nodes), []
+    while waiting:
+        node = waiting.pop()
+        if node.tap and node.tap.result and node.tap.place[0] in DRAWS:
+            draws.append(node)
+        elif not (node.function in ("mul", "rmul") and 0 in node.args):
+            fresh = [s for s in node.sources if DRAW in s.origins and s not in seen]
+            seen.update(fresh)
+            waiting += fresh
+    return draws
 
 
 def _read(name: str, sources: list[Node], position: int) -> list[Node]:

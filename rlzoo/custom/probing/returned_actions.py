@@ -8,9 +8,10 @@ import torch
 
 from rlzoo.contract.actions import ActionLayout
 from rlzoo.custom.calling.reading import Certainty, Stretch
-from rlzoo.custom.probing.numpy_steps import numpy_steps
+from rlzoo.custom.probing.measured_steps import measured_steps, numpy_steps
 from rlzoo.custom.probing.recording import DRAW, OBS, RESHAPING, Node, same
 from rlzoo.custom.probing.subject import Subject, Trial
+from rlzoo.questions import Question
 
 _NORMALS = ("normal", "randn", "randn_like")
 _CLIPS = ("clamp", "clip")
@@ -28,7 +29,12 @@ class Policy:
     action: str | None = None
     stretch: Stretch = field(default_factory=Stretch)
     assumptions: tuple[str, ...] = ()
+    questions: tuple[Question, ...] = ()
     obstacle: str = ""
+    #: Whether NumPy may go on to change the action in a way that could not be measured.
+    unmeasured: bool = False
+    #: Whether it returns its choice as a one-hot vector.
+    one_hot: bool = False
 
 
 def read_action(subject: Subject, trial: Trial, keys: list[str]) -> Policy | None:
@@ -37,26 +43,30 @@ def read_action(subject: Subject, trial: Trial, keys: list[str]) -> Policy | Non
     if layout.logits and layout.means:
         return None
     if layout.logits:
-        return _choice(trial, layout, keys)
+        choice = _choice(trial, layout, keys)
+        return choice if choice or subject.first_rules else _one_hot_choice(trial, layout, keys)
     size = trial.rows * layout.means
-    found = []
+    found: list[Policy] = []
     for key in keys:
-        node, later = trial.tensors.get(key), Stretch()
+        node = trial.tensors.get(key)
+        later: Stretch | None = Stretch()
         if node is None and trial.numbers[key].numel() == size:
             node, later = numpy_steps(subject, trial, key) or (None, later)
         if node is None or node.value.numel() != size or not node.value.is_floating_point():
             continue
         if DRAW in node.origins:
             policy = _sample(node, trial, layout)
+            if policy is None and not found and subject.has_values and not subject.first_rules:
+                policy, later = _measured_sample(subject, trial, key, node), Stretch()
         else:
             policy = Policy({"mean": [node]}, Certainty.ACTION) if key in trial.numbers else None
-        if policy and (stretch := _followed_by(policy.stretch, later)):
-            found.append(replace(policy, action=key, stretch=stretch))
+        if policy and (stretch := followed_by(policy.stretch, later or Stretch())):
+            found.append(replace(policy, action=key, stretch=stretch, unmeasured=later is None))
     # The sample before its tanh is sometimes returned as well.
     return max(found, key=lambda p: (p.certainty, p.stretch.units == "squashed"), default=None)
 
 
-def _followed_by(first: Stretch, later: Stretch) -> Stretch | None:
+def followed_by(first: Stretch, later: Stretch) -> Stretch | None:
     start = _squashed(first) if later.units == "squashed" else first
     if start is None:
         return None
@@ -78,11 +88,7 @@ def _choice(trial: Trial, layout: ActionLayout, keys: list[str]) -> Policy | Non
     if not whole:
         return None
     if draws and sum(draw.sources[0].value.numel() for draw in draws) == size:
-        chances = [draw.sources[0] for draw in draws]
-        logits = [_before_softmax(node) for node in chances]
-        role = "switch_probs" if draws[0].function == "bernoulli" else "probs"
-        roles = {"logits": logits} if all(logits) else {role: chances}
-        return Policy(roles, Certainty.SAMPLE, whole[0])
+        return Policy(_chances_of(draws), Certainty.SAMPLE, whole[0])
     # The best of some scores, found by torch or, once they are an array, by NumPy.
     compared = [node.sources[0] for node in recorder.called("argmax", "max")] + recorder.exits
     for scores in (node for node in compared if node.value.numel() == size):
@@ -94,6 +100,24 @@ def _choice(trial: Trial, layout: ActionLayout, keys: list[str]) -> Policy | Non
             return Policy({"logits": [raw]}, Certainty.SAMPLE)
         return Policy({"logits": [raw]} if raw else {"q": [scores]}, Certainty.ACTION, whole[0])
     return None
+
+
+def _one_hot_choice(trial: Trial, layout: ActionLayout, keys: list[str]) -> Policy | None:
+    """The policy behind a sample that is returned as a one-hot vector."""
+    for draw in trial.recorder.called("multinomial"):
+        chosen = draw.value.reshape(-1, 1) == torch.arange(layout.logits, device=draw.value.device)
+        for node in (trial.tensors[key] for key in keys if key in trial.tensors):
+            fits = draw.sources[0].value.numel() == trial.rows * layout.logits
+            if fits and draw in node.ancestors() and same(node.value, chosen):
+                return Policy(_chances_of([draw]), Certainty.SAMPLE, one_hot=True)
+    return None
+
+
+def _chances_of(draws: list[Node]) -> dict[str, list[Any]]:
+    chances = [draw.sources[0] for draw in draws]
+    logits = [_before_softmax(node) for node in chances]
+    role = "switch_probs" if draws[0].function == "bernoulli" else "probs"
+    return {"logits": logits} if all(logits) else {role: chances}
 
 
 def _before_gumbel_noise(scores: Node) -> Node | None:
@@ -140,6 +164,20 @@ def _sample(action: Node, trial: Trial, layout: ActionLayout) -> Policy | None:
     if any(map(_is_correlated, trial.recorder.called("linalg_cholesky"))):
         return Policy({}, Certainty.NONE, obstacle="its actions have a full covariance matrix")
     return Policy(roles, Certainty.SAMPLE, stretch=stretch)
+
+
+def _measured_sample(subject: Subject, trial: Trial, key: str, action: Node) -> Policy | None:
+    """A normal sample whose later steps amount to a stretch, as x / max(1, |x|) does."""
+    before = action.ancestors()
+    drawn = (node for node in trial.recorder.nodes if node in before and _drawn_from(node))
+    sample = next(drawn, None)
+    if sample is None or sample.value.numel() != action.value.numel():
+        return None
+    policy, fixed = _sample(sample, trial, subject.spaces.layout), action.origins - sample.origins
+    if policy is None or policy.stretch.units != "action" or fixed & trial.recorder.learned:
+        return None
+    stretch = measured_steps(subject, trial, key, sample)
+    return replace(policy, stretch=replace(stretch, buffers=fixed)) if stretch else None
 
 
 def _drawn_from(node: Node) -> dict[str, list[Any]] | None:

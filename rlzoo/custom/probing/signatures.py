@@ -4,7 +4,7 @@ import ast
 import inspect
 import re
 import textwrap
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
@@ -12,6 +12,8 @@ from torch import nn
 from rlzoo.custom.calling.call import Argument, resolve
 from rlzoo.custom.probing.subject import Subject
 
+#: The methods whose result is an action, by their dotted path.
+ACTING_METHOD = re.compile(r"(.*\.)?(act|act_\w+|\w+_action|predict)")
 _ACTION = re.compile(r"a|u|act|actions?")
 _GREEDY = re.compile(r"(is_|use_)?(determini\w+|greedy|eval\w*|test\w*|inference|exploit)")
 _EXPLORING = re.compile(r"(is_|use_|with_)?(explor\w+|stochastic|sample|train\w*)")
@@ -25,6 +27,7 @@ _MEMORY = re.compile(
     r"|.*(hidden|hxs|memory|state|carry).*"
 )
 _NO_MEMORY = re.compile(r".*(action|mask|noise|eps|goal|task|context|info|temp|std|done|reset).*|a")
+_PREVIOUS = re.compile(r"(prev(ious)?|last|old)_\w+|\w+_(prev|tm1)")
 # Past the end of any schedule of exploration.
 _LATE = 10**9
 
@@ -40,6 +43,12 @@ class Parameters:
     memory: dict[str, bool]
     #: The others whose default is None. Only what the code does with them shows a memory.
     optional: list[str]
+    #: Those that seem to set the amount of exploration and get 0, with their default or None.
+    noise: dict[str, Any] = field(default_factory=dict)
+    #: Those that seem to count steps.
+    clocks: list[str] = field(default_factory=list)
+    #: The optional ones that seem to come from the step before, and whether each is its action.
+    previous: dict[str, bool] = field(default_factory=dict)
 
     @property
     def unknown(self) -> list[str]:
@@ -55,7 +64,7 @@ class Parameters:
 def parameters_of(subject: Subject, path: str) -> Parameters:
     found = Parameters({}, {}, {}, [])
     try:
-        _, *declared = inspect.signature(_function(subject.network, path)).parameters.values()
+        _, *declared = inspect.signature(function_at(subject.network, path)).parameters.values()
     except (ValueError, TypeError):
         return found
     for parameter in declared:
@@ -65,12 +74,21 @@ def parameters_of(subject: Subject, path: str) -> Parameters:
             continue
         if name in subject.options:
             found.known[name] = Argument("constant", subject.options[name])
-        elif (required or isinstance(default, bool)) and _GREEDY.fullmatch(word):
+            continue
+        starts_at_zero = _is_number(default) and default == 0 and default is not False
+        if _CLOCK.fullmatch(word) and (required or starts_at_zero):
+            found.clocks.append(name)
+        if _PREVIOUS.fullmatch(word) and (default is None or starts_at_zero):
+            found.previous[name] = any(map(_ACTION.fullmatch, word.split("_")))
+        if found.previous.get(name) and not subject.first_rules:
+            continue
+        if (required or isinstance(default, bool)) and _GREEDY.fullmatch(word):
             found.switches[name] = False
         elif (required or isinstance(default, bool)) and _EXPLORING.fullmatch(word):
             found.switches[name] = True
         elif _NOISE.fullmatch(word) and (required or (_is_number(default) and default >= 0.01)):
             found.known[name] = Argument("constant", 0.0)
+            found.noise[name] = None if required else default
         elif required and (argument := _required(word, subject)):
             found.known[name] = argument
         elif required or (default is None and _MEMORY.fullmatch(word)):
@@ -96,7 +114,7 @@ def _required(word: str, subject: Subject) -> Argument | None:
 def returned_names(network: nn.Module, path: str) -> dict[str, str]:
     """The variables in the method's last `return`, by position: {"0": "mean", "1": "log_std"}."""
     try:
-        tree = ast.parse(textwrap.dedent(inspect.getsource(_function(network, path))))
+        tree = ast.parse(textwrap.dedent(inspect.getsource(function_at(network, path))))
     except (OSError, TypeError, SyntaxError):
         return {}
     returns = [node for node in ast.walk(tree) if isinstance(node, ast.Return) and node.value]
@@ -108,7 +126,14 @@ def returned_names(network: nn.Module, path: str) -> dict[str, str]:
     return {key: name for key, name in names.items() if name}
 
 
-def _function(network: nn.Module, path: str) -> Any:
+def takes_an_argument(network: nn.Module, path: str) -> bool:
+    try:
+        return bool(inspect.signature(function_at(network, path)).parameters)
+    except (ValueError, TypeError):
+        return True
+
+
+def function_at(network: nn.Module, path: str) -> Any:
     found = resolve(network, path)
     return found.forward if isinstance(found, nn.Module) else found
 

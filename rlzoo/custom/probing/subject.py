@@ -3,7 +3,7 @@
 import contextlib
 import io
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,11 +15,13 @@ from rlzoo import memory
 from rlzoo.contract.model import Model
 from rlzoo.custom.calling.attributes import Key, attributes, left_unchanged
 from rlzoo.custom.calling.call import Call, Spaces
+from rlzoo.custom.calling.host_draws import seeded
 from rlzoo.custom.calling.interception import operands
+from rlzoo.custom.calling.own_action import numbers_in
 from rlzoo.custom.importing.isolation import generators_restored
-from rlzoo.custom.probing.host_draws import seeded
 from rlzoo.custom.probing.recording import Node, Recorder
 from rlzoo.errors import RlzooError, TooLargeError, is_interrupt, is_out_of_memory
+from rlzoo.spaces.images import is_image
 from rlzoo.torch_tools.allowance import Allowance, Overdrawn
 from rlzoo.torch_tools.modes import probing
 from rlzoo.torch_tools.nested import tensors_in
@@ -27,6 +29,10 @@ from rlzoo.torch_tools.tensors import Inputs, Tensors, float_reference
 
 # Unlike any usual width, so that a batch axis can be told from the others.
 _ROWS = 7
+# Past any limit that code is likely to put on an observation.
+_FAR = 1e4
+#: The option under `call.` that a saved file sets to keep the reading that it was saved with.
+RULES = "rules"
 _SMALLER = "Make it or its spaces smaller. `rlzoo inspect` works at any size."
 
 
@@ -49,6 +55,11 @@ class Trial:
     #: Whether it drew from NumPy's or Python's generator.
     draws_on_host: bool
 
+    def nodes_of(self, roles: Mapping[str, list[Any]], wanted: Collection[str]) -> list[Node]:
+        """The tensors in the wanted roles, whether those hold nodes or keys of the result."""
+        parts = (part for role, found in roles.items() if role in wanted for part in found)
+        return [node for part in parts if isinstance(node := self.tensors.get(part, part), Node)]
+
     def evidence(self) -> list[Tensor]:
         """All that shows what the call computed, beyond the one choice that it may return."""
         draws = [node.sources[0] for node in self.recorder.called("multinomial", "argmax")]
@@ -68,6 +79,8 @@ class Subject:
         self.options = options
         #: Whether it came from factory(obs_space, act_space), whose documented reading stands.
         self.by_spaces = by_spaces
+        #: Whether a file that was saved from it holds it to the first version of these rules.
+        self.first_rules = options.get(RULES) == 1
         # A free log-std as long as the batch would pass for the value.
         self.rows = _ROWS + (model.layout.means == _ROWS)
         self.recurrent = [
@@ -76,16 +89,33 @@ class Subject:
         self._room = memory.available()
         self._inputs: dict[tuple[int, int], Tensors] = {}
         self._sampler = Model(model.obs_space, model.act_space)
-        self._sampler.reads, self._sampler.module = ("action",), network
+        self._sampler.reads, self._sampler.module = ("action", "prev_action"), network
 
     def inputs(self, rows: int, seed: int = 0) -> Tensors:
         if (rows, seed) in self._inputs:
             return self._inputs[rows, seed]
-        if not float_reference(self.network).is_meta:
+        if self.has_values:
             values = rows * sum(leaf.size for leaf in self.spaces.leaves)
             memory.require(32 * values, f"a trial call of {self.name}", _SMALLER, self._room)
         inputs = self._sampler.example_inputs(rows, 1, seed=seed)
         return self._inputs.setdefault((rows, seed), {name: x[:, 0] for name, x in inputs.items()})
+
+    def far_inputs(self) -> list[Tensors]:
+        """Single observations with each entry at zero, and far out on either side."""
+        usual, masks = self.inputs(1), self.model.mask_leaves
+        found = [dict(usual) for _ in range(3)]
+        for leaf in (leaf for leaf in self.spaces.leaves if leaf.continuous and leaf not in masks):
+            x = usual[leaf.key("obs")]
+            signs = np.where(x.cpu().numpy() < 0, -1.0, 1.0)
+            # Floats leave their stated bounds, in real environments and behind a normaliser.
+            limits = (-_FAR, _FAR) if x.is_floating_point() and not is_image(leaf) else leaf.bounds
+            for inputs, size in zip(found, (0, _FAR, -_FAR), strict=True):
+                inputs[leaf.key("obs")] = x.new_tensor(np.clip(size * signs, *limits))
+        return found
+
+    @property
+    def has_values(self) -> bool:
+        return not float_reference(self.network).is_meta
 
     def memory(self, call: Call, rows: int, seed: int | None = 0) -> Tensors:
         """Random entries for the call's slots; without a seed, zeros."""
@@ -181,18 +211,3 @@ def require_ordinary(error: RlzooError) -> None:
     """Let through what says nothing about the way in which the code was called."""
     if isinstance(error, TooLargeError) or is_interrupt(error) or is_out_of_memory(error):
         raise error
-
-
-def numbers_in(result: Any, name: str = "") -> Tensors:
-    if (
-        isinstance(result, np.ndarray | np.number | int | float)
-        and np.asarray(result).dtype.kind in "iuf"
-    ):
-        return {name: torch.from_numpy(np.array(result))}
-    if isinstance(result, list) and result and all(isinstance(x, int | float) for x in result):
-        return {name: torch.tensor(result)}
-    parts = enumerate(result) if isinstance(result, list | tuple) else ()
-    found: Tensors = {}
-    for key, value in result.items() if isinstance(result, Mapping) else parts:
-        found |= numbers_in(value, f"{name}.{key}" if name else str(key))
-    return found

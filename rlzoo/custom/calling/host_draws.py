@@ -12,6 +12,7 @@ from torch import nn
 
 from rlzoo.custom.calling.attributes import attributes
 from rlzoo.custom.calling.call import Call
+from rlzoo.custom.importing.isolation import generators_restored
 
 # Seeds after which the first draw of Python's, and of NumPy's, is within 0.001 of that end.
 _HIGH, _LOW = (2172, 1989), (1514, 1146)
@@ -28,6 +29,13 @@ def seeded(call: Call, other_draws: bool = False) -> Iterator[Callable[[], bool]
     np.random.seed(numpy + other_draws)
     start = _position()
     yield lambda: _position() != start
+
+
+@contextmanager
+def greedy(call: Call) -> Iterator[None]:
+    """For the block the call does not explore. Afterwards the generators are as they were."""
+    with generators_restored(), seeded(call):
+        yield
 
 
 def _position() -> tuple[Any, ...]:
