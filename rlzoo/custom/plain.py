@@ -182,9 +182,8 @@ class PlainModel(Model):
         for reading in self.readings:
             if reading.untraceable:
                 raise RlzooError(
-                    f"{reading.untraceable}, which only the eager back end and .safetensors can "
-                    "follow. Write that step in torch, as with torch.where, or name a part that "
-                    "is without it, with --call."
+                    f"{reading.untraceable}. Use eager or .safetensors, write it in torch "
+                    "(torch.where), or --call a part without it."
                 )
         twin = shallow_copy(self)
         inputs = {name: x[:, 0] for name, x in self.example_inputs(3, 1).items()}
