@@ -1,10 +1,13 @@
 """Opening any checkpoint that rlzoo reads."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from rlzoo import limits
 from rlzoo.catalog.registry import StrPath
 from rlzoo.checkpoints import onnx_files, state_dicts, zoo_format
 from rlzoo.checkpoints.contents import Checkpoint
@@ -30,6 +33,7 @@ READERS = (
     state_dicts.READER,
     onnx_files.READER,
 )
+_SEARCH_DEPTH, _MOST_LISTED = 3, 10
 # By their first bytes, what a clone or a failed download leaves in a checkpoint's place.
 _STUBS = {
     b"": "it is empty.",
@@ -69,12 +73,71 @@ def load(
     return model
 
 
+def find_checkpoint(path: StrPath) -> Path:
+    """The checkpoint that a path stands for: the file itself, or the only one in a folder."""
+    path = user_path(path)
+    found: list[Path] = []
+    if path.is_dir():
+        with reading(path):
+            found = list(islice(checkpoints_in(path), _MOST_LISTED + 1))
+    if len(found) == 1:
+        return found[0]
+    if found:
+        lines = [f"  {checkpoint}" for checkpoint in found[:_MOST_LISTED]]
+        if len(found) > _MOST_LISTED:
+            lines.append("  and older ones")
+        raise RlzooError(
+            "\n".join([f"{path} holds several checkpoints. Give one of them:", *lines])
+        )
+    # SB3's own load adds the suffix too.
+    if not path.is_file() and Path(f"{path}.zip").exists():
+        return Path(f"{path}.zip")
+    if path.is_dir():
+        raise RlzooError(
+            f"the folder {path} holds no checkpoint that rlzoo knows, down to {_SEARCH_DEPTH} "
+            "folders below it. Give the file itself, to list its tensors or see why it is not read."
+        )
+    return path
+
+
+def checkpoints_in(folder: Path) -> Iterator[Path]:
+    """The checkpoints of known frameworks in a folder and its subfolders, newest first.
+
+    A folder that is a checkpoint itself, as RLlib's are, gives only itself.
+    """
+    candidates: dict[Path, Path] = {}
+    waiting = [(folder, 0)]
+    for path, depth in waiting:
+        if path.is_file() or _is_known(path):
+            # A link such as latest.pt and the file that it leads to are one checkpoint.
+            if not (path.is_symlink() and path.resolve() in candidates):
+                candidates[path.resolve()] = path
+        elif path.is_dir() and depth <= _SEARCH_DEPTH:
+            with suppress(PermissionError):
+                visible = (child for child in path.iterdir() if not child.name.startswith("."))
+                waiting += [(child, depth + 1) for child in sorted(visible)]
+            if len(waiting) > limits.FOLDER_ENTRIES:
+                raise RlzooError(
+                    f"it holds more files than the limit of {limits.FOLDER_ENTRIES:,}. Give the "
+                    "checkpoint itself."
+                )
+    newest_first = sorted(candidates.values(), key=lambda path: -path.stat().st_mtime)
+    return filter(_is_known, newest_first)
+
+
+def _is_known(path: Path) -> bool:
+    with suppress(RlzooError), reading(path):
+        signature = Signature.of(path)
+        reader = next((reader for reader in READERS if reader.recognises(signature)), None)
+        if reader in (zoo_format.READER, state_dicts.READER):
+            return reader.read(path, Flags()).source not in ("torch.save", "safetensors")
+        return reader is not None
+    return False
+
+
 def find_reader(path: StrPath) -> tuple[Path, Reader]:
     """The file that is meant, and the reader of its format."""
-    path = user_path(path)
-    # SB3's own load adds the suffix too.
-    if not path.exists() and Path(f"{path}.zip").exists():
-        path = Path(f"{path}.zip")
+    path = find_checkpoint(path)
     with reading(path):
         signature = Signature.of(path)
         reader = next((reader for reader in READERS if reader.recognises(signature)), None)

@@ -19,14 +19,14 @@ from rlzoo.files import require_file
 class Signature:
     """Enough of a file or folder to tell its format by, whatever it is called."""
 
-    is_folder: bool = False
+    folder: Path | None = None
     first_bytes: bytes = b""
     zip_members: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, path: Path) -> Self:
         if path.is_dir():
-            return cls(is_folder=True)
+            return cls(folder=path)
         require_file(path, limits.CHECKPOINT_BYTES)
         with path.open("rb") as file:
             first_bytes = file.read(16)

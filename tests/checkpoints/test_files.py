@@ -217,7 +217,6 @@ def test_oversized_and_foreign_files(tmp_path, members):
         (write(tmp_path, "a.zip", "hello"), "not a checkpoint"),
         (write(tmp_path, "b.zip", ""), "is empty"),
         (write(tmp_path, "c.zip", "version https://git-lfs.github.com/spec/v1"), "git lfs pull"),
-        (tmp_path, "no RLModule"),
         (tmp_path / "absent.zip", "No such file"),
     ]:
         with pytest.raises(RlzooError, match=cause):

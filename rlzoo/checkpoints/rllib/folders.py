@@ -1,6 +1,5 @@
 """Finding and reading an RLModule in RLlib's checkpoint folders, without Ray."""
 
-import os
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ from rlzoo.checkpoints.counting import count_saved
 from rlzoo.checkpoints.pickled_spaces import as_space
 from rlzoo.checkpoints.pickled_values import as_array, describe_class
 from rlzoo.checkpoints.pickles import as_dict, read_pickle
-from rlzoo.checkpoints.reader import Flags, Reader
+from rlzoo.checkpoints.reader import Flags, Reader, Signature
 from rlzoo.checkpoints.rllib import connectors
 from rlzoo.checkpoints.rllib.connectors import ARGUMENTS, WAY_DOWN
 from rlzoo.checkpoints.rllib.modules import translate
@@ -26,7 +25,6 @@ from rlzoo.spaces.leaves import leaves_of
 _WEIGHTS = ("module_state.pkl", "module_state.pt")
 # APPO's target networks.
 _TARGETS = ("_old_encoder", "_old_pi")
-_OTHER_ENDINGS = ("pt*", "zip", "onnx", "safetensors")
 
 
 def _read(folder: Path, flags: Flags) -> Checkpoint:
@@ -69,23 +67,28 @@ def _read(folder: Path, flags: Flags) -> Checkpoint:
     return checkpoint
 
 
-def _module_folder(folder: Path, module: str | None) -> Path:
+def _recognises(found: Signature) -> bool:
+    return found.folder is not None and bool(_modules(found.folder) or _is_old_stack(found.folder))
+
+
+def _is_old_stack(folder: Path) -> bool:
+    return any(folder.glob("policies/*/policy_state.*"))
+
+
+def _modules(folder: Path) -> dict[str, Path]:
+    """The folder of each RLModule, by its id."""
     for name in WAY_DOWN:
         folder = folder / name if (folder / name).is_dir() else folder
     modules = {path.parent.name: path.parent for path in sorted(folder.glob(f"*/{ARGUMENTS}"))}
     modules = {name: path for name, path in modules.items() if any(path.glob("module_state.*"))}
     if not modules and any(folder.glob("module_state.*")):
-        modules = {folder.resolve().name: folder}
-    if not modules:
-        inside = sorted(path.name for path in folder.glob("checkpoint*") if path.is_dir())
-        hint = f" Did you mean {folder / inside[-1]}?" if inside else ""
-        patterns = (f"{depth}*.{ending}" for depth in ("", "*/") for ending in _OTHER_ENDINGS)
-        files = (path for pattern in patterns for path in folder.glob(pattern))
-        if newest := max(filter(Path.is_file, files), key=os.path.getmtime, default=None):
-            hint = f" Of other libraries, give one file, such as {newest}."
-        if (folder / "policies").is_dir():
-            hint = " It is from RLlib's old API stack, which has none."
-        raise RlzooError(f"the folder holds no RLModule checkpoint.{hint}")
+        return {folder.resolve().name: folder}
+    return modules
+
+
+def _module_folder(folder: Path, module: str | None) -> Path:
+    if not (modules := _modules(folder)):
+        raise RlzooError("it is from RLlib's old API stack, which saves no RLModule.")
     if module is None and len(modules) > 1:
         raise RlzooError(
             f"it holds several modules. Choose one with --module: {', '.join(modules)}."
@@ -141,6 +144,4 @@ def _follow_algorithm(checkpoint: Checkpoint, home: Path, flags: Flags) -> None:
     connectors.follow_actions(checkpoint, after, bool(config.get("_module_to_env_connector")))
 
 
-READER = Reader(
-    "RLlib checkpoint folders", lambda found: found.is_folder, _read, ("module", "factory")
-)
+READER = Reader("RLlib checkpoint folders", _recognises, _read, ("module", "factory"))

@@ -293,11 +293,6 @@ def test_a_link_finds_the_config_of_its_run_or_its_own(run, tmp_path):
         hold(rlzoo.load(link), steps(3), nets["actor"])
 
 
-def test_a_runs_folder_is_answered_with_one_of_its_files(run):
-    with pytest.raises(RlzooError, match=r"give one file, such as .*model\.pt"):
-        rlzoo.load(run[0].parent)
-
-
 def test_another_key_than_the_configs_is_asked_about_if_several_fit(run):
     write(run[0].parent, "params/agent.yaml", YAML + "obs_groups: {policy: [joints]}")
     for obs in ("Dict(joints=3, other=3)", "Dict(policy=3, other=2)"):
@@ -307,10 +302,3 @@ def test_another_key_than_the_configs_is_asked_about_if_several_fit(run):
     model = rlzoo.load(run[0], "Dict(policy=3, other=3)", options={"actor_reads": ["other"]})
     obs = {"obs.policy": torch.randn(2, 3), "obs.other": torch.randn(2, 3)}
     close(first_outputs(model, obs)["mean"], run[1]["actor"](obs["obs.other"]).detach())
-
-
-@pytest.mark.parametrize("name", ["policy.onnx", "best_model.zip"])
-def test_a_folder_with_another_format_is_answered_with_its_file(tmp_path, name):
-    write(tmp_path, name, "")
-    with pytest.raises(RlzooError, match=f"give one file, such as .*{name}"):
-        rlzoo.load(tmp_path)
