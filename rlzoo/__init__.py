@@ -24,8 +24,8 @@ _HOMES = {
     "load": "rlzoo.checkpoints.load",
     "save": "rlzoo.checkpoints.zoo_format",
     "summarize": "rlzoo.analysis.summary",
-    "transfer": "rlzoo.checkpoints.own_weights",
-    "wrap": "rlzoo.checkpoints.own_networks",
+    "transfer": "rlzoo.checkpoints.weights.loading",
+    "wrap": "rlzoo.checkpoints.weights.training_record",
 }
 
 __all__ = [
@@ -59,8 +59,8 @@ if TYPE_CHECKING:
     from rlzoo.build import create_model
     from rlzoo.catalog.registry import list_models
     from rlzoo.checkpoints.load import load
-    from rlzoo.checkpoints.own_networks import wrap
-    from rlzoo.checkpoints.own_weights import transfer
+    from rlzoo.checkpoints.weights.loading import transfer
+    from rlzoo.checkpoints.weights.training_record import wrap
     from rlzoo.checkpoints.zoo_format import save
     from rlzoo.contract.model import Model
     from rlzoo.contract.observations import input_arrays

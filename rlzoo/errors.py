@@ -25,7 +25,7 @@ class DriftError(RlzooError):
     """In a lower precision, a policy no longer acts as it did."""
 
 
-class Obstacle(RlzooError):
+class RebuildError(RlzooError):
     """A checkpoint is sound, but its network cannot be rebuilt exactly."""
 
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from rlzoo.errors import Obstacle
+from rlzoo.errors import RebuildError
 
 #: The keys that have a flag of their own, each with its keyword in Python if it has one. Any other
 #: key is an option, for --set.
@@ -81,7 +81,7 @@ def without(key: str, questions: Sequence[Question]) -> list[Question]:
     return [question for question in questions if question.key != key]
 
 
-class UnansweredError(Obstacle):
+class UnansweredError(RebuildError):
     """A policy cannot act until these questions are answered. The message names every flag."""
 
     def __init__(self, name: str, questions: Sequence[Question], hints: Sequence[str] = ()) -> None:

@@ -5,12 +5,12 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from rlzoo.checkpoints.reparametrised import helper_buffers
+from rlzoo.checkpoints.containers.reparametrised import helper_buffers
 from rlzoo.errors import shorten
 from rlzoo.torch_tools.tensors import Inputs
 
 #: The shape of each tensor of a module, by its name within the module.
-Shapes = dict[tuple[str, ...], tuple[int, ...]]
+_ModuleShapes = dict[tuple[str, ...], tuple[int, ...]]
 
 _STATISTICS = ("running_mean", "running_var", "running_variance", "num_batches_tracked")
 _RENORM = ("ra_mean", "ra_var", "steps")
@@ -33,7 +33,7 @@ _LONGEST = 200
 _RANDOM, _PREDICTOR = {"rnd", "random"}, {"predictor", "predict", "prediction", "pred"}
 
 
-class Count(NamedTuple):
+class ParameterCount(NamedTuple):
     params: int
     #: A sentence on what was left out.
     note: str
@@ -46,7 +46,7 @@ def count_saved(
     buffers: Collection[str] = (),
     copies: Collection[str] = (),
     aids: Collection[str] = (),
-) -> Count:
+) -> ParameterCount:
     """Without target networks and buffers, and with tensors that are the same memory once.
 
     A reader that knows its library gives the modules that are `targets`, further `buffers`,
@@ -73,7 +73,7 @@ def count_saved(
     }
     listed = "; ".join(what for what, found in left_out.items() if found)
     how = f"leaves out {listed}" if listed else "takes in every tensor that is listed"
-    return Count(sum(distinct.values()), f"The parameter count {how}.")
+    return ParameterCount(sum(distinct.values()), f"The parameter count {how}.")
 
 
 def statistics(tensors: Inputs) -> Iterator[str]:
@@ -97,11 +97,11 @@ def statistics(tensors: Inputs) -> Iterator[str]:
 
 def target_networks(tensors: Inputs) -> Iterator[str]:
     """The modules that are named as targets, and have the shapes of one that they follow."""
-    waiting: list[tuple[str, Shapes]] = [
+    waiting: list[tuple[str, _ModuleShapes]] = [
         ("", {tuple(name.split(".")): tuple(tensor.shape) for name, tensor in tensors.items()})
     ]
     for prefix, shapes in waiting:
-        children: dict[str, Shapes] = defaultdict(dict)
+        children: dict[str, _ModuleShapes] = defaultdict(dict)
         for (child, *rest), shape in (item for item in shapes.items() if item[0]):
             children[child][tuple(rest)] = shape
         for child, own in children.items():
@@ -111,7 +111,9 @@ def target_networks(tensors: Inputs) -> Iterator[str]:
                 waiting.append((f"{prefix}{child}.", own))
 
 
-def _is_copy(name: str, children: dict[str, Shapes], parent: Shapes, prefix: str) -> bool:
+def _is_copy(
+    name: str, children: dict[str, _ModuleShapes], parent: _ModuleShapes, prefix: str
+) -> bool:
     if words(prefix + name) & _RANDOM:
         return False
     own = children[name]
@@ -131,7 +133,7 @@ def _is_copy(name: str, children: dict[str, Shapes], parent: Shapes, prefix: str
     return is_network and (has_twin or _fits(own, parent))
 
 
-def _fits(copy: Shapes, original: Shapes) -> bool:
+def _fits(copy: _ModuleShapes, original: _ModuleShapes) -> bool:
     """A copy may lack a part, and torch.compile or DataParallel may have wrapped either."""
     ours, theirs = (
         {(tuple(p for p in name if p not in _WRAPPERS), shape) for name, shape in shapes.items()}

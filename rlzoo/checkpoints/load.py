@@ -9,15 +9,18 @@ from typing import Any
 
 from rlzoo import limits
 from rlzoo.catalog.registry import StrPath
-from rlzoo.checkpoints import onnx_files, state_dicts, zoo_format
-from rlzoo.checkpoints.contents import Checkpoint
+from rlzoo.checkpoints import state_dicts, zoo_format
+from rlzoo.checkpoints.answers import LoadFlags
+from rlzoo.checkpoints.checkpoint import Checkpoint
+from rlzoo.checkpoints.containers.contents import Signature, reading
+from rlzoo.checkpoints.frameworks import onnx_files
 from rlzoo.checkpoints.frameworks.cleanrl import is_flax
-from rlzoo.checkpoints.reader import Flags, Reader, Signature, reading
-from rlzoo.checkpoints.rllib import folders
-from rlzoo.checkpoints.sb3 import archive
+from rlzoo.checkpoints.frameworks.rllib import folders
+from rlzoo.checkpoints.frameworks.sb3 import files as archive
+from rlzoo.checkpoints.frameworks.torchscript import exports
+from rlzoo.checkpoints.reader import Reader
 from rlzoo.checkpoints.statistics import second_set
 from rlzoo.checkpoints.statistics_files import read_statistics
-from rlzoo.checkpoints.torchscript import exports
 from rlzoo.contract.model import Model
 from rlzoo.errors import RlzooError
 from rlzoo.files import user_path
@@ -58,7 +61,9 @@ def load(
     `normalize` is a file of observation statistics or "none", `module` chooses among RLlib
     modules, and `factory` names your own code again for a file that was saved from it.
     """
-    checkpoint = read_checkpoint(path, Flags(normalize=normalize, module=module, factory=factory))
+    checkpoint = read_checkpoint(
+        path, LoadFlags(normalize=normalize, module=module, factory=factory)
+    )
     model = checkpoint.model(
         obs_space, act_space, options, inference_only, to_count=checkpoint.opens_unanswered
     )
@@ -130,7 +135,7 @@ def _is_known(path: Path) -> bool:
         signature = Signature.of(path)
         reader = next((reader for reader in READERS if reader.recognises(signature)), None)
         if reader in (zoo_format.READER, state_dicts.READER):
-            return reader.read(path, Flags()).source not in ("torch.save", "safetensors")
+            return reader.read(path, LoadFlags()).source not in ("torch.save", "safetensors")
         return reader is not None
     return False
 
@@ -154,7 +159,7 @@ def find_reader(path: StrPath) -> tuple[Path, Reader]:
     return path, reader
 
 
-def read_checkpoint(path: StrPath, flags: Flags) -> Checkpoint:
+def read_checkpoint(path: StrPath, flags: LoadFlags) -> Checkpoint:
     path, reader = find_reader(path)
     with reading(path):
         for flag, value in vars(flags).items():

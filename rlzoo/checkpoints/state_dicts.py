@@ -3,21 +3,22 @@
 from pathlib import Path
 from typing import Any
 
-from rlzoo.checkpoints.contents import Checkpoint
+from rlzoo.checkpoints.answers import LoadFlags
+from rlzoo.checkpoints.checkpoint import Checkpoint
+from rlzoo.checkpoints.containers.named_tensors import named_buffers, named_tensors
+from rlzoo.checkpoints.containers.torch_files import is_torch_file, read_torch_file
 from rlzoo.checkpoints.counting import count_saved
 from rlzoo.checkpoints.frameworks.framework import Saved
+from rlzoo.checkpoints.frameworks.sb3.files import is_policy_file, read_policy_file
 from rlzoo.checkpoints.frameworks.table import FRAMEWORKS
-from rlzoo.checkpoints.named_tensors import named_buffers, named_tensors
-from rlzoo.checkpoints.reader import Flags, Reader
-from rlzoo.checkpoints.sb3.policy_file import is_policy_file, read_policy_file
+from rlzoo.checkpoints.reader import Reader
 from rlzoo.checkpoints.statistics_files import read_statistics
-from rlzoo.checkpoints.torch_files import is_torch_file, read_torch_file
 from rlzoo.errors import RlzooError, shorten
 
 _NAMES = ", ".join(["SB3's policy.save", *(framework.name for framework in FRAMEWORKS)])
 
 
-def _read(path: Path, flags: Flags) -> Checkpoint:
+def _read(path: Path, flags: LoadFlags) -> Checkpoint:
     content = read_torch_file(path)
     if flags.module is not None:
         content = _entry(content, flags.module)
@@ -39,8 +40,8 @@ def _read(path: Path, flags: Flags) -> Checkpoint:
             checkpoint.statistics = read_statistics(beside)
         return checkpoint
     count = count_saved(tensors, buffers=named_buffers(content))
-    obstacle = "it is a bare state dict, which names no spaces, layers or activations"
-    return Checkpoint(path, "torch.save", tensors, *count, obstacle=obstacle)
+    reason = "it is a bare state dict, which names no spaces, layers or activations"
+    return Checkpoint(path, "torch.save", tensors, *count, rebuild_error=reason)
 
 
 def _entry(content: Any, key: str) -> Any:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
@@ -11,9 +11,11 @@ import torch
 from torch import nn
 
 from rlzoo.catalog.options.inputs import InputOptions
+from rlzoo.checkpoints.counting import words
 from rlzoo.contract.model import GIVEN_STATISTICS, Model
 from rlzoo.contract.ports import acting_leaves
 from rlzoo.custom.calling.holder import owner
+from rlzoo.custom.trained_attributes import Value
 from rlzoo.errors import RlzooError, shorten
 from rlzoo.nn.layers.given_statistics import Frames, GivenStatistics
 from rlzoo.nn.layers.standardize import Moments as RunningMoments
@@ -27,9 +29,14 @@ Array = np.ndarray[Any, Any]
 #: The key of statistics for an observation that is a single array.
 WHOLE = "obs"
 _MEAN, _OF_OTHERS = re.compile(r"mean[^.]*$"), re.compile("action|critic|value|reward|return|ret_")
+_SPREADS = {"std", "var", "variance", "sigma", "s", "m2"}
+_NOT_THE_ACTORS = re.compile(
+    "critic|privileged|teacher|value|reward|return|ret_|assymetric|state_preprocessor|amp_|rnd_"
+    "|disc|action"
+)
 
 
-class Moments(NamedTuple):
+class MeanVar(NamedTuple):
     mean: Array
     var: Array
     #: How many observations they are of; 0 where the file does not say.
@@ -41,7 +48,7 @@ class Statistics:
     #: What messages call them, such as the name of their file.
     name: str
     #: By observation key. Empty for a normaliser that left the observations as they were.
-    moments: Mapping[str, Moments]
+    moments: Mapping[str, MeanVar]
     eps: float = 1e-8
     eps_on: Literal["var", "std"] = "var"
     clip: float | None = None
@@ -135,13 +142,13 @@ def in_front_of(model: Model) -> Statistics | None:
     moments = {}
     for frames, standardize in zip(layer.parts, layer.leaves, strict=True):
         mean, var, count = (x.cpu().double().numpy() for x in standardize.buffers())
-        moments[frames.leaf.name or WHOLE] = Moments(mean, var, float(count))
+        moments[frames.leaf.name or WHOLE] = MeanVar(mean, var, float(count))
     given = layer.options
     eps, eps_on, clip = given.normalize_eps, given.normalize_eps_on, given.normalize_clip
     return Statistics(model.name, moments, eps, eps_on, clip, may_be_stacked=True)
 
 
-def as_tensors(moments: Moments, shape: tuple[int, ...]) -> dict[str, torch.Tensor]:
+def as_tensors(moments: MeanVar, shape: tuple[int, ...]) -> dict[str, torch.Tensor]:
     """The buffers of a `Standardize`."""
     return {
         "mean": torch.tensor(moments.mean.reshape(shape)),
@@ -155,7 +162,7 @@ def placed(
     leaves: Sequence[Leaf],
     acting: Sequence[Leaf],
     unread: frozenset[str] = frozenset(),
-) -> list[tuple[Frames, Moments]]:
+) -> list[tuple[Frames, MeanVar]]:
     """The leaf that each key's statistics are for. Unnamed ones are for the actor's only array."""
     moments = dict(statistics.moments)
     boxes = {leaf.name or WHOLE: leaf for leaf in leaves if leaf.continuous and not leaf.is_mask}
@@ -163,7 +170,7 @@ def placed(
         # Before SB3 1.1, HER joined these two after they were normalised.
         state, goal = moments["observation"], moments["desired_goal"]
         mean, var = np.r_[state.mean, goal.mean], np.r_[state.var, goal.var]
-        moments = {WHOLE: Moments(mean, var, state.rows)}
+        moments = {WHOLE: MeanVar(mean, var, state.rows)}
     own = [name for name, leaf in boxes.items() if leaf.name in {f.name for f in acting}]
     if len(moments) == len(own) == 1 and WHOLE in (*moments, *own) and moments.keys() - boxes:
         moments = {own[0]: next(iter(moments.values()))}
@@ -248,3 +255,22 @@ def _are_initial(mean: Any, var: Any) -> bool:
 
 def with_default_clip(statistics: Statistics, clip: float | None) -> Statistics:
     return statistics if statistics.states_clip else replace(statistics, clip=clip)
+
+
+def stray_statistics(values: Mapping[str, Value], sizes: Collection[int]) -> str | None:
+    """The name of a mean that has a spread beside it, and is as large as an actor's input."""
+    spreads = {name.rpartition(".")[0] for name in values if _last_words(name) & _SPREADS}
+    means = (name for name in values if is_observation_mean(name, values, sizes))
+    return next((name for name in means if name.rpartition(".")[0] in spreads), None)
+
+
+def is_observation_mean(name: str, values: Mapping[str, Value], sizes: Collection[int]) -> bool:
+    """By its name and size. A batch norm's is that of a layer's inputs, whatever those are."""
+    shape, module = values[name].shape, name.rpartition(".")[0]
+    is_others = f"{module}.num_batches_tracked" in values or _NOT_THE_ACTORS.search(name)
+    is_mean = "mean" in _last_words(name) and not is_others
+    return is_mean and len(shape) > 0 and math.prod(shape) in sizes
+
+
+def _last_words(name: str) -> set[str]:
+    return words(name.rpartition(".")[2])

@@ -14,11 +14,11 @@ from torch import Tensor
 
 from rlzoo import limits
 from rlzoo.catalog.registry import StrPath
-from rlzoo.checkpoints.pickled_values import as_array
-from rlzoo.checkpoints.pickles import PickledName, PickledObject, as_dict, read_pickle
-from rlzoo.checkpoints.reader import Signature, reading
-from rlzoo.checkpoints.statistics import WHOLE, Array, Moments, Statistics
-from rlzoo.checkpoints.torch_files import read_torch_file
+from rlzoo.checkpoints.containers.contents import Signature, reading
+from rlzoo.checkpoints.containers.pickled_values import as_array
+from rlzoo.checkpoints.containers.pickles import PickledName, PickledObject, as_dict, read_pickle
+from rlzoo.checkpoints.containers.torch_files import read_torch_file
+from rlzoo.checkpoints.statistics import WHOLE, Array, MeanVar, Statistics
 from rlzoo.errors import RlzooError, shorten
 from rlzoo.files import read_bytes, require_file, user_path
 from rlzoo.spaces.arrays import Stored
@@ -124,7 +124,7 @@ def _unpacked(value: Any) -> Array:
     return _array(np.load(io.BytesIO(data), allow_pickle=False))
 
 
-def _by_key(running: Any) -> dict[str, Moments]:
+def _by_key(running: Any) -> dict[str, MeanVar]:
     """From one holder of a mean and its spread, a dict of those, or arrays such as `goal.mean`."""
     groups: dict[str, dict[str, Any]] = defaultdict(dict)
     for name, value in _attributes(running).items():
@@ -148,12 +148,12 @@ def _by_key(running: Any) -> dict[str, Moments]:
     return moments
 
 
-def _checked(mean: Array, var: Array, rows: float) -> Moments:
+def _checked(mean: Array, var: Array, rows: float) -> MeanVar:
     if mean.shape != var.shape or not mean.size:
         raise RlzooError(f"its mean has the shape {mean.shape}, and its spread {var.shape}.")
     if not (np.isfinite(mean).all() and np.isfinite(var).all() and (var >= 0).all()):
         raise RlzooError("its statistics hold NaN, an infinity or a spread below 0.")
-    return Moments(mean, var, rows)
+    return MeanVar(mean, var, rows)
 
 
 def _has_moments(value: Any) -> bool:

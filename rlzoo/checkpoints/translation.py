@@ -1,14 +1,20 @@
 """Another library's network as options and weights of a zoo model."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from itertools import product
 from typing import Any
 
 import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
-from rlzoo.errors import Obstacle, RlzooError, shorten
+from rlzoo.build import Plan
+from rlzoo.catalog.references import is_reference
+from rlzoo.checkpoints.statistics import WHOLE, Statistics, as_tensors, placed
+from rlzoo.errors import RebuildError, RlzooError, shorten
+from rlzoo.nn.encoders.encoder import Encoder
+from rlzoo.nn.encoders.inputs import Values
 from rlzoo.spaces.describe import describe
 from rlzoo.spaces.leaves import leaves_of, size_of
 from rlzoo.torch_tools.tensors import Tensors
@@ -69,7 +75,9 @@ class UnclaimedTensors:
 
     def require_empty(self) -> None:
         if self.left:
-            raise Obstacle(f"rlzoo has no place for its tensor {shorten(next(iter(self.left)))}")
+            raise RebuildError(
+                f"rlzoo has no place for its tensor {shorten(next(iter(self.left)))}"
+            )
 
 
 def widths(tensors: Iterable[Tensor]) -> list[int]:
@@ -95,6 +103,53 @@ def rows_by_role(actions: Space[Any]) -> Tensor:
 def require_zero_based(*spaces: Space[Any], library: str) -> None:
     for leaf in (leaf for space in spaces for leaf in leaves_of(space)):
         if not leaf.readable:
-            raise Obstacle(f"its spaces hold {describe(leaf.space)}, which rlzoo cannot read")
+            raise RebuildError(f"its spaces hold {describe(leaf.space)}, which rlzoo cannot read")
         if leaf.categorical and leaf.bounds[0].any():
-            raise Obstacle(f"{library} ignores the `start` of {shorten(describe(leaf.space))}")
+            raise RebuildError(f"{library} ignores the `start` of {shorten(describe(leaf.space))}")
+
+
+def folded(translation: Translation, statistics: Statistics, plan: Plan) -> Translation | None:
+    """None where the encoder has no place for them: they then go in front of the model."""
+    if not statistics.moments:
+        return None
+    leaves, options = leaves_of(plan.obs_space), dict(translation.options)
+    parts = placed(statistics, leaves, leaves)
+    if parts[0][0].count > 1:
+        return None
+    reads = options.get("actor_reads")
+    tensors = {
+        frames.leaf.name or WHOLE: as_tensors(moments, frames.shape)
+        for frames, moments in parts
+        if reads is None or frames.leaf.name in reads
+    }
+    own: dict[str, Any] = statistics.options(double=True) | {"normalize": list(tensors)}
+    places = {}
+    if inputs := options.get("encoder.sb3_inputs"):
+        options["encoder.sb3_inputs"] = inputs | own
+        towers = ["encoder", "critic.encoder"] if options.get("shared") is False else ["encoder"]
+        for tower, (number, leaf) in product(towers, enumerate(leaves)):
+            places[f"{tower}.streams.{number}.standardize"] = leaf.name or WHOLE
+    elif is_reference(options.get("encoder.kind")) or options.get("encoder.normalize"):
+        return None
+    else:
+        options |= {f"encoder.{key}": value for key, value in own.items()}
+        for place, name, layer in _standardisers(replace(plan, inherited=[options]).outline()):
+            if layer.scale != 1 or layer.offset or layer.clip:
+                return None
+            places[place] = name
+    named = {
+        f"{place}.{key}": tensor
+        for place, name in places.items()
+        for key, tensor in tensors.get(name, {}).items()
+    }
+    return replace(translation, options=options, named=translation.named | named)
+
+
+def _standardisers(model: nn.Module) -> Iterator[tuple[str, str, Values]]:
+    """The name of each, that of the leaf that it reads, and the layer that holds it."""
+    encoders = ((n, part) for n, part in model.named_modules() if isinstance(part, Encoder))
+    for tower, encoder in encoders:
+        for number, (leaf, stream) in enumerate(zip(encoder.leaves, encoder.streams, strict=True)):
+            for name, part in stream.named_modules(prefix=f"{tower}.streams.{number}"):
+                if isinstance(part, Values) and part.standardize is not None:
+                    yield f"{name}.standardize", leaf.name or WHOLE, part

@@ -14,13 +14,15 @@ from rlzoo.catalog.options.factories import FACTORIES
 from rlzoo.catalog.options.settings import resolve
 from rlzoo.catalog.options.values import plain
 from rlzoo.catalog.references import is_reference
-from rlzoo.catalog.registry import StrPath, load_catalog
-from rlzoo.checkpoints.containers import checked_tensors
-from rlzoo.checkpoints.contents import Checkpoint
+from rlzoo.catalog.registry import StrPath
+from rlzoo.checkpoints.answers import LoadFlags, named_code
+from rlzoo.checkpoints.checkpoint import Checkpoint
+from rlzoo.checkpoints.containers.contents import Signature
+from rlzoo.checkpoints.containers.named_tensors import checked_tensors
 from rlzoo.checkpoints.frameworks.table import count_flat
-from rlzoo.checkpoints.reader import Flags, Reader, Signature
+from rlzoo.checkpoints.reader import Reader
 from rlzoo.checkpoints.saved_call import take_sample
-from rlzoo.checkpoints.statistics import Moments, Statistics, in_front_of
+from rlzoo.checkpoints.statistics import MeanVar, Statistics, in_front_of
 from rlzoo.checkpoints.translation import Translation
 from rlzoo.contract.model import GIVEN_STATISTICS, Model
 from rlzoo.contract.recipe import Recipe
@@ -43,7 +45,7 @@ _MOMENTS = ("mean", "var", "count")
 _RULES = 2
 
 
-class _Statistics(BaseModel):
+class _StatisticsHeader(BaseModel):
     """Those in front of the network. Their tensors are numbered in the order of `keys`."""
 
     model_config = ConfigDict(frozen=True, strict=True, defer_build=True, allow_inf_nan=False)
@@ -65,7 +67,7 @@ class _Header(BaseModel):
     act: str
     inference_only: bool
     params: int
-    statistics: _Statistics | None = None
+    statistics: _StatisticsHeader | None = None
     normalize_given: bool = False
     presses_fire: bool = False
     #: Of files that were written although their actions were in doubt.
@@ -117,15 +119,15 @@ def _recognises(found: Signature) -> bool:
     return brace == b"{" and int.from_bytes(length, "little") < limits.METADATA_BYTES
 
 
-def _read(path: Path, flags: Flags) -> Checkpoint:
+def _read(path: Path, flags: LoadFlags) -> Checkpoint:
     with safetensors.safe_open(path, "pt") as file:
         metadata = file.metadata() or {}
         limits.within(len(file.keys()), limits.TENSORS, "its number of tensors")
         tensors = checked_tensors({name: file.get_tensor(name) for name in file.keys()})  # noqa: SIM118
     if _KEY not in metadata:
-        obstacle = "it is a safetensors file that rlzoo did not write, so it names no network"
+        reason = "it is a safetensors file that rlzoo did not write, so it names no network"
         count = count_flat(path, tensors)
-        return Checkpoint(path, "safetensors", tensors, *count, obstacle=obstacle)
+        return Checkpoint(path, "safetensors", tensors, *count, rebuild_error=reason)
     if (version := int(metadata[_VERSION_KEY])) != FORMAT_VERSION:
         raise RlzooError(
             f"it has format version {version}, and rlzoo {__version__} reads version "
@@ -167,7 +169,7 @@ def _read(path: Path, flags: Flags) -> Checkpoint:
         if flags.factory is not None:
             raise RlzooError("it holds a built-in network, so --factory would have no effect.")
     elif flags.factory is None:
-        checkpoint.obstacle = (
+        checkpoint.rebuild_error = (
             f"it was saved from your own code ({shorten(own_code)}), which rlzoo never imports on "
             "a file's word. Name it again: --factory FILE.py:FACTORY, or factory= in rlzoo.load"
         )
@@ -178,23 +180,13 @@ def _read(path: Path, flags: Flags) -> Checkpoint:
     return checkpoint
 
 
-def _take_statistics(saved: _Statistics, tensors: Tensors, name: str) -> Statistics:
+def _take_statistics(saved: _StatisticsHeader, tensors: Tensors, name: str) -> Statistics:
     moments = {}
     for number, key in enumerate(saved.keys):
         own = (tensors.pop(f"{GIVEN_STATISTICS}.leaves.{number}.{part}") for part in _MOMENTS)
         mean, var, count = (tensor.double().numpy() for tensor in own)
-        moments[key] = Moments(mean, var, float(count))
+        moments[key] = MeanVar(mean, var, float(count))
     return Statistics(name, moments, saved.eps, saved.eps_on, saved.clip, may_be_stacked=True)
-
-
-def named_code(factory: str, config: StrPath | None) -> str:
-    """The reference that --factory gives, itself or through an entry of the catalogue."""
-    entry = load_catalog(config).get(factory)
-    kinds = [layer["encoder.kind"] for layer in entry.layers(True) if "encoder.kind" in layer]
-    reference = next(filter(is_reference, (entry.factory, *kinds[-1:])), None)
-    if reference is None:
-        raise RlzooError(f"--factory must name your own code, and {factory} is built in.")
-    return str(reference)
 
 
 def _name_code(translation: Translation, reference: str) -> None:

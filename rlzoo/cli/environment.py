@@ -9,7 +9,7 @@ from rlzoo.cli.repeats import warn_if_repeated
 from rlzoo.errors import RlzooError, first_line, shorten
 
 if TYPE_CHECKING:
-    from rlzoo.checkpoints.contents import Checkpoint
+    from rlzoo.checkpoints.checkpoint import Checkpoint
     from rlzoo.contract.model import Model
     from rlzoo.spaces.envs import Env
     from rlzoo.spaces.wrappers import Wrapper

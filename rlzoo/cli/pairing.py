@@ -9,16 +9,17 @@ from rlzoo.analysis.diff.inputs import why_incomparable
 from rlzoo.analysis.diff.record import judged
 from rlzoo.analysis.diff.sides import Side, side_of, side_of_file
 from rlzoo.catalog.options.factories import FACTORIES
-from rlzoo.checkpoints import onnx_files, zoo_format
-from rlzoo.checkpoints.contents import Checkpoint
+from rlzoo.checkpoints import zoo_format
+from rlzoo.checkpoints.checkpoint import Checkpoint
+from rlzoo.checkpoints.frameworks import onnx_files
+from rlzoo.checkpoints.frameworks.torchscript import exports
 from rlzoo.checkpoints.load import find_reader
-from rlzoo.checkpoints.torchscript import exports
 from rlzoo.cli.command import Context
 from rlzoo.cli.environment import Environment
 from rlzoo.cli.flags import Source, Spaces
 from rlzoo.cli.request import Request
 from rlzoo.contract.model import Model
-from rlzoo.errors import Obstacle, RlzooError
+from rlzoo.errors import RebuildError, RlzooError
 from rlzoo.questions import NO_STATISTICS, UnansweredError
 
 _EXPORTS = (onnx_files.READER, exports.READER, zoo_format.READER)
@@ -44,7 +45,7 @@ def open_pair(
         shares = _with_statistics(context, names, shares)
     requests = [Request(context, name, share) for name, share in zip(names, shares, strict=True)]
     files = [request.checkpoint() for request in requests]
-    built: dict[int, Model | Obstacle] = {}
+    built: dict[int, Model | RebuildError] = {}
     lender: Model | None = None
     for number in sorted((0, 1), key=lambda number: _ignorance(files[number])):
         request, file = requests[number], files[number]
@@ -67,9 +68,9 @@ def open_pair(
 
 
 def _side(
-    model: Model | Obstacle, file: Checkpoint | None, name: str, adapt: bool, must_act: bool
+    model: Model | RebuildError, file: Checkpoint | None, name: str, adapt: bool, must_act: bool
 ) -> Side:
-    if isinstance(model, Obstacle):
+    if isinstance(model, RebuildError):
         obstacle = model
     elif questions := judged(model, adapt).open_questions:
         obstacle = file.unanswered(questions) if file else UnansweredError(name, questions)
@@ -79,7 +80,7 @@ def _side(
         raise obstacle
     if file and file.tensors:
         return side_of_file(file, name, str(obstacle))
-    if isinstance(model, Obstacle):
+    if isinstance(model, RebuildError):
         raise obstacle
     return replace(side_of(model), obstacle=str(obstacle))
 
@@ -172,11 +173,11 @@ def _build(
     environment: Environment,
     seed: int,
     lender: Model | None,
-) -> Model | Obstacle:
-    def on(spaces: Environment) -> Model | Obstacle:
+) -> Model | RebuildError:
+    def on(spaces: Environment) -> Model | RebuildError:
         try:
             model = request.model(spaces, checkpoint=file, seed=seed, to_count=True)
-        except Obstacle as obstacle:
+        except RebuildError as obstacle:
             return obstacle
         if model.declared_graph is not None:
             model.require_running()

@@ -13,8 +13,8 @@ from rlzoo.cli.repeats import warn_if_repeated
 from rlzoo.errors import RlzooError
 
 if TYPE_CHECKING:
-    from rlzoo.checkpoints.contents import Checkpoint
-    from rlzoo.checkpoints.own_networks import Origin
+    from rlzoo.checkpoints.checkpoint import Checkpoint
+    from rlzoo.checkpoints.weights.training_record import TrainingRecord
     from rlzoo.contract.model import Model
 
 #: The flags that say how to call a user's network, and the option that each of them sets.
@@ -56,10 +56,10 @@ class Request:
             return None
         self._refuse(["call"], _ACTS_ITSELF)
         self._refuse(["weights"], "a checkpoint has its own. Name a network as MODEL")
+        from rlzoo.checkpoints.answers import LoadFlags
         from rlzoo.checkpoints.load import read_checkpoint
-        from rlzoo.checkpoints.reader import Flags
 
-        checkpoint = read_checkpoint(name, Flags(config=self.context.common.config, **flags))
+        checkpoint = read_checkpoint(name, LoadFlags(config=self.context.common.config, **flags))
         if not checkpoint.takes_returns:
             self._refuse(["returns"], _ACTS_ITSELF)
         return checkpoint
@@ -140,14 +140,14 @@ class Request:
             return build_or_advise(
                 plan, catalog, lambda p: p.build(seed, shapes_suffice=shapes_suffice)
             )
-        from rlzoo.checkpoints.own_weights import load_own_weights
-        from rlzoo.checkpoints.reader import Flags
+        from rlzoo.checkpoints.answers import LoadFlags
+        from rlzoo.checkpoints.weights.loading import load_own_weights
 
         # Whole and in memory, whatever the command needs: the file has values for every part.
         plan = plan_model(entry, obs, act, options)
         model = build_or_advise(plan, catalog, lambda p: p.build(seed))
         if weights is not None:
-            flags = Flags(normalize=origin.for_loading(model), module=self.source.module)
+            flags = LoadFlags(normalize=origin.for_loading(model), module=self.source.module)
             model, report = load_own_weights(
                 model, weights, flags, partial=self.source.partial, plan=plan, seed=seed
             )
@@ -156,14 +156,14 @@ class Request:
         origin.complete(model, partial=self.source.partial)
         return model.for_inference() if inference_only else model
 
-    def origin(self) -> "Origin | None":
+    def origin(self) -> "TrainingRecord | None":
         """For a network that is no checkpoint: what --weights and --normalize say, if given."""
         source = self.source
         if source.weights is None and source.normalize is None:
             return None
-        from rlzoo.checkpoints.own_networks import Origin
+        from rlzoo.checkpoints.weights.training_record import TrainingRecord
 
-        return Origin.of(source.weights, source.normalize, source.module)
+        return TrainingRecord.of(source.weights, source.normalize, source.module)
 
     def _refuse(self, flags: Iterable[str], reason: str) -> None:
         for flag in flags:

@@ -32,7 +32,7 @@ from ray.rllib.core.rl_module.apis import SelfSupervisedLossAPI, ValueFunctionAP
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec  # noqa: E402
 from ray.rllib.core.rl_module.torch import TorchRLModule  # noqa: E402
 
-Batch = Mapping[str, Any]
+_ColumnBatch = Mapping[str, Any]
 _FEEDBACK_KEYS = {"obs", *FEEDBACK}
 _RESCALE = "head.rescale"
 
@@ -78,7 +78,7 @@ class AddFeedback(SingleAgentObservationPreprocessor):  # type: ignore[misc]
         }
 
 
-class _Wrapper(TorchRLModule):  # type: ignore[misc]
+class _ZooRLModule(TorchRLModule):  # type: ignore[misc]
     model: Model
 
     def setup(self) -> None:
@@ -108,7 +108,7 @@ class _Wrapper(TorchRLModule):  # type: ignore[misc]
                 "config.env_runners(env_to_module_connector=lambda *_: AddFeedback())"
             )
 
-    def run(self, batch: Batch, model: Model) -> tuple[Tensors, Tensors]:
+    def run(self, batch: _ColumnBatch, model: Model) -> tuple[Tensors, Tensors]:
         """RLlib has a time axis only for modules with a state."""
         by_role = {"obs": batch[Columns.OBS]}
         by_role |= {"next_obs": batch.get(Columns.NEXT_OBS), "action": batch.get(Columns.ACTIONS)}
@@ -136,7 +136,7 @@ class _Wrapper(TorchRLModule):  # type: ignore[misc]
         return model.one_step(inputs, {}, None)
 
 
-class ZooModule(_Wrapper, ValueFunctionAPI):  # type: ignore[misc]
+class ZooModule(_ZooRLModule, ValueFunctionAPI):  # type: ignore[misc]
     """`model_config` holds `model`, `options` and, for a model with memory, `max_seq_len`."""
 
     def setup(self) -> None:
@@ -164,16 +164,16 @@ class ZooModule(_Wrapper, ValueFunctionAPI):  # type: ignore[misc]
             name: x[0].detach().cpu().numpy() for name, x in self.model.initial_state(1).items()
         }
 
-    def compute_values(self, batch: Batch, embeddings: Any = None) -> Tensor:
+    def compute_values(self, batch: _ColumnBatch, embeddings: Any = None) -> Tensor:
         return self.run(batch, self.model)[0]["value"] if embeddings is None else embeddings[..., 0]
 
-    def _forward(self, batch: Batch, **kwargs: Any) -> dict[str, Any]:
+    def _forward(self, batch: _ColumnBatch, **kwargs: Any) -> dict[str, Any]:
         # A critic with a state of its own must see every step, since training starts from it.
         lean = all(port.acting for port in self.model.state_ports.values())
         model = self.model.for_inference() if lean else self.model
         return self._columns(*self.run(batch, model))
 
-    def _forward_train(self, batch: Batch, **kwargs: Any) -> dict[str, Any]:
+    def _forward_train(self, batch: _ColumnBatch, **kwargs: Any) -> dict[str, Any]:
         outputs, state = self.run(batch, self.model)
         # RLlib hands the embeddings back to compute_values, so the values travel as those.
         return self._columns(outputs, state) | {Columns.EMBEDDINGS: outputs["value"].unsqueeze(-1)}
@@ -191,11 +191,11 @@ class ZooModule(_Wrapper, ValueFunctionAPI):  # type: ignore[misc]
         return {Columns.ACTION_DIST_INPUTS: joined} | ({Columns.STATE_OUT: state} if state else {})
 
 
-class ZooCuriosityModule(_Wrapper, SelfSupervisedLossAPI):  # type: ignore[misc]
+class ZooCuriosityModule(_ZooRLModule, SelfSupervisedLossAPI):  # type: ignore[misc]
     """`icm` or `rnd`, for RLlib's curiosity learners."""
 
     def compute_self_supervised_loss(
-        self, *, learner: Any, module_id: str, config: Any, fwd_out: Batch, **kwargs: Any
+        self, *, learner: Any, module_id: str, config: Any, fwd_out: _ColumnBatch, **kwargs: Any
     ) -> Tensor:
         terms = {name: fwd_out[name].mean() for name in fwd_out if name.endswith("_loss")}
         terms["mean_intrinsic_rewards"] = fwd_out[Columns.INTRINSIC_REWARDS].mean()
@@ -206,11 +206,11 @@ class ZooCuriosityModule(_Wrapper, SelfSupervisedLossAPI):  # type: ignore[misc]
             return beta * terms["forward_loss"] + (1 - beta) * terms["inverse_loss"]  # type: ignore[no-any-return]
         return fwd_out["loss"].mean()  # type: ignore[no-any-return]
 
-    def _forward_train(self, batch: Batch, **kwargs: Any) -> dict[str, Any]:
+    def _forward_train(self, batch: _ColumnBatch, **kwargs: Any) -> dict[str, Any]:
         outputs, _ = self.run(batch, self.model)
         return {Columns.INTRINSIC_REWARDS: outputs.pop("intrinsic_reward"), **outputs}
 
-    def _forward(self, batch: Batch, **kwargs: Any) -> dict[str, Any]:
+    def _forward(self, batch: _ColumnBatch, **kwargs: Any) -> dict[str, Any]:
         raise RlzooError(f"{self.model.name} chooses no action. Only a learner runs it.")
 
 

@@ -12,7 +12,7 @@ from rlzoo.build import create_model
 from rlzoo.catalog.options.settings import canonical
 from rlzoo.catalog.options.values import flatten
 from rlzoo.catalog.registry import load_catalog
-from rlzoo.checkpoints.sb3.extractors import is_sb3_image
+from rlzoo.checkpoints.frameworks.sb3.extractors import is_sb3_image
 from rlzoo.errors import RlzooError, require_extra
 from rlzoo.nn.encoders.inputs import keeps_statistics
 from rlzoo.spaces.leaves import Leaf, leaves_of

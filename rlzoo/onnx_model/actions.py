@@ -13,7 +13,7 @@ from gymnasium import Space, spaces
 
 from rlzoo.contract.actions import ActionLayout, ActionUnits, LogitGroup
 from rlzoo.contract.ports import CHUNK
-from rlzoo.errors import Obstacle, RlzooError, shorten
+from rlzoo.errors import RebuildError, RlzooError, shorten
 from rlzoo.onnx_model.graph import RESHAPING, Array, Graph
 from rlzoo.onnx_model.inputs import Slot
 from rlzoo.onnx_model.names import is_mask, output_role
@@ -139,7 +139,7 @@ class ActionReader:
             self._take(slot, "probs" if kinds == {"Softmax"} else "logits")
             self._choices += [self._slot(name).size for name in parts] * (len(parts) > 1)
         elif layout is None and slot.dtype.kind != "f":
-            raise Obstacle(
+            raise RebuildError(
                 f"its output {slot.name} holds whole numbers, and it does not say of what range. "
                 "Give the action space, as in --act 6 or --act 'MultiDiscrete([3, 3])'."
             )

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterator
 
-from rlzoo.errors import Obstacle, RlzooError, choose, shorten
+from rlzoo.errors import RebuildError, RlzooError, choose, shorten
 from rlzoo.onnx_model import names
 from rlzoo.onnx_model.graph import DRAWS, MOVING, Graph
 from rlzoo.onnx_model.inputs import Slot
@@ -114,7 +114,7 @@ def _without_repeats(graph: Graph, roles: Roles) -> Roles:
     kinds = {name.removeprefix("deterministic_") for name in chosen}
     halves = kinds == {"continuous_actions", "discrete_actions"}
     if len(chosen) > 1 and roles[chosen[0]] == "action" and not halves:
-        raise Obstacle(
+        raise RebuildError(
             f"any of its outputs {shorten(', '.join(chosen), 200)} may be the action. "
             f"{advice(_only(roles, chosen[:1]))}"
         )
@@ -133,12 +133,12 @@ def _only(roles: Roles, chosen: list[str]) -> Roles:
     return {n: "_" if role in DECIDING and n not in chosen else role for n, role in roles.items()}
 
 
-def _question(outputs: list[Slot], roles: Roles, unknown: list[Slot]) -> Obstacle:
+def _question(outputs: list[Slot], roles: Roles, unknown: list[Slot]) -> RebuildError:
     likely = {found.name: roles.get(found.name, "_") for found in outputs}
     if likely[first := (unknown or outputs)[0].name] not in DECIDING:
         likely[first] = "action"
     listed = shorten(", ".join(f"{found.name} {list(found.row)}" for found in outputs), 200)
-    return Obstacle(
+    return RebuildError(
         f"it does not say which of its outputs is the action: {listed}. {advice(likely)}"
     )
 

@@ -10,7 +10,7 @@ from gymnasium import Space, spaces
 
 from rlzoo.contract.actions import ActionLayout
 from rlzoo.contract.ports import CHUNK, FEEDBACK, TARGET_RETURN
-from rlzoo.errors import Obstacle, RlzooError, shorten
+from rlzoo.errors import RebuildError, RlzooError, shorten
 from rlzoo.onnx_model import inputs, names
 from rlzoo.onnx_model.actions import Acting, ActionReader
 from rlzoo.onnx_model.graph import DRAWS, MOVING, NORMAL_DRAWS, Graph
@@ -142,7 +142,7 @@ def wire(graph: Graph, told: Told) -> Wiring:
         rescale = False if told.rescale is None and own_act is not None else told.rescale
         wiring.acting = ActionReader(graph, one_agents, act_space).read(wiring.roles, rescale)
         _require_fitting_mask(wiring)
-    except Obstacle as obstacle:
+    except RebuildError as obstacle:
         wiring.obstacle = str(obstacle)
         return wiring
     wiring.notes += wiring.acting.notes
@@ -172,13 +172,13 @@ def _require_clear(wiring: Wiring, unsure: dict[str, str]) -> None:
     graph = wiring.graph
     if failure := wiring.measured.failure:
         free = any(isinstance(size, str) for t in graph.inputs for size in t.dims[1:])
-        raise Obstacle(f"{failure}." + " Its inputs have free sizes, which --obs gives." * free)
+        raise RebuildError(f"{failure}." + " Its inputs have free sizes, which --obs gives." * free)
     if unsure:
         likely = {t.name: wiring.roles.get(t.name, "_") for t in graph.outputs}
         likely[next(name for name, role in likely.items() if role == "_")] = "action"
         sizes = set(map(wiring.measured.size, unsure))
         rest = [n for n, role in likely.items() if role == "_" and wiring.measured.size(n) in sizes]
-        raise Obstacle(
+        raise RebuildError(
             f"it does not say which of its outputs, if any, are fed back to "
             f"{shorten(', '.join(unsure), 200)}. {advice(likely | dict.fromkeys(rest, 'state'))} "
             "Each state then goes to the next input of its shape."
@@ -189,7 +189,7 @@ def _require_fitting_mask(wiring: Wiring) -> None:
     mask, choices = wiring.feeds.get(MASK), ActionLayout(wiring.acting.act_space).logits
     choices *= math.prod(wiring.agents)
     if mask is not None and mask.size != choices:
-        raise Obstacle(
+        raise RebuildError(
             f"its input {mask.name} has {mask.size} flags, but its action has {choices} choices. "
             "Give the action space with --act."
         )

@@ -16,8 +16,8 @@ from torch import nn
 
 import rlzoo
 from rlzoo import RlzooError
+from rlzoo.checkpoints.answers import LoadFlags
 from rlzoo.checkpoints.load import read_checkpoint
-from rlzoo.checkpoints.reader import Flags
 from tests.support import ROOT, close
 
 RELEASED = ROOT / "tests/released/files"
@@ -211,7 +211,7 @@ def test_a_module_that_was_saved_whole(tmp_path):
     for _ in range(4 * ROUNDS):
         path.write_bytes(zipped(members | {name: scratched(members[name], rng)}))
         try:
-            assert 0 <= read_checkpoint(path, Flags()).params <= 28
+            assert 0 <= read_checkpoint(path, LoadFlags()).params <= 28
         except RlzooError as error:
             assert path.name in str(error)
 
@@ -254,7 +254,7 @@ def test_sb3_archives(tmp_path, agent):
 def test_rllib_folders(tmp_path):
     rng = random.Random(0)
     files = {path.name: path.read_bytes() for path in (RELEASED / "rllib-adapter").glob("*.pkl")}
-    tensors = read_checkpoint(RELEASED / "rllib-adapter", Flags()).tensors
+    tensors = read_checkpoint(RELEASED / "rllib-adapter", LoadFlags()).tensors
     weights = {name: tensor.numpy() for name, tensor in tensors.items()}
     for _ in range(ROUNDS):
         changes = [{name: scratched(data, rng)} for name, data in files.items()]

@@ -17,8 +17,8 @@ from stable_baselines3 import PPO
 
 import rlzoo
 from rlzoo import RlzooError, limits
-from rlzoo.checkpoints.pickled_values import as_array
-from rlzoo.checkpoints.pickles import read_pickle
+from rlzoo.checkpoints.containers.pickled_values import as_array
+from rlzoo.checkpoints.containers.pickles import read_pickle
 from tests.support import MODELS, ROOT, SMALL, close, lively, write
 
 VERSION_1 = ROOT / "tests/released/files/version-1.safetensors"

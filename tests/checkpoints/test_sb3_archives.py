@@ -20,8 +20,8 @@ from torch import nn
 
 import rlzoo
 from rlzoo import RlzooError
+from rlzoo.checkpoints.answers import LoadFlags
 from rlzoo.checkpoints.load import read_checkpoint
-from rlzoo.checkpoints.reader import Flags
 from tests.support import SpacesOnly, close, count, observations, shaken
 
 VECTOR, IMAGE = Box(-3, 3, (5,)), Box(0, 255, (40, 44, 3), np.uint8)
@@ -175,7 +175,7 @@ def test_actions_equal_predict(tmp_path, cli, algorithm, obs, act, kwargs, setti
         assert len(cli("inspect", tmp_path / "policy.pt", "--json").json["questions"]) == 2
         options = {"head.mean_activation": "tanh", "head.rescale": True}
     alone = rlzoo.load(tmp_path / "policy.pt", options=options)
-    assert count(alone) == count(model) == read_checkpoint(path, Flags()).params
+    assert count(alone) == count(model) == read_checkpoint(path, LoadFlags()).params
     if algorithm is ARS and act is TORQUE and not options:
         assert "--set head.mean_activation=" in alone.assumptions[0]
     inputs = model.example_inputs(2, 3)

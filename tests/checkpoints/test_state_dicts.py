@@ -8,8 +8,8 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 
 from rlzoo import RlzooError
+from rlzoo.checkpoints.answers import LoadFlags
 from rlzoo.checkpoints.load import read_checkpoint
-from rlzoo.checkpoints.reader import Flags
 from tests.support import count
 
 NET, LAYER = 5 * 32 + 33 * 2, 5 * 4
@@ -25,7 +25,7 @@ def layer():
 
 def read(folder, content):
     torch.save(content, folder / "a.pt")
-    return read_checkpoint(folder / "a.pt", Flags())
+    return read_checkpoint(folder / "a.pt", LoadFlags())
 
 
 def stepped_optimiser():
@@ -71,7 +71,7 @@ def test_only_copies_are_left_out_and_each_is_named(tmp_path, form, make, counte
     dicts = {name: module.state_dict() for name, module in modules.items()}
     if form == "safetensors":
         safetensors.torch.save_file(modules.state_dict(), tmp_path / "a.safetensors")
-        found = read_checkpoint(tmp_path / "a.safetensors", Flags())
+        found = read_checkpoint(tmp_path / "a.safetensors", LoadFlags())
     else:
         content = {"dicts": dicts, "nested": {"saved": dicts}, "prefixes": modules.state_dict()}
         found = read(tmp_path, {**content[form], "optimizer": stepped_optimiser(), "step": 3})
@@ -157,4 +157,4 @@ def test_a_mean_and_a_std_are_statistics_if_their_names_say_so(tmp_path, names, 
     start, ends = names.rstrip("}").split("{")
     tensors = net().state_dict() | {start + end: torch.ones(4) for end in ends.split(",")}
     safetensors.torch.save_file(tensors, path := tmp_path / "model.safetensors")
-    assert read_checkpoint(path, Flags()).params == (NET + 8 if counted else NET)
+    assert read_checkpoint(path, LoadFlags()).params == (NET + 8 if counted else NET)

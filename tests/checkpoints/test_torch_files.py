@@ -13,13 +13,17 @@ import torch
 from torch import nn
 
 from rlzoo import RlzooError
+from rlzoo.checkpoints.answers import LoadFlags
+from rlzoo.checkpoints.containers.named_tensors import named_buffers, named_tensors
+from rlzoo.checkpoints.containers.pickled_values import (
+    as_activation,
+    as_array,
+    as_setting,
+    as_space,
+)
+from rlzoo.checkpoints.containers.pickles import as_dict
+from rlzoo.checkpoints.containers.torch_files import read_torch_file
 from rlzoo.checkpoints.load import read_checkpoint
-from rlzoo.checkpoints.named_tensors import named_buffers, named_tensors
-from rlzoo.checkpoints.pickled_spaces import as_space
-from rlzoo.checkpoints.pickled_values import as_activation, as_array, as_setting
-from rlzoo.checkpoints.pickles import as_dict
-from rlzoo.checkpoints.reader import Flags
-from rlzoo.checkpoints.torch_files import read_torch_file
 from tests.support import close
 
 both_formats = pytest.mark.parametrize("zipped", [True, False])
@@ -33,7 +37,7 @@ def saved(content, zipped=True, protocol=2):
 
 def opened(folder, data):
     (folder / "a.pt").write_bytes(data)
-    return read_checkpoint(folder / "a.pt", Flags())
+    return read_checkpoint(folder / "a.pt", LoadFlags())
 
 
 @both_formats
@@ -108,7 +112,7 @@ def test_an_optimisers_state_is_not_read(tmp_path, monkeypatch, zipped):
 
     (path := tmp_path / "a.pt").write_bytes(data)
     monkeypatch.setattr(Path, "open", lambda *_, **__: Counted(data))
-    assert read_checkpoint(path, Flags()).params == 39
+    assert read_checkpoint(path, LoadFlags()).params == 39
     assert 39 * 4 < sum(sizes) < len(data) / 100
 
 

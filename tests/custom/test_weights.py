@@ -15,7 +15,7 @@ from torch.nn.utils import parametrizations, prune
 
 import rlzoo
 from rlzoo import RlzooError
-from rlzoo.checkpoints.own_weights import load_own_weights
+from rlzoo.checkpoints.weights.loading import load_own_weights
 from tests.support import close, plain, shaken
 
 

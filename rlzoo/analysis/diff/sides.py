@@ -10,7 +10,7 @@ from torch import Tensor
 from rlzoo.analysis.graph.costs import Costs
 from rlzoo.analysis.graph.layers import layer_rows
 from rlzoo.analysis.layer_settings import class_name, settings_of
-from rlzoo.checkpoints.contents import Checkpoint
+from rlzoo.checkpoints.checkpoint import Checkpoint
 from rlzoo.contract.model import Model, require_model
 from rlzoo.torch_tools.modes import without_validation
 from rlzoo.torch_tools.tensors import non_finite

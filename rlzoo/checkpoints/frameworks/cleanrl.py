@@ -6,14 +6,20 @@ from typing import Any, NamedTuple
 
 from gymnasium import Space, spaces
 
-from rlzoo.checkpoints.counting import Count, count_saved
+from rlzoo.checkpoints.answers import Answers, box_text, has_other_bounds
+from rlzoo.checkpoints.counting import ParameterCount, count_saved
 from rlzoo.checkpoints.frameworks.framework import Framework, Saved
-from rlzoo.checkpoints.frameworks.known_convs import NATURE, atari_frames, with_strides
-from rlzoo.checkpoints.frameworks.layers import Conv, Layer, stacked
-from rlzoo.checkpoints.frameworks.network import RAW_MEAN, Network, Side
-from rlzoo.checkpoints.frameworks.weights import Weights
-from rlzoo.checkpoints.questions import Told, box_text, has_other_bounds
-from rlzoo.errors import Obstacle
+from rlzoo.checkpoints.policy.layer_reader import LayerReader
+from rlzoo.checkpoints.policy.layers import Conv, SavedLayer, stacked
+from rlzoo.checkpoints.policy.network import (
+    NATURE,
+    RAW_MEAN,
+    Network,
+    SavedTower,
+    atari_frames,
+    with_strides,
+)
+from rlzoo.errors import RebuildError
 from rlzoo.questions import Question
 from rlzoo.torch_tools.tensors import Tensors
 
@@ -21,40 +27,40 @@ _BUFFERS = ("atoms", "action_scale", "action_bias")
 _CRITIC = ("fc1", "fc2", "fc3")
 
 
-def _ppo(weights: Weights, told: Told) -> Network:
+def _ppo(weights: LayerReader, answers: Answers) -> Network:
     # ppo.py makes its critic first. PPO-PyTorch does not, and has the same keys for numbers.
     is_doubtful = next(iter(weights.left)).startswith("actor.")
     trunk = weights.layers("network", "lstm")
     actor, critic = trunk + weights.layers("actor"), trunk + weights.layers("critic")
-    outputs = Side.of(actor).last.outputs
-    if isinstance(told.act, spaces.Box) or (outputs == 1 and told.act is None):
-        network = _giving_numbers(actor, told)
+    outputs = SavedTower.of(actor).last.outputs
+    if isinstance(answers.act, spaces.Box) or (outputs == 1 and answers.act is None):
+        network = _giving_numbers(actor, answers)
     else:
-        if is_doubtful and told.act is None:
+        if is_doubtful and answers.act is None:
             about = "whether its outputs are choices, or numbers (which need head.mean_activation)"
-            told.ask(Question(about, "act", (f"discrete:{outputs}", box_text(outputs))))
-        network = _choosing(actor, told, {})
+            answers.ask(Question(about, "act", (f"discrete:{outputs}", box_text(outputs))))
+        network = _choosing(actor, answers, {})
     network.critics, network.usual_activation = [critic], "relu" if trunk else "tanh"
     return network
 
 
-def _giving_numbers(actor: list[Layer], told: Told) -> Network:
+def _giving_numbers(actor: list[SavedLayer], answers: Answers) -> Network:
     """Other code with the names of a script that chooses. The file has no std."""
-    space = told.box(Side.of(actor).last.outputs, needs_bounds=True)
+    space = answers.box(SavedTower.of(actor).last.outputs, needs_bounds=True)
     about = "the activation of its output, which is tanh in PPO-PyTorch"
-    last = told.setting("head.mean_activation", about, "tanh", "none")
+    last = answers.setting("head.mean_activation", about, "tanh", "none")
     options = RAW_MEAN | {"head.mean_activation": last}
     if last == "tanh" and has_other_bounds(space):
         about = "whether the -1..1 of its tanh stands for the action's bounds"
-        options["head.rescale"] = told.setting("head.rescale", about, False, True)
+        options["head.rescale"] = answers.setting("head.rescale", about, False, True)
     return _with_frames(actor, space, options)
 
 
-def _continuous_ppo(weights: Weights, told: Told) -> Network:
+def _continuous_ppo(weights: LayerReader, answers: Answers) -> Network:
     actor = weights.layers("actor_mean")
     return Network(
         actor,
-        told.box(Side.of(actor).last.outputs),
+        answers.box(SavedTower.of(actor).last.outputs),
         critics=[weights.layers("critic")],
         std=weights.tensor("actor_logstd"),
         usual_activation="tanh",
@@ -63,54 +69,60 @@ def _continuous_ppo(weights: Weights, told: Told) -> Network:
     )
 
 
-def _dqn(weights: Weights, told: Told) -> Network:
+def _dqn(weights: LayerReader, answers: Answers) -> Network:
     layers = weights.layers("network", "lstm", "q_func", norms=True)
-    if isinstance(told.act, spaces.Box):
-        return _giving_numbers(layers, told)
-    return _choosing(layers, told, {"head.kind": "q"})
+    if isinstance(answers.act, spaces.Box):
+        return _giving_numbers(layers, answers)
+    return _choosing(layers, answers, {"head.kind": "q"})
 
 
-def _c51(weights: Weights, told: Told) -> Network:
+def _c51(weights: LayerReader, answers: Answers) -> Network:
     atoms = weights.tensor("atoms")
     options = {"head.kind": "c51", "head.atoms": len(atoms)}
     options |= {"head.v_min": float(atoms[0]), "head.v_max": float(atoms[-1])}
-    return _choosing(weights.layers("network"), told, options, len(atoms))
+    return _choosing(weights.layers("network"), answers, options, len(atoms))
 
 
-def _discrete_sac(weights: Weights, told: Told) -> Network:
-    return _choosing(weights.layers("conv", "fc1", "fc_logits"), told, {})
+def _discrete_sac(weights: LayerReader, answers: Answers) -> Network:
+    return _choosing(weights.layers("conv", "fc1", "fc_logits"), answers, {})
 
 
-def _td3(weights: Weights, told: Told) -> Network:
+def _td3(weights: LayerReader, answers: Answers) -> Network:
     actor = weights.layers("fc1", "fc2", "fc_mu")
     return _bounded(
-        actor, Side.of(actor).last.outputs, weights, told, {"head.kind": "deterministic"}
+        actor, SavedTower.of(actor).last.outputs, weights, answers, {"head.kind": "deterministic"}
     )
 
 
-def _sac(weights: Weights, told: Told) -> Network:
+def _sac(weights: LayerReader, answers: Answers) -> Network:
     mean, log_std = weights.dense("fc_mean"), weights.dense("fc_logstd")
     options = {"head.kind": "squashed", "head.log_std_bound": "tanh"}
     limits = {"head.log_std_min": -5.0, "head.log_std_max": 2.0}
     actor = [*weights.layers("fc1", "fc2"), stacked(mean, log_std)]
-    return _bounded(actor, mean.outputs, weights, told, options | limits)
+    return _bounded(actor, mean.outputs, weights, answers, options | limits)
 
 
 def _bounded(
-    actor: list[Layer], size: int, weights: Weights, told: Told, options: dict[str, Any]
+    actor: list[SavedLayer],
+    size: int,
+    weights: LayerReader,
+    answers: Answers,
+    options: dict[str, Any],
 ) -> Network:
     scale, bias = (weights.tensor(name).flatten().expand(size) for name in _BUFFERS[1:])
-    space = told.saved_box(bias - scale, bias + scale)
+    space = answers.saved_box(bias - scale, bias + scale)
     return Network(actor, space, raw_actions=True, options=options | {"critic.kind": "q"})
 
 
-def _choosing(actor: list[Layer], told: Told, options: dict[str, Any], atoms: int = 1) -> Network:
-    if (choices := Side.of(actor).last.outputs // atoms) < 2:
-        raise Obstacle("it has the names of CleanRL's layers, but one output is no choice")
-    return _with_frames(actor, told.choices(choices), options)
+def _choosing(
+    actor: list[SavedLayer], answers: Answers, options: dict[str, Any], atoms: int = 1
+) -> Network:
+    if (choices := SavedTower.of(actor).last.outputs // atoms) < 2:
+        raise RebuildError("it has the names of CleanRL's layers, but one output is no choice")
+    return _with_frames(actor, answers.choices(choices), options)
 
 
-def _with_frames(actor: list[Layer], actions: Space[Any], options: dict[str, Any]) -> Network:
+def _with_frames(actor: list[SavedLayer], actions: Space[Any], options: dict[str, Any]) -> Network:
     actor = with_strides(actor, NATURE)
     network = Network(actor, actions, options=options)
     if isinstance(actor[0], Conv):
@@ -119,24 +131,26 @@ def _with_frames(actor: list[Layer], actions: Space[Any], options: dict[str, Any
     return network
 
 
-class _Script(NamedTuple):
+class _TrainingScript(NamedTuple):
     name: str
     #: The attributes of its network that hold tensors.
     parts: str
-    read: Callable[[Weights, Told], Network]
+    read: Callable[[LayerReader, Answers], Network]
 
 
 _SCRIPTS = (
-    _Script("ppo", "actor critic", _ppo),
-    _Script("ppo_atari", "network actor critic", _ppo),
-    _Script("ppo_atari_lstm", "network lstm actor critic", _ppo),
-    _Script("ppo_continuous_action", "actor_mean actor_logstd critic", _continuous_ppo),
-    _Script("dqn", "network", _dqn),
-    _Script("pqn_atari_envpool_lstm", "network lstm q_func", _dqn),
-    _Script("c51", "network atoms", _c51),
-    _Script("td3_continuous_action", "fc1 fc2 fc_mu action_scale action_bias", _td3),
-    _Script("sac_continuous_action", "fc1 fc2 fc_mean fc_logstd action_scale action_bias", _sac),
-    _Script("sac_atari", "conv fc1 fc_logits", _discrete_sac),
+    _TrainingScript("ppo", "actor critic", _ppo),
+    _TrainingScript("ppo_atari", "network actor critic", _ppo),
+    _TrainingScript("ppo_atari_lstm", "network lstm actor critic", _ppo),
+    _TrainingScript("ppo_continuous_action", "actor_mean actor_logstd critic", _continuous_ppo),
+    _TrainingScript("dqn", "network", _dqn),
+    _TrainingScript("pqn_atari_envpool_lstm", "network lstm q_func", _dqn),
+    _TrainingScript("c51", "network atoms", _c51),
+    _TrainingScript("td3_continuous_action", "fc1 fc2 fc_mu action_scale action_bias", _td3),
+    _TrainingScript(
+        "sac_continuous_action", "fc1 fc2 fc_mean fc_logstd action_scale action_bias", _sac
+    ),
+    _TrainingScript("sac_atari", "conv fc1 fc_logits", _discrete_sac),
 )
 
 
@@ -159,7 +173,7 @@ def _is_hand_written(saved: Saved, tensors: Tensors) -> bool:
     return len({first.shape[1:] for first in firsts if first is not None}) > 1
 
 
-def _script(saved: Saved) -> _Script | None:
+def _script(saved: Saved) -> _TrainingScript | None:
     actor, *critics = _state_dicts(saved)
     if _is_hand_written(saved, actor):
         return None
@@ -171,20 +185,22 @@ def _script(saved: Saved) -> _Script | None:
     return next((script for script in _SCRIPTS if set(script.parts.split()) == parts[0]), None)
 
 
-def _count(saved: Saved) -> Count:
+def _count(saved: Saved) -> ParameterCount:
     return count_saved(saved.tensors, buffers=[n for n in saved.tensors if n.endswith(_BUFFERS)])
 
 
-def _network(saved: Saved, told: Told) -> Network:
-    script, (actor, *critics) = _script(saved), map(Weights, _state_dicts(saved))
+def _network(saved: Saved, answers: Answers) -> Network:
+    script, (actor, *critics) = _script(saved), map(LayerReader, _state_dicts(saved))
     assert script is not None
-    network = script.read(actor, told)
+    network = script.read(actor, answers)
     actor.require_empty()
     if critics:
         network.critics = [critic.layers(*_CRITIC) for critic in critics]
-    if any(Side.of(critic).last.outputs != 1 for critic in network.critics):
-        raise Obstacle("it has the names of CleanRL's layers, but its critic gives several values")
-    told.notes.append(f"Its layers are named and run as in CleanRL's {script.name}.py.")
+    if any(SavedTower.of(critic).last.outputs != 1 for critic in network.critics):
+        raise RebuildError(
+            "it has the names of CleanRL's layers, but its critic gives several values"
+        )
+    answers.notes.append(f"Its layers are named and run as in CleanRL's {script.name}.py.")
     return network
 
 

@@ -1,40 +1,35 @@
-"""The settings that a library wrote beside a checkpoint, read as plain data."""
+"""The settings that a library wrote beside a checkpoint, with Hydra's references followed."""
 
-import json
 import re
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
 from typing import Any
 
-import yaml
-
-from rlzoo import limits
 from rlzoo.catalog.options.calls import ACTIVATIONS, parse_call
-from rlzoo.checkpoints.frameworks.references import (
-    CONFIG,
-    Unresolved,
-    option_key,
-    resolved,
-    unresolved_in,
-)
-from rlzoo.checkpoints.questions import UNUSED, Told
-from rlzoo.errors import Obstacle, RlzooError, first_line, shorten
-from rlzoo.files import read_text, user_path
+from rlzoo.checkpoints.answers import UNUSED, Answers
+from rlzoo.checkpoints.containers.configs import read_config
+from rlzoo.errors import RebuildError, RlzooError, shorten
+from rlzoo.files import user_path
 from rlzoo.questions import Question
 
 _MOST_FILES = 20
+#: What the key of an option starts with that gives a value of the library's own config.
+CONFIG = "config"
+
+_PLAIN_REFERENCE = re.compile(r"\$\{(\.*)(\w+(?:\.\w+)*)\}")
+_MOST_HOPS = 10
 
 
 @dataclass(frozen=True)
-class Config:
+class RunConfig:
     """Without a path, it is the empty one of a file that has none."""
 
     path: Path | None = None
     data: Any = None
     #: Whom to ask about a value that cannot be read, once this is known to be the file's config.
-    told: Told | None = None
+    answers: Answers | None = None
     #: Where `data` lies in the file.
     place: tuple[str, ...] = ()
 
@@ -51,28 +46,28 @@ class Config:
             if isinstance(value, Unresolved):
                 break
             value = value.get(key) if isinstance(value, dict) else None
-        if self.told and not isinstance(value, dict) and unless not in self.told.options:
+        if self.answers and not isinstance(value, dict) and unless not in self.answers.options:
             for reference in unresolved_in(value):
                 about = f"what {shorten(reference)} stands for in its config"
-                self.told.ask(Question(about, reference.key, ("VALUE",)))
+                self.answers.ask(Question(about, reference.key, ("VALUE",)))
         return default if value is None or isinstance(value, Unresolved) else value
 
-    def part(self, keys: str) -> "Config":
+    def part(self, keys: str) -> "RunConfig":
         return replace(self, data=self.get(keys), place=(*self.place, *keys.split(".")))
 
     def hidden_activation(self, key: str, spellings: dict[str, str] | None = None) -> str | None:
         """That of the hidden layers, which has its own question where a config does not give it."""
-        return self.activation(replace(self, told=None).get(key), spellings)
+        return self.activation(replace(self, answers=None).get(key), spellings)
 
     def require_known(self, keys: str, known: Collection[str], usual: str) -> None:
         """Ask about a class that is not the library's own: it may compute anything."""
         name = str(self.get(keys, usual))
-        if self.told and re.split("[.:]", name)[-1] not in known:
+        if self.answers and re.split("[.:]", name)[-1] not in known:
             about = (
                 f"that its class {shorten(name)} computes just what {usual} does (if not, give "
                 "your code as MODEL, and this file as its weights)"
             )
-            self.told.ask(Question(about, option_key((*self.place, keys)), (usual,)))
+            self.answers.ask(Question(about, option_key((*self.place, keys)), (usual,)))
 
     def limit(self, keys: str) -> float | None:
         """A size to clip to; None for none. YAML reads 1e2 as text."""
@@ -90,35 +85,35 @@ class Config:
         try:
             return str(parse_call((spellings or {}).get(text, text), ACTIVATIONS))
         except ValueError:
-            raise Obstacle(
+            raise RebuildError(
                 f"{self.path} names the activation {shorten(text)}, which rlzoo lacks"
             ) from None
 
 
 def find_config(
-    checkpoint: Path, patterns: Iterable[str], fits: Callable[[Config], object], told: Told
-) -> Config:
+    checkpoint: Path, patterns: Iterable[str], fits: Callable[[RunConfig], object], answers: Answers
+) -> RunConfig:
     """The config that the user names, or else the one that `fits` among the patterns' files.
 
     Patterns start at the checkpoint's folder, and the first that has such a file decides.
     """
-    if CONFIG not in told.options:
-        config = _search(checkpoint, patterns, fits, told)
-    elif (named := str(told.options.pop(CONFIG))).lower() == "none":
-        return Config()
+    if CONFIG not in answers.options:
+        config = _search(checkpoint, patterns, fits, answers)
+    elif (named := str(answers.options.pop(CONFIG))).lower() == "none":
+        return RunConfig()
     else:
-        config = Config(path := user_path(named), read_config(path))
+        config = RunConfig(path := user_path(named), read_config(path))
         if not _fits(fits, config):
             raise RlzooError(f"{path} does not describe the network in {checkpoint}.")
     if not config:
         return config
-    told.notes.append(f"Its settings are from {config.path}.")
-    return Config(config.path, resolved(config.data, told.options), told)
+    answers.notes.append(f"Its settings are from {config.path}.")
+    return RunConfig(config.path, resolved(config.data, answers.options), answers)
 
 
 def _search(
-    checkpoint: Path, patterns: Iterable[str], fits: Callable[[Config], object], told: Told
-) -> Config:
+    checkpoint: Path, patterns: Iterable[str], fits: Callable[[RunConfig], object], answers: Answers
+) -> RunConfig:
     # A link such as latest.pt has its config in its run's folder, and one in a cache beside itself.
     homes = dict.fromkeys((checkpoint.resolve().parent, checkpoint.absolute().parent.resolve()))
     seen: set[Path] = set()
@@ -131,92 +126,89 @@ def _search(
         for path in sorted(set(folder.glob(any_case)) - seen)[:_MOST_FILES]:
             seen.add(path)
             try:
-                config = Config(path, read_config(path))
+                config = RunConfig(path, read_config(path))
             except RlzooError as error:
-                told.notes.append(f"{UNUSED} {path.name}: {error}")
+                answers.notes.append(f"{UNUSED} {path.name}: {error}")
                 damaged = damaged if "*" in pattern else path
                 continue
             if _fits(fits, config):
                 found.append(config)
             elif "*" not in pattern:
-                told.notes.append(f"{UNUSED} {path}: it does not describe this network.")
+                answers.notes.append(f"{UNUSED} {path}: it does not describe this network.")
         if any(config.data != found[0].data for config in found):
             paths = [config.path for config in found if config.path]
             names = ", ".join(path.name for path in paths)
-            told.notes.append(f"{UNUSED} {shorten(names, 200)}: each could be its config.")
-            told.ask(Question("which config is its own", CONFIG, (*map(str, paths), "none")))
-            return Config()
+            answers.notes.append(f"{UNUSED} {shorten(names, 200)}: each could be its config.")
+            answers.ask(Question("which config is its own", CONFIG, (*map(str, paths), "none")))
+            return RunConfig()
         if found:
             return found[0]
     if damaged:
         about = f"its settings, since {damaged.name} cannot be read"
-        told.ask(Question(about, CONFIG, ("FILE", "none")))
-    return Config()
+        answers.ask(Question(about, CONFIG, ("FILE", "none")))
+    return RunConfig()
 
 
-def _fits(fits: Callable[[Config], object], config: Config) -> bool:
+def _fits(fits: Callable[[RunConfig], object], config: RunConfig) -> bool:
     try:
         return bool(fits(replace(config, data=resolved(config.data, {}))))
     except (LookupError, TypeError, AttributeError, StopIteration):
         return False
 
 
-def read_config(path: Path) -> Any:
-    text = read_text(path, limits.CONFIG_BYTES)
-    try:
-        if path.suffix.lower() == ".json":
-            return json.loads(text)
-        _require_small(text)
-        return yaml.load(text, _InertLoader)
-    except RlzooError:
-        raise
-    except (
-        yaml.YAMLError,
-        ValueError,
-        TypeError,
-        KeyError,
-        AttributeError,
-        RecursionError,
-    ) as error:
-        mark = getattr(error, "problem_mark", None)
-        problem = f"line {mark.line + 1}: {vars(error)['problem']}" if mark else first_line(error)
-        raise RlzooError(f"{path} is damaged ({shorten(problem, 120)}).") from error
+class Unresolved(str):
+    """A reference that leads nowhere, or that only the training script can work out."""
+
+    #: The option that gives its value.
+    key: str
 
 
-class _InertLoader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
-    """Reads what a tag such as !!python/object stands on as a plain dict, list or text."""
+def option_key(path: tuple[str, ...]) -> str:
+    return ".".join((CONFIG, *path)).lower().replace("-", "_")
 
 
-def _untagged(loader: Any, tag: str, node: yaml.Node) -> Any:
-    if isinstance(node, yaml.MappingNode):
-        return loader.construct_mapping(node, deep=True)
-    if isinstance(node, yaml.SequenceNode):
-        return loader.construct_sequence(node, deep=True)
-    # `!!python/name:torch.nn.ELU ''` has all that it says in its tag.
-    return loader.construct_scalar(node) or tag.rpartition(":")[2]
+def resolved(data: Any, options: dict[str, Any]) -> Any:
+    """The data as the library saw it. The options that stand for its values are taken out."""
+
+    def walk(value: Any, path: tuple[str, ...]) -> Any:
+        if path and option_key(path) in options:
+            return options.pop(option_key(path))
+        if isinstance(value, dict):
+            return {key: walk(x, (*path, str(key))) for key, x in value.items()}
+        if isinstance(value, list):
+            return [walk(x, (*path, str(number))) for number, x in enumerate(value)]
+        if _is_reference(value) and _is_reference(found := _followed(data, value, path)):
+            unresolved = Unresolved(value)
+            unresolved.key = option_key(path)
+            return unresolved
+        return found if _is_reference(value) else value
+
+    return walk(data, ())
 
 
-_InertLoader.add_multi_constructor("", _untagged)
+def unresolved_in(value: Any) -> Iterator[Unresolved]:
+    if isinstance(value, Unresolved):
+        yield value
+    elif isinstance(value, list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from unresolved_in(item)
 
 
-def _require_small(text: str) -> None:
-    """Aliases can make a few lines stand for any number of values, or for a circle."""
-    sizes: dict[str | None, int] = {}
-    started: list[tuple[str | None, int]] = []
-    total = 0
-    for event in yaml.parse(text, _InertLoader):
-        if isinstance(event, yaml.AliasEvent):
-            if any(event.anchor == anchor for anchor, _ in started):
-                raise RlzooError("a value in it contains itself.")
-            total += sizes.get(event.anchor, 1)
-        elif isinstance(event, yaml.CollectionStartEvent):
-            started.append((event.anchor, total))
-            total += 1
-            limits.within(len(started), limits.CHECKPOINT_DEPTH, "its nesting")
-        elif isinstance(event, yaml.CollectionEndEvent):
-            anchor, before = started.pop()
-            sizes[anchor] = total - before
-        elif isinstance(event, yaml.ScalarEvent):
-            # 1:2:3 is a number in base 60, and takes quadratic time to read.
-            total += 1 + event.value[:1].isdigit() * event.value.count(":") ** 2
-        limits.within(total, limits.CONFIG_VALUES, "its number of values")
+def _is_reference(value: Any) -> bool:
+    return isinstance(value, str) and "${" in value
+
+
+def _followed(data: Any, value: Any, path: tuple[str, ...]) -> Any:
+    """${a.b} counts from the top, ${.b} from the same dict, and each further dot one level up."""
+    for _ in range(_MOST_HOPS):
+        found = _PLAIN_REFERENCE.fullmatch(value) if isinstance(value, str) else None
+        if found is None or len(found[1]) > len(path):
+            break
+        path = (*(path[: -len(found[1])] if found[1] else ()), *found[2].split("."))
+        target = data
+        for key in path:
+            if not isinstance(target, dict) or key not in target:
+                return value
+            target = target[key]
+        value = target
+    return value

@@ -7,16 +7,16 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from rlzoo.checkpoints.contents import Checkpoint, Rebuilt
-from rlzoo.checkpoints.counting import Count
-from rlzoo.checkpoints.frameworks.network import Network, Side
-from rlzoo.checkpoints.frameworks.placement import translate
-from rlzoo.checkpoints.named_tensors import loose_values, stray_statistics
-from rlzoo.checkpoints.questions import Told
-from rlzoo.checkpoints.reparametrised import without_masks
-from rlzoo.checkpoints.statistics import with_default_clip
+from rlzoo.checkpoints.answers import Answers
+from rlzoo.checkpoints.checkpoint import Checkpoint, Rebuilt
+from rlzoo.checkpoints.containers.named_tensors import loose_values
+from rlzoo.checkpoints.containers.reparametrised import without_masks
+from rlzoo.checkpoints.counting import ParameterCount
+from rlzoo.checkpoints.policy.network import Network, SavedTower
+from rlzoo.checkpoints.policy.placement import translate
+from rlzoo.checkpoints.statistics import stray_statistics, with_default_clip
 from rlzoo.custom.trained_attributes import Value
-from rlzoo.errors import Obstacle, RlzooError, first_line, shorten
+from rlzoo.errors import RebuildError, RlzooError, first_line, shorten
 from rlzoo.questions import missing_statistics
 from rlzoo.torch_tools.tensors import Tensors
 
@@ -62,9 +62,9 @@ class Framework:
     name: str
     recognises: Callable[[Saved], bool]
     #: It must hold also for a network that cannot be rebuilt.
-    count: Callable[[Saved], Count]
+    count: Callable[[Saved], ParameterCount]
     #: Called anew with whatever the user says. Raises Obstacle for a network that is not standard.
-    network: Callable[[Saved, Told], Network]
+    network: Callable[[Saved, Answers], Network]
     #: A sentence for the error that asks, on where the library keeps the answers.
     hint: str = ""
     #: Whether its Atari wrappers press FIRE to start a game or a life.
@@ -78,25 +78,25 @@ class Framework:
         checkpoint = Checkpoint(saved.path, self.name, saved.tensors, *self.count(saved))
         checkpoint.hint, checkpoint.presses_fire = self.hint, self.presses_fire
         checkpoint.as_in_training = partial(with_default_clip, clip=self.statistics_clip)
-        return rebuilt_from(checkpoint, lambda told: self._network(saved, told))
+        return rebuilt_from(checkpoint, lambda answers: self._network(saved, answers))
 
-    def _network(self, saved: Saved, told: Told) -> Network:
-        network = self.network(saved, told)
-        actor = Side.of(network.actor)
+    def _network(self, saved: Saved, answers: Answers) -> Network:
+        network = self.network(saved, answers)
+        actor = SavedTower.of(network.actor)
         if not any(stream.normaliser for stream in actor.streams.values()):
             stray = stray_statistics(saved.values, {actor.inputs})
             if evidence := network.normalised or (stray and f"the file holds {shorten(stray)}"):
-                told.ask(missing_statistics(evidence))
+                answers.ask(missing_statistics(evidence))
         return network
 
 
-def rebuilt_from(checkpoint: Checkpoint, describe: Callable[[Told], Network]) -> Checkpoint:
+def rebuilt_from(checkpoint: Checkpoint, describe: Callable[[Answers], Network]) -> Checkpoint:
     """The checkpoint, with a translation that follows what the user says of it."""
 
-    def rebuild(told: Told) -> Rebuilt:
+    def rebuild(answers: Answers) -> Rebuilt:
         try:
-            network = describe(told)
-            translation, obs_space = translate(network, told)
+            network = describe(answers)
+            translation, obs_space = translate(network, answers)
         except RlzooError:
             raise
         except (
@@ -107,12 +107,12 @@ def rebuilt_from(checkpoint: Checkpoint, describe: Callable[[Told], Network]) ->
             ArithmeticError,
             RuntimeError,
         ) as error:
-            raise Obstacle(
+            raise RebuildError(
                 f"its tensors and settings are not those of a standard network of "
                 f"{checkpoint.source} ({first_line(error)})"
             ) from error
         return Rebuilt(translation, obs_space, network.act_space)
 
     checkpoint.rebuild = rebuild
-    checkpoint.tell(Told(checkpoint.path))
+    checkpoint.tell(Answers(checkpoint.path))
     return checkpoint

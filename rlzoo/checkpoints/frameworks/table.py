@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from rlzoo.checkpoints.counting import Count, count_saved
+from rlzoo.checkpoints.counting import ParameterCount, count_saved
 from rlzoo.checkpoints.frameworks import cleanrl, sample_factory
 from rlzoo.checkpoints.frameworks.framework import Framework, Saved
 from rlzoo.checkpoints.frameworks.rl_games import networks
@@ -21,7 +21,7 @@ FRAMEWORKS: tuple[Framework, ...] = (
 )
 
 
-def count_flat(path: Path, tensors: Tensors) -> Count:
+def count_flat(path: Path, tensors: Tensors) -> ParameterCount:
     """For a format without nesting, which keeps what torch.save would under dotted names."""
     content: dict[str, Tensors] = {}
     for name, tensor in tensors.items():

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlzoo.checkpoints.transfer.slots import Renaming, Slot, output_slots
+from rlzoo.checkpoints.transfer.units import LayerUnit, Renaming, output_units
 from rlzoo.contract.model import Model
 from rlzoo.spaces.leaves import Leaf
 from rlzoo.torch_tools.modes import probing
@@ -21,12 +21,12 @@ def largest_difference(source: Model, target: Model, renaming: Renaming) -> floa
     """In the old actions' outputs and the critic's, on random inputs. None if they share none."""
     old_inputs, new_inputs = _alike_inputs(source, target, renaming)
     old, new = _outputs(source, old_inputs), _outputs(target, new_inputs)
-    old = {renaming.slot(slot): values for slot, values in old.items()}
-    entries: dict[Slot, list[Tensor]] = defaultdict(list)
-    for slot in old.keys() & new.keys():
-        is_choice = slot.role == "logits" and len(slot.place) > 1
-        entry = slot._replace(place=slot.place[:-1]) if is_choice else slot
-        entries[entry].append(new[slot] - old[slot])
+    old = {renaming.unit(unit): values for unit, values in old.items()}
+    entries: dict[LayerUnit, list[Tensor]] = defaultdict(list)
+    for unit in old.keys() & new.keys():
+        is_choice = unit.role == "logits" and len(unit.place) > 1
+        entry = unit._replace(place=unit.place[:-1]) if is_choice else unit
+        entries[entry].append(new[unit] - old[unit])
     # Logits may be normalised, which shifts all of one choice by the same amount.
     gaps = [torch.stack(e) - (len(e) > 1) * torch.stack(e).mean(0) for e in entries.values()]
     return max((float(gap.abs().max()) for gap in gaps), default=None)
@@ -53,8 +53,8 @@ def _alike_inputs(source: Model, target: Model, renaming: Renaming) -> tuple[Ten
     ports = {(str(p.role), p.leaf.name if p.leaf else ""): p for p in target.input_ports.values()}
     for name, values in old.items():
         port = source.input_ports[name]
-        slot = renaming.slot(Slot(port.role, port.leaf.name if port.leaf else "", ()))
-        if (twin := ports.get((slot.role, slot.name))) is None:
+        unit = renaming.unit(LayerUnit(port.role, port.leaf.name if port.leaf else "", ()))
+        if (twin := ports.get((unit.role, unit.name))) is None:
             continue
         shared = _shared(port.leaf, twin.leaf) if port.leaf and twin.leaf else ()
         ours, theirs = (
@@ -69,15 +69,15 @@ def _alike_inputs(source: Model, target: Model, renaming: Renaming) -> tuple[Ten
     return old, new
 
 
-def _outputs(model: Model, inputs: Tensors) -> dict[Slot, Tensor]:
+def _outputs(model: Model, inputs: Tensors) -> dict[LayerUnit, Tensor]:
     with probing(model, model.name):
         outputs, _ = model(inputs)
-    found: dict[Slot, Tensor] = {}
+    found: dict[LayerUnit, Tensor] = {}
     for name in outputs.keys() & {"logits", "mean", "log_std", "q", "value", "intrinsic_reward"}:
         columns = outputs[name].cpu().float().reshape(_ROWS * _STEPS, -1).unbind(1)
         acts = name not in ("value", "intrinsic_reward") and model.output_ports[name].acting
-        slots = output_slots(model.layout, name) if acts else []
-        if len(slots) != len(columns):
-            slots = [Slot("layer", name, (number,)) for number in range(len(columns))]
-        found |= zip(slots, columns, strict=True)
+        units = output_units(model.layout, name) if acts else []
+        if len(units) != len(columns):
+            units = [LayerUnit("layer", name, (number,)) for number in range(len(columns))]
+        found |= zip(units, columns, strict=True)
     return found

@@ -1,4 +1,4 @@
-"""The values that a target's tensors get from a source's, slot by slot."""
+"""The values that a target's tensors get from a source's, unit by unit."""
 
 from collections import defaultdict
 from typing import NamedTuple
@@ -6,19 +6,19 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rlzoo.checkpoints.transfer.slots import Axes, Axis, Slot
+from rlzoo.checkpoints.transfer.units import Axes, Axis, LayerUnit
 from rlzoo.torch_tools.tensors import Tensors
 
 _CHOICES = ("logits", "q", "q_atoms", "q_quantiles")
 
 
 class Move(NamedTuple):
-    """Along one axis, the source's slots `old` become the target's slots `new`."""
+    """Along one axis, the source's units `old` become the target's units `new`."""
 
     old: list[int]
     new: list[int]
     summed: bool = False
-    #: Each new choice, with the old ones of its entry. All are slots of the target.
+    #: Each new choice, with the old ones of its entry. All are units of the target.
     rivals: tuple[tuple[int, list[int]], ...] = ()
 
     def keeps(self, size: int) -> bool:
@@ -34,7 +34,7 @@ def plan_moves(source: Tensors, target: Tensors, old: Axes, new: Axes) -> dict[s
     names = [n for n in target if n in source and source[n].dim() == target[n].dim()]
     known = {
         name: {
-            axis: _by_slots(old[name][axis], own)
+            axis: _by_units(old[name][axis], own)
             for axis, own in new.get(name, {}).items()
             if axis in old.get(name, {})
         }
@@ -64,19 +64,19 @@ def plan_moves(source: Tensors, target: Tensors, old: Axes, new: Axes) -> dict[s
     return plans
 
 
-def _by_slots(old: Axis, new: Axis) -> Move | None:
-    where = {slot: number for number, slot in enumerate(old.slots)}
-    kept = {number: where.pop(slot) for number, slot in enumerate(new.slots) if slot in where}
+def _by_units(old: Axis, new: Axis) -> Move | None:
+    where = {unit: number for number, unit in enumerate(old.units)}
+    kept = {number: where.pop(unit) for number, unit in enumerate(new.units) if unit in where}
     # Part of a hidden layer computes nothing that the whole did.
-    layers = {(slot.name, slot.variant) for slot in new.slots if slot.side == "network"}
+    layers = {(unit.name, unit.variant) for unit in new.units if unit.side == "network"}
     if not kept or any(s.side == "network" and (s.name, s.variant) in layers for s in where):
         return None
-    entries: dict[Slot, list[int]] = defaultdict(list)
+    entries: dict[LayerUnit, list[int]] = defaultdict(list)
     added = []
-    for number, slot in enumerate(new.slots):
+    for number, unit in enumerate(new.units):
         # A switch with one logit has a place of one number, and no rival.
-        if slot.role in _CHOICES and len(slot.place) > 1:
-            rivals = entries[slot._replace(place=slot.place[:-1])]
+        if unit.role in _CHOICES and len(unit.place) > 1:
+            rivals = entries[unit._replace(place=unit.place[:-1])]
             rivals.append(number) if number in kept else added.append((number, rivals))
     return Move(list(kept.values()), list(kept), new.summed, tuple(a for a in added if a[1]))
 

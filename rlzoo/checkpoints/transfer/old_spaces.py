@@ -5,7 +5,14 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import combinations, product
 
-from rlzoo.checkpoints.transfer.slots import Axes, Axis, Renaming, Side, Slot, moved_streams
+from rlzoo.checkpoints.transfer.units import (
+    Axes,
+    Axis,
+    LayerUnit,
+    Renaming,
+    UnitKind,
+    moved_streams,
+)
 from rlzoo.errors import RlzooError, shorten
 from rlzoo.torch_tools.tensors import Tensors
 
@@ -15,20 +22,20 @@ _FEEDBACK = ("prev_action", "prev_reward")
 
 
 @dataclass(frozen=True)
-class _Change:
+class _SpaceChange:
     """What may be new on one side: whole leaves, or one leaf's places from `size` on an axis."""
 
-    side: Side
+    side: UnitKind
     leaves: tuple[str, ...] = ()
     axis: int | None = None
     size: int = 0
 
-    def added(self, slot: Slot) -> bool:
+    def added(self, unit: LayerUnit) -> bool:
         if self.side == "reward":
-            return slot.role in self.leaves
-        if slot.side != self.side or slot.name not in self.leaves:
+            return unit.role in self.leaves
+        if unit.side != self.side or unit.name not in self.leaves:
             return False
-        return self.axis is None or slot.place[self.axis :][:1] >= (self.size,)
+        return self.axis is None or unit.place[self.axis :][:1] >= (self.size,)
 
     @property
     def cost(self) -> int:
@@ -46,13 +53,13 @@ class _Change:
 
 
 @dataclass(frozen=True)
-class Inferred:
+class InferredAxes:
     axes: Axes
     renaming: Renaming
     notes: list[str]
 
 
-def infer(source: Tensors, new: Axes, streams: dict[str, list[str]], name: str) -> Inferred:
+def infer(source: Tensors, new: Axes, streams: dict[str, list[str]], name: str) -> InferredAxes:
     """The simplest change of spaces that gives the source's shapes. It must be the only one."""
     scores = {}
     for changes in _candidates(source, new):
@@ -77,74 +84,74 @@ def infer(source: Tensors, new: Axes, streams: dict[str, list[str]], name: str) 
     }
     told = _described(best)
     notes = [f"{name} names no spaces. From its shapes, rlzoo takes {told}."] if told else []
-    return Inferred(axes, renaming, notes)
+    return InferredAxes(axes, renaming, notes)
 
 
-def _candidates(source: Tensors, new: Axes) -> Iterator[tuple[_Change, ...]]:
+def _candidates(source: Tensors, new: Axes) -> Iterator[tuple[_SpaceChange, ...]]:
     """Actions first: what they leave unexplained of a layer's inputs is the observation's."""
-    slots = {slot for axes in new.values() for axis in axes.values() for slot in axis.slots}
+    units = {unit for axes in new.values() for axis in axes.values() for unit in axis.units}
 
-    def changes(side: Side, *besides: _Change) -> Iterable[_Change]:
+    def changes(side: UnitKind, *besides: _SpaceChange) -> Iterable[_SpaceChange]:
         gaps = _gaps(source, _without(besides, new, source))
-        return dict.fromkeys(_changes(side, slots, [(a.slots, gap) for a, gap in gaps if gap > 0]))
+        return dict.fromkeys(_changes(side, units, [(a.units, gap) for a, gap in gaps if gap > 0]))
 
     for action, feedback in product(changes("action"), changes("reward")):
         yield from ((obs, action, feedback) for obs in changes("obs", action, feedback))
 
 
-def _described(changes: tuple[_Change, ...]) -> str:
+def _described(changes: tuple[_SpaceChange, ...]) -> str:
     return ", and ".join(str(change) for change in changes if change.leaves)
 
 
 def _gaps(source: Tensors, axes: Axes) -> Iterator[tuple[Axis, int]]:
-    """Each axis, and how many slots fewer the source has along it."""
+    """Each axis, and how many units fewer the source has along it."""
     for name in (name for name in axes if name in source):
         for axis, own in axes[name].items():
             if axis < source[name].dim():
-                yield own, len(own.slots) - source[name].shape[axis]
+                yield own, len(own.units) - source[name].shape[axis]
 
 
 def _changes(
-    side: Side, slots: set[Slot], changed: list[tuple[list[Slot], int]]
-) -> Iterator[_Change]:
-    yield _Change(side)
+    side: UnitKind, units: set[LayerUnit], changed: list[tuple[list[LayerUnit], int]]
+) -> Iterator[_SpaceChange]:
+    yield _SpaceChange(side)
     if side == "reward":
-        roles = [role for role in _FEEDBACK if any(slot.role == role for slot in slots)]
-        yield from (_Change(side, new) for n in (1, 2) for new in combinations(roles, n))
+        roles = [role for role in _FEEDBACK if any(unit.role == role for unit in units)]
+        yield from (_SpaceChange(side, new) for n in (1, 2) for new in combinations(roles, n))
         return
-    leaves = sorted({slot.name for slot in slots if slot.side == side})
+    leaves = sorted({unit.name for unit in units if unit.side == side})
     for count in range(1, len(leaves) if len(leaves) <= _FEW_LEAVES else 2):
-        yield from (_Change(side, new) for new in combinations(leaves, count))
+        yield from (_SpaceChange(side, new) for new in combinations(leaves, count))
     for (along, gap), leaf in product(changed, leaves):
-        own = [slot.place for slot in along if (slot.side, slot.name) == (side, leaf)]
+        own = [unit.place for unit in along if (unit.side, unit.name) == (side, leaf)]
         for axis in range(min(map(len, own), default=0)):
             left = len(own)
             for size, count in sorted(Counter(place[axis] for place in own).items()):
                 if left == gap < len(own):
                     # A single entry's choices are the only axis that it has.
                     alone = axis == 1 and len({place[0] for place in own}) == 1
-                    yield _Change(side, (leaf,), -1 if alone else axis, size)
+                    yield _SpaceChange(side, (leaf,), -1 if alone else axis, size)
                 left -= count
 
 
-def _renaming(change: _Change, streams: dict[str, list[str]]) -> Renaming:
+def _renaming(change: _SpaceChange, streams: dict[str, list[str]]) -> Renaming:
     gone = change.leaves if change.axis is None else ()
     old = {name: [leaf for leaf in leaves if leaf not in gone] for name, leaves in streams.items()}
     return Renaming(streams=moved_streams(old, streams))
 
 
-def _without(changes: tuple[_Change, ...], new: Axes, source: Tensors) -> Axes:
+def _without(changes: tuple[_SpaceChange, ...], new: Axes, source: Tensors) -> Axes:
     """The target's axes without what is new, and without the layers that the source lacks."""
     layers = {"", *(name.rpartition(".")[0] for name in source)}
     changes = tuple(change for change in changes if change.leaves)
 
-    def is_old(slot: Slot) -> bool:
-        if slot.role == "layer":
-            return slot.name in layers
-        return not any(change.added(slot) for change in changes)
+    def is_old(unit: LayerUnit) -> bool:
+        if unit.role == "layer":
+            return unit.name in layers
+        return not any(change.added(unit) for change in changes)
 
     return {
-        name: {n: a._replace(slots=list(filter(is_old, a.slots))) for n, a in axes.items()}
+        name: {n: a._replace(units=list(filter(is_old, a.units))) for n, a in axes.items()}
         for name, axes in new.items()
         if name in source and all(axis < source[name].dim() for axis in axes)
     }
@@ -152,15 +159,15 @@ def _without(changes: tuple[_Change, ...], new: Axes, source: Tensors) -> Axes:
 
 def _resized(axis: Axis, size: int) -> Axis:
     """An axis that one layer or leaf fills can be of any size. Any other that misfits is lost."""
-    slots = axis.slots
-    if len(slots) == size:
+    units = axis.units
+    if len(units) == size:
         return axis
     # One run, or one for each gate of an RNN, or for the means and the log-stds.
-    runs = {(s.role, s.name, s.place[:-1], s.variant): s for s in reversed(slots)}
-    is_simple = len({(slot.side, slot.name) for slot in slots}) == 1 and size % len(runs) == 0
-    if not is_simple or any(slot.variant for slot in slots):
+    runs = {(s.role, s.name, s.place[:-1], s.variant): s for s in reversed(units)}
+    is_simple = len({(unit.side, unit.name) for unit in units}) == 1 and size % len(runs) == 0
+    if not is_simple or any(unit.variant for unit in units):
         return Axis([])
-    firsts = sorted(runs.values(), key=slots.index)
+    firsts = sorted(runs.values(), key=units.index)
     return Axis(
         [
             first._replace(place=(*first.place[:-1], first.place[-1] + n))

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rlzoo.checkpoints.transfer.slots import Axes, Axis, Slot, output_slots, places
+from rlzoo.checkpoints.transfer.units import Axes, Axis, LayerUnit, output_units, places
 from rlzoo.contract.model import Model
 from rlzoo.contract.ports import Port
 from rlzoo.torch_tools.copies import copied
@@ -26,7 +26,7 @@ _FAR = 10_000
 
 
 @dataclass(eq=False)
-class _Layer:
+class _StubLayer:
     """Stands in for a module's `forward`. One that is elementwise, as a norm is, does nothing."""
 
     name: str
@@ -77,17 +77,17 @@ def axes_of(model: Model, *, with_actions: bool) -> Axes:
     twin = copied(model, model.name)
     with torch.random.fork_rng(devices=[]), probing(twin.cpu(), model.name), without_validation():
         torch.default_generator.manual_seed(0)
-        return _Wiring(twin).axes(with_actions)
+        return _WiringProbe(twin).axes(with_actions)
 
 
-class _Wiring:
+class _WiringProbe:
     def __init__(self, model: Model) -> None:
         self.model = model
-        self.layers: list[_Layer] = []
+        self.layers: list[_StubLayer] = []
         for name, module in model.named_modules():
             is_leaf = not list(module.children()) and not isinstance(module, torch.jit.ScriptModule)
             if is_leaf and (tensors := dict(module.state_dict())):
-                self.layers.append(_Layer(name, tensors, module, module.forward))
+                self.layers.append(_StubLayer(name, tensors, module, module.forward))
                 vars(module)["forward"] = self.layers[-1]
         ports = model.input_ports.values()
         self.ports = [port for port in ports if port.role not in ("mask", "noise")]
@@ -95,7 +95,7 @@ class _Wiring:
         self.outputs = self._call({})
         self.layers = [layer for layer in self.layers if layer.given]
         self.usual = {layer: layer.features(layer.given[0]) for layer in self.layers}
-        self.columns: dict[_Layer, dict[int, Slot]] = defaultdict(dict)
+        self.columns: dict[_StubLayer, dict[int, LayerUnit]] = defaultdict(dict)
 
     def axes(self, with_actions: bool) -> Axes:
         rows = {}
@@ -119,7 +119,7 @@ class _Wiring:
             layer.given.clear()
         return self.model.one_step(self.inputs | changed, self.model.initial_state(1), None)[0]
 
-    def _changed_columns(self) -> dict[_Layer, list[int]]:
+    def _changed_columns(self) -> dict[_StubLayer, list[int]]:
         changed = {
             layer: (layer.features(layer.given[0]) != usual).any(0).nonzero().flatten().tolist()
             for layer, usual in self.usual.items()
@@ -127,18 +127,18 @@ class _Wiring:
         }
         return {layer: columns for layer, columns in changed.items() if columns}
 
-    def _claim(self, layer: _Layer, columns: list[int], slots: list[Slot]) -> None:
-        self.columns[layer] = dict(zip(columns, slots, strict=True)) | self.columns[layer]
+    def _claim(self, layer: _StubLayer, columns: list[int], units: list[LayerUnit]) -> None:
+        self.columns[layer] = dict(zip(columns, units, strict=True)) | self.columns[layer]
 
-    def _claim_for_layer(self, source: _Layer) -> bool:
+    def _claim_for_layer(self, source: _StubLayer) -> bool:
         """Returns whether another layer reads it."""
         readers = self._changed_columns()
         for layer, columns in readers.items():
             # Once a conv's map has another size, no place in it is what it was.
             is_map = source.feature_axis < -1 and len(columns) != source.width
             size = len(columns) * is_map
-            slots = [Slot("layer", source.name, (n,), size) for n in range(len(columns))]
-            self._claim(layer, columns, slots)
+            units = [LayerUnit("layer", source.name, (n,), size) for n in range(len(columns))]
+            self._claim(layer, columns, units)
         return any(layer.weights() for layer in readers)
 
     def _claim_for_input(self, port: Port) -> None:
@@ -154,7 +154,7 @@ class _Wiring:
             whole = places(leaf, count > leaf.size) if leaf and count >= leaf.size else []
             own = whole if len(whole) == count else [(n,) for n in range(count)]
             self._claim(
-                layer, columns, [Slot(port.role, leaf.name if leaf else "", p) for p in own]
+                layer, columns, [LayerUnit(port.role, leaf.name if leaf else "", p) for p in own]
             )
 
     def _action(self, outputs: Tensors) -> tuple[str, Tensor] | None:
@@ -167,10 +167,10 @@ class _Wiring:
                 return name, torch.atleast_2d((self.outputs[name] - outputs[name])[0].t()).t()
         return None
 
-    def _action_rows(self, layer: _Layer) -> list[Slot] | None:
+    def _action_rows(self, layer: _StubLayer) -> list[LayerUnit] | None:
         """None unless every row has an action, which those of a dueling value stream have not."""
-        rows, seen = [], Counter[Slot]()
-        slots = {name: output_slots(self.model.layout, name) for name in _OUTPUTS}
+        rows, seen = [], Counter[LayerUnit]()
+        units = {name: output_units(self.model.layout, name) for name in _OUTPUTS}
         for row in torch.eye(layer.width, dtype=torch.bool):
             layer.change = lambda y, row=row: y - row.to(y.dtype)  # type: ignore[misc]
             if layer.feature_axis < -1:
@@ -181,19 +181,21 @@ class _Wiring:
             # A fall in one output raises the others where they are centred, or sum to one.
             scores = fall.amax(1) if fall.max() > 0 else fall.abs().amax(1)
             best = (scores >= 0.75 * scores.max()).nonzero().flatten().tolist()
-            if len(best) != 1 or len(scores) != len(slots[name]):
+            if len(best) != 1 or len(scores) != len(units[name]):
                 return None
-            slot = slots[name][best[0]]
-            rows.append(slot._replace(variant=seen[slot]))
-            seen[slot] += 1
+            unit = units[name][best[0]]
+            rows.append(unit._replace(variant=seen[unit]))
+            seen[unit] += 1
         return rows
 
-    def _tensor_axes(self, layer: _Layer, name: str, rows: list[Slot] | None) -> dict[int, Axis]:
+    def _tensor_axes(
+        self, layer: _StubLayer, name: str, rows: list[LayerUnit] | None
+    ) -> dict[int, Axis]:
         shape, module = layer.tensors[name].shape, layer.module
         embeds = isinstance(module, nn.Embedding)
         count = shape[0] if embeds else self.usual[layer].shape[1]
         known, unknown = self.columns[layer], iter(range(count))
-        columns = [known.get(n) or Slot("layer", "", (next(unknown),)) for n in range(count)]
+        columns = [known.get(n) or LayerUnit("layer", "", (next(unknown),)) for n in range(count)]
         if embeds:
             return {0: Axis(columns)}
         if layer.elementwise:
@@ -201,10 +203,10 @@ class _Wiring:
             return {len(shape) - 1: Axis(columns)} if fits else {}
         if isinstance(module, _RECURRENT):
             size = module.hidden_size
-            gates = Axis([Slot("layer", layer.name, divmod(n, size)) for n in range(shape[0])])
+            gates = Axis([LayerUnit("layer", layer.name, divmod(n, size)) for n in range(shape[0])])
             reads_input = name.removesuffix("_reverse") in ("weight_ih", "weight_ih_l0")
             return {0: gates, 1: Axis(columns, summed=True)} if reads_input else {0: gates}
-        own = Axis(rows or [Slot("layer", layer.name, (n,)) for n in range(layer.width)])
+        own = Axis(rows or [LayerUnit("layer", layer.name, (n,)) for n in range(layer.width)])
         sizes = (layer.width, count)
         if len(shape) > 1 and sizes in (shape[:2], shape[1::-1]):
             out = 0 if shape[:2] == sizes else 1

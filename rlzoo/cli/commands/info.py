@@ -6,11 +6,11 @@ from rlzoo.cli.command import Context
 from rlzoo.cli.environment import Environment
 from rlzoo.cli.flags import ModelName, Source, Spaces
 from rlzoo.cli.request import Request, identity
-from rlzoo.errors import Obstacle
+from rlzoo.errors import RebuildError
 
 if TYPE_CHECKING:
     from rlzoo.catalog.registry import Entry
-    from rlzoo.checkpoints.contents import Checkpoint
+    from rlzoo.checkpoints.checkpoint import Checkpoint
 
 
 def run(context: Context, *, model: ModelName, source: Source) -> None:
@@ -26,7 +26,7 @@ def run(context: Context, *, model: ModelName, source: Source) -> None:
             built = request.model(
                 Environment(context, Spaces()), checkpoint=checkpoint, to_count=True
             )
-        except Obstacle:
+        except RebuildError:
             _show_file(context, checkpoint)
             return
         facts = identity(built) | {"origin": checkpoint.source}
@@ -75,7 +75,7 @@ def _show_file(context: Context, checkpoint: "Checkpoint") -> None:
     for role, space in (("obs", checkpoint.obs_space), ("act", checkpoint.act_space)):
         facts[role] = describe(space) if space is not None and checkpoint.knows(role) else UNKNOWN
     facts["origin"] = checkpoint.source
-    notes = needs(checkpoint) or [f"It cannot be rebuilt exactly: {checkpoint.obstacle}."]
+    notes = needs(checkpoint) or [f"It cannot be rebuilt exactly: {checkpoint.rebuild_error}."]
     for note in notes:
         context.out.note(note)
     if context.out.as_json:

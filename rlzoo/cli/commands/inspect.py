@@ -12,7 +12,7 @@ from rlzoo.cli.command import Context
 from rlzoo.cli.environment import Environment
 from rlzoo.cli.flags import Batch, ModelName, Save, Seq, Source, Spaces
 from rlzoo.cli.request import Request
-from rlzoo.errors import Obstacle, RlzooError
+from rlzoo.errors import RebuildError, RlzooError
 from rlzoo.files import user_path
 
 
@@ -59,7 +59,7 @@ def run(
             shapes_suffice=not time,
             to_count=True,
         )
-    except Obstacle as error:
+    except RebuildError as error:
         from rlzoo.cli.rendering.contents import show_contents
 
         assert checkpoint is not None

@@ -7,7 +7,7 @@ from rlzoo.analysis.findings.finding import Finding
 from rlzoo.analysis.findings.weights import NEGATIVE_STD, NON_FINITE, spoilt_tensors
 from rlzoo.analysis.summary import Summary
 from rlzoo.catalog.options.listing import OptionInfo
-from rlzoo.checkpoints.contents import Checkpoint
+from rlzoo.checkpoints.checkpoint import Checkpoint
 from rlzoo.cli.output import Column, Output, shape_text
 from rlzoo.cli.rendering.summary import show_remarks
 from rlzoo.spaces.describe import describe
@@ -21,7 +21,9 @@ def show_contents(out: Output, checkpoint: Checkpoint) -> None:
         key: describe(space) if space is not None and checkpoint.knows(key) else None
         for key, space in spaces.items()
     }
-    obstacle = [f"It cannot be rebuilt exactly: {checkpoint.obstacle}."] * bool(checkpoint.obstacle)
+    obstacle = [f"It cannot be rebuilt exactly: {checkpoint.rebuild_error}."] * bool(
+        checkpoint.rebuild_error
+    )
     notes = [*obstacle, *needs(checkpoint), checkpoint.count_note, *checkpoint.notes]
     findings = [Finding(NON_FINITE, *fault) for fault in spoilt_tensors(checkpoint.tensors)]
     if out.as_json:
@@ -50,7 +52,7 @@ def show_contents(out: Output, checkpoint: Checkpoint) -> None:
 def contents_json(checkpoint: Checkpoint) -> dict[str, Any]:
     """The keys of a file that cannot run as it is."""
     questions = checkpoint.questions
-    if not (checkpoint.obstacle or questions):
+    if not (checkpoint.rebuild_error or questions):
         return {}
     tensors = [
         {
@@ -63,7 +65,7 @@ def contents_json(checkpoint: Checkpoint) -> dict[str, Any]:
     ]
     return {
         "tensors": tensors,
-        "obstacle": checkpoint.obstacle or f"it does not say {'; '.join(map(str, questions))}",
+        "obstacle": checkpoint.rebuild_error or f"it does not say {'; '.join(map(str, questions))}",
         "questions": [question.to_dict() for question in questions],
         **{role: None for role in ("obs", "act") if not checkpoint.knows(role)},
     }

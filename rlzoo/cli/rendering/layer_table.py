@@ -2,7 +2,7 @@
 
 from rlzoo.analysis.outline import Row, outline
 from rlzoo.analysis.summary import Summary
-from rlzoo.checkpoints.contents import Checkpoint
+from rlzoo.checkpoints.checkpoint import Checkpoint
 from rlzoo.cli.output import bound_text, shape_text
 from rlzoo.cli.saved_tables import Line, Table
 from rlzoo.contract.model import Model

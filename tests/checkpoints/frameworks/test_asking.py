@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.utils import prune
 
 import rlzoo
-from rlzoo.checkpoints.frameworks.configs import read_config
+from rlzoo.checkpoints.containers.configs import read_config
 from rlzoo.errors import RlzooError
 from tests.checkpoints.frameworks.holding import counted, first_outputs, hold, steps
 from tests.support import close, count, write

@@ -7,8 +7,8 @@ from torch import nn
 
 import rlzoo
 from rlzoo import RlzooError
+from rlzoo.checkpoints.answers import LoadFlags
 from rlzoo.checkpoints.load import read_checkpoint
-from rlzoo.checkpoints.reader import Flags
 from tests.checkpoints.frameworks.holding import hold, steps
 from tests.support import close, count, shaken
 
@@ -37,7 +37,7 @@ def nature(channels):
 
 def opened(folder, content, activation, parameters, **flags):
     torch.save(content, path := folder / "run.cleanrl_model")
-    assert read_checkpoint(path, Flags()).params == parameters
+    assert read_checkpoint(path, LoadFlags()).params == parameters
     with pytest.raises(RlzooError, match=f"--set encoder.activation={activation}"):
         rlzoo.load(path)
     model = rlzoo.load(path, options={"encoder.activation": activation}, **flags)
@@ -165,7 +165,7 @@ def test_other_code_with_an_actor_and_a_critic_is_not_taken_for_ppo(tmp_path, ap
     agent = module(actor=mlp(nn.ReLU, 2), critic=nn.Sequential(nn.Linear(5 if apart else 7, 1)))
     parts = {name: part.state_dict() for name, part in agent.named_children()}
     torch.save(parts if apart else agent.state_dict(), path := tmp_path / "ddpg.pt")
-    assert read_checkpoint(path, Flags()).params == count(agent)
+    assert read_checkpoint(path, LoadFlags()).params == count(agent)
     with pytest.raises(RlzooError, match="bare state dict"):
         rlzoo.load(path, options={"encoder.activation": "relu"})
 

@@ -8,12 +8,12 @@ import torch
 from gymnasium import spaces
 from torch import nn
 
-from rlzoo.checkpoints.contents import Checkpoint
+from rlzoo.checkpoints.checkpoint import Checkpoint
 from rlzoo.checkpoints.frameworks.framework import rebuilt_from
-from rlzoo.checkpoints.frameworks.layers import Keyed, Normaliser, activated
-from rlzoo.checkpoints.frameworks.network import Network
-from rlzoo.checkpoints.frameworks.weights import Weights
-from rlzoo.errors import Obstacle, RlzooError
+from rlzoo.checkpoints.policy.layer_reader import LayerReader
+from rlzoo.checkpoints.policy.layers import Normaliser, PerKey, activated
+from rlzoo.checkpoints.policy.network import Network
+from rlzoo.errors import RebuildError, RlzooError
 from rlzoo.torch_tools.sizes import count_parameters
 
 
@@ -23,7 +23,7 @@ def layers(*modules):
         for number, module in enumerate(modules)
         for name, tensor in module.state_dict().items()
     }
-    return Weights(named).layers(*(f"{n}.net" for n in range(len(modules))), norms=True)
+    return LayerReader(named).layers(*(f"{n}.net" for n in range(len(modules))), norms=True)
 
 
 def mlp(*widths, activation=nn.Tanh, last=True):
@@ -64,7 +64,7 @@ def test_keys_are_joined_in_the_librarys_order():
     )
     dense, last = mlp(4, 6), mlp(11, 9, 2, last=False)
     normaliser = Normaliser(torch.randn(4), torch.rand(4), 1e-5, clip=1.0)
-    keyed = Keyed({"z": [normaliser, *layers(dense)], "image": layers(convs)})
+    keyed = PerKey({"z": [normaliser, *layers(dense)], "image": layers(convs)})
     checkpoint = opened(lambda told: Network([keyed, *layers(last)], told.choices(2)))
     assert [question.key for question in checkpoint.questions] == [
         *("encoder.filters", "obs", "encoder.activation")
@@ -117,7 +117,7 @@ def test_a_critic_without_a_place_is_left_out_with_a_note():
     ],
 )
 def test_layers_that_a_file_does_not_describe_are_an_obstacle(between, reason):
-    with pytest.raises(Obstacle, match=reason):
+    with pytest.raises(RebuildError, match=reason):
         layers(nn.Sequential(nn.Linear(3, 4), *between, nn.Linear(4, 2)))
 
 

@@ -13,8 +13,8 @@ from gymnasium.spaces import Box, Dict, Discrete, Tuple
 
 import rlzoo
 from rlzoo import RlzooError
+from rlzoo.checkpoints.answers import LoadFlags
 from rlzoo.checkpoints.load import read_checkpoint
-from rlzoo.checkpoints.reader import Flags
 from tests.oracles import oracle
 from tests.support import close, count, shaken
 
@@ -101,7 +101,7 @@ def trained(library, folder, obs, act, settings):
 def test_outputs_equal_the_librarys(library, tmp_path, obs, act, settings):
     theirs, path = trained(library, tmp_path, obs, act, settings)
     model = rlzoo.load(path, obs if isinstance(obs, Dict) else None, act)
-    assert count(model) == read_checkpoint(path, Flags()).params == count(theirs)
+    assert count(model) == read_checkpoint(path, LoadFlags()).params == count(theirs)
     inputs = model.example_inputs(2, 3)
     outputs, _ = model(inputs)
     names = [name for name in ("mean", "log_std", "logits") if name in outputs]

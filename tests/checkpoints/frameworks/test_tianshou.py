@@ -16,8 +16,8 @@ from torch.distributions import Categorical, Independent, Normal
 
 import rlzoo
 from rlzoo import RlzooError
+from rlzoo.checkpoints.answers import LoadFlags
 from rlzoo.checkpoints.load import read_checkpoint
-from rlzoo.checkpoints.reader import Flags
 from tests.checkpoints.frameworks.holding import first_outputs
 from tests.oracles import oracle
 from tests.support import close, count, shaken
@@ -192,14 +192,14 @@ def test_actions_equal_the_policys(library, tmp_path, recipe):
     saved, policy, act, told, parameters = built(library, recipe)
     torch.save(saved.state_dict(), path := tmp_path / "policy.pth")
     model = rlzoo.load(path, None, act, options=told)
-    assert count(model) == read_checkpoint(path, Flags()).params == parameters
+    assert count(model) == read_checkpoint(path, LoadFlags()).params == parameters
     require_same_actions(library, policy, model)
     for key in told:
         with pytest.raises(RlzooError, match=f"--set {key}="):
             rlzoo.load(path, None, act, options={k: v for k, v in told.items() if k != key})
     torch.save(saved, path)
     model = rlzoo.load(path)
-    assert count(model) == read_checkpoint(path, Flags()).params == parameters
+    assert count(model) == read_checkpoint(path, LoadFlags()).params == parameters
     require_same_actions(library, policy, model)
 
 
@@ -259,7 +259,7 @@ def test_a_trunk_counts_once_only_if_all_of_it_is_shared(library, tmp_path):
         saved, *_, parameters = built(library, recipe)
         state = {n: x * ("bias" not in n) for n, x in saved.state_dict().items()}
         torch.save(state | {"disc_net.last.model.0.weight": torch.ones(1, 7)}, tmp_path / "a.pth")
-        assert read_checkpoint(tmp_path / "a.pth", Flags()).params == parameters
+        assert read_checkpoint(tmp_path / "a.pth", LoadFlags()).params == parameters
 
 
 @pytest.mark.parametrize("library", [1], indirect=True)

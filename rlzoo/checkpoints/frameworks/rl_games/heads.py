@@ -6,41 +6,40 @@ from typing import Any
 from gymnasium import Space, spaces
 from torch import nn
 
-from rlzoo.checkpoints.frameworks.configs import Config
-from rlzoo.checkpoints.frameworks.layers import Dense, Layer, stacked
-from rlzoo.checkpoints.frameworks.network import Network, Side, log_std_limits
-from rlzoo.checkpoints.frameworks.references import option_key
-from rlzoo.checkpoints.frameworks.weights import Weights
-from rlzoo.checkpoints.questions import Told, has_other_bounds, is_bounded
-from rlzoo.errors import Obstacle, choose
+from rlzoo.checkpoints.answers import Answers, has_other_bounds, is_bounded
+from rlzoo.checkpoints.frameworks.configs import RunConfig, option_key
+from rlzoo.checkpoints.policy.layer_reader import LayerReader
+from rlzoo.checkpoints.policy.layers import Dense, SavedLayer, stacked
+from rlzoo.checkpoints.policy.network import Network, SavedTower, log_std_limits
+from rlzoo.errors import RebuildError, choose
 from rlzoo.nn.layers.activations import activation
 
 _SMALLEST_STD = 1e-3
 
 
-def params_of(config: Config) -> Config:
+def params_of(config: RunConfig) -> RunConfig:
     """Isaac Gym's config.yaml has rl_games' own under `train`."""
     return config.part("train.params" if config.get("train.params") else "params")
 
 
-def last_layer(weights: Weights, config: Config, told: Told) -> Network:
+def last_layer(weights: LayerReader, config: RunConfig, answers: Answers) -> Network:
     """An actor_critic network of nothing but its last layer."""
     if logits := [layer for layer in weights.layers("logits") if isinstance(layer, Dense)]:
-        return Network([stacked(*logits)], told.choices(*(layer.outputs for layer in logits)))
+        return Network([stacked(*logits)], answers.choices(*(layer.outputs for layer in logits)))
     mean, params = weights.dense("mu"), params_of(config)
     settings, key = params.part("network.space.continuous"), "head.mean_activation"
     options = {key: params.activation(settings.get("mu_activation", "none", unless=key))}
     if not params:
-        told.assume(
+        answers.assume(
             key,
             "Its means are taken to have no activation, as in all of rl_games' own configs. "
             "For a mu_activation, --set head.mean_activation=tanh.",
         )
     model = params.get("model.name", "continuous_a2c_logstd")
-    if model == "continuous_a2c_tanh" and _squashes(told):
-        space, formula = _bounded_box(mean.outputs, config, told), {"head.kind": "squashed"}
+    if model == "continuous_a2c_tanh" and _squashes(answers):
+        space, formula = _bounded_box(mean.outputs, config, answers), {"head.kind": "squashed"}
     else:
-        space, formula = _clamping(mean.outputs, config, told)
+        space, formula = _clamping(mean.outputs, config, answers)
     spread, shift = _spread(model, settings)
     inner = params.activation(settings.get("sigma_activation", "none")) or "none"
     if "sigma" in weights.left:
@@ -51,19 +50,21 @@ def last_layer(weights: Weights, config: Config, told: Told) -> Network:
         spread = {"head.std_form": "softplus"}
     elif inner != "none":
         flag = f"--set {option_key((*settings.place, 'sigma_activation'))}=none"
-        raise Obstacle(f"its stds pass through {inner}. To act by the mean alone, {flag}")
+        raise RebuildError(f"its stds pass through {inner}. To act by the mean alone, {flag}")
     if shift:
         sigma = replace(sigma, bias=sigma.tensors[1] + shift)
     return Network([stacked(mean, sigma)], space, options=options | formula | spread)
 
 
-def _squashes(told: Told) -> bool:
+def _squashes(answers: Answers) -> bool:
     about = "whether to take the tanh of its mean, as training did, or clamp it, as its player does"
     kinds = ("squashed", "stochastic")
-    return choose("head.kind", str(told.setting("head.kind", about, *kinds)), kinds) == "squashed"
+    return (
+        choose("head.kind", str(answers.setting("head.kind", about, *kinds)), kinds) == "squashed"
+    )
 
 
-def _spread(model: str, settings: Config) -> tuple[dict[str, Any], float]:
+def _spread(model: str, settings: RunConfig) -> tuple[dict[str, Any], float]:
     """The options that give its std, and what must first be added to the learned values."""
     if model == "continuous_a2c":
         return {"head.std_form": "plain"}, 0
@@ -80,7 +81,7 @@ def _spread(model: str, settings: Config) -> tuple[dict[str, Any], float]:
     return options | (log_std_limits(*map(float, bounds)) if bounds else {}), 0
 
 
-def _environments_bounds(config: Config) -> tuple[float | None, float | None]:
+def _environments_bounds(config: RunConfig) -> tuple[float | None, float | None]:
     """The bound of the Box that Isaac Gym or Isaac Lab shows a player, and the one it clips to."""
     if config.get("task.env") and config.get("train.params"):
         return 1.0, config.limit("task.env.clipActions")
@@ -88,47 +89,54 @@ def _environments_bounds(config: Config) -> tuple[float | None, float | None]:
     return limit, limit
 
 
-def _bounded_box(size: int, config: Config, told: Told) -> Space[Any]:
+def _bounded_box(size: int, config: RunConfig, answers: Answers) -> Space[Any]:
     """For a head that maps -1..1 onto the bounds."""
     shown, _ = _environments_bounds(config)
-    space = told.box(size, needs_bounds=shown is None)
+    space = answers.box(size, needs_bounds=shown is None)
     return space if is_bounded(space) or shown is None else spaces.Box(-shown, shown, space.shape)
 
 
-def _clamping(size: int, config: Config, told: Told) -> tuple[Space[Any], dict[str, Any]]:
+def _clamping(size: int, config: RunConfig, answers: Answers) -> tuple[Space[Any], dict[str, Any]]:
     """Unless clip_actions is off, the mean is clamped to -1..1 and mapped onto the bounds."""
     shown, clip = _environments_bounds(config)
     clamps = params_of(config).get("config.clip_actions", True, unless="head.rescale")
     # Inside Isaac Gym's -1..1, the mapping changes nothing and only the narrower clip is left.
     is_narrower = shown is not None and clip is not None and clip < shown
-    if not told.options.pop("head.rescale", clamps) or is_narrower:
-        return told.clipped_box(size, clip), {"head.rescale": False}
-    space = _bounded_box(size, config, told)
+    if not answers.options.pop("head.rescale", clamps) or is_narrower:
+        return answers.clipped_box(size, clip), {"head.rescale": False}
+    space = _bounded_box(size, config, answers)
     if not is_bounded(space):
-        told.notes.append("Its action has no bounds, so it is the raw mean.")
+        answers.notes.append("Its action has no bounds, so it is the raw mean.")
     return space, {"head.rescale": is_bounded(space)}
 
 
 def soft_actor_critic(
-    weights: Weights, start: list[Layer], config: Config, told: Told, *, is_recent: bool
+    weights: LayerReader,
+    start: list[SavedLayer],
+    config: RunConfig,
+    answers: Answers,
+    *,
+    is_recent: bool,
 ) -> Network:
     """`is_recent` says that the file is from after version 1.6.5."""
     actor = start + weights.layers("actor.trunk", norms=True)
     names = filter(weights.has, ("critic.Q1", "critic.Q2"))
     critics = [start + weights.layers(name, norms=True) for name in names]
     if weights.has("actor"):
-        raise Obstacle("its actor has more than dense layers")
+        raise RebuildError("its actor has more than dense layers")
     low, high = map(float, params_of(config).get("network.log_std_bounds", (-5, 2)))
     options: dict[str, Any] = {"head.kind": "squashed", "critic.kind": "q"}
     options |= {"head.log_std_bound": "tanh", "head.log_std_min": low, "head.log_std_max": high}
-    space = _bounded_box(Side.of(actor).last.outputs // 2, config, told)
+    space = _bounded_box(SavedTower.of(actor).last.outputs // 2, config, answers)
     assert isinstance(space, spaces.Box)
     about = (
         "whether its -1..1 is mapped onto the bounds, as in training from rl_games 1.6.5, or "
         "only clipped to them, as before that and in the player of 1.6.5"
     )
     found = True if is_recent or not has_other_bounds(space) else None
-    if not told.setting("head.rescale", about, True, False, found=found) or not is_bounded(space):
+    if not answers.setting("head.rescale", about, True, False, found=found) or not is_bounded(
+        space
+    ):
         space = spaces.Box(space.low.clip(-1, 1), space.high.clip(-1, 1))
         if has_other_bounds(space):
             options |= {"head.kind": "stochastic", "head.mean_activation": "tanh"}

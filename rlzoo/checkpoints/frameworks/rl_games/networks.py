@@ -6,23 +6,23 @@ from itertools import product
 
 from gymnasium import spaces
 
-from rlzoo.checkpoints.counting import Count, count_saved
-from rlzoo.checkpoints.frameworks.configs import Config, find_config
+from rlzoo.checkpoints.answers import Answers
+from rlzoo.checkpoints.counting import ParameterCount, count_saved
+from rlzoo.checkpoints.frameworks.configs import RunConfig, find_config
 from rlzoo.checkpoints.frameworks.framework import Framework, Saved
-from rlzoo.checkpoints.frameworks.layers import (
+from rlzoo.checkpoints.frameworks.rl_games.heads import last_layer, params_of, soft_actor_critic
+from rlzoo.checkpoints.policy.layer_reader import LayerReader
+from rlzoo.checkpoints.policy.layers import (
     Conv,
     Dense,
-    Layer,
     Normaliser,
     Recurrent,
+    SavedLayer,
     activated,
 )
-from rlzoo.checkpoints.frameworks.network import BY_CONFIG, Network, Side
-from rlzoo.checkpoints.frameworks.observations import image_layout
-from rlzoo.checkpoints.frameworks.rl_games.heads import last_layer, params_of, soft_actor_critic
-from rlzoo.checkpoints.frameworks.weights import Weights
-from rlzoo.checkpoints.questions import Told
-from rlzoo.errors import Obstacle, shorten
+from rlzoo.checkpoints.policy.network import BY_CONFIG, Network, SavedTower
+from rlzoo.checkpoints.policy.observations import image_layout
+from rlzoo.errors import RebuildError, shorten
 from rlzoo.spaces.leaves import size_of
 
 _A2C, _SAC = "a2c_network.", "actor.trunk.0.weight"
@@ -53,7 +53,7 @@ def _has_run_keys(saved: Saved) -> bool:
     return isinstance(saved.content, dict) and "critic_target" in saved.content
 
 
-def _count(saved: Saved) -> Count:
+def _count(saved: Saved) -> ParameterCount:
     root = _root(saved) or ""
     own = (root, _CENTRAL) if root else ("actor.", "critic")
     others = [name for name in saved.tensors if not name.startswith(own)]
@@ -62,76 +62,82 @@ def _count(saved: Saved) -> Count:
     return count_saved(saved.tensors, buffers=others, aids=[root + aid for aid in _AIDS])
 
 
-def _network(saved: Saved, told: Told) -> Network:
+def _network(saved: Saved, answers: Answers) -> Network:
     root = _root(saved) or ""
-    weights = Weights({n[len(root) :]: x for n, x in saved.tensors.items() if n.startswith(root)})
+    weights = LayerReader(
+        {n[len(root) :]: x for n, x in saved.tensors.items() if n.startswith(root)}
+    )
     is_sac = not root.endswith(_A2C)
     hidden = [x for n, x in weights.left.items() if n.startswith(("actor_mlp.", "actor.trunk."))]
     units = [len(x) for x in hidden if x.dim() == 2][: -1 if is_sac else None]
-    whole = find_config(saved.path, _CONFIGS, lambda c: _describes(c, weights, units), told)
+    whole = find_config(saved.path, _CONFIGS, lambda c: _describes(c, weights, units), answers)
     params = params_of(whole)
     start = _normaliser(saved, root)
     if is_sac:
-        network = soft_actor_critic(weights, start, whole, told, is_recent=saved.has("log_alpha"))
+        network = soft_actor_critic(
+            weights, start, whole, answers, is_recent=saved.has("log_alpha")
+        )
     else:
-        network = _actor_critic(weights, start, whole, told)
+        network = _actor_critic(weights, start, whole, answers)
         weights.take(*_AIDS)
         weights.require_empty()
     network.activation = params.hidden_activation("network.mlp.activation")
     network.usual_activation = "elu" if saved.has(f"{root}mu") else "relu"
     params.require_known("network.name", _NETWORKS, _NETWORKS[is_sac])
     network.normalised = BY_CONFIG if params.get("config.normalize_input") is True else ""
-    _read_observations(network, whole, told)
+    _read_observations(network, whole, answers)
     if any("value_mean_std." in key or "reward_mean_std." in key for key in saved.tensors):
-        told.notes.append("Its value is in the normalised units that it was trained in.")
+        answers.notes.append("Its value is in the normalised units that it was trained in.")
     return network
 
 
-def _describes(config: Config, weights: Weights, units: list[int]) -> bool:
+def _describes(config: RunConfig, weights: LayerReader, units: list[int]) -> bool:
     network = params_of(config).part("network")
     contradicts = weights.has("logits") and network.get("space.continuous")
     contradicts = contradicts or (weights.has("mu") and not network.get("space.continuous"))
     return network.get("mlp.units") == units and not contradicts
 
 
-def _normaliser(saved: Saved, root: str) -> list[Layer]:
+def _normaliser(saved: Saved, root: str) -> list[SavedLayer]:
     model = root.removesuffix(_A2C).removesuffix("sac_network.")
     # A player loads the statistics that lie beside the model last.
     for prefix in (model.removesuffix("model.") + _STATISTICS, model + _STATISTICS):
         if saved.has(prefix):
-            own = Weights(saved.tensors)
+            own = LayerReader(saved.tensors)
             mean, var = (own.tensor(f"{prefix}.running_{name}") for name in ("mean", "var"))
             return [Normaliser(mean, var, 1e-5, clip=5.0, count=own.left.get(f"{prefix}.count"))]
     return []
 
 
-def _read_observations(network: Network, config: Config, told: Told) -> None:
-    if told.obs is not None and told.obs.dtype == "uint8":
+def _read_observations(network: Network, config: RunConfig, answers: Answers) -> None:
+    if answers.obs is not None and answers.obs.dtype == "uint8":
         network.options["encoder.scale"] = 1 / 255
     in_isaac_lab = params_of(config).limit("env.clip_observations")
     if limit := in_isaac_lab or config.limit("task.env.clipObservations"):
         network.options["encoder.clip"] = limit
-        told.notes.append(f"Observations are clipped to {limit:g}, as its config says.")
+        answers.notes.append(f"Observations are clipped to {limit:g}, as its config says.")
     permutes = params_of(config).get("network.cnn.permute_input", True)
-    if layout := image_layout(Side.of(network.actor), told, "hwc" if permutes else "chw"):
+    if layout := image_layout(SavedTower.of(network.actor), answers, "hwc" if permutes else "chw"):
         network.options["encoder.layout"] = layout
 
 
-def _actor_critic(weights: Weights, start: list[Layer], config: Config, told: Told) -> Network:
+def _actor_critic(
+    weights: LayerReader, start: list[SavedLayer], config: RunConfig, answers: Answers
+) -> Network:
     params = params_of(config)
     if weights.has("actor_mlp.linears"):
-        raise Obstacle("its dense layers each read the observation again (d2rl)")
+        raise RebuildError("its dense layers each read the observation again (d2rl)")
     separate = any(map(weights.has, ("critic_mlp", "critic_cnn", "c_rnn")))
-    network = last_layer(weights, config, told)
-    last = Side.of(network.actor).last
+    network = last_layer(weights, config, answers)
+    last = SavedTower.of(network.actor).last
     sides = [("actor", "a_" if weights.has("a_rnn") else ""), ("critic", "c_")][: 1 + separate]
     convs = [_convs(weights.layers(f"{side}_cnn"), params) for side, _ in sides]
     mlps = [weights.layers(f"{side}_mlp", norms=True) for side, _ in sides]
     cores = [_core(weights, letter) for _, letter in sides]
     before = False
     if cores[0]:
-        width = None if convs[0] else _observed(start, told)
-        before, *concat = _memory_layout(mlps[0], cores[0][0], last, width, params, told)
+        width = None if convs[0] else _observed(start, answers)
+        before, *concat = _memory_layout(mlps[0], cores[0][0], last, width, params, answers)
         network.options |= dict(zip(_LAYOUTS[1:], concat, strict=True))
     bodies = [
         [*start, *conv, *(core + mlp if before else mlp + core)]
@@ -144,12 +150,12 @@ def _actor_critic(weights: Weights, start: list[Layer], config: Config, told: To
     return network
 
 
-def _convs(layers: list[Layer], params: Config) -> list[Layer]:
+def _convs(layers: list[SavedLayer], params: RunConfig) -> list[SavedLayer]:
     if not layers or not params.get("network.cnn"):
         return layers
     kind, rows = params.get("network.cnn.type"), params.get("network.cnn.convs", [])
     if kind not in ("conv2d", "conv2d_flatten"):
-        raise Obstacle(f"its convs are of the type {shorten(kind)}, which rlzoo lacks")
+        raise RebuildError(f"its convs are of the type {shorten(kind)}, which rlzoo lacks")
     known = [
         replace(conv, stride=row["strides"], padding=row["padding"])
         for conv, row in zip(layers, rows, strict=True)
@@ -159,19 +165,24 @@ def _convs(layers: list[Layer], params: Config) -> list[Layer]:
     return activated(known, params.activation(name))
 
 
-def _core(weights: Weights, letter: str) -> list[Recurrent]:
+def _core(weights: LayerReader, letter: str) -> list[Recurrent]:
     cores = [layer for layer in weights.layers(f"{letter}rnn") if isinstance(layer, Recurrent)]
     return [replace(core, norm=weights.take(f"{letter}layer_norm")) for core in cores]
 
 
-def _observed(start: list[Layer], told: Told) -> int | None:
+def _observed(start: list[SavedLayer], answers: Answers) -> int | None:
     if start:
         return start[0].tensors[0].numel()
-    return size_of(told.obs) if isinstance(told.obs, spaces.Box) else None
+    return size_of(answers.obs) if isinstance(answers.obs, spaces.Box) else None
 
 
 def _memory_layout(
-    mlp: list[Layer], core: Recurrent, last: Dense, width: int | None, params: Config, told: Told
+    mlp: list[SavedLayer],
+    core: Recurrent,
+    last: Dense,
+    width: int | None,
+    params: RunConfig,
+    answers: Answers,
 ) -> tuple[bool, ...]:
     """Whether the RNN is before the MLP, and whether the input joins its input and its output."""
     dense = [layer for layer in mlp if isinstance(layer, Dense)]
@@ -190,16 +201,16 @@ def _memory_layout(
     layouts = [layout for layout in product((False, True), repeat=3) if fits(*layout)]
     layouts = [layout for layout in layouts if reads(*layout) == width] or layouts
     if not layouts:
-        raise Obstacle("the sizes of its memory and its dense layers do not fit one another")
+        raise RebuildError("the sizes of its memory and its dense layers do not fit one another")
     for number, key in enumerate(_LAYOUTS):
         found = params.get(f"network.rnn.{key.removeprefix('core.')}", False) if params else None
         # Without dense layers, concat_input would only give the RNN everything twice.
         if len({layout[number] for layout in layouts}) == 1 or (not dense and found is None):
             found = layouts[0][number]
         about = f"its setting rnn.{key.removeprefix('core.')}"
-        value = told.setting(key, about, False, True, found=found, shapes=True)
+        value = answers.setting(key, about, False, True, found=found, shapes=True)
         if not (layouts := [layout for layout in layouts if layout[number] is value]):
-            raise Obstacle(f"the sizes of its layers rule out {key}={str(value).lower()}")
+            raise RebuildError(f"the sizes of its layers rule out {key}={str(value).lower()}")
     return layouts[0]
 
 

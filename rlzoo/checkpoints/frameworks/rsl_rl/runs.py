@@ -4,17 +4,16 @@ from dataclasses import dataclass, replace
 from itertools import count, takewhile
 from typing import Any
 
-from rlzoo.checkpoints.counting import Count, count_saved
-from rlzoo.checkpoints.frameworks.configs import Config, find_config
+from rlzoo.checkpoints.answers import Answers
+from rlzoo.checkpoints.counting import ParameterCount, count_saved
+from rlzoo.checkpoints.frameworks.configs import RunConfig, find_config
 from rlzoo.checkpoints.frameworks.framework import Framework, Saved
-from rlzoo.checkpoints.frameworks.layers import Layer, Normaliser, activated
-from rlzoo.checkpoints.frameworks.network import BY_CONFIG, Network, Side
-from rlzoo.checkpoints.frameworks.placement import optional_critic
-from rlzoo.checkpoints.frameworks.rsl_rl.convs import SPELLINGS, with_images
-from rlzoo.checkpoints.frameworks.rsl_rl.heads import RANGE, WHOLE, acting
-from rlzoo.checkpoints.frameworks.weights import Weights
-from rlzoo.checkpoints.questions import Told
-from rlzoo.errors import Obstacle
+from rlzoo.checkpoints.frameworks.rsl_rl.parts import RANGE, SPELLINGS, WHOLE, acting, with_images
+from rlzoo.checkpoints.policy.layer_reader import LayerReader
+from rlzoo.checkpoints.policy.layers import Normaliser, SavedLayer, activated
+from rlzoo.checkpoints.policy.network import BY_CONFIG, Network, SavedTower
+from rlzoo.checkpoints.policy.placement import optional_critic
+from rlzoo.errors import RebuildError
 
 _CONFIGS = ("params/agent.yaml", "agent.yaml", "../params/agent.yaml", "*.y*ml")
 _CLASSES = (
@@ -78,7 +77,7 @@ def _is_intact_version_3(saved: Saved) -> bool:
     return _is_run(saved) and saved.has(f"{WHOLE}critic") and not saved.has("obs_norm_state_dict")
 
 
-def _count(saved: Saved) -> Count:
+def _count(saved: Saved) -> ParameterCount:
     constants = [n for n in saved.tensors if n.endswith(RANGE) or not _is_in_network(n)]
     return count_saved(saved.tensors, buffers=constants, aids=_AIDS)
 
@@ -87,51 +86,51 @@ def _is_in_network(name: str) -> bool:
     return not name.startswith(("infos.", "max_abs_return", "return_normalizer_state_dict."))
 
 
-def _network(saved: Saved, told: Told) -> Network:
+def _network(saved: Saved, answers: Answers) -> Network:
     keys = _actor(saved)
     assert keys is not None
     own = {n: x for n, x in saved.tensors.items() if n.startswith((keys.own, *keys.normalisers))}
-    weights = Weights(own)
+    weights = LayerReader(own)
     widths = [len(x) for n, x in own.items() if n.startswith(f"{keys.mlp}.") and x.dim() == 2][:-1]
-    config = find_config(saved.path, _CONFIGS, lambda c: _describes(c, keys, widths), told)
+    config = find_config(saved.path, _CONFIGS, lambda c: _describes(c, keys, widths), answers)
     settings = _settings(config, keys.role)
-    actor, options = _side(weights, keys, config, told)
+    actor, options = _side(weights, keys, config, answers)
     intact, clip = _is_intact_version_3(saved), config.limit("clip_actions")
-    network = acting(weights, keys.own, actor, settings, told, intact=intact, clip=clip)
+    network = acting(weights, keys.own, actor, settings, answers, intact=intact, clip=clip)
     network.options, network.reads = network.options | options, _groups(config, keys.role)
-    network.activation, network.usual_activation = _activation(saved, settings, told), "elu"
+    network.activation, network.usual_activation = _activation(saved, settings, answers), "elu"
     network.normalised = BY_CONFIG if _normalises(config, keys.role) else ""
     if (last := _last_activation(settings)) != "none":
         if network.std is None and network.options.get("head.kind") != "deterministic":
-            raise Obstacle(f"its doubled last layer passes through {last}")
+            raise RebuildError(f"its doubled last layer passes through {last}")
         network.options["head.mean_activation"] = last
     # Whatever else the actor's module holds may take part in acting.
     for other in ("critic", "teacher"):
         parts = (other, f"memory_{other[0]}", f"{other}_obs_normalizer", f"{other}_cnns")
         weights.take(*(keys.own + part for part in parts))
     weights.require_empty()
-    with optional_critic(told):
-        _add_critics(network, saved, config, told)
+    with optional_critic(answers):
+        _add_critics(network, saved, config, answers)
     settings.require_known("class_name", _CLASSES, _own_class(keys, network))
     settings.require_known("network_cfg.class_name", _CLASSES, "MLP")
-    _explain(saved, keys, told)
+    _explain(saved, keys, answers)
     return network
 
 
 def _own_class(keys: _Keys, network: Network) -> str:
     """rsl_rl's name for a model with these layers."""
-    is_recurrent = Side.of(network.actor).core is not None
+    is_recurrent = SavedTower.of(network.actor).core is not None
     if keys.apart:
         return "RNNModel" if is_recurrent else "MLPModel"
     plain = "ActorCritic" if keys.role == "actor" else "StudentTeacher"
     return f"{plain}Recurrent" if is_recurrent else plain
 
 
-def _explain(saved: Saved, keys: _Keys, told: Told) -> None:
+def _explain(saved: Saved, keys: _Keys, answers: Answers) -> None:
     if keys.role == "student":
-        told.notes.append("The model is the student. The teacher is only counted.")
+        answers.notes.append("The model is the student. The teacher is only counted.")
     if not (_is_run(saved) or keys.apart):
-        told.assume(
+        answers.assume(
             "head.mean_activation",
             "It has rsl_rl's names, so its last layer is taken to give the action as it is. If a "
             "tanh follows, --set head.mean_activation=tanh.",
@@ -139,10 +138,10 @@ def _explain(saved: Saved, keys: _Keys, told: Told) -> None:
 
 
 def _side(
-    weights: Weights, keys: _Keys, config: Config, told: Told
-) -> tuple[list[Layer], dict[str, Any]]:
+    weights: LayerReader, keys: _Keys, config: RunConfig, answers: Answers
+) -> tuple[list[SavedLayer], dict[str, Any]]:
     """Its layers, and the options that its convs need."""
-    layers: list[Layer] = []
+    layers: list[SavedLayer] = []
     for prefix in filter(weights.has, keys.normalisers):
         mean, std = weights.tensor(f"{prefix}._mean"), weights.tensor(f"{prefix}._std")
         weights.take(f"{prefix}._var")
@@ -151,39 +150,41 @@ def _side(
     prefix, options = "" if keys.apart else f"{keys.role}_", dict[str, Any]()
     if weights.has(cnns := f"{keys.own}{prefix}cnns"):
         own = _settings(config, keys.role).part(f"{prefix}cnn_cfg")
-        keyed, options = with_images(weights, cnns, layers, _groups(config, keys.role), own, told)
+        keyed, options = with_images(
+            weights, cnns, layers, _groups(config, keys.role), own, answers
+        )
         layers = [keyed]
     return layers + weights.layers(keys.rnn, keys.mlp), options
 
 
-def _add_critics(network: Network, saved: Saved, config: Config, told: Told) -> None:
-    weights, one = Weights(saved.tensors), _Keys.of(saved, "critic")
+def _add_critics(network: Network, saved: Saved, config: RunConfig, answers: Answers) -> None:
+    weights, one = LayerReader(saved.tensors), _Keys.of(saved, "critic")
     # SAC has a list of them.
     listed = (_Keys.inside(saved, "critic", f"critic_state_dict.{n}.") for n in count())
     sides = [one] if one else list(takewhile(bool, listed))
-    critics = [_side(weights, keys, config, told)[0] for keys in sides if keys]
+    critics = [_side(weights, keys, config, answers)[0] for keys in sides if keys]
     if weights.has("critic_state_dict"):
-        raise Obstacle("it has more than a normaliser, a memory and dense layers")
+        raise RebuildError("it has more than a normaliser, a memory and dense layers")
     if saved.has("critic_state_dict"):
         settings = _settings(config, "critic")
         if (last := _last_activation(settings)) != "none":
-            raise Obstacle(f"its output passes through {last}")
+            raise RebuildError(f"its output passes through {last}")
         own = settings.hidden_activation("activation", SPELLINGS)
         critics = [activated(critic, own) for critic in critics]
     network.critics, network.raw_actions = critics, True
     network.options = network.options | {"critic.kind": "value" if one else "q"}
 
 
-def _runner(config: Config) -> Config:
+def _runner(config: RunConfig) -> RunConfig:
     return config.part("runner") if config.get("runner.algorithm") else config
 
 
-def _groups(config: Config, role: str) -> list[str]:
+def _groups(config: RunConfig, role: str) -> list[str]:
     groups = _runner(config).part("obs_groups")
     return list(map(str, groups.get(role) or groups.get("policy", [])))
 
 
-def _settings(config: Config, role: str) -> Config:
+def _settings(config: RunConfig, role: str) -> RunConfig:
     """From version 4 each side has its own."""
     config = _runner(config)
     own = config.part(role if config.get(role) else "policy")
@@ -194,18 +195,18 @@ def _settings(config: Config, role: str) -> Config:
     return replace(own, data=own.data | stated | {"activation": network.get("activation", "elu")})
 
 
-def _last_activation(settings: Config) -> str:
+def _last_activation(settings: RunConfig) -> str:
     return settings.activation(settings.get("last_activation"), SPELLINGS) or "none"
 
 
-def _normalises(config: Config, role: str) -> bool:
+def _normalises(config: RunConfig, role: str) -> bool:
     """The setting of the newest version that it has."""
     settings, oldest = _settings(config, role), _runner(config).get("empirical_normalization")
     older = settings.get(f"{role}_obs_normalization", oldest)
     return settings.get("obs_normalization", older) is True
 
 
-def _describes(config: Config, keys: _Keys, widths: list[int]) -> bool:
+def _describes(config: RunConfig, keys: _Keys, widths: list[int]) -> bool:
     settings = _settings(config, keys.role)
     stated = settings.get("hidden_dims") or settings.get(f"{keys.role}_hidden_dims")
     if not isinstance(stated, list):
@@ -216,14 +217,14 @@ def _describes(config: Config, keys: _Keys, widths: list[int]) -> bool:
     )
 
 
-def _activation(saved: Saved, settings: Config, told: Told) -> str | None:
+def _activation(saved: Saved, settings: RunConfig, answers: Answers) -> str | None:
     name = settings.hidden_activation("activation", SPELLINGS)
     signs = ("_state_dict.mlp.", "_normalizer.", "privileged_obs_norm", "log_std", "student.")
     is_crelu = name and str(settings.get("activation")).lower() == "crelu"
     if is_crelu and not any(sign in key for key in saved.tensors for sign in signs):
-        if "encoder.activation" not in told.options:
+        if "encoder.activation" not in answers.options:
             about = "what its config's crelu is, which was ReLU in rsl_rl 1 and is CELU from 2.2"
-            told.setting("encoder.activation", about, "relu", "celu")
+            answers.setting("encoder.activation", about, "relu", "celu")
         return None
     return name
 

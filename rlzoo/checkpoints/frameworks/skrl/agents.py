@@ -5,47 +5,57 @@ from typing import Any
 
 from gymnasium import spaces
 
-from rlzoo.checkpoints.frameworks.configs import Config, find_config
+from rlzoo.checkpoints.answers import Answers
+from rlzoo.checkpoints.containers.named_tensors import named_tensors
+from rlzoo.checkpoints.containers.torch_files import read_torch_file
+from rlzoo.checkpoints.frameworks.configs import RunConfig, find_config
 from rlzoo.checkpoints.frameworks.framework import Framework, Saved
-from rlzoo.checkpoints.frameworks.layers import Layer, Normaliser, stacked
-from rlzoo.checkpoints.frameworks.network import BY_CONFIG, RAW_MEAN, Network, Side, log_std_limits
-from rlzoo.checkpoints.frameworks.observations import image_layout
-from rlzoo.checkpoints.frameworks.placement import optional_critic
 from rlzoo.checkpoints.frameworks.skrl import roles
-from rlzoo.checkpoints.frameworks.skrl.definitions import Definition
-from rlzoo.checkpoints.frameworks.skrl.scalers import SCALERS, Scalers
-from rlzoo.checkpoints.frameworks.weights import Weights
-from rlzoo.checkpoints.named_tensors import named_tensors
-from rlzoo.checkpoints.questions import Told
-from rlzoo.checkpoints.torch_files import read_torch_file
-from rlzoo.errors import Obstacle, shorten
+from rlzoo.checkpoints.frameworks.skrl.definitions import ModelDefinition
+from rlzoo.checkpoints.frameworks.skrl.roles import SCALERS, Scalers
+from rlzoo.checkpoints.policy.layer_reader import LayerReader
+from rlzoo.checkpoints.policy.layers import Normaliser, SavedLayer, stacked
+from rlzoo.checkpoints.policy.network import (
+    BY_CONFIG,
+    RAW_MEAN,
+    Network,
+    SavedTower,
+    log_std_limits,
+)
+from rlzoo.checkpoints.policy.observations import image_layout
+from rlzoo.checkpoints.policy.placement import optional_critic
+from rlzoo.errors import RebuildError, shorten
 from rlzoo.questions import Question
 
 _CONFIGS = ("../params/agent.yaml", "params/agent.yaml", "*.y*ml")
 
 
 class _Agent:
-    def __init__(self, saved: Saved, told: Told) -> None:
-        self.told = told
+    def __init__(self, saved: Saved, answers: Answers) -> None:
+        self.answers = answers
         #: Whether the file is one model, with no scaler beside it.
         self.is_alone = False
         self.saved = self._with_roles(saved)
         self.role = next(filter(self.saved.has, roles.ACTORS))
-        weights = Weights(self.saved.under(self.role))
+        weights = LayerReader(self.saved.under(self.role))
         self.log_std = next(iter(weights.take(*filter(self._is_log_std, weights.left))), None)
         self.modules = roles.modules_of(weights)
-        self.value: list[Layer] = []
+        self.value: list[SavedLayer] = []
         value = self.saved.under("value")
         if not value or roles.is_shared(value, self.saved.under(self.role)):
             self.modules, self.value = roles.split_shared(self.modules)
             if value and not self.value:
-                raise Obstacle("its shared model has no layer whose name says that it is the value")
+                raise RebuildError(
+                    "its shared model has no layer whose name says that it is the value"
+                )
         stds = [name for name in self.modules if "std" in name and not roles.is_container(name)]
         self.std_layers = [self.modules.pop(name) for name in stds]
         self.layers = [layer for layers in self.modules.values() for layer in layers]
-        self.config = find_config(saved.path, _CONFIGS, self._describes, told)
+        self.config = find_config(saved.path, _CONFIGS, self._describes, answers)
         self.definition = self._definition(self.config, self.role)
-        self.scalers = Scalers(self.saved, self.config, Side.of(self.layers).last.outputs, told)
+        self.scalers = Scalers(
+            self.saved, self.config, SavedTower.of(self.layers).last.outputs, answers
+        )
 
     def network(self) -> Network:
         layers = self.definition.applied(self.layers) if self.definition else self.layers
@@ -59,12 +69,14 @@ class _Agent:
         is_on_policy = self.saved.has("value") or self.value
         network.usual_activation = "elu" if is_on_policy else "relu"
         network.options |= self._reading(network)
-        with optional_critic(self.told):
+        with optional_critic(self.answers):
             self._add_critics(network, layers)
         if not self.definition and len(self.modules.keys() - {"policy_layer"}) > 1:
-            self.told.notes.append(f"Its layers are taken to run as: {', '.join(self.modules)}.")
+            self.answers.notes.append(f"Its layers are taken to run as: {', '.join(self.modules)}.")
         if self.saved.has("value_preprocessor"):
-            self.told.notes.append("Its value is in the normalised units that it was trained in.")
+            self.answers.notes.append(
+                "Its value is in the normalised units that it was trained in."
+            )
         return network
 
     def _with_roles(self, saved: Saved) -> Saved:
@@ -73,17 +85,17 @@ class _Agent:
             return saved
         if agents:
             names = shorten(", ".join(agent[:-1] for agent in agents), 200)
-            raise Obstacle(f"it holds the agents {names}. Choose one with --module")
+            raise RebuildError(f"it holds the agents {names}. Choose one with --module")
         name = saved.path.name
         role = next((role for role in roles.ACTORS if role in name), None)
         if role is None and name.startswith(("value_", "critic_", "best_value", "best_critic")):
-            raise Obstacle("it is a critic, and not a policy")
+            raise RebuildError("it is a critic, and not a policy")
         tensors = {f"{role or 'policy'}.{key}": x for key, x in saved.tensors.items()}
         for scaler in SCALERS if role else ():
             if (beside := saved.path.with_name(name.replace(str(role), scaler, 1))).is_file():
                 found = named_tensors(read_torch_file(beside))
                 tensors |= {f"{scaler}.{key}": x for key, x in found.items()}
-                self.told.notes.append(f"The statistics of {beside.name} are folded in.")
+                self.answers.notes.append(f"The statistics of {beside.name} are folded in.")
         self.is_alone = len(tensors) == len(saved.tensors)
         return replace(saved, tensors=tensors)
 
@@ -91,42 +103,44 @@ class _Agent:
     def _is_log_std(name: str) -> bool:
         return "." not in name and "log" in name and "std" in name
 
-    def _definition(self, config: Config, role: str) -> Definition:
+    def _definition(self, config: RunConfig, role: str) -> ModelDefinition:
         is_old = not any(map(roles.is_container, self.modules))
-        return Definition(config.part(f"models.{role}"), has_defaults=is_old)
+        return ModelDefinition(config.part(f"models.{role}"), has_defaults=is_old)
 
-    def _describes(self, config: Config) -> bool:
+    def _describes(self, config: RunConfig) -> bool:
         definition = self._definition(config, self.role)
         return bool(definition) and definition.fits(self.layers)
 
     def _reading(self, network: Network) -> dict[str, Any]:
         options = self.definition.reading() if self.definition else {}
-        side, told = Side.of(network.actor), self.told
-        if layout := image_layout(side, told, options.get("encoder.layout", "chw")):
+        side, answers = SavedTower.of(network.actor), self.answers
+        if layout := image_layout(side, answers, options.get("encoder.layout", "chw")):
             options["encoder.layout"] = layout
-            if not self.definition and (told.obs is None or told.obs.dtype == "uint8"):
+            if not self.definition and (answers.obs is None or answers.obs.dtype == "uint8"):
                 about = "the factor on its pixels"
-                options["encoder.scale"] = told.setting("encoder.scale", about, 1 / 255, 1.0)
+                options["encoder.scale"] = answers.setting("encoder.scale", about, 1 / 255, 1.0)
         if options.get("encoder.scale", 1) != 1 and isinstance(network.actor[0], Normaliser):
-            raise Obstacle("it scales its input after its scaler")
+            raise RebuildError("it scales its input after its scaler")
         return options
 
-    def _acting(self, layers: list[Layer]) -> Network:
-        told, settings, last = self.told, self.definition.config, Side.of(layers).last
+    def _acting(self, layers: list[SavedLayer]) -> Network:
+        answers, settings, last = self.answers, self.definition.config, SavedTower.of(layers).last
         kind = str(settings.get("class", "")).lower()
         if self.role == "q_network":
             if self.definition and self.definition.output(last) != ("none", 1):
-                told.notes.append("Its Q-values are shown before its output activation and factor.")
+                answers.notes.append(
+                    "Its Q-values are shown before its output activation and factor."
+                )
             return Network(layers, self._choices(last.outputs, kind), options={"head.kind": "q"})
         is_gaussian = self.log_std is not None or bool(self.std_layers)
         has_q = any(map(self.saved.has, roles.Q_CRITICS))
         if is_gaussian or has_q or "deterministic" in kind:
             clips = settings.get("clip_mean_actions" if is_gaussian else "clip_actions", False)
-            space = told.box(last.outputs, needs_bounds=bool(clips))
+            space = answers.box(last.outputs, needs_bounds=bool(clips))
         elif "categorical" in kind:
             space = self._choices(last.outputs, kind)
         else:
-            space = told.choices_or_box(last.outputs, last.outputs)
+            space = answers.choices_or_box(last.outputs, last.outputs)
         if not isinstance(space, spaces.Box):
             return Network(layers, self._checked_choices(space, layers))
         options = self._mean(layers, has_q)
@@ -142,32 +156,32 @@ class _Agent:
         return Network(layers, space, std=self.log_std, options=options)
 
     def _choices(self, outputs: int, kind: str) -> Any:
-        if "multicategorical" in kind and self.told.act is None:
+        if "multicategorical" in kind and self.answers.act is None:
             example = f"MultiDiscrete([{outputs // 2},{outputs - outputs // 2}])"
             about = f"how its {outputs} logits divide into choices, for example"
-            self.told.ask(Question(about, "act", (example,)))
-        return self.told.choices(outputs)
+            self.answers.ask(Question(about, "act", (example,)))
+        return self.answers.choices(outputs)
 
-    def _checked_choices(self, space: Any, layers: list[Layer]) -> Any:
+    def _checked_choices(self, space: Any, layers: list[SavedLayer]) -> Any:
         if self.definition:
-            activation, scale = self.definition.output(Side.of(layers).last, logits=True)
+            activation, scale = self.definition.output(SavedTower.of(layers).last, logits=True)
             gives_logits = self.definition.config.get("unnormalized_log_prob", True)
             if (activation, scale) != ("none" if gives_logits else "softmax", 1):
-                raise Obstacle(f"its logits pass through {activation} * {scale:g}")
+                raise RebuildError(f"its logits pass through {activation} * {scale:g}")
         return space
 
-    def _mean(self, layers: list[Layer], has_q: bool) -> dict[str, Any]:
+    def _mean(self, layers: list[SavedLayer], has_q: bool) -> dict[str, Any]:
         key = "head.mean_activation"
         if self.definition:
-            activation, scale = self.definition.output(Side.of(layers).last)
+            activation, scale = self.definition.output(SavedTower.of(layers).last)
             return {key: activation, "head.mean_scale": scale}
         # skrl's own examples of SAC, TD3 and DDPG mostly end in a tanh, as its older shared
         # models do by default. Its other examples of PPO mostly do not.
         usual = ("tanh", "none") if has_q or "mean_net" in self.modules else ("none", "tanh")
         about = "the activation of its output (a factor on that is head.mean_scale)"
-        return {key: self.told.setting(key, about, *usual)}
+        return {key: self.answers.setting(key, about, *usual)}
 
-    def _add_critics(self, network: Network, acting: list[Layer]) -> None:
+    def _add_critics(self, network: Network, acting: list[SavedLayer]) -> None:
         if self.value:
             _require_plain(self._definition(self.config, "value"), self.value)
             # The trunk's layers, with what the YAML says of them.
@@ -177,7 +191,7 @@ class _Agent:
             return
         critics = []
         for role in filter(self.saved.has, ("value", *roles.Q_CRITICS)):
-            modules = roles.modules_of(Weights(self.saved.under(role)))
+            modules = roles.modules_of(LayerReader(self.saved.under(role)))
             layers = [layer for own in modules.values() for layer in own]
             definition = self._definition(self.config, role)
             if definition and definition.fits(layers):
@@ -185,26 +199,26 @@ class _Agent:
                     definition.reading(role != "value") != self.definition.reading()
                     and role == "value"
                 ):
-                    raise Obstacle("it scales or turns its input unlike the policy")
+                    raise RebuildError("it scales or turns its input unlike the policy")
                 layers = definition.applied(layers)
                 _require_plain(definition, layers)
             elif self.definition:
-                raise Obstacle("the YAML does not describe it")
+                raise RebuildError("the YAML does not describe it")
             critics.append(self.scalers.of_critic(definition, layers) + layers)
         network.critics, network.raw_actions = critics, True
         if critics and not self.saved.has("value"):
             network.options["critic.kind"] = "q"
 
 
-def _require_plain(critic: Definition, layers: list[Layer]) -> None:
-    if critic and critic.output(Side.of(layers).last) != ("none", 1):
-        raise Obstacle("its output passes through an activation or a factor")
+def _require_plain(critic: ModelDefinition, layers: list[SavedLayer]) -> None:
+    if critic and critic.output(SavedTower.of(layers).last) != ("none", 1):
+        raise RebuildError("its output passes through an activation or a factor")
 
 
 FRAMEWORK = Framework(
     "skrl",
     roles.recognises,
     roles.count,
-    lambda saved, told: _Agent(saved, told).network(),
+    lambda saved, answers: _Agent(saved, answers).network(),
     "The agent's YAML is read if it lies beside it, or as ../params/agent.yaml.",
 )

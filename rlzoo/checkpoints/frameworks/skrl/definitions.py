@@ -4,9 +4,9 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any
 
-from rlzoo.checkpoints.frameworks.configs import Config
-from rlzoo.checkpoints.frameworks.layers import Conv, Dense, Layer
-from rlzoo.errors import Obstacle, shorten
+from rlzoo.checkpoints.frameworks.configs import RunConfig
+from rlzoo.checkpoints.policy.layers import Conv, Dense, SavedLayer
+from rlzoo.errors import RebuildError, shorten
 
 # skrl leaves out an activation whose name is not one of these.
 _ACTIVATIONS = {
@@ -27,9 +27,9 @@ _CONV = ("out_channels", "kernel_size", "stride", "padding")
 
 
 @dataclass(frozen=True)
-class Definition:
+class ModelDefinition:
     #: Its part of the YAML; empty if there is none.
-    config: Config
+    config: RunConfig
     #: Up to version 1.2, an activation that is left out is ReLU, or tanh after the last layer.
     has_defaults: bool = False
 
@@ -42,7 +42,7 @@ class Definition:
         first = self.config.get("network", [{}])[0]
         return _tight(first.get("input", "OBSERVATIONS")).replace("Shape.", "")
 
-    def fits(self, layers: list[Layer]) -> bool:
+    def fits(self, layers: list[SavedLayer]) -> bool:
         """Whether it describes these layers; the last may come from its output expression."""
         stated = [width for width, _, _ in self._layers()]
         own = [len(layer.tensors[0]) for layer in layers]
@@ -51,16 +51,16 @@ class Definition:
             isinstance(a, str) or a == b for a, b in widths
         )
 
-    def applied(self, layers: list[Layer]) -> list[Layer]:
+    def applied(self, layers: list[SavedLayer]) -> list[SavedLayer]:
         """With their activations, strides and padding."""
         networks = self.config.get("network", [])
         widths, names = (self.config.get(key, []) for key in ("hiddens", "hidden_activation"))
         # Each kind of model of the old form stretches such a list in its own way.
         if isinstance(names, list) and len(set(names)) > 1 and len(names) != len(widths):
-            raise Obstacle("its YAML does not name one hidden_activation for each layer")
+            raise RebuildError("its YAML does not name one hidden_activation for each layer")
         for before, after in zip(networks, networks[1:], strict=False):  # noqa: RUF007
             if _tight(after["input"]) != before["name"]:
-                raise Obstacle(
+                raise RebuildError(
                     f"its network {shorten(after['name'])} reads {shorten(after['input'])}"
                 )
         known = list(layers)
@@ -70,7 +70,7 @@ class Definition:
                 stride, padding = conv.get("stride", conv.get("strides", 1)), conv.get("padding", 0)
                 layer = replace(layer, stride=stride, padding=padding)
                 if conv.keys() & {"dilation", "groups", "padding_mode"}:
-                    raise Obstacle("its convs have settings that rlzoo lacks")
+                    raise RebuildError("its convs have settings that rlzoo lacks")
             if isinstance(layer, Conv | Dense):
                 known[number] = replace(layer, activation=activation)
         return known
@@ -79,7 +79,7 @@ class Definition:
         """The options that its input expression comes to."""
         found = (_WITH_ACTION if with_action else _INPUT).fullmatch(self.source)
         if found is None:
-            raise Obstacle(f"its input is {shorten(self.source)}, which rlzoo cannot follow")
+            raise RebuildError(f"its input is {shorten(self.source)}, which rlzoo cannot follow")
         parts = found.groupdict()
         layout = {"encoder.layout": "hwc" if parts.get("permuted") else "chw"}
         return layout | {"encoder.scale": 1 / float(parts.get("divisor") or 1)}
@@ -95,7 +95,7 @@ class Definition:
         names = [name for name in (last.activation, found and found["activation"]) if name]
         names = [name for name in names if name != "none"]
         if not found or len(names) > 1 or (found["activation"] or "tanh") not in _ACTIVATIONS:
-            raise Obstacle(f"its output is {shorten(text)}, which rlzoo cannot follow")
+            raise RebuildError(f"its output is {shorten(text)}, which rlzoo cannot follow")
         scale = float(found["before"] or 1) * float(found["after"] or 1)
         return self.config.activation(names[0] if names else "none") or "none", scale
 

@@ -1,19 +1,24 @@
-"""Which tensors of an skrl file belong to which model, and which are repeats."""
+"""Which tensors of an skrl file belong to which model, and which scaler stands before each."""
 
 import hashlib
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
 
 from rlzoo import limits
-from rlzoo.checkpoints.counting import Count, count_saved
+from rlzoo.checkpoints.answers import Answers
+from rlzoo.checkpoints.counting import ParameterCount, count_saved
+from rlzoo.checkpoints.frameworks.configs import RunConfig
 from rlzoo.checkpoints.frameworks.framework import Saved
-from rlzoo.checkpoints.frameworks.layers import Dense, Layer, Recurrent
-from rlzoo.checkpoints.frameworks.weights import Weights
-from rlzoo.errors import Obstacle
+from rlzoo.checkpoints.frameworks.skrl.definitions import ModelDefinition
+from rlzoo.checkpoints.policy.layer_reader import LayerReader
+from rlzoo.checkpoints.policy.layers import Dense, Normaliser, Recurrent, SavedLayer
+from rlzoo.errors import RebuildError
 from rlzoo.torch_tools.tensors import Tensors
 
 ACTORS = ("policy", "q_network")
@@ -27,6 +32,9 @@ _MARK = re.compile(
 )
 _VALUE = re.compile("value|critic|^vf?(_|$)")
 _POLICY = re.compile("policy|actor|action|mean|logit|std|^(mu|pi)(_|$)")
+_OBSERVATION, _STATE = "observation_preprocessor", "state_preprocessor"
+_SHARED = "shared_state_preprocessor"
+SCALERS = (_OBSERVATION, _STATE, _SHARED)
 
 
 def recognises(saved: Saved) -> bool:
@@ -62,7 +70,7 @@ def is_one_model(saved: Saved) -> bool:
     return flat and any(_MARK.match(name) for name in own)
 
 
-def count(saved: Saved) -> Count:
+def count(saved: Saved) -> ParameterCount:
     roles = [(agent, role) for agent in agents(saved) for role in _MODELS]
     targets = [f"{a}target_{role}" for a, role in roles if saved.has(f"{a}target_{role}")]
     aids = [a + role for a, role in roles if role == "discriminator" and saved.has(a + role)]
@@ -109,11 +117,11 @@ def _fingerprint(tensors: Tensors) -> bytes:
     return digest.digest()
 
 
-def modules_of(weights: Weights) -> dict[str, list[Layer]]:
+def modules_of(weights: LayerReader) -> dict[str, list[SavedLayer]]:
     """The layers of each of a model's modules, in the order in which it made them."""
     names = dict.fromkeys(name.partition(".")[0] for name in weights.left if "." in name)
     if len(names) > limits.LAYERS:
-        raise Obstacle(f"a model has more than {limits.LAYERS:,} modules")
+        raise RebuildError(f"a model has more than {limits.LAYERS:,} modules")
     modules = {name: weights.layers(name, norms=True) for name in names}
     weights.require_empty()
     return modules
@@ -124,7 +132,9 @@ def is_container(module: str) -> bool:
     return module.endswith("_container")
 
 
-def split_shared(modules: dict[str, list[Layer]]) -> tuple[dict[str, list[Layer]], list[Layer]]:
+def split_shared(
+    modules: dict[str, list[SavedLayer]],
+) -> tuple[dict[str, list[SavedLayer]], list[SavedLayer]]:
     """The modules that act, and the layers of the value that the same model gives, if it does."""
     # A container has the name that the YAML gives it, and is common to both whatever that is.
     named = [name for name in modules if not is_container(name)]
@@ -138,5 +148,77 @@ def split_shared(modules: dict[str, list[Layer]]) -> tuple[dict[str, list[Layer]
     while trunk and getattr(trunk[-1], "outputs", own[0].inputs) != own[0].inputs:
         trunk.pop()
     if not acting:
-        raise Obstacle("it holds a value, and no policy")
+        raise RebuildError("it holds a value, and no policy")
     return acting, trunk + own
+
+
+@dataclass
+class Scalers:
+    """In version 1 `state_preprocessor` scales the observation, and in 2 a critic's states."""
+
+    saved: Saved
+    config: RunConfig
+    #: The width of an action, which a Q critic reads too.
+    actions: int
+    answers: Answers
+
+    def is_missing(self, definition: ModelDefinition) -> bool:
+        """Whether the YAML gives the policy one that the file lacks."""
+        name = self._policys(definition)
+        return bool(self.config.get(f"agent.{name}")) and not self.saved.has(name)
+
+    def of_policy(self, definition: ModelDefinition, layers: list[SavedLayer]) -> list[SavedLayer]:
+        if (scaler := self._found.get(self._policys(definition))) is None:
+            return []
+        if _reads(layers) in (None, scaler.mean.numel()):
+            if not (self._in_version_2 or self.config):
+                self.answers.notes.append(
+                    f"Its {_STATE} is taken to scale the policy's input, as in skrl 1."
+                )
+            return [scaler]
+        if not self._in_version_2 and self._a_critic_reads(scaler.mean.numel()):
+            return []
+        raise RebuildError("its first layer does not read the observation as its scaler leaves it")
+
+    def of_critic(self, definition: ModelDefinition, layers: list[SavedLayer]) -> list[SavedLayer]:
+        names = [_OBSERVATION, _STATE] if self._in_version_2 else [_SHARED, _STATE]
+        if self._in_version_2 and definition:
+            names = [_STATE if "STATES" in definition.source else _OBSERVATION]
+        for scaler in (self._found[name] for name in names if name in self._found):
+            size = scaler.mean.numel()
+            if _reads(layers) in (None, size, size + self.actions * (not self.saved.has("value"))):
+                return [scaler]
+        return []
+
+    def _policys(self, definition: ModelDefinition) -> str:
+        reads_states = not self._in_version_2 or (definition and "STATES" in definition.source)
+        return _STATE if reads_states else _OBSERVATION
+
+    @cached_property
+    def _in_version_2(self) -> bool:
+        return _OBSERVATION in self._found or _OBSERVATION in self.config.get("agent", {})
+
+    @cached_property
+    def _found(self) -> dict[str, Normaliser]:
+        found = {name: self._normaliser(name) for name in SCALERS if self.saved.has(name)}
+        # Version 2 saves an empty one for an environment without states.
+        return {name: scaler for name, scaler in found.items() if scaler.mean.numel()}
+
+    def _normaliser(self, name: str) -> Normaliser:
+        own = LayerReader(self.saved.tensors)
+        mean, var = (own.tensor(f"{name}.running_{part}") for part in ("mean", "variance"))
+        # Version 2 reads a YAML of version 1 as if it named the observation's.
+        stated = name if self.config.get(f"agent.{name}") else _STATE
+        settings = self.config.part(f"agent.{stated}_kwargs")
+        eps, clip = float(settings.get("epsilon", 1e-8)), float(settings.get("clip_threshold", 5))
+        return Normaliser(mean, var, eps, "std", clip, own.left.get(f"{name}.current_count"))
+
+    def _a_critic_reads(self, width: int) -> bool:
+        critics = (self.saved.under(role) for role in ("value", *Q_CRITICS))
+        firsts = (next((x for x in own.values() if x.dim() == 2), None) for own in critics)
+        return any(x is not None and x.shape[1] in (width, width + self.actions) for x in firsts)
+
+
+def _reads(layers: list[SavedLayer]) -> int | None:
+    """None for an image."""
+    return layers[0].inputs if isinstance(layers[0], Dense | Recurrent) else None

@@ -6,36 +6,36 @@ from typing import Any
 import numpy as np
 from gymnasium import Space, spaces
 
-from rlzoo.checkpoints.frameworks.tianshou.objects import Module
-from rlzoo.checkpoints.questions import Told
-from rlzoo.errors import Obstacle, choose
+from rlzoo.checkpoints.answers import Answers
+from rlzoo.checkpoints.frameworks.tianshou.nets import PickledModule
+from rlzoo.errors import RebuildError, choose
 
 _SQUASHING = ("SAC", "REDQ", "CQL")
 
 
 @dataclass
-class Continuous:
-    policy: Module
-    actor: Module
-    told: Told
+class ContinuousHead:
+    policy: PickledModule
+    actor: PickledModule
+    answers: Answers
     size: int
 
     def deterministic(self) -> tuple[Space[Any], dict[str, Any]]:
         if self.policy.get("action_bound_method") == "tanh":
-            raise Obstacle("it takes a second tanh of its deterministic actions")
+            raise RebuildError("it takes a second tanh of its deterministic actions")
         return self._formula("deterministic", "tanh")
 
     def gaussian(self, squashes: bool | None) -> tuple[Space[Any], dict[str, Any]]:
         """`squashes` says whether its critics are those of SAC. None: it has none."""
-        told, unbounded = self.told, self.actor.get("_unbounded")
+        answers, unbounded = self.answers, self.actor.get("_unbounded")
         if self.policy:
             squashes = any(name in self.policy.kind for name in _SQUASHING)
             if self.policy.get("action_bound_method") == "tanh":
                 if squashes:
-                    raise Obstacle("it takes a second tanh of its squashed actions")
+                    raise RebuildError("it takes a second tanh of its squashed actions")
                 squashes = True
         elif squashes is False:
-            told.assume(
+            answers.assume(
                 "head.kind",
                 "Its action_bound_method is taken as clip, the default. For tanh, "
                 "--set head.kind=squashed.",
@@ -44,19 +44,19 @@ class Continuous:
         about = "whether its policy clips the action, as PPO does, or takes its tanh, as SAC does"
         found = None if squashes is None else kinds[squashes]
         kind = choose(
-            "head.kind", str(told.setting("head.kind", about, *kinds, found=found)), kinds
+            "head.kind", str(answers.setting("head.kind", about, *kinds, found=found)), kinds
         )
         about = "the activation of its means, which is none if the actor had unbounded=True"
         usual = ("none", "tanh") if kind == "squashed" else ("tanh", "none")
         found = None if unbounded is None else "none" if unbounded else "tanh"
-        activation = told.setting("head.mean_activation", about, *usual, found=found)
+        activation = answers.setting("head.mean_activation", about, *usual, found=found)
         return self._formula(kind, activation or "none")
 
     def _formula(self, kind: str, activation: str) -> tuple[Space[Any], dict[str, Any]]:
-        told, scale = self.told, 1.0
+        answers, scale = self.answers, 1.0
         if activation != "none":
             found = self.actor.get("max_action", "_max")
-            scale = told.setting("head.mean_scale", "the actor's max_action", 1.0, found=found)
+            scale = answers.setting("head.mean_scale", "the actor's max_action", 1.0, found=found)
         rescale = self._scales(scale)
         space = self._space(rescale)
         assert isinstance(space, spaces.Box)
@@ -73,7 +73,7 @@ class Continuous:
         # Tianshou itself advises against both together, so either is likely.
         if found is None and scale == 1:
             found = True
-            self.told.assume(
+            self.answers.assume(
                 "head.rescale",
                 "Its actions are mapped from -1..1 to their bounds, as action_scaling does by "
                 "default. --set head.rescale=false overrides.",
@@ -81,9 +81,9 @@ class Continuous:
         about = (
             "the policy's action_scaling (without it, --act gives what the actions are clipped to)"
         )
-        return bool(self.told.setting("head.rescale", about, True, False, found=found))
+        return bool(self.answers.setting("head.rescale", about, True, False, found=found))
 
     def _space(self, needs_bounds: bool) -> Space[Any]:
         if isinstance(own := self.policy.space("action_space"), spaces.Box):
-            return self.told.saved_box(own.low, own.high)
-        return self.told.box(self.size, needs_bounds=needs_bounds)
+            return self.answers.saved_box(own.low, own.high)
+        return self.answers.box(self.size, needs_bounds=needs_bounds)

@@ -1,19 +1,108 @@
-"""The layers of Tianshou's networks."""
+"""The layers of Tianshou's networks, and what a policy that was pickled whole says of them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
+from gymnasium import Space
 from torch import Tensor
 
-from rlzoo.checkpoints.frameworks.known_convs import NATURE, with_strides
-from rlzoo.checkpoints.frameworks.layers import Dense, Layer, activated
-from rlzoo.checkpoints.frameworks.tianshou.objects import Module
-from rlzoo.checkpoints.frameworks.weights import Weights
-from rlzoo.errors import Obstacle
+from rlzoo.checkpoints.containers.named_tensors import module_attributes
+from rlzoo.checkpoints.containers.pickled_values import (
+    as_activation,
+    as_setting,
+    as_space,
+    describe_class,
+)
+from rlzoo.checkpoints.containers.pickles import PickledName, as_dict
+from rlzoo.checkpoints.policy.layer_reader import LayerReader
+from rlzoo.checkpoints.policy.layers import Dense, SavedLayer, activated
+from rlzoo.checkpoints.policy.network import NATURE, with_strides
+from rlzoo.errors import RebuildError
+
+_LAYERS = ("Linear", "NoisyLinear", "LayerNorm")
+_ARGUMENTS = {"LeakyReLU": "negative_slope", "ELU": "alpha", "CELU": "alpha"}
+# Any other has settings that would have to be read.
+_PLAIN = ("ReLU", "ReLU6", "Tanh", "Sigmoid", "SiLU", "Mish", "SELU", "GELU")
+
+
+@dataclass(frozen=True)
+class PickledModule:
+    """False where the file has no such object."""
+
+    pickled: Any = None
+
+    def __bool__(self) -> bool:
+        return bool(module_attributes(self.pickled))
+
+    @property
+    def kind(self) -> str:
+        return str(self.pickled.kind) if self else ""
+
+    @property
+    def children(self) -> dict[str, "PickledModule"]:
+        found = as_dict(module_attributes(self.pickled).get("_modules", {}))
+        return {
+            name: PickledModule(child) for name, child in found.items() if module_attributes(child)
+        }
+
+    def at(self, path: str) -> "PickledModule":
+        module = self
+        for name in filter(None, path.split(".")):
+            module = module.children.get(name, PickledModule())
+        return module
+
+    def get(self, *names: str) -> Any:
+        """The first of these attributes that it has, as versions name them differently."""
+        attributes = module_attributes(self.pickled)
+        return next((as_setting(attributes[name]) for name in names if name in attributes), None)
+
+    def space(self, name: str) -> Space[Any] | None:
+        found = module_attributes(self.pickled).get(name)
+        return None if found is None else as_space(found)
+
+    def require_standard(self) -> None:
+        """A subclass may have the same layers, and compute something else with them."""
+        waiting, seen = [self] if self else [], set[int]()
+        for module in waiting:
+            maker = module.pickled.maker
+            if not isinstance(maker, PickledName) or not maker.module.startswith(
+                ("tianshou.", "torch.")
+            ):
+                raise RebuildError(f"it holds {describe_class(maker)}, which is not Tianshou's")
+            new = [child for child in module.children.values() if id(child.pickled) not in seen]
+            seen.update(id(child.pickled) for child in new)
+            waiting += new
+
+    def activations(self) -> list[str]:
+        """For an nn.Sequential, that of each dense layer."""
+        found: list[str] = []
+        for child in self.children.values():
+            if child.kind == "LayerNorm" and (
+                child.get("eps"),
+                child.get("elementwise_affine"),
+            ) != (1e-5, True):
+                raise RebuildError("its layer norm has settings of its own")
+            if child.kind not in _LAYERS and found[-1:] == ["none"]:
+                found[-1] = child.as_activation()
+            elif child.kind not in _LAYERS:
+                raise RebuildError(f"it has a {child.kind} where no layer can have one")
+            elif child.kind != "LayerNorm":
+                found.append("none")
+        return found
+
+    def as_activation(self) -> str:
+        if self.kind in _ARGUMENTS:
+            return as_activation(f"{self.kind}({self.get(_ARGUMENTS[self.kind])})")
+        if self.kind not in _PLAIN or self.get("approximate") not in (None, "none"):
+            raise RebuildError(
+                f"its activation is {self.kind}, with settings that rlzoo does not read"
+            )
+        return as_activation(self.kind)
 
 
 @dataclass(frozen=True, eq=False)
-class Noisy(Dense):
+class NoisyDense(Dense):
     stds: Sequence[Tensor] = ()
 
     @property
@@ -22,30 +111,30 @@ class Noisy(Dense):
 
 
 @dataclass
-class Nets:
+class NetReader:
     """Prefixes end with a dot, unless they are empty."""
 
-    weights: Weights
-    whole: Module
+    weights: LayerReader
+    whole: PickledModule
     #: What the user says that `Net` was given. None: it is asked for, if any layer needs it.
     activation: str | None
 
-    def trunk(self, prefix: str) -> list[Layer]:
+    def trunk(self, prefix: str) -> list[SavedLayer]:
         """A Net, a Recurrent or the Atari network, without any dueling streams."""
         weights = self.weights
         if prefix.endswith("preprocess.") and self.whole.at(prefix).get("softmax"):
-            raise Obstacle("its preprocess net ends in a softmax")
+            raise RebuildError("its preprocess net ends in a softmax")
         if weights.has(f"{prefix}nn"):
             return activated(weights.layers(*(prefix + n for n in ("fc1", "nn", "fc2"))), "none")
         if convs := weights.layers(f"{prefix}net", f"{prefix}module.net"):
             return activated(with_strides(convs, NATURE), "relu")
         return self.mlp(f"{prefix}model", self.activation)
 
-    def head(self, prefix: str) -> list[Layer]:
+    def head(self, prefix: str) -> list[SavedLayer]:
         """Actors and critics give their last MLP no choice of activation."""
         return self.mlp(prefix, "relu")
 
-    def mlp(self, prefix: str, activation: str | None) -> list[Layer]:
+    def mlp(self, prefix: str, activation: str | None) -> list[SavedLayer]:
         """An MLP, or a bare layer or nn.Sequential in its place."""
         prefix += ".model" * self.weights.has(f"{prefix}.model")
         layers = self._noisy(prefix) or self.weights.layers(prefix, norms=True)
@@ -53,18 +142,18 @@ class Nets:
             return [activated([layer], own)[0] for layer, own in zip(layers, stated, strict=True)]
         return activated(layers, activation)
 
-    def _noisy(self, prefix: str) -> list[Layer]:
+    def _noisy(self, prefix: str) -> list[SavedLayer]:
         names = [n for n in self.weights.left if n.startswith(f"{prefix}.") and n.endswith(".mu_W")]
-        layers: list[Layer] = []
+        layers: list[SavedLayer] = []
         for name in (name.removesuffix("mu_W") for name in names):
             parts = ("mu_W", "mu_bias", "sigma_W", "sigma_bias")
             weight, bias, *stds = (self.weights.tensor(name + part) for part in parts)
             self.weights.take(f"{name}eps_p", f"{name}eps_q")
-            layers.append(Noisy(weight, bias, stds=stds))
+            layers.append(NoisyDense(weight, bias, stds=stds))
         return layers
 
 
-def by_quantile(layer: Layer, quantiles: int) -> Layer:
+def by_quantile(layer: SavedLayer, quantiles: int) -> SavedLayer:
     """Tianshou's last rows go action by action, and the zoo's quantile by quantile."""
     assert isinstance(layer, Dense)
     weight, *bias = (

@@ -8,21 +8,24 @@ from typing import Any
 import torch
 from gymnasium import spaces
 
-from rlzoo.checkpoints.counting import Count, count_saved
-from rlzoo.checkpoints.frameworks.draft import take_activation
+from rlzoo.checkpoints.answers import Answers
+from rlzoo.checkpoints.containers.named_tensors import named_tensors
+from rlzoo.checkpoints.containers.pickled_values import as_array, as_setting
+from rlzoo.checkpoints.containers.pickles import as_dict
+from rlzoo.checkpoints.counting import ParameterCount, count_saved
 from rlzoo.checkpoints.frameworks.framework import Framework, Saved
-from rlzoo.checkpoints.frameworks.known_convs import atari_frames
-from rlzoo.checkpoints.frameworks.layers import Conv, Dense, Layer, Normaliser, same, stacked
-from rlzoo.checkpoints.frameworks.network import Network, Side
-from rlzoo.checkpoints.frameworks.tianshou.actions import Continuous
-from rlzoo.checkpoints.frameworks.tianshou.nets import Nets, Noisy, by_quantile
-from rlzoo.checkpoints.frameworks.tianshou.objects import Module
-from rlzoo.checkpoints.frameworks.weights import Weights
-from rlzoo.checkpoints.named_tensors import named_tensors
-from rlzoo.checkpoints.pickled_values import as_array, as_setting
-from rlzoo.checkpoints.pickles import as_dict
-from rlzoo.checkpoints.questions import Told
-from rlzoo.errors import Obstacle, shorten
+from rlzoo.checkpoints.frameworks.tianshou.actions import ContinuousHead
+from rlzoo.checkpoints.frameworks.tianshou.nets import (
+    NetReader,
+    NoisyDense,
+    PickledModule,
+    by_quantile,
+)
+from rlzoo.checkpoints.policy.draft import take_activation
+from rlzoo.checkpoints.policy.layer_reader import LayerReader
+from rlzoo.checkpoints.policy.layers import Conv, Dense, Normaliser, SavedLayer, same, stacked
+from rlzoo.checkpoints.policy.network import Network, SavedTower, atari_frames
+from rlzoo.errors import RebuildError, shorten
 from rlzoo.questions import Question
 from rlzoo.spaces.leaves import size_of
 from rlzoo.torch_tools.tensors import Tensors
@@ -40,14 +43,14 @@ _STATISTICS = "env_obs_rms.pkl"
 
 
 @dataclass(frozen=True)
-class _Policy:
+class _PolicyTensors:
     #: Without what DataParallelNet adds to their names.
     tensors: Tensors
     actor: str
-    whole: Module
+    whole: PickledModule
 
 
-def _policy(saved: Saved) -> _Policy | None:
+def _policy(saved: Saved) -> _PolicyTensors | None:
     """Tianshou's examples save it alone, or in a dict with an optimiser or with statistics."""
     content = saved.content
     nested = (
@@ -57,11 +60,11 @@ def _policy(saved: Saved) -> _Policy | None:
         own = saved.tensors if part is content else named_tensors(part)
         tensors = {re.sub(r"\b(net\.module|_orig_mod)\.", "", n): x for n, x in own.items()}
         if found := next(filter(None, map(_ACTOR.match, tensors)), None):
-            return _Policy(tensors, found["prefix"] or found["above"], Module(part))
+            return _PolicyTensors(tensors, found["prefix"] or found["above"], PickledModule(part))
     return None
 
 
-def _count(saved: Saved) -> Count:
+def _count(saved: Saved) -> ParameterCount:
     tensors = saved.tensors
     targets = (re.match(r"(.*?\w+_(old|target))\.", name) for name in tensors)
     copies = [name for name in tensors if "_actor_critic." in name]
@@ -83,51 +86,53 @@ def _count(saved: Saved) -> Count:
     )
 
 
-def _network(saved: Saved, told: Told) -> Network:
+def _network(saved: Saved, answers: Answers) -> Network:
     policy = _policy(saved)
     assert policy is not None
-    weights, prefix = Weights(policy.tensors), policy.actor
+    weights, prefix = LayerReader(policy.tensors), policy.actor
     policy.whole.at(prefix).require_standard()
-    nets = Nets(weights, policy.whole, take_activation(told))
-    critics = _critics(nets, told)
+    nets = NetReader(weights, policy.whole, take_activation(answers))
+    critics = _critics(nets, answers)
     if any(weights.has(prefix + part) for part in ("last", "mu")):
-        network = _actor(nets, policy, critics, told)
+        network = _actor(nets, policy, critics, answers)
     else:
-        network = replace(_net(nets, policy, told), critics=critics)
+        network = replace(_net(nets, policy, answers), critics=critics)
     if left := [name for name in weights.left if name.startswith(prefix)]:
-        raise Obstacle(f"rlzoo has no place for its tensor {shorten(left[0])}")
+        raise RebuildError(f"rlzoo has no place for its tensor {shorten(left[0])}")
     if weights.has("vae") or weights.has("imitator"):
-        raise Obstacle("its actions also depend on a model of its training data")
+        raise RebuildError("its actions also depend on a model of its training data")
     network.activation = nets.activation
-    _observe(network, saved, policy, told)
+    _observe(network, saved, policy, answers)
     return network
 
 
-def _critics(nets: Nets, told: Told) -> list[list[Layer]]:
+def _critics(nets: NetReader, answers: Answers) -> list[list[SavedLayer]]:
     critics = []
     try:
         for prefix in (prefix for prefix in _CRITICS if nets.weights.has(prefix[:-1])):
             critics.append(nets.trunk(f"{prefix}preprocess.") + nets.head(f"{prefix}last"))
-            Side.of(critics[-1])
+            SavedTower.of(critics[-1])
             if nets.weights.has(prefix[:-1]):
-                raise Obstacle("it is not one of Tianshou's usual critics")
-    except Obstacle as obstacle:
-        told.notes.append(f"The critic is left out of the model, since {obstacle}.")
+                raise RebuildError("it is not one of Tianshou's usual critics")
+    except RebuildError as error:
+        answers.notes.append(f"The critic is left out of the model, since {error}.")
         return []
     return critics
 
 
-def _actor(nets: Nets, policy: _Policy, critics: list[list[Layer]], told: Told) -> Network:
+def _actor(
+    nets: NetReader, policy: _PolicyTensors, critics: list[list[SavedLayer]], answers: Answers
+) -> Network:
     weights, prefix = nets.weights, policy.actor
     is_gaussian = weights.has(f"{prefix}mu")
     trunk = nets.trunk(f"{prefix}preprocess.") or nets.trunk(prefix)
     head = nets.head(prefix + ("mu" if is_gaussian else "last"))
-    size, actor = Side.of(head).last.outputs, policy.whole.at(prefix)
-    if not actor and _ends_bare(trunk, size, told):
+    size, actor = SavedTower.of(head).last.outputs, policy.whole.at(prefix)
+    if not actor and _ends_bare(trunk, size, answers):
         critics = [_with_bare_layer(critic, trunk) for critic in critics]
         trunk = _with_bare_layer(trunk, trunk)
-    owner = policy.whole.at("policy") or (policy.whole if prefix else Module())
-    continuous = Continuous(owner, actor, told, size)
+    owner = policy.whole.at("policy") or (policy.whole if prefix else PickledModule())
+    continuous = ContinuousHead(owner, actor, answers, size)
     off_policy = any(re.match(r"critic\w*_old\.", name) for name in policy.tensors)
     std, options = None, {"critic.kind": "q"} if off_policy else {}
     if is_gaussian:
@@ -135,22 +140,22 @@ def _actor(nets: Nets, policy: _Policy, critics: list[list[Layer]], told: Told) 
         space, formula = continuous.gaussian(off_policy if has_critic else None)
         if sigma := nets.head(f"{prefix}sigma"):
             if len(sigma) > 1:
-                raise Obstacle("its means and its stds have hidden layers of their own")
+                raise RebuildError("its means and its stds have hidden layers of their own")
             head = [stacked(*head, *sigma)]
             formula |= {"head.log_std_min": -20.0, "head.log_std_max": 2.0}
         else:
             std = weights.tensor(f"{prefix}sigma_param")
-    elif _is_continuous(policy, Side.of(trunk + head), critics, told):
+    elif _is_continuous(policy, SavedTower.of(trunk + head), critics, answers):
         space, formula = continuous.deterministic()
     else:
-        space, formula, options = told.choices(size), {}, {}
+        space, formula, options = answers.choices(size), {}, {}
     formula = {"critic.kind": "value"} | options | formula
     network = Network(trunk + head, space, critics, std=std, options=formula)
     network.raw_actions = formula.get("head.rescale") is False
     return network
 
 
-def _ends_bare(trunk: list[Layer], actions: int, told: Told) -> bool:
+def _ends_bare(trunk: list[SavedLayer], actions: int, answers: Answers) -> bool:
     """A Net that was given an action_shape has the same names, and no last activation."""
     dense = [layer for layer in trunk if isinstance(layer, Dense)]
     if len(dense) < max(len(trunk), 2):
@@ -158,16 +163,16 @@ def _ends_bare(trunk: list[Layer], actions: int, told: Told) -> bool:
     key, (before, last) = "config.action_shape", dense[-2:]
     if last.outputs == actions or (before.norm and not last.norm):
         about = "whether its preprocess Net had an action_shape, and so no last activation"
-        return bool(told.setting(key, about, last.outputs, 0))
-    told.assume(
+        return bool(answers.setting(key, about, last.outputs, 0))
+    answers.assume(
         key,
         "Its preprocess Net is taken to have had no action_shape and no softmax, its defaults. "
         f"For an action_shape, --set {key}={last.outputs}.",
     )
-    return bool(told.options.pop(key, 0))
+    return bool(answers.options.pop(key, 0))
 
 
-def _with_bare_layer(layers: list[Layer], trunk: list[Layer]) -> list[Layer]:
+def _with_bare_layer(layers: list[SavedLayer], trunk: list[SavedLayer]) -> list[SavedLayer]:
     """With no activation where the actor's preprocess Net ends, if these start with its like."""
     *_, last = trunk
     end = len(trunk) - 1
@@ -179,59 +184,61 @@ def _with_bare_layer(layers: list[Layer], trunk: list[Layer]) -> list[Layer]:
     ]
 
 
-def _is_continuous(policy: _Policy, side: Side, critics: list[list[Layer]], told: Told) -> bool:
+def _is_continuous(
+    policy: _PolicyTensors, side: SavedTower, critics: list[list[SavedLayer]], answers: Answers
+) -> bool:
     """Discrete and deterministic actors have the same keys."""
     if actor := policy.whole.at(policy.actor):
         return actor.get("softmax_output") is None
     size = side.last.outputs
-    if critics and Side.of(critics[0]).inputs == side.inputs + size:
+    if critics and SavedTower.of(critics[0]).inputs == side.inputs + size:
         return True
-    return isinstance(told.choices_or_box(size, size, needs_bounds=True), spaces.Box)
+    return isinstance(answers.choices_or_box(size, size, needs_bounds=True), spaces.Box)
 
 
-def _net(nets: Nets, policy: _Policy, told: Told) -> Network:
+def _net(nets: NetReader, policy: _PolicyTensors, answers: Answers) -> Network:
     """A network that gives Q-values, or for a plain policy gradient, the actions' scores."""
     prefix, tensors = policy.actor, policy.tensors
     trunk = nets.trunk(prefix)
-    activation = _dueling_activation(nets, prefix, told)
+    activation = _dueling_activation(nets, prefix, answers)
     actor, value = (trunk + nets.mlp(prefix + stream, activation) for stream in "QV")
     dueling = value if len(value) > len(trunk) else []
     options: dict[str, Any] = {"head.kind": "q" if prefix.endswith("model.") else "stochastic"}
-    outputs, points = Side.of(actor).last.outputs, 1
+    outputs, points = SavedTower.of(actor).last.outputs, 1
     if (support := tensors.get("support", tensors.get("policy.support"))) is not None:
         points, limits = len(support), {"head.v_min": support[0], "head.v_max": support[-1]}
         options = {"head.kind": "c51", "head.atoms": points}
         options |= {key: float(limit) for key, limit in limits.items()}
-    elif options["head.kind"] == "q" and (points := _quantiles(policy, outputs, told)) > 1:
+    elif options["head.kind"] == "q" and (points := _quantiles(policy, outputs, answers)) > 1:
         options = {"head.kind": "quantile", "head.quantiles": points}
         actor[-1] = by_quantile(actor[-1], points)
-    if any(isinstance(layer, Noisy) for layer in actor):
+    if any(isinstance(layer, NoisyDense) for layer in actor):
         options["head.noisy"] = True
-    return Network(actor, told.choices(outputs // points), dueling=dueling, options=options)
+    return Network(actor, answers.choices(outputs // points), dueling=dueling, options=options)
 
 
-def _dueling_activation(nets: Nets, prefix: str, told: Told) -> str:
+def _dueling_activation(nets: NetReader, prefix: str, answers: Answers) -> str:
     """The streams have their own, which is ReLU unless dueling_param says otherwise."""
     has_hidden = nets.weights.has(f"{prefix}Q.model.2")
     if has_hidden and not nets.whole and nets.activation not in (None, "relu"):
         about = "the activation of its dueling streams"
-        return str(told.setting("head.activation", about, "relu", nets.activation))
+        return str(answers.setting("head.activation", about, "relu", nets.activation))
     return "relu"
 
 
-def _quantiles(policy: _Policy, outputs: int, told: Told) -> int:
+def _quantiles(policy: _PolicyTensors, outputs: int, answers: Answers) -> int:
     if "tau_hat" in policy.tensors:
         return policy.tensors["tau_hat"].numel()
     # From version 2, QR-DQN's policy alone looks like DQN's with very many actions.
-    space = told.act or policy.whole.space("action_space")
+    space = answers.act or policy.whole.space("action_space")
     if space is None and outputs > _MANY_ACTIONS:
         about = f"its actions, as its {outputs} outputs may be several quantiles for each"
-        told.ask(Question(about, "act", (f"discrete:{outputs}",)))
+        answers.ask(Question(about, "act", (f"discrete:{outputs}",)))
     is_divided = isinstance(space, spaces.Discrete) and outputs % size_of(space) == 0
     return outputs // size_of(space) if space and is_divided and outputs > _MANY_ACTIONS else 1
 
 
-def _observe(network: Network, saved: Saved, policy: _Policy, told: Told) -> None:
+def _observe(network: Network, saved: Saved, policy: _PolicyTensors, answers: Answers) -> None:
     if isinstance(network.actor[0], Conv):
         wrapper = policy.whole.at(f"{policy.actor}preprocess") or policy.whole.at(policy.actor)
         scaled = any(
@@ -239,7 +246,7 @@ def _observe(network: Network, saved: Saved, policy: _Policy, told: Told) -> Non
         )
         found = 1 / (wrapper.get("denom") or 255) if scaled else None
         about = "the factor on its pixels, in the network or by scale_obs"
-        network.options["encoder.scale"] = told.setting(
+        network.options["encoder.scale"] = answers.setting(
             "encoder.scale", about, 1, 1 / 255, found=found
         )
         network.obs_space = atari_frames(network.actor)
@@ -253,7 +260,7 @@ def _observe(network: Network, saved: Saved, policy: _Policy, told: Told) -> Non
         network.critics = [[normaliser, *critic] for critic in network.critics]
         network.dueling = network.dueling and [normaliser, *network.dueling]
     elif not (isinstance(network.actor[0], Conv) or saved.path.with_name(_STATISTICS).exists()):
-        told.notes.append(
+        answers.notes.append(
             "It holds no observation statistics, and Tianshou uses none by default. If it was "
             "trained under VectorEnvNormObs, give its obs_rms with --normalize."
         )

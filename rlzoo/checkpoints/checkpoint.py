@@ -1,0 +1,276 @@
+"""What a checkpoint holds, whoever wrote it, and the model that it becomes."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
+
+from gymnasium import Space
+
+from rlzoo.build import Plan
+from rlzoo.catalog.options.settings import canonical
+from rlzoo.catalog.options.values import flatten
+from rlzoo.checkpoints.answers import UNUSED, Answers
+from rlzoo.checkpoints.saved_call import changed_output
+from rlzoo.checkpoints.statistics import Statistics, put_in_front, tell_of
+from rlzoo.checkpoints.translation import Translation, folded
+from rlzoo.contract.model import Model
+from rlzoo.errors import RebuildError, RlzooError, TooLargeError, shorten
+from rlzoo.questions import Question, UnansweredError, without
+from rlzoo.spaces.describe import describe
+from rlzoo.spaces.fitting import Trained
+from rlzoo.spaces.images import has_image
+from rlzoo.spaces.leaves import forms_of, holds_just, leaves_of
+from rlzoo.spaces.parse import SpaceLike, read_space
+from rlzoo.spaces.stacking import Library, conventions_for
+from rlzoo.spaces.training_env import TrainingEnv
+from rlzoo.torch_tools.tensors import Tensors
+
+#: The option, and its value, with which a module acts without connectors that rlzoo does not know.
+IGNORE_CONNECTORS = ("connectors", "ignore")
+
+
+class Rebuilt(NamedTuple):
+    translation: Translation
+    obs_space: Space[Any]
+    act_space: Space[Any]
+
+
+@dataclass
+class Checkpoint:
+    path: Path
+    #: Who wrote it, such as "SB3 ActorCriticPolicy".
+    source: str
+    tensors: Tensors
+    params: int
+    #: A sentence on which of `tensors` that count leaves out.
+    count_note: str
+    obs_space: Space[Any] | None = None
+    act_space: Space[Any] | None = None
+    notes: list[str] = field(default_factory=list)
+    translation: Translation | None = None
+    #: Why there is no translation.
+    rebuild_error: str = ""
+    #: Whose way of stacking frames it was most likely trained with.
+    library: Library = "gymnasium"
+    #: Whether any frames were stacked by RLlib's connector, and not by a wrapper.
+    had_connectors: bool = False
+    #: For a file that does not say everything: its translation, given what the user says.
+    rebuild: Callable[[Answers], Rebuilt] | None = None
+    #: What is still open. Until nothing is, the translation is only good for counting.
+    questions: list[Question] = field(default_factory=list)
+    #: A sentence on where its library keeps the answers.
+    hint: str = ""
+    #: Whether --normalize was given, which answers every question about statistics.
+    normalize_given: bool = False
+    #: Whether the file is a finished policy that other programs run, as TorchScript is.
+    exported: bool = False
+    #: What its observations are standardised by, outside its network.
+    statistics: Statistics | None = None
+    #: Adds to the statistics of --normalize what its own library does with such statistics.
+    as_in_training: Callable[[Statistics], Statistics] = field(
+        default=lambda statistics: statistics
+    )
+    #: Whether its Atari wrappers pressed FIRE to start a game or a life.
+    presses_fire: bool = False
+    #: Whether `rlzoo.load` returns its model with questions open, as it does for rlzoo's own files.
+    opens_unanswered: bool = False
+    #: For a user's own code: trained values of its plain attributes.
+    attributes: dict[str, Any] = field(default_factory=dict)
+    #: Whether `--returns` may say what its outputs are.
+    takes_returns: ClassVar[bool] = False
+
+    def tell(self, answers: Answers) -> None:
+        """Translate it anew. The options that this uses are taken out of `told`."""
+        assert self.rebuild is not None
+        self.notes = answers.notes
+        try:
+            self.translation, self.obs_space, self.act_space = self.rebuild(answers)
+        except RebuildError as error:
+            self.translation, self.rebuild_error, self.questions = None, str(error), []
+            self.notes = []
+        else:
+            self.rebuild_error, self.questions = "", answers.questions
+            if self.normalize_given:
+                self.questions = without("normalize", self.questions)
+
+    @property
+    def says_more_than_its_model(self) -> bool:
+        """Whether it may have open questions, or networks that the model leaves out."""
+        is_partial = self.translation is not None and self.translation.partial
+        return bool(self.rebuild or self.questions or is_partial)
+
+    def knows(self, key: str) -> bool:
+        return all(question.key != key for question in self.questions)
+
+    def model(
+        self,
+        obs_space: SpaceLike | None = None,
+        act_space: SpaceLike | None = None,
+        options: Mapping[str, Any] | None = None,
+        inference_only: bool = False,
+        *,
+        to_count: bool = False,
+    ) -> Model:
+        """The network with its weights, in eval mode. Raises Obstacle if it cannot be exact.
+
+        A model that is only `to_count` may leave questions open that change none of its shapes.
+        """
+        # Until it is told, a file that does not say everything has only stand-ins for its spaces.
+        known_obs = self.obs_space if self.rebuild is None or self.trained() else None
+        if self.rebuild is not None:
+            obs = None if obs_space is None else read_space(obs_space, "obs")
+            act = None if act_space is None else read_space(act_space, "act")
+            answers = Answers(self.path, obs, act, canonical(flatten(options or {})))
+            self.tell(answers)
+            obs_space, act_space, options = None, None, answers.options
+            if any(question.shapes for question in self.questions):
+                raise self.unanswered(self.questions)
+        elif self.questions:
+            given_keys = canonical(flatten(options or {}))
+            self.questions = [q for q in self.questions if q.key not in given_keys]
+        if self.library == "rllib":
+            options = dict(
+                item for item in flatten(options or {}).items() if item != IGNORE_CONNECTORS
+            )
+        if (translation := self.translation) is None:
+            raise self._blocked(self.rebuild_error)
+        plan, in_front = self._plan(translation), self.statistics
+        if in_front and self.library == "sb3" and (whole := folded(translation, in_front, plan)):
+            translation, in_front = whole, None
+            plan = self._plan(translation)
+        if not plan.runs_user_code:
+            # Shapes first, so that a file cannot make rlzoo allocate more than the file holds.
+            try:
+                translation.state_dict_for(plan.outline())
+            except TooLargeError:
+                raise
+            except RlzooError as error:
+                raise self._blocked(str(error).rstrip(".")) from error
+        if self.questions and not to_count:
+            raise self.unanswered(self.questions)
+        if act_space is not None and not self.takes_actions(given := read_space(act_space, "act")):
+            raise self.mismatch("action", plan.act_space, given)
+        if obs_space is not None:
+            if not self._takes_observations(given := read_space(obs_space, "obs")):
+                raise self.mismatch("observation", plan.obs_space, given)
+            # Its images are turned.
+            if forms_of(given) != forms_of(plan.obs_space) and not self._is_actors(given):
+                plan = replace(plan, obs_space=given)
+        # The seed only keeps the discarded first weights from advancing torch's generator.
+        model = replace(plan, options=flatten(options or {})).build(seed=0)
+        try:
+            model.load_state_dict(translation.state_dict_for(model))
+        except RlzooError as error:
+            cause = "with these options, " if options else ""
+            raise RlzooError(f"cannot load {self.path}: {cause}{error}.") from error
+        model.loaded, model.assumptions = True, tuple(self.notes)
+        # A user's code acts as it did when it was saved, and the sample holds it to that.
+        model.questions = (*(() if translation.sample else model.questions), *self.questions)
+        model.exported = self.exported
+        if self.normalize_given:
+            model.questions = tuple(without("normalize", model.questions))
+        if in_front:
+            put_in_front(model, in_front)
+        elif self.statistics:
+            tell_of(model, self.statistics.note())
+        model.training_env = self.training_env(known_obs)
+        model.eval()
+        if not options and (name := changed_output(model, translation.sample)):
+            raise self._blocked(
+                f"the code now computes another {name} than when it was saved. It has "
+                "changed, or depends on arguments or tensors that its state dict lacks"
+            )
+        return model.for_inference() if inference_only else model
+
+    def training_env(self, obs_space: Space[Any] | None) -> TrainingEnv:
+        """`obs_space` is the one that the file records, if it records one."""
+        clip = self.statistics and self.statistics.clip
+        leaves = leaves_of(obs_space) if obs_space is not None and clip else []
+        if any(leaf.continuous and (leaf.bounds[1] == clip).all() for leaf in leaves):
+            # Such a space is that of the normalised values, and the model takes raw ones.
+            obs_space = None
+        answered = frozenset(["normalize"] if self.normalize_given else [])
+        return TrainingEnv(obs_space, self.act_space, answered, self.presses_fire)
+
+    def unanswered(self, questions: Sequence[Question]) -> UnansweredError:
+        """The error for these questions, with why no config answered them, or where one would."""
+        hints = [note for note in self.notes if note.startswith(UNUSED)]
+        if self.hint and self.questions and not hints:
+            hints = [self.hint]
+        return UnansweredError(str(self.path), questions, hints)
+
+    def trained(self) -> Trained | None:
+        """What an environment must give it; None if it cannot run."""
+        if self.translation is None or self.obs_space is None:
+            return None
+        if self.rebuild is not None and not self._has_known_image():
+            return None
+        # Only SB3's policies have that option, and they keep it in rlzoo's own files.
+        from_sb3 = self.translation.options.get("either_layout") is not None
+        library = "sb3" if from_sb3 else self.library
+        conventions = conventions_for(library, connectors=self.had_connectors)
+        return Trained(self.obs_space, self._takes_observations, conventions)
+
+    def takes_actions(self, given: Space[Any]) -> bool:
+        return self.act_space is not None and forms_of(self.act_space) == forms_of(given)
+
+    def mismatch(
+        self, what: str, saved: Space[Any], given: Space[Any], way_out: str | None = None
+    ) -> RlzooError:
+        usual = (
+            "Leave the space out, or use the environment with the wrappers that it was trained "
+            "with."
+        )
+        return RlzooError(
+            f"{self.path} was trained on the {what} {shorten(describe(saved), 100)}, not "
+            f"{shorten(describe(given), 100)}.\n{way_out or usual}"
+        )
+
+    def _has_known_image(self) -> bool:
+        """Of other observations a state dict shows only the size, which many spaces have."""
+        space = self.obs_space
+        assert space is not None
+        return self.knows("obs") and has_image(space) and len(leaves_of(space)) == 1
+
+    def _plan(self, translation: Translation) -> Plan:
+        assert self.obs_space is not None and self.act_space is not None
+        return Plan(
+            self.path.name,
+            translation.factory,
+            self.obs_space,
+            self.act_space,
+            [translation.options],
+            inference_only=translation.inference_only,
+            notes=(f"Weights from {self.source}.", *self.notes),
+            attributes=self.attributes,
+        )
+
+    def _blocked(self, reason: str) -> RebuildError:
+        self.rebuild_error, self.questions = reason, []
+        return RebuildError(
+            f"{self.path} cannot be rebuilt exactly: {reason}.\n"
+            "`rlzoo inspect` shows what it holds."
+        )
+
+    def _is_actors(self, given: Space[Any]) -> bool:
+        """Whether this is the part of the observation that the actor reads."""
+        assert self.obs_space is not None and self.translation is not None
+        names = self.translation.options.get("actor_reads") or []
+        read = [leaf for leaf in leaves_of(self.obs_space) if leaf.name in names]
+        return bool(read) and holds_just(given, read)
+
+    def _takes_observations(self, given: Space[Any]) -> bool:
+        """Whether the weights fit, perhaps with images turned as SB3's `predict` turns them."""
+        assert self.obs_space is not None and self.translation is not None
+        turnable = self.translation.options.get("either_layout") or []
+        ours, theirs = forms_of(self.obs_space), forms_of(given)
+        unlike = [(a, b) for a, b in zip(ours, theirs, strict=False) if a != b]
+        if self._is_actors(given):
+            return True
+        return len(ours) == len(theirs) and all(
+            name == other
+            and (name or "obs") in turnable
+            and found in (shape[1:] + shape[:1], shape[-1:] + shape[:-1])
+            for (name, shape, *_), (other, found, *_) in unlike
+        )

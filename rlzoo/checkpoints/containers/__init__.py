@@ -1,0 +1,1 @@
+"""Containers: from the bytes of a file or folder to tensors and configs. No code is run."""

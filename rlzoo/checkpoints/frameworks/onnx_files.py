@@ -1,0 +1,99 @@
+"""ONNX files. They are not rebuilt: the model runs the file's own graph."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rlzoo.catalog.options.values import flatten
+from rlzoo.checkpoints.answers import LoadFlags
+from rlzoo.checkpoints.checkpoint import Checkpoint
+from rlzoo.checkpoints.containers.contents import Signature, reading
+from rlzoo.checkpoints.reader import Reader
+from rlzoo.checkpoints.statistics import put_in_front
+from rlzoo.contract.model import Model
+from rlzoo.errors import RlzooError, require_extra, shorten
+from rlzoo.spaces.parse import SpaceLike, read_space
+
+if TYPE_CHECKING:
+    from rlzoo.onnx_model.graph import Graph
+
+# Protobuf's tags: of the format's version, which comes first, and of the fields that may follow.
+_VERSION, _NEXT = b"\x08", b"\x12\x1a\x22\x28\x32\x3a\x42"
+_RETURNS, _RESCALE = "call.returns", "head.rescale"
+
+
+@dataclass(kw_only=True)
+class OnnxFile(Checkpoint):
+    graph: "Graph"
+    takes_returns = True
+
+    def model(
+        self,
+        obs_space: SpaceLike | None = None,
+        act_space: SpaceLike | None = None,
+        options: Mapping[str, Any] | None = None,
+        inference_only: bool = False,
+        *,
+        to_count: bool = False,
+    ) -> Model:
+        from rlzoo.onnx_model.model import Loaded, OnnxModel
+        from rlzoo.onnx_model.wiring import PIXEL_SCALE, Told, wire
+
+        options = flatten(options or {})
+        if others := options.keys() - {_RETURNS, _RESCALE, PIXEL_SCALE}:
+            raise RlzooError(
+                f"{shorten(min(others))} has no effect on {self.path}: an ONNX graph runs as it "
+                f"was exported. Its only options are {_RESCALE} and {PIXEL_SCALE}."
+            )
+        returns, rescale = options.get(_RETURNS), options.get(_RESCALE)
+        if not isinstance(rescale, bool | None):
+            raise RlzooError(f"{_RESCALE} must be true or false, not {shorten(rescale)}.")
+        scale = options.get(PIXEL_SCALE)
+        if scale is not None and not (isinstance(scale, int | float) and 0 < scale < math.inf):
+            raise RlzooError(f"{PIXEL_SCALE} must be a number above 0, not {shorten(scale)}.")
+        told = Told(
+            None if obs_space is None else read_space(obs_space, "obs"),
+            None if act_space is None else read_space(act_space, "act"),
+            ",".join(returns) if isinstance(returns, list | tuple) else returns,
+            rescale,
+            scale,
+        )
+        try:
+            file = Loaded(wire(self.graph, told))
+            model = OnnxModel(self.path.name, file, inference_only=inference_only)
+        except RlzooError as error:
+            raise type(error)(f"cannot use {self.path}: {error}") from error
+        except Exception:
+            with reading(self.path):
+                raise
+        if not to_count:
+            model.require_running()
+            model.require_answers()
+        model.options = dict(options)
+        model.notes.insert(0, f"From {self.source}. ONNX Runtime runs it as it was exported.")
+        if self.statistics:
+            put_in_front(model, self.statistics)
+        model.training_env = self.training_env(self.obs_space)
+        return model
+
+
+def _recognises(found: Signature) -> bool:
+    start = found.first_bytes
+    return start[:1] == _VERSION and start[1:2] < b"\x40" and start[2:3] in _NEXT
+
+
+def _read(path: Path, flags: LoadFlags) -> Checkpoint:
+    require_extra("onnx", "an ONNX file", "onnx", "onnxruntime")
+    from rlzoo.onnx_model.files import read_model
+    from rlzoo.onnx_model.graph import Graph
+    from rlzoo.onnx_model.wiring import own_spaces
+
+    graph = Graph(read_model(path))
+    producer = shorten(f"{graph.model.producer_name} {graph.model.producer_version}", 40)
+    source = f"an ONNX graph by {producer}" if producer else "an ONNX graph"
+    return OnnxFile(path, source, {}, 0, "", *own_spaces(graph), graph=graph)
+
+
+READER = Reader("ONNX files", _recognises, _read, options=(_RETURNS, _RESCALE))

@@ -1,0 +1,168 @@
+"""What SB3 saves: an algorithm's archive, and the file of `policy.save`."""
+
+import base64
+import json
+import math
+import re
+from pathlib import Path
+from typing import Any
+
+from gymnasium.spaces import Box
+
+from rlzoo import limits
+from rlzoo.checkpoints.answers import LoadFlags
+from rlzoo.checkpoints.checkpoint import Checkpoint
+from rlzoo.checkpoints.containers.contents import Signature, open_zip
+from rlzoo.checkpoints.containers.named_tensors import checked_tensors, named_tensors
+from rlzoo.checkpoints.containers.pickled_values import describe_class
+from rlzoo.checkpoints.containers.pickles import PickledName, PickledObject, as_dict, read_pickle
+from rlzoo.checkpoints.containers.torch_files import read_torch_file
+from rlzoo.checkpoints.frameworks.sb3.extractors import SavedPolicy
+from rlzoo.checkpoints.frameworks.sb3.last_observations import LastStep, batch_of
+from rlzoo.checkpoints.frameworks.sb3.policies import listed, translate
+from rlzoo.checkpoints.frameworks.sb3.rl_zoo import ZooRun, zoo_run
+from rlzoo.checkpoints.frameworks.sb3.vecnormalize import settle_statistics
+from rlzoo.checkpoints.reader import Reader
+from rlzoo.checkpoints.translation import UnclaimedTensors
+from rlzoo.errors import RebuildError
+
+_VERSION = "_stable_baselines3_version"
+_BY_MODULE = {
+    "stable_baselines3.common.policies": "actor-critic",
+    "stable_baselines3.ppo.policies": "actor-critic",
+    "stable_baselines3.dqn.policies": "dqn",
+    "stable_baselines3.sac.policies": "sac",
+    "stable_baselines3.td3.policies": "td3",
+    "sb3_contrib.common.recurrent.policies": "actor-critic",
+    "sb3_contrib.common.maskable.policies": "maskable",
+    "sb3_contrib.ars.policies": "ars",
+    "sb3_contrib.qrdqn.policies": "qr-dqn",
+    "sb3_contrib.tqc.policies": "sac",
+    "sb3_contrib.crossq.policies": "sac",
+}
+_SPACES = ("observation_space", "action_space")
+# By a part that only this family has; the first that fits counts.
+_BY_PART = {
+    "value_net": "actor-critic",
+    "action_net": "ars",
+    "q_net.q_net": "dqn",
+    "quantile_net.quantile_net": "qr-dqn",
+    "actor.log_std": "sac",
+    "actor.mu": "td3",
+}
+# An actor or a Q-network can be saved by itself. By one of its parts, its name in a policy.
+_OWNERS = {"mu": "actor", "q_net": "q_net", "quantile_net": "quantile_net"}
+_OLD, _NEW = (1, 2), (2, 0)
+
+
+def _recognises(found: Signature) -> bool:
+    return {"data", "policy.pth"} <= set(found.zip_members)
+
+
+def _read(path: Path, flags: LoadFlags) -> Checkpoint:
+    with open_zip(path) as archive:
+        size = archive.getinfo("data").file_size
+        limits.within(size, limits.METADATA_BYTES, "the size of its settings in bytes")
+        data = json.loads(archive.read("data"))
+        tensors = checked_tensors(read_torch_file(archive.read("policy.pth")))
+        version = archive.open(_VERSION).read(20) if _VERSION in archive.namelist() else b"0.0"
+    policy = _entry(data, "policy_class")
+    source = f"SB3's {describe_class(policy).rpartition('.')[2]}"
+    spaces = [_entry(data, key) for key in ("observation_space", "action_space")]
+    checkpoint = listed(path, source, tensors, spaces)
+    try:
+        arguments = as_dict(_entry(data, "policy_kwargs") or {})
+        numbers = tuple(map(int, re.findall(rb"\d+", version)[:2]))
+        saved = SavedPolicy(_family(policy), arguments, tensors, numbers, data)
+        checkpoint.translation = translate(saved, checkpoint, flags)
+    except RebuildError as error:
+        checkpoint.rebuild_error = str(error)
+        return checkpoint
+    if "goal_selection_strategy" in data and isinstance(checkpoint.obs_space, Box):
+        checkpoint.notes.append(
+            "HER joined its input before 1.1: give it observation and then desired_goal, in one "
+            "array."
+        )
+    run = zoo_run(path)
+    checkpoint.presses_fire = run.presses_fire
+    settle_statistics(checkpoint, _last_step(data, checkpoint), run, flags.normalize is not None)
+    return checkpoint
+
+
+def _family(policy: Any) -> str:
+    if not isinstance(policy, PickledName) or policy.module not in _BY_MODULE:
+        raise RebuildError(
+            f"its policy class is {describe_class(policy)}, which rlzoo does not know"
+        )
+    return "ars-linear" if policy.name == "ARSLinearPolicy" else _BY_MODULE[policy.module]
+
+
+def _last_step(data: dict[str, Any], checkpoint: Checkpoint) -> LastStep:
+    assert checkpoint.obs_space is not None
+    # Only off-policy algorithms have a replay buffer.
+    off_policy = "buffer_size" in data
+    try:
+        seen, original = (
+            batch_of(_entry(data, key), checkpoint.obs_space)
+            for key in ("_last_obs", "_last_original_obs")
+        )
+        steps, total = int(data.get("num_timesteps", 0)), data.get("_total_timesteps") or 0
+        # The progress is brought up to date after the callbacks of a step or a rollout have run.
+        done = 0 < total <= steps and math.isclose(
+            1 - data["_current_progress_remaining"], steps / total, rel_tol=1e-12
+        )
+        # ARS plays its episodes without keeping what it saw.
+        last = LastStep(seen, original, off_policy, steps, done and "n_delta" not in data)
+        last.normalised(checkpoint.obs_space)
+    except (ValueError, LookupError, TypeError, AttributeError):
+        # An environment may have returned anything, and the policy is sound all the same.
+        return LastStep(None, {} if data.get("_last_original_obs") else None, off_policy)
+    return last
+
+
+def _entry(data: dict[str, Any], key: str) -> Any:
+    """An entry of `data`; those that JSON could not hold are pickles in base64."""
+    entry = data.get(key)
+    if isinstance(entry, dict) and ":serialized:" in entry:
+        return read_pickle(base64.b64decode(entry[":serialized:"]))
+    return entry
+
+
+READER = Reader("SB3 archives", _recognises, _read, ("factory",))
+
+
+def is_policy_file(content: Any) -> bool:
+    data = content.get("data") if isinstance(content, dict) and "state_dict" in content else None
+    return isinstance(data, dict) and all(key in data for key in _SPACES)
+
+
+def read_policy_file(path: Path, content: dict[Any, Any], flags: LoadFlags) -> Checkpoint:
+    arguments, tensors = dict(content["data"]), named_tensors(content["state_dict"])
+    checkpoint = listed(path, "SB3's policy.save", tensors, [arguments[key] for key in _SPACES])
+    try:
+        if isinstance(extractor := arguments.pop("features_extractor", None), PickledObject):
+            arguments["features_extractor_class"] = extractor.maker
+            has = UnclaimedTensors(tensors).has
+            owner = next((name for part, name in _OWNERS.items() if has(part)), "critic")
+            tensors = {f"{owner}.{name}": tensor for name, tensor in tensors.items()}
+        version = _OLD if "sde_net_arch" in arguments else _NEW
+        saved = SavedPolicy(
+            _family_by_tensors(arguments, UnclaimedTensors(tensors)), arguments, tensors, version
+        )
+        checkpoint.translation = translate(saved, checkpoint, flags)
+    except RebuildError as error:
+        checkpoint.rebuild_error = str(error)
+        return checkpoint
+    settle_statistics(checkpoint, LastStep(), ZooRun(), flags.normalize is not None)
+    return checkpoint
+
+
+def _family_by_tensors(arguments: dict[Any, Any], tensors: UnclaimedTensors) -> str:
+    family = next((family for part, family in _BY_PART.items() if tensors.has(part)), None)
+    if family is None:
+        raise RebuildError("its tensors are not those of a policy of SB3 or sb3-contrib")
+    if family == "actor-critic" and "use_sde" not in arguments:
+        return "maskable"
+    # Before 1.7, the linear policy recorded hidden layers that it did not have.
+    single = sum(name.endswith(".weight") for name in tensors.left) == 1
+    return "ars-linear" if family == "ars" and single else family

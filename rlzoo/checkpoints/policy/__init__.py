@@ -1,0 +1,1 @@
+"""From layers in a row, as a framework lists them, to the options and weights of `policy`."""

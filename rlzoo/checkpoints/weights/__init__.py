@@ -1,0 +1,1 @@
+"""Trained weights into a network that exists: `--weights`, `transfer` and `wrap`."""

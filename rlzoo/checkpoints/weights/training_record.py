@@ -1,0 +1,103 @@
+"""Statistics for a network that is no checkpoint: a zoo model, or a user's own code."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from rlzoo.catalog.registry import StrPath
+from rlzoo.checkpoints.answers import LoadFlags
+from rlzoo.checkpoints.checkpoint import Checkpoint
+from rlzoo.checkpoints.load import read_checkpoint
+from rlzoo.checkpoints.statistics import put_in_front
+from rlzoo.checkpoints.statistics_files import read_statistics
+from rlzoo.contract.model import Model
+from rlzoo.custom import wrapping
+from rlzoo.errors import RlzooError
+from rlzoo.files import user_path
+from rlzoo.questions import NO_STATISTICS, without
+from rlzoo.spaces.parse import SpaceLike
+from rlzoo.torch_tools.copies import shallow_copy
+
+
+def wrap(
+    module: object,
+    obs_space: SpaceLike,
+    act_space: SpaceLike,
+    *,
+    call: str | None = None,
+    returns: str | Sequence[str] | None = None,
+    options: Mapping[str, Any] | None = None,
+    normalize: StrPath | None = None,
+) -> Model:
+    """An existing network as a Model that shares its weights, and leaves it as it is.
+
+    `call` names the method or submodule that acts, and `returns` the role of each of its results.
+    `options` are the others under `call.`, such as {"call.pixel_scale": 1}. `normalize` is a file
+    of the observation statistics that it was trained with, or "none".
+    """
+    if normalize is not None and isinstance(module, Model):
+        module = shallow_copy(module)
+    model = wrapping.wrap(module, obs_space, act_space, call=call, returns=returns, options=options)
+    TrainingRecord(normalize).complete(model)
+    return model
+
+
+@dataclass(frozen=True)
+class TrainingRecord:
+    """What --normalize, and the file of --weights, say of how a network was trained."""
+
+    normalize: StrPath | None = None
+    #: None without --weights, and for a file that no reader opens as a whole.
+    checkpoint: Checkpoint | None = None
+
+    @classmethod
+    def of(cls, weights: str | None, normalize: StrPath | None, module: str | None) -> Self:
+        if weights is None:
+            return cls(normalize)
+        file = weights if user_path(weights).exists() else weights.rpartition(":")[0] or weights
+        # Loading the weights, or reading the statistics, reports what is wrong with either file.
+        with suppress(RlzooError):
+            return cls(
+                normalize, read_checkpoint(file, LoadFlags(normalize=normalize, module=module))
+            )
+        return cls(normalize)
+
+    def for_loading(self, model: Model) -> StrPath | None:
+        """The --normalize with which the weights are read, so that statistics come only once."""
+        if self._loads_statistics(model):
+            return self.normalize
+        has_any = self.normalize is not None or (self.checkpoint and self.checkpoint.statistics)
+        return NO_STATISTICS if has_any else None
+
+    def complete(self, model: Model, *, partial: bool = False) -> None:
+        """Once the model has its weights: give it the statistics and spaces of its training."""
+        file = self.checkpoint
+        statistics = file and file.statistics
+        if file is None and self.normalize is not None and self.normalize != NO_STATISTICS:
+            statistics = read_statistics(self.normalize)
+        if statistics and not self._loads_statistics(model):
+            try:
+                put_in_front(model, statistics)
+            except RlzooError as error:
+                if not (partial and file and file.library == "sb3"):
+                    raise
+                raise RlzooError(
+                    f"{error}\nWith --set encoder.normalize=true, --partial grows them too."
+                ) from error
+        if file is not None:
+            trained = file.training_env(file.obs_space)
+            if partial or file.rebuild is not None:
+                trained = replace(trained, obs_space=None, act_space=None)
+            model.training_env = trained
+        if self.normalize is not None or statistics:
+            model.questions = tuple(without("normalize", model.questions))
+        elif file and all(question.key != "normalize" for question in model.questions):
+            model.questions += tuple(q for q in file.questions if q.key == "normalize")
+        if self.normalize is not None:
+            model.training_env = model.training_env.with_answers("normalize")
+
+    def _loads_statistics(self, model: Model) -> bool:
+        """Whether an SB3 policy's go into the encoder of the model, along with the weights."""
+        is_sb3 = self.checkpoint is not None and self.checkpoint.library == "sb3"
+        return is_sb3 and bool(model.options.get("encoder.normalize"))
