@@ -11,21 +11,23 @@ import torch
 from gymnasium import Space
 
 from rlzoo import memory
+from rlzoo.builders.context import BuildContext
+from rlzoo.builders.observation import with_roles
+from rlzoo.builders.sides import one_agents_view, with_sides
 from rlzoo.catalog.options.declaration import ModelOptions, Scope
 from rlzoo.catalog.options.factories import FACTORIES
 from rlzoo.catalog.options.settings import OptionError, OptionLayer, Settings, canonical, resolve
 from rlzoo.catalog.options.values import flatten
-from rlzoo.catalog.references import anchored, builtin, is_reference, require_source
+from rlzoo.catalog.references import anchored, is_reference, require_source
 from rlzoo.catalog.registry import BUILT_IN, Catalog, Entry, StrPath, load_catalog
 from rlzoo.contract.actions import ActionLayout
 from rlzoo.contract.model import Model
 from rlzoo.contract.recipe import Recipe
+from rlzoo.custom.encoder import custom_encoder
 from rlzoo.custom.wrapping import from_factory
 from rlzoo.errors import RlzooError, TooLargeError, UnfitSpaceError, shorten
 from rlzoo.guard.reports import reporting
-from rlzoo.models.sides import with_sides
-from rlzoo.nn.context import BuildContext
-from rlzoo.nn.roles import with_roles
+from rlzoo.models.families import build_family
 from rlzoo.spaces.describe import describe
 from rlzoo.spaces.images import has_image
 from rlzoo.spaces.leaves import leaves_of
@@ -123,14 +125,15 @@ class Plan:
         factory = FACTORIES[self.factory]
         options = canonical(self.options)
         settings = resolve(factory, self.inherited, options)
-        if factory.view:
-            context = builtin(factory.view)(settings, context)
+        context = replace(context, custom_encoder=custom_encoder)
+        if factory.for_teams:
+            context = one_agents_view(settings, context)
         reads_masks = settings.group("", ModelOptions).reads_masks()
         context = with_roles(settings.groups.get("encoder"), context, reads_masks)
         settings, context = with_sides(settings, context, [*self.inherited, options])
         every, in_effect = settings.values(), settings.in_effect(_scope(settings, context))
         settings.require_effect([*options, *(k for k in self.insisted if k in every)], in_effect)
-        model: Model = builtin(factory.builder)(settings, context)
+        model = build_family(self.factory, settings, context)
         model.options = in_effect
         behaviour = settings.changing_outputs(in_effect) | context.leaf_settings
         model.recipe = Recipe(
@@ -266,7 +269,7 @@ def _other_models(plan: Plan, catalog: Catalog) -> str:
     family = catalog.get(plan.name).family
     kin = [name for name in names if catalog.get(name).family == family]
     # The others would read a team's observation as a single agent's.
-    for_teams = kin and plan.factory in FACTORIES and FACTORIES[plan.factory].view
+    for_teams = kin and plan.factory in FACTORIES and FACTORIES[plan.factory].for_teams
     names = kin if for_teams else list(dict.fromkeys(kin + names))
     obs, act = describe(plan.obs_space), describe(plan.act_space)
     short = len(obs + act) < 80

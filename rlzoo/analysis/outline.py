@@ -98,7 +98,6 @@ def _leaf_read(name: str, modules: dict[str, nn.Module]) -> list[str]:
     """The input that a stream reads, unless it is the whole observation."""
     encoder, _, place = name.rpartition(".streams.")
     owner = modules[encoder]
-    if not isinstance(owner, Encoder) or not place.isdigit() or owner.keys == ["obs"]:
+    if not isinstance(owner, Encoder) or not place.isdigit() or owner.keys == [["obs"]]:
         return []
-    keys = owner.keys[int(place)]
-    return [keys] if isinstance(keys, str) else list(keys)
+    return list(owner.keys[int(place)])

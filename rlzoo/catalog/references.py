@@ -1,9 +1,7 @@
 """`file.py:factory` and `package.module:factory`: telling them from names, and finding the file."""
 
-import pkgutil
 import re
 from pathlib import Path
-from typing import Any
 
 from rlzoo.errors import RlzooError, nearest
 from rlzoo.files import user_path
@@ -21,11 +19,6 @@ def anchored(reference: str, folder: Path) -> str:
     if not target.endswith(".py"):
         return reference
     return f"{(folder / user_path(target)).resolve()}:{attribute}"
-
-
-def builtin(reference: str) -> Any:
-    """One of rlzoo's own builders, which the catalogue names as text."""
-    return pkgutil.resolve_name(reference)
 
 
 def require_source(target: str) -> Path:

@@ -17,9 +17,8 @@ from rlzoo.contract.ports import acting_leaves
 from rlzoo.custom.calling.holder import owner
 from rlzoo.custom.trained_attributes import Value
 from rlzoo.errors import RlzooError, shorten
-from rlzoo.nn.layers.given_statistics import Frames, GivenStatistics
-from rlzoo.nn.layers.standardize import Moments as RunningMoments
-from rlzoo.nn.layers.standardize import Standardize
+from rlzoo.models.given_statistics import Frames, GivenStatistics
+from rlzoo.nn.layers.statistics import RunningStatistics, Standardize
 from rlzoo.spaces.describe import describe
 from rlzoo.spaces.images import holds_pixels
 from rlzoo.spaces.leaves import Leaf
@@ -219,7 +218,9 @@ def holds_statistics(model: Model) -> bool:
     if model.declared_graph is not None:
         # One value for all entries is rather the offset of pixels.
         return any(x.mean.size in sizes and np.ptp(x.mean) > 0 for x in model.input_statistics())
-    own = (layer for layer in layers if not isinstance(layer[1], nn.BatchNorm1d | RunningMoments))
+    own = (
+        layer for layer in layers if not isinstance(layer[1], nn.BatchNorm1d | RunningStatistics)
+    )
     return any(
         _MEAN.search(name) and not _OF_OTHERS.search(name) and x.numel() in sizes and x.any()
         for path, layer in own

@@ -234,9 +234,8 @@ class ActionFeatures:
             (leaf, discrete_spans(leaf)) for leaf in self.layout.leaves if not leaf.continuous
         ]
         self.width = self.layout.logits + self.layout.means
-
-    def given(self, inputs: Inputs) -> bool:
-        return self.layout.leaves[0].key(self.prefix) in inputs
+        #: The model's inputs that hold the action.
+        self.inputs = [leaf.key(prefix) for leaf in layout.leaves]
 
     def __call__(self, inputs: Inputs, dtype: torch.dtype, reset: Tensor | None = None) -> Tensor:
         parts = []

@@ -1,7 +1,6 @@
 """The contract that every model keeps."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from dataclasses import replace
 from functools import cache, cached_property
 from inspect import signature
 from numbers import Real
@@ -161,7 +160,7 @@ class Model(nn.Module):
         self.mask_leaves = masks if fit and all(f.shape[:1] == (count,) for f in masks) else []
         self.always_masks = bool(self.mask_leaves)
 
-    def _leave_out(self, names: Collection[str]) -> None:
+    def leave_out(self, names: Collection[str]) -> None:
         """These leaves of the observation stay in its space, but are no inputs."""
         self.unread = self.unread.union(names)
         self.obs_leaves = [leaf for leaf in self.obs_leaves if leaf.key("obs") not in names]
@@ -252,13 +251,14 @@ class Model(nn.Module):
         if only is None:
             return self.compute(*self._validated(inputs, state, reset), reset)
         names = validation.checked_outputs(self.output_ports, only)
-        if (needed := self.inputs_for(names)) is None:
-            inputs, state = self._validated(inputs, state, reset)
-        else:
-            inputs, batch = validation.checked_part(self.input_ports, needed, inputs, reset)
-            state = self._valid_state(state, batch)
-        outputs, after = self.compute_only(names, inputs, state, reset)
+        outputs, after = self._compute_only(names, inputs, state, reset)
         return validation.selected(outputs, names), after
+
+    def _compute_only(
+        self, only: Collection[str], inputs: Inputs, state: Inputs | None, reset: Tensor | None
+    ) -> tuple[Tensors, Tensors]:
+        """At least these outputs. The zoo's families skip what they do not need."""
+        return self.compute(*self._validated(inputs, state, reset), reset)
 
     def normalised(self, inputs: Inputs) -> Inputs:
         """The inputs as the network reads them: through any statistics from outside it."""
@@ -269,16 +269,6 @@ class Model(nn.Module):
     def given_statistics(self) -> nn.Module | None:
         """The layer that --normalize, or statistics beside a checkpoint, put in front of it."""
         return self._modules.get(GIVEN_STATISTICS)
-
-    def inputs_for(self, only: Collection[str]) -> Collection[str] | None:
-        """The inputs that these outputs need, besides masks and noise. None: as for any call."""
-        return None
-
-    def compute_only(
-        self, only: Collection[str], inputs: Inputs, state: Inputs, reset: Tensor | None
-    ) -> tuple[Tensors, Tensors]:
-        """At least these outputs. A family overrides it to skip what they do not need."""
-        return self.compute(inputs, state, reset)
 
     def compute(
         self, inputs: Inputs, state: Inputs, reset: Tensor | None
@@ -345,10 +335,6 @@ class Model(nn.Module):
     def parameter_groups(self) -> ParameterGroups:
         """Each parameter once, under `actor`, `critic`, `shared` or a group of the family's own."""
         self.require_torch("trained")
-        return grouped(self, self.declare_groups())
-
-    def declare_groups(self) -> Mapping[str, str]:
-        """The group of each part, by name. Unless a family states that, a trial call shows it."""
         self.require_running()
 
         def outputs() -> Tensors:
@@ -361,7 +347,7 @@ class Model(nn.Module):
         targets = (
             name for name, _ in self.named_parameters() if lies_in(name, self.target_networks)
         )
-        return found | dict.fromkeys(targets, "target")
+        return grouped(self, found | dict.fromkeys(targets, "target"))
 
     @torch.no_grad()
     def after_update(self) -> None:
@@ -423,13 +409,6 @@ class Model(nn.Module):
         weights = distinct_parameters(self, copies).items()
         return {n: p for n, p in weights if not lies_in(n, self.target_networks)}
 
-    def _without(self, part: str) -> Self:
-        """For `for_inference`: a model on the same parts, but for one that only training needs."""
-        lean = shallow_copy(self)
-        setattr(lean, part, None)
-        lean.recipe = self.recipe and replace(self.recipe, inference_only=True)
-        return lean
-
     # Ports
 
     @cached_property
@@ -466,9 +445,19 @@ class Model(nn.Module):
 
     @cached_property
     def output_ports(self) -> Ports:
-        """The outputs in eval mode, given all inputs."""
-        declare = type(self).declare_outputs if self._only_computes() else Model.declare_outputs
-        return by_name(declare(self))
+        """The outputs in eval mode, given all inputs. A trial call shows them."""
+        with probing(self, self.name):
+            outputs, _ = self(self.example_inputs(2, 1), self.initial_state(2), None)
+        if self.acts:
+            deciding = outputs.keys() & {"logits", "mean", "log_std", CHUNK} or {"q"}
+        else:
+            results = [name for name in ("intrinsic_reward", "features") if name in outputs]
+            deciding = results[:1] or outputs.keys()
+        return by_name(
+            _port_like(name, "output", x.new_empty(x.shape[2:]), name in deciding)
+            for name, x in outputs.items()
+            if isinstance(x, Tensor)
+        )
 
     @property
     def chunk_length(self) -> int:
@@ -486,37 +475,12 @@ class Model(nn.Module):
             return False
         return not self.acting_noise if self.implicit or self.chunk_length else self.loaded
 
-    def declare_outputs(self) -> list[Port]:
-        """What `compute` gives. Unless a family states that, a trial call shows it."""
-        with probing(self, self.name):
-            outputs, _ = self(self.example_inputs(2, 1), self.initial_state(2), None)
-        if self.acts:
-            deciding = outputs.keys() & {"logits", "mean", "log_std", CHUNK} or {"q"}
-        else:
-            results = [name for name in ("intrinsic_reward", "features") if name in outputs]
-            deciding = results[:1] or outputs.keys()
-        return [
-            _port_like(name, "output", x.new_empty(x.shape[2:]), name in deciding)
-            for name, x in outputs.items()
-            if isinstance(x, Tensor)
-        ]
-
     def __getstate__(self) -> dict[str, Any]:
         """A copy declares its ports anew, since it may go on to lose a part."""
         state = super().__getstate__()  # type: ignore[no-untyped-call]
         return {name: value for name, value in state.items() if name not in _PORTS}
 
     # Checks
-
-    def require_fitting_masks(self) -> None:
-        """For a family whose encoder leaves the observation's mask out, which must then mask."""
-        masks = [leaf for leaf in self.obs_leaves if leaf.is_mask]
-        if masks and (entries := sum(leaf.size for leaf in masks)) != self.layout.logits:
-            raise RlzooError(
-                f"the observation's {MASK} has {entries} entries, but the action needs "
-                f"{self.layout.logits}. Give the matching --act."
-            )
-        self.mask_leaves, self.always_masks = masks, bool(masks)
 
     def require_running(self) -> None:
         if not self.runs:

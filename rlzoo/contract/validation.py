@@ -57,16 +57,21 @@ def checked_outputs(ports: Ports, only: Iterable[str]) -> tuple[str, ...]:
 
 
 def checked_part(
-    ports: Ports, needed: Collection[str], inputs: Inputs, reset: Tensor | None
+    ports: Ports,
+    needed: Collection[str],
+    inputs: Inputs,
+    reset: Tensor | None,
+    optional: Collection[str] = (),
 ) -> tuple[Inputs, int]:
-    """The `needed` inputs with any masks, noise and targets, and their batch size."""
+    """The `needed` inputs, any `optional` ones, masks, noise and targets; and the batch size."""
     kept = {}
     for name, port in ports.items():
+        always_passed = port.role in ("mask", "noise", "target") or (
+            port.leaf and port.leaf.is_mask
+        )
         if name in needed:
             kept[name] = port if port.required else replace(port, required=True)
-        elif name in require_dict(inputs) and (
-            port.role in ("mask", "noise", "target") or (port.leaf and port.leaf.is_mask)
-        ):
+        elif name in optional or (always_passed and name in require_dict(inputs)):
             kept[name] = port
     given = {
         name: value

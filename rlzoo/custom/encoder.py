@@ -6,6 +6,7 @@ from gymnasium import Space
 from gymnasium.spaces import Dict
 from torch import Tensor, nn
 
+from rlzoo.builders.context import BuildContext
 from rlzoo.catalog.options.encoders import CustomEncoderOptions
 from rlzoo.catalog.options.values import nest
 from rlzoo.contract.model import Model
@@ -13,7 +14,7 @@ from rlzoo.custom.calling.observation_forms import Form
 from rlzoo.custom.constructing.factory import constructions
 from rlzoo.custom.sb3_extractor import SB3Extractor
 from rlzoo.errors import RlzooError
-from rlzoo.nn.context import BuildContext
+from rlzoo.nn.encoders.encoder import ObservationEncoder
 from rlzoo.spaces.leaves import Leaf, leaves_of
 from rlzoo.torch_tools.modes import probing
 from rlzoo.torch_tools.tensors import Inputs, float_reference
@@ -21,7 +22,7 @@ from rlzoo.torch_tools.tensors import Inputs, float_reference
 _ROWS = 7
 
 
-def custom_encoder(options: CustomEncoderOptions, context: BuildContext) -> nn.Module:
+def custom_encoder(options: CustomEncoderOptions, context: BuildContext) -> ObservationEncoder:
     # As flags or in a zoo.toml, a dict is written as dotted keys.
     arguments = nest(options.model_extra or {})
     if options.sb3_inputs is None and "sb3_inputs" not in arguments:
@@ -30,7 +31,7 @@ def custom_encoder(options: CustomEncoderOptions, context: BuildContext) -> nn.M
     return SB3Extractor(options.kind, arguments, inputs, context)
 
 
-class CustomEncoder(nn.Module):
+class CustomEncoder(ObservationEncoder):
     """The observation's leaves -> [..., width]. The module sees a single batch axis."""
 
     def __init__(self, options: CustomEncoderOptions, context: BuildContext) -> None:

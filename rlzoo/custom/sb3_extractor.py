@@ -6,14 +6,16 @@ from typing import Any
 from gymnasium.spaces import Dict
 from torch import Tensor, nn
 
+from rlzoo.builders.context import BuildContext
+from rlzoo.builders.inputs import InputLayers
 from rlzoo.catalog.options.inputs import InputOptions
 from rlzoo.catalog.options.values import flatten
 from rlzoo.contract.model import Model
 from rlzoo.custom.importing.isolation import contained
 from rlzoo.custom.importing.reference import import_reference
 from rlzoo.errors import RlzooError
-from rlzoo.nn.context import BuildContext
-from rlzoo.nn.encoders.inputs import InputLayers, Values
+from rlzoo.nn.encoders.encoder import ObservationEncoder
+from rlzoo.nn.encoders.inputs import Values
 from rlzoo.torch_tools.modes import probing, running
 from rlzoo.torch_tools.tensors import Inputs
 
@@ -21,7 +23,7 @@ from rlzoo.torch_tools.tensors import Inputs
 TORCH_CLASS = "torch.nn."
 
 
-class SB3Extractor(nn.Module):
+class SB3Extractor(ObservationEncoder):
     """It is built and called as SB3 does that: on floats, with choices as one-hot."""
 
     def __init__(

@@ -16,7 +16,7 @@ from rlzoo.catalog.registry import load_catalog
 from rlzoo.contract.model import Model
 from rlzoo.contract.ports import FEEDBACK, with_role
 from rlzoo.errors import RlzooError, require_extra
-from rlzoo.nn.encoders.inputs import keeps_statistics
+from rlzoo.nn.layers.statistics import keeps_statistics
 from rlzoo.spaces.images import has_image
 from rlzoo.spaces.leaves import assemble, leaves_of, size_of
 from rlzoo.torch_tools.tensors import Inputs, Tensors, split

@@ -1,1 +1,1 @@
-"""Whole networks, one file for each family."""
+"""Whole networks. families.py leads from a `factory` of zoo.toml to its file."""

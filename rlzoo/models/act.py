@@ -1,18 +1,21 @@
 """ACT: a transformer that gives a chunk of actions, trained as a conditional VAE."""
 
-from collections.abc import Collection, Mapping
-from typing import Self
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rlzoo.builders.context import BuildContext
+from rlzoo.builders.encoders import build_encoder
 from rlzoo.catalog.options.families import ChunkOptions, StyleOptions, TransformerOptions
 from rlzoo.catalog.options.settings import OptionError, Settings
+from rlzoo.contract.ports import output
 from rlzoo.models.imitation import PADDING, TARGET, ChunkPolicy, training_noise
-from rlzoo.nn.context import BuildContext, build_part
-from rlzoo.nn.encoders.encoder import Encoder
-from rlzoo.nn.layers.init import initialise
+from rlzoo.models.zoo_model import Stage, TrainingStage
+from rlzoo.nn.encoders.encoder import Encoder, ObservationEncoder
+from rlzoo.nn.layers.by_name import initialise
+from rlzoo.nn.layers.dense import FeatureModule
 from rlzoo.torch_tools.tensors import (
     Constant,
     Inputs,
@@ -29,11 +32,9 @@ STYLE_NOISE = "noise.style"
 class ACT(ChunkPolicy):
     """Action Chunking with Transformers (Zhao et al., 2023).
 
-    Each leaf of the observation is a token, and so is a latent style. Training infers the style
+    Each observation key is a token, and so is a latent style. Training infers the style
     from the demonstrated chunk; acting sets it to zero.
     """
-
-    training_outputs = ("loss",)
 
     def __init__(self, settings: Settings, context: BuildContext) -> None:
         super().__init__(settings.group("chunk", ChunkOptions), context)
@@ -44,52 +45,71 @@ class ACT(ChunkPolicy):
                 f"transformer.heads={options.heads} must divide transformer.width={options.width}.",
                 "transformer.heads",
             )
-        self.encoder = build_part(settings.groups["encoder"], context)
-        self.widths, self.state_place = _tokens_of(self.encoder)
+        self.encoder = build_encoder(settings.groups["encoder"], context)
+        self.widths, self.state_token = _tokens_of(self.encoder)
         self.style_size, self.kl_weight = style.size, style.kl_weight
         self.transformer = Transformer([style.size, *self.widths], self.horizon, options)
         self.head = nn.Linear(options.width, self.layout.means)
         self.style: StyleEncoder | None = None
-        if shape := self.target_shape:
-            self.style = StyleEncoder(self.widths[self.state_place], *shape, style, options)
+        if not context.inference_only:
+            state = self.widths[self.state_token]
+            self.style = StyleEncoder(state, *self.chunk_shape, style, options)
 
-    def compute_only(
-        self, only: Collection[str], inputs: Inputs, state: Inputs, reset: Tensor | None
+    def decode(self, style: Tensor, tokens: Sequence[Tensor]) -> Tensor:
+        """The CVAE's decoder, which is the policy: a scaled chunk, [..., horizon, entries]."""
+        return at_least_float32(self.head(self.transformer(style, *tokens)))
+
+    def encode_style(
+        self, tokens: Sequence[Tensor], chunk: Tensor, padding: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """The CVAE's encoder: the mean and log-variance of a demonstrated chunk's style."""
+        encoder = self.present(self.style, "style encoder")
+        mean, log_var = encoder(tokens[self.state_token], chunk, padding).chunk(2, -1)
+        return mean, log_var
+
+    def loss(self, tokens: Sequence[Tensor], inputs: Inputs) -> Tensors:
+        """The L1 error of the reconstructed chunk, plus the weighted KL to a unit normal style."""
+        padding = inputs[PADDING].bool() if PADDING in inputs else None
+        target = cleared(self.scaled(at_least_float32(inputs[TARGET])), padding)
+        mean, log_var = self.encode_style(tokens, target, padding)
+        noise = training_noise(self, inputs, STYLE_NOISE, mean)
+        predicted = self.decode(mean + (0.5 * log_var).exp() * noise, tokens)
+        mean, log_var = at_least_float32(mean), at_least_float32(log_var)
+        kl = 0.5 * (mean.square() + log_var.exp() - 1 - log_var).sum(-1)
+        error = self.mean_error((predicted - cast(target, predicted.dtype)).abs(), inputs)
+        return {
+            "style_mean": mean,
+            "style_log_var": log_var,
+            "predicted_chunk": self.unscaled(predicted),
+            "loss": error + self.kl_weight * kl,
+        }
+
+    def compute_stages(
+        self, stages: Collection[str], inputs: Inputs, state: Inputs, reset: Tensor | None
     ) -> tuple[Tensors, Tensors]:
-        leaves = split(self.encoder(inputs), self.widths)
+        tokens = split(self.encoder(inputs), self.widths)
         outputs: Tensors = {}
-        if self.asks_for_actions(only):
-            no_style = leaves[0].new_zeros(*leaves[0].shape[:-1], self.style_size)
-            outputs |= self.chunk_outputs(self._actions(no_style, *leaves))
-        if self.style is not None and self.asks_for_losses(only):
-            padding = inputs[PADDING].bool() if PADDING in inputs else None
-            target = cleared(self.scaled(at_least_float32(inputs[TARGET])), padding)
-            mean, log_var = self.style(leaves[self.state_place], target, padding).chunk(2, -1)
-            noise = training_noise(self, inputs, STYLE_NOISE, mean)
-            predicted = self._actions(mean + (0.5 * log_var).exp() * noise, *leaves)
-            mean, log_var = at_least_float32(mean), at_least_float32(log_var)
-            kl = 0.5 * (mean.square() + log_var.exp() - 1 - log_var).sum(-1)
-            error = self.mean_error((predicted - cast(target, predicted.dtype)).abs(), inputs)
-            outputs |= {"style_mean": mean, "style_log_var": log_var}
-            outputs["predicted_chunk"] = self.unscaled(predicted)
-            outputs["loss"] = error + self.kl_weight * kl
+        if "act" in stages:
+            no_style = tokens[0].new_zeros(*tokens[0].shape[:-1], self.style_size)
+            outputs |= self.chunk_outputs(self.decode(no_style, tokens))
+        if "loss" in stages:
+            outputs |= self.loss(tokens, inputs)
         return outputs, {}
 
-    def _actions(self, *parts: Tensor) -> Tensor:
-        return at_least_float32(self.head(self.transformer(*parts)))
-
-    def noise_shapes(self) -> dict[str, tuple[int, ...]]:
-        return {STYLE_NOISE: (self.style_size,)} if self.target_shape else {}
-
-    def declare_losses(self) -> dict[str, tuple[int, ...]]:
-        style = dict.fromkeys(("style_mean", "style_log_var"), (self.style_size,))
-        return {"predicted_chunk": (self.horizon, self.layout.means), **style}
+    def declare_stages(self) -> dict[str, Stage]:
+        style = (self.style_size,)
+        shapes = {"predicted_chunk": self.chunk_shape, "style_mean": style, "style_log_var": style}
+        losses = [output(n, *shape, acting=False) for n, shape in (*shapes.items(), ("loss", ()))]
+        return {
+            "encode": Stage(reads=self.observation),
+            "act": Stage(self.chunk_ports, after=["encode"]),
+            "loss": TrainingStage(
+                losses, ["encode"], [TARGET], noise={STYLE_NOISE: style}, parts=["style"]
+            ),
+        }
 
     def declare_groups(self) -> Mapping[str, str]:
         return {"": "actor", "style": "style"}
-
-    def for_inference(self) -> Self:
-        return super().for_inference()._without("style")
 
 
 class Transformer(nn.Module):
@@ -109,13 +129,13 @@ class Transformer(nn.Module):
 
     def forward(self, *parts: Tensor) -> Tensor:
         tokens = torch.stack([token(x) for token, x in zip(self.tokens, parts, strict=True)], -2)
-        memory = tokens.flatten(0, -3)
-        positions = self.positions(torch.arange(len(parts), device=memory.device))
+        encoded = tokens.flatten(0, -3)
+        positions = self.positions(torch.arange(len(parts), device=encoded.device))
         for layer in self.encoder:
-            memory = layer(memory, positions)
-        x = memory.new_zeros(memory.shape[0], *self.queries.shape)
+            encoded = layer(encoded, positions)
+        x = encoded.new_zeros(encoded.shape[0], *self.queries.shape)
         for layer in self.decoder:
-            x = layer(x, self.queries, memory, positions)
+            x = layer(x, self.queries, encoded, positions)
         y: Tensor = self.norm(x)
         return y.reshape(*tokens.shape[:-2], *self.queries.shape)
 
@@ -169,9 +189,9 @@ class DecoderLayer(nn.Module):
         self.cross_attention = Attention(options)
         self.feed_forward = FeedForward(options)
 
-    def forward(self, x: Tensor, queries: Tensor, memory: Tensor, positions: Tensor) -> Tensor:
+    def forward(self, x: Tensor, queries: Tensor, encoded: Tensor, positions: Tensor) -> Tensor:
         x = self.attention(x, queries, x, queries)
-        y: Tensor = self.feed_forward(self.cross_attention(x, queries, memory, positions))
+        y: Tensor = self.feed_forward(self.cross_attention(x, queries, encoded, positions))
         return y
 
 
@@ -188,12 +208,13 @@ class Attention(nn.Module):
     def forward(
         self,
         x: Tensor,
-        at: Tensor,
+        positions: Tensor,
         source: Tensor,
-        source_at: Tensor,
+        source_positions: Tensor,
         padding: Tensor | None = None,
     ) -> Tensor:
-        read, _ = self.heads(x + at, source + source_at, source, padding, need_weights=False)
+        queries, keys = x + positions, source + source_positions
+        read, _ = self.heads(queries, keys, source, padding, need_weights=False)
         y: Tensor = self.norm(x + self.dropout(read))
         return y
 
@@ -215,12 +236,13 @@ class FeedForward(nn.Module):
         return y
 
 
-def _tokens_of(encoder: Encoder) -> tuple[list[int], int]:
+def _tokens_of(encoder: ObservationEncoder) -> tuple[list[int], int]:
     """The widths of the tokens in its features, and the place of the one that the style reads.
 
-    That is the leaf called state, or else the first of those with the fewest axes.
+    That is the key called state, or else the first of those with the fewest axes.
     """
     if not isinstance(encoder, Encoder) or encoder.dense is not None:
         return [encoder.width], 0
     ranks = [(leaf.name != "state", max(len(leaf.shape), 1)) for leaf in encoder.leaves]
-    return [stream.width for stream in encoder.streams], ranks.index(min(ranks))  # type: ignore[misc]
+    widths = [stream.width for stream in encoder.streams if isinstance(stream, FeatureModule)]
+    return widths, ranks.index(min(ranks))

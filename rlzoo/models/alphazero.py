@@ -2,22 +2,22 @@
 
 import math
 from collections.abc import Collection
-from typing import Self
 
 from torch import Tensor, nn
 
+from rlzoo.builders.context import BuildContext
 from rlzoo.catalog.options.families import AlphaZeroOptions
 from rlzoo.catalog.options.settings import Settings
-from rlzoo.contract.ports import Port, output
+from rlzoo.contract.ports import output
 from rlzoo.models.search import SearchModel
-from rlzoo.nn.context import BuildContext
-from rlzoo.nn.layers.init import initialised
+from rlzoo.models.zoo_model import Stage, TrainingStage
+from rlzoo.nn.layers.by_name import initialised
 from rlzoo.nn.layers.residual import ResidualBlock, conv3x3, normed
 from rlzoo.torch_tools.tensors import Inputs, Tensors, at_least_float32
 
 
 class AlphaZero(SearchModel):
-    """A residual tower with a policy head and a value head (Silver et al., 2018).
+    """(p, v) = f(s): a residual tower with a policy head and a value head (Silver et al., 2018).
 
     Training fits `logits` to the search's visit counts, and `value` to the outcome in -1..1.
     """
@@ -33,7 +33,7 @@ class AlphaZero(SearchModel):
         self.stem = _he_uniform(*normed(conv3x3(self.encoder.channels, channels)))
         self.tower = _he_uniform(*(ResidualBlock(channels) for _ in range(options.blocks)))
         self.policy = _he_uniform(*reduced(2), nn.Linear(2 * cells, self.layout.logits))
-        self.value = None
+        self.value: nn.Sequential | None = None
         if not context.inference_only:
             hidden = nn.Linear(cells, options.hidden), nn.ReLU()
             self.value = _he_uniform(*reduced(1), *hidden, nn.Linear(options.hidden, 1), nn.Tanh())
@@ -43,20 +43,20 @@ class AlphaZero(SearchModel):
         for block in self.tower:
             block.get_buffer("convs.4.var").fill_(4 * options.blocks)
 
-    def evaluate(self, planes: Tensor, only: Collection[str], inputs: Inputs) -> Tensors:
+    def evaluate(self, stages: Collection[str], planes: Tensor, inputs: Inputs) -> Tensors:
         x, outputs = self.tower(self.stem(planes)), {}
-        if "logits" in only:
+        if "policy" in stages:
             outputs["logits"] = self.policy(x)
-        if "value" in only:
+        if "value" in stages and self.value is not None:
             outputs["value"] = at_least_float32(self.value(x)).squeeze(-1)
         return outputs
 
-    def declare_outputs(self) -> list[Port]:
-        value = [output("value", acting=False)] if self.value else []
-        return [output("logits", self.layout.logits), *value]
-
-    def for_inference(self) -> Self:
-        return self._without("value")
+    def declare_stages(self) -> dict[str, Stage]:
+        return {
+            "tower": Stage(reads=self.observation),
+            "policy": Stage([output("logits", self.layout.logits)], after=["tower"]),
+            "value": TrainingStage([output("value", acting=False)], ["tower"], parts=["value"]),
+        }
 
 
 def _he_uniform(*layers: nn.Module) -> nn.Sequential:

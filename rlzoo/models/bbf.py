@@ -1,139 +1,128 @@
 """BBF's Q-network, with the transition model that trains its encoder."""
 
 from collections.abc import Collection, Mapping
-from typing import Any, Self
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from rlzoo.builders.context import BuildContext
+from rlzoo.builders.convs import impala_convs
+from rlzoo.builders.encoders import image_encoder
+from rlzoo.builders.heads import build_q_head
 from rlzoo.catalog.options.encoders import LatentMapOptions
 from rlzoo.catalog.options.families import BBFOptions
+from rlzoo.catalog.options.heads import QOptions
 from rlzoo.catalog.options.settings import Settings
 from rlzoo.contract.actions import ActionFeatures, ActionLayout
-from rlzoo.contract.model import Model
-from rlzoo.contract.ports import Port, Role, output, with_role
+from rlzoo.contract.ports import output
 from rlzoo.contract.validation import checked_action, checked_entry
-from rlzoo.nn.context import BuildContext, build_part
+from rlzoo.models.zoo_model import Stage, TrainingStage, ZooModel
 from rlzoo.nn.encoders.encoder import Encoder
-from rlzoo.nn.encoders.images import Convs, image_encoder
-from rlzoo.nn.encoders.impala import _stages
-from rlzoo.nn.layers.activations import activation
-from rlzoo.nn.layers.init import initialised
-from rlzoo.spaces.images import Layout
+from rlzoo.nn.encoders.images import ConvStack, MapShape
+from rlzoo.nn.layers.by_name import activation_layers, initialised
+from rlzoo.nn.layers.dense import FeatureModule
 from rlzoo.spaces.leaves import Leaf
 from rlzoo.torch_tools.tensors import Inputs, Tensors, join, split
 
 
-class BBF(Model):
+class BBF(ZooModel):
     """Bigger, Better, Faster (Schwarzer et al., 2023).
 
-    Training pulls `prediction`, made from this step's `latent` and action, towards the `projection`
-    of the next observation. Leaves that are no images pass through the transition unchanged.
+        z = encoder(obs)   q = head(relu(projection(z)))   z' = next(z, a)
+
+    Training pulls `predict(z')` towards the projection of the next observation's latent.
     """
 
-    reads: tuple[Role, ...] = ("action",)
-    optional_reads = ("action",)
-    reads_mask_leaves = False
-
     def __init__(self, settings: Settings, context: BuildContext) -> None:
-        super().__init__(context.obs_space, context.act_space)
+        super().__init__(context)
         options = settings.group("encoder", LatentMapOptions)
         size = settings.group("", BBFOptions).feature_size
 
         def linear(features: int) -> nn.Linear:
             return initialised(nn.Linear(features, size), options.init, options.bias_init)
 
-        self.encoder = build_part(options, context)
-        self.leaf_inputs = [leaf.key("obs") for leaf in context.read]
+        bare = options.model_copy(update={"hiddens": [], "image_hiddens": [], "output_size": None})
+        self.encoder = image_encoder(partial(_latent_convs, options), bare, context)
         self.projection = linear(self.encoder.width)
-        self.head = build_part(settings.groups["head"], context, size)
-        self.layout, self.exploration = self.head.layout, self.head.exploration
-        self.bins = self.head.bins
+        self.head = build_q_head(size, settings.group("head", QOptions), context)
+        self.use_head(self.head)
         self.require_fitting_masks()
-
         self.action = ActionFeatures(ActionLayout(context.act_space), "action")
-        self.transition: Any = None
-        self.predictor: Any = None
-        if context.inference_only:
-            self.reads = ()
-        else:
+        self.transition: Transition | None = None
+        self.predictor: nn.Linear | None = None
+        if not context.inference_only:
             self.transition = Transition(self.encoder, self.action.width, options)
             self.predictor = linear(size)
 
-    def compute(
-        self, inputs: Inputs, state: Inputs, reset: Tensor | None
-    ) -> tuple[Tensors, Tensors]:
-        predicts = self.transition is not None and self.action.given(inputs)
-        return self.compute_only(["q", "prediction"] if predicts else ["q"], inputs, state, reset)
+    def next(self, z: Tensor, a: Tensor) -> Tensor:
+        return self.present(self.transition, "transition model")(z, a)
 
-    def compute_only(
-        self, only: Collection[str], inputs: Inputs, state: Inputs, reset: Tensor | None
+    def predict(self, z: Tensor) -> Tensor:
+        prediction: Tensor = self.present(self.predictor, "predictor")(self.projection(z))
+        return prediction
+
+    def compute_stages(
+        self, stages: Collection[str], inputs: Inputs, state: Inputs, reset: Tensor | None
     ) -> tuple[Tensors, Tensors]:
-        outputs = {"latent": self.encoder(inputs)}
-        if set(only) - {"latent", "prediction"}:
-            outputs["projection"] = self.projection(outputs["latent"])
+        z = self.encoder(inputs)
+        outputs = {"latent": z}
+        if "project" in stages:
+            outputs["projection"] = self.projection(z)
             outputs["features"] = outputs["projection"].relu()
-        if "q" in only or "q_atoms" in only:
+        if "q" in stages:
             outputs |= self.head(outputs["features"], self.action_mask(inputs), inputs)
-        if "prediction" in only:
-            outputs["prediction"] = self._predicted(outputs["latent"], inputs)[0]
+        if "predict" in stages:
+            outputs["prediction"] = self.predict(self.next(z, self.action(inputs, z.dtype)))
         return outputs, {}
 
-    @property
-    def imagines(self) -> bool:
-        return self.transition is not None
-
-    def imagine(self, state: Inputs, action: Any) -> tuple[Tensors, Tensors]:
-        """From the `latent` of a call's outputs, or of an earlier step: the next `prediction`."""
-        if self.transition is None:
-            return super().imagine(state, action)
-        latent = checked_entry(state, "latent", (self.encoder.width,))
-        taken = checked_action(self.layout, action, latent.shape[:-1], latent.device)
-        prediction, latent = self._predicted(latent, taken)
-        return {"prediction": prediction}, {"latent": latent}
-
-    def _predicted(self, latent: Tensor, inputs: Inputs) -> tuple[Tensor, Tensor]:
-        latent = self.transition(latent, self.action(inputs, latent.dtype))
-        return self.predictor(self.projection(latent)), latent
-
-    def inputs_for(self, only: Collection[str]) -> Collection[str]:
-        actions = with_role(self.input_ports, "action") if "prediction" in only else []
-        return [*self.leaf_inputs, *(port.name for port in actions)]
-
-    def declare_outputs(self) -> list[Port]:
-        size = self.projection.out_features
-        widths = {"latent": self.encoder.width, "projection": size, "features": size}
-        last = [output("prediction", size, acting=False)] if self.transition else []
-        first = [output(name, width, acting=False) for name, width in widths.items()]
-        return [*first, *self.head.outputs, *last]
+    def declare_stages(self) -> dict[str, Stage]:
+        latent = output("latent", self.encoder.width, acting=False)
+        projection, features, prediction = (
+            output(name, self.projection.out_features, acting=False)
+            for name in ("projection", "features", "prediction")
+        )
+        return {
+            "encode": Stage([latent], reads=self.observation),
+            "project": Stage([projection, features], after=["encode"]),
+            "q": Stage(self.head.outputs, after=["project"], noise=self.head.noise_shapes),
+            "predict": TrainingStage(
+                [prediction], ["encode"], self.action.inputs, parts=["transition", "predictor"]
+            ),
+        }
 
     def declare_groups(self) -> Mapping[str, str]:
         return {"": "actor", "transition": "world", "predictor": "world"}
 
-    def noise_shapes(self) -> dict[str, tuple[int, ...]]:
-        return self.head.noise_shapes()  # type: ignore[no-any-return]
+    def imagine(self, state: Inputs, action: Any) -> tuple[Tensors, Tensors]:
+        """From the `latent` of a call's outputs, or of an earlier step: the next `prediction`."""
+        if not self.imagines:
+            return super().imagine(state, action)
+        z = checked_entry(state, "latent", (self.encoder.width,))
+        taken = checked_action(self.layout, action, z.shape[:-1], z.device)
+        z = self.next(z, self.action(taken, z.dtype))
+        return {"prediction": self.predict(z)}, {"latent": z}
 
-    def for_inference(self) -> Self:
-        lean = self._without("transition")._without("predictor")
-        lean.reads = ()
-        return lean
 
+class Transition(FeatureModule):
+    """Two convs on each image's map and the action's planes. Other keys pass through unchanged.
 
-class Transition(nn.Module):
-    """[..., latent], [..., action] -> [..., latent]: two convs on each map, with action planes."""
+    [..., latent], [..., action] -> [..., latent]
+    """
 
     def __init__(self, encoder: Encoder, planes: int, options: LatentMapOptions) -> None:
         super().__init__()
 
-        def conv(given: int, channels: int) -> list[nn.Module]:
-            layer = nn.Conv2d(given, channels, 3, padding=1, bias=options.bias)
+        def conv(in_channels: int, channels: int) -> list[nn.Module]:
+            layer = nn.Conv2d(in_channels, channels, 3, padding=1, bias=options.bias)
             return [
                 initialised(layer, options.init, options.bias_init),
-                *activation(options.activation, 1),
+                *activation_layers(options.activation, 1),
             ]
 
-        streams: list[Any] = list(encoder.streams)
-        self.widths: list[int] = [stream.width for stream in streams]
+        streams = [stream for stream in encoder.streams if isinstance(stream, FeatureModule)]
+        self.widths = [stream.width for stream in streams]
         #: The height, width and channels of each image's map, by the place of its stream.
         self.maps: dict[int, tuple[int, int, int]] = {
             place: layer.shape
@@ -169,19 +158,12 @@ class MinMax(nn.Module):
         return (x - low) / (high - low + 1e-5)
 
 
-def latent_encoder(options: LatentMapOptions, context: BuildContext) -> Encoder:
-    bare: dict[str, Any] = {"hiddens": [], "image_hiddens": [], "output_size": None}
-    return image_encoder(_latent_map, options.model_copy(update=bare), context)
-
-
-def _latent_map(
-    leaf: Leaf, layout: Layout, options: LatentMapOptions, context: BuildContext
-) -> Convs:
+def _latent_convs(options: LatentMapOptions, leaf: Leaf, image: MapShape) -> ConvStack:
     """IMPALA's stages, whose pools pad an even side only at its end, as Flax's do."""
-    layers, channels, size = _stages(leaf, layout, options, context)
-    height, width = layout.height, layout.width
-    for place, layer in enumerate(layers):
+    convs = impala_convs(options, leaf, image)
+    _, height, width = image
+    for place, layer in enumerate(convs):
         if isinstance(layer, nn.MaxPool2d):
-            layers[place] = nn.MaxPool2d(3, 2, (height % 2, width % 2), ceil_mode=True)
+            convs[place] = nn.MaxPool2d(3, 2, (height % 2, width % 2), ceil_mode=True)
             height, width = (height + 1) // 2, (width + 1) // 2
-    return [*layers, MinMax((*size, channels))], channels, size
+    return convs.append(MinMax((height, width, convs.shape[0])))

@@ -1,43 +1,40 @@
 """The Decision Transformer."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
+from rlzoo.builders.context import BuildContext
+from rlzoo.builders.encoders import build_encoder
 from rlzoo.catalog.options.families import DecisionTransformerOptions
 from rlzoo.catalog.options.settings import OptionError, Settings
 from rlzoo.contract import validation
 from rlzoo.contract.actions import ActionFeatures, ActionLayout
-from rlzoo.contract.model import Model
-from rlzoo.contract.ports import SCALARS, TARGET_RETURN, Port, Role, output, with_role
+from rlzoo.contract.ports import SCALARS, TARGET_RETURN, Port, output
 from rlzoo.errors import RlzooError, UnfitSpaceError, shorten
-from rlzoo.nn.context import BuildContext, build_part
-from rlzoo.nn.cores.trajectory import Trajectory, Window, counted
+from rlzoo.models.zoo_model import Stage, TrainingStage, ZooModel
+from rlzoo.nn.cores.windows import Trajectory, TrajectoryWindow, steps_and_rewards
+from rlzoo.nn.layers.by_name import initialise
 from rlzoo.nn.layers.gpt import STD, GPTLayer, gpt_linear
-from rlzoo.nn.layers.init import initialise
 from rlzoo.spaces.describe import describe
-from rlzoo.torch_tools.tensors import Inputs, Tensors, at_least_float32, float_reference
+from rlzoo.torch_tools.tensors import Inputs, Tensors, at_least_float32
 
 
-class DecisionTransformer(Model):
+class DecisionTransformer(ZooModel):
     """A GPT on tokens of return-to-go, observation and action (Chen et al., 2021).
 
     A call runs the whole window again for each step, as the authors do when they act. They train
     on every step of a single window, which is `one_pass`.
     """
 
-    reads: tuple[Role, ...] = ("prev_action", "prev_reward", "target_return", "action")
-    optional_reads = ("prev_reward", "target_return", "action")
-    reads_mask_leaves = False
     supervised = True
-    exact_state = Window.SUMS
+    exact_state = TrajectoryWindow.SUMS
 
     def __init__(self, settings: Settings, context: BuildContext) -> None:
-        super().__init__(context.obs_space, context.act_space)
+        super().__init__(context)
         options = settings.group("", DecisionTransformerOptions)
         size, self.return_scale = options.size, options.return_scale
         if size % options.heads:
@@ -47,9 +44,9 @@ class DecisionTransformer(Model):
         self.implicit, self.target_return = bool(layout.means), options.target_return
         self.action, self.previous = (ActionFeatures(layout, n) for n in ("action", "prev_action"))
 
-        self.encoder = build_part(settings.groups["encoder"], context)
-        self.window = Window(options.window, self.encoder.width, self.action.width)
-        self.tokens = Tokens(self.encoder.width, self.action.width, options)
+        self.encoder = build_encoder(settings.groups["encoder"], context)
+        self.window = TrajectoryWindow(options.window, self.encoder.width, self.action.width)
+        self.tokens = TrajectoryTokens(self.encoder.width, self.action.width, options)
         self.mask = CausalMask()
         self.layers = nn.ModuleList(
             GPTLayer(size, options.heads, options.dropout, options.layers)
@@ -57,30 +54,35 @@ class DecisionTransformer(Model):
         )
         self.norm = nn.LayerNorm(size)
         self.predict_action = gpt_linear(size, self.action.width)
-        self.predict_obs: Any = None
-        self.predict_return: Any = None
-        if context.inference_only:
-            self.reads = self.reads[:-1]
-        else:
+        self.predict_obs: nn.Linear | None = None
+        self.predict_return: nn.Linear | None = None
+        if not context.inference_only:
             self.predict_obs = gpt_linear(size, self.encoder.width)
             self.predict_return = gpt_linear(size, 1)
-        context.note(
-            f"Each action reruns the last {options.window:,} steps (window), with the return that "
-            "is still to go: target_return, less the rewards so far."
-        )
 
-    def aim_for(self, target_return: float) -> None:
-        """The option follows, so that a saved file keeps the target."""
-        super().aim_for(target_return)
-        aimed = {"target_return": self.target_return}
-        self.options = self.options | aimed
-        self.recipe = self.recipe and replace(self.recipe, options={**self.recipe.options, **aimed})
+    def transform(self, trajectory: Trajectory) -> Tensor:
+        """The GPT, on each step's three tokens: [N, steps, 3, size]."""
+        x: Tensor = self.tokens(trajectory)
+        visible = self.mask(trajectory.steps)
+        for layer in self.layers:
+            x = layer(x, visible)
+        return torch.unflatten(x, 1, (-1, 3))
 
-    def initial_state(self, batch: int) -> Tensors:
-        return self.window.initial_state(batch, float_reference(self))
+    def predict(self, tokens: Tensor, inputs: Inputs, ahead: bool = True) -> Tensors:
+        """The action from the observation's token, and with `ahead` what follows the action's."""
+        _, observed, acted = self.norm(tokens).unbind(-2)
+        scores = at_least_float32(self.predict_action(observed))
+        if self.layout.means:
+            outputs = {"mean": scores.tanh()}
+        else:
+            outputs = {"logits": self.layout.masked(scores, self.action_mask(inputs))}
+        if ahead and self.predict_obs is not None and self.predict_return is not None:
+            outputs["predicted_obs"] = self.predict_obs(acted)
+            outputs["predicted_return"] = self.predict_return(acted).squeeze(-1)
+        return outputs
 
-    def compute(
-        self, inputs: Inputs, state: Inputs, reset: Tensor | None
+    def compute_stages(
+        self, stages: Collection[str], inputs: Inputs, state: Inputs, reset: Tensor | None
     ) -> tuple[Tensors, Tensors]:
         given = self._read(inputs)
         leading = given["target"].shape
@@ -88,25 +90,37 @@ class DecisionTransformer(Model):
         if len(leading) == 1:
             given = {name: x.unsqueeze(1) for name, x in given.items()}
             reset = None if reset is None else reset.unsqueeze(1)
-        windows, after = self.window(given, state, reset, self.return_scale)
-        last = self._transformed(windows)[:, -1]
-        return self._predicted(
-            last if len(leading) == 1 else last.unflatten(0, leading), inputs
-        ), after
+        windows, next_state = self.window(given, state, reset, self.return_scale)
+        last = self.transform(windows)[:, -1]
+        tokens = last if len(leading) == 1 else last.unflatten(0, leading)
+        return self.predict(tokens, inputs, ahead="look_ahead" in stages), next_state
+
+    def declare_stages(self) -> dict[str, Stage]:
+        action = output("mean" if self.layout.means else "logits", self.action.width)
+        state = [Port(name, "state", shape) for name, shape in self.window.shapes.items()]
+        next_obs = output("predicted_obs", self.encoder.width, acting=False)
+        ahead = [next_obs, output("predicted_return", acting=False)]
+        reads = [*self.observation, *self.previous.inputs]
+        return {
+            "act": Stage([action], reads=reads, may_read=SCALARS, state=state),
+            "look_ahead": TrainingStage(
+                ahead, ["act"], self.action.inputs, parts=["predict_obs", "predict_return"]
+            ),
+        }
+
+    def declare_groups(self) -> Mapping[str, str]:
+        return {"": "actor", "predict_obs": "world", "predict_return": "world"}
 
     def one_pass(self, inputs: Inputs, first_step: Tensor | int = 0) -> Tensors:
         """The outputs for [B, T] steps of one episode each, where no step sees before the first.
 
         It reads `action` in place of `prev_action`. `first_step`, one number or [B], is where in
-        their episodes the rows begin. Padding at the end of a row changes nothing before it.
+        their episodes the sequences begin. Padding at the end of one changes nothing before it.
         """
-        ports = self.input_ports
-        if not (actions := with_role(ports, "action")):
+        if self.inference_only:
             raise RlzooError(f"{self.name} was built for inference, and reads no actions.")
-        needed = [port.name for port in with_role(ports, "obs") if port.required]
-        needed += [port.name for port in actions]
-        needed += [name for name in SCALARS if name in validation.require_dict(inputs)]
-        inputs, batch = validation.checked_part(ports, needed, inputs, None)
+        needed = [*self.observation, *self.action.inputs]
+        inputs, batch = validation.checked_part(self.input_ports, needed, inputs, None, SCALARS)
         given = self._read(inputs)
         if (time := given["target"].shape[1]) > self.window.length:
             raise RlzooError(
@@ -115,61 +129,38 @@ class DecisionTransformer(Model):
             )
         zeros = self.initial_state(batch)["step"]
         first = _checked_first_step(first_step, batch).to(zeros.device)
-        steps, earned = counted(given["reward"], zeros, zeros, None)
+        steps, earned = steps_and_rewards(given["reward"], zeros, zeros, None)
         returns = ((given["target"] - earned) / self.return_scale).to(given["action"].dtype)
         steps = (steps + first.reshape(-1, 1)).long()
-        rows = Trajectory(returns.unsqueeze(-1), given["features"], given["action"], steps)
-        return self._predicted(self._transformed(rows), inputs)
+        trajectory = Trajectory(returns.unsqueeze(-1), given["features"], given["action"], steps)
+        return self.predict(self.transform(trajectory), inputs)
 
     def _read(self, inputs: Inputs) -> Tensors:
-        """With what stands for each input that is left out. No action is seen by its own step."""
+        """The encoded observation and the other inputs, with defaults for those left out."""
         x = self.encoder(inputs)
         zeros = at_least_float32(x.new_zeros(x.shape[:-1]))
+        # A step's own action changes only what is predicted after it.
         blank = x.new_zeros(*x.shape[:-1], self.action.width)
         return {
             "features": x,
             "target": inputs.get(TARGET_RETURN, zeros + self.target_return),
             "reward": inputs.get("prev_reward", zeros),
-            "action": self.action(inputs, x.dtype) if self.action.given(inputs) else blank,
+            "action": self.action(inputs, x.dtype) if self.action.inputs[0] in inputs else blank,
         }
 
-    def _transformed(self, trajectory: Trajectory) -> Tensor:
-        """[N, steps, 3, size]"""
-        x, visible = self.tokens(trajectory), self.mask(trajectory.steps)
-        for layer in self.layers:
-            x = layer(x, visible)
-        return x.unflatten(1, (-1, 3))  # type: ignore[no-any-return]
+    def initial_state(self, batch: int) -> Tensors:
+        state = super().initial_state(batch)
+        return state | {name: at_least_float32(state[name]) for name in self.exact_state}
 
-    def _predicted(self, tokens: Tensor, inputs: Inputs) -> Tensors:
-        """From [..., 3, size]: the observation's token acts, and the action's looks ahead."""
-        _, observed, acted = self.norm(tokens).unbind(-2)
-        scores = at_least_float32(self.predict_action(observed))
-        if self.layout.means:
-            outputs = {"mean": scores.tanh()}
-        else:
-            outputs = {"logits": self.layout.masked(scores, self.action_mask(inputs))}
-        if self.predict_obs is not None and self.action.given(inputs):
-            outputs["predicted_obs"] = self.predict_obs(acted)
-            outputs["predicted_return"] = self.predict_return(acted).squeeze(-1)
-        return outputs
-
-    def declare_outputs(self) -> list[Port]:
-        ports = [output("mean" if self.layout.means else "logits", self.action.width)]
-        if self.predict_obs is not None:
-            ports.append(output("predicted_obs", self.encoder.width, acting=False))
-            ports.append(output("predicted_return", acting=False))
-        return ports
-
-    def declare_groups(self) -> Mapping[str, str]:
-        return {"": "actor", "predict_obs": "world", "predict_return": "world"}
-
-    def for_inference(self) -> Self:
-        lean = self._without("predict_obs")._without("predict_return")
-        lean.reads = tuple(role for role in self.reads if role != "action")
-        return lean
+    def aim_for(self, target_return: float) -> None:
+        """It also sets the option, so that a saved file keeps the target."""
+        super().aim_for(target_return)
+        aimed = {"target_return": self.target_return}
+        self.options = self.options | aimed
+        self.recipe = self.recipe and replace(self.recipe, options={**self.recipe.options, **aimed})
 
 
-class Tokens(nn.Module):
+class TrajectoryTokens(nn.Module):
     """A Trajectory -> [N, 3 * steps, size]: each step's return-to-go, observation and action."""
 
     def __init__(self, features: int, actions: int, options: DecisionTransformerOptions) -> None:

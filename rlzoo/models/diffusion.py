@@ -1,6 +1,6 @@
 """Diffusion Policy: a 1-D U-Net that turns noise into a chunk of actions."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from itertools import pairwise
 from typing import Self
 
@@ -8,13 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rlzoo.builders.context import BuildContext
+from rlzoo.builders.encoders import build_encoder
 from rlzoo.catalog.options.families import DiffusionOptions, UNetOptions, WindowedChunkOptions
 from rlzoo.catalog.options.settings import OptionError, Settings
 from rlzoo.contract.actions import ActionLayout
+from rlzoo.contract.ports import Port, output
 from rlzoo.models.imitation import TARGET, ChunkPolicy, training_noise, uniform
-from rlzoo.nn.context import BuildContext, build_part
-from rlzoo.nn.layers.denoising import Schedule
-from rlzoo.nn.layers.window import Window
+from rlzoo.models.zoo_model import Stage, TrainingStage
+from rlzoo.nn.cores.windows import ObservationWindow
+from rlzoo.nn.layers.denoising import NoiseSchedule
 from rlzoo.torch_tools.copies import shallow_copy
 from rlzoo.torch_tools.tensors import Constant, Inputs, Tensors, at_least_float32, cast, join
 
@@ -27,71 +30,72 @@ class DiffusionPolicy(ChunkPolicy):
 
     implicit = True
     acting_noise = (START, STEPS)
-    training_outputs = ("loss",)
 
     def __init__(self, settings: Settings, context: BuildContext) -> None:
         ActionLayout(context.act_space).require("bounded", context.name)
         chunk = settings.group("chunk", WindowedChunkOptions)
         super().__init__(chunk, context, past=chunk.window - 1)
-        self.schedule = Schedule(settings.group("diffusion", DiffusionOptions))
-        self.encoder = build_part(settings.groups["encoder"], context)
-        self.window = Window(chunk.window, self.encoder.width)
+        self.schedule = _schedule(settings.group("diffusion", DiffusionOptions))
+        self.encoder = build_encoder(settings.groups["encoder"], context)
+        self.window = ObservationWindow(chunk.window, self.encoder.width)
         options = settings.group("unet", UNetOptions)
         _require_buildable(options, self.horizon)
         self.unet = UNet(self.layout.means, self.window.width, options)
 
-    def compute_only(
-        self, only: Collection[str], inputs: Inputs, state: Inputs, reset: Tensor | None
-    ) -> tuple[Tensors, Tensors]:
-        seen, after = self.window(self.encoder(inputs), state, reset)
-        outputs: Tensors = {}
-        if self.asks_for_actions(only):
-            outputs |= self.chunk_outputs(self._sampled(seen, inputs))
-        if self.asks_for_losses(only):
-            target = self.scaled(cast(inputs[TARGET], at_least_float32(seen).dtype))
-            added = training_noise(self, inputs, ADDED, target)
-            share = uniform(training_noise(self, inputs, LEVEL, target[..., 0, 0]))
-            level = (share * self.schedule.levels).long().clamp(max=self.schedule.levels - 1)
-            predicted = self.unet(self.schedule.noised(target, added, level), level, seen)
-            outputs |= {"predicted_noise": predicted, "added_noise": added}
-            outputs["loss"] = self.mean_error((predicted - added).square(), inputs)
-        return outputs, after
-
-    def _sampled(self, seen: Tensor, inputs: Inputs) -> Tensor:
-        zeros = at_least_float32(seen.new_zeros(*seen.shape[:-1], self.horizon, self.layout.means))
+    def denoise(self, observed: Tensor, inputs: Inputs) -> Tensor:
+        """The reverse process, from the noise inputs to a scaled chunk."""
+        zeros = at_least_float32(observed.new_zeros(*observed.shape[:-1], *self.chunk_shape))
         start = cast(inputs.get(START, zeros), zeros.dtype)
         noise = None
         if STEPS in inputs and self.schedule.sampler == "ddpm":
             noise = cast(inputs[STEPS], zeros.dtype).movedim(-3, 0)
-        return self.schedule.sample(lambda x, level: self.unet(x, level, seen), start, noise)
+        return self.schedule.sample(lambda x, level: self.unet(x, level, observed), start, noise)
 
-    def in_fewer_steps(self, most: int) -> Self:
-        options = self.schedule.options
-        if self.schedule.steps <= most:
-            return self
-        twin, fewer = shallow_copy(self), {"steps": most, "sampler": self.schedule.sampler}
-        twin.schedule = Schedule(options.model_copy(update=fewer))
-        return twin
+    def loss(self, observed: Tensor, inputs: Inputs) -> Tensors:
+        """The squared error in predicting the noise on a demonstrated chunk, at a random level."""
+        target = self.scaled(cast(inputs[TARGET], at_least_float32(observed).dtype))
+        added = training_noise(self, inputs, ADDED, target)
+        share = uniform(training_noise(self, inputs, LEVEL, target[..., 0, 0]))
+        level = (share * self.schedule.levels).long().clamp(max=self.schedule.levels - 1)
+        predicted = self.unet(self.schedule.noised(target, added, level), level, observed)
+        loss = self.mean_error((predicted - added).square(), inputs)
+        return {"predicted_noise": predicted, "added_noise": added, "loss": loss}
 
-    def initial_state(self, batch: int) -> Tensors:
-        return self.window.initial_state(batch)
+    def compute_stages(
+        self, stages: Collection[str], inputs: Inputs, state: Inputs, reset: Tensor | None
+    ) -> tuple[Tensors, Tensors]:
+        observed, next_state = self.window(self.encoder(inputs), state, reset)
+        outputs: Tensors = {}
+        if "denoise" in stages:
+            outputs |= self.chunk_outputs(self.denoise(observed, inputs))
+        if "loss" in stages:
+            outputs |= self.loss(observed, inputs)
+        return outputs, next_state
+
+    def declare_stages(self) -> dict[str, Stage]:
+        chunk = self.chunk_shape
+        state = [Port(name, "state", shape) for name, shape in self.window.shapes.items()]
+        noise: dict[str, tuple[int, ...]] = {START: chunk}
+        if self.schedule.sampler == "ddpm":
+            noise[STEPS] = (self.schedule.steps, *chunk)
+        shapes = {"predicted_noise": chunk, "added_noise": chunk, "loss": ()}
+        losses = [output(name, *shape, acting=False) for name, shape in shapes.items()]
+        return {
+            "observe": Stage(reads=self.observation, state=state),
+            "denoise": Stage(self.chunk_ports, after=["observe"], noise=noise),
+            "loss": TrainingStage(losses, ["observe"], [TARGET], noise={ADDED: chunk, LEVEL: ()}),
+        }
 
     def next_state(self, inputs: Inputs, state: Inputs, reset: Tensor | None) -> Tensors:
-        after: Tensors = self.window(self.encoder(self.normalised(inputs)), state, reset)[1]
-        return after
+        return self.compute_stages(["observe"], self.normalised(inputs), state, reset)[1]
 
-    def noise_shapes(self) -> dict[str, tuple[int, ...]]:
-        shape = (self.horizon, self.layout.means)
-        shapes: dict[str, tuple[int, ...]] = {START: shape}
-        if self.schedule.sampler == "ddpm":
-            shapes[STEPS] = (self.schedule.steps, *shape)
-        return shapes | ({ADDED: shape, LEVEL: ()} if self.target_shape else {})
-
-    def declare_losses(self) -> dict[str, tuple[int, ...]]:
-        return dict.fromkeys(("predicted_noise", "added_noise"), (self.horizon, self.layout.means))
-
-    def declare_groups(self) -> Mapping[str, str]:
-        return {"": "actor"}
+    def in_fewer_steps(self, most: int) -> Self:
+        if self.schedule.steps <= most:
+            return self
+        twin = shallow_copy(self)
+        twin.schedule = NoiseSchedule(self.schedule.levels, most, self.schedule.sampler)
+        twin.settle_stages()
+        return twin
 
 
 class UNet(nn.Module):
@@ -101,16 +105,16 @@ class UNet(nn.Module):
         super().__init__()
         widths, shared = options.channels, (options.step_size + observed, options)
         self.condition = Condition(options.step_size)
-        self.first = Stage(entries, widths[0], *shared)
+        self.first = UNetLevel(entries, widths[0], *shared)
         self.down = nn.ModuleList(Down(*pair, *shared) for pair in pairwise(widths))
-        self.middle = Stage(widths[-1], widths[-1], *shared)
+        self.middle = UNetLevel(widths[-1], widths[-1], *shared)
         self.up = nn.ModuleList(Up(*pair, *shared) for pair in pairwise(widths[::-1]))
         last = nn.Conv1d(widths[0], entries, 1)
         self.out = nn.Sequential(*_unit(widths[0], widths[0], options), last)
 
-    def forward(self, actions: Tensor, level: Tensor, seen: Tensor) -> Tensor:
-        condition, skips = self.condition(level, seen).flatten(0, -2), []
-        x = self.first(cast(actions, seen.dtype).flatten(0, -3).transpose(1, 2), condition)
+    def forward(self, actions: Tensor, level: Tensor, observed: Tensor) -> Tensor:
+        condition, skips = self.condition(level, observed).flatten(0, -2), []
+        x = self.first(cast(actions, observed.dtype).flatten(0, -3).transpose(1, 2), condition)
         for down in self.down:
             skips.append(x := down(x, condition))
         x = self.middle(x, condition)
@@ -127,18 +131,20 @@ class Condition(nn.Module):
         self.frequencies = Constant(np.geomspace(1, 1e-4, size // 2))
         self.layers = nn.Sequential(nn.Linear(size, 4 * size), nn.Mish(), nn.Linear(4 * size, size))
 
-    def forward(self, level: Tensor, seen: Tensor) -> Tensor:
-        angles = level.expand(seen.shape[:-1]).unsqueeze(-1) * self.frequencies.on(seen)
-        waves = cast(join([angles.sin(), angles.cos()]), seen.dtype)
-        return nn.functional.mish(join([self.layers(waves), seen]))
+    def forward(self, level: Tensor, observed: Tensor) -> Tensor:
+        angles = level.expand(observed.shape[:-1]).unsqueeze(-1) * self.frequencies.on(observed)
+        waves = cast(join([angles.sin(), angles.cos()]), observed.dtype)
+        return nn.functional.mish(join([self.layers(waves), observed]))
 
 
-class Stage(nn.Module):
+class UNetLevel(nn.Module):
     """Two blocks at one length."""
 
-    def __init__(self, given: int, width: int, condition: int, options: UNetOptions) -> None:
+    def __init__(self, in_channels: int, width: int, condition: int, options: UNetOptions) -> None:
         super().__init__()
-        self.blocks = nn.ModuleList(Block(n, width, condition, options) for n in (given, width))
+        self.blocks = nn.ModuleList(
+            FiLMBlock(n, width, condition, options) for n in (in_channels, width)
+        )
 
     def forward(self, x: Tensor, condition: Tensor) -> Tensor:
         for block in self.blocks:
@@ -146,26 +152,26 @@ class Stage(nn.Module):
         return x
 
 
-class Down(Stage):
+class Down(UNetLevel):
     """Halves the length first."""
 
     linear_parts = ("halve",)
 
-    def __init__(self, given: int, width: int, condition: int, options: UNetOptions) -> None:
-        super().__init__(given, width, condition, options)
-        self.halve = nn.Conv1d(given, given, 3, stride=2, padding=1)
+    def __init__(self, in_channels: int, width: int, condition: int, options: UNetOptions) -> None:
+        super().__init__(in_channels, width, condition, options)
+        self.halve = nn.Conv1d(in_channels, in_channels, 3, stride=2, padding=1)
 
     def forward(self, x: Tensor, condition: Tensor) -> Tensor:
         return super().forward(self.halve(x), condition)
 
 
-class Up(Stage):
-    """Joins what the way down gave at this length, and doubles the length at the end."""
+class Up(UNetLevel):
+    """Joins the skip connection of this length, and doubles the length at the end."""
 
     linear_parts = ("stretch",)
 
-    def __init__(self, given: int, width: int, condition: int, options: UNetOptions) -> None:
-        super().__init__(2 * given, width, condition, options)
+    def __init__(self, in_channels: int, width: int, condition: int, options: UNetOptions) -> None:
+        super().__init__(2 * in_channels, width, condition, options)
         self.stretch = nn.ConvTranspose1d(width, width, 4, stride=2, padding=1)
 
     def forward(self, x: Tensor, skip: Tensor, condition: Tensor) -> Tensor:  # type: ignore[override]
@@ -173,15 +179,15 @@ class Up(Stage):
         return y
 
 
-class Block(nn.Module):
-    """[N, given, length] -> [N, width, length], with a scale and a shift from the condition."""
+class FiLMBlock(nn.Module):
+    """[N, in_channels, length] -> [N, width, length], scaled and shifted by the condition."""
 
-    def __init__(self, given: int, width: int, condition: int, options: UNetOptions) -> None:
+    def __init__(self, in_channels: int, width: int, condition: int, options: UNetOptions) -> None:
         super().__init__()
-        self.first = nn.Sequential(*_unit(given, width, options))
+        self.first = nn.Sequential(*_unit(in_channels, width, options))
         self.film = nn.Linear(condition, 2 * width)
         self.second = nn.Sequential(*_unit(width, width, options))
-        self.shortcut = None if given == width else nn.Conv1d(given, width, 1)
+        self.shortcut = None if in_channels == width else nn.Conv1d(in_channels, width, 1)
 
     def forward(self, x: Tensor, condition: Tensor) -> Tensor:
         scale, shift = self.film(condition).unsqueeze(-1).chunk(2, 1)
@@ -189,8 +195,8 @@ class Block(nn.Module):
         return y + (x if self.shortcut is None else self.shortcut(x))
 
 
-def _unit(given: int, width: int, options: UNetOptions) -> list[nn.Module]:
-    conv = nn.Conv1d(given, width, options.kernel, padding=options.kernel // 2)
+def _unit(in_channels: int, width: int, options: UNetOptions) -> list[nn.Module]:
+    conv = nn.Conv1d(in_channels, width, options.kernel, padding=options.kernel // 2)
     return [conv, nn.GroupNorm(options.groups, width), nn.Mish()]
 
 
@@ -216,3 +222,14 @@ def _require_buildable(options: UNetOptions, horizon: int) -> None:
     for key, met, demand in demands:
         if not met:
             raise OptionError(f"{key} must {demand}.", key)
+
+
+def _schedule(options: DiffusionOptions) -> NoiseSchedule:
+    levels, steps = options.levels, options.steps or options.levels
+    if steps > levels:
+        raise OptionError(
+            f"diffusion.steps={steps} is more than diffusion.levels={levels}, and each step takes "
+            "away at least one level.",
+            "diffusion.steps",
+        )
+    return NoiseSchedule(levels, steps, options.sampler or ("ddim" if steps < levels else "ddpm"))

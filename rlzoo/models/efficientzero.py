@@ -1,21 +1,21 @@
 """EfficientZero's networks for Atari."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 import torch
 from torch import Tensor, nn
 
+from rlzoo.builders.context import BuildContext
 from rlzoo.catalog.options.families import EfficientZeroOptions
 from rlzoo.catalog.options.settings import Settings
-from rlzoo.contract.ports import Port, output
+from rlzoo.contract.ports import output
 from rlzoo.contract.validation import checked_entry
-from rlzoo.errors import RlzooError
-from rlzoo.models.latent_search import LatentSearchModel
-from rlzoo.nn.context import BuildContext
-from rlzoo.nn.layers.init import initialised
-from rlzoo.nn.layers.renorm import BatchNorm
+from rlzoo.models.muzero import LatentSearchModel
+from rlzoo.models.zoo_model import Stage, TrainingStage
+from rlzoo.nn.layers.by_name import initialised
 from rlzoo.nn.layers.residual import ResidualBlock, conv3x3, normed, residual_blocks
+from rlzoo.nn.layers.statistics import BatchNorm
 from rlzoo.torch_tools.tensors import Inputs, Tensors, cleared
 
 _SHRINKAGE = 16
@@ -28,14 +28,15 @@ class EfficientZero(LatentSearchModel):
     does after every `horizon` steps.
     """
 
-    world_parts = ("dynamics", "value_prefix", "projection", "predictor")
+    reward_name = "value_prefix"
+    dynamics_parts = ("dynamics", "value_prefix")
     linear_parts = ("projection.6",)
 
     def __init__(self, settings: Settings, context: BuildContext) -> None:
         options = settings.group("", EfficientZeroOptions)
         super().__init__(settings, context, options.support)
         channels, half = options.channels, (options.channels + 1) // 2
-        height, width = (-(-side // _SHRINKAGE) for side in self.encoder.size)
+        height, width = (math.ceil(side / _SHRINKAGE) for side in self.encoder.size)
         self.latent_shape, self.horizon = (channels, height, width), options.horizon
         features = options.head_channels * height * width
 
@@ -54,12 +55,14 @@ class EfficientZero(LatentSearchModel):
         )
         self.prediction = nn.Sequential(*blocks(channels))
         self.policy = nn.Sequential(*_reduce(options), *_end(features, self.layout.logits, options))
+        self.projected = size = options.projection
+        self.dynamics: Dynamics | None = None
+        self.projection: nn.Sequential | None = None
         if context.inference_only:
             return
         self.value = nn.Sequential(*_reduce(options), *_end(features, self.bins.count, options))
         self.dynamics = Dynamics(channels, options.blocks)
         self.value_prefix = ValuePrefix(features, self.bins.count, options)
-        self.projected = size = options.projection
         self.projection = nn.Sequential(
             *normed(nn.Linear(math.prod(self.latent_shape), size)),
             *normed(nn.Linear(size, size)),
@@ -70,18 +73,32 @@ class EfficientZero(LatentSearchModel):
             *normed(nn.Linear(size, options.predictor)), nn.Linear(options.predictor, size)
         )
 
-    def evaluate(self, planes: Tensor, only: Collection[str], inputs: Inputs) -> Tensors:
-        outputs = super().evaluate(planes, only, inputs)
-        if "projection" in only:
+    def evaluate(self, stages: Collection[str], planes: Tensor, inputs: Inputs) -> Tensors:
+        outputs = super().evaluate(stages, planes, inputs)
+        if "projection" in stages:
             outputs["projection"] = self.project(outputs["latent"])
-        if "prediction" in only:
+        if "prediction" in stages:
             outputs["prediction"] = self.project(outputs["next_latent"], predict=True)
         return outputs
 
-    def advance(self, latent: Tensor, inputs: Inputs, memory: Inputs) -> tuple[Tensors, Tensors]:
-        latent = self.dynamics(latent, self.with_action(latent, inputs))
-        logits, h, c = self.value_prefix(latent, (memory["h"], memory["c"]) if memory else None)
-        steps = memory["steps"] if memory else latent.new_zeros(latent.shape[0], dtype=torch.long)
+    def declare_stages(self) -> dict[str, Stage]:
+        prediction, projection = (
+            output(name, self.projected, acting=False) for name in ("prediction", "projection")
+        )
+        return super().declare_stages() | {
+            "prediction": TrainingStage([prediction], ["next"], parts=["predictor"]),
+            "projection": TrainingStage(
+                [projection], ["represent"], parts=["projection"], only_with=[self.action_input]
+            ),
+        }
+
+    def declare_groups(self) -> Mapping[str, str]:
+        return {**super().declare_groups(), "projection": "world", "predictor": "world"}
+
+    def next(self, latent: Tensor, action: Tensor, state: Inputs) -> tuple[Tensors, Tensors]:
+        latent = self.present(self.dynamics, "dynamics")(latent, self.with_action(latent, action))
+        logits, h, c = self.value_prefix(latent, (state["h"], state["c"]) if state else None)
+        steps = state["steps"] if state else latent.new_zeros(latent.shape[0], dtype=torch.long)
         steps = (steps + 1) % self.horizon
         after = {"h": cleared(h, steps == 0), "c": cleared(c, steps == 0), "steps": steps}
         return self.binned("value_prefix", logits), {"latent": latent, **after}
@@ -89,16 +106,15 @@ class EfficientZero(LatentSearchModel):
     def project(self, latent: Tensor, *, predict: bool = False) -> Tensor:
         """[..., *latent] -> [..., projection]
 
-        Training pulls an imagined latent's, with `predict`, towards the observed latent's without.
+        Training pulls `project(imagined, predict=True)` towards `project(observed)`.
         """
-        if self.projection is None:
-            raise RlzooError(f"{self.name} was built for inference, without its projection.")
-        x: Tensor = self.projection(latent.reshape(-1, math.prod(self.latent_shape)))
+        projection = self.present(self.projection, "projection")
+        x: Tensor = projection(latent.reshape(-1, math.prod(self.latent_shape)))
         x = self.predictor(x) if predict else x
         return x.reshape(*latent.shape[:-3], -1)
 
-    def memory_from(self, state: Inputs, leading: tuple[int, ...]) -> Tensors:
-        """None at the root of a search, whose LSTM starts from zero."""
+    def checked_hidden_state(self, state: Inputs, leading: tuple[int, ...]) -> Tensors:
+        """It is empty at the root of a search, where the LSTM starts from zero."""
         size = self.value_prefix.lstm.hidden_size
         shapes = {"h": (size,), "c": (size,), "steps": ()}
         if shapes.keys().isdisjoint(state):
@@ -107,14 +123,6 @@ class EfficientZero(LatentSearchModel):
             name: checked_entry(state, name, (*leading, *shape)).reshape((-1, *shape))
             for name, shape in shapes.items()
         }
-
-    def step_outputs(self) -> list[Port]:
-        prediction = output("prediction", self.projected, acting=False)
-        return [*self.binned_outputs("value_prefix"), *super().step_outputs(), prediction]
-
-    def declare_outputs(self) -> list[Port]:
-        projection = [output("projection", self.projected, acting=False)] if self.value else []
-        return [*super().declare_outputs(), *projection]
 
 
 class Dynamics(nn.Module):

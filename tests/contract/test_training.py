@@ -98,9 +98,8 @@ def test_curiosity_computes_only_what_is_asked():
 @pytest.mark.parametrize(("obs", "act", "options"), POLICIES)
 def test_declared_groups_are_those_that_gradients_show(obs, act, options):
     model = lively("mlp", obs, act, options=options)
-    group_of = {p: group for group, found in model.parameter_groups().items() for p in found}
-    tried = rlzoo.Model.declare_groups(model)
-    assert all(tried[name] == group_of[p] for name, p in model.named_parameters())
+    declared, tried = model.parameter_groups(), rlzoo.Model.parameter_groups(model)
+    assert {g: set(ps) for g, ps in declared.items()} == {g: set(ps) for g, ps in tried.items()}
 
 
 def test_every_model_lists_each_parameter_once():

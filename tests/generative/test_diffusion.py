@@ -153,9 +153,9 @@ def test_few_steps_choose_ddim_and_keep_the_weights():
 
 
 def test_the_window_repeats_the_first_observation_of_an_episode():
-    window = tiny(chunk__window=3).window
+    model = tiny(chunk__window=3)
     x, reset = torch.arange(5.0).reshape(1, 5, 1).expand(1, 5, 3), torch.arange(5)[None] == 3
-    seen, _ = window(x, window.initial_state(1), reset)
+    seen, _ = model.window(x, model.initial_state(1), reset)
     assert seen[0, :, ::3].tolist() == [[0, 0, 0], [0, 0, 1], [0, 1, 2], [3, 3, 3], [3, 3, 4]]
 
 

@@ -10,8 +10,8 @@ from torch.nn import functional
 
 import rlzoo
 from rlzoo import RlzooError, create_model
+from rlzoo.builders.backbone import import_timm
 from rlzoo.errors import installed
-from rlzoo.nn.encoders.backbone import import_timm
 from tests.support import close, count, lively
 
 CONV1D = {"encoder.kind": "conv1d", "encoder.filters": [[16, 5, 2]], "encoder.hiddens": []}

@@ -8,7 +8,7 @@ from torch.nn import functional
 import rlzoo
 from rlzoo import RlzooError, create_model
 from rlzoo.build import plan_model
-from rlzoo.nn.layers.renorm import BatchNorm
+from rlzoo.nn.layers.statistics import BatchNorm
 from tests.support import CATALOG, close, count, exported_action, lively
 
 TINY = {

@@ -89,7 +89,7 @@ def test_a_masked_array_is_its_real_rows_in_any_order(options):
 )
 def test_each_set_finds_its_mask(obs, sets):
     model = create_model("deepsets", f"Dict({obs})")
-    assert model.encoder.keys == [tuple(f"obs.{name}" for name in names) for names in sets]
+    assert model.encoder.keys == [[f"obs.{name}" for name in names] for names in sets]
     assert model(model.example_inputs(2, 3))[0]["features"].shape == (2, 3, 128)
 
 

@@ -15,7 +15,7 @@ from torch import nn
 
 import rlzoo
 from rlzoo import RlzooError, create_model
-from rlzoo.nn.layers.standardize import Standardize
+from rlzoo.nn.layers.statistics import Standardize
 from rlzoo.runtime.export.portable.dtypes import cast_bytes_first
 from rlzoo.runtime.export.portable.editing import prune
 from rlzoo.runtime.export.portable.opsets import lower_opset

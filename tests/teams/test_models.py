@@ -132,10 +132,10 @@ def test_only_and_the_groups_part_the_agents_from_what_judges_them():
         assert set(groups["actor"]) == set(model.for_inference().parameters())
         whole = model(inputs)[0]
         for name in whole:
-            needed = {key: inputs[key] for key in model.inputs_for([name])}
+            needed = {key: inputs[key] for key in model.inputs_for(model.stages_for([name]))}
             assert ("obs.state" in needed) == (name == judged)
             close(model(needed, only=[name])[0], {name: whole[name]})
-    assert mappo.inputs_for(["value"]) == ["obs.state"]
+    assert mappo.inputs_for(mappo.stages_for(["value"])) == ["obs.state"]
     with pytest.raises(RlzooError, match=r"values has shape \(2, 3, 4\).*\[B, T, 3\]"):
         qmix.mix(torch.zeros(2, 3, 4), inputs)
     with pytest.raises(RlzooError, match=r"obs\.state is missing"):

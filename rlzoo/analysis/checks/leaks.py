@@ -19,7 +19,7 @@ from rlzoo.analysis.checks.verdicts import Skip, require_same
 from rlzoo.contract.ports import FEEDBACK, with_role
 from rlzoo.custom.plain import PlainModel
 from rlzoo.custom.probing.subject import with_telling_weights
-from rlzoo.nn.layers.renorm import renormalises
+from rlzoo.nn.layers.statistics import has_batch_norm
 from rlzoo.torch_tools.tensors import Inputs
 
 
@@ -34,7 +34,7 @@ def independent_rows(probe: Probe) -> str:
     with with_telling_weights(batched) if isinstance(batched, PlainModel) else nullcontext():
         _row_stands_alone(probe, 0, *(spliced(own, other, 1, 0) for own, other in pairs))
         _row_stands_alone(probe, last, *(spliced(other, own, last, 0) for own, other in pairs))
-    mode = " (in eval mode: it trains on the batch's statistics)" * renormalises(probe.model)
+    mode = " (in eval mode: it trains on the batch's statistics)" * has_batch_norm(probe.model)
     return f"a row gives the same alone and among any others{mode}"
 
 
@@ -45,7 +45,7 @@ def _row_stands_alone(probe: Probe, number: int, inputs: Inputs, state: Inputs) 
     require_same(rows(probe.run(inputs, state), row), wanted, when)
     alone = probe.run(rows(probe.inputs, row), rows(probe.state, row))
     require_same(alone, wanted, f"when row {number} is run alone")
-    if renormalises(probe.model):
+    if has_batch_norm(probe.model):
         return
     before = copies(dict(probe.model.named_buffers()))
     with probe.training():

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from rlzoo.analysis.findings.finding import Fault
 from rlzoo.analysis.graph.costs import Costs
 from rlzoo.errors import shorten
-from rlzoo.nn.heads.gaussian import LogStd
+from rlzoo.nn.heads.continuous import GaussianLogStd
 from rlzoo.torch_tools.tensors import Inputs, non_finite
 
 NON_FINITE, NEGATIVE_STD = "non-finite", "negative-std"
@@ -20,7 +20,10 @@ def non_finite_weights(costs: Costs) -> Iterator[Fault]:
 
 def negative_stds(network: nn.Module) -> Iterator[Fault]:
     for name, layer in network.named_modules():
-        is_plain = isinstance(layer, LogStd) and (layer.source, layer.form) == ("free", "plain")
+        is_plain = isinstance(layer, GaussianLogStd) and (layer.source, layer.form) == (
+            "free",
+            "plain",
+        )
         if not is_plain or (stds := layer.get_parameter("weight")).is_meta:
             continue
         entries = [f"entry {n} is {std:g}" for n, std in enumerate(stds.tolist()) if std <= 0]

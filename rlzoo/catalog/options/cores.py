@@ -16,7 +16,7 @@ class CoreOptions(Options):
     )
 
 
-class MemoryOptions(CoreOptions):
+class RecurrentOptions(CoreOptions):
     size: Width = option(256, "Width of the state.")
     layers: Depth = option(1, "Stacked layers.")
     init: Init = option("default", "Initialiser of the weights.", changes="training")
@@ -25,10 +25,8 @@ class MemoryOptions(CoreOptions):
     concat_output: bool = option(False, "Append the same to its output.")
 
 
-class GRUOptions(MemoryOptions):
+class GRUOptions(RecurrentOptions):
     """Gated recurrent units (Cho et al., 2014)."""
-
-    builder = "rlzoo.nn.cores.recurrent:GRUCore"
 
     recurrent_init: InitOverride = option(
         None, "Initialiser of the state-to-state weights. Auto: core.init.", changes="training"
@@ -45,8 +43,6 @@ class GRUOptions(MemoryOptions):
 class LSTMOptions(GRUOptions):
     """Long short-term memory (Hochreiter and Schmidhuber, 1997)."""
 
-    builder = "rlzoo.nn.cores.recurrent:LSTMCore"
-
     forget_bias: Real = option(
         0.0,
         "Added to the forget gate's first bias.",
@@ -55,18 +51,14 @@ class LSTMOptions(GRUOptions):
     )
 
 
-class MinGRUOptions(MemoryOptions):
+class MinGRUOptions(RecurrentOptions):
     """A GRU whose gates ignore the state, so that it runs in parallel over time."""
-
-    builder = "rlzoo.nn.cores.mingru:MinGRUCore"
 
     expansion: Positive = option(1.0, "Inner width as a multiple of core.size.", changes="tensors")
 
 
-class GTrXLOptions(MemoryOptions):
+class GTrXLOptions(RecurrentOptions):
     """Gated Transformer-XL over a sliding window."""
-
-    builder = "rlzoo.nn.cores.gtrxl:GTrXLCore"
 
     size: Width = option(64, "Width of the stream.")
     init: Init = option("xavier_uniform", "Initialiser of the weights.", changes="training")

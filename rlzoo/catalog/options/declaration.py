@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, get_args
+from typing import Any, Literal, get_args
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -133,9 +133,6 @@ class Options(BaseModel):
     model_config = ConfigDict(
         frozen=True, extra="forbid", strict=True, allow_inf_nan=False, defer_build=True
     )
-
-    # `module:attribute` of what builds the part, as text so that the catalogue needs no torch.
-    builder: ClassVar[str] = ""
 
     @classmethod
     def inherits(cls, key: str) -> bool:

@@ -1,7 +1,7 @@
 """The options of each kind of encoder."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict
 
@@ -87,8 +87,6 @@ class EncoderOptions(TokenOptions, SetOptions, StackOptions):
 class DenseOptions(EncoderOptions):
     """Every leaf flattened and joined, then dense layers."""
 
-    builder = "rlzoo.nn.encoders.dense:dense_encoder"
-
     hiddens: Widths = option([256, 256], "Widths of the dense layers.", changes="tensors")
 
 
@@ -151,8 +149,6 @@ class ImageOptions(EncoderOptions):
 class ConvOptions(ImageOptions):
     """A conv stream for each image, joined with the other leaves, then dense layers."""
 
-    builder = "rlzoo.nn.encoders.conv:conv_encoder"
-
     filters: Maybe[Filters] = option(
         None,
         "[channels, kernel, stride] for each conv, with an optional padding. Auto: the preset's.",
@@ -187,8 +183,6 @@ class ConvOptions(ImageOptions):
 
 class MultiStreamOptions(ConvOptions):
     """An encoder for each leaf, fused by dense layers that each see the streams again."""
-
-    builder = "rlzoo.nn.encoders.multi_stream:multi_stream_encoder"
 
     hiddens: Widths = option([256, 256, 256], "Widths of the fusion layers.", changes="tensors")
     fusion_bias: bool = option(
@@ -232,8 +226,6 @@ class MultiStreamOptions(ConvOptions):
 class ImpalaOptions(ImageOptions):
     """IMPALA's residual convs for each image, joined with the other leaves, then dense layers."""
 
-    builder = "rlzoo.nn.encoders.impala:impala_encoder"
-
     hiddens: Widths = option([256], "Widths of the dense layers.", changes="tensors")
     channels: Counts = option(
         [16, 32, 32], "Channels of each stage.", changes="tensors", min_length=1
@@ -245,7 +237,6 @@ class CustomEncoderOptions(Options):
     """A user's module as the encoder. Its options go to their factory unchecked."""
 
     model_config = ConfigDict(extra="allow")
-    builder: ClassVar[str] = "rlzoo.custom.encoder:custom_encoder"
 
     kind: str = option("", "file.py:factory or package.module:factory.")
     sb3_inputs: dict[str, Any] | None = option(
@@ -253,9 +244,6 @@ class CustomEncoderOptions(Options):
         "For a features extractor of SB3: the built-in encoders' options for its input.",
         needs=Need("a policy from SB3", lambda o, s: o.sb3_inputs is not None),
     )
-
-    def for_critic(self) -> Self:
-        return self
 
 
 # Below this, two axes are more likely a small table than a signal.
@@ -270,8 +258,6 @@ def _could_be_signal(found: ObservationKey) -> bool:
 
 class Conv1dOptions(ImageOptions):
     """1-D convs for each scan or time series, joined with the other leaves, then dense layers."""
-
-    builder = "rlzoo.nn.encoders.conv1d:conv1d_encoder"
 
     hiddens: Widths = option([256], "Widths of the dense layers.", changes="tensors")
     layout: Maybe[Word[Literal["hwc", "chw"]]] = option(
@@ -322,8 +308,6 @@ class Conv1dOptions(ImageOptions):
 class TimmOptions(ImageOptions):
     """One of timm's networks for each image, joined with the other leaves, then dense layers."""
 
-    builder = "rlzoo.nn.encoders.backbone:timm_encoder"
-
     name: str = option("resnet18", "The network, such as resnet18.a1_in1k.")
     pretrained: bool | str = option(
         False,
@@ -362,8 +346,6 @@ _NO_MAP = Need("a model that does not keep the last map as its latent", lambda o
 
 class LatentMapOptions(ImpalaOptions):
     """IMPALA's residual convs for each image, whose last map is the latent."""
-
-    builder = "rlzoo.models.bbf:latent_encoder"
 
     hiddens: Widths = option([], "Dense layers after the maps.", needs=_NO_MAP)
     image_hiddens: Widths = option([], "Dense layers in each image's stream.", needs=_NO_MAP)

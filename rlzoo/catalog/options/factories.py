@@ -1,4 +1,7 @@
-"""The built-in factories, and the groups of options that each takes."""
+"""The built-in factories, and the groups of options that each takes.
+
+rlzoo/models/families.py has the network of each.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -35,10 +38,9 @@ class Part:
 class Factory:
     """`groups` maps a key prefix to its options; "" holds the keys without a dot."""
 
-    builder: str
     groups: Mapping[str, Part | type[Options]]
-    #: What turns the build's context into the encoders', if they see only part of each leaf.
-    view: str = ""
+    #: Whether the observation is a team's, with an axis of agents.
+    for_teams: bool = False
 
 
 _ENCODER = Part(
@@ -48,7 +50,6 @@ _ENCODER = Part(
     CustomEncoderOptions,
 )
 _CORE = Part("The memory.", CORES, lambda _: "none")
-_ONE_AGENT = "rlzoo.models.teams.observation:one_agents_view"
 _AGENTS: dict[str, Part | type[Options]] = {
     "": families.AgentOptions,
     "encoder": Part("What reads an agent's observation.", ENCODERS, lambda _: "dense"),
@@ -58,7 +59,6 @@ _AGENTS: dict[str, Part | type[Options]] = {
 
 FACTORIES = {
     "policy": Factory(
-        "rlzoo.models.variants:build_policy",
         {
             "": families.PolicyOptions,
             "encoder": _ENCODER,
@@ -70,25 +70,22 @@ FACTORIES = {
             "critic": Part(
                 "What estimates the return. It follows head.kind unless set.",
                 CRITICS,
-                lambda kinds: str(getattr(HEADS[kinds["head"]], "critic")),  # noqa: B009
+                lambda kinds: HEADS[kinds["head"]].critic,
             ),
         },
     ),
     "bbf": Factory(
-        "rlzoo.models.bbf:BBF",
         {"": families.BBFOptions, "encoder": LatentMapOptions, "head": CategoricalOptions},
     ),
     "qmix": Factory(
-        "rlzoo.models.teams.qmix:ValueFactorisation",
         {
             **_AGENTS,
             "head": QOptions,
             "mixer": Part("What makes the team's value.", families.MIXERS, lambda _: "monotonic"),
         },
-        _ONE_AGENT,
+        for_teams=True,
     ),
     "mappo": Factory(
-        "rlzoo.models.teams.mappo:MAPPO",
         {
             **_AGENTS,
             "head": Part(
@@ -103,17 +100,13 @@ FACTORIES = {
                 lambda _: "value",
             ),
         },
-        _ONE_AGENT,
+        for_teams=True,
     ),
     "dreamerv3": Factory(
-        "rlzoo.models.dreamer:DreamerV3",
         {"": families.DreamerOptions, "encoder": families.DreamerEncoderOptions},
     ),
-    "tdmpc2": Factory(
-        "rlzoo.models.tdmpc2:TDMPC2", {"": families.TDMPC2Options, "encoder": _ENCODER}
-    ),
+    "tdmpc2": Factory({"": families.TDMPC2Options, "encoder": _ENCODER}),
     "act": Factory(
-        "rlzoo.models.act:ACT",
         {
             "": ModelOptions,
             "encoder": _ENCODER,
@@ -123,7 +116,6 @@ FACTORIES = {
         },
     ),
     "diffusion-policy": Factory(
-        "rlzoo.models.diffusion:DiffusionPolicy",
         {
             "": ModelOptions,
             "encoder": _ENCODER,
@@ -133,7 +125,6 @@ FACTORIES = {
         },
     ),
     "fql": Factory(
-        "rlzoo.models.fql:FQL",
         {
             "": ModelOptions,
             "encoder": _ENCODER,
@@ -143,7 +134,6 @@ FACTORIES = {
         },
     ),
     "icm": Factory(
-        "rlzoo.models.icm:ICM",
         {
             "": families.ICMOptions,
             "encoder": _ENCODER,
@@ -152,7 +142,6 @@ FACTORIES = {
         },
     ),
     "rnd": Factory(
-        "rlzoo.models.rnd:RND",
         {
             "": families.RNDOptions,
             "encoder": _ENCODER,
@@ -161,18 +150,13 @@ FACTORIES = {
         },
     ),
     "decision-transformer": Factory(
-        "rlzoo.models.decision_transformer:DecisionTransformer",
         {"": families.DecisionTransformerOptions, "encoder": _ENCODER},
     ),
     "alphazero": Factory(
-        "rlzoo.models.alphazero:AlphaZero",
         {"": families.AlphaZeroOptions, "encoder": families.PlaneOptions},
     ),
-    "muzero": Factory(
-        "rlzoo.models.muzero:MuZero", {"": families.MuZeroOptions, "encoder": families.PlaneOptions}
-    ),
+    "muzero": Factory({"": families.MuZeroOptions, "encoder": families.PlaneOptions}),
     "efficientzero": Factory(
-        "rlzoo.models.efficientzero:EfficientZero",
         {"": families.EfficientZeroOptions, "encoder": families.PlaneOptions},
     ),
 }

@@ -291,15 +291,9 @@ class AgentOptions(ModelOptions):
 class SumOptions(Options):
     """The team's value is the sum of the agents', as in VDN."""
 
-    builder = "rlzoo.models.teams.qmix:Sum"
-    reads_state: ClassVar[bool] = False
 
-
-class MonotonicOptions(SumOptions):
+class MonotonicOptions(Options):
     """A network whose positive weights come from the state, as in QMIX."""
-
-    builder = "rlzoo.models.teams.qmix:Monotonic"
-    reads_state = True
 
     size: Width = option(32, "Width of the mixing layer.", changes="tensors")
     hyper_size: Maybe[Width] = option(

@@ -105,8 +105,6 @@ class GaussianOptions(MeanOptions):
 class StochasticOptions(GaussianOptions):
     """Logits for discrete actions and a Gaussian for continuous ones."""
 
-    builder = "rlzoo.nn.heads.gaussian:StochasticHead"
-
     temperature: float = option(
         1.0,
         "Divides the logits.",
@@ -133,7 +131,6 @@ class StochasticOptions(GaussianOptions):
 class SquashedOptions(GaussianOptions):
     """A Gaussian squashed by tanh into the action's bounds, as in SAC."""
 
-    builder = "rlzoo.nn.heads.gaussian:SquashedHead"
     critic = "q"
 
     log_std_max: Maybe[Real] = option(2.0, "Upper bound of the log-std.")
@@ -142,13 +139,10 @@ class SquashedOptions(GaussianOptions):
 class BetaOptions(HeadOptions):
     """A Beta distribution over the action's bounds, which acts by its mean."""
 
-    builder = "rlzoo.nn.heads.beta:BetaHead"
-
 
 class DeterministicOptions(MeanOptions):
     """One action through tanh, as in TD3."""
 
-    builder = "rlzoo.nn.heads.deterministic:DeterministicHead"
     critic = "q"
 
     mean_activation: Activation = option("tanh", "Activation of the means.")
@@ -166,7 +160,6 @@ class DeterministicOptions(MeanOptions):
 class QOptions(HeadOptions):
     """One Q-value for each action."""
 
-    builder = "rlzoo.nn.heads.q:QHead"
     critic = "none"
 
     epsilon: Maybe[Annotated[float, Field(ge=0, le=1)]] = option(
@@ -192,8 +185,6 @@ class QOptions(HeadOptions):
 class CategoricalOptions(QOptions):
     """A distribution over fixed returns for each action, as in C51."""
 
-    builder = "rlzoo.nn.heads.q:CategoricalHead"
-
     atoms: int = option(51, "Points of the support.", ge=2, le=100_000)
     v_min: Real = option(-10.0, "Lowest return.")
     v_max: Real = option(10.0, "Highest return.")
@@ -202,15 +193,11 @@ class CategoricalOptions(QOptions):
 class QuantileOptions(QOptions):
     """Fixed quantiles of the return for each action, as in QR-DQN."""
 
-    builder = "rlzoo.nn.heads.q:QuantileHead"
-
     quantiles: Count = option(200, "Quantiles for each action.")
 
 
 class ImplicitOptions(QOptions):
     """Quantiles at any fraction, as in IQN."""
-
-    builder = "rlzoo.nn.heads.q:ImplicitHead"
 
     cosines: Count = option(64, "Size of the fractions' cosine basis.")
     quantiles: Count = option(32, "Fractions when acting and in eval mode.")
@@ -223,7 +210,7 @@ class AbsentOptions(Options):
     critic: ClassVar[str] = "value"
 
 
-HEADS: dict[str, type[Options]] = {
+HEADS: dict[str, type[HeadOptions | AbsentOptions]] = {
     "stochastic": StochasticOptions,
     "squashed": SquashedOptions,
     "beta": BetaOptions,
@@ -293,13 +280,9 @@ class CriticOptions(OutputOptions):
 class ValueOptions(CriticOptions):
     """The state value V(s)."""
 
-    builder = "rlzoo.nn.heads.critics:ValueHead"
-
 
 class ActionValueOptions(CriticOptions):
     """Independent estimates of Q(s, a)."""
-
-    builder = "rlzoo.nn.heads.critics:ActionValueHead"
 
     count: Depth = option(2, "Number of critics.")
 

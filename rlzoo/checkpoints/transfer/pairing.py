@@ -13,7 +13,7 @@ from rlzoo.catalog.options.stacks import StackOptions
 from rlzoo.checkpoints.transfer.units import Renaming, moved_streams, streams_of
 from rlzoo.contract.model import Model
 from rlzoo.errors import RlzooError
-from rlzoo.models.policy import Policy
+from rlzoo.models.policy.network import Policy
 from rlzoo.spaces.leaves import Leaf, size_of
 
 _SIDES = ("encoder", "critic.encoder")

@@ -41,7 +41,7 @@ from rlzoo.contract.model import Model
 from rlzoo.custom.calling.holder import Holder
 from rlzoo.custom.trained_attributes import set_attributes
 from rlzoo.errors import RlzooError, shorten
-from rlzoo.models.policy import Policy
+from rlzoo.models.policy.network import Policy
 from rlzoo.questions import NO_STATISTICS, Question, missing_statistics, without
 from rlzoo.torch_tools.tensors import Tensors, float_reference
 

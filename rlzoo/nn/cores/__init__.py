@@ -1,1 +1,1 @@
-"""Cores: the memory between an encoder and the heads."""
+"""Cores: the recurrent part between an encoder and the heads, which carries a hidden state."""

@@ -7,37 +7,34 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from rlzoo.catalog.options.cores import GTrXLOptions
-from rlzoo.nn.context import BuildContext
 from rlzoo.nn.cores.core import Core, stacked, unstacked
-from rlzoo.nn.layers.init import initialise
+from rlzoo.nn.layers.by_name import initialise
 from rlzoo.torch_tools.tensors import Inputs, Tensors, cleared
 
 # Steps attended at once. Every step has its own copy of a window, and the copies of a whole long
 # sequence outgrow the caches and the allocator's pools.
-STRETCH = 64
+_CHUNK = 64
 
 
-def _linear(features: int, width: int, options: GTrXLOptions) -> nn.Linear:
+def _linear(features: int, width: int, init: str) -> nn.Linear:
     layer = nn.Linear(features, width, bias=False)
-    initialise(layer.weight, options.init)
+    initialise(layer.weight, init)
     return layer
 
 
 class Gate(nn.Module):
     """Merges a sublayer's output `y` into the stream `x` as a GRU would, with `x` as the state."""
 
-    def __init__(self, options: GTrXLOptions) -> None:
+    def __init__(self, size: int, bias: float, init: str) -> None:
         super().__init__()
-        size = options.size
         self.from_output = nn.Linear(size, 3 * size, bias=False)
         self.from_stream = nn.Linear(size, 2 * size, bias=False)
-        self.from_kept = _linear(size, size, options)
-        self.bias = nn.Parameter(torch.full((size,), options.gate_bias))
+        self.from_kept = _linear(size, size, init)
+        self.bias = nn.Parameter(torch.full((size,), bias))
         # They are five square matrices, joined for speed, and start as such.
         for fused in (self.from_output, self.from_stream):
             for square in fused.weight.data.split(size):
-                initialise(square, options.init)
+                initialise(square, init)
 
     def forward(self, x: Tensor, y: Tensor) -> Tensor:
         y_keep, y_update, y_new = self.from_output(y).chunk(3, -1)
@@ -55,22 +52,22 @@ class WindowAttention(nn.Module):
 
     sinusoids: Tensor
 
-    def __init__(self, options: GTrXLOptions) -> None:
+    def __init__(self, size: int, heads: int, head_size: int, memory: int, init: str) -> None:
         super().__init__()
-        size, inner = options.size, options.heads * options.head_size
-        self.heads = (options.heads, options.head_size)
-        self.memory = options.memory
+        inner = heads * head_size
+        self.heads = (heads, head_size)
+        self.memory = memory
         self.norm = nn.LayerNorm(size)
         self.query = nn.Linear(size, inner, bias=False)
         self.key_value = nn.Linear(size, 2 * inner, bias=False)
-        # The reference draws all three as one matrix, which sets Xavier's scale.
-        joint = _linear(size, 3 * inner, options).weight.data
+        # RLlib initialises all three as one matrix, which sets Xavier's scale.
+        joint = _linear(size, 3 * inner, init).weight.data
         self.query.weight.data, self.key_value.weight.data = (
             joint[:inner].clone(),
             joint[inner:].clone(),
         )
-        self.position = _linear(size, inner, options)
-        self.out = _linear(inner, size, options)
+        self.position = _linear(size, inner, init)
+        self.out = _linear(inner, size, init)
         self.content_bias = nn.Parameter(torch.zeros(self.heads))
         self.position_bias = nn.Parameter(torch.zeros(self.heads))
         initialise(self.content_bias, "xavier_uniform")
@@ -83,29 +80,29 @@ class WindowAttention(nn.Module):
         query = self.query(normed[:, self.memory :]).unflatten(-1, self.heads)
         entries = self.key_value(normed)
         positions = self.position(self.sinusoids).unflatten(-1, self.heads)
-        queries = query.split(STRETCH, 1)
-        stretches = self._windows(entries, [piece.shape[1] for piece in queries])
+        queries = query.split(_CHUNK, 1)
+        chunks = self._windows(entries, [piece.shape[1] for piece in queries])
         if current is not None:
             # A reset leaves zeros in the memory, and the steps that follow attend to those.
             blank = self.key_value(self.norm(history.new_zeros(history.shape[-1])))
-            stretches = [
+            chunks = [
                 torch.where(own.unsqueeze(-1), windows, blank)
-                for own, windows in zip(current.split(STRETCH, 1), stretches, strict=True)
+                for own, windows in zip(current.split(_CHUNK, 1), chunks, strict=True)
             ]
-        mixed = [self._attend(*pair, positions) for pair in zip(queries, stretches, strict=True)]
+        mixed = [self._attend(*pair, positions) for pair in zip(queries, chunks, strict=True)]
         return functional.relu(self.out(torch.cat(mixed, 1).flatten(-2)))
 
     def _windows(self, entries: Tensor, lengths: list[int]) -> list[Tensor]:
-        """For each stretch of steps, [B, length, memory + 1, keys and values]."""
+        """For each chunk of steps, [B, length, memory + 1, keys and values]."""
         if lengths == [1]:
             return [entries.unsqueeze(1)]
         # Split once: the backward of each overlapping slice would fill a whole sequence with zeros.
         seen, *pieces = entries.split([self.memory, *lengths], 1)
-        stretches = []
+        chunks = []
         for piece in pieces:
             seen = torch.cat([seen[:, -self.memory :], piece], 1)
-            stretches.append(seen.unfold(1, self.memory + 1, 1).transpose(2, 3))
-        return stretches
+            chunks.append(seen.unfold(1, self.memory + 1, 1).transpose(2, 3))
+        return chunks
 
     def _attend(self, query: Tensor, windows: Tensor, positions: Tensor) -> Tensor:
         keys, values = windows.unflatten(-1, (2, *self.heads)).unbind(3)
@@ -116,19 +113,22 @@ class WindowAttention(nn.Module):
 
 
 class GTrXLLayer(nn.Module):
-    def __init__(self, options: GTrXLOptions) -> None:
+    """Attention, then a feed-forward. A gate takes the place of each residual connection."""
+
+    def __init__(
+        self, attention: WindowAttention, size: int, hidden: int, gate_bias: float, init: str
+    ) -> None:
         super().__init__()
-        size, hidden = options.size, options.feedforward
-        self.attention = WindowAttention(options)
-        self.attention_gate = Gate(options)
+        self.attention = attention
+        self.attention_gate = Gate(size, gate_bias, init)
         self.feedforward = nn.Sequential(
             nn.LayerNorm(size),
-            _linear(size, hidden, options),
+            _linear(size, hidden, init),
             nn.ReLU(),
-            _linear(hidden, size, options),
+            _linear(hidden, size, init),
             nn.ReLU(),
         )
-        self.feedforward_gate = Gate(options)
+        self.feedforward_gate = Gate(size, gate_bias, init)
 
     def forward(self, x: Tensor, history: Tensor, current: Tensor | None) -> Tensor:
         x = self.attention_gate(x, self.attention(history, current))
@@ -136,15 +136,39 @@ class GTrXLLayer(nn.Module):
 
 
 class GTrXLCore(Core):
-    """The state `memory` is [B, layers, memory, size]: each layer's last inputs, oldest first."""
+    """A gated transformer over the last `memory` steps (Parisotto et al., 2020).
 
-    def __init__(self, features: int, options: GTrXLOptions, context: BuildContext) -> None:
+    [B, T, features] -> [B, T, size]. The hidden state is `memory`, [B, layers, memory, size]:
+    each layer's last inputs, oldest first.
+
+    >>> core = GTrXLCore(16, 64, layers=2, memory=20)
+    >>> y, state = core(torch.randn(4, 10, 16), reset=torch.rand(4, 10) < 0.1)
+    >>> y.shape, state["memory"].shape
+    (torch.Size([4, 10, 64]), torch.Size([4, 2, 20, 64]))
+    """
+
+    def __init__(
+        self,
+        features: int,
+        size: int = 64,
+        layers: int = 1,
+        *,
+        heads: int = 2,
+        head_size: int = 32,
+        memory: int = 50,
+        feedforward: int = 32,
+        gate_bias: float = 2.0,
+        init: str = "xavier_uniform",
+    ) -> None:
         super().__init__()
-        self.width = options.size
-        self.window = options.memory
-        self.shapes = {"memory": (options.layers, options.memory, options.size)}
-        self.embed = _linear(features, options.size, options) if features != options.size else None
-        self.layers = nn.ModuleList(GTrXLLayer(options) for _ in range(options.layers))
+        self.width = size
+        self.window = memory
+        self.shapes = {"memory": (layers, memory, size)}
+        self.embed = _linear(features, size, init) if features != size else None
+        self.layers = nn.ModuleList()
+        for _ in range(layers):
+            attention = WindowAttention(size, heads, head_size, memory, init)
+            self.layers.append(GTrXLLayer(attention, size, feedforward, gate_bias, init))
 
     def step(self, x: Tensor, state: Inputs) -> tuple[Tensor, Tensors]:
         x, after = self.sequence(x.unsqueeze(1), state, None)

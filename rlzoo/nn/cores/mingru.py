@@ -3,22 +3,20 @@
 import torch
 from torch import Tensor, nn
 
-from rlzoo.catalog.options.cores import MinGRUOptions
-from rlzoo.nn.context import BuildContext
 from rlzoo.nn.cores.core import Core, stacked, unstacked
-from rlzoo.nn.layers.init import initialise
+from rlzoo.nn.layers.by_name import initialise
 from rlzoo.torch_tools.tensors import Inputs, Tensors, cleared
 
 
 class MinGRULayer(nn.Module):
     """h = (1 - gate) * h + gate * candidate, where neither depends on h."""
 
-    def __init__(self, features: int, inner: int, options: MinGRUOptions) -> None:
+    def __init__(self, features: int, inner: int, size: int, init: str) -> None:
         super().__init__()
         self.candidate_and_gate = nn.Linear(features, 2 * inner, bias=False)
-        self.out = nn.Linear(inner, options.size, bias=False) if inner != options.size else None
+        self.out = nn.Linear(inner, size, bias=False) if inner != size else None
         for weight in self.parameters():
-            initialise(weight, options.init)
+            initialise(weight, init)
 
     def forward(self, x: Tensor, h: Tensor, reset: Tensor | None) -> tuple[Tensor, Tensor]:
         raw, logit = self.candidate_and_gate(x).chunk(2, -1)
@@ -33,16 +31,31 @@ class MinGRULayer(nn.Module):
 
 
 class MinGRUCore(Core):
-    """The state `h` is [B, layers, size * expansion]."""
+    """A GRU whose gates ignore the hidden state, so it runs in parallel (Feng et al., 2024).
 
-    def __init__(self, features: int, options: MinGRUOptions, context: BuildContext) -> None:
+    [B, T, features] -> [B, T, size]. The hidden state is `h`, [B, layers, size * expansion].
+
+    >>> core = MinGRUCore(16, 64)
+    >>> y, state = core(torch.randn(4, 100, 16), reset=torch.rand(4, 100) < 0.1)
+    >>> y.shape
+    torch.Size([4, 100, 64])
+    """
+
+    def __init__(
+        self,
+        features: int,
+        size: int = 256,
+        layers: int = 1,
+        *,
+        expansion: float = 1.0,
+        init: str = "default",
+    ) -> None:
         super().__init__()
-        inner = max(1, int(options.size * options.expansion))
-        self.width = options.size
-        self.shapes = {"h": (options.layers, inner)}
+        inner = max(1, int(size * expansion))
+        self.width = size
+        self.shapes = {"h": (layers, inner)}
         self.layers = nn.ModuleList(
-            MinGRULayer(options.size if layer else features, inner, options)
-            for layer in range(options.layers)
+            MinGRULayer(size if layer else features, inner, size, init) for layer in range(layers)
         )
 
     def step(self, x: Tensor, state: Inputs) -> tuple[Tensor, Tensors]:

@@ -1,4 +1,4 @@
-"""LSTM and GRU: a cell for steps and the fused kernel for sequences, on the same weights."""
+"""LSTM and GRU: a cell for single steps and the fused kernel for sequences, on the same weights."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,37 +6,47 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rlzoo.catalog.options.cores import GRUOptions, LSTMOptions
-from rlzoo.nn.context import BuildContext
 from rlzoo.nn.cores.core import Core, stacked, unstacked
-from rlzoo.nn.cores.timeline import SATURATED, Timeline
-from rlzoo.nn.layers.init import initialise
+from rlzoo.nn.layers.by_name import initialise
 from rlzoo.torch_tools.tensors import Inputs, Tensors, cleared
 
 # Past about this, the CPU kernel's workspace is too large for malloc to keep, and each call pays
 # a quarter of its time in page faults.
 _STATES_PER_CALL = 300_000
+# A gate with this much added is exactly 0 or 1, also in float16.
+SATURATED = 1e4
 _WEIGHTS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
 
 
 class RecurrentCore(Core):
-    """Stacked cells. Each state entry is [B, layers, size]."""
+    """Stacked cells. Each entry of the hidden state is [B, layers, size]."""
 
     cell: type[nn.LSTMCell] | type[nn.GRUCell]
     names: tuple[str, ...]
 
-    def __init__(self, features: int, options: GRUOptions, context: BuildContext) -> None:
+    def __init__(
+        self,
+        features: int,
+        size: int = 256,
+        layers: int = 1,
+        *,
+        bias: bool = True,
+        init: str = "default",
+        recurrent_init: str | None = None,
+        bias_init: str = "default",
+    ) -> None:
         super().__init__()
-        self.width = options.size
-        self.shapes = dict.fromkeys(self.names, (options.layers, options.size))
+        self.width = size
+        self.shapes = dict.fromkeys(self.names, (layers, size))
         # Cells rather than nn.LSTM, which torch.compile refuses even to look at.
         self.cells = nn.ModuleList()
-        for layer in range(options.layers):
-            cell = self.cell(options.size if layer else features, options.size, options.bias)
-            initialise(cell.weight_ih, options.init)
-            initialise(cell.weight_hh, options.recurrent_init or options.init)
-            for bias in (cell.bias_ih, cell.bias_hh) if options.bias else ():
-                initialise(bias, options.bias_init)
+        for layer in range(layers):
+            cell = self.cell(size if layer else features, size, bias)
+            initialise(cell.weight_ih, init)
+            initialise(cell.weight_hh, recurrent_init or init)
+            if bias:
+                initialise(cell.bias_ih, bias_init)
+                initialise(cell.bias_hh, bias_init)
             self.cells.append(cell)
 
     def step(self, x: Tensor, state: Inputs) -> tuple[Tensor, Tensors]:
@@ -84,7 +94,7 @@ class RecurrentCore(Core):
         return ((1 + largest) * torch.stack(gains).sum()).isfinite()
 
     def control_weights(self, cell: Any) -> Tensor:
-        """[gates * size, 2]: the input weights of a Timeline's clear and hold controls."""
+        """[gates * size, 2]: the input weights of a Timeline's reset and hold controls."""
         raise NotImplementedError
 
     def _state(self, layers: Sequence[Sequence[Tensor]]) -> Tensors:
@@ -107,18 +117,28 @@ class RecurrentCore(Core):
 
 
 class LSTMCore(RecurrentCore):
+    """An LSTM that resets within a sequence (Hochreiter and Schmidhuber, 1997).
+
+    [B, T, features] -> [B, T, size]. The hidden state is `h` and `c`, [B, layers, size] each.
+
+    >>> core = LSTMCore(16, 64)
+    >>> reset = torch.rand(4, 10) < 0.1  # true where an episode starts
+    >>> y, state = core(torch.randn(4, 10, 16), core.initial_state(4), reset)
+    >>> y.shape, state["c"].shape
+    (torch.Size([4, 10, 64]), torch.Size([4, 1, 64]))
+    """
+
     cell = nn.LSTMCell
     names = ("h", "c")
 
-    def __init__(self, features: int, options: LSTMOptions, context: BuildContext) -> None:
-        super().__init__(features, options, context)
-        if options.bias and options.forget_bias:
-            for name, bias in self.cells.named_parameters():
-                if name.endswith("bias_ih"):
-                    bias.data[options.size : 2 * options.size] += options.forget_bias
+    def add_forget_bias(self, bias: float) -> None:
+        """Raise the bias of each forget gate, so that the cells start by remembering."""
+        for name, biases in self.cells.named_parameters():
+            if name.endswith("bias_ih"):
+                biases.data[self.width : 2 * self.width] += bias
 
     def control_weights(self, cell: Any) -> Tensor:
-        # Both close the input gate. Clearing closes the forget gate, so c = 0 and h = o * tanh(0).
+        # Both close the input gate. A reset closes the forget gate, so c = 0 and h = o * tanh(0).
         gates: Tensor = cell.weight_ih.new_zeros(4, self.width, 2)
         gates[:2].fill_(-SATURATED)
         gates[1, :, 1].fill_(SATURATED)
@@ -126,11 +146,22 @@ class LSTMCore(RecurrentCore):
 
 
 class GRUCore(RecurrentCore):
+    """A GRU that resets within a sequence (Cho et al., 2014).
+
+    [B, T, features] -> [B, T, size]. The hidden state is `h`, [B, layers, size].
+
+    >>> core = GRUCore(16, 64)
+    >>> y, state = core(torch.randn(4, 10, 16))
+    >>> y, state = core(torch.randn(4, 16), state)  # one more step
+    >>> y.shape
+    torch.Size([4, 64])
+    """
+
     cell = nn.GRUCell
     names = ("h",)
 
     def control_weights(self, cell: Any) -> Tensor:
-        # Clearing closes both gates and cancels the candidate's bias, so h = tanh(0). Nothing
+        # A reset closes both gates and cancels the candidate's bias, so h = tanh(0). Nothing
         # needs holding, since the last state is read from the outputs.
         closed = cell.weight_ih.new_full((2 * self.width,), -SATURATED)
         cancel = -cell.bias_ih[2 * self.width :] if cell.bias else closed.new_zeros(self.width)
@@ -147,3 +178,37 @@ def packed_for_cudnn(weights: list[Tensor]) -> list[Tensor]:
     weights = [*weights, zeros, zeros][:4]
     parts = torch.cat([weight.flatten() for weight in weights]).split([w.numel() for w in weights])
     return [part.view_as(weight) for part, weight in zip(parts, weights, strict=True)]
+
+
+class Timeline:
+    """Lays a batch with resets out for the fused kernel, which knows nothing of resets.
+
+    Two extra inputs saturate a cell's gates: one step with the first set zeroes the hidden state,
+    and steps with the second set hold it. Each reset becomes an inserted step, and sequences that
+    end early hold their state, so one call of the kernel runs the whole batch.
+
+    The caller handles resets at the first step. `most_inserted` is the largest number of later
+    resets in one sequence.
+    """
+
+    def __init__(self, reset: Tensor, most_inserted: int) -> None:
+        batch, time = reset.shape
+        inserted = reset.clone()
+        inserted[:, 0].fill_(False)
+        slots = torch.arange(time, device=reset.device) + inserted.cumsum(1)
+        self.length = time + most_inserted
+        self.batch = batch
+        self.index = (slots * batch + torch.arange(batch, device=reset.device)[:, None]).flatten()
+        hold = torch.arange(self.length, device=reset.device)[:, None] > slots[:, -1]
+        clear = (~hold).flatten().index_fill(0, self.index, False)
+        self.controls = torch.stack([clear, hold.flatten()], -1)
+
+    def spread(self, x: Tensor) -> Tensor:
+        """[B, T, features] -> [length, B, features + 2], zero but for the controls elsewhere."""
+        steps = x.new_zeros(self.length * self.batch, x.shape[-1])
+        steps = steps.index_copy(0, self.index, x.flatten(0, 1))
+        return torch.cat([steps, self.controls.to(x.dtype)], -1).view(self.length, self.batch, -1)
+
+    def gather(self, y: Tensor) -> Tensor:
+        """[length, B, width] -> [B, T, width]"""
+        return y.flatten(0, 1).index_select(0, self.index).view(self.batch, -1, y.shape[-1])

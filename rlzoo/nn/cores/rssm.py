@@ -1,15 +1,141 @@
-"""The layers of DreamerV3's recurrent state-space model (Hafner et al., 2023)."""
+"""DreamerV3's recurrent state-space model, and the dense block that all of DreamerV3 uses."""
 
 import math
 
 import torch
 from torch import Tensor, nn
 
-from rlzoo.catalog.options.families import DreamerOptions
-from rlzoo.nn.encoders.dreamer import INIT, NORM_EPS, blocks
-from rlzoo.nn.layers.dense import mlp, stack
-from rlzoo.nn.layers.init import initialised
-from rlzoo.torch_tools.tensors import Inputs, at_least_float32, cast, cleared, join
+from rlzoo.nn.cores.core import stacked, unstacked
+from rlzoo.nn.layers.by_name import initialised
+from rlzoo.nn.layers.dense import Stack
+from rlzoo.torch_tools.tensors import Inputs, Tensors, at_least_float32, cast, cleared, join
+
+#: The authors' factor makes up for cutting the normal at two sigmas, which RLlib does not do.
+INIT = "xavier_normal(gain=1.1368472343385565)"
+NORM_EPS = 1e-3
+
+
+class RSSM(nn.Module):
+    """The recurrent state-space model of DreamerV3 (Hafner et al., 2023).
+
+        h = recurrence(previous h, previous z, previous action)
+        z ~ posterior(embedding, h) after an observation, or z ~ prior(h) in imagination
+
+    `h` is [B, size], and `z` holds one-hots, [B, latents, classes]. The hidden state is those two
+    and `started`, which is 0 until an episode's first step. `noise` is unit normal and shaped as
+    `z`; it samples `z`, which is the mode without it.
+
+    >>> rssm = RSSM(embedding=48, actions=6, size=64, latents=8, classes=16)
+    >>> embedding, prev_action = torch.randn(4, 10, 48), torch.zeros(4, 10, 6)
+    >>> seen, state = rssm(embedding, prev_action, noise=torch.randn(4, 10, 8, 16))
+    >>> seen["h"].shape, seen["posterior"].shape == seen["prior"].shape
+    (torch.Size([4, 10, 64]), True)
+    >>> rssm.imagine_step(state["h"], state["z"], torch.zeros(4, 6))["z"].shape
+    torch.Size([4, 8, 16])
+    """
+
+    def __init__(
+        self,
+        embedding: int,
+        actions: int,
+        size: int = 256,
+        *,
+        width: int = 256,
+        latents: int = 32,
+        classes: int = 32,
+        unimix: float = 0.01,
+    ) -> None:
+        super().__init__()
+        self.add_rssm(embedding, actions, size, width, (latents, classes), unimix)
+
+    def add_rssm(
+        self, embedding: int, actions: int, size: int, width: int, z: tuple[int, int], unimix: float
+    ) -> None:
+        """Create the layers. A subclass may call it later, to put layers of its own first."""
+        self.start, self.restart, self.draw = LearnedStart(size), Restart(), OneHotSample()
+        self.recurrence = Recurrence(math.prod(z) + actions, size, width)
+        self.posterior = Categoricals(embedding + size, width, z, unimix)
+        self.prior = Categoricals(size, width, z, unimix)
+
+    def initial_state(self, batch: int) -> Tensors:
+        # A first step takes h and z from the weights again, so that their gradients arrive.
+        h, z = (x.detach() for x in self.start(self.prior))
+        return {"h": h.repeat(batch, 1), "z": z.repeat(batch, 1, 1), "started": h.new_zeros(batch)}
+
+    def forward(
+        self,
+        embedding: Tensor,
+        prev_action: Tensor,
+        state: Inputs | None = None,
+        reset: Tensor | None = None,
+        noise: Tensor | None = None,
+    ) -> tuple[Tensors, Tensors]:
+        """What `observe` gives, with the `prior` at each step."""
+        if state is None:
+            state = self.initial_state(len(embedding))
+        outputs, next_state = self.observe(embedding, prev_action, state, reset, noise)
+        return outputs | {"prior": self.prior(outputs["h"])}, next_state
+
+    def observe(
+        self,
+        embedding: Tensor,
+        prev_action: Tensor,
+        state: Inputs,
+        reset: Tensor | None,
+        noise: Tensor | None,
+    ) -> tuple[Tensors, Tensors]:
+        """`h`, `z` and `posterior` for [B, T] steps, or [B] for one; and the next hidden state."""
+        start = self.start(self.prior)
+
+        def step(
+            state: Inputs, x: Tensor, action: Tensor, reset: Tensor | None, noise: Tensor | None
+        ) -> Tensors:
+            h = self.recurrence(*self.restart(state, action, reset, start))
+            posterior = self.posterior(join([x, h]))
+            return {"h": h, "z": cast(self.draw(posterior, noise), h.dtype), "posterior": posterior}
+
+        if embedding.dim() == 2:
+            outputs = step(state, embedding, prev_action, reset, noise)
+            return outputs, state_after(outputs)
+        absent = [None] * embedding.shape[1]
+        resets, noises = (absent if x is None else unstacked(x) for x in (reset, noise))
+        steps = []
+        for now in zip(unstacked(embedding), unstacked(prev_action), resets, noises, strict=True):
+            steps.append(step(state, *now))
+            state = state_after(steps[-1])
+        return {name: stacked([each[name] for each in steps]) for name in steps[0]}, dict(state)
+
+    def imagine_step(
+        self, h: Tensor, z: Tensor, action: Tensor, noise: Tensor | None = None
+    ) -> Tensors:
+        """The next `h`, the `prior` there, and a `z` from it."""
+        h = self.recurrence(h, z, action)
+        prior = self.prior(h)
+        return {"h": h, "z": cast(self.draw(prior, noise), h.dtype), "prior": prior}
+
+
+def state_after(step: Inputs) -> Tensors:
+    """The hidden state that follows a step's `h` and `z`."""
+    h = step["h"]
+    return {"h": h, "z": step["z"], "started": h.new_ones(h.shape[:-1])}
+
+
+def dense_blocks(features: int, width: int, depth: int) -> Stack:
+    """`depth` linear layers without a bias, each followed by layer norm and SiLU."""
+    layers: list[nn.Module] = []
+    for _ in range(depth):
+        linear = initialised(nn.Linear(features, width, bias=False), INIT, "default")
+        layers += [linear, nn.LayerNorm(width, NORM_EPS), nn.SiLU()]
+        features = width
+    return Stack(layers, width)
+
+
+def dreamer_mlp(
+    features: int, width: int, depth: int, outputs: int, init: str = INIT, bias_init: str = "zeros"
+) -> Stack:
+    """Dense blocks, then a linear layer with these initialisers."""
+    blocks = dense_blocks(features, width, depth)
+    return Stack([*blocks, initialised(nn.Linear(width, outputs), init, bias_init)], outputs)
 
 
 def with_uniform(logits: Tensor, share: float) -> Tensor:
@@ -20,13 +146,10 @@ def with_uniform(logits: Tensor, share: float) -> Tensor:
 class Recurrence(nn.Module):
     """h, z and an action -> the next h: a block, then a GRU with one norm over its gates."""
 
-    def __init__(self, features: int, options: DreamerOptions) -> None:
+    def __init__(self, features: int, size: int, width: int) -> None:
         super().__init__()
-        size = options.recurrent_size
-        self.block = stack(features, blocks(options.width, 1))
-        self.gates = initialised(
-            nn.Linear(size + options.width, 3 * size, bias=False), INIT, "zeros"
-        )
+        self.block = dense_blocks(features, width, 1)
+        self.gates = initialised(nn.Linear(size + width, 3 * size, bias=False), INIT, "zeros")
         self.norm = nn.LayerNorm(3 * size, NORM_EPS)
 
     def forward(self, h: Tensor, z: Tensor, action: Tensor) -> Tensor:
@@ -40,18 +163,17 @@ class Recurrence(nn.Module):
 class Categoricals(nn.Module):
     """[..., features] -> [..., latents, classes] probabilities."""
 
-    def __init__(self, features: int, options: DreamerOptions) -> None:
+    def __init__(self, features: int, width: int, shape: tuple[int, int], unimix: float) -> None:
         super().__init__()
-        self.shape, self.unimix = (options.latents, options.classes), options.unimix
+        self.shape, self.unimix = shape, unimix
         # A bias of zero would leave all classes tied at the start, where h is zero.
-        block = blocks(options.width, 1).model_copy(update={"output_bias_init": "default"})
-        self.layers = mlp(features, math.prod(self.shape), block)
+        self.layers = dreamer_mlp(features, width, 1, math.prod(shape), bias_init="default")
 
     def forward(self, x: Tensor) -> Tensor:
         return with_uniform(at_least_float32(self.layers(x)).unflatten(-1, self.shape), self.unimix)
 
 
-class Draw(nn.Module):
+class OneHotSample(nn.Module):
     """[..., classes] probabilities -> a one-hot sample that has their gradient.
 
     The noise is unit normal. Zeros, or none, give the mode.
@@ -67,8 +189,8 @@ class Draw(nn.Module):
         return _mode(scores) + (probs - probs.detach())
 
 
-class Start(nn.Module):
-    """One row of the learned first h, and of the prior's mode there."""
+class LearnedStart(nn.Module):
+    """The learned first h, and the prior's mode there as the first z, for a batch of one."""
 
     def __init__(self, size: int) -> None:
         super().__init__()
@@ -80,7 +202,7 @@ class Start(nn.Module):
 
 
 class Restart(nn.Module):
-    """The h, z and action that a step follows: at an episode's first, the start and no action."""
+    """Replaces h, z and the action by the learned start and zeros where an episode starts."""
 
     def forward(
         self, state: Inputs, action: Tensor, reset: Tensor | None, start: tuple[Tensor, Tensor]

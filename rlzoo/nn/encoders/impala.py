@@ -1,35 +1,48 @@
-"""IMPALA's residual encoder (Espeholt et al., 2018)."""
+"""IMPALA's residual encoder: `encoder.kind = "impala"`."""
+
+from collections.abc import Sequence
+from typing import Unpack
 
 from torch import nn
 
-from rlzoo.catalog.options.encoders import ImpalaOptions
-from rlzoo.nn.context import BuildContext
-from rlzoo.nn.encoders.encoder import Encoder
-from rlzoo.nn.encoders.images import Convs, image_encoder, widened
-from rlzoo.nn.layers.activations import activation
-from rlzoo.nn.layers.conv import conv_layers
+from rlzoo.nn.encoders.conv import ConvStyle, conv_layers
+from rlzoo.nn.encoders.images import ConvStack, MapShape
+from rlzoo.nn.layers.by_name import activation_layers
 from rlzoo.nn.layers.dense import Residual
 from rlzoo.nn.layers.filters import Filter
-from rlzoo.spaces.images import Layout
-from rlzoo.spaces.leaves import Leaf
 
 
-def impala_encoder(options: ImpalaOptions, context: BuildContext) -> Encoder:
-    return image_encoder(_stages, options, context)
+class ImpalaEncoder(ConvStack):
+    """Stages of a 3x3 conv, a max-pool and residual blocks (Espeholt et al., 2018).
 
+    Floats [N, *image] -> the last feature map, [N, *shape]. `image` is (channels, height, width).
 
-def _stages(leaf: Leaf, layout: Layout, options: ImpalaOptions, context: BuildContext) -> Convs:
-    """Each is a 3x3 conv, a max-pool that halves the map, and pre-activation residual blocks."""
-    channels, size = layout.channels, (layout.height, layout.width)
-    layers: list[nn.Module] = []
-    for stage in options.channels:
-        conv = Filter(widened(stage, options), (3, 3), (1, 1), 1)
-        layers += [*conv_layers(channels, size, conv, options), nn.MaxPool2d(3, 2, 1)]
-        channels, size = conv.channels, ((size[0] + 1) // 2, (size[1] + 1) // 2)
-        for _ in range(options.stage_blocks):
-            block: list[nn.Module] = []
-            for _ in range(2):
-                block += activation(options.activation, 1)
-                block += conv_layers(channels, size, conv, options)
-            layers.append(Residual(*block))
-    return [*layers, *activation(options.activation, 1)], channels, size
+    >>> convs = ImpalaEncoder((3, 64, 64))
+    >>> encoder = nn.Sequential(convs, nn.Flatten(), nn.Linear(convs.width, 256), nn.ReLU())
+    >>> convs.shape, encoder(torch.rand(2, 3, 64, 64)).shape
+    ((32, 8, 8), torch.Size([2, 256]))
+    """
+
+    def __init__(
+        self,
+        image: MapShape,
+        channels: Sequence[int] = (16, 32, 32),
+        blocks: int = 2,
+        activation: str = "relu",
+        **style: Unpack[ConvStyle],
+    ) -> None:
+        def conv3x3(shape: MapShape, out: int) -> list[nn.Module]:
+            return conv_layers(shape, Filter(out, (3, 3), (1, 1), padding=1), **style)
+
+        def relu() -> list[nn.Module]:
+            return activation_layers(activation, axis=1)
+
+        layers: list[nn.Module] = []
+        shape = image
+        for out in channels:
+            layers += [*conv3x3(shape, out), nn.MaxPool2d(3, stride=2, padding=1)]
+            shape = (out, (shape[1] + 1) // 2, (shape[2] + 1) // 2)
+            for _ in range(blocks):
+                block = [*relu(), *conv3x3(shape, out), *relu(), *conv3x3(shape, out)]
+                layers.append(Residual(block, out))
+        super().__init__([*layers, *relu()], shape)

@@ -2,53 +2,54 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from rlzoo.catalog.options.inputs import SetOptions
-from rlzoo.errors import RlzooError
-from rlzoo.nn.encoders.inputs import Values
-from rlzoo.nn.layers.dense import Stack
+from rlzoo.nn.encoders.inputs import Embed, Flat, OneHot, Values
+from rlzoo.nn.layers.dense import FeatureModule, Stack
 from rlzoo.torch_tools.tensors import cleared, join
 
 
-class SetStream(nn.Module):
-    """The leaves of a set, [..., elements, *shape] each, and any mask -> [..., width]."""
+class SetStream(FeatureModule):
+    """The arrays of a set, [..., elements, *shape] each, and any mask -> [..., width].
+
+    `inputs` names them, the mask last. `marks` is what the mask is true for: "elements",
+    "padding", or "" without a mask.
+    """
 
     def __init__(
-        self, keys: Sequence[str], marks: str, parts: Sequence[Any], options: SetOptions
+        self,
+        inputs: Sequence[str],
+        marks: str,
+        parts: Sequence[Flat | OneHot | Embed],
+        network: "DeepSet | SetTransformer",
     ) -> None:
         super().__init__()
-        #: The inputs that it takes. A mask comes last.
-        self.reads = tuple(keys)
-        self.marks = marks
+        self.inputs, self.marks, self.element_axes = inputs, marks, parts[0].axes
         self.parts = nn.ModuleList(parts)
-        self.element_axes: int = parts[0].axes
-        network = SetTransformer if options.set_pooling == "attention" else DeepSet
-        self.network = network(sum(part.width for part in parts), options)
-        self.width: int = self.network.width
+        self.network = network
+        self.width = network.width
 
-    def forward(self, *leaves: Tensor) -> Tensor:
-        padding = self._padding(leaves)
+    def forward(self, *arrays: Tensor) -> Tensor:
+        padding = self._padding(arrays)
         # Cleared first, since even a zero weight lets NaN through.
-        x = join([cleared(part(x), padding) for part, x in zip(self.parts, leaves, strict=False)])
+        x = join([cleared(part(x), padding) for part, x in zip(self.parts, arrays, strict=False)])
         features: Tensor = self.network(x, padding)
         return features
 
-    def observe(self, *leaves: Tensor) -> None:
-        padding = self._padding(leaves)
-        for part, x in zip(self.parts, leaves, strict=False):
+    def observe(self, *arrays: Tensor) -> None:
+        padding = self._padding(arrays)
+        for part, x in zip(self.parts, arrays, strict=False):
             if isinstance(part, Values) and (real := x if padding is None else x[~padding]).numel():
                 part.observe(real)
 
-    def _padding(self, leaves: Sequence[Tensor]) -> Tensor | None:
+    def _padding(self, arrays: Sequence[Tensor]) -> Tensor | None:
         if not self.marks:
             return None
         # A mask may be a column.
-        flags = leaves[-1].bool()
-        if flags.dim() > leaves[0].dim() - self.element_axes:
+        flags = arrays[-1].bool()
+        if flags.dim() > arrays[0].dim() - self.element_axes:
             flags = flags.squeeze(-1)
         return flags if self.marks == "padding" else ~flags
 
@@ -59,15 +60,15 @@ class DeepSet(nn.Module):
     [..., elements, features] -> [..., width]
     """
 
-    def __init__(self, features: int, options: SetOptions) -> None:
+    def __init__(self, features: int, hiddens: Sequence[int], pooling: str) -> None:
         super().__init__()
         layers: list[nn.Module] = []
-        for width in options.set_hiddens:
+        for width in hiddens:
             layers += [nn.Linear(features, width), nn.ReLU()]
             features = width
-        self.each = Stack.of(layers[:-1], features)
+        self.each = Stack(layers[:-1], features)
         self.linear_parts = (f"each.{len(layers) - 2}",)
-        self.pooling, self.width = options.set_pooling, features
+        self.pooling, self.width = pooling, features
 
     def forward(self, x: Tensor, padding: Tensor | None) -> Tensor:
         return pooled(self.each(x), padding, self.pooling)
@@ -91,9 +92,9 @@ class AttentionBlock(nn.Module):
     [..., queries, features], [..., elements, features] -> [..., queries, width]
     """
 
-    def __init__(self, queries: int, context: int, options: SetOptions) -> None:
+    def __init__(self, queries: int, context: int, width: int, heads: int) -> None:
         super().__init__()
-        width, self.heads = options.set_width, options.set_heads
+        self.heads = heads
         self.query = nn.Linear(queries, width)
         self.key = nn.Linear(context, width)
         self.value = nn.Linear(context, width)
@@ -119,15 +120,15 @@ class AttentionBlock(nn.Module):
         return torch.unflatten(x, -1, (self.heads, -1)).transpose(-2, -3)
 
 
-class Summary(nn.Module):
+class AttentionPool(nn.Module):
     """Learned vectors attend to a set: [..., elements, features] -> [..., count, width]."""
 
-    def __init__(self, count: int, features: int, options: SetOptions) -> None:
+    def __init__(self, count: int, features: int, width: int, heads: int) -> None:
         super().__init__()
         # The authors' tensor has a leading axis of 1, which decides Xavier's fans.
-        start = nn.init.xavier_uniform_(torch.empty(1, count, options.set_width))
+        start = nn.init.xavier_uniform_(torch.empty(1, count, width))
         self.points = nn.Parameter(start[0])
-        self.attend = AttentionBlock(options.set_width, features, options)
+        self.attend = AttentionBlock(width, features, width, heads)
 
     def forward(self, x: Tensor, padding: Tensor | None) -> Tensor:
         summary: Tensor = self.attend(self.points.expand(*x.shape[:-2], -1, -1), x, padding)
@@ -137,10 +138,10 @@ class Summary(nn.Module):
 class InducedLayer(nn.Module):
     """Each element attends to a summary of the set, at a cost that is linear in their number."""
 
-    def __init__(self, features: int, options: SetOptions) -> None:
+    def __init__(self, features: int, width: int, heads: int, points: int) -> None:
         super().__init__()
-        self.summary = Summary(options.set_points, features, options)
-        self.attend = AttentionBlock(features, options.set_width, options)
+        self.summary = AttentionPool(points, features, width, heads)
+        self.attend = AttentionBlock(features, width, width, heads)
 
     def forward(self, x: Tensor, padding: Tensor | None) -> Tensor:
         elements: Tensor = self.attend(x, self.summary(x, padding))
@@ -153,21 +154,16 @@ class SetTransformer(nn.Module):
     [..., elements, features] -> [..., width]
     """
 
-    def __init__(self, features: int, options: SetOptions) -> None:
+    def __init__(self, features: int, width: int, heads: int, layers: int, points: int) -> None:
         super().__init__()
-        self.width = width = options.set_width
-        if width % options.set_heads:
-            raise RlzooError(
-                f"encoder.set_width ({width}) must be a multiple of encoder.set_heads "
-                f"({options.set_heads})."
-            )
-        sizes = [features] + [width] * (options.set_layers - 1)
-        self.induced = nn.ModuleList(InducedLayer(size, options) for size in sizes)
-        self.pool = Summary(1, width, options)
-        self.blocks = nn.ModuleList(AttentionBlock(width, width, options) for _ in range(2))
+        self.width = width
+        sizes = [features] + [width] * (layers - 1)
+        self.induced = nn.ModuleList(InducedLayer(size, width, heads, points) for size in sizes)
+        self.pool = AttentionPool(1, width, width, heads)
+        self.blocks = nn.ModuleList(AttentionBlock(width, width, width, heads) for _ in range(2))
         #: Attention to a single token does not depend on its key. The authors count these too.
         self.inert_parts = [f"blocks.{number}.key" for number in range(len(self.blocks))]
-        if options.set_points == 1:
+        if points == 1:
             self.inert_parts += [f"induced.{number}.attend.key" for number in range(len(sizes))]
 
     def forward(self, x: Tensor, padding: Tensor | None) -> Tensor:

@@ -1,68 +1,132 @@
-"""The streams of an encoder. Sets, texts and codes have theirs; its kind chooses the rest."""
+"""Streams for text, category codes and 1-D signals, and RLlib's fusion of streams."""
 
-from collections.abc import Callable
-from typing import Any
+import math
+from collections.abc import Sequence
+from typing import Literal
 
-from rlzoo.catalog.options.encoders import EncoderOptions
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rlzoo import limits
 from rlzoo.errors import RlzooError
-from rlzoo.nn.encoders.inputs import InputLayers
-from rlzoo.nn.encoders.sets import SetStream
-from rlzoo.nn.encoders.tokens import Codes, TextStream
-from rlzoo.spaces.images import layout_of
-from rlzoo.spaces.leaves import Leaf, PaddedLeaf
+from rlzoo.nn.encoders.inputs import Values, channels_last
+from rlzoo.nn.encoders.sets import pooled
+from rlzoo.nn.layers.dense import FeatureModule, Stack, unless_empty
+from rlzoo.spaces.images import Layout
+from rlzoo.spaces.leaves import Leaf, stated_bounds
 from rlzoo.spaces.ragged import Tokens
+from rlzoo.torch_tools.tensors import Constant, cleared, flatten_last
 
 
-def streams_of(
-    options: EncoderOptions, inputs: InputLayers, usual: Callable[[Leaf], Any]
-) -> dict[Leaf, Any]:
-    """Each stream, by the first leaf that it reads."""
-    context, streams, sets = inputs.context, {}, set()
-    for leaf in context.read:
-        found = context.leaves[leaf]
-        if found.set_name in sets:
-            continue
-        stream: Any
-        if found.set_name:
-            sets.add(found.set_name)
-            stream = _set_stream(found.set_name, options, inputs)
-        elif isinstance(leaf, PaddedLeaf) and isinstance(text := leaf.source, Tokens):
-            stream = TextStream(text, options.text_width)
-            hashed = isinstance(text.vocabulary, int)
-            context.note(
-                f"{leaf.key('obs')} is embedded as at most {text.limit:,} {options.text} "
-                "(encoder.max_tokens)"
-                + f", hashed to {text.count:,} rows (encoder.vocabulary)" * hashed
-                + "."
-            )
-        elif found.codes and leaf not in inputs.images:
-            layout = layout_of(leaf.shape) if found.axes > 2 else None
-            stream = Codes(leaf, layout, options.code_width)
-            context.note(f"{leaf.key('obs')} holds codes, each embedded {options.code_width} wide.")
-        else:
-            stream = usual(leaf)
-        streams[leaf] = stream
-    return streams
+class TextStream(FeatureModule):
+    """Token and position embeddings, a dense layer, and the mean over the text.
+
+    [..., tokens] -> [..., width]
+    """
+
+    def __init__(self, text: Tokens, width: int) -> None:
+        super().__init__()
+        self.table = nn.Embedding(text.count + 1, width)
+        self.places = nn.Parameter(torch.randn(text.limit, width))
+        self.mix = nn.Linear(width, width)
+        self.width = width
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        padding = (tokens < 1) | (tokens >= self.table.num_embeddings)
+        x = self.table(cleared(tokens.long(), padding)) + self.places
+        # Without the ReLU, the mean would forget which token stood where.
+        return pooled(torch.relu(self.mix(x)), padding, "mean")
 
 
-def _set_stream(name: str, options: EncoderOptions, inputs: InputLayers) -> SetStream:
-    context = inputs.context
-    own = [leaf for leaf in context.read if context.leaves[leaf].set_name == name]
-    masks = [leaf for leaf in own if context.leaves[leaf].marks]
-    parts = [leaf for leaf in own if leaf not in masks]
-    if len(own) < len(whole := context.sets[name]):
-        raise RlzooError(
-            f"the set {name} is read as a whole, so actor_reads and critic_reads must name all or "
-            f"none of {', '.join(whole)}."
+class Codes(FeatureModule):
+    """[..., *shape] -> [..., size * width]. Each channel has its own embeddings of the codes."""
+
+    def __init__(self, leaf: Leaf, layout: Layout | None, width: int) -> None:
+        super().__init__()
+        self.axes, self.width = len(leaf.shape), leaf.size * width
+        self.channels_first = layout is not None and layout.order == "chw"
+        channel = self.axes - (3 if self.channels_first else 1) if self.axes > 2 else None
+        cells = tuple(axis for axis in range(self.axes) if axis != channel)
+        low, high = (np.broadcast_to(bound, leaf.shape) for bound in stated_bounds(leaf))
+        low, high = low.min(cells, keepdims=True), high.max(cells, keepdims=True)
+        counts = np.floor(high) - np.ceil(low) + 1
+        if not math.isfinite(rows := counts.sum()):
+            raise RlzooError(f"encoder.codes needs finite bounds, and {leaf.key('obs')} has none.")
+        limits.within(int(rows), limits.WIDTH, f"the number of codes in {leaf.key('obs')}")
+        self.low, self.high = Constant(np.ceil(low), "int64"), Constant(np.floor(high), "int64")
+        self.shift = Constant(counts.cumsum().reshape(low.shape) - counts - np.ceil(low), "int64")
+        self.table = nn.Embedding(int(rows), width)
+
+    def embedded(self, x: Tensor) -> Tensor:
+        """[..., *shape, width], with zeros for a code outside the space."""
+        x = x.long()
+        outside = (x < self.low.on(x)) | (x > self.high.on(x))
+        return cleared(self.table(cleared(x + self.shift.on(x), outside)), outside)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return flatten_last(self.embedded(x), self.axes + 1)
+
+
+class CodeMap(Codes):
+    """[..., *shape] -> [N, channels * width, height, width], for convs."""
+
+    def __init__(self, leaf: Leaf, layout: Layout, width: int) -> None:
+        super().__init__(leaf, layout, width)
+        self.layout = Layout(
+            "hwc", layout.height, layout.width, layout.colours * width, layout.frames
         )
-    marks = context.leaves[masks[0]].marks if masks else ""
-    count = context.leaves[parts[0]].elements
-    if masks and isinstance(masks[0], PaddedLeaf):
-        how = f"at most {count:,} elements (encoder.max_elements)"
-    elif masks:
-        how = f"{count:,} rows, where {masks[0].key('obs')} marks the {marks} (encoder.set_masks)"
-    else:
-        how = f"{count:,} elements, with no mask (encoder.set_masks)"
-    context.note(f"{name if name == 'obs' else f'obs.{name}'} is read as a set of {how}.")
-    keys = [leaf.key("obs") for leaf in (*parts, *masks)]
-    return SetStream(keys, marks, list(map(inputs.flat, parts)), options)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.embedded(x)
+        x = x.movedim(-4, -2) if self.channels_first else x
+        return channels_last(x, self.layout).permute(0, 3, 1, 2)
+
+
+class SignalNorm(nn.LayerNorm):
+    """Layer norm over the channels of each position."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return super().forward(input.transpose(1, 2)).transpose(1, 2)
+
+
+class SignalStream(FeatureModule):
+    """1-D convs on a signal whose two axes are `shape`: [..., *signal] -> [..., width]."""
+
+    def __init__(
+        self,
+        values: Values,
+        shape: tuple[int, int],
+        channels_last: bool,
+        convs: Sequence[nn.Module],
+        flatten: Literal["hwc", "chw", "mean"],
+        dense: Stack,
+    ) -> None:
+        super().__init__()
+        self.values, self.convs, self.dense = values, nn.Sequential(*convs), unless_empty(dense)
+        self.shape, self.channels_last = shape, channels_last
+        self.order, self.width = flatten, dense.width
+
+    def forward(self, signal: Tensor) -> Tensor:
+        x = self.values(signal).reshape(-1, *self.shape)
+        x = self.convs(x.transpose(1, 2) if self.channels_last else x)
+        if self.order == "mean":
+            x = x.mean(2)
+        else:
+            x = (x.transpose(1, 2) if self.order == "hwc" else x).flatten(1)
+        x = x.reshape(*signal.shape[: -self.values.axes], x.shape[1])
+        return x if self.dense is None else self.dense(x)
+
+
+class Fusion(nn.ModuleList, FeatureModule):
+    """Dense blocks. Each after the first reads the output before it and the joined streams."""
+
+    def __init__(self, blocks: Sequence[Stack]) -> None:
+        super().__init__(blocks)
+        self.width = blocks[-1].width
+
+    def forward(self, joined: Tensor) -> Tensor:
+        x = joined
+        for number, block in enumerate(self):
+            x = block(torch.cat([x, joined], -1) if number else joined)
+        return x

@@ -1,118 +1,67 @@
-"""The last layers of critics."""
+"""The heads of critics: V(s), and several estimates of Q(s, a)."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 
-from rlzoo.catalog.options.heads import ActionValueOptions, CriticOptions, ValueOptions
-from rlzoo.catalog.options.stacks import OutputOptions
-from rlzoo.contract.actions import ActionFeatures, ActionLayout
-from rlzoo.contract.ports import Role, output
+from rlzoo.contract.ports import output
 from rlzoo.contract.returns import Bins, Quantiles
-from rlzoo.errors import RlzooError
-from rlzoo.nn.context import BuildContext
-from rlzoo.nn.layers.dense import mlp, output_layer, projection, stack, unless_empty
-from rlzoo.torch_tools.tensors import Inputs, Tensors, at_least_float32
-
-# Beyond this, a return overflows float32.
-_MOST_SYMLOG = 88
+from rlzoo.nn.layers.dense import Stack
+from rlzoo.torch_tools.tensors import Tensors, at_least_float32
 
 
 class CriticHead(nn.Module):
-    """[..., features] -> estimates of the return: one number, quantiles, or bins.
+    """Estimates the return as one number, or as the mean of a distribution over `returns`."""
 
-    An output `q` comes with `q_quantiles`, or with `q_logits` and `q_atoms`, and is their mean.
-    """
-
-    reads: tuple[Role, ...] = ()
-
-    def __init__(self, options: CriticOptions, name: str, *shape: int) -> None:
+    def __init__(self, name: str, returns: Bins | Quantiles | None, *shape: int) -> None:
         super().__init__()
-        self.estimate = name
-        self.quantiles = Quantiles(options.quantiles) if options.quantiles > 1 else None
-        self.bins = _bins(options)
-        self.points = options.bins or options.quantiles
-        more = ("logits", "atoms") if self.bins else ("quantiles",) if self.quantiles else ()
+        self.name, self.returns = name, returns
         self.outputs = [output(name, *shape, acting=False)]
-        self.outputs += [output(f"{name}_{x}", *shape, self.points, acting=False) for x in more]
+        if returns is not None:
+            for kind in ("logits", "atoms") if isinstance(returns, Bins) else ("quantiles",):
+                self.outputs.append(output(f"{name}_{kind}", *shape, returns.count, acting=False))
 
-    def can_run(self, inputs: Inputs) -> bool:
-        return True
+    def estimates(self, last_layer: Tensor) -> Tensors:
+        name, x = self.name, at_least_float32(last_layer)
+        if self.returns is None:
+            return {name: x.squeeze(-1)}
+        if isinstance(self.returns, Quantiles):
+            return {f"{name}_quantiles": x, name: x.mean(-1)}
+        atoms = x.softmax(-1)
+        return {name: self.returns.mean(atoms), f"{name}_logits": x, f"{name}_atoms": atoms}
 
-    def judges_policy(self, inputs: Inputs) -> bool:
-        """Whether it is given an action with gradients, which makes its estimate a policy loss."""
-        return False
+    if TYPE_CHECKING:
 
-    def _estimates(self, points: Tensor) -> Tensors:
-        name, points = self.estimate, at_least_float32(points)
-        if self.bins is not None:
-            atoms = points.softmax(-1)
-            return {name: self.bins.mean(atoms), f"{name}_logits": points, f"{name}_atoms": atoms}
-        if self.quantiles is not None:
-            return {f"{name}_quantiles": points, name: points.mean(-1)}
-        return {name: points.squeeze(-1)}
+        def __call__(self, x: Tensor, action: Tensor | None = None) -> Tensors: ...
 
 
 class ValueHead(CriticHead):
-    def __init__(
-        self, features: int, options: ValueOptions, context: BuildContext, name: str = "value"
-    ) -> None:
-        super().__init__(options, name)
-        self.layers = mlp(features, self.points, options)
+    """V(s), by the MLP of `critic.hiddens` and a linear layer. Any action is joined to `x`."""
 
-    def forward(self, x: Tensor, inputs: Inputs) -> Tensors:
-        return self._estimates(self.layers(x))
+    def __init__(
+        self, layers: Stack, returns: Bins | Quantiles | None, name: str = "value"
+    ) -> None:
+        super().__init__(name, returns)
+        self.layers = layers
+
+    def forward(self, x: Tensor, action: Tensor | None = None) -> Tensors:
+        return self.estimates(self.layers(x if action is None else torch.cat([x, action], -1)))
 
 
 class ActionValueHead(CriticHead):
-    """`q` is [..., critics]."""
+    """Q(s, a) as [..., critics]: each critic is an MLP on the features and the action in -1..1."""
 
-    reads = ("action",)
+    def __init__(
+        self,
+        critics: Sequence[Stack],
+        returns: Bins | Quantiles | None,
+        projection: Stack | None = None,
+    ) -> None:
+        super().__init__("q", returns, len(critics))
+        self.projection, self.critics = projection, nn.ModuleList(critics)
 
-    def __init__(self, features: int, options: ActionValueOptions, context: BuildContext) -> None:
-        super().__init__(options, "q", options.count)
-        self.action = ActionFeatures(ActionLayout(context.act_space), "action")
-        first = projection(features, options)
-        self.projection = unless_empty(first)
-        self.critics = nn.ModuleList()
-        for _ in range(options.count):
-            hidden = stack(first.width + self.action.width, options)
-            last = output_layer(hidden.width, self.points, options)
-            self.critics.append(nn.Sequential(*hidden, last))
-
-    def can_run(self, inputs: Inputs) -> bool:
-        return self.action.given(inputs)
-
-    def judges_policy(self, inputs: Inputs) -> bool:
-        names = (leaf.key("action") for leaf in self.action.layout.leaves)
-        return any(name in inputs and inputs[name].requires_grad for name in names)
-
-    def forward(self, x: Tensor, inputs: Inputs) -> Tensors:
-        x = x if self.projection is None else self.projection(x)
-        x = torch.cat([x, self.action(inputs, x.dtype)], -1)
-        return self._estimates(torch.stack([critic(x) for critic in self.critics], -2))
-
-
-def over_symlog_bins(layers: OutputOptions, bins: int, reach: float) -> ValueOptions:
-    """These layers, and a last one that starts at zero, for symlog bins within ±`reach`."""
-    own = {"bins": bins, "v_min": -reach, "v_max": reach, "bin_scale": "symlog"}
-    return ValueOptions.model_validate(dict(layers) | own | {"output_init": "zeros"})
-
-
-def _bins(options: CriticOptions) -> Bins | None:
-    if options.bins is None:
-        return None
-    if options.quantiles > 1:
-        raise RlzooError(
-            "a critic predicts bins or quantiles, not both. "
-            "Set critic.quantiles=1 or critic.bins=unset."
-        )
-    if options.v_min >= options.v_max:
-        raise RlzooError("critic.v_min must be below critic.v_max.")
-    sigma = options.sigma if options.targets == "hl-gauss" else None
-    bins = Bins(options.bins, options.v_min, options.v_max, options.bin_scale, sigma)
-    if options.bin_scale == "symlog" and max(-options.v_min, options.v_max) > _MOST_SYMLOG:
-        raise RlzooError(
-            f"on the symlog scale, critic.v_min and critic.v_max must lie within ±{_MOST_SYMLOG}: "
-            "20 already stands for a return of 485 million."
-        )
-    return bins
+    def forward(self, x: Tensor, action: Tensor) -> Tensors:
+        x = torch.cat([x if self.projection is None else self.projection(x), action], -1)
+        return self.estimates(torch.stack([critic(x) for critic in self.critics], -2))

@@ -1,21 +1,48 @@
-"""What all heads have in common."""
+"""What all heads have in common, and the head for discrete actions."""
+
+from typing import TYPE_CHECKING
 
 from torch import Tensor, nn
 
 from rlzoo.contract.actions import ActionLayout
-from rlzoo.contract.ports import Port
-from rlzoo.torch_tools.tensors import Inputs, Tensors
+from rlzoo.contract.ports import Port, output
+from rlzoo.nn.layers.dense import Stack, unless_empty
+from rlzoo.torch_tools.tensors import Inputs, Tensors, at_least_float32
 
 
 class Head(nn.Module):
-    """[..., features] -> the outputs that choose an action. `mask` is bool [..., logits]."""
+    """[..., features] -> the outputs that choose an action, by name.
 
-    layout: ActionLayout
-    outputs: list[Port]
+    `mask` is bool [..., logits], true where legal. `noise` may hold what `noise_shapes` names.
+    """
+
     exploration = 0.0
 
-    def forward(self, x: Tensor, mask: Tensor | None, inputs: Inputs) -> Tensors:
-        raise NotImplementedError
+    def __init__(self, layout: ActionLayout, outputs: list[Port]) -> None:
+        super().__init__()
+        self.layout, self.outputs = layout, outputs
+        self.noise_shapes: dict[str, tuple[int, ...]] = {}
 
-    def noise_shapes(self) -> dict[str, tuple[int, ...]]:
-        return {}
+    if TYPE_CHECKING:
+
+        def __call__(
+            self, x: Tensor, mask: Tensor | None = None, noise: Inputs | None = None
+        ) -> Tensors: ...
+
+
+class LogitsHead(Head):
+    """`head.kind = "stochastic"` on discrete actions: the MLP of `head.hiddens`, then logits."""
+
+    def __init__(
+        self, layout: ActionLayout, hidden: Stack, out: nn.Module, temperature: float
+    ) -> None:
+        super().__init__(layout, [output("logits", layout.logits)])
+        self.hidden, self.out, self.temperature = unless_empty(hidden), out, temperature
+
+    def forward(
+        self, x: Tensor, mask: Tensor | None = None, noise: Inputs | None = None
+    ) -> Tensors:
+        logits = at_least_float32(self.out(x if self.hidden is None else self.hidden(x)))
+        if self.temperature != 1:
+            logits = logits / self.temperature
+        return {"logits": self.layout.masked(logits, mask)}

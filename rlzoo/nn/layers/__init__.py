@@ -1,1 +1,1 @@
-"""Dense and conv layers, and their initialisers."""
+"""Layers that encoders, cores and heads share."""

@@ -1,33 +1,24 @@
 """The arithmetic of diffusion: adding noise, and taking it away step by step."""
 
 from collections.abc import Callable
+from typing import Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rlzoo.catalog.options.families import DiffusionOptions
-from rlzoo.catalog.options.settings import OptionError
 from rlzoo.torch_tools.loops import loop
 from rlzoo.torch_tools.tensors import Constant, cast
 
 
-class Schedule:
+class NoiseSchedule:
     """The squared-cosine schedule (Nichol and Dhariwal, 2021), for data in -1..1.
 
     It samples as DDPM does (Ho et al., 2020), or as DDIM without noise (Song et al., 2021).
     """
 
-    def __init__(self, options: DiffusionOptions) -> None:
-        self.options = options
-        self.levels, self.steps = options.levels, options.steps or options.levels
-        if self.steps > self.levels:
-            raise OptionError(
-                f"diffusion.steps={self.steps} is more than diffusion.levels={self.levels}, and "
-                "each step takes away at least one level.",
-                "diffusion.steps",
-            )
-        self.sampler = options.sampler or ("ddim" if self.steps < self.levels else "ddpm")
+    def __init__(self, levels: int, steps: int, sampler: Literal["ddpm", "ddim"]) -> None:
+        self.levels, self.steps, self.sampler = levels, steps, sampler
         curve = np.cos((np.arange(self.levels + 1) / self.levels + 0.008) / 1.008 * np.pi / 2) ** 2
         # The share of the data's variance that is left at each level.
         left = np.cumprod(np.maximum(curve[1:] / curve[:-1], 0.001))
@@ -47,17 +38,17 @@ class Schedule:
         self._rounds = Constant(np.stack(columns, 1))
 
     def noised(self, data: Tensor, noise: Tensor, level: Tensor) -> Tensor:
-        """[..., length, entries] twice, and whole levels as [...]."""
+        """q(x_level | data). `data` and `noise` are [..., length, entries], and `level` [...]."""
         mix = cast(self._mix.on(data), data.dtype)[level][..., None, :]
         return mix[..., :1] * data + mix[..., 1:] * noise
 
     def sample(
         self, predict: Callable[[Tensor, Tensor], Tensor], start: Tensor, noise: Tensor | None
     ) -> Tensor:
-        """`predict` gives the noise in a value at a level. DDPM adds `noise`, [steps, ...]."""
+        """Denoise `start`, with `predict(x, level)` as the noise in x. DDPM adds `noise[step]`."""
 
-        def step(x: Tensor, row: Tensor, added: Tensor | None = None) -> Tensor:
-            level, signal, sigma, of_clean, of_rest, spread = torch.unbind(row)
+        def step(x: Tensor, factors: Tensor, added: Tensor | None = None) -> Tensor:
+            level, signal, sigma, of_clean, of_rest, spread = torch.unbind(factors)
             # Backward reaches only the last step, since it would have to keep every one.
             x = x.detach()
             predicted = predict(x, level)

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-Pair = tuple[int, int]
+IntPair = tuple[int, int]
 
+# Each filter is (channels, kernel, stride).
 RLLIB_FILTERS = {
     (96, 96): ((16, 8, 4), (32, 4, 2), (256, 11, 2)),
     (84, 84): ((16, 8, 4), (32, 4, 2), (256, 11, 1)),
@@ -13,10 +14,8 @@ RLLIB_FILTERS = {
     (42, 42): ((16, 4, 2), (32, 4, 2), (256, 11, 1)),
     (10, 10): ((16, 5, 2), (32, 5, 2)),
 }
-_FOR_ANY_SIZE = {
-    "nature": ((32, 8, 4), (64, 4, 2), (64, 3, 1)),
-    "drq": ((32, 3, 2), (32, 3, 1), (32, 3, 1), (32, 3, 1)),
-}
+NATURE_FILTERS = ((32, 8, 4), (64, 4, 2), (64, 3, 1))
+_FOR_ANY_SIZE = {"nature": NATURE_FILTERS, "drq": ((32, 3, 2), (32, 3, 1), (32, 3, 1), (32, 3, 1))}
 # Derived stacks shrink the map to this, as RLlib's own do, before one kernel covers it.
 _LAST_MAP = 11
 
@@ -24,8 +23,8 @@ _LAST_MAP = 11
 @dataclass(frozen=True)
 class Filter:
     channels: int
-    kernel: Pair
-    stride: Pair
+    kernel: IntPair
+    stride: IntPair
     padding: str | int
 
     @classmethod
@@ -33,14 +32,14 @@ class Filter:
         kernel, stride = ((v, v) if isinstance(v, int) else (v[0], v[1]) for v in row[1:3])
         return cls(row[0], kernel, stride, padding)
 
-    def pads(self, size: Pair) -> tuple[Pair, Pair]:
+    def pads(self, size: IntPair) -> tuple[IntPair, IntPair]:
         """Zeros before and after the rows, and before and after the columns."""
         rows, columns = (
             self._pad(*axis) for axis in zip(size, self.kernel, self.stride, strict=True)
         )
         return rows, columns
 
-    def output(self, size: Pair) -> Pair:
+    def output(self, size: IntPair) -> IntPair:
         """The size after this filter; below 1 where it does not fit."""
         axes = zip(size, self.pads(size), self.kernel, self.stride, strict=True)
         height, width = ((n + sum(pad) - k) // s + 1 for n, pad, k, s in axes)
@@ -54,7 +53,7 @@ class Filter:
     def __str__(self) -> str:
         return str(self.row()).replace("'", "").replace(" ", "")
 
-    def _pad(self, size: int, kernel: int, stride: int) -> Pair:
+    def _pad(self, size: int, kernel: int, stride: int) -> IntPair:
         if self.padding == "same":
             # Clamped as in TensorFlow: a negative total would crop the image.
             total = max((-(-size // stride) - 1) * stride + kernel - size, 0)
@@ -73,7 +72,7 @@ def padded(rows: Sequence[Sequence[Any]], padding: str) -> list[Filter]:
     ]
 
 
-def sizes_through(filters: Sequence[Filter], size: Pair) -> list[Pair]:
+def sizes_through(filters: Sequence[Filter], size: IntPair) -> list[IntPair]:
     """The input size of each filter, then the last output; it stops where one does not fit."""
     sizes = [size]
     for conv in filters:
@@ -83,7 +82,7 @@ def sizes_through(filters: Sequence[Filter], size: Pair) -> list[Pair]:
     return sizes
 
 
-def default_filters(preset: str, padding: str, size: Pair) -> tuple[list[Filter], bool]:
+def default_filters(preset: str, padding: str, size: IntPair) -> tuple[list[Filter], bool]:
     """The preset's filters for an image, and whether they had to be derived to fit it."""
     rows = RLLIB_FILTERS.get(size) if preset == "rllib" else _FOR_ANY_SIZE[preset]
     if rows is None:
@@ -97,7 +96,7 @@ def default_filters(preset: str, padding: str, size: Pair) -> tuple[list[Filter]
     return filters, False
 
 
-def _down_to_one_pixel(size: Pair, padding: str) -> list[Filter]:
+def _down_to_one_pixel(size: IntPair, padding: str) -> list[Filter]:
     filters: list[Filter] = []
     while max(size) > _LAST_MAP or not filters:
         strides = [4 if n >= 64 and not filters else 2 if n > _LAST_MAP else 1 for n in size]
@@ -107,7 +106,7 @@ def _down_to_one_pixel(size: Pair, padding: str) -> list[Filter]:
     return [*filters, Filter(256, size, (1, 1), "valid")]
 
 
-def _shrunk(filters: Sequence[Filter], size: Pair) -> list[Filter]:
+def _shrunk(filters: Sequence[Filter], size: IntPair) -> list[Filter]:
     """The same channels with kernels of at most 3, for an image too small for the originals."""
     fitted = []
     for conv in filters:

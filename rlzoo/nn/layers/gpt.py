@@ -5,7 +5,7 @@ import math
 from torch import Tensor, nn
 from torch.nn import functional
 
-from rlzoo.nn.layers.init import initialised
+from rlzoo.nn.layers.by_name import initialised
 
 STD = 0.02
 

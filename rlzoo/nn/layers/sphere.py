@@ -5,8 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from rlzoo.catalog.options.stacks import OutputOptions
-from rlzoo.nn.layers.init import initialise
+from rlzoo.nn.layers.by_name import initialise
 from rlzoo.torch_tools.tensors import at_least_float32, cast, join
 
 _SHIFT, _EPS = 3.0, 1e-8
@@ -33,7 +32,7 @@ class UnitLinear(nn.Linear):
 
 
 class Scaler(nn.Module):
-    """A gain for each feature. The value that it is `stored` as sets how fast it learns."""
+    """A learned gain for each feature, `start` at first. A smaller `stored` value learns faster."""
 
     def __init__(self, width: int, start: float, stored: float | None = None) -> None:
         super().__init__()
@@ -59,7 +58,7 @@ class SphereEmbedding(nn.Module):
 
 
 class SphereBlock(nn.Module):
-    """A learned share of the way towards what a wider layer makes of the input."""
+    """Moves its input a learned part of the way towards the output of a wider MLP."""
 
     def __init__(self, width: int, blocks: int, activation: list[nn.Module], init: str) -> None:
         super().__init__()
@@ -77,15 +76,16 @@ class SphereBlock(nn.Module):
 class SphereOutput(nn.Module):
     """[..., features] -> [..., sum(widths)], through two layers of its own for each width."""
 
-    def __init__(self, features: int, widths: Sequence[int], options: OutputOptions) -> None:
+    def __init__(
+        self, features: int, widths: Sequence[int], init: str, bias: bool, bias_init: str
+    ) -> None:
         super().__init__()
         self.branches = nn.ModuleList()
         for width in filter(None, widths):
-            first = UnitLinear(features, features, options.output_init)
-            last = UnitLinear(features, width, options.output_init, options.output_bias)
+            first = UnitLinear(features, features, init)
+            last = UnitLinear(features, width, init, bias)
             if last.bias is not None:
-                init = options.output_bias_init
-                initialise(last.bias, "zeros" if init == "default" else init)
+                initialise(last.bias, "zeros" if bias_init == "default" else bias_init)
             self.branches.append(nn.Sequential(first, Scaler(features, 1.0), last))
 
     def forward(self, x: Tensor) -> Tensor:

@@ -133,7 +133,7 @@ def plain_conv(conv: nn.Conv2d) -> nn.Conv2d:
     return plain
 
 
-class Chain(nn.Sequential):
+class LayerChain(nn.Sequential):
     """Layers in a row, called as plain functions. None of them may have a hook.
 
     Calling a module checks for hooks, and each of its tensors is found only after a failed

@@ -7,13 +7,13 @@ from typing import cast
 import torch
 from torch import nn
 
+from rlzoo.nn.encoders.conv import CoveringConv2d
 from rlzoo.nn.encoders.images import ImageStream
 from rlzoo.nn.encoders.inputs import Pixels
-from rlzoo.nn.layers.conv import CoveringConv2d
-from rlzoo.nn.layers.dense import Residual, Stack
+from rlzoo.nn.layers.dense import Residual
 from rlzoo.runtime.backends.tuned_layers import (
-    Chain,
     Derived,
+    LayerChain,
     MishByExp,
     Pads,
     PatchProduct,
@@ -100,16 +100,16 @@ def _as_short_conv(conv: nn.Module) -> nn.Module:
 
 
 def _as_chain(module: nn.Module) -> nn.Module:
-    in_a_row = type(module) in (nn.Sequential, Stack, Residual)
-    if in_a_row and all(map(_is_known, layers := list(cast(nn.Sequential, module)))):
-        return Chain(layers, residual=type(module) is Residual)
+    in_a_row = type(module).forward in (nn.Sequential.forward, Residual.forward)
+    if in_a_row and all(map(_is_known, module.children())):
+        return LayerChain(list(cast(nn.Sequential, module)), residual=isinstance(module, Residual))
     return module
 
 
 def _with_row_stem(stream: nn.Module) -> nn.Module:
-    if type(stream) is not ImageStream or not all(map(_is_known, stream.modules())):
+    if not isinstance(stream, ImageStream) or (pixels := _known_pixels(stream)) is None:
         return stream
-    pixels, layers = stream.pixels, list(stream.convs)
+    layers = list(stream.convs)
     in_rows = pixels.layout.order == "hwc" and pixels.layout.frames == 1
     if (found := _conv_at(layers)) and _only_scales(pixels) and in_rows:
         conv, pads, count = found
@@ -120,9 +120,9 @@ def _with_row_stem(stream: nn.Module) -> nn.Module:
 
 
 def _with_patch_products(stream: nn.Module, batch: int) -> nn.Module:
-    if type(stream) is not ImageStream or not all(map(_is_known, stream.modules())):
+    if not isinstance(stream, ImageStream) or (pixels := _known_pixels(stream)) is None:
         return stream
-    pixels, waiting = stream.pixels, list(stream.convs)
+    waiting = list(stream.convs)
     layers: list[nn.Module] = [pixels]
     x = torch.zeros(1, pixels.layout.channels, pixels.layout.height, pixels.layout.width)
     while waiting:
@@ -139,6 +139,12 @@ def _with_patch_products(stream: nn.Module, batch: int) -> nn.Module:
         else:
             layers.append(PatchProduct(*found[:2], shape, None))
     return _with_children(stream, {"pixels": layers[0], "convs": nn.Sequential(*layers[1:])})
+
+
+def _known_pixels(stream: ImageStream) -> Pixels | None:
+    """The stream's first layer, unless that looks codes up or a user has changed any layer."""
+    is_known = all(map(_is_known, stream.modules()))
+    return stream.pixels if is_known and isinstance(stream.pixels, Pixels) else None
 
 
 def _conv_at(layers: list[nn.Module]) -> tuple[nn.Conv2d, Pads, int] | None:

@@ -12,7 +12,7 @@ from rlzoo.checkpoints.policy.layer_reader import LayerReader
 from rlzoo.checkpoints.policy.layers import Dense, SavedLayer, stacked
 from rlzoo.checkpoints.policy.network import Network, SavedTower, log_std_limits
 from rlzoo.errors import RebuildError, choose
-from rlzoo.nn.layers.activations import activation
+from rlzoo.nn.layers.by_name import activation_layers
 
 _SMALLEST_STD = 1e-3
 
@@ -43,7 +43,7 @@ def last_layer(weights: LayerReader, config: RunConfig, answers: Answers) -> Net
     spread, shift = _spread(model, settings)
     inner = params.activation(settings.get("sigma_activation", "none")) or "none"
     if "sigma" in weights.left:
-        std = nn.Sequential(*activation(inner))(weights.tensor("sigma").clone()) + shift
+        std = nn.Sequential(*activation_layers(inner))(weights.tensor("sigma").clone()) + shift
         return Network([mean], space, std=std, options=options | formula | spread)
     sigma = weights.dense("sigma")
     if inner == "softplus" and model == "continuous_a2c":

@@ -12,6 +12,8 @@ from torch import Tensor
 
 from rlzoo import limits
 from rlzoo.build import plan_model
+from rlzoo.builders.context import BuildContext
+from rlzoo.builders.sides import with_sides
 from rlzoo.catalog.options.encoders import CustomEncoderOptions
 from rlzoo.catalog.options.factories import FACTORIES
 from rlzoo.catalog.options.settings import canonical, resolve
@@ -24,8 +26,6 @@ from rlzoo.checkpoints.containers.pickles import PickledName, as_dict
 from rlzoo.checkpoints.translation import Translation, UnclaimedTensors
 from rlzoo.custom.sb3_extractor import TORCH_CLASS
 from rlzoo.errors import RebuildError, RlzooError, shorten
-from rlzoo.models.sides import with_sides
-from rlzoo.nn.context import BuildContext
 from rlzoo.spaces.images import holds_pixels
 from rlzoo.spaces.leaves import Leaf, leaves_of, size_of
 from rlzoo.torch_tools.tensors import Tensors
@@ -185,7 +185,7 @@ def _zoo_options(arguments: dict[Any, Any], space: Space[Any], flags: LoadFlags)
     except (TypeError, LookupError, AttributeError):
         raise RebuildError("the options of its encoder hold code or objects") from None
     layers = [*plan_model(catalog.get(name), space, options=given).inherited, given]
-    context = BuildContext(name, space, space).with_encoder_leaves(reads_masks=True)
+    context = BuildContext(name, space, space).with_encoder_keys(reads_masks=True)
     values = with_sides(resolve(FACTORIES["policy"], layers, {}), context, layers)[0].values()
     options = {key: value for key, value in values.items() if key.startswith("encoder.")}
     if not is_reference(kind := options["encoder.kind"]):

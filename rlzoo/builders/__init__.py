@@ -1,0 +1,1 @@
+"""From options and spaces to the plain numbers and layers that the blocks of `rlzoo.nn` take."""

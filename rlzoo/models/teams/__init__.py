@@ -1,1 +1,0 @@
-"""Networks for several agents that share their weights."""
