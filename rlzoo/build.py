@@ -1,4 +1,4 @@
-"""An entry and two spaces -> a Model."""
+"""Building a Model from a catalogue entry and two spaces."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -135,7 +135,7 @@ class Plan:
         settings.require_effect([*options, *(k for k in self.insisted if k in every)], in_effect)
         model = build_family(self.factory, settings, context)
         model.options = in_effect
-        behaviour = settings.changing_outputs(in_effect) | context.leaf_settings
+        behaviour = settings.changing_outputs(in_effect) | context.key_settings
         model.recipe = Recipe(
             self.factory, every | context.settled(), self.inference_only, behaviour
         )
@@ -212,7 +212,7 @@ def _reads_an_image(entry: Entry, obs: Space[Any], own: OptionLayer) -> bool:
         settings = resolve(FACTORIES["policy"], layers, {})
         context = with_roles(settings.groups["encoder"], BuildContext(entry.name, obs, obs), True)
         _, context = with_sides(settings, context, layers)
-        return any(found.looks_like_image for found in context.inputs)
+        return any(key.looks_like_image for key in context.inputs)
     return True
 
 
@@ -289,8 +289,15 @@ def create_model(
 ) -> Model:
     """Build a catalogue model, or `file.py:factory`, for spaces given as objects or as text.
 
-    `options` look like {"core.size": 128}. A `seed` fixes the weights and leaves torch's own
-    generator as it was. `config` names a zoo.toml to use in place of the nearest one.
+    A space that is left out is the entry's own. `options` look like {"core.size": 128}. With
+    `inference_only`, the parts that only training needs are left out. A `seed` fixes the weights
+    and leaves torch's own generator as it was. `config` names a zoo.toml to use in place of the
+    nearest one. Returns the model, in train mode.
+
+    >>> model = create_model("lstm", "25", "4", options={"core.size": 64})
+    >>> outputs, state = model(model.example_inputs(8, 10))
+    >>> outputs["logits"].shape, state["h"].shape
+    (torch.Size([8, 10, 4]), torch.Size([8, 1, 64]))
     """
     catalog = load_catalog(config)
     plan = plan_model(catalog.get(str(name)), obs_space, act_space, options, inference_only)

@@ -41,7 +41,7 @@ class BuildContext:
     #: The value that was chosen for an option on auto, each time that one was needed.
     decisions: dict[str, list[Any]] = field(default_factory=dict)
     #: What applies to each observation key, for options with several spellings, such as scale.
-    leaf_settings: dict[str, Any] = field(default_factory=dict)
+    key_settings: dict[str, Any] = field(default_factory=dict)
     #: With several agents, all that they observe. `obs_space` then has one agent's part of it.
     team_space: Space[Any] | None = None
 
@@ -52,7 +52,7 @@ class BuildContext:
     @property
     def read(self) -> list[Leaf]:
         """What the encoder being built reads. `inputs` has the keys of all encoders."""
-        by_name = {found.name: leaf for leaf, found in self.leaves.items()}
+        by_name = {key.name: leaf for leaf, key in self.leaves.items()}
         return [by_name[name] for name in self.side or by_name]
 
     @property
@@ -81,7 +81,7 @@ class BuildContext:
     def read_with(self, leaf: Leaf, **settings: Any) -> None:
         # By position, since weights do not depend on what a key is called.
         place = f"the encoder's input {list(self.leaves).index(leaf) + 1}"
-        self.leaf_settings.update({f"the {name} of {place}": x for name, x in settings.items()})
+        self.key_settings.update({f"the {name} of {place}": x for name, x in settings.items()})
 
     def reading(self, side: list[str] | None, who: str) -> Self:
         """The context for an encoder that reads these observation keys, such as the actor's."""
@@ -89,7 +89,7 @@ class BuildContext:
         fed = (leaf for leaf in leaves_of(self.obs_space) if leaf.readable and not leaf.is_mask)
         place = {leaf.path: number for number, leaf in enumerate(fed, 1)}
         places = [place.get(leaf.path, MASK) for leaf in context.read]
-        self.leaf_settings[f"the choice of leaves for the {who}"] = places
+        self.key_settings[f"the choice of observation keys for the {who}"] = places
         return context
 
     def with_encoder_keys(self, reads_masks: bool, *, pads: bool = True) -> Self:

@@ -71,7 +71,9 @@ def image_encoder(convs: MakeConvs, options: ImageOptions, context: BuildContext
             f"{shorten(describe(context.obs_space))}."
         )
     if options.images == []:
-        raise RlzooError("encoder.images names no leaf. For no convs, set encoder.kind=dense.")
+        raise RlzooError(
+            "encoder.images names no observation key. For no convs, set encoder.kind=dense."
+        )
 
     def stream(leaf: Leaf) -> FeatureModule:
         is_image = leaf in inputs.images
@@ -125,7 +127,7 @@ def _stream_hiddens(options: MultiStreamOptions, count: int) -> Sequence[object]
         return [given] * count
     if len(given) != count:
         raise RlzooError(
-            f"encoder.stream_hiddens has {len(given)} lists, but {count} leaves are no images. "
+            f"encoder.stream_hiddens has {len(given)} lists, but {count} keys are not images. "
             "Give one list for each, in sorted key order, or a single list for all."
         )
     return given

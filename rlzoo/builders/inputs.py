@@ -83,7 +83,7 @@ def _scaling_note(leaf: Leaf, key: ObservationKey, scale: float, offset: float) 
         reason = "encoder.scale is 1" if key.pixels else "its bounds are not 0..255"
         return f"is not scaled, since {reason}"
     if leaf.dtype == "uint8" and leaf.bounds[1].max() == 255:
-        return "holds bytes but is no image, so it is not scaled (encoder.scale)"
+        return "holds bytes but is not an image, so it is not scaled (encoder.scale)"
     return None
 
 

@@ -34,17 +34,17 @@ def with_roles(options: Options | None, context: BuildContext, reads_masks: bool
         return context.with_encoder_keys(reads_masks, pads=pads)
     space = marked(context.obs_space, lambda leaf, _: _read_as(leaf, options))
     context = replace(context, obs_space=space).with_encoder_keys(reads_masks)
-    leaves = {leaf: _padded(leaf, found) for leaf, found in context.leaves.items()}
+    leaves = {leaf: _padded(leaf, key) for leaf, key in context.leaves.items()}
     leaves |= _sets(options, leaves, context)
-    if options.sets is True and not any(found.set_name for found in leaves.values()):
+    if options.sets is True and not any(key.set_name for key in leaves.values()):
         raise UnfitSpaceError(
             f"{context.name} needs a set, such as 16x8 for 16 elements of 8 features, but the "
             f"observation is {shorten(describe(space))}."
         )
     leaves |= _codes(options, leaves)
-    for found in leaves.values():
-        if found.set_name:
-            context.sets.setdefault(found.set_name, []).append(found.name)
+    for key in leaves.values():
+        if key.set_name:
+            context.sets.setdefault(key.set_name, []).append(key.name)
     return replace(context, leaves=dict(map(_per_element, leaves.items())))
 
 
@@ -61,19 +61,19 @@ def _read_as(space: Space[Any], options: EncoderOptions) -> Space[Any]:
     return Tokens(space, options.max_tokens or limit, vocabulary)
 
 
-def _padded(leaf: Leaf, found: ObservationKey) -> ObservationKey:
+def _padded(leaf: Leaf, key: ObservationKey) -> ObservationKey:
     if not isinstance(leaf, PaddedLeaf):
-        return found
+        return key
     if isinstance(leaf.source, Tokens):
-        return replace(found, text=True, **_NO_NUMBERS)
+        return replace(key, text=True, **_NO_NUMBERS)
     name = ".".join(map(str, leaf.origin)) or "obs"
     is_mask = leaf.path == (*leaf.origin, PRESENT)
-    return _mask(found, name) if is_mask else replace(found, set_name=name, **_NO_PICTURE)
+    return _mask(key, name) if is_mask else replace(key, set_name=name, **_NO_PICTURE)
 
 
-def _mask(found: ObservationKey, set_name: str, inverted: bool = False) -> ObservationKey:
+def _mask(key: ObservationKey, set_name: str, inverted: bool = False) -> ObservationKey:
     return replace(
-        found, set_name=set_name, marks="padding" if inverted else "elements", **_NO_NUMBERS
+        key, set_name=set_name, marks="padding" if inverted else "elements", **_NO_NUMBERS
     )
 
 
@@ -81,7 +81,7 @@ def _sets(options: EncoderOptions, leaves: DescribedKeys, context: BuildContext)
     free = {f.name: leaf for leaf, f in leaves.items() if f.axes and not (f.set_name or f.text)}
     inputs = [leaves[leaf] for leaf in free.values()]
     if isinstance(options.sets, list):
-        padded = {found.set_name for found in leaves.values()}
+        padded = {key.set_name for key in leaves.values()}
         names = [name for name in dict.fromkeys(options.sets) if name not in padded]
     else:
         names = [name for name, leaf in free.items() if options.sets and _is_table(leaf)]
@@ -94,21 +94,21 @@ def _sets(options: EncoderOptions, leaves: DescribedKeys, context: BuildContext)
     for number, name in enumerate(names):
         members = [free[member] for member in under(name, inputs, "encoder.sets")]
         if len({leaf.shape[0] for leaf in members}) > 1 or any(f in changed for f in members):
-            raise RlzooError(f"the leaves of the set {name} must be its own, and equally long.")
+            raise RlzooError(f"the keys of the set {name} must be its own, and equally long.")
         flags = {n: leaves[leaf] for n, leaf in free.items() if _could_mask(leaf, members)}
         if options.set_masks is None:
             given = _likely_mask(name, list(flags), names)
         else:
             given = options.set_masks[number] if options.set_masks else _NO_MASK
         if given != _NO_MASK:
-            [found] = named("encoder.set_masks", [given.removeprefix(_INVERTED)], flags.values())
-            mask = free[found.name]
+            [key] = named("encoder.set_masks", [given.removeprefix(_INVERTED)], flags.values())
+            mask = free[key.name]
             # Arrays that share a mask describe the same elements.
-            marking = _mask(found, name, given.startswith(_INVERTED))
+            marking = _mask(key, name, given.startswith(_INVERTED))
             name = changed.setdefault(mask, marking).set_name
             members = [leaf for leaf in members if leaf is not mask]
         changed |= {f: replace(leaves[f], set_name=name, **_NO_PICTURE) for f in members}
-        context.leaf_settings[f"the mask of set {number + 1}"] = given
+        context.key_settings[f"the mask of set {number + 1}"] = given
     return changed
 
 
@@ -162,14 +162,14 @@ def _codes(options: EncoderOptions, leaves: DescribedKeys) -> DescribedKeys:
     elif options.codes:
         chosen = list(_integer_grids(free))
         if not chosen:
-            raise RlzooError("encoder.codes finds no grid of integers. Name the leaves to embed.")
+            raise RlzooError("encoder.codes finds no grid of integers. Name the keys to embed.")
     else:
         return {}
     changed = {}
-    for found in chosen:
-        grid = 2 <= found.axes <= 4
-        changed[free[found]] = replace(
-            found,
+    for key in chosen:
+        grid = 2 <= key.axes <= 4
+        changed[free[key]] = replace(
+            key,
             codes=True,
             could_be_image=grid,
             looks_like_image=grid,
@@ -186,7 +186,7 @@ def _integer_grids(free: dict[ObservationKey, Leaf]) -> Iterator[ObservationKey]
 
 
 def _per_element(item: tuple[Leaf, ObservationKey]) -> tuple[Leaf, ObservationKey]:
-    leaf, found = item
-    if not found.set_name or found.marks:
+    leaf, key = item
+    if not key.set_name or key.marks:
         return item
-    return Leaf(leaf.path, single(leaf.space)), replace(found, elements=leaf.shape[0])
+    return Leaf(leaf.path, single(leaf.space)), replace(key, elements=leaf.shape[0])

@@ -32,7 +32,7 @@ def with_sides(
         return settings, context
     actor = _listed("actor_reads", options.actor_reads, inputs)
     critic = _listed("critic_reads", options.critic_reads, inputs)
-    every = [found.name for found in inputs]
+    every = [each.name for each in inputs]
     if options.reads_by_name and (under("policy", inputs) or under("critic", inputs)):
         privileged = under("critic", inputs)
         actor = actor or under("policy", inputs) or [n for n in every if n not in privileged]
@@ -57,7 +57,7 @@ def with_sides(
                 "shared",
             )
         shared = False
-        context.note("The critic reads other leaves than the actor, so it has its own tower.")
+        context.note("The critic reads other keys than the actor, so it has its own tower.")
     sides = {"actor_reads": actor, "critic_reads": critic, "shared": shared}
     if options.either_layout:
         unread = set(every) - {*actor, *(critic or ())}
@@ -72,16 +72,16 @@ def _listed(
     if names is None:
         return None
     if not names:
-        raise OptionError(f"{key} names no leaf. Name one, or leave it on auto for all.", key)
+        raise OptionError(f"{key} names no key. Name one, or leave it on auto for all.", key)
     return list(dict.fromkeys(leaf for name in names for leaf in under(name, inputs, key)))
 
 
 def _narrowed(context: BuildContext, actor: list[str], critic: list[str]) -> BuildContext:
-    for leaf, found in context.leaves.items():
-        if found.name not in actor:
+    for leaf, each in context.leaves.items():
+        if each.name not in actor:
             context.note(
                 f"Only the critic reads {leaf.key('obs')}, so acting does not need it."
-                if found.name in critic
+                if each.name in critic
                 else f"Nothing reads {leaf.key('obs')} (actor_reads)."
             )
     read = {*actor, *critic}
@@ -122,7 +122,7 @@ def count_agents(space: Space[Any], name: str) -> int:
     elif others := keys - {AGENTS, STATE, MASK}:
         fault = f"a {shorten(min(map(repr, others)), 40)} that belongs in neither"
     elif not all(leaf.readable for leaf in leaves):
-        fault = "a leaf that is no array"
+        fault = "a key that is not an array"
     elif not keys - {MASK} <= {leaf.path[0] for leaf in leaves if not leaf.is_mask}:
         fault = "a part with nothing to read"
     elif len(lengths) != 1 or () in lengths:

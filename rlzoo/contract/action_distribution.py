@@ -24,19 +24,19 @@ ByLeaf = dict[Leaf, Tensor]
 
 
 def scores_of(outputs: Inputs) -> Tensor | None:
-    """What decides the discrete leaves: the logits or, in a Q-network, the Q-values."""
+    """What decides the discrete actions: the logits or, in a Q-network, the Q-values."""
     if "logits" in outputs or "mean" in outputs:
         return outputs.get("logits")
     return outputs.get("q")
 
 
 class ActionDistribution:
-    """Independent distributions over the leaves of an action space.
+    """Independent distributions over the parts of an action space.
 
     Values are nested as the space is, with `start` added. Samples of a plain Gaussian are not
     clipped, so that their log-probability is right; `to_action` brings them into the space.
     `exploration` is epsilon for Q-values, and the noise's std for a mean without a log-std: one
-    number, or one for each row.
+    number, or one for each batch element.
     """
 
     def __init__(
@@ -55,7 +55,7 @@ class ActionDistribution:
                     self.discrete.append(Bernoulli(shaped))
                 else:
                     self.discrete.append(
-                        EpsilonGreedy(shaped, _by_row(exploration, shaped))
+                        EpsilonGreedy(shaped, _by_batch_element(exploration, shaped))
                         if greedy
                         else Categorical(shaped)
                     )
@@ -64,7 +64,7 @@ class ActionDistribution:
             log_std = outputs.get("log_std")
             if log_std is None:
                 log_std = (
-                    (torch.zeros_like(self.mean) + _by_row(exploration, self.mean))
+                    (torch.zeros_like(self.mean) + _by_batch_element(exploration, self.mean))
                     .clamp(min=1e-12)
                     .log()
                 )
@@ -94,7 +94,7 @@ class ActionDistribution:
         return self.log_prob_of_leaves({leaf: self._aligned(leaf, x) for leaf, x in leaves})
 
     def entropy(self) -> Tensor:
-        return self._total([piece.entropy() for piece in self._pieces])
+        return self._total([component.entropy() for component in self._components])
 
     def kl(self, other: "ActionDistribution") -> Tensor:
         """KL(self || other)."""
@@ -103,7 +103,9 @@ class ActionDistribution:
             raise RlzooError(
                 f"kl needs the same leading axes on both sides, not {shapes[0]} and {shapes[1]}."
             )
-        return self._total([a.kl(b) for a, b in zip(self._pieces, other._pieces, strict=True)])
+        return self._total(
+            [a.kl(b) for a, b in zip(self._components, other._components, strict=True)]
+        )
 
     def sample_leaves(self, gumbel: Tensor | None, normal: Tensor | None) -> ByLeaf:
         """A sample from given noise: Gumbel, shaped as the logits, and normal, as the mean."""
@@ -114,10 +116,10 @@ class ActionDistribution:
             noise += [group.shaped(part) for group, part in parts]
         if normal is not None:
             noise += split(normal, layout.box_widths)
-        return self._leaves([p.sample(n) for p, n in zip(self._pieces, noise, strict=True)])
+        return self._leaves([p.sample(n) for p, n in zip(self._components, noise, strict=True)])
 
     def mode_leaves(self) -> ByLeaf:
-        return self._leaves([piece.mode() for piece in self._pieces])
+        return self._leaves([component.mode() for component in self._components])
 
     def fit_leaves(self, sample: ByLeaf) -> ByLeaf:
         return sample | {box.leaf: box.fit(sample[box.leaf]) for box in self.layout.boxes}
@@ -134,19 +136,22 @@ class ActionDistribution:
                 taken[leaf] = first + group.count
             values.append(value - group.start if group.start else value)
         values += [flatten_last(action[box.leaf], len(box.shape)) for box in self.layout.boxes]
-        terms = [piece.log_prob(value) for piece, value in zip(self._pieces, values, strict=True)]
+        terms = [
+            component.log_prob(value)
+            for component, value in zip(self._components, values, strict=True)
+        ]
         if normal is not None:
             pairs = zip(self.continuous, split(normal, self.layout.box_widths), strict=True)
-            for number, (piece, noise) in enumerate(pairs, len(self.discrete)):
-                if isinstance(piece, SquashedGaussian):
-                    terms[number] = piece.log_prob_of_sample(noise)
+            for number, (component, noise) in enumerate(pairs, len(self.discrete)):
+                if isinstance(component, SquashedGaussian):
+                    terms[number] = component.log_prob_of_sample(noise)
         return self._total(terms)
 
     def _noise(self, generator: torch.Generator | None) -> tuple[Tensor | None, Tensor | None]:
         gumbel = normal = None
         if self.discrete:
-            draws = torch.empty_like(self.scores).exponential_(generator=generator)
-            gumbel = -draws.clamp(min=1e-20).log()
+            exponential = torch.empty_like(self.scores).exponential_(generator=generator)
+            gumbel = -exponential.clamp(min=1e-20).log()
         if self.continuous:
             normal = torch.empty_like(self.mean).normal_(generator=generator)
         return gumbel, normal
@@ -156,7 +161,7 @@ class ActionDistribution:
         return tuple((self.scores if self.discrete else self.mean).shape[:-1])
 
     @property
-    def _pieces(self) -> list[Component]:
+    def _components(self) -> list[Component]:
         return self.discrete + self.continuous
 
     def _gaussian(self, box: Bounds, mean: Tensor, log_std: Tensor) -> Component:
@@ -170,7 +175,7 @@ class ActionDistribution:
         return Gaussian(centre + radius * mean, log_std + radius.log())
 
     def _leaves(self, values: list[Tensor]) -> ByLeaf:
-        """One value for each piece -> one for each leaf."""
+        """One value for each component -> one for each part of the action."""
         layout = self.layout
         parts: dict[Leaf, list[Tensor]] = {}
         for group, value in zip(layout.groups, values, strict=False):
@@ -218,8 +223,8 @@ class ActionDistribution:
         }
 
 
-def _by_row(level: Tensor | float, like: Tensor) -> Tensor | float:
-    """`level` along the first axes of `like`."""
+def _by_batch_element(level: Tensor | float, like: Tensor) -> Tensor | float:
+    """The exploration `level`, shaped to broadcast along the first axes of `like`."""
     if not isinstance(level, Tensor) or not level.dim():
         return level
     return level[(..., *(None,) * (like.dim() - level.dim()))]
@@ -236,7 +241,7 @@ def _output(tensor: Tensor | None, name: str, width: int) -> Tensor:
 
 
 class ImplicitDistribution(ActionDistribution):
-    """Any chance lay in the network's noise inputs, so a sample is the action that it gave."""
+    """For a policy without a density. It samples by its noise inputs, so a sample is `mean`."""
 
     def __init__(self, layout: ActionLayout, outputs: Inputs, name: str) -> None:
         if CHUNK in outputs:

@@ -57,19 +57,19 @@ def discrete_spans(leaf: Leaf) -> list[DiscreteSpan]:
     ]
 
 
-def one_hot(x: Tensor, axes: int, runs: list[DiscreteSpan], dtype: torch.dtype) -> Tensor:
-    """[..., *leaf shape] -> [..., choices]. A value outside the space gives all zeros."""
-    pieces = split(flatten_last(x.long(), axes), [run.count for run in runs])
+def one_hot(x: Tensor, axes: int, spans: list[DiscreteSpan], dtype: torch.dtype) -> Tensor:
+    """[..., *shape] -> [..., width]. A value that is out of range is encoded as all zeros."""
+    parts = split(flatten_last(x.long(), axes), [span.count for span in spans])
     flags = []
-    for piece, run in zip(pieces, runs, strict=True):
-        values = torch.arange(run.start, run.start + run.choices, device=x.device)
-        flags.append((piece.unsqueeze(-1) == values).flatten(-2))
+    for part, span in zip(parts, spans, strict=True):
+        values = torch.arange(span.start, span.start + span.choices, device=x.device)
+        flags.append((part.unsqueeze(-1) == values).flatten(-2))
     return join(flags).to(dtype)
 
 
 @dataclass(frozen=True)
 class LogitGroup:
-    """Neighbouring logits that decide `count` entries of one leaf. No `choices`: one logit each."""
+    """The logits of `count` discrete entries: `choices` each, or a single one if that is None."""
 
     leaf: Leaf
     count: int
@@ -81,13 +81,13 @@ class LogitGroup:
         return self.count * (self.choices or 1)
 
     def shaped(self, logits: Tensor) -> Tensor:
-        """[..., width] -> [..., *entries, choices]; the entries are shaped as a whole leaf is."""
+        """[..., width] -> [..., *entries, choices]; the entries keep the shape of their space."""
         entries = self.leaf.shape if self.count == self.leaf.size else (self.count,)
         return unflatten_last(logits, (*entries, self.choices) if self.choices else entries)
 
 
 class Bounds:
-    """The limits of one Box leaf, flattened."""
+    """The limits of one Box of the action, flattened."""
 
     def __init__(self, leaf: Leaf) -> None:
         self.leaf = leaf
@@ -129,9 +129,9 @@ class Bounds:
 
 
 class ActionLayout:
-    """The discrete leaves' logits and the continuous leaves' means, each joined in leaf order.
+    """Where each part of an action lies among the logits, if discrete, or among the means.
 
-    With `binary_pairs`, a switch has two logits (off, on) like any other choice of two.
+    With `binary_pairs`, a binary action has two logits (off, on), as Discrete(2) does.
     """
 
     #: (N,) if N agents each choose such an action. That axis then comes before all of these.
@@ -174,17 +174,17 @@ class ActionLayout:
 
     @property
     def mask_shape(self) -> tuple[int, ...]:
-        """That of the logits, and so of a mask, at one step."""
+        """The shape of the logits, and so of a mask, at one step."""
         return (*self.agents, self.logits)
 
     def joint_leaves(self) -> list[Leaf]:
-        """The leaves of what is chosen at one step: with a row for each agent, if there are any."""
+        """The parts of one step's action, with a first axis of agents if it is a team's."""
         if not self.agents:
             return self.leaves
         return [Leaf(leaf.path, repeated(leaf.space, *self.agents)) for leaf in self.leaves]
 
     def require(self, kind: Literal["discrete", "continuous", "bounded"], who: str) -> None:
-        """Refuse a space that is not all discrete, not all Boxes, or not all bounded ones."""
+        """Raise unless all parts of the action are of this kind. `who` names the model."""
         if kind == "discrete" and self.boxes:
             needs = "discrete actions"
         elif kind == "continuous" and self.groups:
@@ -198,7 +198,7 @@ class ActionLayout:
         )
 
     def masked(self, scores: Tensor, mask: Tensor | None) -> Tensor:
-        """Logits or Q-values with the illegal ones out of reach."""
+        """Logits or Q-values with the illegal ones set to -1e9. If none is legal, all are."""
         if mask is None:
             return scores
         legal = []
@@ -215,20 +215,20 @@ def _groups(leaf: Leaf, binary_pairs: bool) -> Iterator[LogitGroup]:
         yield LogitGroup(leaf, leaf.size, 2 if binary_pairs else None)
     elif leaf.categorical:
         yield from (
-            LogitGroup(leaf, run.count, run.choices, run.start) for run in discrete_spans(leaf)
+            LogitGroup(leaf, span.count, span.choices, span.start) for span in discrete_spans(leaf)
         )
 
 
 class ActionFeatures:
     """An action as floats, in the order of a head's outputs.
 
-    Choices are one-hot, switches 0 or 1, and bounded Boxes are mapped to -1..1.
+    Discrete actions are one-hot, binary ones 0 or 1, and bounded Boxes are mapped to -1..1.
     """
 
     def __init__(self, layout: ActionLayout, prefix: str) -> None:
         self.layout = layout
-        # A switch with two logits is one-hot over (off, on).
-        self.switches = {group.leaf for group in layout.groups if group.choices is None}
+        # A binary action with two logits is one-hot over (off, on).
+        self.binary = {group.leaf for group in layout.groups if group.choices is None}
         self.prefix = prefix
         self.discrete = [
             (leaf, discrete_spans(leaf)) for leaf in self.layout.leaves if not leaf.continuous
@@ -239,13 +239,13 @@ class ActionFeatures:
 
     def __call__(self, inputs: Inputs, dtype: torch.dtype, reset: Tensor | None = None) -> Tensor:
         parts = []
-        for leaf, runs in self.discrete:
+        for leaf, spans in self.discrete:
             value = cleared(inputs[leaf.key(self.prefix)].long(), reset)
             axes = len(leaf.shape)
             parts.append(
                 flatten_last(value, axes).to(dtype)
-                if leaf in self.switches
-                else one_hot(value, axes, runs, dtype)
+                if leaf in self.binary
+                else one_hot(value, axes, spans, dtype)
             )
         for box in self.layout.boxes:
             value = cleared(inputs[box.leaf.key(self.prefix)].float(), reset)

@@ -20,7 +20,7 @@ _EDGE = 1e-6
 
 
 class Component(Protocol):
-    """Independent entries. Each method gives one value for each entry."""
+    """A distribution over independent entries of an action. Each method gives a value for each."""
 
     def sample(self, noise: Tensor) -> Tensor: ...
     def mode(self) -> Tensor: ...
@@ -30,7 +30,7 @@ class Component(Protocol):
 
 
 class Categorical:
-    """Choices along the last axis of `logits`, sampled from Gumbel noise."""
+    """Discrete actions along the last axis of `logits`, sampled from Gumbel noise."""
 
     def __init__(self, logits: Tensor) -> None:
         self.logits = logits
@@ -75,7 +75,7 @@ class EpsilonGreedy(Categorical):
 
 
 class Bernoulli:
-    """One logit for each switch, sampled from Gumbel noise like the other discrete pieces."""
+    """One logit for each binary action, sampled from Gumbel noise like the other discrete ones."""
 
     def __init__(self, logits: Tensor) -> None:
         self.logits = logits

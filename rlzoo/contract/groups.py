@@ -1,4 +1,4 @@
-"""Which side of a model each parameter belongs to."""
+"""Which parameters belong to the actor, to the critic, or to both."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -20,7 +20,7 @@ def lies_in(name: str, submodules: tuple[str, ...]) -> bool:
 
 
 def grouped(model: nn.Module, declared: Mapping[str, str]) -> ParameterGroups:
-    """Each parameter in the group of the innermost part that is declared; "" is the whole."""
+    """Puts each parameter in the group of its innermost declared submodule; "" is the model."""
     groups: ParameterGroups = {"actor": [], "critic": [], "shared": []}
     for name, parameter in model.named_parameters():
         part = next((part for part in _outwards(name) if part in declared), None)
@@ -29,7 +29,7 @@ def grouped(model: nn.Module, declared: Mapping[str, str]) -> ParameterGroups:
 
 
 def groups_by_trial(model: nn.Module, ports: Ports, run: Callable[[], Inputs]) -> dict[str, str]:
-    """By the outputs that each parameter reaches. One that reaches none goes with its layer."""
+    """Groups parameters by the outputs that they reach. One that reaches none joins its layer."""
     parameters = {name: p for name, p in model.named_parameters() if p.is_floating_point()}
     acting = [name for name, port in ports.items() if port.acting]
     judging = [name for name in ("value", "q") if name in ports and name not in acting]

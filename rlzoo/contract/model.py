@@ -107,9 +107,9 @@ class Model(nn.Module):
     target_networks: tuple[str, ...] = ()
     #: Submodules that its own training would run, but that no call of this model does.
     idle_parts: tuple[str, ...] = ()
-    #: Whether it is a file that draws its actions at random, and has no deterministic output.
+    #: Whether it is a file that samples its actions, and has no deterministic output.
     only_samples: bool = False
-    #: False if rlzoo cannot take the place of that draw either.
+    #: False if rlzoo cannot replace that sample by the mode either.
     has_mode: bool = True
     #: Whether its code computes more than the outputs, such as a sample that is thrown away.
     discards_results: bool = False
@@ -161,14 +161,14 @@ class Model(nn.Module):
         self.always_masks = bool(self.mask_leaves)
 
     def leave_out(self, names: Collection[str]) -> None:
-        """These leaves of the observation stay in its space, but are no inputs."""
+        """Remove these observation keys from the inputs. They stay in the observation space."""
         self.unread = self.unread.union(names)
         self.obs_leaves = [leaf for leaf in self.obs_leaves if leaf.key("obs") not in names]
 
     # Inputs
 
     def noise_shapes(self) -> dict[str, tuple[int, ...]]:
-        """Unit normal inputs `noise.<name>` that replace its own draws. Each may be left out."""
+        """Unit normal inputs `noise.<name>` that replace its own samples. Each may be left out."""
         return {}
 
     def aim_for(self, target_return: float) -> None:
@@ -211,7 +211,7 @@ class Model(nn.Module):
         return self.given_mask(inputs) if self.adapts else None
 
     def given_mask(self, inputs: Inputs) -> Tensor | None:
-        """What is legal by both the `action_mask` input and the observation's own mask leaves."""
+        """What is legal by both the `action_mask` input and any mask in the observation."""
         mask = inputs[MASK].bool() if MASK in inputs else None
         if self.mask_leaves and self.mask_leaves[0].key("obs") in inputs:
             agent_axes = len(self.layout.agents)
@@ -247,7 +247,7 @@ class Model(nn.Module):
         reset: Tensor | None = None,
         only: Iterable[str] | None = None,
     ) -> tuple[Tensors, Tensors]:
-        """[B, T, ...] inputs -> [B, T, ...] outputs, and the state after the last step."""
+        """[B, T, ...] inputs -> [B, T, ...] outputs, and the hidden state after the last step."""
         if only is None:
             return self.compute(*self._validated(inputs, state, reset), reset)
         names = validation.checked_outputs(self.output_ports, only)
@@ -302,16 +302,16 @@ class Model(nn.Module):
         return own and type(self).__call__ is Model.__call__ and not has_hooks(self)
 
     def next_state(self, inputs: Inputs, state: Inputs, reset: Tensor | None) -> Tensors:
-        """The state that `one_step` gives. It is all that runs while a chunk is played out."""
+        """The hidden state that `one_step` gives. Nothing else runs while a chunk is played out."""
         return self.one_step(inputs, state, reset)[1]
 
     def initial_state(self, batch: int) -> Tensors:
-        """The state at the start of an episode: batch-first tensors, none without memory."""
+        """The hidden state at the start of an episode: batch-first tensors, if it is recurrent."""
         return {}
 
     @property
     def imagines(self) -> bool:
-        """Whether `imagine` works. A family that can be built without its transition says."""
+        """Whether `imagine` works."""
         return type(self).imagine is not Model.imagine
 
     def imagine(self, state: Inputs, action: Any) -> tuple[Tensors, Tensors]:
@@ -351,21 +351,21 @@ class Model(nn.Module):
 
     @torch.no_grad()
     def after_update(self) -> None:
-        """What must follow an optimiser step: the `after_update` of any layer that has one."""
+        """Call this after an optimiser step. It calls any layer's own `after_update`."""
         after_update_in(self)
 
     def update_statistics(self, inputs: Inputs) -> None:
-        """Fold these observations into any running statistics. Nothing else changes those."""
-        rows = dict(validation.require_dict(inputs))
+        """Update any running statistics with these observations. Nothing else does."""
+        batch = dict(validation.require_dict(inputs))
         for port in with_role(self.input_ports, "obs"):
             if port.leaf and not (port.leaf.categorical or port.leaf.is_mask):
-                rows[port.name] = validation.checked_rows(port, inputs)
-        self._observe(self.normalised(rows))
+                batch[port.name] = validation.checked_for_statistics(port, inputs)
+        self._observe(self.normalised(batch))
 
-    def _observe(self, rows: Inputs) -> None:
+    def _observe(self, batch: Inputs) -> None:
         for module in self.modules():
             if callable(observe := getattr(module, "observe_inputs", None)) and module is not self:
-                observe(rows)
+                observe(batch)
 
     def inner_values(
         self, names: Collection[str], *, inputs: Inputs, state: Inputs, reset: Tensor
@@ -378,7 +378,7 @@ class Model(nn.Module):
         return self
 
     def in_fewer_steps(self, most: int) -> Self:
-        """A model on the same tensors that denoises in at most so many steps; often itself."""
+        """A model on the same tensors that takes no more than `most` denoising steps."""
         return self
 
     def for_tracing(self) -> Self:
@@ -386,7 +386,7 @@ class Model(nn.Module):
         return self
 
     def unadapted(self) -> Self:
-        """For a gate: an exported file as its own user runs it. Any other model is itself."""
+        """An exported file without the clip and scale that rlzoo adds. Other models stay."""
         if not self.exported:
             return self
         twin = shallow_copy(self)
@@ -396,7 +396,7 @@ class Model(nn.Module):
         return twin
 
     def batched(self) -> Self | None:
-        """For a gate: it with a batch going through its code in one call; None if none can."""
+        """The model with a whole batch in one call of a user's code; None if that cannot work."""
         return self
 
     def input_statistics(self) -> Iterator[MeanStd]:
@@ -470,7 +470,7 @@ class Model(nn.Module):
 
     @property
     def evaluated_by_mode(self) -> bool:
-        """How commands let it act unless told. One that is made from noise always needs that."""
+        """Whether commands take its mode by default. A policy that needs noise always samples."""
         if not self.has_mode:
             return False
         return not self.acting_noise if self.implicit or self.chunk_length else self.loaded
@@ -504,7 +504,7 @@ class Model(nn.Module):
 
     @property
     def open_questions(self) -> tuple[Question, ...]:
-        """What must be answered before it acts. A fresh, untrained network is asked nothing."""
+        """The questions that must be answered before it acts."""
         return tuple(each for each in self.questions if each.until_loaded != self.loaded)
 
     def require_answers(self) -> None:
@@ -514,7 +514,7 @@ class Model(nn.Module):
     def _validated(
         self, inputs: Inputs, state: Inputs | None, reset: Tensor | None
     ) -> tuple[Inputs, Inputs]:
-        """The arguments of `forward`, after naming whatever is missing or of the wrong shape."""
+        """The arguments of `forward`, checked. Raises if any is missing or has the wrong shape."""
         if self.unread:
             inputs = {
                 n: x for n, x in validation.require_dict(inputs).items() if n not in self.unread

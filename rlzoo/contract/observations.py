@@ -14,6 +14,10 @@ def input_arrays(model: Model, obs: Any) -> dict[str, np.ndarray[Any, Any]]:
     """A batch of observations, as a vector environment gives it, by the names of the inputs.
 
     Sequences are padded and texts tokenised. A rollout buffer or an exported file takes these.
+
+    >>> model = rlzoo.create_model("mlp", "Dict(arm=3, goal=2)")
+    >>> list(input_arrays(model, {"arm": np.zeros((8, 3)), "goal": np.ones((8, 2))}))
+    ['obs.arm', 'obs.goal']
     """
     require_model(model)
     arrays = {}

@@ -1,4 +1,4 @@
-"""Ports: the declared inputs, outputs and state entries of a model."""
+"""Ports: the declared inputs, outputs and hidden-state entries of a model."""
 
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
@@ -46,11 +46,11 @@ class Port:
     dtype: torch.dtype = torch.float32
     #: Whether acting reads it or, for an output, is decided by it. Only training needs the others.
     acting: bool = True
-    #: Whether `forward` refuses to run without this input.
+    #: Whether `forward` raises without this input.
     required: bool = True
     #: The part of a space that it carries.
     leaf: Leaf | None = None
-    #: For a state entry of drawn one-hots: the noise input whose larger values favour a class.
+    #: For a state entry of sampled one-hots: the noise input whose larger values favour a class.
     drawn_by: str | None = None
 
     @classmethod
@@ -75,7 +75,7 @@ def with_role(ports: Ports, *roles: Role) -> list[Port]:
 
 
 def acting_leaves(ports: Ports) -> list[Leaf]:
-    """The leaves of the observation that acting reads."""
+    """The observation keys that acting reads."""
     return [port.leaf for port in with_role(ports, "obs") if port.leaf and port.acting]
 
 

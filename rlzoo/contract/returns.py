@@ -49,6 +49,9 @@ class Bins:
 
     Targets are two-hot or, with `sigma` (in bin widths), HL-Gauss (Farebrother et al., 2024).
     Returns beyond the ends count as the ends.
+
+    >>> Bins(3, 0, 10).targets(2.5)
+    tensor([0.5000, 0.5000, 0.0000])
     """
 
     def __init__(
@@ -111,7 +114,11 @@ class Bins:
 
 
 class Quantiles:
-    """`count` quantiles at the midpoints of equal shares (Dabney et al., 2018)."""
+    """`count` quantiles at the midpoints of equal shares (Dabney et al., 2018).
+
+    >>> Quantiles(2).fractions()
+    tensor([0.2500, 0.7500])
+    """
 
     def __init__(self, count: int) -> None:
         if count < 1:
@@ -133,9 +140,11 @@ class Quantiles:
         `drop` highest are left out, as in TQC (Kuznetsov et al., 2020).
         """
         reward = torch.as_tensor(reward)
-        # One number does not show which axes are rows, and pooling those would mix them up.
+        # One number does not show which are batch axes, and pooling those would mix them up.
         if not reward.dim() and quantiles.dim() > 1:
-            raise RlzooError("reward must have an entry for each row, such as [B] or [B, T].")
+            raise RlzooError(
+                "reward must have an entry for each batch element, such as [B] or [B, T]."
+            )
         pooled = quantiles.detach().flatten(min(reward.dim(), quantiles.dim() - 1)).sort().values
         if not 0 <= drop < pooled.shape[-1]:
             raise RlzooError(f"drop must be from 0 to {pooled.shape[-1] - 1}, not {drop}.")
@@ -148,14 +157,14 @@ class Quantiles:
         """
         _require_count(quantiles, self.count, "quantiles", "quantiles")
         targets = torch.as_tensor(targets, device=quantiles.device)
-        # [B, T] would pass for T samples of each row.
+        # [B, T] would pass for T samples of each batch element.
         if not targets.dim() or targets.shape == quantiles.shape[:-1][:2]:
             raise RlzooError(
                 f"targets has shape {tuple(targets.shape)}, without a last axis of samples. "
                 "For one return each, pass returns[..., None]."
             )
-        rows = _leading(targets[..., 0], quantiles, "a sample of the targets")
-        wanted = targets.detach().reshape(*rows.shape, -1)
+        leading = _leading(targets[..., 0], quantiles, "a sample of the targets")
+        wanted = targets.detach().reshape(*leading.shape, -1)
         errors = wanted.unsqueeze(-2) - at_least_float32(quantiles).unsqueeze(-1)
         weights = (self.fractions(errors).unsqueeze(-1) - (errors < 0).float()).abs()
         huber = functional.huber_loss(errors, torch.zeros_like(errors), reduction="none")
@@ -178,7 +187,7 @@ def _require_count(x: Tensor, count: int, name: str, kind: str) -> None:
 def _leading(given: ArrayLike, points: Tensor, name: str) -> Tensor:
     """With axes added at its end, up to the last of `points`, and on their device.
 
-    Broadcasting from the right would pair rows with critics.
+    Broadcasting from the right would pair batch elements with critics.
     """
     shape, dtype = points.shape[:-1], torch.promote_types(points.dtype, torch.float)
     x = torch.as_tensor(given, dtype=dtype, device=points.device)

@@ -28,7 +28,7 @@ def checked_inputs(
     if len(given) < len(ports):
         _require_present(ports, given)
     for port in with_role(ports, "noise"):
-        # Noise that only explores may be shared between rows.
+        # Noise that only explores may be shared within a batch.
         if port.acting and port.name in inputs:
             _require_shape(f"the input {port.name}", inputs[port.name], leading, port.shape)
     for name in inputs:
@@ -126,8 +126,8 @@ def with_time(ports: Ports, inputs: Inputs) -> Tensors:
     }
 
 
-def checked_rows(port: Port, inputs: Inputs) -> Tensor:
-    """This port's input, unless it would spoil running statistics for good."""
+def checked_for_statistics(port: Port, inputs: Inputs) -> Tensor:
+    """This port's input. Raises if it would spoil running statistics for good."""
     value = _arranged(port, inputs[port.name]) if port.name in inputs else None
     if not isinstance(value, Tensor):
         found = "missing" if value is None else f"of type {type(value).__name__}"
@@ -141,13 +141,13 @@ def checked_rows(port: Port, inputs: Inputs) -> Tensor:
         return value
     raise RlzooError(
         f"the input {port.name} is {found}. The statistics need a finite tensor of "
-        f"[{', '.join(map(str, ('...', *port.shape)))}] with at least one row, and are unchanged."
+        f"[{', '.join(map(str, ('...', *port.shape)))}] that is not empty, and are unchanged."
     )
 
 
 def _require_present(ports: Ports, given: list[Port]) -> None:
     names = [port.name for port in given]
-    # The optional leaves of one space come together or not at all.
+    # The optional keys of one space come together or not at all.
     optional = (port for port in ports.values() if port.leaf and not port.required)
     together = [port for port in optional if port.acting or port.role != "obs"]
     begun = [port.role for port in together if port.name in names]

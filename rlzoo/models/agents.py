@@ -91,7 +91,7 @@ class Team(ZooModel):
         if masks != self.mask_leaves:
             raise RlzooError(
                 f"the observation's {MASK} must be {count}x{self.layout.logits}: a flag for each "
-                "agent and each of its discrete choices. Give the matching --act."
+                "agent and each of its discrete actions. Give the matching --act."
             )
         #: The inputs of the global state, if the family reads it.
         self.global_state = [leaf.key("obs") for leaf in context.read if leaf.path[0] == STATE]

@@ -13,7 +13,7 @@ from rlzoo.torch_tools.tensors import Inputs, Tensors, cast
 
 
 class Frames(NamedTuple):
-    """A leaf as `count` frames of `shape`, oldest first, end to end along `axis`."""
+    """An observation key as `count` frames of `shape`, oldest first, end to end along `axis`."""
 
     leaf: Leaf
     shape: tuple[int, ...]
@@ -31,7 +31,7 @@ class Frames(NamedTuple):
 
 
 class GivenStatistics(nn.Module):
-    """Raw inputs by name -> the same inputs, with some leaves of the observation standardised.
+    """Raw inputs by name -> the same inputs, with some observation keys standardised.
 
     Where frames were stacked after they were standardised, the zeros that fill the stack at the
     start of an episode were never standardised, and so they stay zeros.
@@ -71,9 +71,9 @@ class GivenStatistics(nn.Module):
 
 
 def _fillers(stacks: list[Tensor]) -> Tensor:
-    """[..., frames, values] for each leaf -> [..., frames]: which come before the episode's first.
+    """[..., frames, values] for each key -> [..., frames]: which come before the episode's first.
 
-    Those are the oldest frames that are zero in every leaf. The newest frame is always real.
+    Those are the oldest frames that are zero in every key. The newest frame is always real.
     """
     so_far = torch.cat(stacks, -1).abs().sum(-1).cumsum(-1)
     return torch.cat([so_far[..., :-1], torch.ones_like(so_far[..., -1:])], -1) == 0

@@ -4,6 +4,7 @@ import doctest
 import inspect
 import re
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -36,13 +37,23 @@ IN_THE_ZOO = {
 }
 
 
+def run_example(public):
+    name = public.__name__
+    names = {"np": np, "torch": torch, "nn": nn, "rlzoo": rlzoo, name: public}
+    example = doctest.DocTestParser().get_doctest(public.__doc__, names, name, None, None)
+    failed, attempted = doctest.DocTestRunner().run(example)
+    assert attempted and not failed
+
+
+@pytest.mark.parametrize("name", ["create_model", "input_arrays", "Bins", "Quantiles"])
+def test_the_examples_of_the_contract_run(name):
+    run_example(getattr(rlzoo, name))
+
+
 @pytest.mark.parametrize("name", blocks.__all__)
 def test_each_docstring_has_its_paper_and_an_example_that_runs(name):
     block = getattr(blocks, name)
-    names = {"torch": torch, "nn": nn, name: block}
-    example = doctest.DocTestParser().get_doctest(block.__doc__, names, name, None, None)
-    failed, attempted = doctest.DocTestRunner().run(example)
-    assert attempted and not failed
+    run_example(block)
     assert re.search(r", (19|20)\d\d\)", block.__doc__)
     assert f"`{name}" in (ROOT / "docs/blocks.md").read_text("utf-8")
 

@@ -325,7 +325,7 @@ def test_scaling_goes_to_the_leaves_with_convs(other):
 @pytest.mark.parametrize(
     ("name", "options", "says"),
     [
-        ("nature-cnn", {"encoder.images": []}, "names no leaf"),
+        ("nature-cnn", {"encoder.images": []}, "names no observation key"),
         ("sac", {"head.log_std": "free", "head.log_std_max": -1}, "no gradient"),
     ],
 )

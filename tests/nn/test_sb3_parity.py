@@ -169,7 +169,10 @@ def test_crossq_takes_a_single_row_and_refuses_a_batch_that_would_spoil_it():
     model = create_model("crossq", options={"critic.hiddens": [4]})
     row, rows = model.example_inputs(1, 1), model.example_inputs(4, 1)
     close(model(row)[0], model.eval()(row)[0])
-    for inputs, cause in ((row, "two rows"), (rows | {"action": rows["action"] / 0}, "not finite")):
+    for inputs, cause in (
+        (row, "at least two"),
+        (rows | {"action": rows["action"] / 0}, "not finite"),
+    ):
         with pytest.raises(RlzooError, match=cause):
             model.update_statistics(inputs)
     assert not any(x for name, x in model.named_buffers() if name.endswith("count"))

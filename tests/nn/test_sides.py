@@ -105,7 +105,7 @@ def test_a_users_encoder_gets_its_sides_leaf_alone(tmp_path):
     ("name", "options", "message"),
     [
         ("mlp", {"actor_reads": "polcy"}, "Did you mean policy"),
-        ("mlp", {"actor_reads": []}, "names no leaf"),
+        ("mlp", {"actor_reads": []}, "names no key"),
         ("mlp", {"shared": True, **SIDES}, "cannot share an encoder"),
         ("dqn", {"critic_reads": "critic"}, "needs a critic"),
     ],
@@ -130,7 +130,7 @@ def test_the_actor_takes_the_array_alone_and_step_needs_the_rest():
 
 def test_an_actor_refuses_weights_that_read_another_leaf():
     first, second = (lively("mlp", "Dict(a=3, b=3)", options={"actor_reads": n}) for n in "ab")
-    with pytest.raises(RlzooError, match="choice of leaves"):
+    with pytest.raises(RlzooError, match="choice of observation keys"):
         Actor(first, backend="eager").load_weights(second)
 
 

@@ -1,11 +1,11 @@
-"""The options of each kind of core (memory)."""
+"""The options of each kind of core, the recurrent part of a network."""
 
 from rlzoo.catalog.options.declaration import Need, Options, option
 from rlzoo.catalog.options.types import Depth, Init, InitOverride, Maybe, Positive, Real, Width
 
 
 class CoreOptions(Options):
-    """No memory."""
+    """No hidden state."""
 
     prev_action: bool = option(False, "Append the previous action to the encoder's features.")
     prev_reward: bool = option(False, "Append the previous reward to the encoder's features.")
@@ -17,7 +17,7 @@ class CoreOptions(Options):
 
 
 class RecurrentOptions(CoreOptions):
-    size: Width = option(256, "Width of the state.")
+    size: Width = option(256, "Width of the hidden state.")
     layers: Depth = option(1, "Stacked layers.")
     init: Init = option("default", "Initialiser of the weights.", changes="training")
     norm: bool = option(False, "Layer norm on its output.")
@@ -29,7 +29,7 @@ class GRUOptions(RecurrentOptions):
     """Gated recurrent units (Cho et al., 2014)."""
 
     recurrent_init: InitOverride = option(
-        None, "Initialiser of the state-to-state weights. Auto: core.init.", changes="training"
+        None, "Initialiser of the hidden-to-hidden weights. Auto: core.init.", changes="training"
     )
     bias: bool = option(True, "Whether the cells have biases.")
     bias_init: Init = option(
@@ -52,7 +52,7 @@ class LSTMOptions(GRUOptions):
 
 
 class MinGRUOptions(RecurrentOptions):
-    """A GRU whose gates ignore the state, so that it runs in parallel over time."""
+    """A GRU whose gates ignore the hidden state, so that it runs in parallel over time."""
 
     expansion: Positive = option(1.0, "Inner width as a multiple of core.size.", changes="tensors")
 

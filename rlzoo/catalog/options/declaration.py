@@ -11,9 +11,9 @@ from rlzoo.errors import RlzooError, nearest
 
 @dataclass(frozen=True)
 class ObservationKey:
-    """One leaf that feeds the encoder, in the terms that options choose leaves by."""
+    """One array of the observation that feeds the encoder, described as options need it."""
 
-    #: As options name it. An observation that is a single leaf goes by `obs`.
+    #: As options name it. An observation that is a single array goes by `obs`.
     name: str
     axes: int
     box: bool
@@ -51,7 +51,7 @@ class Scope:
     #: Whether the critic has its own core and neck, and whether its own encoder too.
     critic_tower: bool
     critic_encoder: bool
-    #: Whether the observation has a Sequence, and text, be they read or not.
+    #: Whether the observation has a Sequence, and whether text, even if nothing reads them.
     sequence: bool = False
     text: bool = False
 
@@ -59,32 +59,32 @@ class Scope:
 def named(
     key: str, names: Iterable[str], candidates: Iterable[ObservationKey]
 ) -> list[ObservationKey]:
-    """The inputs that the option `key` lists, each of which must be among the candidates."""
+    """The observation keys that the option `key` lists. Each must be among the candidates."""
     known, wanted = {found.name: found for found in candidates}, dict.fromkeys(names)
     for name in wanted:
         if name not in known:
             raise RlzooError(
-                f"{key} names {name!r}, which is not among the leaves that it can apply to "
+                f"{key} names {name!r}, which is not among the keys that it can apply to "
                 f"({', '.join(known) or 'none'}).{nearest(name, known)}"
             )
     return [found for name, found in known.items() if name in wanted]
 
 
 def under(name: str, inputs: Sequence[ObservationKey], key: str = "") -> list[str]:
-    """The leaf of this name, or those nested in it. The option `key`, if given, must find one."""
-    found = [leaf.name for leaf in inputs if f"{leaf.name}.".startswith(f"{name}.")]
+    """The observation key `name`, or those nested in it. With an option's `key`, one must exist."""
+    found = [each.name for each in inputs if f"{each.name}.".startswith(f"{name}.")]
     if name in found:
         return [name]
-    return found if found or not key else [leaf.name for leaf in named(key, [name], inputs)]
+    return found if found or not key else [each.name for each in named(key, [name], inputs)]
 
 
 #: What an option changes, which tells whether two models act alike on the same weights.
 #:   outputs   what those weights compute, so the two values must be equal
-#:   leaves    the same, but it has several spellings, so what each leaf gets is compared instead
+#:   per_key   the same, but with several spellings, so the result for each key is compared
 #:   tensors   the state dict's names or shapes and nothing else, so comparing those is enough
 #:   training  only the starting weights, a loss, or the default exploration
 #:   unknown   it goes to a user's code, so only running the two models can tell
-Change = Literal["outputs", "leaves", "tensors", "training", "unknown"]
+Change = Literal["outputs", "per_key", "tensors", "training", "unknown"]
 
 
 @dataclass(frozen=True)
@@ -161,5 +161,5 @@ class ModelOptions(Options):
     """The options without a dot, which belong to a model as a whole."""
 
     def reads_masks(self) -> bool:
-        """Whether a leaf called action_mask feeds the encoder."""
+        """Whether the observation key action_mask feeds the encoder."""
         return False

@@ -85,7 +85,7 @@ class EncoderOptions(TokenOptions, SetOptions, StackOptions):
 
 
 class DenseOptions(EncoderOptions):
-    """Every leaf flattened and joined, then dense layers."""
+    """Every observation key flattened and joined, then dense layers."""
 
     hiddens: Widths = option([256, 256], "Widths of the dense layers.", changes="tensors")
 
@@ -147,13 +147,13 @@ class ImageOptions(EncoderOptions):
 
 
 class ConvOptions(ImageOptions):
-    """A conv stream for each image, joined with the other leaves, then dense layers."""
+    """A conv stream for each image, joined with the other keys, then dense layers."""
 
     filters: Maybe[Filters] = option(
         None,
         "[channels, kernel, stride] for each conv, with an optional padding. Auto: the preset's.",
         needs=_IMAGE,
-        changes="leaves",
+        changes="per_key",
     )
     preset: Word[Literal["rllib", "nature", "drq"]] = option(
         "rllib",
@@ -162,7 +162,7 @@ class ConvOptions(ImageOptions):
             "an image, and encoder.filters left on auto",
             lambda o, s: o.has_convs(s) and o.filters is None,
         ),
-        changes="leaves",
+        changes="per_key",
     )
     padding: Word[Literal["same", "valid", "last-valid"]] = option(
         "same",
@@ -171,7 +171,7 @@ class ConvOptions(ImageOptions):
             "a filter that names no padding",
             lambda o, s: o.has_convs(s) and (o.filters is None or 3 in map(len, o.filters)),
         ),
-        changes="leaves",
+        changes="per_key",
     )
     norm_over: Word[Literal["channels", "map"]] = option(
         "channels",
@@ -182,7 +182,7 @@ class ConvOptions(ImageOptions):
 
 
 class MultiStreamOptions(ConvOptions):
-    """An encoder for each leaf, fused by dense layers that each see the streams again."""
+    """An encoder for each key, fused by dense layers that each see the streams again."""
 
     hiddens: Widths = option([256, 256, 256], "Widths of the fusion layers.", changes="tensors")
     fusion_bias: bool = option(
@@ -192,8 +192,8 @@ class MultiStreamOptions(ConvOptions):
     )
     stream_hiddens: Widths | list[Widths] = option(
         [256],
-        "Dense layers of each leaf that is no image, or one list for each such leaf.",
-        needs=Need("a leaf that is no image", lambda o, s: o.has_other_leaves(s)),
+        "Dense layers of each key that is not an image, or one list for each such key.",
+        needs=Need("an observation key that is not an image", lambda o, s: o.has_vector_keys(s)),
         changes="tensors",
     )
     stream_activation: Activation = option(
@@ -208,12 +208,12 @@ class MultiStreamOptions(ConvOptions):
     def has_convs(self, scope: Scope) -> bool:
         return bool(self.images_among(scope.inputs))
 
-    def has_other_leaves(self, scope: Scope) -> bool:
+    def has_vector_keys(self, scope: Scope) -> bool:
         images = self.images_among(scope.inputs)
-        return any(found not in images and not found.has_own_stream for found in scope.inputs)
+        return any(key not in images and not key.has_own_stream for key in scope.inputs)
 
     def has_dense_streams(self, scope: Scope) -> bool:
-        return self.has_other_leaves(scope) and any(self.stream_hiddens)
+        return self.has_vector_keys(scope) and any(self.stream_hiddens)
 
     def has_dense_layers(self, scope: Scope) -> bool:
         return super().has_dense_layers(scope) or self.has_dense_streams(scope)
@@ -224,7 +224,7 @@ class MultiStreamOptions(ConvOptions):
 
 
 class ImpalaOptions(ImageOptions):
-    """IMPALA's residual convs for each image, joined with the other leaves, then dense layers."""
+    """IMPALA's residual convs for each image, joined with the other keys, then dense layers."""
 
     hiddens: Widths = option([256], "Widths of the dense layers.", changes="tensors")
     channels: Counts = option(
@@ -250,14 +250,14 @@ class CustomEncoderOptions(Options):
 _SHORTEST_SIGNAL = 8
 
 
-def _could_be_signal(found: ObservationKey) -> bool:
+def _could_be_signal(key: ObservationKey) -> bool:
     """A scan is often shaped as an image of one row, such as 3x1x360, for the sake of 2-D convs."""
-    fits = found.axes in (1, 2) or found.shape[1:-1] == (1,)
-    return fits and not (found.discrete or found.has_own_stream)
+    fits = key.axes in (1, 2) or key.shape[1:-1] == (1,)
+    return fits and not (key.discrete or key.has_own_stream)
 
 
 class Conv1dOptions(ImageOptions):
-    """1-D convs for each scan or time series, joined with the other leaves, then dense layers."""
+    """1-D convs for each scan or time series, joined with the other keys, then dense layers."""
 
     hiddens: Widths = option([256], "Widths of the dense layers.", changes="tensors")
     layout: Maybe[Word[Literal["hwc", "chw"]]] = option(
@@ -267,11 +267,11 @@ class Conv1dOptions(ImageOptions):
             "a signal with two axes",
             lambda o, s: any(signal.axes > 1 for signal in o.images_among(s.inputs)),
         ),
-        changes="leaves",
+        changes="per_key",
     )
     images: Maybe[KeyNames[list[str]]] = option(
         None,
-        "The leaves that get convs. Auto: the longest, and those with two axes.",
+        "The observation keys that get convs. Auto: the longest, and those with two axes.",
         changes="tensors",
     )
     width: Annotated[Positive, Widens(multiplies=("filters",))] = option(
@@ -284,7 +284,7 @@ class Conv1dOptions(ImageOptions):
         None,
         "[channels, kernel, stride] for each conv, with an optional padding. "
         "Auto: [32,5,2], [32,3,2].",
-        changes="leaves",
+        changes="per_key",
     )
     padding: Word[Literal["valid", "same", "circular"]] = option(
         "valid",
@@ -293,7 +293,7 @@ class Conv1dOptions(ImageOptions):
             "a filter that names no padding",
             lambda o, s: o.filters is None or 3 in map(len, o.filters),
         ),
-        changes="leaves",
+        changes="per_key",
     )
 
     def images_among(self, inputs: Sequence[ObservationKey]) -> list[ObservationKey]:
@@ -301,12 +301,12 @@ class Conv1dOptions(ImageOptions):
         if self.images is not None:
             return named("encoder.images", self.images, arrays)
         signals = [f for f in arrays if f.axes > 1 and max(f.shape) >= _SHORTEST_SIGNAL]
-        longest = max((max(found.shape) for found in arrays), default=0)
+        longest = max((max(key.shape) for key in arrays), default=0)
         return [f for f in arrays if f in signals or max(f.shape) == longest]
 
 
 class TimmOptions(ImageOptions):
-    """One of timm's networks for each image, joined with the other leaves, then dense layers."""
+    """One of timm's networks for each image, joined with the other keys, then dense layers."""
 
     name: str = option("resnet18", "The network, such as resnet18.a1_in1k.")
     pretrained: bool | str = option(

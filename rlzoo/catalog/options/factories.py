@@ -49,7 +49,7 @@ _ENCODER = Part(
     lambda _: "dense",
     CustomEncoderOptions,
 )
-_CORE = Part("The memory.", CORES, lambda _: "none")
+_CORE = Part("The recurrent part, which has a hidden state.", CORES, lambda _: "none")
 _AGENTS: dict[str, Part | type[Options]] = {
     "": families.AgentOptions,
     "encoder": Part("What reads an agent's observation.", ENCODERS, lambda _: "dense"),

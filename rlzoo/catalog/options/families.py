@@ -39,30 +39,32 @@ class PolicyOptions(ModelOptions):
         changes="tensors",
     )
     actor_reads: Maybe[KeyNames[list[str]]] = option(
-        None, "The leaves that the actor reads, joined in this order. Auto: all.", changes="leaves"
+        None,
+        "The observation keys that the actor reads, joined in this order. Auto: all.",
+        changes="per_key",
     )
     critic_reads: Maybe[KeyNames[list[str]]] = option(
         None,
-        "The leaves that the critic reads. Auto: all, or the actor's if shared is set.",
+        "The observation keys that the critic reads. Auto: all, or the actor's if shared is set.",
         needs=_CRITIC,
-        changes="leaves",
+        changes="per_key",
     )
     reads_by_name: bool = option(
         False,
-        "Where those are on auto, give a leaf called policy to the actor and one called critic "
-        "to the critic.",
-        changes="leaves",
+        "Where those are on auto, give the key called policy to the actor and the one called "
+        "critic to the critic.",
+        changes="per_key",
     )
     mask: Literal[True, False, "input"] = option(
         True,
-        "Whether a leaf called action_mask masks the actions; input: it does not, and exports "
-        "always take a mask.",
+        "Whether the observation key action_mask masks the actions; input: it does not, and "
+        "exports always take a mask.",
         changes="tensors",
     )
     either_layout: Maybe[KeyNames[list[str]]] = option(
         None,
         "Images that may come channels-first or -last and are read channels-first, as in SB3.",
-        changes="leaves",
+        changes="per_key",
     )
 
     def reads_masks(self) -> bool:
@@ -101,7 +103,7 @@ class DreamerOptions(ModelOptions):
     depth: Depth = option(
         1, "Blocks in each head, and in the encoder and decoder of vectors.", changes="tensors"
     )
-    recurrent_size: Width = option(256, "Width of the recurrent state h.", changes="tensors")
+    recurrent_size: Width = option(256, "Width of the hidden state h.", changes="tensors")
     latents: Count = option(32, "Categorical variables in the stochastic state z.")
     classes: Count = option(32, "Classes of each of those.")
     unimix: float = option(
@@ -113,19 +115,19 @@ class DreamerOptions(ModelOptions):
 
 class DreamerEncoderOptions(InputOptions):
     scale: Maybe[Real] = option(
-        1 / 128, "Factor on images in 0..255.", needs=_SCALED, changes="leaves"
+        1 / 128, "Factor on images in 0..255.", needs=_SCALED, changes="per_key"
     )
-    offset: Real = option(-1.0, "Added after the scale.", needs=_SCALED, changes="leaves")
+    offset: Real = option(-1.0, "Added after the scale.", needs=_SCALED, changes="per_key")
     embedding: Maybe[Width] = option(
         None,
-        "Embed discrete leaves in place of one-hot.",
+        "Embed discrete observations in place of one-hot.",
         needs=Need("a model that does not reconstruct its inputs", lambda o, s: False),
     )
     symlog: bool = option(
         True,
-        "Whether Box leaves that are no images pass through symlog.",
+        "Whether Box keys that are not images pass through symlog.",
         needs=Need(
-            "a Box that is no image",
+            "a Box that is not an image",
             lambda o, s: any(x.box and x not in o.images_among(s.inputs) for x in s.inputs),
         ),
     )
@@ -140,7 +142,7 @@ class DreamerEncoderOptions(InputOptions):
 
     def scaled_among(self, inputs: Sequence[ObservationKey]) -> list[ObservationKey]:
         scaled = super().scaled_among(inputs)
-        return scaled if self.scaled is not None else [found for found in scaled if found.pixels]
+        return scaled if self.scaled is not None else [key for key in scaled if key.pixels]
 
 
 class TDMPC2Options(ModelOptions):
@@ -162,7 +164,7 @@ _SUPPORT = "Values and rewards have a bin for each integer from minus this to th
 
 
 class PlaneOptions(InputOptions):
-    """One board or image, and a constant plane for each value of any other leaf."""
+    """One board or image, and a constant plane for each value of any other key."""
 
     layout: Maybe[Word[Literal["hwc", "chw"]]] = option(
         None,
@@ -171,12 +173,12 @@ class PlaneOptions(InputOptions):
             "a board with an axis of planes",
             lambda o, s: any(image.axes > 2 for image in o.images_among(s.inputs)),
         ),
-        changes="leaves",
+        changes="per_key",
     )
 
     def images_among(self, inputs: Sequence[ObservationKey]) -> list[ObservationKey]:
-        boards = [found for found in inputs if found.could_be_image]
-        return [found for found in boards if found.looks_like_image] or boards
+        boards = [key for key in inputs if key.could_be_image]
+        return [key for key in boards if key.looks_like_image] or boards
 
 
 class AlphaZeroOptions(ModelOptions):

@@ -117,7 +117,7 @@ class StochasticOptions(GaussianOptions):
     )
     binary_pairs: bool = option(
         False,
-        "Two logits (off, on) for each switch.",
+        "Two logits (off, on) for each binary action.",
         needs=Need("a MultiBinary action", lambda o, s: s.binary_action),
     )
     final_linear: bool = option(
@@ -201,7 +201,7 @@ class ImplicitOptions(QOptions):
 
     cosines: Count = option(64, "Size of the fractions' cosine basis.")
     quantiles: Count = option(32, "Fractions when acting and in eval mode.")
-    train_quantiles: Count = option(8, "Fractions drawn in train mode.", changes="training")
+    train_quantiles: Count = option(8, "Fractions sampled in train mode.", changes="training")
 
 
 class AbsentOptions(Options):
@@ -240,7 +240,7 @@ class CriticOptions(OutputOptions):
         changes="tensors",
     )
     core_size: Maybe[Width] = option(
-        None, "Width of its state. Auto: core.size.", needs=_OWN_CORE, changes="tensors"
+        None, "Width of its hidden state. Auto: core.size.", needs=_OWN_CORE, changes="tensors"
     )
     core_layers: Maybe[Depth] = option(
         None, "Its stacked layers. Auto: core.layers.", needs=_OWN_CORE, changes="tensors"

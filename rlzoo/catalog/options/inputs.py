@@ -18,33 +18,31 @@ from rlzoo.catalog.options.types import (
     Word,
 )
 
-_BOX = Need("a Box observation", lambda o, s: any(found.box for found in s.inputs))
+_BOX = Need("a Box observation", lambda o, s: any(key.box for key in s.inputs))
 _SCALED = Need("a Box observation", lambda o, s: o.scaled_among(s.inputs))
 _STANDARDISED = Need("encoder.normalize", lambda o, s: o.standardises(s))
 
 
 class InputOptions(Options):
-    clip: Maybe[Positive] = option(
-        None, "Clip Box leaves to this size before all else.", needs=_BOX
-    )
+    clip: Maybe[Positive] = option(None, "Clip Box keys to this size before all else.", needs=_BOX)
     scale: Maybe[Real] = option(
         None,
-        "Factor on images (without one, on Box leaves). Auto: 1/255 for images in 0..255, else 1.",
+        "Factor on images (without one, on Box keys). Auto: 1/255 for images in 0..255, else 1.",
         needs=_SCALED,
-        changes="leaves",
+        changes="per_key",
     )
-    offset: Real = option(0.0, "Added after the scale.", needs=_SCALED, changes="leaves")
+    offset: Real = option(0.0, "Added after the scale.", needs=_SCALED, changes="per_key")
     scaled: Maybe[KeyNames[list[str]]] = option(
-        None, "The leaves that scale and offset apply to.", needs=_BOX, changes="leaves"
+        None, "The observation keys that scale and offset apply to.", needs=_BOX, changes="per_key"
     )
     embedding: Maybe[Width] = option(
         None,
-        "Embed discrete leaves this wide in place of one-hot.",
-        needs=Need("a discrete leaf", lambda o, s: any(found.discrete for found in s.inputs)),
+        "Embed discrete observations this wide in place of one-hot.",
+        needs=Need("a discrete observation", lambda o, s: any(key.discrete for key in s.inputs)),
     )
     normalize: KeyNames[bool | list[str]] = option(
         False,
-        "Standardise Box leaves (all, or those named) by running statistics.",
+        "Standardise Box keys (all, or those named) by running statistics.",
         needs=_BOX,
         changes="tensors",
     )
@@ -53,7 +51,7 @@ class InputOptions(Options):
         "Whether the critic's own encoder standardises. Auto: as encoder.normalize.",
         needs=Need(
             "a Box observation, a critic and shared=false",
-            lambda o, s: s.critic_encoder and any(found.box for found in s.inputs),
+            lambda o, s: s.critic_encoder and any(key.box for key in s.inputs),
         ),
         changes="tensors",
     )
@@ -76,14 +74,14 @@ class InputOptions(Options):
         return []
 
     def scaled_among(self, inputs: Sequence[ObservationKey]) -> list[ObservationKey]:
-        boxes = [found for found in inputs if found.box]
+        boxes = [key for key in inputs if key.box]
         if self.scaled is not None and boxes:
             return named("encoder.scaled", self.scaled, boxes)
         images = set(self.images_among(inputs)) or {i for i in inputs if i.looks_like_image}
         return [box for box in boxes if not images or box in images or box.pixels]
 
     def standardised_among(self, inputs: Sequence[ObservationKey]) -> list[ObservationKey]:
-        boxes = [found for found in inputs if found.box]
+        boxes = [key for key in inputs if key.box]
         if isinstance(self.normalize, list) and boxes:
             return named("encoder.normalize", self.normalize, boxes)
         return boxes if self.normalize else []
@@ -92,7 +90,7 @@ class InputOptions(Options):
         for_critic = scope.critic_encoder and self.critic_normalize
         return bool(
             self.standardised_among(scope.inputs)
-            or (for_critic and any(found.box for found in scope.inputs))
+            or (for_critic and any(key.box for key in scope.inputs))
         )
 
 
@@ -108,15 +106,15 @@ def layout_option() -> Any:
             "an image with a channel axis",
             lambda o, s: any(image.axes > 2 for image in o.images_among(s.inputs)),
         ),
-        changes="leaves",
+        changes="per_key",
     )
 
 
 def images_option() -> Any:
     return option(
         None,
-        "The leaves that get a conv stream. Auto: those shaped like images.",
-        needs=Need("an image", lambda o, s: any(found.could_be_image for found in s.inputs)),
+        "The observation keys that get a conv stream. Auto: those shaped like images.",
+        needs=Need("an image", lambda o, s: any(key.could_be_image for key in s.inputs)),
         changes="tensors",
     )
 
@@ -124,14 +122,14 @@ def images_option() -> Any:
 def named_or_likely(
     names: list[str] | None, inputs: Sequence[ObservationKey]
 ) -> list[ObservationKey]:
-    candidates = [found for found in inputs if found.could_be_image]
+    candidates = [key for key in inputs if key.could_be_image]
     if names is not None and candidates:
         return named("encoder.images", names, candidates)
-    return [found for found in candidates if found.looks_like_image]
+    return [key for key in candidates if key.looks_like_image]
 
 
 def _has_sets(scope: Scope) -> bool:
-    return any(found.set_name for found in scope.inputs)
+    return any(key.set_name for key in scope.inputs)
 
 
 _ATTENTION = Need(
@@ -149,10 +147,10 @@ class SetOptions(InputOptions):
     )
     set_masks: Maybe[KeyNames[list[str]]] = option(
         None,
-        "For each of those, the leaf that is true for real elements; or not:LEAF, or no-mask. "
+        "For each of those, the key that is true for real elements; or not:KEY, or no-mask. "
         "Auto: found by name and length.",
         needs=Need("encoder.sets", lambda o, s: o.sets and _has_sets(s)),
-        changes="leaves",
+        changes="per_key",
     )
     max_elements: Maybe[Count] = option(
         None,
@@ -184,7 +182,7 @@ class SetOptions(InputOptions):
     )
 
 
-_READ = Need("encoder.text", lambda o, s: any(found.text for found in s.inputs))
+_READ = Need("encoder.text", lambda o, s: any(key.text for key in s.inputs))
 
 
 def _switch(value: Any) -> Any:
@@ -211,13 +209,13 @@ class TokenOptions(InputOptions):
     text_width: Width = option(64, "Width of a text's features.", needs=_READ, changes="tensors")
     codes: KeyNames[bool | list[str]] = option(
         False,
-        "Embed grids of category codes (all integer grids, or the leaves named).",
-        needs=Need("an array", lambda o, s: any(found.axes for found in s.inputs)),
+        "Embed grids of category codes (all integer grids, or the keys named).",
+        needs=Need("an array", lambda o, s: any(key.axes for key in s.inputs)),
         changes="tensors",
     )
     code_width: Width = option(
         8,
         "Width of each code's embedding.",
-        needs=Need("encoder.codes", lambda o, s: any(found.codes for found in s.inputs)),
+        needs=Need("encoder.codes", lambda o, s: any(key.codes for key in s.inputs)),
         changes="tensors",
     )

@@ -113,7 +113,7 @@ def _trained_settings(source: Model, target: Model) -> dict[str, Any]:
     found = {key: options[key] for key in _STATISTICS if key in options}
     for key in source.options:
         group, _, field = key.rpartition(".")
-        is_reading = group in groups and groups[group].effect(field).changes == "leaves"
+        is_reading = group in groups and groups[group].effect(field).changes == "per_key"
         if key in source.recipe.behaviour or is_reading:
             found[key] = options[key]
     return found | {

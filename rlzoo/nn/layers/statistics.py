@@ -159,7 +159,7 @@ def update_batch_norms(model: nn.Module, run: Callable[[], object]) -> None:
             layer.train(training)
             hook.remove()
     if any(x.numel() == len(layer.mean) for layer, x in seen):
-        raise RlzooError("a batch norm needs at least two rows to update its statistics.")
+        raise RlzooError("a batch norm needs a batch of at least two to update its statistics.")
     moments = [(layer, *layer._moments(x)) for layer, x in seen]
     if not all(var.isfinite().all() for _, _, var in moments):
         raise RlzooError("the batch gives values that are not finite. Nothing was folded in.")

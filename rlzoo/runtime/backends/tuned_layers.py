@@ -91,7 +91,7 @@ class RowStem(Derived):
 
 
 class Pointwise(nn.Linear):
-    """A dense layer that runs a single row as a 1x1 conv, on the tensors of `linear`."""
+    """A dense layer that runs a batch of one as a 1x1 conv, on the tensors of `linear`."""
 
     def __init__(self, linear: nn.Linear) -> None:
         super().__init__(linear.in_features, linear.out_features, device="meta")

@@ -69,7 +69,7 @@ def _is_known(module: nn.Module) -> bool:
 
 
 def _swapped(module: nn.Module, swap: Swap) -> nn.Module:
-    """With `swap` applied from the leaves up. `module` stays as it is, and shares its tensors."""
+    """A twin of `module` on the same tensors, with `swap` applied from the inside out."""
     if not _is_known(module):
         return module
     children = module.named_children()
