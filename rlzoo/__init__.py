@@ -12,7 +12,7 @@ _HOMES = {
     "Model": "rlzoo.contract.model",
     "Quantiles": "rlzoo.contract.returns",
     "RlzooError": "rlzoo.errors",
-    "TeamEnv": "rlzoo.spaces.team_envs",
+    "TeamEnv": "rlzoo.envs.teams",
     "check_model": "rlzoo.analysis.checks.table",
     "create_model": "rlzoo.build",
     "diagnose": "rlzoo.analysis.health.diagnosis",
@@ -65,10 +65,10 @@ if TYPE_CHECKING:
     from rlzoo.contract.model import Model
     from rlzoo.contract.observations import input_arrays
     from rlzoo.contract.returns import Bins, Quantiles
+    from rlzoo.envs.teams import TeamEnv
     from rlzoo.errors import RlzooError
     from rlzoo.runtime.actor import Actor
     from rlzoo.runtime.export.table import export
-    from rlzoo.spaces.team_envs import TeamEnv
 else:
 
     def __getattr__(name: str) -> Any:

@@ -16,13 +16,13 @@ from rlzoo.checkpoints.statistics import Statistics, put_in_front, tell_of
 from rlzoo.checkpoints.translation import Translation, folded
 from rlzoo.contract.model import Model
 from rlzoo.errors import RebuildError, RlzooError, TooLargeError, shorten
+from rlzoo.envs.fitting import TrainedSpace
+from rlzoo.envs.stacking import Library, conventions_for
 from rlzoo.questions import Question, UnansweredError, without
 from rlzoo.spaces.describe import describe
-from rlzoo.spaces.fitting import Trained
 from rlzoo.spaces.images import has_image
 from rlzoo.spaces.leaves import forms_of, holds_just, leaves_of
 from rlzoo.spaces.parse import SpaceLike, read_space
-from rlzoo.spaces.stacking import Library, conventions_for
 from rlzoo.spaces.training_env import TrainingEnv
 from rlzoo.torch_tools.tensors import Tensors
 
@@ -200,7 +200,7 @@ class Checkpoint:
             hints = [self.hint]
         return UnansweredError(str(self.path), questions, hints)
 
-    def trained(self) -> Trained | None:
+    def trained(self) -> TrainedSpace | None:
         """What an environment must give it; None if it cannot run."""
         if self.translation is None or self.obs_space is None:
             return None
@@ -210,7 +210,7 @@ class Checkpoint:
         from_sb3 = self.translation.options.get("either_layout") is not None
         library = "sb3" if from_sb3 else self.library
         conventions = conventions_for(library, connectors=self.had_connectors)
-        return Trained(self.obs_space, self._takes_observations, conventions)
+        return TrainedSpace(self.obs_space, self._takes_observations, conventions)
 
     def takes_actions(self, given: Space[Any]) -> bool:
         return self.act_space is not None and forms_of(self.act_space) == forms_of(given)

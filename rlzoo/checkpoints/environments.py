@@ -2,10 +2,10 @@
 
 from rlzoo.checkpoints.statistics import holds_statistics
 from rlzoo.contract.model import Model
+from rlzoo.envs.adapters import Env
+from rlzoo.envs.teams import one_action
 from rlzoo.questions import Question, UnansweredError, missing_statistics
 from rlzoo.spaces.describe import describe
-from rlzoo.spaces.envs import Env
-from rlzoo.spaces.team_envs import one_action
 
 # A script may have reset its environment a few times.
 _FRESH_COUNT = 10

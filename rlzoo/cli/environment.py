@@ -11,8 +11,8 @@ from rlzoo.errors import RlzooError, first_line, shorten
 if TYPE_CHECKING:
     from rlzoo.checkpoints.checkpoint import Checkpoint
     from rlzoo.contract.model import Model
-    from rlzoo.spaces.envs import Env
-    from rlzoo.spaces.wrappers import Wrapper
+    from rlzoo.envs.adapters import Env
+    from rlzoo.envs.wrappers import WrapperSpec
 
 _RAW = (
     "These are raw Atari frames. Agents are usually trained on four grey frames of 84x84: "
@@ -41,16 +41,13 @@ class Environment:
         obs, act = self.flags.obs, self.flags.act
         if self.flags.env is None:
             return obs, act
-        from rlzoo.spaces.atari import shows_raw_frames
-        from rlzoo.spaces.fitting import wrap
-        from rlzoo.spaces.team_envs import has_agents, one_action
+        from rlzoo.envs.atari import shows_raw_frames
+        from rlzoo.envs.fitting import wrap
+        from rlzoo.envs.teams import one_action
 
-        if has_agents(self._bare):
-            env, notes = self._team
-        else:
-            trained = checkpoint.trained() if checkpoint else None
-            fires = checkpoint.presses_fire if checkpoint else presses_fire
-            env, notes = wrap(self._bare, self._wrappers, _load, trained, presses_fire=fires)
+        trained = checkpoint.trained() if checkpoint else None
+        fires = checkpoint.presses_fire if checkpoint else presses_fire
+        env, notes = wrap(self._bare, self._wrappers, trained, presses_fire=fires)
         self.wrapped = env
         if obs is None and checkpoint:
             self._compare(checkpoint, env)
@@ -82,48 +79,19 @@ class Environment:
             self._tell([_FRESH_STATISTICS])
 
     @cached_property
-    def _wrappers(self) -> "list[Wrapper]":
-        from rlzoo.spaces.wrappers import Wrapper
+    def _wrappers(self) -> "list[WrapperSpec]":
+        from rlzoo.envs.wrappers import WrapperSpec
 
-        return list(map(Wrapper.parse, self.flags.wrap or ()))
-
-    @cached_property
-    def _team(self) -> "tuple[Env, list[str]]":
-        from rlzoo.spaces.team_sources import team_env
-
-        return team_env(str(self.flags.env), self._bare, self._wrappers, _load)
+        return list(map(WrapperSpec.parse, self.flags.wrap or ()))
 
     @cached_property
     def _bare(self) -> "Env":
-        from rlzoo.catalog.references import is_reference
-        from rlzoo.spaces.envs import is_id, make_env
-        from rlzoo.spaces.own_envs import own_env
-        from rlzoo.spaces.team_sources import from_module
+        from rlzoo.envs.making import make_env
 
-        name, arguments = str(self.flags.env), self._arguments()
+        notes: list[str] = []
         every_frame = any(wrapper.name == "atari" for wrapper in self._wrappers)
-        target, _, attribute = name.rpartition(":")
-        in_file = target.endswith(".py")
-        if (found := from_module(name)) is not None:
-            attribute = ""
-        elif is_reference(name):
-            try:
-                found = _load(name)
-            except RlzooError:
-                # In package:ID, an id without its version looks like a name that the package lacks.
-                if in_file or not is_id(attribute, gymnasiums_own=True):
-                    raise
-        elif in_file or name.endswith(".py"):
-            raise RlzooError(
-                "name the environment's class in that file, or a function that makes it: "
-                f"--env {target if in_file else name}:NAME"
-            )
-        if found is not None and (in_file or not is_id(attribute, gymnasiums_own=False)):
-            notes: list[str] = []
-            env = own_env(name, found, arguments, notes)
-            self._tell(notes)
-        else:
-            env = make_env(name, arguments, every_frame=every_frame)
+        env = make_env(str(self.flags.env), self._arguments(), notes, every_frame=every_frame)
+        self._tell(notes)
         self.context.cleanup.callback(self._close, env)
         return env
 
@@ -145,15 +113,15 @@ class Environment:
 
     def _compare(self, checkpoint: "Checkpoint", env: "Env") -> None:
         """Name the wrappers that the checkpoint needs for the shapes of its observation."""
-        from rlzoo.spaces.fitting import Likeness, advice
-        from rlzoo.spaces.team_envs import one_action, team_size
+        from rlzoo.envs.fitting import SpaceMatch, advice
+        from rlzoo.envs.teams import one_action, team_size
 
         trained, space = checkpoint.trained(), env.observation_space
         # No wrapper of observations would help where the actions differ.
         if trained is None or not (self.flags.act or checkpoint.takes_actions(one_action(env))):
             return
-        if trained.likeness(space) == Likeness.NONE:
-            way_out = None if team_size(env) else advice(self._bare, self._wrappers, _load, trained)
+        if trained.match(space) == SpaceMatch.NONE:
+            way_out = None if team_size(env) else advice(self._bare, self._wrappers, trained)
             raise checkpoint.mismatch("observation", trained.space, space, way_out)
 
     def _tell_of_own_bounds(self, model: "Model", act: str) -> None:
@@ -176,10 +144,3 @@ class Environment:
             outermost.close()
         except Exception as error:
             self.context.out.warn(f"the environment fails to close: {first_line(error)}")
-
-
-def _load(reference: str) -> Any:
-    """The class or function of that name, or the environment that a script has made."""
-    from rlzoo.custom.importing.reference import import_object
-
-    return import_object(reference)

@@ -21,9 +21,7 @@ PRIVATE = "_rlzoo_"
 # Whatever these call is the user's network, even if it comes from an installed package.
 _CALL_NETWORKS = "rlzoo.custom."
 # These call installed environments too, which may need to start their simulators.
-_CALL_ENVIRONMENTS = tuple(
-    f"rlzoo.spaces.{name}" for name in ("envs", "own_envs", "wrappers", "team_sources")
-)
+_CALL_ENVIRONMENTS = tuple(f"rlzoo.envs.{name}" for name in ("making", "adapters", "wrappers"))
 # They start compilers, or programs that only describe the machine.
 _TOOLS = (
     *("torch._inductor", "torch._dynamo", "torch.utils.cpp_extension", "triton", "numba"),

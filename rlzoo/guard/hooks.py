@@ -141,7 +141,7 @@ def _starts(program: object) -> None:
     starts_program(f"the program {shorten(os.fsdecode(program), 60)}")  # type: ignore[arg-type]
 
 
-_IMPORTERS = ("rlzoo.custom.", "rlzoo.spaces.")
+_IMPORTERS = ("rlzoo.custom.", "rlzoo.envs.")
 _ON_ONE_PATH = (
     *("remove", "rmdir", "mkdir", "truncate", "chmod", "chown", "chflags", "utime"),
     *("setxattr", "removexattr"),

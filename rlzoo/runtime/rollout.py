@@ -13,13 +13,13 @@ from torch import Tensor
 from rlzoo.contract.action_distribution import ActionDistribution
 from rlzoo.contract.model import Model
 from rlzoo.contract.ports import acting_leaves
+from rlzoo.envs.adapters import Env, failing_as
+from rlzoo.envs.teams import one_action, team_size
 from rlzoo.errors import NonFiniteError, RlzooError, UnfitSpaceError, shorten
 from rlzoo.runtime.actor import Actor
 from rlzoo.runtime.arguments import STATE_KEPT
 from rlzoo.runtime.devices import exact_on
-from rlzoo.spaces.envs import Env, failing_as
 from rlzoo.spaces.leaves import MASK, Leaf, PaddedLeaf, assemble, forms_of, holds_just, leaves_of
-from rlzoo.spaces.team_envs import one_action, team_size
 from rlzoo.torch_tools.tensors import Tensors
 
 

@@ -16,8 +16,8 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack
 from torch import nn
 
 import rlzoo
+from rlzoo.envs.making import make_env
 from rlzoo.runtime.actor import Actor
-from rlzoo.spaces.envs import make_env
 from tests.support import lively, shaken, write
 
 OWN = """

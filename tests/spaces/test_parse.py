@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rlzoo import RlzooError, limits
+from rlzoo.envs.making import make_env
 from rlzoo.spaces.describe import describe
-from rlzoo.spaces.envs import make_env
 from rlzoo.spaces.images import layout_of
 from rlzoo.spaces.leaves import leaves_of
 from rlzoo.spaces.parse import read_space
@@ -185,6 +185,6 @@ def test_leaves_go_in_sorted_order():
 def test_environment_errors(monkeypatch):
     with pytest.raises(RlzooError, match="Did you mean CartPole-v1"):
         make_env("CartPol-v1")
-    monkeypatch.setattr("rlzoo.spaces.envs.installed", lambda *_: False)
+    monkeypatch.setattr("rlzoo.envs.making.installed", lambda *_: False)
     with pytest.raises(RlzooError, match="pip install ale-py"):
         make_env("ALE/Pong-v5")

@@ -6,12 +6,11 @@ from gymnasium import spaces, wrappers
 from stable_baselines3.common.atari_wrappers import AtariWrapper
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecTransposeImage
 
-from rlzoo.custom.importing.reference import import_factory
-from rlzoo.spaces.envs import make_env
-from rlzoo.spaces.fitting import Trained, wrap
+from rlzoo.envs.fitting import TrainedSpace, wrap
+from rlzoo.envs.making import make_env
+from rlzoo.envs.stacking import conventions_for
+from rlzoo.envs.wrappers import WrapperSpec
 from rlzoo.spaces.leaves import forms_of, leaves_of
-from rlzoo.spaces.stacking import conventions_for
-from rlzoo.spaces.wrappers import Wrapper
 from tests.support import SpacesOnly
 
 
@@ -19,8 +18,10 @@ def wrapped(env, *texts, library=None, saved=None, connectors=False):
     def takes(space):
         return forms_of(space) == forms_of(saved)
 
-    trained = library and Trained(saved, takes, conventions_for(library, connectors=connectors))
-    return wrap(env, list(map(Wrapper.parse, texts)), import_factory, trained)[0]
+    trained = library and TrainedSpace(
+        saved, takes, conventions_for(library, connectors=connectors)
+    )
+    return wrap(env, list(map(WrapperSpec.parse, texts)), trained)[0]
 
 
 class Noise(SpacesOnly):

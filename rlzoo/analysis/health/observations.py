@@ -13,11 +13,11 @@ from rlzoo.analysis.given_data import require_other_inputs
 from rlzoo.contract.model import Model
 from rlzoo.contract.ports import Port, with_role
 from rlzoo.data.reading import data_request, has_memory
+from rlzoo.envs.adapters import Env
 from rlzoo.errors import NonFiniteError, RlzooError, first_line, shorten
 from rlzoo.runtime.actor import Actor
 from rlzoo.runtime.rollout import experience
 from rlzoo.spaces.data import stream_data
-from rlzoo.spaces.envs import Env
 from rlzoo.spaces.leaves import PaddedLeaf
 from rlzoo.spaces.padding import padded_batch
 from rlzoo.torch_tools.tensors import Tensors

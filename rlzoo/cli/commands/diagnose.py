@@ -15,7 +15,7 @@ from rlzoo.files import user_path
 
 if TYPE_CHECKING:
     from rlzoo.contract.model import Model
-    from rlzoo.spaces.envs import Env
+    from rlzoo.envs.adapters import Env
 
 STEPS = 1000
 

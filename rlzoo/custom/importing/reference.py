@@ -29,7 +29,6 @@ from rlzoo.errors import RlzooError, nearest
 from rlzoo.guard.hooks import install
 from rlzoo.guard.shadows import drop_shadows
 from rlzoo.questions import Question
-from rlzoo.spaces.envs import search_working_folder
 
 # The default dtype that importing a module chose, by the module's name.
 _dtypes: dict[str, torch.dtype] = {}
@@ -62,6 +61,12 @@ class Imported:
 def import_factory(reference: str) -> Callable[..., Any]:
     """The function or class that a user's reference names."""
     return import_reference(reference).factory
+
+
+def search_working_folder() -> None:
+    """The installed command, unlike `python -m`, does not have that folder on its path."""
+    if (here := str(Path.cwd())) not in sys.path:
+        sys.path.append(here)
 
 
 def import_object(reference: str) -> Any:

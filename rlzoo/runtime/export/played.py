@@ -8,12 +8,12 @@ import torch
 
 from rlzoo.checkpoints.environments import require_fitting_env
 from rlzoo.contract.model import Model
+from rlzoo.envs.making import make_env
+from rlzoo.envs.teams import TeamEnv, has_agents
 from rlzoo.errors import RlzooError, shorten
 from rlzoo.runtime.actor import Actor
 from rlzoo.runtime.rollout import experience, suits
 from rlzoo.spaces.describe import describe
-from rlzoo.spaces.envs import make_env
-from rlzoo.spaces.team_envs import TeamEnv, has_agents
 from rlzoo.torch_tools.tensors import Tensors
 
 _STEPS = 512

@@ -1,9 +1,10 @@
-"""Making an environment's observations those that a checkpoint was trained on."""
+"""Wrapping an environment so that it gives the observations that a policy was trained on."""
 
 import math
 import shlex
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import redirect_stdout, suppress
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any
@@ -11,13 +12,15 @@ from typing import Any
 import numpy as np
 from gymnasium import Space, spaces
 
-from rlzoo.errors import RlzooError
-from rlzoo.spaces import atari
-from rlzoo.spaces.envs import Env
+from rlzoo.catalog.references import is_reference
+from rlzoo.envs import atari
+from rlzoo.envs.adapters import Env, failing_as
+from rlzoo.envs.stacking import GYMNASIUM, FrameConvention
+from rlzoo.envs.teams import TeamEnv, has_agents
+from rlzoo.envs.wrappers import ShortWrappers, WrapperSpec
+from rlzoo.errors import RlzooError, shorten
 from rlzoo.spaces.images import holds_pixels, is_image, layout_of
 from rlzoo.spaces.leaves import Leaf, PaddedLeaf, leaves_of, stated_bounds
-from rlzoo.spaces.stacking import GYMNASIUM, Convention
-from rlzoo.spaces.wrappers import Loader, ShortWrappers, Wrapper
 
 _FIRED = 'FIRE starts each game and life, as in its training. --wrap "atari(fire=false)" overrides.'
 _FIRE = (
@@ -26,7 +29,9 @@ _FIRE = (
 )
 
 
-class Likeness(IntEnum):
+class SpaceMatch(IntEnum):
+    """How well an observation space matches the one that a policy was trained on."""
+
     NONE = 0
     #: The weights fit, but only one side holds pixels of 0..255.
     SHAPES = 1
@@ -36,42 +41,43 @@ class Likeness(IntEnum):
 
 
 @dataclass(frozen=True)
-class Trained:
+class TrainedSpace:
     """What a checkpoint tells of the observations that it was trained on."""
 
     space: Space[Any]
     #: Whether its weights fit a space, which may be laid out otherwise.
     takes: Callable[[Space[Any]], bool]
-    #: The likeliest first.
-    conventions: Sequence[Convention]
+    #: The ways in which its frames may have been stacked, the likeliest first.
+    conventions: Sequence[FrameConvention]
 
-    def likeness(self, space: Space[Any]) -> Likeness:
+    def match(self, space: Space[Any]) -> SpaceMatch:
         if not self.takes(space):
-            return Likeness.NONE
+            return SpaceMatch.NONE
         pairs = list(zip(_readable(self.space), _readable(space), strict=True))
         if any(holds_pixels(ours) != holds_pixels(theirs) for ours, theirs in pairs):
-            return Likeness.SHAPES
+            return SpaceMatch.SHAPES
         same = all(
             np.allclose(np.ravel(a), np.ravel(b))
             for ours, theirs in pairs
             for a, b in zip(stated_bounds(ours), stated_bounds(theirs), strict=True)
         )
-        return Likeness.SAME if same else Likeness.KINDS
+        return SpaceMatch.SAME if same else SpaceMatch.KINDS
 
 
 def wrap(
     env: Env,
-    wrappers: Sequence[Wrapper],
-    load: Loader,
-    trained: Trained | None = None,
+    wrappers: Sequence[WrapperSpec],
+    trained: TrainedSpace | None = None,
     *,
     presses_fire: bool = False,
 ) -> tuple[Env, list[str]]:
-    """The environment in its wrappers, stacked by the convention that fits best, and notes."""
+    """Apply the wrappers, stacking frames in the way that fits best. Also returns notes."""
+    if has_agents(env):
+        return _wrap_team(env, wrappers)
     choosing = trained and any(wrapper.follows_convention for wrapper in wrappers)
     settles_fire = any(wrapper.name == "fire" or "fire" in wrapper.kwargs for wrapper in wrappers)
     is_atari = any(wrapper.name == "atari" for wrapper in wrappers) and atari.can_fire(env)
-    tried: list[tuple[Likeness, Env, list[str]]] = []
+    tried: list[tuple[SpaceMatch, Env, list[str]]] = []
     failures = []
     for convention in trained.conventions if trained and choosing else [GYMNASIUM]:
         # The one wrapper of RLlib's that centres pixels also presses FIRE.
@@ -79,25 +85,48 @@ def wrap(
         short, wrapped = ShortWrappers(convention, fires), env
         try:
             for wrapper in wrappers:
-                wrapped = wrapper.around(wrapped, short, load)
+                wrapped = wrapper.apply(wrapped, short)
         except RlzooError as error:
             failures.append(error)
             continue
-        likeness = trained.likeness(wrapped.observation_space) if trained else Likeness.SAME
+        match = trained.match(wrapped.observation_space) if trained else SpaceMatch.SAME
         notes = short.notes if choosing else []
         if is_atari and fires:
             notes.append(_FIRED)
         elif is_atari and trained and not settles_fire:
             notes.append(_FIRE)
-        tried.append((likeness, wrapped, notes))
-        if likeness == Likeness.SAME:
+        tried.append((match, wrapped, notes))
+        if match == SpaceMatch.SAME:
             break
-    if failures and not any(likeness for likeness, *_ in tried):
+    if failures and not any(match for match, *_ in tried):
         raise failures[0]
     return max(tried, key=lambda found: found[0])[1:]
 
 
-def advice(env: Env, wrappers: Sequence[Wrapper], load: Loader, trained: Trained) -> str | None:
+def _wrap_team(env: Any, wrappers: Sequence[WrapperSpec]) -> tuple[Env, list[str]]:
+    for wrapper in wrappers:
+        if not is_reference(wrapper.name):
+            raise RlzooError(
+                f"--wrap {shorten(wrapper.text)} is for one agent, and the environment has "
+                "several. Name a wrapper of PettingZoo environments, as in "
+                "--wrap supersuit:frame_stack_v1."
+            )
+        env = wrapper.apply(env, ShortWrappers(GYMNASIUM))
+    with redirect_stdout(sys.stderr), failing_as("make the environment"):
+        try:
+            team = TeamEnv(env)
+        except RlzooError as error:
+            raise RlzooError(f"cannot use the environment: {error}") from None
+    listed = shorten(", ".join(map(str, team.names)), 80)
+    notes = [f"The agents are {listed}. The team's reward is the sum of theirs."]
+    if not team.has_state:
+        notes.append(
+            "The environment has no state(), so the state is all agents' observations, joined."
+        )
+    return team, notes
+
+
+def advice(env: Env, wrappers: Sequence[WrapperSpec], trained: TrainedSpace) -> str | None:
     """A sentence with the `--wrap` flags that make the bare `env` fit, if known wrappers do.
 
     The wrappers that were given are kept, unless fewer need adding without them.
@@ -105,15 +134,15 @@ def advice(env: Env, wrappers: Sequence[Wrapper], load: Loader, trained: Trained
     found = []
     for kept in (wrappers, ()) if wrappers else ((),):
         for convention in trained.conventions:
-            for texts, wrapped in _Search(trained.space, convention, load).chains(env, kept):
-                likeness = trained.likeness(wrapped.observation_space)
-                if texts and likeness >= Likeness.KINDS:
-                    found.append((likeness, len(kept) - len(texts), texts))
+            for texts, wrapped in _Search(trained.space, convention).chains(env, kept):
+                match = trained.match(wrapped.observation_space)
+                if texts and match >= SpaceMatch.KINDS:
+                    found.append((match, len(kept) - len(texts), texts))
     if not found:
         return None
-    likeness, _, texts = max(found, key=lambda chain: chain[:2])
+    match, _, texts = max(found, key=lambda chain: chain[:2])
     flags = " ".join(f"--wrap {shlex.quote(text)}" for text in texts).replace("'", '"')
-    if likeness == Likeness.SAME:
+    if match == SpaceMatch.SAME:
         return f"The spaces fit with {flags}"
     return f"The shapes, though not the bounds, fit with {flags}"
 
@@ -123,16 +152,15 @@ Chain = tuple[list[str], Env]
 
 @dataclass(frozen=True)
 class _Search:
-    """Each stage adds one of its wrappers or none, in the order in which people apply them."""
+    """Tries chains of wrappers. Each stage adds one or none, in the order that people use."""
 
     target: Space[Any]
-    convention: Convention
-    load: Loader
+    convention: FrameConvention
 
-    def chains(self, env: Env, kept: Sequence[Wrapper]) -> Iterator[Chain]:
+    def chains(self, env: Env, kept: Sequence[WrapperSpec]) -> Iterator[Chain]:
         with suppress(RlzooError):
             for wrapper in kept:
-                env = wrapper.around(env, ShortWrappers(self.convention), self.load)
+                env = wrapper.apply(env, ShortWrappers(self.convention))
             chains: list[Chain] = [([wrapper.text for wrapper in kept], env)]
             yield from (([*chains[0][0], text], made) for text, made in self._atari(env))
             stages = (self._view, self._pick, self._grey, self._resize, self._time)
@@ -145,8 +173,11 @@ class _Search:
             size = layout_of(leaf.shape).height
             # Three channels are colours, and not as many frames.
             if (frames := leaf.size // size**2) not in (0, 3):
-                given = [f"size={size}"] * (size != self.convention.atari_size)
-                given += [f"frames={frames}"] * (frames != 4)
+                given = []
+                if size != self.convention.atari_size:
+                    given.append(f"size={size}")
+                if frames != 4:
+                    given.append(f"frames={frames}")
                 text = f"atari({','.join(given)})" if given else "atari"
                 yield text, atari.outline(env, self.convention, size, frames)
 
@@ -196,11 +227,11 @@ class _Search:
             yield from self._tried(env, [f"stack:{wanted // ours}"])
 
     def _tried(self, env: Env, texts: Iterable[str]) -> Iterator[tuple[str, Env]]:
-        """Those wrappers that accept the environment."""
+        """Each of these wrappers that accepts the environment, with the result."""
         for text in texts:
             with suppress(RlzooError):
                 short = ShortWrappers(self.convention)
-                yield text, Wrapper.parse(text).around(env, short, self.load)
+                yield text, WrapperSpec.parse(text).apply(env, short)
 
 
 def _readable(space: Space[Any]) -> list[Leaf]:

@@ -1,4 +1,4 @@
-"""Stacking frames as each library does. An agent acts rightly only on the stacks it knows."""
+"""Stacking frames as each library does. A policy needs the order that it was trained on."""
 
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -11,9 +11,9 @@ from gymnasium import spaces
 from gymnasium.wrappers import FrameStackObservation
 
 from rlzoo import limits
+from rlzoo.envs.adapters import Env
 from rlzoo.errors import RlzooError, choose, shorten
 from rlzoo.spaces.describe import describe
-from rlzoo.spaces.envs import Env
 from rlzoo.spaces.images import holds_pixels
 from rlzoo.spaces.leaves import Leaf, assemble, leaves_of
 
@@ -30,11 +30,11 @@ def _sb3_axis(leaf: Leaf) -> int:
 
 
 @dataclass(frozen=True)
-class Convention:
+class FrameConvention:
     """One way to prepare and stack frames."""
 
     library: Library
-    #: Whose way it is, for messages.
+    #: The class that stacks in this way, for messages.
     name: str
     #: What fills the stack after a reset.
     padding: str
@@ -46,16 +46,16 @@ class Convention:
     #: Whether Atari's pixels become x / 128 - 1.
     centred: bool = False
 
-    def padded(self, padding: str | None) -> "Convention":
+    def padded(self, padding: str | None) -> "FrameConvention":
         return replace(self, padding=choose("padding", str(padding or self.padding), _PADDINGS))
 
     def __str__(self) -> str:
         return f"as {self.name} does, with {_PADDINGS[self.padding]} after a reset"
 
 
-GYMNASIUM = Convention("gymnasium", "Gymnasium's FrameStackObservation", "reset")
-_SB3 = Convention("sb3", "SB3's VecFrameStack", "zero", _sb3_axis)
-_RLLIB = Convention("rllib", "RLlib's FrameStack", "reset", lambda _: -1)
+GYMNASIUM = FrameConvention("gymnasium", "Gymnasium's FrameStackObservation", "reset")
+_SB3 = FrameConvention("sb3", "SB3's VecFrameStack", "zero", _sb3_axis)
+_RLLIB = FrameConvention("rllib", "RLlib's FrameStack", "reset", lambda _: -1)
 _CONVENTIONS = (
     GYMNASIUM,
     _SB3,
@@ -67,8 +67,8 @@ _CONVENTIONS = (
 )
 
 
-def conventions_for(library: Library, *, connectors: bool = False) -> list[Convention]:
-    """All of them, the library's own first: its users may have stacked in another's way.
+def conventions_for(library: Library, *, connectors: bool = False) -> list[FrameConvention]:
+    """Every convention, with the library's own first. Its users may have followed another.
 
     With `connectors`, RLlib's FrameStacking connector is taken to have done its stacking.
     """
@@ -79,7 +79,7 @@ def conventions_for(library: Library, *, connectors: bool = False) -> list[Conve
     ]
 
 
-def stacked(env: Env, frames: int, convention: Convention) -> Env:
+def stacked(env: Env, frames: int, convention: FrameConvention) -> Env:
     """The last `frames` observations, oldest first."""
     leaves = leaves_of(env.observation_space)
     size = max(sum(leaf.size for leaf in leaves), 1)
@@ -98,7 +98,7 @@ def stacked(env: Env, frames: int, convention: Convention) -> Env:
 class _JoinedFrames(gymnasium.Wrapper[Any, Any, Any, Any]):
     """Frames end to end along an axis that they already have, leaf by leaf."""
 
-    def __init__(self, env: Env, frames: int, convention: Convention) -> None:
+    def __init__(self, env: Env, frames: int, convention: FrameConvention) -> None:
         super().__init__(env)
         assert convention.axis is not None
         self.frames, self.padding = frames, convention.padding

@@ -14,7 +14,6 @@ from rlzoo.spaces.leaves import MASK, Leaf, assemble, leaves_of
 from rlzoo.spaces.ragged import repeated
 from rlzoo.spaces.teams import AGENTS, STATE, mapped, shared_action, stacked_observations
 
-Array = np.ndarray[Any, Any]
 # Where PettingZoo's environments put the rest of an observation that has a mask.
 _BESIDE_MASK = ({MASK, "observation"}, {MASK, "obs"})
 
@@ -25,7 +24,7 @@ def has_agents(env: Any) -> bool:
 
 
 def team_size(env: Any) -> tuple[int, ...]:
-    """The axis of agents that its actions have, if any."""
+    """(N,) for an environment of N agents, and () for one of a single agent."""
     return (len(env.names),) if isinstance(env, TeamEnv) else ()
 
 
@@ -36,11 +35,15 @@ def one_action(env: Any) -> Space[Any]:
 
 
 class TeamEnv(gymnasium.Env[Any, Any]):
-    """Observes Dict(agents, state), and takes an action with a row for each possible agent.
+    """Turns `env`, a PettingZoo parallel environment, into one Gymnasium environment.
 
+    It observes Dict(agents, state), and takes an action with a row for each possible agent.
     An agent that is not in the game observes zeros, and its action is dropped. The reward is the
     sum of the agents', and the episode ends when none is left. `info` has a row for each agent in
     `active`, `rewards` and, where the environment gives masks, `action_mask`.
+
+        env = rlzoo.TeamEnv(mpe2.simple_spread_v4.parallel_env())
+        model = rlzoo.create_model("mappo", env.observation_space, env.agent_action_space)
     """
 
     def __init__(self, env: Any) -> None:
@@ -91,10 +94,10 @@ class TeamEnv(gymnasium.Env[Any, Any]):
         # Some environments list an agent for one more step after its end.
         self._active = {n for n in self.env.agents if not (terminated.get(n) or truncated.get(n))}
         over = not self._active
-        cut_short = over and any(truncated.values())
+        timed_out = over and any(truncated.values())
         info = self._info(observed, infos, rewards)
         reward = float(info["rewards"].sum())
-        return self._observation(observed), reward, over and not cut_short, cut_short, info
+        return self._observation(observed), reward, over and not timed_out, timed_out, info
 
     def close(self) -> None:
         if hasattr(self.env, "close"):
@@ -146,7 +149,7 @@ class TeamEnv(gymnasium.Env[Any, Any]):
         arrays = {leaf.path: np.array(leaf.pick(state), leaf.dtype) for leaf in leaves_of(space)}
         return assemble(space, arrays.__getitem__)
 
-    def _stacked(self, leaf: Leaf, observed: Mapping[Any, Any]) -> Array:
+    def _stacked(self, leaf: Leaf, observed: Mapping[Any, Any]) -> np.ndarray:
         blank = leaf.bounds[0] if leaf.categorical else np.clip(0, *leaf.bounds)
         rows = np.array(blank, leaf.dtype)
         for row, name in enumerate(self.names):
@@ -179,7 +182,7 @@ class TeamEnv(gymnasium.Env[Any, Any]):
         return info
 
 
-def _flags(mask: Any) -> Array:
+def _flags(mask: Any) -> np.ndarray:
     """Gymnasium's mask of a MultiDiscrete action is a tuple, with an array for each entry."""
     parts = mask if isinstance(mask, tuple) else [mask]
     return np.concatenate([np.ravel(part) for part in parts]).astype(bool)

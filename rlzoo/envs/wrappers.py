@@ -1,9 +1,9 @@
-"""What `--wrap` takes: reading it, and putting it around an environment."""
+"""Parsing what `--wrap` takes, and applying it to an environment."""
 
 import ast
 import inspect
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,15 +15,12 @@ from gymnasium.wrappers import TransformObservation
 from rlzoo import limits
 from rlzoo.catalog.options.values import literal, parse_expression
 from rlzoo.catalog.references import is_reference
+from rlzoo.custom.importing.reference import import_object
+from rlzoo.envs import atari
+from rlzoo.envs.adapters import Env, as_env, failing_as
+from rlzoo.envs.stacking import FrameConvention, stacked
 from rlzoo.errors import RlzooError, fold, nearest, shorten
-from rlzoo.spaces import atari
 from rlzoo.spaces.describe import describe
-from rlzoo.spaces.envs import Env, failing_as
-from rlzoo.spaces.own_envs import as_env
-from rlzoo.spaces.stacking import Convention, stacked
-
-#: Imports what `file.py:NAME` or `package.module:NAME` names.
-Loader = Callable[[str], Any]
 
 _CALL = re.compile(r"(?s)(.+\.py:[\w.]+|[^(]+?)\s*(\(.*\))?")
 _FORMS = (
@@ -36,7 +33,7 @@ _FORMS = (
 class ShortWrappers:
     """The wrappers that have a short name, each as the method of that name."""
 
-    convention: Convention
+    convention: FrameConvention
     #: Whether `atari` presses FIRE unless it is told not to.
     fires: bool = False
     #: How frames were stacked, and the flag that would pad them otherwise.
@@ -69,7 +66,7 @@ class ShortWrappers:
             )
         return TransformObservation(env, lambda obs: obs["image"], space["image"])
 
-    def _padded(self, padding: str | None, call: str, frames: int) -> Convention:
+    def _padded(self, padding: str | None, call: str, frames: int) -> FrameConvention:
         convention = self.convention.padded(padding)
         if padding is None and frames != 1:
             other = "reset" if convention.padding == "zero" else "zero"
@@ -83,8 +80,8 @@ _SHORT = ("atari", "fire", "stack", "image")
 
 
 @dataclass(frozen=True)
-class Wrapper:
-    """One `--wrap`."""
+class WrapperSpec:
+    """The name and the arguments of one `--wrap`."""
 
     text: str
     name: str
@@ -92,7 +89,7 @@ class Wrapper:
     kwargs: Mapping[str, Any]
 
     @classmethod
-    def parse(cls, text: str) -> "Wrapper":
+    def parse(cls, text: str) -> "WrapperSpec":
         """`NAME`, `NAME(1, key=value)` or `stack:N`. Nothing is evaluated."""
         limits.within(len(text), limits.OPTION_TEXT, "the length of a wrapper's text")
         found = _CALL.fullmatch(re.sub(r"(?i)^stack:(?=[-\d])(.*)", r"stack(\1)", text.strip()))
@@ -113,10 +110,10 @@ class Wrapper:
     def follows_convention(self) -> bool:
         return self.name in ("atari", "stack")
 
-    def around(self, env: Env, short: ShortWrappers, load: Loader) -> Env:
+    def apply(self, env: Env, short: ShortWrappers) -> Env:
         args, kwargs = self.args, self.kwargs
         if is_reference(self.name):
-            make = load(self.name)
+            make = import_object(self.name)
         elif self.name in _SHORT:
             make = getattr(short, self.name)
         else:
@@ -135,13 +132,14 @@ class Wrapper:
             cause = str(error).removeprefix("cannot wrap: ")
             if cause == "AssertionError":
                 cause = f"it refuses these arguments, or {describe(env.observation_space)}."
-            hint = "\n--env-arg frameskip=1 does that." * ("Disable frame-skipping" in cause)
-            raise RlzooError(f"cannot apply --wrap {shorten(self.text)}: {cause}{hint}") from error
+            elif "Disable frame-skipping" in cause:
+                cause += "\n--env-arg frameskip=1 does that."
+            raise RlzooError(f"cannot apply --wrap {shorten(self.text)}: {cause}") from error
         return as_env(self.name, wrapped) if is_reference(self.name) else wrapped
 
 
 def _known(name: str) -> str:
-    """The name in its own spelling."""
+    """The wrapper's name as its class or method spells it. Raises if there is no such wrapper."""
     name = re.sub(r"^(gym(nasium)?\.)?wrappers\.", "", name)
     classes = [other for other in gymnasium.wrappers.__all__ if other != "vector"]
     known = {fold(other): other for other in (*_SHORT, *classes)}
@@ -169,7 +167,7 @@ def _as_bound(value: Any) -> Any:
 
 
 def _for_gymnasium(value: Any) -> Any:
-    """Its wrappers insist on tuples, and on NumPy's types in place of their names."""
+    """Gymnasium's wrappers need tuples for lists, and NumPy's types in place of their names."""
     if isinstance(value, str) and re.fullmatch(r"(u?int|float)(8|16|32|64)", value):
         return np.dtype(value).type
     return tuple(value) if isinstance(value, list) else value

@@ -8,9 +8,9 @@ from gymnasium import spaces
 from gymnasium.wrappers import AtariPreprocessing, TransformObservation
 
 from rlzoo import limits
+from rlzoo.envs.adapters import Env
+from rlzoo.envs.stacking import FrameConvention, stacked
 from rlzoo.errors import RlzooError, require_extra
-from rlzoo.spaces.envs import Env
-from rlzoo.spaces.stacking import Convention, stacked
 
 _SKIP = 4
 # A sticky game ignores a new action for one frame in four, so FIRE is held for this many.
@@ -31,7 +31,7 @@ def can_fire(env: Env) -> bool:
     return hasattr(game, "ale") and "FIRE" in game.get_action_meanings()
 
 
-def prepared(env: Env, convention: Convention, size: int, frames: int, fire: bool) -> Env:
+def prepared(env: Env, convention: FrameConvention, size: int, frames: int, fire: bool) -> Env:
     """Up to 30 no-ops, every fourth frame, grey, `size` x `size`, and the last `frames`."""
     if not shows_raw_frames(env):
         raise RlzooError(
@@ -47,8 +47,8 @@ def prepared(env: Env, convention: Convention, size: int, frames: int, fire: boo
     return _finished(Fire(env, then_moves=True) if fire else env, convention, frames)
 
 
-def outline(env: Env, convention: Convention, size: int, frames: int) -> Env:
-    """The spaces that `prepared` gives, for which OpenCV is not needed."""
+def outline(env: Env, convention: FrameConvention, size: int, frames: int) -> Env:
+    """A stand-in with the spaces that `prepared` gives. It needs no OpenCV."""
     shape = (size, size) if convention.axis is None else (size, size, 1)
     return _finished(with_space(env, spaces.Box(0, 255, shape, np.uint8)), convention, frames)
 
@@ -60,7 +60,7 @@ def with_space(env: Env, space: spaces.Space[Any]) -> Env:
     return wrapper
 
 
-def _finished(env: Env, convention: Convention, frames: int) -> Env:
+def _finished(env: Env, convention: FrameConvention, frames: int) -> Env:
     if convention.centred:
         space = spaces.Box(-1, 1, env.observation_space.shape, np.float32)
         env = TransformObservation(env, lambda x: x.astype(np.float32) / 128 - 1, space)
@@ -95,9 +95,12 @@ class Fire(gymnasium.Wrapper[Any, Any, Any, Any]):
         return obs, reward, terminated, truncated, info
 
     def _served(self, total: float) -> Any:
-        """The last step of serving, with the rewards of them all added to `total`."""
+        """Serve, and return the last step's results with all the rewards added to `total`."""
         start = self.ale.getEpisodeFrameNumber()
-        for action in [*(self.fire for _ in range(self.frames)), *([2] if self.moves else [])]:
+        actions = [self.fire] * self.frames
+        if self.moves:
+            actions.append(2)
+        for action in actions:
             if action == self.fire and self.ale.getEpisodeFrameNumber() - start >= self.frames:
                 continue
             obs, reward, terminated, truncated, info = self.env.step(action)

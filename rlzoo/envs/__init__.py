@@ -1,0 +1,1 @@
+"""Making and wrapping environments, and playing them."""
