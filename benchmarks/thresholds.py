@@ -11,14 +11,14 @@ import numpy as np
 
 import rlzoo
 from rlzoo.analysis.health.diagnosis import examine
-from rlzoo.analysis.health.observations import from_env
+from rlzoo.runtime.playing import own_play
 
 STEPS = 1000
 
 
 def figures(model, env_id, deterministic):
     env = gymnasium.wrappers.RecordEpisodeStatistics(gymnasium.make(env_id))
-    evidence = examine(model, from_env(model, env, STEPS, 0, deterministic))
+    evidence = examine(model, own_play(model, env, STEPS, 0, deterministic))
     diagnosis, hidden = evidence.diagnosis, evidence.hidden
     judged = [(layer, units) for layer, units in hidden if not units.ends_in_value]
     return {

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Sequence
 from typing import Any
 
 # Controls, invisible formatting such as a change of direction, surrogates and line separators.
@@ -53,6 +54,17 @@ def count_text(count: int) -> str:
             return f"{value:g}{unit}"
         value /= 1000
     return f"{value:,g}T"
+
+
+def counted(count: int, noun: str) -> str:
+    """1 step, 2,000 steps."""
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def some_of(items: Sequence[str], most: int) -> str:
+    """The first few items, and how many more there are."""
+    shown = ", ".join(items[:most])
+    return f"{shown}, and {len(items) - most:,} more" if len(items) > most else shown
 
 
 def duration_text(seconds: float) -> str:

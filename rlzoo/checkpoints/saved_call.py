@@ -5,12 +5,13 @@ import torch
 from rlzoo.contract.model import Model
 from rlzoo.torch_tools.modes import probing
 from rlzoo.torch_tools.tensors import Inputs, Tensors
+from rlzoo.torch_tools.tolerance import Tolerance
 
 _IN, _OUT = "in.", "out."
 # One row can agree by chance, such as when it lies where two activations do.
 _ROWS = 4
 # Wide enough for a file that was saved on a GPU, with TF32.
-_TOLERANCE = 5e-3
+_TOLERANCE = Tolerance(5e-3, per_entry=True)
 
 
 def take_sample(model: Model) -> Tensors:
@@ -25,13 +26,9 @@ def take_sample(model: Model) -> Tensors:
 def changed_output(model: Model, sample: Inputs) -> str | None:
     """The name of an output that the model now computes differently."""
     inputs = {name.removeprefix(_IN): x for name, x in sample.items() if name.startswith(_IN)}
-    for name, value in _outputs(model, inputs).items() if inputs else ():
-        saved = sample.get(_OUT + name, value).to(value.dtype)
-        if saved.shape != value.shape:
-            return name
-        if not torch.allclose(value, saved, _TOLERANCE, _TOLERANCE, equal_nan=True):
-            return name
-    return None
+    outputs = _outputs(model, inputs) if inputs else {}
+    saved = {n: sample[_OUT + n].to(x.dtype) for n, x in outputs.items() if _OUT + n in sample}
+    return _TOLERANCE.worst(outputs, saved)
 
 
 def _outputs(model: Model, inputs: Inputs) -> Tensors:

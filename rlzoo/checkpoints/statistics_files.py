@@ -19,9 +19,9 @@ from rlzoo.checkpoints.containers.pickled_values import as_array
 from rlzoo.checkpoints.containers.pickles import PickledName, PickledObject, as_dict, read_pickle
 from rlzoo.checkpoints.containers.torch_files import read_torch_file
 from rlzoo.checkpoints.statistics import WHOLE, Array, MeanVar, Statistics
+from rlzoo.data.sources import StoredArray
 from rlzoo.errors import RlzooError, shorten
 from rlzoo.files import read_bytes, require_file, user_path
-from rlzoo.spaces.arrays import Stored
 
 #: VecNormalize's default.
 SB3_CLIP = 10.0
@@ -56,7 +56,7 @@ def read_statistics(file: StrPath) -> Statistics:
 def _content(path: Path) -> Any:
     found = Signature.of(path)
     if arrays := [name for name in found.zip_members if name.endswith(".npy")]:
-        return {name.removesuffix(".npy"): Stored(path, name)() for name in arrays}
+        return {name.removesuffix(".npy"): StoredArray(path, name)() for name in arrays}
     if any(name.endswith("/data.pkl") for name in found.zip_members):
         return read_torch_file(path)
     if not found.first_bytes.startswith(b"\x80"):

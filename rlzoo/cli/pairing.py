@@ -5,8 +5,7 @@ from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Any, Self
 
-from rlzoo.analysis.diff.inputs import why_incomparable
-from rlzoo.analysis.diff.record import judged
+from rlzoo.analysis.diff.record import judged, why_incomparable
 from rlzoo.analysis.diff.sides import Side, side_of, side_of_file
 from rlzoo.catalog.options.factories import FACTORIES
 from rlzoo.checkpoints import zoo_format

@@ -1,11 +1,12 @@
 """The arrays that a log holds beside its observations, under the names that libraries give them."""
 
+import math
 from collections.abc import Collection
 
 import numpy as np
 
+from rlzoo.data.sources import NamedArrays
 from rlzoo.errors import RlzooError, fold
-from rlzoo.spaces.arrays import Array, Arrays
 from rlzoo.spaces.leaves import MASK
 
 _SYNONYMS = {
@@ -26,10 +27,13 @@ _START_OR_END = ("done", "dones")
 _MASK_OR_END = ("mask", "masks")
 
 
-def with_input_names(found: Arrays, inputs: Collection[str], *, recurrent: bool) -> Arrays:
-    """`found`, and whichever of these model inputs it holds under another name.
+def with_input_names(
+    found: NamedArrays, inputs: Collection[str], leading: tuple[int, ...], *, recurrent: bool
+) -> NamedArrays:
+    """Add to `found` the model inputs that it holds under another name.
 
-    An array that could change an action is never passed over: if its meaning is open, this raises.
+    `leading` is the (N,) or (B, T) of the observations. Raises if an array could change an action
+    and its name does not say what it means.
     """
     spellings = {fold(name): name for name in found if f"obs.{name}" not in inputs}
 
@@ -42,10 +46,10 @@ def with_input_names(found: Arrays, inputs: Collection[str], *, recurrent: bool)
             named[name] = found[given[0]]
     for name, synonyms in _OWN.items():
         if name in inputs and name not in named and (given := among(synonyms)):
-            named[name] = lambda read=found[given[0]]: _one_step_later(read())
+            named[name] = lambda read=found[given[0]]: _one_step_later(read(), len(leading) - 1)
     if recurrent and "reset" not in named:
         if ends := among(_ENDS):
-            named["reset"] = lambda: _starts_after({name: found[name]() for name in ends})
+            named["reset"] = lambda: _starts_after({name: found[name]() for name in ends}, leading)
         elif unclear := among(_START_OR_END):
             raise RlzooError(
                 f"the data's {unclear[0]} decides where the hidden state is reset, but libraries "
@@ -61,14 +65,17 @@ def with_input_names(found: Arrays, inputs: Collection[str], *, recurrent: bool)
     return named
 
 
-def _one_step_later(rows: Array) -> Array:
-    """The first row stays. It starts an episode, where the model reads nothing from before."""
-    rows = np.atleast_1d(rows)
-    return np.concatenate([rows[:1], rows[:-1]])
+def _one_step_later(values: np.ndarray, time_axis: int) -> np.ndarray:
+    """The first step keeps its value. It starts an episode, so the model does not read it."""
+    if values.ndim <= time_axis:
+        return values
+    steps = np.arange(values.shape[time_axis])
+    return values.take(np.maximum(steps - 1, 0), time_axis)
 
 
-def _starts_after(ends: dict[str, Array]) -> Array:
-    if len({flags.size for flags in ends.values()}) > 1:
-        raise RlzooError(f"{' and '.join(ends)} must have as many rows each.")
-    ended = np.any([flags.ravel() for flags in ends.values()], axis=0)
-    return np.concatenate([[True], ended[:-1]])
+def _starts_after(ends: dict[str, np.ndarray], leading: tuple[int, ...]) -> np.ndarray:
+    for name, flags in ends.items():
+        if flags.size != math.prod(leading):
+            raise RlzooError(f"{name} has shape {flags.shape}, but the observations {leading}.")
+    ended = np.any([flags.reshape(leading) for flags in ends.values()], axis=0)
+    return _one_step_later(ended, len(leading) - 1)

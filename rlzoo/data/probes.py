@@ -1,19 +1,21 @@
-"""Made-up observations that reach the places where two policies part.
+"""Made-up observations that show up differences between two policies.
 
-Random values alone miss those. They lie nowhere near a normaliser's mean, they never pass its
+Random values alone would hide many. They lie nowhere near a normaliser's mean, they never pass its
 clip, and they are never exactly at a bound.
 """
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Iterator
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import numpy as np
 import torch
 
 from rlzoo.contract.model import Model
-from rlzoo.contract.ports import with_role
-from rlzoo.spaces.leaves import Leaf, PaddedLeaf, stated_bounds
+from rlzoo.contract.ports import FEEDBACK, acting_leaves, with_role
+from rlzoo.data.stream import Chunk, ObservationStream
+from rlzoo.spaces.leaves import MASK, Leaf, PaddedLeaf, stated_bounds
 from rlzoo.torch_tools.modes import probing, without_validation
 from rlzoo.torch_tools.statistics import MeanStd
 from rlzoo.torch_tools.tensors import Tensors, float_reference
@@ -23,6 +25,8 @@ from rlzoo.torch_tools.tensors import Tensors, float_reference
 #: far       typical, but with a few entries far out, and beyond any clip
 #: bounds    each entry at one of its bounds
 Kind = Literal["spanning", "typical", "far", "bounds"]
+_KINDS: tuple[Kind, ...] = get_args(Kind)
+_RESET_CHANCE, _ILLEGAL_CHANCE = 0.1, 0.3
 
 # All in standard deviations: how far `far` goes without a clip, and where a clip is looked for.
 _USUAL_REACH = 10.0
@@ -41,7 +45,7 @@ class Probes:
         self._leaves = {
             port.name: port.leaf
             for port in with_role(reader.input_ports, "obs")
-            if port.acting and port.leaf and _holds_amounts(port.leaf)
+            if port.acting and port.leaf and _is_plain_box(port.leaf)
         }
         found = (_by_leaf(model.input_statistics(), self._leaves) for model in self._models)
         self._statistics = [statistics for statistics in found if statistics] or [{}]
@@ -111,7 +115,77 @@ class Probes:
         return next((rung for rung, flag in zip(_LADDER, settled, strict=False) if flag), 0.0)
 
 
-def _holds_amounts(leaf: Leaf) -> bool:
+def probe_stream(reader: Model, a: Model, b: Model, seed: int, total: int) -> ObservationStream:
+    """About `total` steps for two policies: of each kind, one sequence with resets and one without.
+
+    Both get random masks if either of them masks.
+    """
+    rng, batch = np.random.default_rng(seed), 2 * len(_KINDS)
+    steps, probes = total // batch, Probes(reader, a, b)
+    rounding = torch.tensor([probes.rounding(kind) for kind in _KINDS]).repeat_interleave(2)
+    masked = a.always_masks or b.always_masks
+    masks = [leaf.key("obs") for leaf in reader.mask_leaves] if masked else []
+
+    def flags(chance: float, *shape: int) -> torch.Tensor:
+        return torch.from_numpy(rng.random(shape) < chance)
+
+    def legal(*size: int) -> torch.Tensor:
+        """A random mask with a legal action in every group, as an environment gives it."""
+        mask = ~flags(_ILLEGAL_CHANCE, *size, *a.layout.mask_shape)
+        return a.layout.masked(torch.zeros(mask.shape), mask) == 0
+
+    def chunks(rows: int) -> Iterator[Chunk]:
+        length = max(rows // batch, 1)
+        for start in range(0, steps, length):
+            size = batch, min(length, steps - start)
+            inputs: Tensors = {}
+            for model in (a, b):
+                drawn = model.example_inputs(*size, seed=int(rng.integers(2**31)))
+                feedback = with_role(model.input_ports, *FEEDBACK)
+                inputs |= {port.name: drawn[port.name].cpu() for port in feedback}
+            pairs = [probes.draw(kind, 2, size[1], rng) for kind in _KINDS]
+            for port in with_role(reader.input_ports, "obs"):
+                inputs[port.name] = torch.cat([pair[port.name] for pair in pairs])
+            if masks:
+                widths = [
+                    inputs[name][0, 0].numel() // math.prod(a.layout.agents) for name in masks
+                ]
+                for name, mask in zip(masks, legal(*size).split(widths, -1), strict=True):
+                    inputs[name] = mask.reshape(inputs[name].shape).to(inputs[name].dtype)
+            elif masked:
+                inputs[MASK] = legal(*size)
+            reset = flags(_RESET_CHANCE, *size)
+            reset[::2] = False
+            reset[:, 0] |= start == 0
+            yield Chunk(inputs, reset, start == 0, rounding[:, None].expand(size))
+
+    return ObservationStream(batch * steps, chunks)
+
+
+def made_up_images(model: Model, rows: int = 64) -> Tensors:
+    """Stand-ins for the uint8 images that a model reads; none if it has an image of other values.
+
+    Noise alone averages out inside a kernel, and real images would then leave the calibrated
+    range. So these are blocks of many sizes, half of them in the two extreme values.
+    """
+    leaves = [leaf for leaf in acting_leaves(model.input_ports) if len(leaf.shape) > 1]
+    if any(leaf.dtype != np.uint8 or not leaf.continuous for leaf in leaves):
+        return {}
+    rng, found = np.random.default_rng(0), {}
+    for leaf in leaves:
+        low, high = (bound.astype(np.float32) for bound in leaf.bounds)
+        images = []
+        for row in range(rows):
+            size = 2 ** (row // 2 % 8)
+            # Short axes hold colours or frames, which differ in some images and agree in others.
+            blocks = [np.arange(n) // (size if n > 16 or row // 16 % 2 else 1) for n in leaf.shape]
+            shares = rng.random([index[-1] + 1 for index in blocks])[np.ix_(*blocks)]
+            images.append(low + (high - low) * (shares.round() if row % 2 else shares))
+        found[leaf.key("obs")] = torch.from_numpy(np.stack(images).round().astype(np.uint8))
+    return found
+
+
+def _is_plain_box(leaf: Leaf) -> bool:
     return leaf.continuous and not leaf.is_mask and not isinstance(leaf, PaddedLeaf)
 
 

@@ -13,6 +13,7 @@ from rlzoo.onnx_model.graph import Array, Arrays, Graph, Terminal
 from rlzoo.onnx_model.inputs import Slot
 from rlzoo.onnx_model.names import is_mask
 from rlzoo.onnx_model.sessions import session
+from rlzoo.torch_tools.tolerance import Tolerance
 
 
 class Runner:
@@ -108,9 +109,10 @@ class Runner:
 def agree(got: Arrays, wanted: Arrays) -> bool:
     """Whether they differ by no more than rounding."""
     for name, value in wanted.items():
-        exact = value.astype(np.float64)
-        size = np.abs(exact[np.abs(exact) < 1e4]).max(initial=1e-2)
-        if not np.allclose(got[name].astype(np.float64), exact, 1e-5, 1e-5 * size, equal_nan=True):
+        ours, exact = (torch.from_numpy(np.array(x, np.float64)) for x in (got[name], value))
+        # A file may mask with any large number, which says nothing of the others' rounding.
+        size = np.abs(exact[exact.abs() < 1e4].numpy()).max(initial=1e-2)
+        if not Tolerance(1e-5, size, per_entry=True).allows(ours, exact):
             return False
     return True
 

@@ -16,6 +16,7 @@ from rlzoo import limits
 from rlzoo.contract.action_distribution import no_density
 from rlzoo.contract.model import Model
 from rlzoo.contract.ports import TARGET_RETURN
+from rlzoo.data.reading import read_observations
 from rlzoo.errors import RlzooError, shorten
 from rlzoo.runtime.arguments import Arguments
 from rlzoo.runtime.backends import table as backends
@@ -28,7 +29,6 @@ from rlzoo.runtime.drift import MOST_CHANGED, Drift
 from rlzoo.runtime.levels import Level, checked_level
 from rlzoo.runtime.live import LiveWeights
 from rlzoo.runtime.noise import Noise
-from rlzoo.runtime.observations import given_rows
 from rlzoo.runtime.programs import Programs, Variant
 from rlzoo.runtime.reloading import require_same_weights, take_the_rest
 from rlzoo.runtime.shortcut import Shortcut, shortcut_to
@@ -103,7 +103,8 @@ class Actor:
                     "Let it sample, or export it again without the draw."
                 )
             require_finite_weights(model, own.for_inference(), "The model cannot act.")
-            observed, doubts = ({}, []) if data is None else given_rows(own, data)
+            stream = None if data is None else read_observations(own, data)
+            observed = stream.rows() if stream else {}
             self._programs = programs = Programs(
                 own, self.num_envs, self.threads, self.dtype, live=self.live, observed=observed
             )
@@ -114,7 +115,7 @@ class Actor:
             )
         notes = [note, acting_program(self).remark, untested_note(self.device)]
         self.backend_note = "; ".join(filter(None, notes))
-        for doubt in doubts:
+        for doubt in stream.notes if stream else ():
             warnings.warn(doubt, stacklevel=2)
         _log.info("%s acts through %s (%s)", model.name, self.backend, self.backend_note)
         if self.drift and (self.drift.overflows or self.drift.changed > MOST_CHANGED):

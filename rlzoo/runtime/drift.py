@@ -12,13 +12,15 @@ from rlzoo.contract.action_distribution import ActionDistribution
 from rlzoo.contract.actions import NO_BOUND, ActionLayout
 from rlzoo.contract.model import Model
 from rlzoo.contract.ports import with_role
+from rlzoo.data.agreement import PolicyActions, deterministic_action, floored, score_groups
 from rlzoo.data.probes import Probes
 from rlzoo.runtime.devices import CPU
 from rlzoo.runtime.snapshot import snapshot
 from rlzoo.runtime.step import POLICY, Step
 from rlzoo.torch_tools.placement import tensor_on
 from rlzoo.torch_tools.sizes import count_parameters
-from rlzoo.torch_tools.tensors import ILLEGAL, Inputs, Tensors, float_reference
+from rlzoo.torch_tools.tensors import ILLEGAL, Inputs, Tensors, float_reference, split
+from rlzoo.torch_tools.tolerance import differences, magnitudes
 
 #: A policy that acts otherwise in more than this share of the steps is another policy.
 MOST_CHANGED = 0.1
@@ -34,7 +36,7 @@ Lowered = Callable[[Inputs], Tensors]
 
 @dataclass(frozen=True)
 class Drift:
-    """Against float32, over the logits or Q-values, means and log-stds."""
+    """The difference from float32 in the logits or Q-values, means and log-stds."""
 
     max_abs: float
     #: `max_abs` as a share of the largest float32 output.
@@ -74,7 +76,7 @@ def measure_drift(
     sample: bool = False,
     observed: Inputs | None = None,
 ) -> Drift:
-    """On the `observed` rows, or else on typical ones. With `sample`, the noise is zero."""
+    """Compare `lowered` with float32 on `observed`, or on typical rows. Any noise is zero."""
     reference = Step(snapshot(model, CPU, "float32").for_inference(), sample=sample, expose=True)
     reference.observed = observed or {}
 
@@ -90,9 +92,8 @@ def measure_drift(
             policy.append(results[POLICY].float())
             state |= {pair.before: results[pair.after] for pair in reference.state}
     wanted, got = map(torch.cat, policies)
-    masked = (wanted <= ILLEGAL / 2) & (got <= ILLEGAL / 2)
-    error = float((got - wanted).masked_fill(masked, 0).abs().nan_to_num(math.inf, math.inf).max())
-    size = float(wanted.masked_fill(masked, 0).abs().max())
+    error = float(differences(floored(got), floored(wanted)).max())
+    size = float(magnitudes(wanted).max())
     # Typical observations keep to usual sizes, however wide the space is.
     exact, rounded = (run(feeds | _farthest(model, feeds))[POLICY].isfinite() for run in runs)
     return Drift(
@@ -105,7 +106,7 @@ def measure_drift(
 
 
 def model_drift(model: Model, lowered: Model, observed: Inputs | None = None) -> Drift:
-    """Of a copy in a lower precision that runs in torch, on any device."""
+    """The drift of a copy of `model` in a lower precision, which runs in torch on any device."""
     step = Step(lowered.for_inference(), expose=True)
     device = float_reference(lowered).device
 
@@ -117,7 +118,7 @@ def model_drift(model: Model, lowered: Model, observed: Inputs | None = None) ->
 
 
 def _rows_for(model: Model) -> int:
-    """Fewer for images, large networks and many denoising steps, where each takes long."""
+    """How many made-up observations to try: fewer where a step is slow."""
     values = sum(math.prod(port.shape) for port in with_role(model.input_ports, "obs"))
     small = values <= 4096 and count_parameters(model) <= 2_000_000
     return _ROWS if small and model.in_fewer_steps(10) is model else _FEW_ROWS
@@ -138,37 +139,31 @@ def _steps(step: Step, batch: int) -> Iterator[Tensors]:
 
 def _acts_otherwise(layout: ActionLayout, wanted: Tensor, got: Tensor) -> Tensor:
     """[rows, ...] `policy` outputs -> [rows]: whether any part of the action is clearly another."""
-    flags = [wanted.isfinite() & ~got.isfinite()]
-    scores = (
-        policy[..., : layout.logits].split(layout.group_widths, -1) for policy in (wanted, got)
-    )
-    for group, *pair in zip(layout.groups, *scores, strict=True) if layout.logits else ():
-        # A switch is a choice between 0 and its logit.
-        exact, rounded = (
-            x.unflatten(-1, (-1, group.choices)) if group.choices else torch.stack([0 * x, x], -1)
-            for x in pair
-        )
-        best, worst = exact.amax(-1), exact.masked_fill(exact <= ILLEGAL / 2, math.inf).amin(-1)
-        taken = exact.gather(-1, rounded.argmax(-1, keepdim=True))[..., 0]
-        flags.append(best - taken > _CLEARLY_WORSE * (best - worst).mean(0))
-    for box, exact, rounded in zip(
-        layout.boxes, _amounts(layout, wanted), _amounts(layout, got), strict=True
-    ):
-        extent = 2 * (box.radius.on(exact) if box.finite else exact.square().mean().sqrt())
-        allowed = (exact.std(0, correction=0) / 2).maximum(_LEAST_MOVE * extent)
-        flags.append((rounded - exact).abs() > allowed)
-    return torch.cat([flag.flatten(1) for flag in flags], 1).any(1)
+    exact, rounded = _actions(layout, wanted), _actions(layout, got)
+    alike = [got.isfinite() | ~wanted.isfinite()]
+    if exact.scores is not None:
+        ranges = [
+            group.amax(-1) - group.masked_fill(group <= ILLEGAL / 2, math.inf).amin(-1)
+            for group in score_groups(layout, exact.scores)
+        ]
+        alike.append(exact.discrete_alike(rounded, _CLEARLY_WORSE * torch.cat(ranges, -1).mean(0)))
+    if layout.boxes:
+        margins = []
+        for box, own in zip(layout.boxes, split(exact.continuous, layout.box_widths), strict=True):
+            extent = 2 * (box.radius.on(own) if box.finite else own.square().mean().sqrt())
+            margins.append((own.std(0, correction=0) / 2).maximum(_LEAST_MOVE * extent))
+        alike.append(exact.continuous_alike(rounded, torch.cat(margins, -1)))
+    return ~torch.cat([flags.flatten(1) for flags in alike], 1).all(1)
 
 
-def _amounts(layout: ActionLayout, policy: Tensor) -> list[Tensor]:
-    """The deterministic action of each Box, flattened, from a `policy` output."""
+def _actions(layout: ActionLayout, policy: Tensor) -> PolicyActions:
+    """The deterministic actions that a Step's `policy` output stands for."""
     logits, means = policy[..., : layout.logits], policy[..., layout.logits :]
     outputs = {"logits": logits, "mean": means[..., : layout.means]}
     if layout.units == "beta":
         outputs["log_std"] = means[..., layout.means :]
-    dist = ActionDistribution(layout, outputs)
-    action = dist.fit_leaves(dist.mode_leaves())
-    return [action[box.leaf].float().reshape(*policy.shape[:-1], -1) for box in layout.boxes]
+    action = deterministic_action(ActionDistribution(layout, outputs))
+    return PolicyActions.of(layout, action, logits)
 
 
 def _farthest(model: Model, feeds: Inputs) -> Tensors:

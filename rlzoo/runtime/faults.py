@@ -9,8 +9,8 @@ import math
 import torch
 from torch import Tensor
 
-from rlzoo.contract.action_distribution import ActionDistribution, ByLeaf
 from rlzoo.contract.actions import ActionLayout
+from rlzoo.data.agreement import PolicyActions
 from rlzoo.errors import NonFiniteError, RlzooError
 from rlzoo.runtime.arguments import STATE_KEPT
 from rlzoo.runtime.backends.in_torch import InTorch
@@ -78,22 +78,14 @@ def _choice_fault(layout: ActionLayout, results: Inputs, mask: Tensor | None) ->
                 f"every legal choice in environment {_first_row(sunk)} scores below "
                 f"{ILLEGAL / 2:g}, as only masked ones should"
             )
-    chosen = {group.leaf: results[group.leaf.key("action")] for group in layout.groups}
-    if (illegal := regret(layout, penalties, chosen) > -ILLEGAL / 2).any():
+    chosen = PolicyActions.of(layout, {leaf: results[leaf.key("action")] for leaf in layout.leaves})
+    if (illegal := chosen.regret(penalties) > -ILLEGAL / 2).any():
         raise RlzooError(
             f"the model chose an action that the mask forbids in environment {_first_row(illegal)}."
             " Its forward must give self.layout.masked(scores, self.action_mask(inputs)) as its "
             f"logits or Q-values. {STATE_KEPT}"
         )
     return None
-
-
-def regret(layout: ActionLayout, logits: Tensor, chosen: ByLeaf) -> Tensor:
-    """[B, *agents]: how far below the best these discrete leaves lie, in log-probability."""
-    zeros = torch.zeros(*logits.shape[:-1], layout.means)
-    dist = ActionDistribution(layout, {"logits": logits, "mean": zeros, "log_std": zeros})
-    best = dist.mode_leaves()
-    return dist.log_prob_of_leaves(best) - dist.log_prob_of_leaves(best | chosen)
 
 
 def _cause(step: Step, buffers: Buffers) -> str:

@@ -15,6 +15,7 @@ from rlzoo.torch_tools.copies import attribute_tensors, copied
 from rlzoo.torch_tools.hooks import has_hooks
 from rlzoo.torch_tools.modes import probing
 from rlzoo.torch_tools.tensors import Inputs
+from rlzoo.torch_tools.tolerance import Tolerance
 
 _ROWS, _STEPS = 8, 2
 
@@ -117,11 +118,10 @@ def _require_same_outputs(ours: Model, theirs: Model, weights: Inputs) -> None:
             model(loaded.example_inputs(_ROWS, _STEPS), model.initial_state(_ROWS), None)[0]
             for model in (loaded, given)
         )
-    for name, port in loaded.output_ports.items():
-        same = name in wanted and torch.allclose(got[name], wanted[name], 1e-4, 1e-5, True)
-        if port.acting and not same:
-            raise RlzooError(
-                f"load_weights needs the Actor's architecture, but the given model computes "
-                f"another {name} from the same weights: its code or options differ. "
-                "Nothing was loaded."
-            )
+    acting = {name: got[name] for name, port in loaded.output_ports.items() if port.acting}
+    if name := Tolerance(1e-4, 0.1, per_entry=True).worst(wanted, acting):
+        raise RlzooError(
+            f"load_weights needs the Actor's architecture, but the given model computes "
+            f"another {name} from the same weights: its code or options differ. "
+            "Nothing was loaded."
+        )

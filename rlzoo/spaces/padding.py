@@ -1,8 +1,7 @@
 """Marking the Sequences and texts that a model reads, and padding their values."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,6 @@ from pydantic import TypeAdapter, ValidationError
 
 from rlzoo.catalog.options.types import Count
 from rlzoo.errors import RlzooError, shorten
-from rlzoo.spaces.arrays import Array, Arrays
 from rlzoo.spaces.describe import describe
 from rlzoo.spaces.leaves import Leaf, PaddedLeaf, Path, leaves_of
 from rlzoo.spaces.ragged import PRESENT, PaddedSequence, Tokens, WrongElementError
@@ -92,41 +90,3 @@ def padded_batch(leaf: PaddedLeaf, obs: Any) -> Any:
     except WrongElementError as error:
         cause = str(error)
     raise RlzooError(f"{cause} Give a list with one for each environment: [x] for a single one.")
-
-
-def with_padded(found: Arrays, leaves: Sequence[Leaf]) -> Arrays:
-    """The arrays of `--data`, with the padded ones that its sequences and texts stand for."""
-    arrays = dict(found)
-    alone = len({getattr(leaf, "origin", leaf.path) for leaf in leaves}) == 1
-    for leaf in leaves:
-        if isinstance(leaf, PaddedLeaf):
-            names = [leaf.source_key, leaf.source_key.removeprefix("obs."), *["obs"] * alone]
-            if name := next((name for name in names if name in found), None):
-                masks = (found.get(f"{name}{joint}{PRESENT}") for joint in "._")
-                mask = next(filter(None, masks), None)
-                arrays[leaf.key("obs")] = partial(_padded_rows, leaf, found[name], mask)
-    return arrays
-
-
-def _padded_rows(
-    leaf: PaddedLeaf, read: Callable[..., Any], mask: Callable[..., Array] | None
-) -> Array:
-    value = read(as_given=True)
-    if isinstance(leaf.source, Tokens):
-        texts = np.array(value, object)
-        if texts.size and all(isinstance(text, str) for text in texts.flat) and texts.ndim < 2:
-            return np.stack([leaf.padded(text) for text in texts.flat])
-        return np.asarray(read())
-    if mask is not None:
-        value, flags = read(), mask().astype(bool)
-        if not flags.ndim or value.shape[: flags.ndim] != flags.shape:
-            raise RlzooError(f"{leaf.source_key} has shape {value.shape}, its mask {flags.shape}.")
-        value = (
-            value[flags] if flags.ndim == 1 else [x[f] for x, f in zip(value, flags, strict=True)]
-        )
-    try:
-        return np.stack([leaf.padded(value)])
-    except WrongElementError:
-        if not isinstance(value, list | tuple) and not (np.ndim(value) and len(value)):
-            raise
-    return np.stack([leaf.padded(row) for row in value])

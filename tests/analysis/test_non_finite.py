@@ -10,7 +10,7 @@ from torch import nn
 import rlzoo
 from rlzoo.analysis.checks.table import run_check
 from rlzoo.analysis.findings.weights import spoilt_tensors
-from rlzoo.analysis.single_pass import run_pass
+from rlzoo.analysis.forward import run_pass
 from tests.support import Calls, plain, write
 
 CPU = torch.device("cpu")

@@ -142,7 +142,7 @@ def test_a_model_that_reads_more_than_observations(cli):
 
 def test_rows_in_several_chunks_give_the_same(cli, monkeypatch):
     whole = values(cli, "mlp", "rows.npy", "--obs", "4", "--deterministic")
-    monkeypatch.setattr("rlzoo.analysis.given_data._CHUNK_BYTES", 1)
+    monkeypatch.setattr("rlzoo.analysis.forward._CHUNK_BYTES", 1)
     for name, rows in values(cli, "mlp", "rows.npy", "--obs", "4", "--deterministic").items():
         near(rows, whole[name])
 

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import rlzoo
-from rlzoo.analysis.health.observations import from_data, from_env
+from rlzoo.data.reading import read_observations
+from rlzoo.runtime.playing import own_play
 
 X = np.random.default_rng(0).standard_normal((90, 4), np.float32)
 
@@ -28,7 +29,7 @@ def test_a_file_gives_what_python_does(form, cli, tmp_path, monkeypatch):
 
 def test_a_file_is_never_held_whole(tmp_path):
     np.save(tmp_path / "x.npy", np.zeros((2000, 40, 40, 3), np.uint8))
-    stream = from_data(rlzoo.create_model("nature-cnn", "40x40x3"), str(tmp_path / "x.npy"))
+    stream = read_observations(rlzoo.create_model("nature-cnn", "40x40x3"), str(tmp_path / "x.npy"))
     tracemalloc.start()
     rows = sum(chunk.reset.numel() for chunk in stream.chunks(20))
     peak = tracemalloc.get_traced_memory()[1]
@@ -45,7 +46,7 @@ def test_a_wrong_row_is_named_by_its_place_in_the_file(cli, tmp_path):
 def test_the_observations_of_an_environment_are_those_of_the_policy():
     env = gymnasium.make("CartPole-v1")
     model = rlzoo.create_model("dqn", env.observation_space, env.action_space)
-    chunks = list(from_env(model, env, 40, 3, deterministic=True).chunks(16))
+    chunks = list(own_play(model, env, 40, 3, deterministic=True).chunks(16))
     actor, done = rlzoo.Actor(model, backend="eager", deterministic=True), True
     seen = torch.cat([chunk.inputs["obs"][0] for chunk in chunks]).numpy()
     for step, reset in enumerate(torch.cat([chunk.reset[0] for chunk in chunks]).tolist()):

@@ -2,7 +2,8 @@
 
 from torch import Tensor
 
-from rlzoo.torch_tools.tensors import ILLEGAL, Inputs
+from rlzoo.torch_tools.tensors import Inputs
+from rlzoo.torch_tools.tolerance import Tolerance, differences
 
 # Relative to a tensor's largest value, taken to be at least `_LEAST_SIZE`.
 TOLERANCE, _LEAST_SIZE = 1e-4, 0.05
@@ -28,23 +29,14 @@ class Ensured(Skip):
 
 def require_same(got: Inputs, wanted: Inputs, when: str, tolerance: float = TOLERANCE) -> None:
     """Fail on the entry that differs most, relative to its size."""
-    worst, message = 1.0, ""
-    for name, value in wanted.items():
-        if name not in got or got[name].shape != value.shape:
-            found = f"has shape {tuple(got[name].shape)}" if name in got else "is missing"
-            raise Failure(f"{name} {found} instead of {tuple(value.shape)} {when}")
-        if not value.numel():
-            continue
-        ours, theirs = got[name].cpu().double(), value.cpu().double()
-        equal = (ours == theirs) | (ours.isnan() & theirs.isnan())
-        gap = (ours - theirs).abs().nan_to_num(float("inf"), float("inf")).masked_fill(equal, 0)
-        size = theirs.abs().nan_to_num(0, 0).masked_fill(theirs < ILLEGAL / 2, 0).max()
-        excess = float(gap.max()) / (tolerance * max(float(size), _LEAST_SIZE))
-        if excess > worst:
-            place = position(gap == gap.max())
-            worst, message = excess, f"{name} differs by {gap.max():.3g} at {place} {when}"
-    if message:
-        raise Failure(message) if tolerance == UNCHANGED else Mismatch(message)
+    if (name := Tolerance(tolerance, _LEAST_SIZE).worst(got, wanted)) is None:
+        return
+    if name not in got or got[name].shape != wanted[name].shape:
+        found = f"has shape {tuple(got[name].shape)}" if name in got else "is missing"
+        raise Failure(f"{name} {found} instead of {tuple(wanted[name].shape)} {when}")
+    gap = differences(got[name], wanted[name])
+    message = f"{name} differs by {gap.max():.3g} at {position(gap == gap.max())} {when}"
+    raise Failure(message) if tolerance == UNCHANGED else Mismatch(message)
 
 
 def position(flags: Tensor) -> list[int]:

@@ -1,28 +1,26 @@
 """How far two policies' actions differ on the same inputs."""
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from rlzoo.analysis.diff.adaptation import Adaptation, find_adaptation
-from rlzoo.analysis.diff.inputs import inputs_for
-from rlzoo.analysis.given_data import nothing_before
-from rlzoo.analysis.health.observations import Stream
-from rlzoo.contract.action_distribution import ActionDistribution, scores_of
-from rlzoo.contract.actions import ActionFeatures
+from rlzoo.contract.action_distribution import ActionDistribution, ByLeaf, scores_of
 from rlzoo.contract.model import Model
-from rlzoo.contract.ports import CHUNK, FEEDBACK, with_role
-from rlzoo.data.reading import has_memory
+from rlzoo.contract.ports import CHUNK, acting_leaves
+from rlzoo.data.agreement import PolicyActions, deterministic_action, floored, score_groups
+from rlzoo.data.stream import Chunk, ObservationStream, Stepper, model_calls
 from rlzoo.runtime.devices import exact_float32
 from rlzoo.torch_tools.modes import probing, without_validation
-from rlzoo.torch_tools.tensors import ILLEGAL, Inputs, Tensors, float_reference
+from rlzoo.torch_tools.tensors import ILLEGAL, Inputs, Tensors
+from rlzoo.torch_tools.tolerance import Tolerance, differences, magnitudes
 
-#: Continuous actions agree within this, plus this share of their size.
-AGREES_WITHIN = 1e-4
+_AGREES = Tolerance(1e-4, per_entry=True)
 # Rounding decides between scores that are this close for their size. More such ties than a share
 # of the steps are no accident.
 _TIED_WITHIN, _MOST_TIES = 4e-6, 0.01
@@ -31,9 +29,9 @@ _KEPT_STEPS = 100_000
 
 
 @dataclass(frozen=True)
-class Actions:
-    #: Over the deterministic actions, where another choice counts as 1, and over the probabilities
-    #: if both give them. NaN if either model computed a value that is not finite.
+class ActionDiff:
+    #: Over the deterministic actions, where another discrete action counts as 1, and over the
+    #: probabilities if both give them. NaN if either model's outputs were not finite.
     max_difference: float
     #: The share of steps at which the whole action agrees.
     agreement: float
@@ -42,7 +40,7 @@ class Actions:
     steps: int
     #: Episodes that began after the first step of a sequence.
     resets: int
-    #: Steps that count as agreeing, since only rounding parts two choices.
+    #: Steps that count as agreeing, since two discrete actions tie but for rounding.
     ties: int
     #: The models whose outputs were not finite.
     non_finite: list[str]
@@ -53,112 +51,101 @@ class Actions:
 
 
 @dataclass(frozen=True)
-class _Decision:
-    """What a policy made of some steps, with a row for each."""
+class _Response:
+    """What a policy made of one call. The tensors lead with one axis of all its steps."""
 
-    #: The action by its leaves' paths, with the axes of the call.
-    action: dict[str, Tensor]
-    choices: Tensor
-    amounts: Tensor
-    #: Whether the two best scores of some choice are tied.
-    tied: Tensor
-    finite: Tensor
+    #: With the call's own [B, T] axes.
+    action: ByLeaf
+    actions: PolicyActions
+    #: [steps, values] for each of probs, q, mean, log_std, value and the chunk that it gives.
     outputs: Tensors
-    #: The number of rows whose action the mask forbids.
+    finite: Tensor
+    #: The number of steps whose action the mask forbids.
     illegal: int
 
 
-class _Player:
-    def __init__(self, model: Model, reader: Model, noisy: bool) -> None:
-        self.model, self.reader, self.noisy = model, reader, noisy
-        self.state: Tensors | None = None
-        self.calls = 0
-
-    def __call__(self, inputs: Inputs, reset: Tensor) -> _Decision:
-        given = inputs_for(self.model, self.reader, inputs)
-        if not given.keys() >= set(self.model.critic_inputs):
-            self.model = self.model.for_inference()
-        model, self.calls = self.model, self.calls + 1
-        if self.noisy:
-            # A seed for each call, so that one model's further noise does not shift the rest.
-            generator = torch.Generator().manual_seed(self.calls)
-            given |= model.sample_noise(len(reset), reset.shape[1], generator)
-        with probing(model, model.name), without_validation(), exact_float32():
-            state = model.initial_state(len(reset)) if self.state is None else self.state
-            outputs, self.state = model(given, state, reset.to(float_reference(model).device))
-            return _decision(model, outputs, model.given_mask(given), reset.numel())
-
-
 def compare_actions(
-    a: Model, b: Model, reader: Model, stream: Stream, rows: int, progress: Callable[[int], None]
-) -> Actions:
-    """Each model carries its own state. `rows` is about how many steps a call should take."""
-    gaps: dict[str, Tensor] = {}
-    steps = resets = agreeing = ties = other_choices = 0
+    a: Model,
+    b: Model,
+    reader: Model,
+    stream: ObservationStream,
+    rows: int,
+    progress: Callable[[int], None],
+) -> ActionDiff:
+    """Run both on a stream of `reader`'s inputs, in calls of at most `rows` steps."""
+    gaps: dict[str, float] = {}
+    steps = resets = agreeing = ties = other_discrete = 0
     broken: dict[str, None] = {}
     illegal: Counter[str] = Counter()
-    amounts: list[tuple[Tensor, Tensor]] = []
-    for ours, theirs, starts, rounding in _decisions(a, b, reader, stream, rows):
-        finite = ours.finite & theirs.finite
-        moved = _beyond_rounding(ours.amounts, theirs.amounts, rounding)
-        close = _agrees(moved, theirs.amounts)
-        others = {
-            name: _beyond_rounding(ours.outputs[name], theirs.outputs[name], rounding)
-            for name in _comparable(ours.outputs, theirs.outputs, a.layout.units == b.layout.units)
-        }
-        if CHUNK in others:
-            close &= _agrees(others[CHUNK], theirs.outputs[CHUNK])
-        chose_alike = (ours.choices == theirs.choices).all(1)
-        tied = ~chose_alike & ours.tied & theirs.tied & (_has_scores(ours) or _has_scores(theirs))
-        agreeing += int((finite & close & chose_alike).sum())
-        ties += int((finite & close & tied).sum())
-        other_choices += int((~chose_alike & ~tied).sum())
+    kept: list[tuple[Tensor, Tensor]] = []
+    for call, ours, theirs, starts in _responses(a, b, reader, stream, rows):
+        values = {"action": (ours.actions.continuous, theirs.actions.continuous)}
+        for name in _comparable(ours.outputs, theirs.outputs, a.layout.units == b.layout.units):
+            values[name] = ours.outputs[name], theirs.outputs[name]
+        close = ours.finite & theirs.finite
+        for name, pair in values.items():
+            own, other = (x.flatten(1) for x in pair)
+            gap = _beyond_rounding(own, other, call.rounding)
+            gaps[name] = max(gaps.get(name, 0.0), float(gap.max()) if gap.numel() else 0.0)
+            if name in ("action", CHUNK):
+                close &= (gap <= _AGREES.allowed(other)).all(1)
+        same = (ours.actions.discrete == theirs.actions.discrete).flatten(1).all(1)
+        tied = ~same & _tied(ours.actions, theirs.actions)
+        agreeing += int((close & same).sum())
+        ties += int((close & tied).sum())
+        other_discrete += int((~same & ~tied).sum())
         if steps < _KEPT_STEPS:
-            amounts.append((ours.amounts, theirs.amounts))
-        steps, resets = steps + len(finite), resets + starts
+            kept.append(values["action"])
+        steps, resets = steps + len(close), resets + starts
         broken |= {m.name: None for m, x in ((a, ours), (b, theirs)) if not x.finite.all()}
         illegal.update({"a": ours.illegal, "b": theirs.illegal})
-        action = torch.cat([moved, ~(chose_alike | tied)[:, None]], 1)
-        for name, gap in {"action": action, **others}.items():
-            # Unlike Python's max, this keeps NaN.
-            gaps[name] = gap.max().maximum(gaps.get(name, torch.zeros(())))
         progress(steps)
-    outputs = {name: float(gap) for name, gap in gaps.items()}
     if ties > _MOST_TIES * steps:
-        ties, outputs["action"] = 0, max(outputs["action"], 1.0)
-    worst = max(outputs["action"], outputs.get("probs", 0.0), outputs.get(CHUNK, 0.0))
-    only_amounts_differ = agreeing + ties < steps and not (other_choices or broken)
-    return Actions(
+        ties, other_discrete = 0, other_discrete + ties
+    if other_discrete:
+        gaps["action"] = max(gaps["action"], 1.0)
+    worst = max(gaps["action"], gaps.get("probs", 0.0), gaps.get(CHUNK, 0.0))
+    only_continuous_differ = agreeing + ties < steps and not (other_discrete or broken)
+    return ActionDiff(
         math.nan if broken else worst,
         (agreeing + ties) / steps,
-        outputs,
+        gaps,
         steps,
         resets,
         ties,
         list(broken),
         dict(illegal),
-        _adaptation(a, b, amounts, outputs["action"]) if only_amounts_differ else None,
+        _adaptation(a, b, kept, gaps["action"]) if only_continuous_differ else None,
     )
 
 
-def _beyond_rounding(ours: Tensor, theirs: Tensor, rounding: Tensor) -> Tensor:
-    """[rows, values] differences. On inputs far out, those that rounding explains are 0."""
-    gap = (ours - theirs).abs()
-    if not gap.numel():
+def _beyond_rounding(ours: Tensor, theirs: Tensor, rounding: Tensor | None) -> Tensor:
+    """[steps, values] differences. On inputs far out, those that rounding explains are 0."""
+    gap = differences(ours, theirs)
+    if rounding is None or not gap.numel():
         return gap
-    size = ours.masked_fill(ours <= ILLEGAL / 2, 0).abs().amax(1, keepdim=True).clamp(min=1)
-    return gap.masked_fill(gap < rounding[:, None] * size, 0)
+    size = magnitudes(ours).amax(1, keepdim=True).clamp(min=1)
+    return gap.masked_fill(gap < rounding.reshape(-1, 1) * size, 0)
 
 
-def _agrees(gap: Tensor, value: Tensor) -> Tensor:
-    return (gap <= AGREES_WITHIN * (1 + value.abs())).all(1)
+def _tied(ours: PolicyActions, theirs: PolicyActions) -> Tensor:
+    """[steps]: whether each policy that has scores rates the other's action as high as its own."""
+    verdicts = []
+    for own, other in ((ours, theirs), (theirs, ours)):
+        if own.scores is not None:
+            sizes = [magnitudes(group).amax(-1) for group in score_groups(own.layout, own.scores)]
+            alike = own.discrete_alike(other, _TIED_WITHIN * torch.cat(sizes, -1))
+            verdicts.append(alike.flatten(1).all(1))
+    return torch.stack(verdicts).all(0) if verdicts else torch.tensor(False)
 
 
 def _adaptation(
-    a: Model, b: Model, amounts: list[tuple[Tensor, Tensor]], largest: float
+    a: Model, b: Model, kept: list[tuple[Tensor, Tensor]], largest: float
 ) -> Adaptation | None:
-    """What either side lacks. An exported file is the likelier one to."""
-    ours, theirs = (torch.cat(side).numpy() for side in zip(*amounts, strict=True))
+    """The clip or scale that one side lacks. An exported file is tried first."""
+    ours, theirs = (
+        torch.cat(side).reshape(-1, a.layout.means).numpy() for side in zip(*kept, strict=True)
+    )
     # The steps that were kept must hold the largest difference, or it may have another cause.
     if not ours.size or abs(ours - theirs).max() < largest / 2:
         return None
@@ -169,90 +156,77 @@ def _adaptation(
     return next(filter(None, reversed(found) if a.exported and not b.exported else found), None)
 
 
-def _decisions(
-    a: Model, b: Model, reader: Model, stream: Stream, rows: int
-) -> Iterator[tuple[_Decision, _Decision, int, Tensor]]:
-    """Both decisions for each call, the episodes that began in it, and each row's rounding."""
-    feedback = {p.name: p for model in (a, b) for p in with_role(model.input_ports, *FEEDBACK)}
-    in_order, lanes = has_memory(a) or has_memory(b), 0
+def _responses(
+    a: Model, b: Model, reader: Model, stream: ObservationStream, rows: int
+) -> Iterator[tuple[Chunk, _Response, _Response, int]]:
+    """Each call, both responses, and how many episodes began in it after a sequence's start."""
+    chunks = stream.chunks(rows)
+    first = next(chunks)
+    steppers = [Stepper(model, _renamed(first, reader, model).inputs) for model in (a, b)]
     # Without noise, such policies would hide all that they do with it.
     noisy = all(model.implicit and model.acting_noise for model in (a, b))
-    for chunk in stream.chunks(rows):
-        reset, starts = chunk.reset.clone(), int(chunk.reset.sum())
-        if not in_order or len(reset) != lanes:
-            starts -= int(reset[:, 0].sum()) * (len(reset) != lanes)
-            lanes, reset[:, 0] = len(reset), True
-            players = [_Player(model, reader, noisy) for model in (a, b)]
-            before = {
-                name: nothing_before(port, reader).expand(lanes, 1, *port.shape)
-                for name, port in feedback.items()
-                if name not in chunk.inputs
-            }
-        # Where the previous action is not given, it is the first model's, for both.
-        length = 1 if before else reset.shape[1]
-        for now in range(0, reset.shape[1], length):
-            inputs = before | {name: x[:, now : now + length] for name, x in chunk.inputs.items()}
-            ours, theirs = (player(inputs, reset[:, now : now + length]) for player in players)
-            before = {name: ours.action.get(name, x) for name, x in before.items()}
-            rounding = torch.zeros(lanes) if chunk.rounding is None else chunk.rounding
-            yield ours, theirs, 0 if now else starts, rounding.repeat_interleave(length)
+    # A seed for each call, so that one model's further noise does not shift the rest.
+    seeds = itertools.count(1)
+    for chunk in itertools.chain([first], chunks):
+        starts = int((chunk.reset[:, 1:] if chunk.first else chunk.reset).sum())
+        for call in model_calls(chunk, a, b):
+            seed = next(seeds) if noisy else None
+            ours, theirs = (_respond(x, _renamed(call, reader, x.model), seed) for x in steppers)
+            # Where the previous action is not given, it is the first model's, for both.
+            for stepper in steppers:
+                stepper.took(ours.action)
+            yield call, ours, theirs, starts
+            starts = 0
 
 
-def _decision(model: Model, outputs: Inputs, mask: Tensor | None, rows: int) -> _Decision:
+def _renamed(chunk: Chunk, reader: Model, model: Model) -> Chunk:
+    """A single observation key may have another name in each model."""
+    ours, theirs = (acting_leaves(x.input_ports) for x in (model, reader))
+    if not len(ours) == len(theirs) == 1:
+        return chunk
+    obs = chunk.inputs[theirs[0].key("obs")]
+    return replace(chunk, inputs=chunk.inputs | {ours[0].key("obs"): obs})
+
+
+def _respond(stepper: Stepper, call: Chunk, noise_seed: int | None) -> _Response:
+    model, layout, steps = stepper.model, stepper.model.layout, call.reset.numel()
+
     def flat(*parts: Tensor) -> Tensor:
-        columns = [part.cpu().double().reshape(rows, -1) for part in parts]
-        return torch.cat([torch.zeros(rows, 0), *columns], 1)
+        return torch.cat([part.cpu().double().reshape(steps, -1) for part in parts], 1)
 
-    dist, layout = model.distribution(outputs), model.layout
-    action = dist.fit_leaves(dist.mode_leaves())
-    shown = {n: flat(outputs[n]) for n in ("mean", "value") if n in outputs}
+    with probing(model, model.name), without_validation(), exact_float32():
+        inputs, reset = stepper.prepare(call)
+        if noise_seed is not None:
+            generator = torch.Generator().manual_seed(noise_seed)
+            inputs |= model.sample_noise(len(reset), reset.shape[1], generator)
+        outputs = stepper.step(inputs, reset)
+        action = deterministic_action(model.distribution(outputs))
+    shown = {name: flat(outputs[name]) for name in ("mean", "value") if name in outputs}
     if "log_std" in outputs and "mean" in outputs:
         shown["log_std"] = flat(outputs["log_std"].expand_as(outputs["mean"]))
-    amounts = flat(*(action[leaf] for leaf in layout.leaves if leaf.continuous))
     if CHUNK in outputs:
         every = ActionDistribution(layout, {"mean": outputs[CHUNK]})
-        shown[CHUNK] = flat(*every.fit_leaves(every.mode_leaves()).values())
-    # Clipping and argmax would hide what is not finite.
-    finite = flat(amounts, *(x for n, x in shown.items() if n != "value")).isfinite().all(1)
-    tied = torch.ones(rows, dtype=torch.bool)
-    if layout.logits and (scores := scores_of(outputs)) is not None:
-        parts = zip(
-            layout.groups, scores.cpu().double().split(layout.group_widths, -1), strict=True
-        )
-        # A switch is a choice between 0 and its logit.
-        groups = [
-            x.reshape(rows, -1, g.choices) if g.choices else torch.stack([0 * x, x], -1)
-            for g, x in parts
-        ]
-        probs = flat(*(group.softmax(-1) for group in groups))
-        finite &= probs.isfinite().all(1)
-        # A graph that gives only its choice has no scores.
-        if "logits" not in outputs or not ((probs == 0) | (probs == 1)).all():
-            tied = flat(*map(_is_tied, groups)).any(1)
-            kind = "probs" if "logits" in outputs else "q"
-            shown[kind] = probs if kind == "probs" else flat(scores).clamp(min=ILLEGAL / 2)
-    choices = flat(*(action[leaf] for leaf in layout.leaves if not leaf.continuous))
-    previous = {leaf.key("prev_action"): x.cpu() for leaf, x in action.items()}
+        shown[CHUNK] = flat(*deterministic_action(every).values())
+    # Clipping and argmax would hide what is not finite, so the outputs behind them are watched.
+    watched = [*action.values(), *(x for name, x in shown.items() if name != "value")]
+    scores = scores_of(outputs) if layout.logits else None
+    if scores is not None:
+        scores = scores.flatten(0, 1).cpu().double()
+        probs = flat(*(group.softmax(-1) for group in score_groups(layout, scores)))
+        watched.append(probs)
+        if "logits" not in outputs:
+            shown["q"] = flat(floored(scores))
+        elif ((probs == 0) | (probs == 1)).all():
+            # A graph that gives only its action has no scores.
+            scores = None
+        else:
+            shown["probs"] = probs
+    actions = PolicyActions.of(layout, {f: x.flatten(0, 1) for f, x in action.items()}, scores)
     illegal = 0
-    if mask is not None:
-        legal = layout.masked(torch.zeros(mask.shape), mask.cpu()) == 0
-        chosen = ActionFeatures(layout, "prev_action")(previous, torch.float32)[
-            ..., : layout.logits
-        ]
-        illegal = int(flat(chosen.bool() & ~legal).any(1).sum())
-    return _Decision(previous, choices, amounts, tied, finite, shown, illegal)
-
-
-def _is_tied(scores: Tensor) -> Tensor:
-    if scores.shape[-1] < 2:
-        return torch.zeros(scores.shape[:-1])
-    best, second = scores.topk(2).values.unbind(-1)
-    size = scores.masked_fill(scores <= ILLEGAL / 2, 0).abs().amax(-1)
-    return best - second <= _TIED_WITHIN * size
-
-
-def _has_scores(decision: _Decision) -> bool:
-    return bool(decision.outputs.keys() & {"probs", "q"})
+    if (mask := model.given_mask(inputs)) is not None:
+        penalties = layout.masked(torch.zeros(mask.shape), mask.cpu()).flatten(0, 1)
+        illegal = int((actions.regret(penalties) > -ILLEGAL / 2).flatten(1).any(1).sum())
+    return _Response(action, actions, shown, flat(*watched).isfinite().all(1), illegal)
 
 
 def _comparable(ours: Inputs, theirs: Inputs, same_units: bool) -> Iterator[str]:

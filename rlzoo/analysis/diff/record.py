@@ -2,26 +2,33 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any
 
-from rlzoo.analysis.diff.actions import Actions, compare_actions
-from rlzoo.analysis.diff.inputs import probe_stream, reader_for, why_incomparable
+from rlzoo.analysis.diff.actions import ActionDiff, compare_actions
 from rlzoo.analysis.diff.layers import Aligned, aligned_layers
 from rlzoo.analysis.diff.sides import Side, side_of
-from rlzoo.analysis.health.observations import Stream, from_values
+from rlzoo.analysis.graph.decision import affordable_steps
 from rlzoo.catalog.options.factories import FACTORIES
 from rlzoo.catalog.options.settings import resolve
 from rlzoo.catalog.options.values import plain
 from rlzoo.contract.model import Model, require_model
+from rlzoo.contract.ports import acting_leaves
+from rlzoo.data.probes import probe_stream
+from rlzoo.data.reading import read_observations
+from rlzoo.data.stream import ObservationStream, is_recurrent
 from rlzoo.errors import RlzooError, shorten
 from rlzoo.spaces.describe import describe
+from rlzoo.spaces.leaves import forms_of, holds_just
 
 _CHUNK_BYTES, _MOST_ROWS = 64 * 2**20, 1024
+# Eight sequences of 128 steps, which is longer than the zoo's networks remember.
+_PROBES = 1024
 
 #: A value for each model, under the keys `a` and `b`.
 Both = dict[str, Any]
 #: Gives observations for this model's inputs.
-Observe = Callable[[Model], Stream]
+Observe = Callable[[Model], ObservationStream]
 
 
 @dataclass(frozen=True)
@@ -40,7 +47,7 @@ class Diff:
     bounds: Both
     #: The weights that hold NaN or infinity.
     non_finite: Both
-    actions: Actions | None
+    actions: ActionDiff | None
     #: Why `actions` is None.
     incomparable: str | None
     notes: list[str]
@@ -79,18 +86,32 @@ def diff(
     seed: int = 0,
     adapt: bool = False,
 ) -> Diff:
-    """Options, layers, counts, weights and actions of two models, which stay as they are.
+    """Compare the options, layers, costs, weights and actions of two models.
 
-    `observations` lead with [N] or [B, T] and are nested as the space is; `reset` marks where
-    episodes start. Without them, the models act on made-up sequences with resets. An exported file
-    is judged by its own outputs; with `adapt`, after the clip, scale and mask that rlzoo adds.
+    Args:
+        a, b: The models. Neither is changed.
+        observations: A path, an array or a dict of arrays, with [N] or [B, T] observations.
+            Without them, the models act on made-up sequences with resets.
+        reset: Where episodes start, with the same leading axes.
+        seed: The seed of the made-up sequences.
+        adapt: Judge an exported file with the clip, scale and mask that rlzoo adds, and not by its
+            own outputs.
+
+    Returns:
+        A record whose `to_dict()` is the JSON of `rlzoo diff`.
+
+    Example:
+        found = rlzoo.diff(rlzoo.load("ppo.zip"), rlzoo.load("policy.onnx"), "log.npz")
+        assert found.failure(1e-4) is None
     """
     if observations is None and reset is not None:
         raise RlzooError("reset has no effect without observations.")
     for model in (a, b):
         require_model(model)
         judged(model, adapt).require_answers()
-    observe = None if observations is None else lambda m: from_values(m, observations, reset)
+    observe = None
+    if observations is not None:
+        observe = partial(read_observations, source=observations, reset=reset, allow_nan=True)
     return diff_sides(side_of(a), side_of(b), observe, seed, adapt=adapt)
 
 
@@ -117,9 +138,12 @@ def diff_sides(
         options = dict(_unlike_options(a.model, b.model))
         first, second = judged(a.model, adapt), judged(b.model, adapt)
         if not (incomparable := incomparable or why_incomparable(first, second)):
-            reader = reader_for(a.model, b.model)
+            reader = _reader_for(a.model, b.model)
             macs = max(a.inference_macs or 0, b.inference_macs or 0)
-            stream = observe(reader) if observe else probe_stream(reader, first, second, seed, macs)
+            total = affordable_steps(_PROBES, macs)
+            stream = (
+                observe(reader) if observe else probe_stream(reader, first, second, seed, total)
+            )
             rows = min(max(_CHUNK_BYTES // max(a.pass_bytes, b.pass_bytes, 1), 1), _MOST_ROWS)
             actions = compare_actions(
                 first, second, reader, stream, rows, lambda done: progress(done, stream.total)
@@ -144,7 +168,46 @@ def diff_sides(
     )
 
 
-def _causes(actions: Actions, sides: dict[str, Model]) -> Iterator[str]:
+def why_incomparable(a: Model, b: Model) -> str | None:
+    for model in (a, b):
+        if not (model.runs and model.acts):
+            why = f": {model.obstacle}" if model.obstacle else "."
+            return f"{model.name} {'is no policy' if model.runs else 'cannot run'}{why}"
+        if model.only_samples and not model.adapts:
+            return (
+                f"{model.name} draws its actions at random, so it is no deterministic policy. "
+                "Export it without sampling. --adapt compares its likeliest action."
+            )
+    if a.layout.agents != b.layout.agents:
+        ours, theirs = (f"{x.layout.agents[0]:,}" if x.layout.agents else "one" for x in (a, b))
+        return f"{a.name} acts for {ours} and {b.name} for {theirs} of the agents."
+    if forms_of(a.act_space) != forms_of(b.act_space):
+        return _differ("action", describe(a.act_space), describe(b.act_space))
+    # An exported policy may know only the leaves that the actor reads.
+    part = any(holds_just(x.obs_space, acting_leaves(y.input_ports)) for x, y in ((a, b), (b, a)))
+    if not part and forms_of(a.obs_space) != forms_of(b.obs_space):
+        return _differ("observation", describe(a.obs_space), describe(b.obs_space))
+    return None
+
+
+def _differ(what: str, ours: str, theirs: str) -> str:
+    return f"the {what} spaces differ: {shorten(ours, 100)} and {shorten(theirs, 100)}."
+
+
+def _reader_for(a: Model, b: Model) -> Model:
+    """A model whose inputs serve both: one of the two, if it reads all that the other does."""
+    reads = {model: {leaf.name for leaf in acting_leaves(model.input_ports)} for model in (a, b)}
+    if forms_of(a.obs_space) != forms_of(b.obs_space):
+        return a if holds_just(b.obs_space, acting_leaves(a.input_ports)) else b
+    if able := [model for model in (a, b) if reads[model] == reads[a] | reads[b]]:
+        # A checkpoint may take images in more layouts than its export.
+        return max(able, key=lambda x: (not x.exported, len(x.reads), is_recurrent(x)))
+    every_leaf = Model(a.obs_space, a.act_space)
+    every_leaf.name, every_leaf.acts = "The pair", False
+    return every_leaf
+
+
+def _causes(actions: ActionDiff, sides: dict[str, Model]) -> Iterator[str]:
     lacking = []
     if found := actions.adaptation:
         yield found.describe(sides[found.side].name)

@@ -13,12 +13,13 @@ import torch
 from rlzoo.analysis.graph.costs import Costs
 from rlzoo.analysis.health.findings import FEWEST, Evidence, find
 from rlzoo.analysis.health.influence import Influences, memory_span, parts_of
-from rlzoo.analysis.health.observations import Stream, from_values
 from rlzoo.analysis.health.report import Diagnosis, InputHealth, LayerHealth
 from rlzoo.analysis.health.survey import Survey
 from rlzoo.analysis.health.units import WIDEST, effective_rank, weight_norm
 from rlzoo.build import Plan
 from rlzoo.contract.model import Model, require_model
+from rlzoo.data.reading import read_observations
+from rlzoo.data.stream import ObservationStream, Stepper
 from rlzoo.errors import RlzooError, shorten
 from rlzoo.torch_tools.copies import copied
 from rlzoo.torch_tools.modes import probing, without_validation
@@ -34,20 +35,32 @@ Progress = Callable[[int, int, str], None]
 
 
 def diagnose(model: Model, observations: Any, *, reset: Any = None) -> Diagnosis:
-    """The health of a model's layers, policy and inputs on these observations.
+    """Measure the health of a model's layers, policy and inputs on real observations.
 
-    They lead with [N], which a model with memory takes as consecutive steps, or with [B, T].
-    `reset` marks where episodes start. Neither the model nor any random generator is changed.
+    Args:
+        model: Any model. Neither it nor any random generator is changed.
+        observations: A path, an array or a dict of arrays, with [N] or [B, T] observations. A
+            recurrent model takes [N] as consecutive steps.
+        reset: Where episodes start, with the same leading axes.
+
+    Returns:
+        A record with `findings`, `scalars()` for a logger, and `to_dict()`.
+
+    Example:
+        diagnosis = rlzoo.diagnose(model, buffer.observations)
+        wandb.log(diagnosis.scalars())
     """
     require_model(model)
     model.require_running()
     model.require_answers()
     with _undisturbed(model):
-        stream = from_values(model, observations, reset)
+        stream = read_observations(model, observations, reset, allow_nan=True)
     return examine(model, stream).diagnosis
 
 
-def examine(model: Model, stream: Stream, progress: Progress = lambda *_: None) -> Evidence:
+def examine(
+    model: Model, stream: ObservationStream, progress: Progress = lambda *_: None
+) -> Evidence:
     """The diagnosis, with all that its findings were drawn from."""
     if float_reference(model).is_meta:
         raise RlzooError(f"{model.name} is on the meta device, so it has no weights to run.")
@@ -64,8 +77,9 @@ def examine(model: Model, stream: Stream, progress: Progress = lambda *_: None) 
         if costs.decision and costs.macs.inference > _MOST_MACS:
             whole, model = model, model.in_fewer_steps(_DENOISING)
             steps = f"{_DENOISING} denoising steps in place of {costs.decision.passes:,}"
-            notes += [f"To save time, it is examined with {steps}."] * (model is not whole)
-        survey = Survey(model, stream.total)
+            if model is not whole:
+                notes.append(f"To save time, it is examined with {steps}.")
+        survey = Survey(Stepper(model, first.inputs), stream.total)
         for chunk in itertools.chain([first], chunks):
             with probing(model, model.name), without_validation():
                 survey.add(chunk)

@@ -21,6 +21,7 @@ from rlzoo.contract.action_distribution import scores_of
 from rlzoo.contract.distributions import Bernoulli
 from rlzoo.contract.model import Model
 from rlzoo.contract.ports import Port, with_role
+from rlzoo.data.stream import copies
 from rlzoo.torch_tools.tensors import ILLEGAL, Inputs, Tensors
 
 #: A leaf with more entries than this is tried in so many blocks.
@@ -54,11 +55,6 @@ def observed(model: Model) -> list[Port]:
     ports = with_role(model.input_ports, "obs", "next_obs")
     read = (port for port in ports if port.acting or (port.required and not model.acts))
     return [port for port in read if port.leaf not in model.mask_leaves]
-
-
-def copies(inputs: Inputs) -> Tensors:
-    """A user's network may change its input in place."""
-    return {name: x.clone() for name, x in inputs.items()}
 
 
 def partners(rows: int) -> Tensor:

@@ -11,8 +11,9 @@ from torch import Tensor
 from rlzoo.analysis.health.report import PolicyHealth, Spread
 from rlzoo.contract.actions import NO_BOUND, LogitGroup
 from rlzoo.contract.model import Model
+from rlzoo.data.agreement import score_groups
 from rlzoo.spaces.leaves import Leaf
-from rlzoo.torch_tools.tensors import ILLEGAL, Inputs, Tensors, split
+from rlzoo.torch_tools.tensors import ILLEGAL, Inputs, Tensors
 
 #: An action this near a bound, as a share of half its range, is at it.
 NEAR = 0.01
@@ -58,9 +59,7 @@ class Choices:
         self.lead = Moments()
 
     def add(self, scores: Tensor, are_logits: bool) -> None:
-        scores = scores.reshape(len(scores), self.group.count, -1)
-        if self.group.choices is None:
-            scores = torch.cat([torch.zeros_like(scores), scores], -1)
+        """`scores` are [decisions, entries, actions]."""
         legal = scores > ILLEGAL / 2
         free = legal.sum(-1) > 1
         best = torch.zeros_like(legal).scatter_(-1, scores.argmax(-1, keepdim=True), True)
@@ -129,7 +128,7 @@ class Behaviour:
             self.entropy.add(dist.entropy())
         if self.choices:
             for choices, scores in zip(
-                self.choices, split(dist.scores, layout.group_widths), strict=True
+                self.choices, score_groups(layout, dist.scores), strict=True
             ):
                 choices.add(scores, not chooses_by_q)
         if self.limits:

@@ -7,28 +7,26 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlzoo.analysis.given_data import nothing_before
 from rlzoo.analysis.health.finished_graph import FinishedGraph
-from rlzoo.analysis.health.influence import Steps, copies, observed
+from rlzoo.analysis.health.influence import Steps, observed
 from rlzoo.analysis.health.normalisers import Normalisers, recorded_normalisers
-from rlzoo.analysis.health.observations import Chunk
 from rlzoo.analysis.health.policy import Behaviour
 from rlzoo.analysis.health.recording import FeatureRecorder, recording
 from rlzoo.analysis.health.units import Layers
-from rlzoo.contract.model import Model
-from rlzoo.contract.ports import FEEDBACK, with_role
-from rlzoo.data.reading import has_memory
+from rlzoo.contract.ports import with_role
+from rlzoo.data.agreement import deterministic_action
+from rlzoo.data.stream import Chunk, Stepper, copies, is_recurrent, model_calls
 from rlzoo.errors import RlzooError
-from rlzoo.torch_tools.placement import tensor_on
-from rlzoo.torch_tools.tensors import Inputs, Tensors, float_reference, non_finite
+from rlzoo.torch_tools.tensors import Inputs, Tensors, non_finite
 
 #: The observations that influence is measured on, and the steps that memory is.
 SAMPLE, RUN = 128, 256
 
 
 class Survey:
-    def __init__(self, model: Model, total: int) -> None:
-        self.model, self.in_order = model, has_memory(model)
+    def __init__(self, stepper: Stepper, total: int) -> None:
+        self._stepper, model = stepper, stepper.model
+        self.model, self._recurrent = model, is_recurrent(model)
         self.layers, self.behaviour = Layers(), Behaviour(model)
         self.normalisers = Normalisers(model.input_ports)
         declared = model.declared_graph
@@ -44,22 +42,12 @@ class Survey:
         self._picks = np.sort(np.random.default_rng(0).choice(total, min(SAMPLE, total), False))
         self._sample: list[Steps] = []
         self._run: list[Steps] = []
-        self._state: Inputs | None = None
-        self._previous: Tensors = {}
 
     def add(self, chunk: Chunk) -> None:
-        device = float_reference(self.model).device
-        inputs = {name: tensor_on(x, device) for name, x in chunk.inputs.items()}
-        reset = chunk.reset.to(device)
-        self._note_inputs(inputs)
+        self._note_inputs(chunk.inputs)
         with recording(self.model) as recorder:
-            if self.in_order:
-                times = (slice(now, now + 1) for now in range(reset.shape[1]))
-                steps = [({n: x[:, t] for n, x in inputs.items()}, reset[:, t]) for t in times]
-            else:
-                rows = {name: x.flatten(0, 1)[:, None] for name, x in inputs.items()}
-                steps = [(rows, reset.reshape(-1, 1))]
-            results = [self._step(recorder, *step) for step in steps]
+            calls = model_calls(chunk, self.model, stepwise=True)
+            results = [self._step(recorder, call) for call in calls]
             self.layers.add(list(recorder.uses()))
             self.normalisers.add(recorded_normalisers(recorder))
         outputs = {name: torch.cat([x[name][:, 0] for x in results]).cpu() for name in results[0]}
@@ -95,23 +83,19 @@ class Survey:
             differs = (rows != self._first.setdefault(port.name, rows[0].clone())).any(0)
             self.varying[port.name] = differs | self.varying.get(port.name, False)
 
-    def _step(self, recorder: FeatureRecorder, inputs: Tensors, reset: Tensor) -> Inputs:
-        model, batch = self.model, len(reset)
-        if self._state is None or not self.in_order:
-            self._state, reset = model.initial_state(batch), torch.ones_like(reset)
-            for port in with_role(model.input_ports, *FEEDBACK):
-                blank = nothing_before(port, model).to(reset.device)
-                self._previous[port.name] = blank.expand(batch, 1, *port.shape)
-        inputs, state = self._previous | inputs, self._state
-        self._keep(Steps(inputs, dict(state), reset))
+    def _step(self, recorder: FeatureRecorder, call: Chunk) -> Inputs:
+        model, stepper = self.model, self._stepper
+        inputs, reset = stepper.prepare(call)
+        self._keep(Steps(inputs, dict(stepper.state), reset))
         if model.acts and any(p.name not in inputs for p in with_role(model.input_ports, "action")):
             # A Q critic judges the policy's own action.
-            inputs |= self._action(model(copies(inputs), state, reset)[0], "action")
-        self._look_inside(inputs, state, reset)
-        outputs, self._state = recorder.step(copies(inputs), state, reset)
+            dist = model.distribution(model(copies(inputs), stepper.state, reset)[0])
+            inputs |= {leaf.key("action"): x for leaf, x in deterministic_action(dist).items()}
+        self._look_inside(inputs, stepper.state, reset)
+        outputs = stepper.step(inputs, reset, recorder.step)
         if model.acts and with_role(model.input_ports, "prev_action"):
-            self._previous |= self._action(outputs, "prev_action")
-        self.seen += batch
+            stepper.took(deterministic_action(model.distribution(outputs)))
+        self.seen += len(reset)
         return outputs
 
     def _look_inside(self, inputs: Inputs, state: Inputs, reset: Tensor) -> None:
@@ -128,15 +112,11 @@ class Survey:
                 self.layers.add(uses)
                 self.normalisers.add(normalisers)
 
-    def _action(self, outputs: Inputs, role: str) -> Tensors:
-        dist = self.model.distribution(outputs)
-        return {leaf.key(role): x for leaf, x in dist.fit_leaves(dist.mode_leaves()).items()}
-
     def _keep(self, steps: Steps) -> None:
         start, end = np.searchsorted(self._picks, [self.seen, self.seen + len(steps.reset)])
         if end > start:
             self._sample.append(_rows(steps, (self._picks[start:end] - self.seen).tolist()))
-        if self.in_order and len(self._run) < RUN:
+        if self._recurrent and len(self._run) < RUN:
             self._run.append(_rows(Steps(steps.inputs, {}, steps.reset), [0]))
 
 

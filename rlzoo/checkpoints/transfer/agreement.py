@@ -12,6 +12,7 @@ from rlzoo.contract.model import Model
 from rlzoo.spaces.leaves import Leaf
 from rlzoo.torch_tools.modes import probing
 from rlzoo.torch_tools.tensors import Tensors
+from rlzoo.torch_tools.tolerance import differences
 
 TOLERANCE = 1e-4
 _ROWS, _STEPS = 4, 3
@@ -22,14 +23,18 @@ def largest_difference(source: Model, target: Model, renaming: Renaming) -> floa
     old_inputs, new_inputs = _alike_inputs(source, target, renaming)
     old, new = _outputs(source, old_inputs), _outputs(target, new_inputs)
     old = {renaming.unit(unit): values for unit, values in old.items()}
-    entries: dict[LayerUnit, list[Tensor]] = defaultdict(list)
+    entries: dict[LayerUnit, list[LayerUnit]] = defaultdict(list)
     for unit in old.keys() & new.keys():
         is_choice = unit.role == "logits" and len(unit.place) > 1
         entry = unit._replace(place=unit.place[:-1]) if is_choice else unit
-        entries[entry].append(new[unit] - old[unit])
-    # Logits may be normalised, which shifts all of one choice by the same amount.
-    gaps = [torch.stack(e) - (len(e) > 1) * torch.stack(e).mean(0) for e in entries.values()]
-    return max((float(gap.abs().max()) for gap in gaps), default=None)
+        entries[entry].append(unit)
+    gaps = []
+    for units in entries.values():
+        before, after = (torch.stack([outputs[unit] for unit in units]) for outputs in (old, new))
+        # Logits may be normalised, which shifts all of one action's by the same amount.
+        shift = (after - before).mean(0) if len(units) > 1 else 0
+        gaps.append(float(differences(after - shift, before).max()))
+    return max(gaps, default=None)
 
 
 def other_bounds(source: Model, target: Model, renaming: Renaming) -> Iterator[str]:

@@ -12,6 +12,7 @@ from rlzoo.cli.flags import MODEL_HELP, Data, Deterministic, Seed, Source, Space
 from rlzoo.cli.request import Request, identity
 from rlzoo.errors import RlzooError
 from rlzoo.files import user_path
+from rlzoo.text import counted
 
 if TYPE_CHECKING:
     from rlzoo.contract.model import Model
@@ -57,8 +58,9 @@ def run(
     if plot:
         plots.check_destination(plot)
     from rlzoo.analysis.health.diagnosis import examine
-    from rlzoo.analysis.health.observations import from_data, from_env
     from rlzoo.cli.rendering.diagnosis import show_diagnosis, show_trend
+    from rlzoo.data.reading import read_observations
+    from rlzoo.runtime.playing import own_play
 
     out, environment = context.out, Environment(context, spaces)
     found, facts = [], []
@@ -66,10 +68,10 @@ def run(
         model = Request(context, name, source).model(environment, seed=seed)
         model.require_running()
         if data is not None:
-            stream, origin = from_data(model, data), "--data"
+            stream, origin = read_observations(model, data, allow_nan=True), "--data"
         else:
             greedy = model.evaluated_by_mode if deterministic is None else deterministic
-            stream = from_env(
+            stream = own_play(
                 model, _suited(model, environment), steps or _usual_steps(model), seed, greedy
             )
             how = "at random" if not model.acts else "by its mode" if greedy else "by samples"
@@ -78,7 +80,7 @@ def run(
             diagnosis = examine(model, stream, update).diagnosis
         # The checkpoints of a run often differ in their folder alone.
         found.append(replace(diagnosis, model=name) if len(models) > 1 else diagnosis)
-        count = f"{stream.total:,} observation{'s' * (stream.total > 1)}"
+        count = counted(stream.total, "observation")
         facts.append(identity(model) | {"input": f"{count} from {origin}"})
 
     if out.as_json:
@@ -108,7 +110,7 @@ def _usual_steps(model: "Model") -> int:
 
 
 def _suited(model: "Model", environment: Environment) -> "Env":
-    from rlzoo.runtime.rollout import suits
+    from rlzoo.envs.rollout import suits
 
     env = environment.wrapped
     if env is None or not suits(model, env):

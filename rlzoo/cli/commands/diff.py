@@ -12,8 +12,8 @@ from rlzoo.cli.status import FAILED
 from rlzoo.errors import RlzooError
 
 if TYPE_CHECKING:
-    from rlzoo.analysis.health.observations import Stream
     from rlzoo.contract.model import Model
+    from rlzoo.data.stream import ObservationStream
 
 _STEPS = 1000
 
@@ -51,10 +51,11 @@ def run(
 
     from rlzoo.analysis.diff.record import diff_sides
     from rlzoo.analysis.graph.decision import affordable_steps
-    from rlzoo.analysis.health.observations import from_data, from_env
     from rlzoo.cli.pairing import open_pair
     from rlzoo.cli.rendering.diff import show_diff
-    from rlzoo.runtime.rollout import suits
+    from rlzoo.data.reading import read_observations
+    from rlzoo.envs.rollout import suits
+    from rlzoo.runtime.playing import own_play
 
     # Without any of these, two files whose actions are in doubt still have their weights compared.
     must_act = fail_above is not None or data is not None or spaces.env is not None
@@ -65,13 +66,13 @@ def run(
     for model in models:
         warn_of_assumptions(context, model)
 
-    def observe(reader: "Model") -> "Stream":
+    def observe(reader: "Model") -> "ObservationStream":
         if data is not None:
-            return from_data(reader, data)
+            return read_observations(reader, data, allow_nan=True)
         if (env := environment.wrapped) is None or not suits(reader, env):
             raise RlzooError(f"--obs or --act does not match {spaces.env}, so it cannot be played.")
         macs = max(side.inference_macs or 0 for side in (first, second))
-        return from_env(reader, env, steps or affordable_steps(_STEPS, macs), seed, False)
+        return own_play(reader, env, steps or affordable_steps(_STEPS, macs), seed, False)
 
     origin = data or spaces.env
     with out.progress() as update:

@@ -57,11 +57,11 @@ def run(
     seed: Seed = 0,
 ) -> None:
     """Write the deterministic one-step policy, or the weights, as one checked file."""
+    from rlzoo.data.reading import read_observations
+    from rlzoo.envs.rollout import suits
     from rlzoo.runtime.export.options import Options, new_names, output_names
-    from rlzoo.runtime.export.played import played_rows
     from rlzoo.runtime.export.table import check_destination, write
-    from rlzoo.runtime.observations import given_rows
-    from rlzoo.runtime.rollout import suits
+    from rlzoo.runtime.playing import played_rows
     from rlzoo.runtime.snapshot import dtype_name
 
     out, request = context.out, Request(context, model, source)
@@ -79,10 +79,10 @@ def run(
     warn_of_assumptions(context, built)
     env = environment.wrapped
     if data is not None:
-        observed, warnings = given_rows(built, data)
-        for warning in warnings:
-            out.warn(warning)
-        options = replace(options, observed=observed)
+        stream = read_observations(built, data)
+        options = replace(options, observed=stream.rows())
+        for note in stream.notes:
+            out.warn(note)
     elif env is not None and options.dtype != "float32" and built.acts:
         if suits(built, env):
             options = replace(options, observed=played_rows(built, env, seed))

@@ -45,16 +45,14 @@ def run(
         raise RlzooError("--backend has no effect without --steps.")
     if data is not None and (batch, seq) != (1, 1):
         raise RlzooError("--batch and --seq have no effect with --data: its rows decide.")
-    from rlzoo.analysis.given_data import read_given, run_given
+    from rlzoo.analysis.forward import play, random_play, run_pass, run_rows
     from rlzoo.analysis.graph.costs import Costs
-    from rlzoo.analysis.single_pass import run_pass
-    from rlzoo.cli.rendering.forward import show_pass, show_rollout, show_values
+    from rlzoo.cli.rendering.forward import data_origin, show_pass, show_rollout, show_values
     from rlzoo.contract.ports import TARGET_RETURN
-    from rlzoo.data.reading import has_memory
+    from rlzoo.data.reading import read_observations
+    from rlzoo.envs.rollout import gives_all, suits
     from rlzoo.runtime.actor import Actor
     from rlzoo.runtime.devices import resolve_device, untested_note
-    from rlzoo.runtime.rollout import gives_all, observe, roll_out, suits
-    from rlzoo.spaces.arrays import is_typed
 
     out, where = context.out, resolve_device(device)
     environment = Environment(context, spaces)
@@ -80,17 +78,15 @@ def run(
 
     extra: dict[str, Any] = {}
     if data is not None:
-        given = read_given(built, data)
+        stream = read_observations(built, data)
+        given = stream.whole()
         if target_return is not None and TARGET_RETURN in given.inputs and not steps:
             raise RlzooError("--target-return has no effect: --data has its own target_return.")
-        for warning in given.warnings:
+        for warning in stream.notes:
             out.warn(warning)
-        result, values = run_given(built, given, where, seed=seed, deterministic=deterministic)
+        result, values = run_rows(built, given, where, seed=seed, deterministic=deterministic)
         extra["values"] = values
-        rows = len(given.reset)
-        origin = f"{rows:,} observation{'s' * (rows > 1)} "
-        origin += "as typed" if is_typed(data) else f"from {data}"
-        origin += ", as consecutive steps" * (rows > 1 and has_memory(built))
+        origin = data_origin(built, data, *given.reset.shape)
     else:
         Costs(built).require_room(batch, seq)
         if env is None:
@@ -99,7 +95,8 @@ def run(
                 inputs[TARGET_RETURN].fill_(target_return)
         else:
             origin = f"observations of {spaces.env}"
-            inputs, reset = observe(built, env, batch, seq, seed)
+            played = random_play(built, env, batch, seq, seed)
+            inputs, reset = played.inputs, played.reset
         result = run_pass(built, inputs, reset, where, seed=seed, deterministic=deterministic)
 
     if steps and env is not None and result.fault is None:
@@ -113,7 +110,7 @@ def run(
             )
         try:
             with out.progress() as update:
-                extra["rollout"] = roll_out(
+                extra["rollout"] = play(
                     actor, built, env, steps, seed, lambda n: update(n, steps, "acting")
                 )
         except NonFiniteError as error:

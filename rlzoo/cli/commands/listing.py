@@ -79,7 +79,7 @@ def _add_costs(
     from rlzoo.analysis.graph.costs import Costs
     from rlzoo.build import plan_model
     from rlzoo.catalog.registry import BUILT_IN
-    from rlzoo.runtime.rollout import require_same_agents
+    from rlzoo.envs.rollout import require_same_agents
     from rlzoo.spaces.describe import describe
     from rlzoo.spaces.parse import read_space
 

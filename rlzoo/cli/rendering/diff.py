@@ -2,7 +2,7 @@
 
 import math
 
-from rlzoo.analysis.diff.actions import Actions
+from rlzoo.analysis.diff.actions import ActionDiff
 from rlzoo.analysis.diff.layers import Aligned
 from rlzoo.analysis.diff.record import Diff
 from rlzoo.analysis.diff.sides import Layer
@@ -97,7 +97,7 @@ def _show_counts(out: Output, diff: Diff) -> None:
     out.table([Column(""), *(Column(header, right=True) for header in ("A", "B", "B / A"))], rows)
 
 
-def _show_actions(out: Output, actions: Actions, origin: str | None) -> None:
+def _show_actions(out: Output, actions: ActionDiff, origin: str | None) -> None:
     agreeing = round(actions.agreement * actions.steps)
     ties = f", {actions.ties:,} of them tied but for rounding" * bool(actions.ties)
     resets = f", with {actions.resets:,} reset{'s' * (actions.resets > 1)}" * bool(actions.resets)

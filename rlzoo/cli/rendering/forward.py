@@ -3,17 +3,27 @@
 import json
 from typing import Any
 
-from rlzoo.analysis.single_pass import Pass
+from rlzoo.analysis.forward import PassResult, PlayResult
 from rlzoo.cli.output import Column, Output, shape_text
 from rlzoo.contract.model import Model
-from rlzoo.runtime.rollout import Rollout
-from rlzoo.text import duration_text
+from rlzoo.data.sources import is_typed
+from rlzoo.data.stream import is_recurrent
+from rlzoo.text import counted, duration_text
 
 _MOST_SHOWN = 20
 _MOST_ROWS = 100
 
 
-def show_pass(out: Output, result: Pass) -> None:
+def data_origin(model: Model, data: str, sequences: int, steps: int) -> str:
+    """What --data held, and how it was read."""
+    source = "as typed" if is_typed(data) else f"from {data}"
+    origin = f"{counted(sequences * steps, 'observation')} {source}"
+    if sequences > 1:
+        return f"{origin}, as {sequences:,} sequences of {counted(steps, 'step')}"
+    return f"{origin}, as consecutive steps" if steps > 1 and is_recurrent(model) else origin
+
+
+def show_pass(out: Output, result: PassResult) -> None:
     tensors = result.outputs | {f"state.{name}": stats for name, stats in result.state.items()}
     columns = [Column("output"), Column("shape"), Column("dtype")]
     columns += [Column(name, right=True) for name in ("min", "mean", "max")]
@@ -46,7 +56,9 @@ def show_values(out: Output, model: Model, values: dict[str, Any], deterministic
     ]
     out.line()
     out.table([Column("row", right=True), *(Column(name, wraps=True) for name in columns)], lines)
-    remarks = [f"{count - len(lines):,} more rows; --json has all."] * (count > len(lines))
+    remarks = []
+    if count > len(lines):
+        remarks.append(f"{count - len(lines):,} more rows; --json has all.")
     if "action" in values and not deterministic:
         remarks.append("The actions are samples; --deterministic gives the likeliest.")
     if remarks:
@@ -54,18 +66,17 @@ def show_values(out: Output, model: Model, values: dict[str, Any], deterministic
         out.paragraph(" ".join(remarks), style="dim")
 
 
-def show_rollout(out: Output, rollout: Rollout) -> None:
+def show_rollout(out: Output, rollout: PlayResult) -> None:
     how = "deterministically" if rollout.deterministic else "by sampling"
     each = duration_text(rollout.seconds_acting / rollout.steps)
     out.heading(f"Acted {how} for {rollout.steps:,} steps")
     out.paragraph(f"{rollout.backend} ({rollout.backend_note}), {each} a step", "back end    ")
     if rollout.returns:
         shown = ", ".join(f"{value:g}" for value in rollout.returns[:_MOST_SHOWN])
-        out.paragraph(shown + ", ..." * (len(rollout.returns) > _MOST_SHOWN), "returns     ")
-        count = len(rollout.returns)
-        out.paragraph(
-            f"{rollout.mean_return:g} over {count:,} episode{'s' * (count > 1)}", "mean return "
-        )
+        more = ", ..." if len(rollout.returns) > _MOST_SHOWN else ""
+        out.paragraph(shown + more, "returns     ")
+        episodes = counted(len(rollout.returns), "episode")
+        out.paragraph(f"{rollout.mean_return:g} over {episodes}", "mean return ")
     if rollout.unfinished_length:
         text = f"return {rollout.unfinished_return:g} after {rollout.unfinished_length:,} steps"
         out.paragraph(text, "unfinished  ")

@@ -15,6 +15,7 @@ from rlzoo.custom.calling.interception import (
     function_name,
     operands,
 )
+from rlzoo.torch_tools.tolerance import Tolerance
 
 OBS, DRAW = "<obs>", "<draw>"
 #: Functions that keep the values and their order.
@@ -190,5 +191,4 @@ def same(a: Tensor, b: Tensor, tolerance: float = 1e-4) -> bool:
     """Whether two tensors hold the same values in the same order. Without values, they may."""
     if a.numel() != b.numel() or a.is_meta or b.is_meta:
         return a.numel() == b.numel()
-    a, b = (x.detach().flatten().double().cpu() for x in (a, b))
-    return torch.allclose(a, b, tolerance, tolerance / 10, equal_nan=True)
+    return Tolerance(tolerance, 0.1, per_entry=True).allows(a.flatten(), b.flatten())

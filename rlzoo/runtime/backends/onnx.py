@@ -8,12 +8,12 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from rlzoo.data.probes import made_up_images
 from rlzoo.errors import RlzooError, first_line
 from rlzoo.onnx_model.sessions import session
 from rlzoo.runtime.backends import tuning
 from rlzoo.runtime.backends.program import Program
 from rlzoo.runtime.buffers import Arrays, Buffers
-from rlzoo.runtime.observations import made_up_images
 from rlzoo.runtime.onnx_runtime import has_convs, quantised
 from rlzoo.runtime.snapshot import named_weights
 from rlzoo.runtime.step import Step

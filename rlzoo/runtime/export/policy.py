@@ -10,6 +10,7 @@ import torch
 from rlzoo.contract.actions import ActionLayout
 from rlzoo.contract.model import Model
 from rlzoo.contract.ports import CHUNK
+from rlzoo.data.agreement import PolicyActions, floored
 from rlzoo.data.probes import Kind, Probes
 from rlzoo.errors import DriftError, RlzooError, first_line
 from rlzoo.runtime.devices import CPU
@@ -17,10 +18,10 @@ from rlzoo.runtime.drift import MOST_CHANGED, Drift
 from rlzoo.runtime.export.file_step import FileStep, require_outputs
 from rlzoo.runtime.export.format import NOTHING_WRITTEN, Written
 from rlzoo.runtime.export.options import Options
-from rlzoo.runtime.faults import regret
 from rlzoo.runtime.snapshot import float_weights, require_finite_weights, snapshot
 from rlzoo.runtime.step import POLICY, VALUE
-from rlzoo.torch_tools.tensors import ILLEGAL, Inputs, Tensors, non_finite
+from rlzoo.torch_tools.tensors import Inputs, Tensors, non_finite, split
+from rlzoo.torch_tools.tolerance import Tolerance, differences, magnitudes
 
 Runner = Callable[[Inputs], Tensors]
 
@@ -141,7 +142,7 @@ class _Check:
         if nudged := _noise_towards(got, wanted, feeds, step):
             wanted = as_in_file(self._reference.usual(copies | nudged))
         allowed = TOLERANCE[options.dtype]
-        for name, gap in _gaps(got, wanted, step.model.layout).items():
+        for name, gap in _gaps(got, wanted, step).items():
             if gap < rounding:
                 continue
             self.worst = max(self.worst, gap)
@@ -183,28 +184,32 @@ def _require_numbers(results: Inputs, model: Model) -> None:
         )
 
 
-def _gaps(got: Tensors, wanted: Tensors, layout: ActionLayout) -> dict[str, float]:
-    policy = wanted.pop(POLICY)
-    gaps = {}
+def _gaps(got: Tensors, wanted: Tensors, step: FileStep) -> dict[str, float]:
+    """The difference in each result, as a share of its size."""
+    layout, tolerance = step.model.layout, Tolerance(TOLERANCE[step.options.dtype])
+    scores = wanted.pop(POLICY)[..., : layout.logits]
     for name, value in wanted.items():
         if got[name].shape != value.shape or got[name].dtype != value.dtype:
-            return {name: float("inf")}
-        gap = (got[name].double() - value.double()).abs()
-        # Masked scores would dwarf all others.
-        masked = (value.double() < ILLEGAL / 2) & (got[name].double() < ILLEGAL / 2)
-        size = value.double().masked_fill(masked, 0).abs().max().clamp(min=1)
-        gaps[name] = float(gap.masked_fill(masked, 0).max() / size)
+            return {name: math.inf}
+    gaps = {name: tolerance.error(floored(got[name]), floored(x)) for name, x in wanted.items()}
     for box, kind in itertools.product(layout.boxes, ("action", CHUNK)):
         name = box.leaf.key(kind)
         # Rounding may go either way at a half.
-        if box.whole and name in got:
-            near = (got[name].double() - wanted[name].double()).abs().max() <= 1
-            gaps[name] = 0.0 if near else gaps[name]
+        if box.whole and name in got and differences(got[name], wanted[name]).max() <= 1:
+            gaps[name] = 0.0
     if layout.logits:
-        # Two choices that tie within rounding are both right, so compare their scores.
-        scores = policy[..., : layout.logits]
-        size = scores.masked_fill(scores < ILLEGAL / 2, 0).abs().max().clamp(min=1)
-        for leaf in dict.fromkeys(group.leaf for group in layout.groups):
-            if (name := leaf.key("action")) in got:
-                gaps[name] = float(regret(layout, scores, {leaf: got[name]}).abs().max() / size)
+        # Two actions that tie within rounding are both right, so compare their scores.
+        regrets = _regrets(got, scores, layout)
+        size = float(magnitudes(scores).max().clamp(min=1))
+        gaps |= {name: regret / size for name, regret in regrets.items() if name in got}
     return gaps
+
+
+def _regrets(got: Inputs, scores: torch.Tensor, layout: ActionLayout) -> dict[str, float]:
+    """For each discrete part of the action, how far the file's falls below the best score."""
+    # The file may give only some parts.
+    leading = scores.shape[:-1]
+    action = {f: got.get(f.key("action"), torch.zeros(*leading, *f.shape)) for f in layout.leaves}
+    discrete = [leaf for leaf in layout.leaves if not leaf.continuous]
+    regrets = split(PolicyActions.of(layout, action).regret(scores), [f.size for f in discrete])
+    return {f.key("action"): float(x.sum(-1).max()) for f, x in zip(discrete, regrets, strict=True)}

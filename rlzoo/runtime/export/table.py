@@ -9,6 +9,7 @@ from typing import Any
 
 from rlzoo.catalog.registry import StrPath
 from rlzoo.contract.model import Model, require_model
+from rlzoo.data.reading import read_observations
 from rlzoo.errors import RlzooError
 from rlzoo.files import already_exists, atomic_write, require_writable, user_path
 from rlzoo.runtime.drift import Drift
@@ -16,11 +17,10 @@ from rlzoo.runtime.export.c import C
 from rlzoo.runtime.export.format import Format, Written, described
 from rlzoo.runtime.export.onnx import ONNX
 from rlzoo.runtime.export.options import Options, new_names, output_names
-from rlzoo.runtime.export.played import played_rows
 from rlzoo.runtime.export.pt2 import PT2
 from rlzoo.runtime.export.safetensors import SAFETENSORS
 from rlzoo.runtime.export.torchscript import TORCHSCRIPT
-from rlzoo.runtime.observations import given_rows
+from rlzoo.runtime.playing import played_rows
 from rlzoo.runtime.snapshot import dtype_name
 
 FORMATS = {
@@ -91,10 +91,10 @@ def export(
     model.require_answers()
     check_destination(path, options, force)
     if data is not None:
-        observed, doubts = given_rows(model, data)
-        for doubt in doubts:
-            warnings.warn(doubt, stacklevel=2)
-        options = replace(options, observed=observed)
+        stream = read_observations(model, data)
+        options = replace(options, observed=stream.rows())
+        for note in stream.notes:
+            warnings.warn(note, stacklevel=2)
     elif env is not None:
         options = replace(options, observed=played_rows(model, env))
     return write(model, path, options, force)

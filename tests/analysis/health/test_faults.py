@@ -9,7 +9,7 @@ from torch.nn import functional
 import rlzoo
 from rlzoo.analysis.health import survey
 from rlzoo.analysis.health.diagnosis import examine
-from rlzoo.analysis.health.observations import from_env
+from rlzoo.runtime.playing import own_play
 
 X = torch.randn(100, 6, generator=torch.Generator().manual_seed(1))
 
@@ -57,7 +57,7 @@ def test_a_briefly_trained_agent_has_no_finding(tmp_path):
     agent = PPO("MlpPolicy", "CartPole-v1", n_steps=256, learning_rate=3e-3, seed=0, device="cpu")
     agent.learn(768).save(tmp_path / "ppo.zip")
     model = rlzoo.load(tmp_path / "ppo.zip")
-    stream = from_env(model, gymnasium.make("CartPole-v1"), 200, 0, deterministic=True)
+    stream = own_play(model, gymnasium.make("CartPole-v1"), 200, 0, deterministic=True)
     assert examine(model, stream).diagnosis.findings == []
 
 

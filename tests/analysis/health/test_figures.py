@@ -287,11 +287,11 @@ def test_a_training_loop_is_left_untouched():
 @pytest.mark.parametrize(
     ("observations", "reset", "message"),
     [
-        (np.zeros((5, 3)), None, r"shape \(5, 3\), but the model takes \[N, 4\]"),
-        (np.zeros((0, 4)), None, "no observations"),
-        (np.zeros((5, 4)), [True], "same leading axes"),
-        ({"state": np.zeros((5, 4))}, None, "have no obs"),
-        ("run.npy", None, "array of numbers"),
+        (np.zeros((5, 3)), None, r"shape \(5, 3\), but the model takes \(4,\), or \(N, 4\)"),
+        (np.zeros((0, 4)), None, "no rows"),
+        (np.zeros((5, 4)), [True], "as many rows"),
+        ({"state": np.zeros((5, 4)), "time": np.zeros(5)}, None, "no array called obs"),
+        ("run.npy", None, "No such file"),
     ],
 )
 def test_wrong_observations_are_named(observations, reset, message):
