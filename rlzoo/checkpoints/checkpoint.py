@@ -15,9 +15,9 @@ from rlzoo.checkpoints.saved_call import changed_output
 from rlzoo.checkpoints.statistics import Statistics, put_in_front, tell_of
 from rlzoo.checkpoints.translation import Translation, folded
 from rlzoo.contract.model import Model
-from rlzoo.errors import RebuildError, RlzooError, TooLargeError, shorten
 from rlzoo.envs.fitting import TrainedSpace
 from rlzoo.envs.stacking import Library, conventions_for
+from rlzoo.errors import RebuildError, RlzooError, TooLargeError, shorten
 from rlzoo.questions import Question, UnansweredError, without
 from rlzoo.spaces.describe import describe
 from rlzoo.spaces.images import has_image

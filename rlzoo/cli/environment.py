@@ -29,7 +29,7 @@ class Environment:
             if given and flags.env is None:
                 raise RlzooError(f"{flag} has no effect without --env.")
         self.context, self.flags = context, flags
-        #: As the last call of `spaces` left it.
+        #: The environment in the wrappers that the last call of `spaces` applied.
         self.wrapped: Env | None = None
         #: What has been said about it on stderr.
         self.notes: list[str] = []
@@ -60,7 +60,7 @@ class Environment:
         )
 
     def ask(self, model: "Model") -> None:
-        """Give a model that `spaces` was called for its questions about this environment."""
+        """Add the questions about this environment to a model. Call `spaces` for it first."""
         stated = [flag for flag in ("obs", "act") if getattr(self.flags, flag) is not None]
         model.training_env = model.training_env.with_answers(*stated)
         if self.flags.act is not None:

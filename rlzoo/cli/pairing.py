@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Any, Self
 
+from rlzoo.analysis.diff.layers import DiffSide, side_of, side_of_file
 from rlzoo.analysis.diff.record import judged, why_incomparable
-from rlzoo.analysis.diff.sides import Side, side_of, side_of_file
 from rlzoo.catalog.options.factories import FACTORIES
 from rlzoo.checkpoints import zoo_format
 from rlzoo.checkpoints.checkpoint import Checkpoint
@@ -33,7 +33,7 @@ def open_pair(
     *,
     adapt: bool,
     must_act: bool,
-) -> list[Side]:
+) -> list[DiffSide]:
     """Each flag goes to the models that take it. Without spaces, a file lends its own.
 
     Unless they `must_act`, a model with open questions is still compared by its layers.
@@ -68,7 +68,7 @@ def open_pair(
 
 def _side(
     model: Model | RebuildError, file: Checkpoint | None, name: str, adapt: bool, must_act: bool
-) -> Side:
+) -> DiffSide:
     if isinstance(model, RebuildError):
         obstacle = model
     elif questions := judged(model, adapt).open_questions:

@@ -24,8 +24,8 @@ from rlzoo.torch_tools.tensors import Tensors, float_reference
 #: typical   around the normaliser's mean; without one, near zero where the bounds are wide
 #: far       typical, but with a few entries far out, and beyond any clip
 #: bounds    each entry at one of its bounds
-Kind = Literal["spanning", "typical", "far", "bounds"]
-_KINDS: tuple[Kind, ...] = get_args(Kind)
+ProbeKind = Literal["spanning", "typical", "far", "bounds"]
+_KINDS: tuple[ProbeKind, ...] = get_args(ProbeKind)
 _RESET_CHANCE, _ILLEGAL_CHANCE = 0.1, 0.3
 
 # All in standard deviations: how far `far` goes without a clip, and where a clip is looked for.
@@ -37,7 +37,7 @@ _ROUNDING = 1e-5
 
 
 class Probes:
-    """Observations for the inputs of `reader`, guided by what it and the `others` hold."""
+    """Makes up inputs for `reader`, guided by its normalisers and those of the `others`."""
 
     def __init__(self, reader: Model, *others: Model) -> None:
         self._reader = reader
@@ -50,7 +50,7 @@ class Probes:
         found = (_by_leaf(model.input_statistics(), self._leaves) for model in self._models)
         self._statistics = [statistics for statistics in found if statistics] or [{}]
 
-    def draw(self, kind: Kind, batch: int, time: int, rng: np.random.Generator) -> Tensors:
+    def draw(self, kind: ProbeKind, batch: int, time: int, rng: np.random.Generator) -> Tensors:
         """All the reader's inputs but masks and noise, as [B, T, ...] on the CPU."""
         drawn = self._reader.example_inputs(batch, time, seed=int(rng.integers(2**31)))
         inputs = {name: x.cpu() for name, x in drawn.items()}
@@ -68,7 +68,7 @@ class Probes:
             inputs[name] = _within(values, leaf)
         return inputs
 
-    def rounding(self, kind: Kind) -> float:
+    def rounding(self, kind: ProbeKind) -> float:
         """The relative difference that float32's rounding may add on inputs this large."""
         if kind == "far":
             return _ROUNDING * self._reach
@@ -204,7 +204,7 @@ def _within(values: Any, leaf: Leaf) -> torch.Tensor:
 
 
 def _by_leaf(found: Iterable[MeanStd], leaves: dict[str, Leaf]) -> dict[str, MeanStd]:
-    """Statistics go by their size: to a leaf, to each of its frames, or to all leaves joined."""
+    """Match statistics by size to a leaf, to each of its frames, or to all leaves joined."""
     free = {name: leaf for name, leaf in leaves.items() if leaf.dtype.kind == "f"}
     assigned: dict[str, MeanStd] = {}
     for pair in found:

@@ -1,1 +1,1 @@
-"""Gymnasium spaces: reading and printing them, their leaves, image layout and environments."""
+"""Observation and action spaces: parsing and printing them, and their parts."""

@@ -1,4 +1,4 @@
-"""A space as a flat, ordered list of leaves, and values moved between the two forms."""
+"""A nested space as a flat list of its arrays, or leaves, and values in either form."""
 
 import math
 from collections import Counter
@@ -10,10 +10,9 @@ from gymnasium import Space, spaces
 
 from rlzoo import limits
 from rlzoo.errors import RlzooError, shorten
-from rlzoo.spaces.ragged import ELEMENTS, PRESENT, PaddedSequence, Tokens, repeated
+from rlzoo.spaces.ragged import ELEMENTS, PRESENT, KeyPath, PaddedSequence, Tokens, repeated
 
 MASK = "action_mask"
-Path = tuple[Any, ...]
 
 _NO_BOUND = 1e18
 # How far random integers go on a side that has no bound.
@@ -23,7 +22,7 @@ _INTEGER_REACH = 255
 class Leaf:
     """One array of an observation or action. `path` holds Dict keys and Tuple positions."""
 
-    def __init__(self, path: Path, space: Space[Any]) -> None:
+    def __init__(self, path: KeyPath, space: Space[Any]) -> None:
         self.path = path
         self.space = space
         self.name = ".".join(map(str, path))
@@ -66,7 +65,7 @@ class PaddedLeaf(Leaf):
     """An array that stands for text, or for a part of a Sequence, which lies at `origin`."""
 
     def __init__(
-        self, origin: Path, inner: Path, space: Space[Any], source: PaddedSequence | Tokens
+        self, origin: KeyPath, inner: KeyPath, space: Space[Any], source: PaddedSequence | Tokens
     ) -> None:
         super().__init__((*origin, *inner), space)
         self.origin, self.source = origin, source
@@ -93,7 +92,7 @@ class PaddedLeaf(Leaf):
 
 
 def leaves_of(space: Space[Any]) -> list[Leaf]:
-    """Depth first, with Dict keys sorted. Refuses a space past the limits."""
+    """The leaves, depth first and with Dict keys sorted. Raises for a space past the limits."""
     leaves: list[Leaf] = []
     for leaf in _walk(space, ()):
         leaves.append(leaf)
@@ -107,7 +106,7 @@ def leaves_of(space: Space[Any]) -> list[Leaf]:
 
 
 def size_of(space: Space[Any]) -> int:
-    """The width of a single space as a network sees it, with choices as one-hot."""
+    """The width of a single space as a network sees it, with discrete values as one-hot."""
     if isinstance(space, spaces.Discrete):
         return int(space.n)
     if isinstance(space, spaces.MultiDiscrete):
@@ -116,7 +115,7 @@ def size_of(space: Space[Any]) -> int:
 
 
 def holds_just(space: Space[Any], leaves: Sequence[Leaf]) -> bool:
-    """Whether a space has these leaves of another and no more, or is the only one of them."""
+    """Whether `space` consists of exactly these leaves, or is itself the single one."""
     leaves = [leaf for leaf in leaves if not isinstance(leaf, PaddedLeaf)]
     wanted = [(leaf.name, *forms_of(leaf.space)[0][1:]) for leaf in leaves]
     return forms_of(space) in (wanted, *(forms_of(f.space) for f in leaves if len(leaves) == 1))
@@ -128,7 +127,7 @@ def forms_of(space: Space[Any]) -> list[tuple[str, tuple[int, ...], bool, int]]:
     return [(leaf.name, leaf.shape, leaf.categorical, size_of(leaf.space)) for leaf in leaves]
 
 
-def assemble(space: Space[Any], value_at: Callable[[Path], Any], path: Path = ()) -> Any:
+def assemble(space: Space[Any], value_at: Callable[[KeyPath], Any], path: KeyPath = ()) -> Any:
     """A value nested as `space` is. Leaves for which `value_at` gives None drop out of a Dict."""
     if isinstance(space, spaces.Dict):
         found = {key: assemble(s, value_at, (*path, key)) for key, s in space.spaces.items()}
@@ -193,7 +192,7 @@ def _shared(bound: Any) -> Any:
     return bound.flat[0] if (bound == bound.flat[0]).all() else bound
 
 
-def _walk(space: Space[Any], path: Path) -> Iterator[Leaf]:
+def _walk(space: Space[Any], path: KeyPath) -> Iterator[Leaf]:
     limits.within(len(path), limits.SPACE_DEPTH, "the nesting of a space")
     if isinstance(space, spaces.Dict):
         for key in _sorted(space.spaces):

@@ -11,14 +11,14 @@ from pydantic import TypeAdapter, ValidationError
 from rlzoo.catalog.options.types import Count
 from rlzoo.errors import RlzooError, shorten
 from rlzoo.spaces.describe import describe
-from rlzoo.spaces.leaves import Leaf, PaddedLeaf, Path, leaves_of
-from rlzoo.spaces.ragged import PRESENT, PaddedSequence, Tokens, WrongElementError
+from rlzoo.spaces.leaves import Leaf, PaddedLeaf, leaves_of
+from rlzoo.spaces.ragged import PRESENT, KeyPath, PaddedSequence, Tokens, WrongElementError
 
-Mark = Callable[[Space[Any], Path], Space[Any]]
+_Mark = Callable[[Space[Any], KeyPath], Space[Any]]
 
 
 def is_text(space: Space[Any]) -> bool:
-    """MiniGrid's missions have classes of their own, which a saved model knows only by name."""
+    """Whether it is text. MiniGrid's missions count, which a saved model knows only by name."""
     if space.shape is not None:
         return False
     return isinstance(space, spaces.Text | Tokens) or describe(space).endswith("MissionSpace()")
@@ -29,8 +29,8 @@ def is_sequence_of_arrays(space: Space[Any]) -> bool:
     return bool(parts) and all(leaf.readable for leaf in parts)
 
 
-def marked(space: Space[Any], mark: Mark, path: Path = ()) -> Space[Any]:
-    """With `mark` applied to each leaf, after any earlier mark is gone. Unchanged parts stay."""
+def marked(space: Space[Any], mark: _Mark, path: KeyPath = ()) -> Space[Any]:
+    """Replace each leaf's space by `mark` of it, after removing any earlier padding."""
     if isinstance(space, spaces.Dict):
         pairs = [(key, marked(child, mark, (*path, key))) for key, child in space.spaces.items()]
         return space if all(new is space[key] for key, new in pairs) else spaces.Dict(pairs)
@@ -47,7 +47,7 @@ def unmarked(space: Space[Any]) -> Space[Any]:
 
 
 def marks_of(space: Space[Any]) -> str:
-    """As JSON for a file that has no options: each padded leaf's limit, and any vocabulary."""
+    """Each padded leaf's limit and vocabulary as JSON, for the metadata of an exported file."""
     padded = {f.source_key: f.source for f in leaves_of(space) if isinstance(f, PaddedLeaf)}
     return json.dumps({k: [x.limit, getattr(x, "vocabulary", None)] for k, x in padded.items()})
 
@@ -59,7 +59,7 @@ def with_marks(space: Space[Any], text: str) -> Space[Any]:
     except ValidationError:
         raise RlzooError(f"its record of padded inputs is damaged: {shorten(text)}") from None
 
-    def mark(leaf: Space[Any], path: Path) -> Space[Any]:
+    def mark(leaf: Space[Any], path: KeyPath) -> Space[Any]:
         if (found := marks.get(Leaf(path, leaf).key("obs"))) is None:
             return leaf
         if isinstance(leaf, spaces.Sequence) and is_sequence_of_arrays(leaf):
@@ -70,7 +70,7 @@ def with_marks(space: Space[Any], text: str) -> Space[Any]:
 
 
 def padded_batch(leaf: PaddedLeaf, obs: Any) -> Any:
-    """This leaf of a batch that has a sequence or a text for each environment, or is padded."""
+    """Pad this leaf of a batch of observations. An array that is padded already stays."""
     try:
         value = Leaf(leaf.origin, leaf.space).pick(obs)
         if isinstance(value, Mapping) and PRESENT in value:

@@ -33,7 +33,7 @@ _NAMES = (*_CONSTRUCTORS, "dict", "tuple", "text", "sequence", "graph", "oneof")
 
 
 def read_space(space: SpaceLike, role: SpaceRole, notes: list[str] | None = None) -> Space[Any]:
-    """A space within the limits, from text or as it is. What was assumed goes to `notes`."""
+    """Parse a space, or check a given one against the limits. Assumptions go to `notes`."""
     what = "observation" if role == "obs" else "action"
     if isinstance(space, Space):
         leaves_of(space)
@@ -80,7 +80,7 @@ class _Parser:
         if name in _CONSTRUCTORS and scan.take(":"):
             return self.counted(self.short_form(name, depth))
         if name not in _NAMES and not (written.endswith("Space") and scan.peek("(")):
-            raise scan.error(f"there is no space called {shorten(word)!r}.{nearest(name, _NAMES)}")
+            raise RlzooError(f"there is no space called {shorten(word)!r}.{nearest(name, _NAMES)}")
         scan.need("(")
         if name in _CONSTRUCTORS:
             return self.counted(self.constructor(name))
@@ -104,7 +104,7 @@ class _Parser:
         if scan.peek("(") or scan.peek("["):
             return scan.value()
         if depth == 0 and scan.match(re.compile(r"(?=[0-9,]*,0[0-9])")):
-            raise scan.error("write a number without separators, such as 1024.")
+            raise RlzooError("write a number without separators, such as 1024.")
         sizes = []
         while (size := scan.integer()) is not None:
             sizes.append(size)
@@ -118,7 +118,7 @@ class _Parser:
             return primitives.discrete(sizes)
         axes = len(primitives.shape_of(sizes))
         if axes > 4:
-            raise self.scan.error("an image has three or four axes. For more, write box:SHAPE.")
+            raise RlzooError("an image has three or four axes. For more, write box:SHAPE.")
         return primitives.box(0, 255, sizes, "uint8") if axes >= 3 else self.float_box(sizes)
 
     def float_box(self, shape: Any) -> Space[Any]:
@@ -144,14 +144,14 @@ class _Parser:
         bare = not named and all(type(value) is int for value in positional)
         if name == "box" and bare and positional and min(positional) > 0:
             shape = "x".join(map(str, positional))
-            raise scan.error(
+            raise RlzooError(
                 f"this may be a shape or bounds. Write {shape}, or Box(low, high, shape)."
             )
         signature = inspect.signature(_CONSTRUCTORS[name])
         try:
             given = signature.bind(*positional, **named).arguments
         except TypeError:
-            raise scan.error(f"{name} takes ({', '.join(signature.parameters)}).") from None
+            raise RlzooError(f"{name} takes ({', '.join(signature.parameters)}).") from None
         if scan.shortened:
             self.widen(name, given)
         return _CONSTRUCTORS[name](**given)
@@ -159,7 +159,7 @@ class _Parser:
     def widen(self, name: str, given: dict[str, Any]) -> None:
         """Replace bounds that NumPy shortened by the widest of those it showed."""
         if name != "box" or self.role == "act" or "shape" not in given:
-            raise self.scan.error(
+            raise RlzooError(
                 "NumPy shortened it with '...', and the missing entries matter here. "
                 "Use --env, or print it after np.set_printoptions(threshold=sys.maxsize)."
             )
@@ -196,7 +196,7 @@ class _Parser:
         while not scan.take(closing):
             key = self.key()
             if key in children:
-                raise scan.error(f"the key {shorten(key)!r} appears twice.")
+                raise RlzooError(f"the key {shorten(key)!r} appears twice.")
             if not scan.take("=") and not scan.take(":"):
                 raise scan.expected("'=' or ':' (a list inside needs brackets: [3,4])")
             children[key] = self.space(depth + 1)
@@ -235,7 +235,7 @@ class _Parser:
             plain = (spaces.Box, spaces.Discrete)
             if isinstance(nodes, plain) and (edges is None or isinstance(edges, plain)):
                 return spaces.Graph(nodes, edges)
-            raise scan.error("a Graph's nodes and edges must be Box or Discrete.")
+            raise RlzooError("a Graph's nodes and edges must be Box or Discrete.")
         scan.skip_bracketed()
         return primitives.Opaque(written)
 

@@ -10,8 +10,8 @@ from gymnasium import Space, spaces
 
 from rlzoo.errors import RlzooError, shorten
 
-Path = tuple[Any, ...]
-Array = np.ndarray[Any, Any]
+#: The Dict keys and Tuple positions that lead to a part of a space.
+KeyPath = tuple[Any, ...]
 
 #: A padded Sequence is a dict of these two.
 ELEMENTS, PRESENT = "elements", "mask"
@@ -19,7 +19,7 @@ _WORD = re.compile(r"\w+|[^\w\s]")
 
 
 class WrongElementError(RlzooError):
-    """A value is no sequence of the space's elements."""
+    """A value is not the text, or the sequence of elements, that its space describes."""
 
 
 class PaddedSequence(spaces.Sequence):
@@ -29,7 +29,9 @@ class PaddedSequence(spaces.Sequence):
         super().__init__(source.feature_space, stack=source.stack)
         self.source, self.limit = source, limit
 
-    def column(self, value: Any, path: Path, element: Space[Any], name: str) -> tuple[Array, int]:
+    def column(
+        self, value: Any, path: KeyPath, element: Space[Any], name: str
+    ) -> tuple[np.ndarray, int]:
         """One part of every element, as [limit, *element.shape], and the number of elements."""
         shape, dtype = element.shape or (), np.dtype(element.dtype)
         try:
@@ -51,7 +53,7 @@ class PaddedSequence(spaces.Sequence):
                 f"{name} has {len(rows):,} elements, but the model takes at most {self.limit:,}. "
                 "Raise encoder.max_elements; the weights do not depend on it."
             )
-        # A choice is padded with its first value, so that the whole array lies in the space.
+        # A discrete element is padded with its first value, so that the whole array lies in the space.
         padded = np.full((self.limit, *shape), getattr(element, "start", 0), dtype)
         with np.errstate(all="ignore"):
             padded[: len(rows)] = rows
@@ -75,7 +77,7 @@ class Tokens(Space[Any]):
             self.known = {word.lower(): number for number, word in enumerate(vocabulary, 1)}
         self.count = len(vocabulary) if isinstance(vocabulary, list) else vocabulary or 256
 
-    def encode(self, text: Any, name: str) -> Array:
+    def encode(self, text: Any, name: str) -> np.ndarray:
         if not isinstance(text, str):
             raise WrongElementError(f"{name} must be text, not {shorten(text, 60)}.")
         if self.vocabulary is None:
@@ -125,7 +127,7 @@ def repeated(element: Space[Any], count: int) -> Space[Any]:
 
 
 def single(space: Space[Any]) -> Space[Any]:
-    """The space of one row of an array: wide enough for any of them."""
+    """The space of one row of an array, with bounds that fit every row."""
     shape = (space.shape or ())[1:]
     kind: Any = np.dtype(space.dtype).type
     if isinstance(space, spaces.Box):
@@ -138,7 +140,7 @@ def single(space: Space[Any]) -> Space[Any]:
     return spaces.Box(0, 1, shape, np.int8)
 
 
-def _at(value: Any, path: Path) -> Any:
+def _at(value: Any, path: KeyPath) -> Any:
     for step in path:
         value = value[step]
     return value

@@ -26,14 +26,11 @@ class Scanner:
         # Set when an array held NumPy's "...", so that some of its entries are unknown.
         self.shortened = False
 
-    def error(self, cause: str) -> RlzooError:
-        return RlzooError(cause)
-
     def expected(self, what: str) -> RlzooError:
         self._skip()
         rest = self.text[self.position :]
         found = repr(shorten(rest, 20)) if rest else "the end"
-        return self.error(f"expected {what} at character {self.position + 1}, but found {found}.")
+        return RlzooError(f"expected {what} at character {self.position + 1}, but found {found}.")
 
     def done(self) -> bool:
         self._skip()
@@ -68,7 +65,7 @@ class Scanner:
         try:
             return str(ast.literal_eval(found[0]))
         except (SyntaxError, ValueError):
-            raise self.error(f"{shorten(found[0])} is not a valid quoted name.") from None
+            raise RlzooError(f"{shorten(found[0])} is not a valid quoted name.") from None
 
     def integer(self) -> int | None:
         found = self.match(_INTEGER)

@@ -15,7 +15,7 @@ AGENTS, STATE = "agents", "state"
 
 
 def mapped(space: Space[Any], change: Callable[..., Space[Any]], *others: Any) -> Space[Any]:
-    """`change` of each leaf's space, and of that leaf in the `others`, nested as they are."""
+    """Apply `change` to each leaf of `space`, together with the same leaf of the `others`."""
     if isinstance(space, spaces.Dict):
         keyed = space.spaces.items()
         return spaces.Dict({k: mapped(s, change, *(o[k] for o in others)) for k, s in keyed})
@@ -25,7 +25,7 @@ def mapped(space: Space[Any], change: Callable[..., Space[Any]], *others: Any) -
 
 
 def stacked_observations(by_agent: Mapping[Any, Space[Any]]) -> Space[Any]:
-    """Agents may differ in the bounds of a Box, and in nothing else."""
+    """One space with a row for each agent. They may differ only in the bounds of a Box."""
     _require_alike(by_agent, "observation", lambda space: list(map(_form, leaves_of(space))))
     first, *others = by_agent.values()
     return mapped(first, _stacked, *others)

@@ -14,17 +14,17 @@ from rlzoo.spaces.leaves import Leaf, leaves_of, stated_bounds
 
 # LunarLander-v3 doubled the bounds of v2, and its observations stayed as they were.
 _MOST_WIDENING = 2.1
-# Of the wider range. Mapping -1..1 onto 0..1 moves the centre by a quarter.
+# As a share of the wider range. Mapping -1..1 onto 0..1 moves the centre by a quarter.
 _MOST_SHIFT = 0.2
 _OWN_WRAPPER = "FILE.py:NAME"
 
 
 @dataclass(frozen=True)
 class TrainingEnv:
-    #: Those that its file records.
+    #: The spaces that the policy's file records.
     obs_space: Space[Any] | None = None
     act_space: Space[Any] | None = None
-    #: Those of --obs, --act and --normalize that the user gave, and that answer their questions.
+    #: Which of --obs, --act and --normalize the user gave, so that they are not asked for.
     answered: frozenset[str] = frozenset()
     #: Whether its Atari wrappers pressed FIRE to start a game or a life.
     presses_fire: bool = False
@@ -35,7 +35,7 @@ class TrainingEnv:
     def differences(
         self, obs_space: Space[Any] | None, act_space: Space[Any] | None
     ) -> dict[str, Question]:
-        """By `obs` and `act`: where spaces of the right shapes are in other units."""
+        """A question, under `obs` or `act`, for each space that seems to be in other units."""
         found = {
             "obs": _other_observations(self.obs_space, obs_space),
             "act": _other_actions(self.act_space, act_space),

@@ -17,7 +17,7 @@ from rlzoo.analysis.checks.probe import (
 from rlzoo.analysis.checks.verdicts import Failure, Skip, position
 from rlzoo.contract.actions import ActionFeatures
 from rlzoo.contract.ports import CHUNK
-from rlzoo.data.probes import Kind, Probes
+from rlzoo.data.probes import ProbeKind, Probes
 from rlzoo.errors import shorten
 from rlzoo.spaces.describe import describe
 from rlzoo.spaces.leaves import MASK, stated_bounds
@@ -53,7 +53,7 @@ def _own_actions_in_space(probe: Probe) -> str:
     if not bounded:
         raise Skip("the action has no bounds to keep; --act or --env gives those of a Box")
     probes, rng = Probes(model), np.random.default_rng(0)
-    for kind in get_args(Kind):
+    for kind in get_args(ProbeKind):
         outputs = probe.run(probes.draw(kind, BATCH, _LONG, rng), probe.fresh)
         action = model.distribution(outputs_of(outputs)).mode_leaves()
         for box in bounded:

@@ -1,14 +1,13 @@
 """Telling when a clip or a scale is all that separates two policies' continuous actions."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
 from rlzoo.contract.actions import NO_BOUND, ActionLayout
 from rlzoo.errors import shorten
 
-Array = np.ndarray[Any, Any]
 # A fitted line carries the rounding of both policies.
 _FITS_WITHIN = 1e-3
 
@@ -45,7 +44,7 @@ class Adaptation:
 
 
 def find_adaptation(
-    side: Literal["a", "b"], own: Array, wanted: Array, layout: ActionLayout
+    side: Literal["a", "b"], own: np.ndarray, wanted: np.ndarray, layout: ActionLayout
 ) -> Adaptation | None:
     """From [steps, entries] of both policies. `layout` has the bounds of the `wanted` ones."""
     least, most = wanted.min(0), wanted.max(0)
@@ -73,7 +72,7 @@ def find_adaptation(
     return found if found.scale or found.shift or clips else None
 
 
-def _line(own: Array, wanted: Array, unclipped: Array) -> tuple[float, float]:
+def _line(own: np.ndarray, wanted: np.ndarray, unclipped: np.ndarray) -> tuple[float, float]:
     """The scale and shift of one entry, from the steps at which no clip can have acted."""
     x, y = own[unclipped], wanted[unclipped]
     if len(x) < 3 or not np.ptp(x) or _close(x, y).all():
@@ -84,11 +83,12 @@ def _line(own: Array, wanted: Array, unclipped: Array) -> tuple[float, float]:
     return scale, 0.0 if _close(scale * x, y).all() else shift
 
 
-def _close(got: Array, wanted: Array) -> Array:
-    return np.isclose(got, wanted, _FITS_WITHIN, _FITS_WITHIN * min(np.abs(wanted).max(), 1))
+def _close(got: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    size = min(float(np.abs(wanted).max()), 1.0)
+    return np.isclose(got, wanted, _FITS_WITHIN, _FITS_WITHIN * size)
 
 
-def _rounded(values: Array) -> list[float]:
+def _rounded(values: np.ndarray) -> list[float]:
     return [float(f"{value:.5g}") for value in values]
 
 

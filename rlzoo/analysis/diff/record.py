@@ -6,8 +6,7 @@ from functools import partial
 from typing import Any
 
 from rlzoo.analysis.diff.actions import ActionDiff, compare_actions
-from rlzoo.analysis.diff.layers import Aligned, aligned_layers
-from rlzoo.analysis.diff.sides import Side, side_of
+from rlzoo.analysis.diff.layers import AlignedLayers, DiffSide, aligned_layers, side_of
 from rlzoo.analysis.graph.decision import affordable_steps
 from rlzoo.catalog.options.factories import FACTORIES
 from rlzoo.catalog.options.settings import resolve
@@ -26,27 +25,27 @@ _CHUNK_BYTES, _MOST_ROWS = 64 * 2**20, 1024
 _PROBES = 1024
 
 #: A value for each model, under the keys `a` and `b`.
-Both = dict[str, Any]
+PerModel = dict[str, Any]
 #: Gives observations for this model's inputs.
 Observe = Callable[[Model], ObservationStream]
 
 
 @dataclass(frozen=True)
 class Diff:
-    models: Both
-    obs: Both
-    act: Both
+    models: PerModel
+    obs: PerModel
+    act: PerModel
     #: Only those that differ.
-    options: dict[str, Both]
-    layers: list[Aligned]
-    params: Both
-    macs: Both
-    inference_params: Both
-    inference_macs: Both
+    options: dict[str, PerModel]
+    layers: list[AlignedLayers]
+    params: PerModel
+    macs: PerModel
+    inference_params: PerModel
+    inference_macs: PerModel
     #: The figures that are not exact, as in a Summary.
-    bounds: Both
+    bounds: PerModel
     #: The weights that hold NaN or infinity.
-    non_finite: Both
+    non_finite: PerModel
     actions: ActionDiff | None
     #: Why `actions` is None.
     incomparable: str | None
@@ -121,15 +120,15 @@ def judged(model: Model, adapt: bool) -> Model:
 
 
 def diff_sides(
-    a: Side,
-    b: Side,
+    a: DiffSide,
+    b: DiffSide,
     observe: Observe | None,
     seed: int,
     progress: Callable[[int, int], None] = lambda done, total: None,
     *,
     adapt: bool = False,
 ) -> Diff:
-    def both(read: Callable[[Side], Any]) -> Both:
+    def both(read: Callable[[DiffSide], Any]) -> PerModel:
         return {"a": read(a), "b": read(b)}
 
     options, actions, notes, causes = {}, None, [], []
@@ -160,7 +159,7 @@ def diff_sides(
         both(lambda side: side.inference_params),
         both(lambda side: side.inference_macs),
         both(lambda side: dict(side.bounds)),
-        both(lambda side: side.spoilt),
+        both(lambda side: side.non_finite_weights),
         actions,
         incomparable,
         notes,
@@ -220,7 +219,7 @@ def _causes(actions: ActionDiff, sides: dict[str, Model]) -> Iterator[str]:
         yield "--adapt compares the file with the clip, scale and mask that rlzoo would add."
 
 
-def _unlike_options(a: Model, b: Model) -> Iterator[tuple[str, Both]]:
+def _unlike_options(a: Model, b: Model) -> Iterator[tuple[str, PerModel]]:
     """An option that only one of them has counts if they are of a kind, and it is no default."""
     ours, theirs = _values(a), _values(b)
     of_a_kind = (a.recipe and a.recipe.factory) == (b.recipe and b.recipe.factory)

@@ -1,9 +1,17 @@
-"""Which calls are activations, including those that are written out in several calls."""
+"""Which calls are activations, and which axis holds a layer's units. Axes count from the end."""
 
+import math
 from dataclasses import dataclass
+
+from torch import Tensor
 
 from rlzoo.analysis.graph.nodes import Node
 
+VIEWS = {"permute", "transpose", "movedim", "swapaxes", "T", "mT", "getitem", "select"}
+RESHAPES = {
+    *("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "contiguous", "clone"),
+    *("to", "float", "double", "type", "detach", "as_tensor", "alias", "expand"),
+}
 _NAMED = {
     *("relu", "relu6", "leaky_relu", "prelu", "rrelu", "elu", "selu", "celu", "gelu", "silu"),
     *("mish", "tanh", "sigmoid", "softplus", "softsign", "hardtanh", "hardsigmoid", "hardswish"),
@@ -47,7 +55,8 @@ class Activations:
         if node.name in _PRODUCTS and inner and not all(part.activations for part in parts):
             self.kinds[node] = f"x*{self.kinds[inner[-1]]}"
             self.inner.update(inner)
-        self._formulas[node] = _Formula(given.pop(), inner + (node,) * (node in self.kinds))
+        found = (*inner, node) if node in self.kinds else inner
+        self._formulas[node] = _Formula(given.pop(), found)
 
     def given(self, node: Node) -> Node:
         """What an activation is applied to."""
@@ -59,3 +68,52 @@ def _kind(node: Node) -> str | None:
         low, high = node.call.arg(1, "min"), node.call.arg(2, "max")
         return "relu" if low == 0 and high is None else None
     return "sigmoid" if node.name == "special_expit" else node.name if node.name in _NAMED else None
+
+
+def unit_axis(layer: Node, product: Tensor, weights: list[Tensor], weight_first: bool) -> int:
+    """In a layer's own result."""
+    if layer.name.startswith("conv"):
+        return 1 - weights[0].dim()
+    by_columns = layer.name in ("matmul", "mm", "bmm") and weight_first and product.dim() > 1
+    return -2 if by_columns else -1
+
+
+def axis_after(node: Node, axis: int | None) -> int | None:
+    """Where a call puts an axis of its input. None if it merges or splits it."""
+    assert node.call is not None
+    x, out = node.call.arg(0, "input"), node.call.out
+    if axis is None or not isinstance(x, Tensor) or node.name not in VIEWS | RESHAPES:
+        return axis if axis and -axis <= out.dim() else None
+    places = range(-1, -out.dim() - 1, -1)
+    if -axis > x.dim():
+        return None
+    if node.name in VIEWS:
+        found = [p for p in places if out.stride(p) == x.stride(axis)]
+        # An axis of size 1 may have any stride.
+        found = [p for p in found if out.size(p) == x.size(axis) or out.size(p) > 1]
+    else:
+        behind = math.prod(x.shape[axis:])
+        found = [
+            p for p in places if (out.size(p), math.prod(out.shape[p:])) == (x.size(axis), behind)
+        ]
+    units = x.shape[axis]
+    return min(found, key=lambda p: out.shape[p] != units, default=None)
+
+
+def by_unit(x: Tensor, axis: int | None, product: Tensor, own: int, members: int | None) -> Tensor:
+    """[samples, units]. A conv's units are its channels, and an ensemble's those of all members.
+
+    `own` is the axis of the units in the layer's `product`, and `axis` that in `x`, if it has one.
+    """
+    if x.dim() == 0 or product.dim() == 0:
+        return x.reshape(-1, 1)
+    if axis is not None:
+        x = x.movedim(axis, -1)
+        if x.dim() > 2 and len(x) == members:
+            x = x.movedim(0, -2).flatten(-2)
+    elif x.numel() == product.numel():
+        # A map may be flattened, and a dense layer's result viewed as a map.
+        x = x.reshape(product.shape).movedim(own, -1)
+    elif own < -1 and x.dim() == 2 and x.shape[1] % product.shape[own] == 0:
+        x = x.reshape(len(x), product.shape[own], -1).movedim(1, -1)
+    return x.reshape(-1, x.shape[-1]) if x.numel() else x.new_empty(0, x.shape[-1])

@@ -31,7 +31,7 @@ _MOST_ROWS, _MOST_STEPS = 1024, 64
 # Past so many MACs in a decision, the thousands that a diagnosis takes would last for hours.
 _MOST_MACS, _DENOISING = 10**9, 4
 
-Progress = Callable[[int, int, str], None]
+ProgressCallback = Callable[[int, int, str], None]
 
 
 def diagnose(model: Model, observations: Any, *, reset: Any = None) -> Diagnosis:
@@ -59,7 +59,7 @@ def diagnose(model: Model, observations: Any, *, reset: Any = None) -> Diagnosis
 
 
 def examine(
-    model: Model, stream: ObservationStream, progress: Progress = lambda *_: None
+    model: Model, stream: ObservationStream, progress: ProgressCallback = lambda *_: None
 ) -> Evidence:
     """The diagnosis, with all that its findings were drawn from."""
     if float_reference(model).is_meta:
@@ -91,7 +91,7 @@ def examine(
     return replace(evidence, diagnosis=found)
 
 
-def _conclude(survey: Survey, rows: int, progress: Progress) -> Evidence:
+def _conclude(survey: Survey, rows: int, progress: ProgressCallback) -> Evidence:
     model, sample = survey.model, survey.sample()
     actor = model.for_inference()
     state = {name: sample.state[name] for name in actor.state_ports}
@@ -120,7 +120,7 @@ def _conclude(survey: Survey, rows: int, progress: Progress) -> Evidence:
 
 
 def _starts_blind(model: Model, last_layer: str) -> bool:
-    """Zeros that training or a bad file left are a fault, so a fresh twin must have them too."""
+    """Whether the last layer is zero by design, that is, in a freshly built model too."""
 
     def has_zeros(model: Model) -> bool:
         own = [x for name, x in model.named_parameters() if name.rpartition(".")[0] == last_layer]
@@ -133,7 +133,7 @@ def _starts_blind(model: Model, last_layer: str) -> bool:
 
 
 def _weights_alone(model: Model) -> Iterator[LayerHealth]:
-    """For a model whose layers cannot be watched."""
+    """Only the weight norms, for a model whose layers cannot be watched."""
     for name, module in model.named_modules():
         if matrices := [p.data for p in module.parameters(recurse=False) if p.dim() > 1]:
             yield LayerHealth(name, None, None, None, None, weight_norm(matrices))
@@ -154,7 +154,7 @@ def _notes(evidence: Evidence) -> Iterator[str]:
     if evidence.starts_blind:
         yield f"{survey.last_layer} starts at zero, so no input moves the action before training."
     if survey.normalisers.unfitted:
-        yield "The normaliser has no statistics yet, so no input is held against it."
+        yield "The normaliser has no statistics yet, so no input is checked against it."
     widest = max((units.count for units in survey.layers.units.values()), default=0)
     if diagnosis.observations < FEWEST:
         yield (
@@ -173,7 +173,7 @@ def _notes(evidence: Evidence) -> Iterator[str]:
 
 @contextmanager
 def _undisturbed(model: Model) -> Iterator[None]:
-    """The caller's random generators go on afterwards as if nothing had happened."""
+    """Run the block without autocast, and restore all random generators afterwards."""
     device = float_reference(model).device
     python, numpy = random.getstate(), np.random.get_state()
     try:

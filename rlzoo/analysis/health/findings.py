@@ -9,15 +9,16 @@ from rlzoo.analysis.health.normalisers import FAR
 from rlzoo.analysis.health.policy import entry_name
 from rlzoo.analysis.health.report import Diagnosis, LayerHealth
 from rlzoo.analysis.health.survey import Survey
-from rlzoo.analysis.health.units import Units
+from rlzoo.analysis.health.units import LayerStatistics
 from rlzoo.errors import shorten
+from rlzoo.text import some_of
 
 #: With fewer observations, most units look dormant and every action stuck.
 FEWEST = 16
 MOST_DORMANT, MOST_DEAD = 0.9, 0.25
-#: On the way to the action, and in a critic or a memory, which saturate more when all is well.
+#: For the actor's layers, and for those in a critic or a recurrent cell, which saturate more.
 MOST_SATURATED, MOST_SATURATED_ELSEWHERE = 0.5, 0.75
-#: Of what a layer's weights, and its features, could have.
+#: As a share of the full rank of a layer's weights or features.
 LEAST_RANK = 0.25
 ALWAYS = 0.99
 LEAST_RESPONSE = 1e-5
@@ -28,6 +29,8 @@ _NARROWEST = 8
 
 @dataclass(frozen=True)
 class Evidence:
+    """All that the findings are drawn from."""
+
     diagnosis: Diagnosis
     survey: Survey
     #: How far another observation moves the outputs, against their size. None if all are the same.
@@ -38,7 +41,7 @@ class Evidence:
     starts_blind: bool
 
     @property
-    def hidden(self) -> list[tuple[LayerHealth, Units]]:
+    def hidden(self) -> list[tuple[LayerHealth, LayerStatistics]]:
         """The layers whose units are judged."""
         pairs = zip(self.diagnosis.layers, self.survey.layers.units.values(), strict=False)
         return [
@@ -127,7 +130,7 @@ def ignores_observation(evidence: Evidence) -> Iterator[Fault]:
     response, diagnosis = evidence.response, evidence.diagnosis
     if not evidence.survey.model.acts or evidence.starts_blind:
         return
-    # With memory, an observation may take effect only at a later step.
+    # With a hidden state, an observation may take effect only at a later step.
     if response is not None and response < LEAST_RESPONSE and not diagnosis.policy.memory_steps:
         layer = evidence.survey.first_constant_layer
         cause = f"{layer} gives the same for all. " if layer else ""
@@ -156,14 +159,14 @@ def inputs_out_of_range(evidence: Evidence) -> Iterator[Fault]:
 
 def non_finite(evidence: Evidence) -> Iterator[Fault]:
     survey = evidence.survey
-    spoilt = [units.name for units in survey.layers.units.values() if units.non_finite]
-    layer = spoilt[0] if spoilt else ""
+    broken = [units.name for units in survey.layers.units.values() if units.non_finite]
+    layer = broken[0] if broken else ""
     if weights := list(spoilt_weights(survey.model, outputs_finite=not survey.bad_outputs)):
         yield weights[0][0], summed_up(weights)
     elif survey.bad_inputs:
         counts = [f"{count:,} values of {name}" for name, count in survey.bad_inputs.items()]
         yield layer, f"{_some(counts)} are NaN or infinite. Mend the sensor or the environment."
-    elif spoilt or survey.bad_outputs:
+    elif broken or survey.bad_outputs:
         yield (
             layer,
             f"{layer or _some(list(survey.bad_outputs))} gives NaN or an infinity, although the "
@@ -181,15 +184,14 @@ FINDERS: dict[str, Callable[[Evidence], Iterable[Fault]]] = {
     "stuck-actions": stuck_actions,
     "ignores-observation": ignores_observation,
 }
-_FROM_ANY_ROW = (NON_FINITE, "inputs-out-of-range")
+_NEED_FEW_OBSERVATIONS = (NON_FINITE, "inputs-out-of-range")
 
 
 def find(evidence: Evidence) -> list[Finding]:
     enough = evidence.diagnosis.observations >= FEWEST and evidence.response is not None
-    codes = FINDERS if enough else _FROM_ANY_ROW
+    codes = FINDERS if enough else _NEED_FEW_OBSERVATIONS
     return [Finding(code, *fault) for code in codes for fault in FINDERS[code](evidence)]
 
 
 def _some(items: list[str]) -> str:
-    more = f", and {len(items) - 4:,} more" * (len(items) > 4)
-    return shorten(", ".join(items[:4]), 400) + more
+    return some_of([shorten(item, 100) for item in items], 4)

@@ -6,8 +6,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from rlzoo.analysis.health.normalisers import Standardised
-from rlzoo.analysis.health.recording import Use
+from rlzoo.analysis.health.normalisers import NormaliserCall
+from rlzoo.analysis.health.recording import LayerCall
 from rlzoo.contract.declared import DeclaredGraph, Operation
 from rlzoo.contract.model import Model
 from rlzoo.torch_tools.tensors import Tensors
@@ -35,7 +35,7 @@ class FinishedGraph:
         self._uses = list(self._find_uses())
         self._normalisers = list(self._find_normalisers())
 
-    def look(self, fetch: Fetch) -> tuple[list[Use], list[Standardised]]:
+    def look(self, fetch: Fetch) -> tuple[list[LayerCall], list[NormaliserCall]]:
         names = [name for _, _, name in self._uses]
         values = fetch([*names, *(name for found in self._normalisers for name in found[2:])])
         uses = []
@@ -43,11 +43,11 @@ class FinishedGraph:
             x = values[name].movedim(1, -1) if layer.kind.startswith("Conv") else values[name]
             uses.append(replace(use, features=x.reshape(-1, x.shape[-1] if x.dim() > 1 else 1)))
         return uses, [
-            Standardised(layer, (leaf,), values[mean], values[scale], values[scores])
+            NormaliserCall(layer, (leaf,), values[mean], values[scale], values[scores])
             for layer, leaf, mean, scale, scores in self._normalisers
         ]
 
-    def _find_uses(self) -> Iterator[tuple[Use, Operation, str]]:
+    def _find_uses(self) -> Iterator[tuple[LayerCall, Operation, str]]:
         outputs = self.graph.outputs
         acting = self._upstream(v for n in ("logits", "mean", "q") for v in outputs.get(n, ()))
         valuing = self._upstream(outputs.get("value", ())) - acting
@@ -58,7 +58,7 @@ class FinishedGraph:
             own = layer.writes[0]
             roles = name in read, own in acting, own in valuing and name not in deep
             yield (
-                Use(layer.layer, activation, torch.empty(0), self._own(layer), *roles, None),
+                LayerCall(layer.layer, activation, torch.empty(0), self._own(layer), *roles, None),
                 layer,
                 name,
             )

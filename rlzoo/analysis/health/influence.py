@@ -1,7 +1,7 @@
-"""What moves the action, found by giving a model parts of one observation in place of another's.
+"""Which inputs move the action, found by swapping parts between observations.
 
-That needs no gradient, so it holds for discrete inputs and finished graphs too, and it never asks
-about a value that does not occur.
+That needs no gradient, so it works for discrete inputs and ONNX graphs too, and it only tries
+values that really occur.
 """
 
 import itertools
@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from rlzoo.analysis.health.policy import entry_name
-from rlzoo.analysis.health.report import Entry
+from rlzoo.analysis.health.report import InputInfluence
 from rlzoo.contract.action_distribution import scores_of
 from rlzoo.contract.distributions import Bernoulli
 from rlzoo.contract.model import Model
@@ -29,12 +29,12 @@ MOST_ENTRIES, BLOCKS = 1024, 16
 #: A step back counts while it moves the action by this share of what the strongest step does.
 REMEMBERED = 0.01
 _TRIALS = 6
-Index = tuple[int | slice, ...]
+EntryIndex = tuple[int | slice, ...]
 
 
 @dataclass(frozen=True)
-class Steps:
-    """[rows, 1, ...] inputs, each with the state and the reset that it met."""
+class SampledSteps:
+    """[rows, 1, ...] inputs, each with the hidden state and the reset that it met."""
 
     inputs: Tensors
     state: Tensors
@@ -42,7 +42,7 @@ class Steps:
 
 
 @dataclass(frozen=True)
-class Response:
+class PolicyResponse:
     #: [B, T, n]: probabilities, Q-values less their mean, and the action of a Box before clipping.
     action: Tensor
     #: [B, T, n]: the outputs behind that, which no softmax or tanh has flattened.
@@ -58,13 +58,13 @@ def observed(model: Model) -> list[Port]:
 
 
 def partners(rows: int) -> Tensor:
-    """Another row for each. At random, since a fixed distance may be the period of a gait."""
+    """Pair each row with another. At random, since a fixed offset may be the period of a gait."""
     order = torch.from_numpy(np.random.default_rng(0).permutation(rows))
     return order.roll(1)[order.argsort()]
 
 
-def respond(model: Model, inputs: Inputs, state: Inputs, reset: Tensor) -> Response:
-    # A network that draws inside must draw the same each time.
+def respond(model: Model, inputs: Inputs, state: Inputs, reset: Tensor) -> PolicyResponse:
+    # A network that samples inside must sample the same each time.
     torch.default_generator.manual_seed(0)
     outputs, after = model(copies(inputs), state, reset)
     names = [name for name, port in model.output_ports.items() if port.acting and name in outputs]
@@ -87,13 +87,13 @@ def respond(model: Model, inputs: Inputs, state: Inputs, reset: Tensor) -> Respo
     joined = (
         torch.cat([x.reshape(*reset.shape, -1).float() for x in xs], -1) for xs in (action, raw)
     )
-    return Response(next(joined), next(joined), after)
+    return PolicyResponse(next(joined), next(joined), after)
 
 
 class Influences:
-    """Each row takes a part of the observation from another."""
+    """Measures how far the action moves when part of each observation comes from another one."""
 
-    def __init__(self, model: Model, steps: Steps, varying: Inputs, rows: int) -> None:
+    def __init__(self, model: Model, steps: SampledSteps, varying: Inputs, rows: int) -> None:
         self.model, self.steps, self.varying, self.rows = model, steps, varying, rows
         self.ports = observed(model)
         other = partners(len(steps.reset))
@@ -106,29 +106,29 @@ class Influences:
             return None
         return self._relative(self.before.raw, self._respond(self.others).raw)
 
-    def leaves(self) -> list[Entry]:
+    def leaves(self) -> list[InputInfluence]:
         return [self._entry(port, port.name, ()) for port in self.ports]
 
-    def entries(self) -> Iterator[Entry]:
+    def entries(self) -> Iterator[InputInfluence]:
         for port in self.ports:
             yield from (self._entry(port, *part) for part in parts_of(port))
 
-    def _entry(self, port: Port, name: str, index: Index) -> Entry:
+    def _entry(self, port: Port, name: str, index: EntryIndex) -> InputInfluence:
         if not self.varying[port.name][index].any():
-            return Entry(name, None, constant=True)
+            return InputInfluence(name, None, constant=True)
         own, place = self.steps.inputs[port.name], (slice(None), slice(None), *index)
         mixed = own.clone()
         mixed[place] = self.others[port.name][place]
         if torch.equal(mixed[place], own[place]):
             # It varies so rarely that the sample has missed it.
-            return Entry(name, None)
+            return InputInfluence(name, None)
         before, after = self.before, self._respond({port.name: mixed})
         change = float((after.action - before.action).abs().amax(-1).nanmean())
         pairs = [(before.raw, after.raw), *((x, after.state[n]) for n, x in before.state.items())]
         ignored = all(torch.equal(*pair) for pair in pairs)
-        return Entry(name, change if math.isfinite(change) else None, ignored=ignored)
+        return InputInfluence(name, change if math.isfinite(change) else None, ignored=ignored)
 
-    def _respond(self, changed: Inputs) -> Response:
+    def _respond(self, changed: Inputs) -> PolicyResponse:
         steps, found = self.steps, []
         for start in range(0, len(steps.reset), self.rows):
             part = slice(start, start + self.rows)
@@ -136,17 +136,17 @@ class Influences:
             state = {name: x[part] for name, x in steps.state.items()}
             found.append(respond(self.model, inputs, state, steps.reset[part]))
         state = {name: torch.cat([x.state[name] for x in found]) for name in found[0].state}
-        return Response(
+        return PolicyResponse(
             torch.cat([x.action for x in found]), torch.cat([x.raw for x in found]), state
         )
 
     @staticmethod
     def _relative(before: Tensor, after: Tensor) -> float:
         change = float((after - before).abs().max())
-        return change and change / float(before.abs().maximum(after.abs()).max())
+        return change / float(before.abs().maximum(after.abs()).max()) if change else 0.0
 
 
-def parts_of(port: Port) -> list[tuple[str, Index]]:
+def parts_of(port: Port) -> list[tuple[str, EntryIndex]]:
     """Each entry or, of a large leaf, the blocks that come of halving its longest side."""
     shape = port.shape
     if math.prod(shape) <= MOST_ENTRIES:
@@ -154,7 +154,7 @@ def parts_of(port: Port) -> list[tuple[str, Index]]:
     cuts = [1] * len(shape)
     while math.prod(cuts) < BLOCKS:
         cuts[max(range(len(shape)), key=lambda axis: shape[axis] / cuts[axis])] *= 2
-    parts: list[tuple[str, Index]] = []
+    parts: list[tuple[str, EntryIndex]] = []
     for block in np.ndindex(*cuts):
         ends = [(i * n // k, (i + 1) * n // k) for i, n, k in zip(block, shape, cuts, strict=True)]
         text = ", ".join(f"{a}:{b}" if k > 1 else ":" for (a, b), k in zip(ends, cuts, strict=True))
@@ -162,7 +162,7 @@ def parts_of(port: Port) -> list[tuple[str, Index]]:
     return parts
 
 
-def memory_span(model: Model, run: Steps, others: Inputs) -> tuple[int, bool] | None:
+def memory_span(model: Model, run: SampledSteps, others: Inputs) -> tuple[int, bool] | None:
     """How many steps back an observation still moves the action, and whether that may be more.
 
     `run` is one sequence, [1, T, ...]. Each trial replaces one observation of its longest episode.
@@ -197,7 +197,7 @@ def memory_span(model: Model, run: Steps, others: Inputs) -> tuple[int, bool] | 
         return None
     lagged = [moved[trial, place:] for trial, place in enumerate(places)]
     by_lag = pad_sequence(lagged, batch_first=True, padding_value=math.nan).nanmean(0)
-    # Rows of one batch may round differently.
+    # Elements of one batch may round differently.
     floor = max(REMEMBERED * float(by_lag.max()), 1e-7 * float(action.abs().max()))
     span = max((by_lag > floor).nonzero().flatten().tolist(), default=0)
     # While the state holds the change, a longer episode could recall it, however quiet the action.

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from rlzoo.analysis.graph.nodes import Node
-from rlzoo.analysis.health.axes import RESHAPES
+from rlzoo.analysis.health.activations import RESHAPES
 from rlzoo.analysis.health.policy import entry_name
 from rlzoo.analysis.health.recording import SCALES, FeatureRecorder
 from rlzoo.analysis.health.report import Outlier
@@ -24,7 +24,7 @@ _KEEPS_ORDER = {*RESHAPES, *SCALES, "add", "clamp", "clip", "cat", "concat", "co
 
 
 @dataclass(frozen=True)
-class Standardised:
+class NormaliserCall:
     """What one call of a normaliser did."""
 
     layer: str
@@ -52,7 +52,7 @@ class Normalisers:
         #: Whether one was met that has no statistics yet.
         self.unfitted = False
 
-    def add(self, calls: Iterable[Standardised]) -> None:
+    def add(self, calls: Iterable[NormaliserCall]) -> None:
         for call in calls:
             leaves, mean, scores = call.leaves, call.mean, call.scores
             # A Q critic scales its action in the same way.
@@ -104,7 +104,7 @@ def _channel_axis(mean: Tensor) -> int | None:
     return axes[0] if len(axes) == 1 else None
 
 
-def recorded_normalisers(recorder: FeatureRecorder) -> Iterator[Standardised]:
+def recorded_normalisers(recorder: FeatureRecorder) -> Iterator[NormaliserCall]:
     fixed = recorder.fixed
     # The nodes that no layer has touched, with the inputs that they hold in order, if they do.
     raw: dict[Node, tuple[str, ...]] = {node: (name,) for node, name in recorder.inputs.items()}
@@ -123,8 +123,8 @@ def recorded_normalisers(recorder: FeatureRecorder) -> Iterator[Standardised]:
             )
             if mean is not None:
                 scores = (x.movedim(1, -1) - mean) * (var + 1e-5).rsqrt()
-                yield Standardised(node.layer, leaves, mean, var, scores)
+                yield NormaliserCall(node.layer, leaves, mean, var, scores)
         elif node in recorder.standardised:
-            yield Standardised(node.layer, leaves, *recorder.standardised[node])
+            yield NormaliserCall(node.layer, leaves, *recorder.standardised[node])
         else:
             raw[node] = leaves if node.name in _KEEPS_ORDER or recorder.centres(node) else ()

@@ -24,7 +24,7 @@ _LAYER_PANELS = {
 _POLICY_PANELS = {
     "policy/entropy": "Entropy (nats)",
     "policy/at_bounds": "Actions at a bound",
-    "policy/never_taken": "Choices never taken",
+    "policy/never_taken": "Actions never taken",
     "value/mean": "Value: mean, and least to most",
     "policy/memory_steps": "Memory (steps)",
 }

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlzoo.analysis.health.report import PolicyHealth, Spread
+from rlzoo.analysis.health.report import PolicyHealth, ValueSummary
 from rlzoo.contract.actions import NO_BOUND, LogitGroup
 from rlzoo.contract.model import Model
 from rlzoo.data.agreement import score_groups
@@ -17,15 +17,15 @@ from rlzoo.torch_tools.tensors import ILLEGAL, Inputs, Tensors
 
 #: An action this near a bound, as a share of half its range, is at it.
 NEAR = 0.01
-#: A choice is made for certain with this probability, or with this lead of its Q-value.
+#: A discrete action counts as certain with this probability, or with this lead of its Q-value.
 CERTAIN, CERTAIN_LEAD = 0.99, 1.0
 
 
 def entry_name(name: str, shape: tuple[int, ...], place: int) -> str:
-    return name + str(list(map(int, np.unravel_index(place, shape)))) * bool(shape)
+    return f"{name}{list(map(int, np.unravel_index(place, shape)))}" if shape else name
 
 
-class Moments:
+class RunningMoments:
     """Mean and variance by merging batches (Chan et al., 1979), and the extremes."""
 
     def __init__(self) -> None:
@@ -41,22 +41,22 @@ class Moments:
             self.count += len(x)
             self.least, self.most = min(self.least, float(x.min())), max(self.most, float(x.max()))
 
-    def spread(self) -> Spread | None:
+    def spread(self) -> ValueSummary | None:
         if not self.count:
             return None
-        return Spread(self.mean, math.sqrt(self.squares / self.count), self.least, self.most)
+        return ValueSummary(self.mean, math.sqrt(self.squares / self.count), self.least, self.most)
 
 
-class Choices:
-    """Counts for the entries of one group of discrete actions, [entries, choices] each."""
+class ActionCounts:
+    """Counts for the entries of one group of discrete actions, as [entries, actions] each."""
 
     def __init__(self, group: LogitGroup, first: int) -> None:
         self.group, self.first = group, first
         shape = (group.count, group.choices or 2)
         self.taken, self.legal, self.certain = torch.zeros(3, *shape, dtype=torch.int64)
-        #: The steps at which an entry had more than one legal choice.
+        #: The steps at which an entry had more than one legal action.
         self.free = torch.zeros(group.count, dtype=torch.int64)
-        self.lead = Moments()
+        self.lead = RunningMoments()
 
     def add(self, scores: Tensor, are_logits: bool) -> None:
         """`scores` are [decisions, entries, actions]."""
@@ -78,7 +78,7 @@ class Choices:
         return f"{where}={choice + self.group.start}"
 
 
-class Limits:
+class BoundCounts:
     """How often each entry of one Box is at its lower and at its upper bound, [2, entries]."""
 
     def __init__(self, leaf: Leaf) -> None:
@@ -95,16 +95,18 @@ class Limits:
         return (ends & self.bounded).sum(1)
 
 
-class Behaviour:
+class PolicyStatistics:
+    """Sums up entropy, values and actions, one chunk of outputs at a time."""
+
     def __init__(self, model: Model) -> None:
         self.model = model
         self.decisions = 0
-        self.entropy, self.values = Moments(), Moments()
-        self.choices: list[Choices] = []
+        self.entropy, self.values = RunningMoments(), RunningMoments()
+        self.choices: list[ActionCounts] = []
         for group in model.layout.groups if model.acts else ():
             before = sum(c.group.count for c in self.choices if c.group.leaf is group.leaf)
-            self.choices.append(Choices(group, before))
-        self.limits = [Limits(box.leaf) for box in model.layout.boxes if model.acts]
+            self.choices.append(ActionCounts(group, before))
+        self.limits = [BoundCounts(box.leaf) for box in model.layout.boxes if model.acts]
         self._generator = torch.Generator().manual_seed(0)
 
     def add(self, outputs: Inputs) -> None:
@@ -160,7 +162,7 @@ def _usable(outputs: Inputs, names: tuple[str, ...]) -> Tensors:
     found = {name: outputs[name].double() for name in names if name in outputs}
     if "log_std" in found:
         found["log_std"] = found["log_std"].expand_as(found["mean"])
-    # Minus infinity is a fair score for a forbidden choice.
+    # Minus infinity is a fair score for a masked action.
     found |= {n: found[n].clamp(min=ILLEGAL) for n in found.keys() & {"logits", "q"}}
     found = {name: x.reshape(-1, x.shape[-1]) for name, x in found.items()}
     finite = torch.stack([x.isfinite().all(1) for x in found.values()]).all(0)

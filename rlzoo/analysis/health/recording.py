@@ -14,8 +14,14 @@ from torch import Tensor
 
 from rlzoo.analysis.graph.nodes import Node, ancestors
 from rlzoo.analysis.graph.recorder import InsideTorchScript, Recorder
-from rlzoo.analysis.health.activations import Activations
-from rlzoo.analysis.health.axes import RESHAPES, VIEWS, axis_after, by_unit, unit_axis
+from rlzoo.analysis.health.activations import (
+    RESHAPES,
+    VIEWS,
+    Activations,
+    axis_after,
+    by_unit,
+    unit_axis,
+)
 from rlzoo.contract.model import Model
 from rlzoo.torch_tools.calls import Call
 from rlzoo.torch_tools.copies import attribute_tensors
@@ -37,7 +43,7 @@ _CARRYING_WORDS = ("_norm", "pool", "dropout")
 
 
 @dataclass(frozen=True)
-class Use:
+class LayerCall:
     """One call of a layer."""
 
     name: str
@@ -50,17 +56,17 @@ class Use:
     acting: bool
     #: Whether it is a state-value critic's own, with one layer at most between it and the value.
     ends_in_value: bool
-    #: The most that each unit's activation was given, where that is the layer's or a norm's result.
+    #: Each unit's largest pre-activation, if the layer or its norm feeds the activation directly.
     peaks: Tensor | None
 
 
 class FeatureRecorder(Recorder):
-    """Also knows which nodes are computed from the model's own tensors alone."""
+    """Records a pass with each layer's features, and tells data from the model's own tensors."""
 
     def __init__(self, model: Model) -> None:
         super().__init__(model)
         self.model = model
-        #: For each such node, the weight matrices that it is computed from.
+        #: For each node that depends on no data, the weight matrices that it is computed from.
         self.fixed: dict[Node, tuple[Node, ...]] = {}
         self.values: dict[Node, Tensor] = {}
         self.normed: dict[Node, Tensor] = {}
@@ -95,7 +101,7 @@ class FeatureRecorder(Recorder):
         return outputs, after
 
     def makers(self, tensors: Inputs) -> dict[str, Node]:
-        """A tensor from nowhere is data, such as an observation that went through NumPy."""
+        """An unrecorded tensor counts as data, like an observation that went through NumPy."""
         for tensor in tensors.values():
             if id(tensor) not in self._makers:
                 self.source(tensor, Node("data"))
@@ -128,7 +134,7 @@ class FeatureRecorder(Recorder):
         return node.name in ("sub", "isub") and self._meets_fixed(node)
 
     def _meets_fixed(self, node: Node) -> bool:
-        """Statistics may also be NumPy's, and then come from nowhere."""
+        """Whether it combines data with a constant, which may be an unrecorded NumPy array."""
         if len(node.sources) != 2 or node.sources[0] in self.fixed:
             return False
         seen = [source in self._observed for source in node.sources]
@@ -138,7 +144,7 @@ class FeatureRecorder(Recorder):
         multiplies = bool(node.macs) or node.name == "embedding"
         return multiplies and node not in self.fixed and any(map(self.fixed.get, node.sources))
 
-    def uses(self) -> Iterator[Use]:
+    def uses(self) -> Iterator[LayerCall]:
         activations, axes = self._follow_layers()
         read = ancestors(source for layer in activations for source in layer.sources)
         acting = ancestors(self.deciding)
@@ -152,14 +158,14 @@ class FeatureRecorder(Recorder):
             for number, node in enumerate(found or [layer], 1):
                 features = by_unit(self.values[node], axes[node], *own)
                 kind = self.activations.kinds[node] if found else CELLS.get(node.name)
-                label = name + f"#{number}" * (number > 1)
+                label = f"{name}#{number}" if number > 1 else name
                 roles = node in read, layer in acting, layer in valuing and node not in deep
                 peaks = None
                 if found and kind != "glu" and len(features):
                     given = self.activations.given(node)
                     x = product if given is layer else self.normed.get(given)
                     peaks = None if x is None else by_unit(x, axes.get(given), *own).amax(0)
-                yield Use(label, kind, features, weights, *roles, peaks)
+                yield LayerCall(label, kind, features, weights, *roles, peaks)
 
     def _follow_layers(self) -> tuple[dict[Node, list[Node]], dict[Node, int | None]]:
         """Each layer's activations, and the axis of its units in all that is on the way."""
@@ -190,7 +196,7 @@ class FeatureRecorder(Recorder):
         return [self.values[source] for source in layer.sources if self.fixed.get(source)]
 
     def _name(self, layer: Node) -> str:
-        """The module that ran or, where that holds other layers too, the weight."""
+        """The name of the module that ran, or of the weight if the module has other layers too."""
         used = [matrix for source in layer.sources for matrix in self.fixed.get(source, ())]
         module = self.model.get_submodule(layer.layer) if not self.scripted else None
         if module is not None and layer.layer:

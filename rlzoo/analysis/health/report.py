@@ -22,7 +22,7 @@ class LayerHealth:
 
 
 @dataclass(frozen=True)
-class Spread:
+class ValueSummary:
     mean: float
     std: float
     min: float
@@ -35,26 +35,26 @@ class PolicyHealth:
     at_bounds: float | None = None
     #: Such as "action=2".
     never_taken: list[str] | None = None
-    value: Spread | None = None
+    value: ValueSummary | None = None
     memory_steps: int | None = None
 
 
 @dataclass(frozen=True)
-class Entry:
-    """One entry of a leaf, or a block of a large one."""
+class InputInfluence:
+    """How far an input moves the action: an observation key, an entry or a block of entries."""
 
     name: str
     influence: float | None
     #: It never varies in the observations, so that its influence is not known.
     constant: bool = False
-    #: It varies, and changes neither the outputs nor the memory.
+    #: It varies, and changes neither the outputs nor the hidden state.
     ignored: bool = False
 
 
 @dataclass(frozen=True)
 class Outlier:
     name: str
-    #: Of the observations, those in which it is far from the normaliser's mean.
+    #: The share of the observations in which it is far from the normaliser's mean.
     share: float
     #: The farthest, in the normaliser's standard deviations.
     deviations: float
@@ -63,9 +63,9 @@ class Outlier:
 
 @dataclass(frozen=True)
 class InputHealth:
-    leaves: list[Entry]
+    leaves: list[InputInfluence]
     #: Those that move the action most come first.
-    entries: list[Entry]
+    entries: list[InputInfluence]
     #: None without a normaliser that has statistics.
     out_of_range: list[Outlier] | None
 

@@ -8,18 +8,18 @@ import torch
 from torch import Tensor
 
 from rlzoo.analysis.health.finished_graph import FinishedGraph
-from rlzoo.analysis.health.influence import Steps, observed
+from rlzoo.analysis.health.influence import SampledSteps, observed
 from rlzoo.analysis.health.normalisers import Normalisers, recorded_normalisers
-from rlzoo.analysis.health.policy import Behaviour
+from rlzoo.analysis.health.policy import PolicyStatistics
 from rlzoo.analysis.health.recording import FeatureRecorder, recording
-from rlzoo.analysis.health.units import Layers
+from rlzoo.analysis.health.units import LayerSurvey
 from rlzoo.contract.ports import with_role
 from rlzoo.data.agreement import deterministic_action
 from rlzoo.data.stream import Chunk, Stepper, copies, is_recurrent, model_calls
 from rlzoo.errors import RlzooError
 from rlzoo.torch_tools.tensors import Inputs, Tensors, non_finite
 
-#: The observations that influence is measured on, and the steps that memory is.
+#: How many observations are kept to measure influence, and how many steps to measure recall.
 SAMPLE, RUN = 128, 256
 
 
@@ -27,7 +27,7 @@ class Survey:
     def __init__(self, stepper: Stepper, total: int) -> None:
         self._stepper, model = stepper, stepper.model
         self.model, self._recurrent = model, is_recurrent(model)
-        self.layers, self.behaviour = Layers(), Behaviour(model)
+        self.layers, self.behaviour = LayerSurvey(), PolicyStatistics(model)
         self.normalisers = Normalisers(model.input_ports)
         declared = model.declared_graph
         self._graph = FinishedGraph(model, declared) if declared else None
@@ -40,8 +40,8 @@ class Survey:
         self._first: Tensors = {}
         # At random, since every n-th step may always meet the same phase of an episode.
         self._picks = np.sort(np.random.default_rng(0).choice(total, min(SAMPLE, total), False))
-        self._sample: list[Steps] = []
-        self._run: list[Steps] = []
+        self._sample: list[SampledSteps] = []
+        self._run: list[SampledSteps] = []
 
     def add(self, chunk: Chunk) -> None:
         self._note_inputs(chunk.inputs)
@@ -52,7 +52,7 @@ class Survey:
             self.normalisers.add(recorded_normalisers(recorder))
         outputs = {name: torch.cat([x[name][:, 0] for x in results]).cpu() for name in results[0]}
         for name in outputs.keys() & {"logits", "q"}:
-            # Minus infinity is a fair score for a forbidden choice, unless all have it.
+            # Minus infinity is a fair score for a masked action, unless all have it.
             scores = outputs[name]
             forbidden = scores.isneginf() & ~scores.isneginf().all(-1, keepdim=True)
             outputs[name] = scores.float().masked_fill(forbidden, torch.finfo(torch.float32).min)
@@ -61,18 +61,18 @@ class Survey:
 
     @property
     def last_layer(self) -> str:
-        """The one that gives the action."""
+        """The name of the layer that gives the action."""
         return next((x.name for x in reversed(self.layers.units.values()) if x.acting), "")
 
     @property
     def first_constant_layer(self) -> str:
-        """On the way to the action."""
+        """The name of the actor's first layer whose output never varies, if there is one."""
         return next((x.name for x in self.layers.units.values() if x.acting and not x.varies), "")
 
-    def sample(self) -> Steps:
+    def sample(self) -> SampledSteps:
         return _joined(self._sample, 0)
 
-    def run(self) -> Steps:
+    def run(self) -> SampledSteps:
         """The first steps of the first sequence."""
         return _joined(self._run, 1)
 
@@ -86,7 +86,7 @@ class Survey:
     def _step(self, recorder: FeatureRecorder, call: Chunk) -> Inputs:
         model, stepper = self.model, self._stepper
         inputs, reset = stepper.prepare(call)
-        self._keep(Steps(inputs, dict(stepper.state), reset))
+        self._keep(SampledSteps(inputs, dict(stepper.state), reset))
         if model.acts and any(p.name not in inputs for p in with_role(model.input_ports, "action")):
             # A Q critic judges the policy's own action.
             dist = model.distribution(model(copies(inputs), stepper.state, reset)[0])
@@ -99,7 +99,7 @@ class Survey:
         return outputs
 
     def _look_inside(self, inputs: Inputs, state: Inputs, reset: Tensor) -> None:
-        """A finished graph makes no torch calls to record, so it is asked for its values."""
+        """An ONNX graph makes no torch calls to record, so its inner values are fetched."""
         if self._graph is not None:
             step = {name: x[:, 0] for name, x in inputs.items()}
             fetch = partial(self.model.inner_values, inputs=step, state=state, reset=reset[:, 0])
@@ -112,22 +112,22 @@ class Survey:
                 self.layers.add(uses)
                 self.normalisers.add(normalisers)
 
-    def _keep(self, steps: Steps) -> None:
+    def _keep(self, steps: SampledSteps) -> None:
         start, end = np.searchsorted(self._picks, [self.seen, self.seen + len(steps.reset)])
         if end > start:
             self._sample.append(_rows(steps, (self._picks[start:end] - self.seen).tolist()))
         if self._recurrent and len(self._run) < RUN:
-            self._run.append(_rows(Steps(steps.inputs, {}, steps.reset), [0]))
+            self._run.append(_rows(SampledSteps(steps.inputs, {}, steps.reset), [0]))
 
 
-def _rows(steps: Steps, rows: list[int]) -> Steps:
+def _rows(steps: SampledSteps, rows: list[int]) -> SampledSteps:
     inputs, state = ({n: x[rows] for n, x in part.items()} for part in (steps.inputs, steps.state))
-    return Steps(inputs, state, steps.reset[rows])
+    return SampledSteps(inputs, state, steps.reset[rows])
 
 
-def _joined(parts: list[Steps], axis: int) -> Steps:
+def _joined(parts: list[SampledSteps], axis: int) -> SampledSteps:
     names = [name for name in parts[0].inputs if all(name in part.inputs for part in parts)]
-    return Steps(
+    return SampledSteps(
         {name: torch.cat([part.inputs[name] for part in parts], axis) for name in names},
         {name: torch.cat([part.state[name] for part in parts]) for name in parts[0].state},
         torch.cat([part.reset for part in parts], axis),

@@ -5,20 +5,20 @@ import math
 import torch
 from torch import Tensor
 
-from rlzoo.analysis.health.recording import Use
+from rlzoo.analysis.health.recording import LayerCall
 from rlzoo.analysis.health.report import LayerHealth
 
-#: Of the layer's mean absolute activation (Sokar et al., 2023).
+#: A unit is dormant below this share of the layer's mean activation (Sokar et al., 2023).
 DORMANT = 0.025
-#: Times the largest input of any of its units.
+#: A unit is dead if it stays this many times further below 0 than any unit gets above it.
 DEAD = 2.0
-#: Of the sum of the singular values (Kumar et al., 2021).
+#: The rank counts the singular values that make up this share of the sum (Kumar et al., 2021).
 RANK_SHARE = 0.99
-#: Of the way from the middle of an activation's range to its end.
+#: A unit is saturated beyond this share of the way from its range's middle to its end.
 SATURATED = 0.99
 #: The middle of each bounded activation's range, and half its width.
 RANGES = {"tanh": (0.0, 1.0), "lstm": (0.0, 1.0), "gru": (0.0, 1.0), "sigmoid": (0.5, 0.5)}
-#: The most units whose products with one another are kept.
+#: The widest layer whose Gram matrix is kept.
 WIDEST = 4096
 
 
@@ -35,8 +35,8 @@ def _rank_of_gram(gram: Tensor) -> int:
     return int((values.cumsum(0) < RANK_SHARE * values.sum()).sum()) + 1
 
 
-class Units:
-    def __init__(self, name: str, use: Use) -> None:
+class LayerStatistics:
+    def __init__(self, name: str, use: LayerCall) -> None:
         self.name, self.activation, self.weights = name, use.activation, use.weights
         self.count = use.features.shape[1]
         self.hidden = self.acting = self.varies = False
@@ -45,7 +45,7 @@ class Units:
         self._peaks: Tensor | None = None
         self.samples = self.saturated = self.non_finite = 0
         self.magnitudes, self._sum = torch.zeros(2, self.count, dtype=torch.float64)
-        # The features themselves while they are the smaller, then their Gram matrix.
+        # The features are kept until their Gram matrix is the smaller of the two.
         self._rows: list[Tensor] = []
         self._gram: Tensor | None = None
         self._too_large = False
@@ -76,7 +76,7 @@ class Units:
                 rows = self._rows.pop()
                 self._gram.addmm_(rows.T, rows)
 
-    def note(self, use: Use) -> None:
+    def note(self, use: LayerCall) -> None:
         self.hidden |= use.hidden
         self.acting |= use.acting
         if use.peaks is not None and len(use.peaks) == self.count:
@@ -130,20 +130,20 @@ def weight_norm(weights: list[Tensor]) -> float:
     return math.hypot(*(float(weight.detach().cpu().double().norm()) for weight in weights))
 
 
-class Layers:
+class LayerSurvey:
     """All the layers of a model, in the order of their first call."""
 
     def __init__(self) -> None:
-        self.units: dict[tuple[str, str | None, int], Units] = {}
+        self.units: dict[tuple[str, str | None, int], LayerStatistics] = {}
 
-    def add(self, uses: list[Use]) -> None:
-        features: dict[Units, list[Tensor]] = {}
+    def add(self, uses: list[LayerCall]) -> None:
+        features: dict[LayerStatistics, list[Tensor]] = {}
         for use in uses:
             key = use.name, use.activation, use.features.shape[1]
             if key not in self.units:
                 # The same weights may be used in another way elsewhere.
                 namesakes = sum(name == use.name for name, *_ in self.units)
-                self.units[key] = Units(use.name + "'" * namesakes, use)
+                self.units[key] = LayerStatistics(use.name + "'" * namesakes, use)
             self.units[key].note(use)
             features.setdefault(self.units[key], []).append(use.features)
         for units, parts in features.items():

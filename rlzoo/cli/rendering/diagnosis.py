@@ -5,11 +5,12 @@ from dataclasses import replace
 
 from rlzoo.analysis.findings.finding import Finding
 from rlzoo.analysis.health.normalisers import FAR
-from rlzoo.analysis.health.report import Diagnosis, Entry, LayerHealth
+from rlzoo.analysis.health.report import Diagnosis, InputInfluence, LayerHealth
 from rlzoo.analysis.health.trend import trend_of
 from rlzoo.analysis.health.units import RANGES
 from rlzoo.cli.output import Cell, Column, Output, bound_text, share_text
 from rlzoo.cli.rendering.summary import show_remarks
+from rlzoo.text import counted, some_of
 
 _LISTED = 6
 #: The finding that colours each of a layer's figures.
@@ -97,7 +98,7 @@ def _policy(diagnosis: Diagnosis) -> dict[str, str]:
         facts["value"] = f"{mean} ± {std}, from {least} to {most}"
     if (steps := policy.memory_steps) is not None:
         bound = bound_text(diagnosis.bounds, "policy.memory_steps")
-        facts["memory"] = f"{bound}{steps:,} step{'s' * (steps != 1)} back"
+        facts["memory"] = f"{bound}{counted(steps, 'step')} back"
     return facts
 
 
@@ -115,13 +116,12 @@ def _inputs(diagnosis: Diagnosis) -> dict[str, str]:
     return {name: text for name, text in facts.items() if text}
 
 
-def _influences(entries: Sequence[Entry]) -> str:
+def _influences(entries: Sequence[InputInfluence]) -> str:
     return _some([f"{x.name} ({_number(x.influence)})" for x in entries if x.influence])
 
 
 def _some(items: Sequence[str]) -> str:
-    more = f", and {len(items) - _LISTED:,} more" * (len(items) > _LISTED)
-    return ", ".join(items[:_LISTED]) + more
+    return some_of(items, _LISTED)
 
 
 def _share(share: float | None) -> str:
@@ -133,7 +133,9 @@ def _count(count: float | None) -> str:
 
 
 def _number(x: float | None) -> str:
-    return "" if x is None else f"{x:,.0f}" if 1e3 <= abs(x) < 1e7 else f"{x:z.3g}"
+    if x is None:
+        return ""
+    return f"{x:,.0f}" if 1e3 <= abs(x) < 1e7 else f"{x:z.3g}"
 
 
 def _hidden(diagnosis: Diagnosis, figure: str) -> list[float]:

@@ -3,11 +3,11 @@
 import math
 
 from rlzoo.analysis.diff.actions import ActionDiff
-from rlzoo.analysis.diff.layers import Aligned
+from rlzoo.analysis.diff.layers import AlignedLayers, DiffLayer
 from rlzoo.analysis.diff.record import Diff
-from rlzoo.analysis.diff.sides import Layer
 from rlzoo.cli.output import Cell, Column, Output, bound_text, value_text
 from rlzoo.errors import shorten
+from rlzoo.text import counted
 
 #: The key of each count in the record, its row's name, and what `bounds` calls it.
 _COUNTS = {
@@ -44,13 +44,14 @@ def show_diff(out: Output, diff: Diff, origin: str | None) -> None:
         out.paragraph(note, "- ")
 
 
-def _show_layers(out: Output, layers: list[Aligned]) -> None:
+def _show_layers(out: Output, layers: list[AlignedLayers]) -> None:
     moved = any(row.moved for row in layers)
     alike = all(row.same for row in layers)
     columns = [Column(""), Column("layer", wraps=True)]
     for header in ["A and B"] if alike else ["A", "B"]:
         columns += [Column(header, wraps=True), Column("params", right=True)]
-    columns += [Column("moved", right=True), Column("at most", right=True)] * moved
+    if moved:
+        columns += [Column("moved", right=True), Column("at most", right=True)]
     rows: list[list[Cell]] = []
     for row in layers:
         sign, style = _sign(row)
@@ -61,16 +62,18 @@ def _show_layers(out: Output, layers: list[Aligned]) -> None:
             found = row.moved
             cells += [_percent(found.relative), f"{found.max_abs:.2g}"] if found else ["", ""]
         rows.append([(cell, style) for cell in cells])
-    out.table(columns[alike:], [row[alike:] for row in rows])
+    if alike:
+        columns, rows = columns[1:], [row[1:] for row in rows]
+    out.table(columns, rows)
 
 
-def _sign(row: Aligned) -> tuple[str, str]:
+def _sign(row: AlignedLayers) -> tuple[str, str]:
     if row.a and row.b:
         return ("", "") if row.same else ("~", "yellow")
     return ("-", "red") if row.a else ("+", "green")
 
 
-def _described(layer: Layer | None) -> list[str]:
+def _described(layer: DiffLayer | None) -> list[str]:
     if layer is None:
         return ["", ""]
     text = f"{layer.type} {', '.join(layer.settings)}".strip()
@@ -99,8 +102,8 @@ def _show_counts(out: Output, diff: Diff) -> None:
 
 def _show_actions(out: Output, actions: ActionDiff, origin: str | None) -> None:
     agreeing = round(actions.agreement * actions.steps)
-    ties = f", {actions.ties:,} of them tied but for rounding" * bool(actions.ties)
-    resets = f", with {actions.resets:,} reset{'s' * (actions.resets > 1)}" * bool(actions.resets)
+    ties = f", {actions.ties:,} of them tied but for rounding" if actions.ties else ""
+    resets = f", with {counted(actions.resets, 'reset')}" if actions.resets else ""
     outputs = ", ".join(f"{name} {gap:.2g}" for name, gap in actions.outputs.items())
     out.facts(
         {

@@ -11,7 +11,7 @@ from rlzoo.contract.actions import ActionLayout
 from rlzoo.contract.model import Model
 from rlzoo.contract.ports import CHUNK
 from rlzoo.data.agreement import PolicyActions, floored
-from rlzoo.data.probes import Kind, Probes
+from rlzoo.data.probes import ProbeKind, Probes
 from rlzoo.errors import DriftError, RlzooError, first_line
 from rlzoo.runtime.devices import CPU
 from rlzoo.runtime.drift import MOST_CHANGED, Drift
@@ -32,7 +32,7 @@ _BATCHES, _STEPS = (5, 1), 4
 _MANY_ROUNDS, _FEW_BATCHES, _FEW_STEPS = 20, (2, 1), 2
 # After those steps, this many rows of each further kind of observation.
 _PROBES = 16
-_FURTHER: dict[Kind, str] = {
+_FURTHER: dict[ProbeKind, str] = {
     "typical": "on typical observations",
     "far": "on observations with entries far out",
     "bounds": "at the observation's bounds",
@@ -69,11 +69,11 @@ def verified(
     slow = step.model.in_fewer_steps(_MANY_ROUNDS) is not step.model
     batches, steps = (_FEW_BATCHES, _FEW_STEPS) if slow else (_BATCHES, _STEPS)
     # In a lower precision, values far outside the typical ones would only measure its rounding.
-    usual: Kind = "typical" if measured else "spanning"
+    usual: ProbeKind = "typical" if measured else "spanning"
     further = {} if measured else _FURTHER
     probes, rng = Probes(step.model), np.random.default_rng(0)
 
-    def feeds_of(kind: Kind, batch: int, seed: int) -> Tensors:
+    def feeds_of(kind: ProbeKind, batch: int, seed: int) -> Tensors:
         feeds = step.varied_example(batch, seed)
         if kind == usual and step.observed:
             return feeds
