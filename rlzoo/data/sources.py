@@ -83,14 +83,15 @@ def _parse(text: str) -> Any:
 def _from_values(values: Any, leaves: Sequence[Leaf]) -> NamedArrays:
     """Values by name, nested as the space is, or in a list with one whole observation each."""
     named = dict(_dotted(values)) if isinstance(values, Mapping) else {}
-    is_list = isinstance(values, list) and values and isinstance(values[0], Mapping | tuple)
-    if isinstance(values, Mapping | tuple | list):
-        for leaf in leaves:
-            # A text or a Sequence is picked whole, and padded later.
-            part = Leaf(leaf.origin, leaf.space) if isinstance(leaf, PaddedLeaf) else leaf
-            if part.path and not any(f"{name}.".startswith(f"{part.name}.") for name in named):
-                with suppress(LookupError, TypeError):
-                    picked = [part.pick(one) for one in values] if is_list else part.pick(values)
+    obs = values.get("obs", values) if isinstance(values, Mapping) else values
+    is_list = isinstance(obs, list) and obs and isinstance(obs[0], Mapping | tuple)
+    for leaf in leaves if isinstance(obs, Mapping | tuple | list) else ():
+        # A text or a Sequence is picked whole, and padded later.
+        part = Leaf(leaf.origin, leaf.space) if isinstance(leaf, PaddedLeaf) else leaf
+        if part.path:
+            with suppress(LookupError, TypeError):
+                picked = [part.pick(one) for one in obs] if is_list else part.pick(obs)
+                if not isinstance(picked, Mapping):
                     named[part.name] = picked
     return {name: partial(as_array, name, x) for name, x in (named or {"obs": values}).items()}
 

@@ -53,7 +53,7 @@ class PaddedSequence(spaces.Sequence):
                 f"{name} has {len(rows):,} elements, but the model takes at most {self.limit:,}. "
                 "Raise encoder.max_elements; the weights do not depend on it."
             )
-        # A discrete element is padded with its first value, so that the whole array lies in the space.
+        # Discrete elements are padded with their first value, so that the array lies in the space.
         padded = np.full((self.limit, *shape), getattr(element, "start", 0), dtype)
         with np.errstate(all="ignore"):
             padded[: len(rows)] = rows

@@ -85,7 +85,7 @@ def _line(own: np.ndarray, wanted: np.ndarray, unclipped: np.ndarray) -> tuple[f
 
 def _close(got: np.ndarray, wanted: np.ndarray) -> np.ndarray:
     size = min(float(np.abs(wanted).max()), 1.0)
-    return np.isclose(got, wanted, _FITS_WITHIN, _FITS_WITHIN * size)
+    return np.asarray(np.isclose(got, wanted, _FITS_WITHIN, _FITS_WITHIN * size))
 
 
 def _rounded(values: np.ndarray) -> list[float]:
