@@ -14,9 +14,9 @@ from rlzoo.nn.encoders.sets import DeepSet, SetStream, SetTransformer
 from rlzoo.nn.encoders.streams import Codes, TextStream
 from rlzoo.nn.layers.dense import FeatureModule
 from rlzoo.nn.layers.statistics import Standardize
-from rlzoo.spaces.images import Layout, Order, layout_of
+from rlzoo.spaces.images import ImageLayout, Order, layout_of
 from rlzoo.spaces.leaves import Leaf, PaddedLeaf
-from rlzoo.spaces.ragged import Tokens
+from rlzoo.spaces.ragged import PaddedText
 
 
 class InputLayers:
@@ -47,7 +47,7 @@ class InputLayers:
     def values(self, leaf: Leaf) -> Values:
         return Values(leaf, *self._scaling(leaf), self._standardize(leaf))
 
-    def pixels(self, leaf: Leaf, layout: Layout) -> Pixels:
+    def pixels(self, leaf: Leaf, layout: ImageLayout) -> Pixels:
         return Pixels(leaf, layout, *self._scaling(leaf), self._standardize(leaf))
 
     def _standardize(self, leaf: Leaf) -> Standardize | None:
@@ -97,7 +97,7 @@ def build_standardize(shape: tuple[int, ...], options: InputOptions) -> Standard
     )
 
 
-def noted_layout(leaf: Leaf, given: Order | None, context: BuildContext) -> Layout:
+def noted_layout(leaf: Leaf, given: Order | None, context: BuildContext) -> ImageLayout:
     name = f"{leaf.key('obs')} {leaf.shape}"
     if len(leaf.shape) == 2:
         context.note(f"{name} is read as an image with one channel.")
@@ -128,7 +128,7 @@ def build_streams(
             if key.set_name not in sets_built:
                 sets_built.add(key.set_name)
                 streams[leaf] = _set_stream(key.set_name, options, inputs)
-        elif isinstance(leaf, PaddedLeaf) and isinstance(text := leaf.source, Tokens):
+        elif isinstance(leaf, PaddedLeaf) and isinstance(text := leaf.source, PaddedText):
             streams[leaf] = TextStream(text, options.text_width)
             how = f"at most {text.limit:,} {options.text} (encoder.max_tokens)"
             if isinstance(text.vocabulary, int):

@@ -15,7 +15,7 @@ from rlzoo.errors import RlzooError, UnfitSpaceError, shorten
 from rlzoo.spaces.describe import describe
 from rlzoo.spaces.leaves import Leaf, PaddedLeaf
 from rlzoo.spaces.padding import is_sequence_of_arrays, is_text, marked
-from rlzoo.spaces.ragged import PRESENT, PaddedSequence, Tokens, single
+from rlzoo.spaces.ragged import PRESENT, PaddedSequence, PaddedText, single
 
 _NO_PICTURE: dict[str, Any] = {"could_be_image": False, "looks_like_image": False, "pixels": False}
 _NO_NUMBERS: dict[str, Any] = {"box": False, "discrete": False}
@@ -58,13 +58,13 @@ def _read_as(space: Space[Any], options: EncoderOptions) -> Space[Any]:
         widest = max((len(x.encode(errors="replace")) for x in space.character_set), default=1)
         limit = max(1, space.max_length * (widest if options.text == "bytes" else 1))
     vocabulary = options.vocabulary if options.text == "words" else None
-    return Tokens(space, options.max_tokens or limit, vocabulary)
+    return PaddedText(space, options.max_tokens or limit, vocabulary)
 
 
 def _padded(leaf: Leaf, key: ObservationKey) -> ObservationKey:
     if not isinstance(leaf, PaddedLeaf):
         return key
-    if isinstance(leaf.source, Tokens):
+    if isinstance(leaf.source, PaddedText):
         return replace(key, text=True, **_NO_NUMBERS)
     name = ".".join(map(str, leaf.origin)) or "obs"
     is_mask = leaf.path == (*leaf.origin, PRESENT)

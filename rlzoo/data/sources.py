@@ -21,7 +21,7 @@ from rlzoo.catalog.options.values import literal, parse_expression
 from rlzoo.errors import RlzooError, first_line, shorten
 from rlzoo.files import require_file, user_path
 from rlzoo.spaces.leaves import Leaf, PaddedLeaf
-from rlzoo.spaces.ragged import PRESENT, Tokens, WrongElementError
+from rlzoo.spaces.ragged import PRESENT, PaddedText, WrongElementError
 
 #: A function for each name that reads its array, so that unused arrays cost nothing. An array
 #: without a name is called `obs`. With `as_given=True` it may return text, or ragged lists.
@@ -145,7 +145,7 @@ def _padded_rows(
     leaf: PaddedLeaf, read: Callable[..., Any], mask: Callable[..., np.ndarray] | None
 ) -> np.ndarray:
     value = read(as_given=True)
-    if isinstance(leaf.source, Tokens):
+    if isinstance(leaf.source, PaddedText):
         texts = np.array(value, object)
         if texts.size and all(isinstance(text, str) for text in texts.flat) and texts.ndim < 2:
             return np.stack([leaf.padded(text) for text in texts.flat])

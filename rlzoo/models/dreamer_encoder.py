@@ -18,7 +18,7 @@ from rlzoo.nn.encoders.inputs import Pixels
 from rlzoo.nn.layers.by_name import initialise, initialised
 from rlzoo.nn.layers.dense import Stack
 from rlzoo.nn.layers.filters import Filter, IntPair, sizes_through
-from rlzoo.spaces.images import Layout
+from rlzoo.spaces.images import ImageLayout
 from rlzoo.spaces.leaves import Leaf
 from rlzoo.torch_tools.tensors import Inputs, Tensors, join, split, unflatten_last
 
@@ -101,7 +101,7 @@ class ImageDecoder(nn.Module):
 
     linear_parts = ("dense",)
 
-    def __init__(self, features: int, layout: Layout, filters: list[Filter]) -> None:
+    def __init__(self, features: int, layout: ImageLayout, filters: list[Filter]) -> None:
         super().__init__()
         *sizes, last = sizes_through(filters, (layout.height, layout.width))
         self.layout, self.map = layout, (*last, filters[-1].channels)

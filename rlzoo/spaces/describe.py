@@ -6,7 +6,7 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from rlzoo.spaces.primitives import Opaque
-from rlzoo.spaces.ragged import Tokens
+from rlzoo.spaces.ragged import PaddedText
 
 
 def describe(space: Space[Any]) -> str:
@@ -38,7 +38,7 @@ def describe(space: Space[Any]) -> str:
             usual = space.character_set == spaces.Text(1).character_set
             characters = "" if usual else f", characters={space.characters!r}"
             return f"Text({space.min_length}, {space.max_length}{characters})"
-        case Tokens():
+        case PaddedText():
             return describe(space.source)
         case Opaque():
             return repr(space)

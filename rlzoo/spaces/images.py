@@ -16,7 +16,7 @@ _SMALLEST_PLAIN_IMAGE = 16
 
 
 @dataclass(frozen=True)
-class Layout:
+class ImageLayout:
     """An image of `frames` stacked pictures. Frames fold into channels, frame by frame."""
 
     order: Order
@@ -65,12 +65,12 @@ def guess_order(shape: Sequence[int]) -> Order:
     return "chw" if first < last else "hwc"
 
 
-def layout_of(shape: Sequence[int], order: Order | None = None) -> Layout:
+def layout_of(shape: Sequence[int], order: Order | None = None) -> ImageLayout:
     if len(shape) == 2:
-        return Layout("hwc", shape[0], shape[1], 1)
+        return ImageLayout("hwc", shape[0], shape[1], 1)
     order = order or guess_order(shape)
     first, middle, last = shape[-3:]
     frames = math.prod(shape[:-3])
     if order == "hwc":
-        return Layout(order, first, middle, last, frames)
-    return Layout(order, middle, last, first, frames)
+        return ImageLayout(order, first, middle, last, frames)
+    return ImageLayout(order, middle, last, first, frames)

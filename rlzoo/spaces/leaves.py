@@ -10,7 +10,7 @@ from gymnasium import Space, spaces
 
 from rlzoo import limits
 from rlzoo.errors import RlzooError, shorten
-from rlzoo.spaces.ragged import ELEMENTS, PRESENT, KeyPath, PaddedSequence, Tokens, repeated
+from rlzoo.spaces.ragged import ELEMENTS, PRESENT, KeyPath, PaddedSequence, PaddedText, repeated
 
 MASK = "action_mask"
 
@@ -65,7 +65,11 @@ class PaddedLeaf(Leaf):
     """An array that stands for text, or for a part of a Sequence, which lies at `origin`."""
 
     def __init__(
-        self, origin: KeyPath, inner: KeyPath, space: Space[Any], source: PaddedSequence | Tokens
+        self,
+        origin: KeyPath,
+        inner: KeyPath,
+        space: Space[Any],
+        source: PaddedSequence | PaddedText,
     ) -> None:
         super().__init__((*origin, *inner), space)
         self.origin, self.source = origin, source
@@ -81,7 +85,7 @@ class PaddedLeaf(Leaf):
         return self.padded(value)
 
     def padded(self, value: Any) -> Any:
-        if isinstance(self.source, Tokens):
+        if isinstance(self.source, PaddedText):
             return self.source.encode(value, self.source_key)
         assert self._element is not None
         rows, count = self.source.column(
@@ -207,7 +211,7 @@ def _walk(space: Space[Any], path: KeyPath) -> Iterator[Leaf]:
             yield PaddedLeaf(path, (ELEMENTS, *part.path), repeated(part.space, space.limit), space)
         flags = spaces.Box(0, 1, (space.limit,), np.bool_)  # type: ignore[arg-type]
         yield PaddedLeaf(path, (PRESENT,), flags, space)
-    elif isinstance(space, Tokens):
+    elif isinstance(space, PaddedText):
         yield PaddedLeaf(path, (), spaces.Box(0, space.count, (space.limit,), np.int64), space)
     else:
         yield Leaf(path, space)

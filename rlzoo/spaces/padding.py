@@ -12,7 +12,7 @@ from rlzoo.catalog.options.types import Count
 from rlzoo.errors import RlzooError, shorten
 from rlzoo.spaces.describe import describe
 from rlzoo.spaces.leaves import Leaf, PaddedLeaf, leaves_of
-from rlzoo.spaces.ragged import PRESENT, KeyPath, PaddedSequence, Tokens, WrongElementError
+from rlzoo.spaces.ragged import PRESENT, KeyPath, PaddedSequence, PaddedText, WrongElementError
 
 _Mark = Callable[[Space[Any], KeyPath], Space[Any]]
 
@@ -21,7 +21,7 @@ def is_text(space: Space[Any]) -> bool:
     """Whether it is text. MiniGrid's missions count, which a saved model knows only by name."""
     if space.shape is not None:
         return False
-    return isinstance(space, spaces.Text | Tokens) or describe(space).endswith("MissionSpace()")
+    return isinstance(space, spaces.Text | PaddedText) or describe(space).endswith("MissionSpace()")
 
 
 def is_sequence_of_arrays(space: Space[Any]) -> bool:
@@ -38,7 +38,7 @@ def marked(space: Space[Any], mark: _Mark, path: KeyPath = ()) -> Space[Any]:
         children = [marked(child, mark, (*path, i)) for i, child in enumerate(space.spaces)]
         same = all(new is old for new, old in zip(children, space.spaces, strict=True))
         return space if same else spaces.Tuple(children)
-    return mark(space.source if isinstance(space, PaddedSequence | Tokens) else space, path)
+    return mark(space.source if isinstance(space, PaddedSequence | PaddedText) else space, path)
 
 
 def unmarked(space: Space[Any]) -> Space[Any]:
@@ -64,7 +64,7 @@ def with_marks(space: Space[Any], text: str) -> Space[Any]:
             return leaf
         if isinstance(leaf, spaces.Sequence) and is_sequence_of_arrays(leaf):
             return PaddedSequence(leaf, found[0])
-        return Tokens(leaf, *found) if is_text(leaf) else leaf
+        return PaddedText(leaf, *found) if is_text(leaf) else leaf
 
     return marked(space, mark)
 
@@ -79,7 +79,7 @@ def padded_batch(leaf: PaddedLeaf, obs: Any) -> Any:
         raise RlzooError(
             f"the observation has no {leaf.source_key}. It must be nested as the space is."
         ) from None
-    if isinstance(leaf.source, Tokens) and getattr(value, "ndim", 0) == 2:
+    if isinstance(leaf.source, PaddedText) and getattr(value, "ndim", 0) == 2:
         return value
     try:
         if not isinstance(value, str | Mapping) and len(value):

@@ -65,7 +65,7 @@ class PaddedSequence(spaces.Sequence):
         return self.stack and isinstance(self.feature_space, spaces.Tuple) and len(value) > 0
 
 
-class Tokens(Space[Any]):
+class PaddedText(Space[Any]):
     """Text that a model reads, as numbers from 1, padded with 0. It equals its source."""
 
     def __init__(self, source: Space[Any], limit: int, vocabulary: int | list[str] | None) -> None:
@@ -105,7 +105,7 @@ class Tokens(Space[Any]):
         return self.source.contains(x)
 
     def __eq__(self, other: object) -> bool:
-        return self.source == (other.source if isinstance(other, Tokens) else other)
+        return self.source == (other.source if isinstance(other, PaddedText) else other)
 
     def __repr__(self) -> str:
         return repr(self.source)

@@ -12,7 +12,7 @@ from gymnasium.vector.utils import batch_space
 
 from rlzoo.catalog.arguments import meaning
 from rlzoo.custom.constructing.usage import Usage
-from rlzoo.spaces.images import Layout, is_image, layout_of
+from rlzoo.spaces.images import ImageLayout, is_image, layout_of
 from rlzoo.spaces.leaves import Leaf, leaves_of, size_of
 
 #: What a name may mean that stands for the range of the actions.
@@ -86,7 +86,7 @@ class View:
         return _channels_first(self.obs_space) if self.channels_first else self.obs_space
 
     @cached_property
-    def image(self) -> Layout | None:
+    def image(self) -> ImageLayout | None:
         images = [leaf for leaf in leaves_of(self.obs_space) if is_image(leaf)]
         return layout_of(images[0].shape) if len(images) == 1 else None
 

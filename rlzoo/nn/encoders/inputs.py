@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from rlzoo.contract.actions import discrete_spans, one_hot
 from rlzoo.nn.layers.dense import FeatureModule
 from rlzoo.nn.layers.statistics import Standardize
-from rlzoo.spaces.images import Layout
+from rlzoo.spaces.images import ImageLayout
 from rlzoo.spaces.leaves import Leaf
 from rlzoo.torch_tools.tensors import Constant, Typed, cast, cleared, flatten_last
 
@@ -69,7 +69,7 @@ class Pixels(Values):
     def __init__(
         self,
         leaf: Leaf,
-        layout: Layout,
+        layout: ImageLayout,
         clip: float | None,
         scale: float,
         offset: float,
@@ -88,7 +88,7 @@ class Pixels(Values):
         return channels_last(x, self.layout)
 
 
-def channels_last(x: Tensor, layout: Layout) -> Tensor:
+def channels_last(x: Tensor, layout: ImageLayout) -> Tensor:
     """[..., *shape] -> [N, height, width, channels]"""
     size = (layout.height, layout.width)
     if layout.order == "chw":

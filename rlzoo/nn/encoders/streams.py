@@ -13,9 +13,9 @@ from rlzoo.errors import RlzooError
 from rlzoo.nn.encoders.inputs import Values, channels_last
 from rlzoo.nn.encoders.sets import pooled
 from rlzoo.nn.layers.dense import FeatureModule, Stack, unless_empty
-from rlzoo.spaces.images import Layout
+from rlzoo.spaces.images import ImageLayout
 from rlzoo.spaces.leaves import Leaf, stated_bounds
-from rlzoo.spaces.ragged import Tokens
+from rlzoo.spaces.ragged import PaddedText
 from rlzoo.torch_tools.tensors import Constant, cleared, flatten_last
 
 
@@ -25,7 +25,7 @@ class TextStream(FeatureModule):
     [..., tokens] -> [..., width]
     """
 
-    def __init__(self, text: Tokens, width: int) -> None:
+    def __init__(self, text: PaddedText, width: int) -> None:
         super().__init__()
         self.table = nn.Embedding(text.count + 1, width)
         self.places = nn.Parameter(torch.randn(text.limit, width))
@@ -42,7 +42,7 @@ class TextStream(FeatureModule):
 class Codes(FeatureModule):
     """[..., *shape] -> [..., size * width]. Each channel has its own embeddings of the codes."""
 
-    def __init__(self, leaf: Leaf, layout: Layout | None, width: int) -> None:
+    def __init__(self, leaf: Leaf, layout: ImageLayout | None, width: int) -> None:
         super().__init__()
         self.axes, self.width = len(leaf.shape), leaf.size * width
         self.channels_first = layout is not None and layout.order == "chw"
@@ -71,9 +71,9 @@ class Codes(FeatureModule):
 class CodeMap(Codes):
     """[..., *shape] -> [N, channels * width, height, width], for convs."""
 
-    def __init__(self, leaf: Leaf, layout: Layout, width: int) -> None:
+    def __init__(self, leaf: Leaf, layout: ImageLayout, width: int) -> None:
         super().__init__(leaf, layout, width)
-        self.layout = Layout(
+        self.layout = ImageLayout(
             "hwc", layout.height, layout.width, layout.colours * width, layout.frames
         )
 
