@@ -22,7 +22,7 @@ _HOMES = {
     "input_arrays": "rlzoo.contract.observations",
     "list_models": "rlzoo.catalog.registry",
     "load": "rlzoo.checkpoints.load",
-    "save": "rlzoo.checkpoints.zoo_format",
+    "save": "rlzoo.checkpoints.saving",
     "summarize": "rlzoo.analysis.summary",
     "transfer": "rlzoo.checkpoints.weights.loading",
     "wrap": "rlzoo.checkpoints.weights.training_record",
@@ -59,9 +59,9 @@ if TYPE_CHECKING:
     from rlzoo.build import create_model
     from rlzoo.catalog.registry import list_models
     from rlzoo.checkpoints.load import load
+    from rlzoo.checkpoints.saving import save
     from rlzoo.checkpoints.weights.loading import transfer
     from rlzoo.checkpoints.weights.training_record import wrap
-    from rlzoo.checkpoints.zoo_format import save
     from rlzoo.contract.model import Model
     from rlzoo.contract.observations import input_arrays
     from rlzoo.contract.returns import Bins, Quantiles

@@ -49,7 +49,7 @@ class Answers:
         if key not in self.options:
             self.notes.append(note)
 
-    def choices(self, *sizes: int) -> Space[Any]:
+    def discrete(self, *sizes: int) -> Space[Any]:
         """The action space of these logits or Q-values. One size may be split by the user."""
         own = spaces.Discrete(sizes[0]) if len(sizes) == 1 else spaces.MultiDiscrete(list(sizes))
         if self.act is None:
@@ -87,12 +87,14 @@ class Answers:
         low, high = (np.clip(bound, -limit, limit) for bound in (space.low, space.high))
         return spaces.Box(low.astype(space.dtype), high.astype(space.dtype), dtype=space.dtype)
 
-    def choices_or_box(self, choices: int, means: int, *, needs_bounds: bool = False) -> Space[Any]:
+    def discrete_or_box(
+        self, choices: int, means: int, *, needs_bounds: bool = False
+    ) -> Space[Any]:
         """For a last layer that may give either. `needs_bounds` is for the Box that it suggests."""
         if self.act is None:
             suggested = (f"discrete:{choices}", box_text(means, 1 if needs_bounds else np.inf))
             self.ask(Question("whether its outputs are choices or numbers", "act", suggested))
-        return self.box(means) if isinstance(self.act, spaces.Box) else self.choices(choices)
+        return self.box(means) if isinstance(self.act, spaces.Box) else self.discrete(choices)
 
     def misfit(self, role: str, own: Space[Any] | str) -> RlzooError:
         what, given = ("observation", self.obs) if role == "obs" else ("action", self.act)

@@ -3,44 +3,31 @@
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from rlzoo import limits
 from rlzoo.catalog.registry import StrPath
-from rlzoo.checkpoints import state_dicts, zoo_format
 from rlzoo.checkpoints.answers import LoadFlags
 from rlzoo.checkpoints.checkpoint import Checkpoint
-from rlzoo.checkpoints.containers.contents import Signature, reading
-from rlzoo.checkpoints.frameworks import onnx_files
-from rlzoo.checkpoints.frameworks.cleanrl import is_flax
-from rlzoo.checkpoints.frameworks.rllib import folders
-from rlzoo.checkpoints.frameworks.sb3 import files as archive
-from rlzoo.checkpoints.frameworks.torchscript import exports
-from rlzoo.checkpoints.reader import Reader
+from rlzoo.checkpoints.containers.contents import Contents, reading
+from rlzoo.checkpoints.containers.table import open_contents
+from rlzoo.checkpoints.frameworks.framework import Framework
+from rlzoo.checkpoints.frameworks.table import BARE, FRAMEWORKS, framework_of
 from rlzoo.checkpoints.statistics import second_set
 from rlzoo.checkpoints.statistics_files import read_statistics
 from rlzoo.contract.model import Model
-from rlzoo.errors import RlzooError
+from rlzoo.errors import RlzooError, shorten
 from rlzoo.files import user_path
 from rlzoo.questions import NO_STATISTICS, without
 from rlzoo.spaces.parse import SpaceLike, read_space
 
-#: The first that recognises a file reads it.
-READERS = (
-    zoo_format.READER,
-    archive.READER,
-    folders.READER,
-    exports.READER,
-    state_dicts.READER,
-    onnx_files.READER,
-)
 _SEARCH_DEPTH, _MOST_LISTED = 3, 10
-# By their first bytes, what a clone or a failed download leaves in a checkpoint's place.
-_STUBS = {
-    b"": "it is empty.",
-    b"version https://": "it is a Git LFS pointer, and not the file itself. Run `git lfs pull`.",
+_FLAG_USES = {
+    "module": "RLlib checkpoint folders, and state dicts of several agents",
+    "factory": "files of rlzoo, SB3 or RLlib that were saved with your own code",
 }
 
 
@@ -113,7 +100,11 @@ def checkpoints_in(folder: Path) -> Iterator[Path]:
     candidates: dict[Path, Path] = {}
     waiting = [(folder, 0)]
     for path, depth in waiting:
-        if path.is_file() or _is_known(path):
+        is_candidate = path.is_file() or _is_known(path)
+        if is_candidate and path.is_dir() and _is_known(Path(f"{path}.zip")):
+            # On the Hugging Face Hub, an SB3 archive lies beside its own unzipped copy.
+            continue
+        if is_candidate:
             # A link such as latest.pt and the file that it leads to are one checkpoint.
             if not (path.is_symlink() and path.resolve() in candidates):
                 candidates[path.resolve()] = path
@@ -132,43 +123,35 @@ def checkpoints_in(folder: Path) -> Iterator[Path]:
 
 def _is_known(path: Path) -> bool:
     with suppress(RlzooError), reading(path):
-        signature = Signature.of(path)
-        reader = next((reader for reader in READERS if reader.recognises(signature)), None)
-        if reader in (zoo_format.READER, state_dicts.READER):
-            return reader.read(path, LoadFlags()).source not in ("torch.save", "safetensors")
-        return reader is not None
+        contents = open_contents(path)
+        return contents is not None and framework_of(contents) in FRAMEWORKS
     return False
 
 
-def find_reader(path: StrPath) -> tuple[Path, Reader]:
-    """The file that is meant, and the reader of its format."""
+def open_checkpoint(path: StrPath) -> tuple[Contents, Framework]:
+    """The contents of the checkpoint that a path stands for, and the framework that reads them."""
     path = find_checkpoint(path)
     with reading(path):
-        signature = Signature.of(path)
-        reader = next((reader for reader in READERS if reader.recognises(signature)), None)
-        if reader is None and is_flax(signature.first_bytes):
-            raise RlzooError(
-                "it holds Flax's parameters, as CleanRL's JAX scripts save them, and rlzoo reads "
-                "no JAX network. Export it to ONNX."
-            )
-        if reader is None and (stub := _STUBS.get(signature.first_bytes)):
-            raise RlzooError(stub)
-        if reader is None:
-            known = ", ".join(reader.files for reader in READERS)
-            raise RlzooError(f"it is not a checkpoint that rlzoo knows. Those are: {known}.")
-    return path, reader
+        contents = open_contents(path)
+        framework = framework_of(contents) if contents else None
+        if contents is None or framework is None:
+            known = ", ".join(framework.name for framework in FRAMEWORKS)
+            raise RlzooError(f"it is not a checkpoint that rlzoo knows. It reads those of {known}.")
+    return contents, framework
 
 
 def read_checkpoint(path: StrPath, flags: LoadFlags) -> Checkpoint:
-    path, reader = find_reader(path)
+    """Open a file or folder, and translate its network as far as the file allows."""
+    contents, framework = open_checkpoint(path)
+    path = contents.path
     with reading(path):
-        for flag, value in vars(flags).items():
-            takers = [other.files for other in READERS if flag in other.flags]
-            if value is not None and takers and flag not in reader.flags:
-                raise RlzooError(
-                    f"--{flag} has no effect on {path}: it is for {' and '.join(takers)}."
-                )
-        checkpoint = reader.read(path, flags)
+        if flags.module is not None and "module" in framework.flags and contents.tree is not None:
+            contents = _one_agent(contents, flags.module)
+            framework, flags = framework_of(contents) or BARE, replace(flags, module=None)
+        for flag, use in _FLAG_USES.items():
+            if getattr(flags, flag) is not None and flag not in framework.flags:
+                raise RlzooError(f"--{flag} has no effect on {path}: it is for {use}.")
+        checkpoint = framework.read(contents, flags)
     if flags.normalize is not None:
         checkpoint.normalize_given = True
         checkpoint.questions = without("normalize", checkpoint.questions)
@@ -177,3 +160,10 @@ def read_checkpoint(path: StrPath, flags: LoadFlags) -> Checkpoint:
             raise second_set(path)
         checkpoint.statistics = checkpoint.as_in_training(read_statistics(flags.normalize))
     return checkpoint
+
+
+def _one_agent(contents: Contents, key: str) -> Contents:
+    if key not in contents.dicts:
+        known = shorten(", ".join(contents.dicts), 200) or "none"
+        raise RlzooError(f"--module names no dict in it: {shorten(key)}. Its dicts: {known}.")
+    return contents.part(key)

@@ -6,7 +6,6 @@ import re
 import zlib
 from collections import defaultdict
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,14 +13,13 @@ from torch import Tensor
 
 from rlzoo import limits
 from rlzoo.catalog.registry import StrPath
-from rlzoo.checkpoints.containers.contents import Signature, reading
+from rlzoo.checkpoints.containers.contents import reading
 from rlzoo.checkpoints.containers.pickled_values import as_array
-from rlzoo.checkpoints.containers.pickles import PickledName, PickledObject, as_dict, read_pickle
-from rlzoo.checkpoints.containers.torch_files import read_torch_file
+from rlzoo.checkpoints.containers.pickles import PickledName, PickledObject, as_dict
+from rlzoo.checkpoints.containers.table import open_contents
 from rlzoo.checkpoints.statistics import WHOLE, Array, MeanVar, Statistics
-from rlzoo.data.sources import StoredArray
 from rlzoo.errors import RlzooError, shorten
-from rlzoo.files import read_bytes, require_file, user_path
+from rlzoo.files import require_file, user_path
 
 #: VecNormalize's default.
 SB3_CLIP = 10.0
@@ -44,24 +42,14 @@ def read_statistics(file: StrPath) -> Statistics:
     path = user_path(file)
     require_file(path, limits.METADATA_BYTES)
     with reading(path):
-        statistics = statistics_in(_content(path), path.name)
+        contents = open_contents(path)
+        statistics = statistics_in(contents.tree if contents else None, path.name)
     if statistics.never_updated:
         raise RlzooError(
             f"the statistics in {path} were never updated: every mean is still 0. Save those of "
             "the training environment, after training."
         )
     return statistics
-
-
-def _content(path: Path) -> Any:
-    found = Signature.of(path)
-    if arrays := [name for name in found.zip_members if name.endswith(".npy")]:
-        return {name.removesuffix(".npy"): StoredArray(path, name)() for name in arrays}
-    if any(name.endswith("/data.pkl") for name in found.zip_members):
-        return read_torch_file(path)
-    if not found.first_bytes.startswith(b"\x80"):
-        raise RlzooError(f"it holds no observation statistics. {_FORMS}")
-    return read_pickle(read_bytes(path, limits.METADATA_BYTES))
 
 
 def statistics_in(content: Any, name: str) -> Statistics:

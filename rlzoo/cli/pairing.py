@@ -8,11 +8,8 @@ from typing import Any, Self
 from rlzoo.analysis.diff.layers import DiffSide, side_of, side_of_file
 from rlzoo.analysis.diff.record import judged, why_incomparable
 from rlzoo.catalog.options.factories import FACTORIES
-from rlzoo.checkpoints import zoo_format
 from rlzoo.checkpoints.checkpoint import Checkpoint
-from rlzoo.checkpoints.frameworks import onnx_files
-from rlzoo.checkpoints.frameworks.torchscript import exports
-from rlzoo.checkpoints.load import find_reader
+from rlzoo.checkpoints.load import open_checkpoint
 from rlzoo.cli.command import Context
 from rlzoo.cli.environment import Environment
 from rlzoo.cli.flags import Source, Spaces
@@ -20,8 +17,6 @@ from rlzoo.cli.request import Request
 from rlzoo.contract.model import Model
 from rlzoo.errors import RebuildError, RlzooError
 from rlzoo.questions import NO_STATISTICS, UnansweredError
-
-_EXPORTS = (onnx_files.READER, exports.READER, zoo_format.READER)
 
 
 def open_pair(
@@ -95,9 +90,9 @@ class _Taker:
     @classmethod
     def of(cls, request: Request) -> Self:
         if request.is_file:
-            _, reader = find_reader(request.name)
-            returns = ["returns"] * ("call.returns" in (reader.options or ()))
-            return cls({*reader.flags, *returns}, reader.options)
+            _, framework = open_checkpoint(request.name)
+            returns = ["returns"] * ("call.returns" in (framework.options or ()))
+            return cls({*framework.flags, *returns}, framework.options)
         flags = {"weights", "partial"}
         if request.context.catalog.get(request.name).factory not in FACTORIES:
             flags |= {"call", "returns"}
@@ -152,7 +147,7 @@ def _claim(request: Request) -> _Claim:
     file = request.checkpoint() or (origin and origin.checkpoint)
     if file and not file.knows("normalize"):
         return _Claim.NEEDED
-    if request.is_file and find_reader(request.name)[1] in _EXPORTS:
+    if request.is_file and open_checkpoint(request.name)[1].is_export:
         return _Claim.NONE
     return _Claim.REPLACING if file and file.statistics else _Claim.POSSIBLE
 

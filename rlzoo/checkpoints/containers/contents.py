@@ -1,16 +1,124 @@
-"""Zip files and state dicts within rlzoo's limits."""
+"""What a file or folder holds, in one form for every container."""
 
 import warnings
 import zipfile
-from collections.abc import Iterator
+from bisect import bisect_left
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
-from typing import IO, Self
+from typing import IO, Any, Self
+
+from torch import Tensor
 
 from rlzoo import limits
+from rlzoo.checkpoints.containers.named_tensors import (
+    arrays_as_tensors,
+    in_layer_order,
+    loose_values,
+    named_tensors,
+    without_optimiser,
+)
+from rlzoo.checkpoints.containers.reparametrised import without_masks
+from rlzoo.custom.trained_attributes import Value
 from rlzoo.errors import RlzooError, first_line, shorten
-from rlzoo.files import require_file
+from rlzoo.files import read_bytes
+from rlzoo.torch_tools.tensors import Tensors
+
+
+@dataclass(frozen=True)
+class Contents:
+    """The contents of a checkpoint, before any framework has made sense of them."""
+
+    path: Path
+    #: The name of its container, such as "torch.save".
+    container: str
+    #: What was saved: dicts and lists of tensors, plain values and `PickledObject`s.
+    #: None for a zip, a folder and an ONNX file.
+    tree: Any = None
+    #: The text that a safetensors file has beside its tensors.
+    metadata: Mapping[str, str] = field(default_factory=dict)
+    #: The names of the files in a zip, or at the top of a folder.
+    members: tuple[str, ...] = ()
+    #: Whether the container cannot nest dicts, so that dotted names stand for them.
+    flat: bool = False
+    #: Whether the container sorts names, and so forgets the order in which layers were made.
+    sorts_names: bool = False
+
+    @cached_property
+    def stored_tensors(self) -> Tensors:
+        """The tensors by dotted name, without an optimiser's. Arrays count where there are none."""
+        if self.flat:
+            found = {name: x for name, x in self.tree.items() if isinstance(x, Tensor)}
+            return without_optimiser(found)
+        return named_tensors(self.tree) or named_tensors(arrays_as_tensors(self.tree))
+
+    @cached_property
+    def tensors(self) -> Tensors:
+        """The stored tensors as a framework reads them.
+
+        Pruning masks are applied, and the prefix of torch.compile is gone. Where the order was
+        lost, numbered layers are in order again, each with its weight before its bias.
+        """
+        plain = without_masks(self.stored_tensors)
+        tensors = {name.replace("_orig_mod.", ""): x for name, x in plain.items()}
+        return tensors if self.keeps_order else in_layer_order(tensors)
+
+    @cached_property
+    def keeps_order(self) -> bool:
+        """Whether the tensors come in the order in which their modules were made."""
+        names = list(self.stored_tensors)
+        # torch puts a weight before its bias, so such a state dict was sorted on its way here.
+        was_sorted = names == sorted(names) and any(name.endswith(".bias") for name in names)
+        return not (self.sorts_names or was_sorted)
+
+    @cached_property
+    def values(self) -> dict[str, Value]:
+        """The tensors, and the arrays and numbers beside them."""
+        return loose_values(self.tree) | self.tensors
+
+    @cached_property
+    def dicts(self) -> list[str]:
+        """The keys of the dicts at the top of the tree, such as `model` and `optimizer`."""
+        if self.flat:
+            return list(dict.fromkeys(key.partition(".")[0] for key in self.tree if "." in key))
+        entries = self.tree.items() if isinstance(self.tree, dict) else ()
+        return [str(key) for key, value in entries if isinstance(value, dict)]
+
+    def part(self, key: str) -> Self:
+        """The contents of one of its `dicts`."""
+        if not self.flat:
+            return replace(self, tree=next(x for name, x in self.tree.items() if str(name) == key))
+        start = f"{key}."
+        inside = {n.removeprefix(start): x for n, x in self.tree.items() if n.startswith(start)}
+        return replace(self, tree=inside)
+
+    def has(self, *prefixes: str) -> bool:
+        """Whether there is a tensor at or under any of these names."""
+        return any(prefix in self.tensors or self._span(prefix) for prefix in prefixes)
+
+    def under(self, prefix: str) -> Tensors:
+        """The tensors under this name, in order, by the rest of their names."""
+        found = sorted((self._sorted[n] for n in self._span(prefix)), key=lambda pair: pair[1])
+        return {name[len(prefix) + 1 :]: self.tensors[name] for name, _ in found}
+
+    def read(self, member: str, limit: int) -> bytes:
+        """One of its `members`, which may have at most `limit` bytes."""
+        if self.path.is_dir():
+            return read_bytes(self.path / member, limit)
+        with open_zip(self.path) as archive:
+            size = archive.getinfo(member).file_size
+            limits.within(size, limit, f"the size of its {member} in bytes")
+            return archive.read(member)
+
+    def _span(self, prefix: str) -> range:
+        # In sorted order, a slash comes right after a dot.
+        return range(*(bisect_left(self._sorted, (prefix + end, 0)) for end in "./"))
+
+    @cached_property
+    def _sorted(self) -> list[tuple[str, int]]:
+        return sorted((name, place) for place, name in enumerate(self.tensors))
 
 
 def open_zip(source: Path | IO[bytes]) -> zipfile.ZipFile:
@@ -24,28 +132,6 @@ def open_zip(source: Path | IO[bytes]) -> zipfile.ZipFile:
     packed = sum(member.compress_size for member in members)
     limits.within(unpacked, limits.METADATA_BYTES + 100 * packed, "its unpacked size in bytes")
     return archive
-
-
-@dataclass(frozen=True)
-class Signature:
-    """Enough of a file or folder to tell its format by, whatever it is called."""
-
-    folder: Path | None = None
-    first_bytes: bytes = b""
-    zip_members: tuple[str, ...] = ()
-
-    @classmethod
-    def of(cls, path: Path) -> Self:
-        if path.is_dir():
-            return cls(folder=path)
-        require_file(path, limits.CHECKPOINT_BYTES)
-        with path.open("rb") as file:
-            first_bytes = file.read(16)
-        # Two bytes would not do: a safetensors file starts with a length, which may spell PK.
-        if not first_bytes.startswith(b"PK\x03\x04"):
-            return cls(first_bytes=first_bytes)
-        with zipfile.ZipFile(path) as archive:
-            return cls(first_bytes=first_bytes, zip_members=tuple(archive.namelist()))
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """The tensors in what `read_torch_file` returns, under the names that a state dict gives them."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
@@ -18,7 +19,7 @@ from rlzoo.errors import RlzooError, shorten
 from rlzoo.torch_tools.tensors import Tensors
 
 _HOLDERS = (dict, list, PickledObject)
-_ARRAYS = ("_reconstruct", "_frombuffer", "scalar")
+_ARRAYS = ("_reconstruct", "_frombuffer")
 _DEEPEST_VALUE = 4
 _OPTIMISER_KEYS = ("param_groups", "exp_avg", "square_avg", "momentum_buffer")
 
@@ -41,6 +42,50 @@ def named_tensors(content: Any) -> Tensors:
 def named_buffers(content: Any) -> set[str]:
     """The names that are known to be buffers, as they are in a module that was saved whole."""
     return {found.name for found in _tensors(content) if found.is_buffer}
+
+
+def arrays_as_tensors(content: Any) -> Any:
+    """A copy of nested dicts and lists, with a tensor for each NumPy array of numbers."""
+    # A pickle may name one value any number of times, and build many arrays on the same bytes.
+    done: dict[int, Any] = {}
+    size = 0
+
+    def convert(value: Any, depth: int) -> Any:
+        nonlocal size
+        if id(value) in done or depth > limits.CHECKPOINT_DEPTH:
+            return done.get(id(value))
+        done[id(value)] = None
+        result, is_array = value, isinstance(value, PickledObject) and value.kind in _ARRAYS
+        if isinstance(value, dict):
+            result = {key: convert(item, depth + 1) for key, item in value.items()}
+        elif isinstance(value, list):
+            result = [convert(item, depth + 1) for item in value]
+        elif is_array and isinstance(array := _as_value(value), np.ndarray):
+            size += array.nbytes
+            limits.within(size, limits.CHECKPOINT_BYTES, "the size of its tensors in bytes")
+            result = torch.from_numpy(array)
+        done[id(value)] = result
+        return result
+
+    return convert(content, 0)
+
+
+def without_optimiser(tensors: Tensors) -> Tensors:
+    """For dotted names: without the state that an optimiser keeps for each parameter."""
+    parts = (name.rpartition(".") for name in tensors)
+    states = {holder for holder, _, own in parts if holder and own in _OPTIMISER_KEYS}
+    return {name: x for name, x in tensors.items() if name.rpartition(".")[0] not in states}
+
+
+def in_layer_order(tensors: Tensors) -> Tensors:
+    """Sorted as an nn.Sequential is: `net.2` before `net.10`, and a weight before its bias."""
+
+    def position(name: str) -> tuple[list[str], bool, str]:
+        module, _, own = name.rpartition(".")
+        padded = re.sub(r"\d+", lambda number: number[0].zfill(12), module)
+        return padded.split("."), own != "weight", own
+
+    return {name: tensors[name] for name in sorted(tensors, key=position)}
 
 
 def loose_values(content: Any) -> dict[str, Value]:
@@ -73,7 +118,7 @@ def _as_value(value: Any) -> Value | None:
     with suppress(RlzooError, TypeError, ValueError, LookupError, AttributeError, OverflowError):
         if isinstance(value, Tensor):
             return checked_tensors({"": value})[""]
-        if isinstance(value, PickledObject) and value.kind in _ARRAYS:
+        if isinstance(value, PickledObject) and value.kind in (*_ARRAYS, "scalar"):
             return as_array(value).copy()
         if all(isinstance(x, int | float) for x in (value if isinstance(value, list) else [value])):
             return array if (array := np.array(value)).dtype.kind in "if" else None

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 from gymnasium import Space, spaces
+from torch import Tensor
 
 from rlzoo import limits
 from rlzoo.catalog.options.calls import ACTIVATIONS, parse_call
@@ -19,7 +20,9 @@ from rlzoo.spaces.leaves import leaves_of, size_of
 
 
 def as_array(value: Any) -> np.ndarray[Any, Any]:
-    """A NumPy array or scalar, or a Python number."""
+    """A NumPy array or scalar, a tensor, or a Python number."""
+    if isinstance(value, Tensor):
+        return value.numpy()
     if isinstance(value, bool | int | float):
         return np.array(value)
     order: Any = "C"
@@ -32,14 +35,18 @@ def as_array(value: Any) -> np.ndarray[Any, Any]:
         order = "F" if fortran else "C"
     else:
         raise TypeError("an array was expected")
-    if isinstance(data, PickledObject):
-        # Protocol 2 writes bytes as a call that encodes text.
-        data = data.args[0].encode("latin-1") if data.args else b""
-    flat = np.frombuffer(data, _as_dtype(kind))
+    flat = np.frombuffer(as_bytes(data), _as_dtype(kind))
     shaped = flat.reshape(shape, order="F" if order == "F" else "C")
     if order == "K":
         shaped = shaped.transpose(value.args[4])
     return shaped.astype(flat.dtype.newbyteorder("="), copy=False)
+
+
+def as_bytes(value: Any) -> Any:
+    """Bytes, which protocol 2 writes as a call that encodes text."""
+    if isinstance(value, PickledObject):
+        return value.args[0].encode("latin-1") if value.args else b""
+    return value
 
 
 def _as_dtype(value: PickledObject) -> np.dtype[Any]:

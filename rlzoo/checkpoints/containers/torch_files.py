@@ -5,7 +5,7 @@ read only when a tensor needs it, so an optimiser's state stays on the disk.
 """
 
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache
 from pathlib import Path
 from typing import IO, Any
@@ -14,8 +14,9 @@ import torch
 from torch import Tensor
 
 from rlzoo import limits
-from rlzoo.checkpoints.containers.contents import Signature, open_zip
+from rlzoo.checkpoints.containers.contents import open_zip
 from rlzoo.checkpoints.containers.named_tensors import is_optimiser
+from rlzoo.checkpoints.containers.pickled_values import as_bytes
 from rlzoo.checkpoints.containers.pickles import (
     PickledName,
     PickledObject,
@@ -25,7 +26,7 @@ from rlzoo.checkpoints.containers.pickles import (
 from rlzoo.errors import RlzooError, shorten
 
 # The number that starts the format from before it was a zip file, as a pickle spells it.
-_OLD_FORMAT = b"\x8a\nl\xfc"
+OLD_FORMAT = b"\x8a\nl\xfc"
 _CHUNK = 2**22
 #: A storage's key -> its bytes, as the same tensor each time.
 ReadStorage = Callable[[str], Tensor]
@@ -51,13 +52,8 @@ _DTYPES = {
 _WRAPPED = ("parameter", "parameter_with_state", "device_tensor_from_cpu_tensor")
 
 
-def is_torch_file(found: Signature) -> bool:
-    zipped = any(name.endswith("/data.pkl") for name in found.zip_members)
-    return zipped or (found.first_bytes.startswith(b"\x80") and _OLD_FORMAT in found.first_bytes)
-
-
-def is_torchscript(found: Signature) -> bool:
-    return any(name.endswith("/constants.pkl") for name in found.zip_members)
+def is_torchscript(members: Iterable[str]) -> bool:
+    return any(name.endswith("/constants.pkl") for name in members)
 
 
 def read_torch_file(source: Path | bytes, record: str = "data") -> Any:
@@ -69,7 +65,29 @@ def read_torch_file(source: Path | bytes, record: str = "data") -> Any:
     with io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as file:
         zipped = file.read(2) == b"PK"
         file.seek(0)
-        return _read_zip(file, record) if zipped else _read_old_format(file)
+        return _read_zip(file, record) if zipped else _with_tensors(*_read_old_format(file))
+
+
+def read_plain_pickle(data: bytes) -> Any:
+    """The same for what pickle.dump wrote, where each storage is a small file of torch.save."""
+    storages: dict[str, Tensor] = {}
+    held = 0
+
+    @cache
+    def embedded(call: PickledObject) -> PickledReference:
+        nonlocal held
+        reference, storage = _read_old_format(io.BytesIO(as_bytes(call.args[0])))
+        storages[key := str(len(storages))] = storage(reference.key[2])
+        held += storages[key].nbytes
+        limits.within(held, len(data), "the size of its tensors in bytes")
+        return PickledReference([*reference.key[:2], key])
+
+    def replace(value: Any) -> Any:
+        is_storage = isinstance(value, PickledObject) and value.kind == "_load_from_bytes"
+        return embedded(value) if is_storage else value
+
+    content = _replace_all(read_pickle(data), replace, skip=is_optimiser)
+    return _with_tensors(content, storages.__getitem__)
 
 
 def _read_zip(file: IO[bytes], record: str) -> Any:
@@ -94,14 +112,14 @@ def _read_zip(file: IO[bytes], record: str) -> Any:
         return _with_tensors(content, cache(storage))
 
 
-def _read_old_format(file: IO[bytes]) -> Any:
+def _read_old_format(file: IO[bytes]) -> tuple[Any, ReadStorage]:
     """Three short pickles, the content, the storages' keys, then each one's length and values."""
     *_, content, keys = (read_pickle(file, limits.TORCH_PICKLE_STEPS) for _ in range(5))
     dtypes: dict[str, torch.dtype] = {}
 
     def note_dtype(value: Any) -> Any:
         if isinstance(value, PickledReference) and value.key[0] == "storage":
-            dtypes[value.key[2]] = storage_dtype(value)
+            dtypes[value.key[2]] = _storage_dtype(value)
         return value
 
     _replace_all(content, note_dtype, skip=lambda _: False)
@@ -118,7 +136,7 @@ def _read_old_format(file: IO[bytes]) -> Any:
         file.seek(start)
         return _read_values(file, size)
 
-    return _with_tensors(content, cache(storage))
+    return content, cache(storage)
 
 
 def _read_values(file: IO[bytes], size: int) -> Tensor:
@@ -137,7 +155,7 @@ def _with_tensors(content: Any, storage: ReadStorage) -> Any:
             # Python 2 gave an OrderedDict its items as an argument.
             pairs = value.args[0] if value.args and isinstance(value.args[0], list) else []
             return {key: item for key, item in pairs if isinstance(key, str)} or value.items
-        return as_tensor(value, storage) if is_tensor(value) else value
+        return _as_tensor(value, storage) if _is_tensor(value) else value
 
     def replace(value: Any) -> Any:
         if isinstance(value, PickledReference) and value.key[0] == "module":
@@ -165,28 +183,28 @@ def _replace_all(content: Any, replace: Callable[[Any], Any], skip: Callable[[An
     return root[0]
 
 
-def is_tensor(value: PickledObject) -> bool:
+def _is_tensor(value: PickledObject) -> bool:
     return value.kind.startswith("_rebuild_") and value.maker.module.startswith("torch.")
 
 
-def storage_dtype(storage: PickledReference) -> torch.dtype:
+def _storage_dtype(storage: PickledReference) -> torch.dtype:
     return _DTYPES[storage.key[1].name.removesuffix("Storage")]
 
 
-def as_tensor(value: PickledObject, storage: ReadStorage) -> Tensor:
+def _as_tensor(value: PickledObject, storage: ReadStorage) -> Tensor:
     """Whatever device it was on. Tensors that shared memory still do."""
     kind, args = value.kind.removeprefix("_rebuild_"), value.args
     if kind in _WRAPPED:
-        return as_tensor(args[0], storage)
+        return _as_tensor(args[0], storage)
     if kind in ("from_type", "from_type_v2"):
-        return as_tensor(PickledObject(args[0], args[2]), storage)
+        return _as_tensor(PickledObject(args[0], args[2]), storage)
     if kind not in ("tensor", "tensor_v2", "tensor_v3", "qtensor"):
         raise RlzooError(
             f"it holds a kind of tensor that rlzoo does not read ({shorten(kind, 40)}). "
             "Save dense tensors with their values."
         )
     reference, offset, shape, strides = args[:4]
-    dtype = _dtype(args[6]) if kind == "tensor_v3" else storage_dtype(reference)
+    dtype = _dtype(args[6]) if kind == "tensor_v3" else _storage_dtype(reference)
     values = torch.empty(0, dtype=dtype).set_(storage(reference.key[2]).untyped_storage())
     # Unlike set_ with a shape, as_strided refuses a view that leaves its storage.
     tensor = values.as_strided(shape, strides, offset)
@@ -205,6 +223,6 @@ def _dequantised(levels: Tensor, scheme: list[Any], storage: ReadStorage) -> Ten
     _, scale, zero, *axis = scheme
     if axis:
         shape = [size if at == axis[0] else 1 for at, size in enumerate(levels.shape)]
-        scale, zero = (as_tensor(each, storage).view(shape).float() for each in (scale, zero))
+        scale, zero = (_as_tensor(each, storage).view(shape).float() for each in (scale, zero))
     values: Tensor = (levels.float() - zero) * scale
     return values

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 from gymnasium import Space, spaces
 
 from rlzoo.checkpoints.answers import Answers, box_text, has_other_bounds
+from rlzoo.checkpoints.containers.contents import Contents
 from rlzoo.checkpoints.counting import ParameterCount, count_saved
-from rlzoo.checkpoints.frameworks.framework import Framework, Saved
+from rlzoo.checkpoints.frameworks.framework import state_dict_framework
 from rlzoo.checkpoints.policy.layer_reader import LayerReader
 from rlzoo.checkpoints.policy.layers import Conv, SavedLayer, stacked
 from rlzoo.checkpoints.policy.network import (
@@ -28,8 +29,9 @@ _CRITIC = ("fc1", "fc2", "fc3")
 
 
 def _ppo(weights: LayerReader, answers: Answers) -> Network:
-    # ppo.py makes its critic first. PPO-PyTorch does not, and has the same keys for numbers.
-    is_doubtful = next(iter(weights.left)).startswith("actor.")
+    # ppo.py makes its critic first. PPO-PyTorch does not, and has the same keys for continuous
+    # actions. A file that keeps no order also starts with the actor, and may be either.
+    is_doubtful = next(iter(weights.left)).startswith("actor.") and not weights.has("network")
     trunk = weights.layers("network", "lstm")
     actor, critic = trunk + weights.layers("actor"), trunk + weights.layers("critic")
     outputs = SavedTower.of(actor).last.outputs
@@ -119,7 +121,7 @@ def _choosing(
 ) -> Network:
     if (choices := SavedTower.of(actor).last.outputs // atoms) < 2:
         raise RebuildError("it has the names of CleanRL's layers, but one output is no choice")
-    return _with_frames(actor, answers.choices(choices), options)
+    return _with_frames(actor, answers.discrete(choices), options)
 
 
 def _with_frames(actor: list[SavedLayer], actions: Space[Any], options: dict[str, Any]) -> Network:
@@ -154,28 +156,28 @@ _SCRIPTS = (
 )
 
 
-def _state_dicts(saved: Saved) -> list[Tensors]:
+def _state_dicts(contents: Contents) -> list[Tensors]:
     """The actor's first. C51 saves it with its arguments, and DDPG and TD3 in a tuple."""
     found: dict[str, Tensors] = {}
-    for name, tensor in saved.tensors.items():
+    for name, tensor in contents.tensors.items():
         start = re.match(r"(model_weights\.|\d+\.)?", name)
         assert start
         found.setdefault(start[0], {})[name[start.end() :]] = tensor
     return list(found.values())
 
 
-def _is_hand_written(saved: Saved, tensors: Tensors) -> bool:
+def _is_hand_written(contents: Contents, tensors: Tensors) -> bool:
     """Much other code has an `actor` and a `critic`: in two state dicts, or as a Q(s, a)."""
-    entries = saved.content if isinstance(saved.content, dict) else {}
+    entries = contents.tree if isinstance(contents.tree, dict) else {}
     if any(isinstance(entries.get(part), dict) for part in ("actor", "critic")):
         return True
     firsts = (tensors.get(f"{part}.0.weight") for part in ("actor", "critic"))
     return len({first.shape[1:] for first in firsts if first is not None}) > 1
 
 
-def _script(saved: Saved) -> _TrainingScript | None:
-    actor, *critics = _state_dicts(saved)
-    if _is_hand_written(saved, actor):
+def _script(contents: Contents) -> _TrainingScript | None:
+    actor, *critics = _state_dicts(contents)
+    if _is_hand_written(contents, actor):
         return None
     if not all(re.fullmatch(r"\w+(\.\d+)?(\.\w+)?", name) for name in actor):
         return None
@@ -185,12 +187,14 @@ def _script(saved: Saved) -> _TrainingScript | None:
     return next((script for script in _SCRIPTS if set(script.parts.split()) == parts[0]), None)
 
 
-def _count(saved: Saved) -> ParameterCount:
-    return count_saved(saved.tensors, buffers=[n for n in saved.tensors if n.endswith(_BUFFERS)])
+def _count(contents: Contents) -> ParameterCount:
+    return count_saved(
+        contents.tensors, buffers=[n for n in contents.tensors if n.endswith(_BUFFERS)]
+    )
 
 
-def _network(saved: Saved, answers: Answers) -> Network:
-    script, (actor, *critics) = _script(saved), map(LayerReader, _state_dicts(saved))
+def _network(contents: Contents, answers: Answers) -> Network:
+    script, (actor, *critics) = _script(contents), map(LayerReader, _state_dicts(contents))
     assert script is not None
     network = script.read(actor, answers)
     actor.require_empty()
@@ -204,18 +208,12 @@ def _network(saved: Saved, answers: Answers) -> Network:
     return network
 
 
-def is_flax(first_bytes: bytes) -> bool:
-    """A MessagePack map whose first key is one that CleanRL's JAX scripts write."""
-    keys = (b"\xa6params", b"\xa10", b"\xadmodel_weights")
-    return b"\x81" <= first_bytes[:1] <= b"\x8f" and first_bytes[1:].startswith(keys)
-
-
-FRAMEWORK = Framework(
+FRAMEWORK = state_dict_framework(
     "CleanRL",
-    lambda saved: _script(saved) is not None,
-    _count,
+    lambda contents: _script(contents) is not None,
     _network,
-    "The training script has the answers, or give it as MODEL with --weights.",
+    count=_count,
+    hint="The training script has the answers, or give it as MODEL with --weights.",
     presses_fire=True,
     statistics_clip=10.0,
 )

@@ -1,118 +1,112 @@
-"""What the reader of a framework declares, and the checkpoint that it becomes."""
+"""What a framework declares, and what the frameworks that save state dicts share."""
 
-from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property, partial
-from pathlib import Path
-from typing import Any
+from functools import partial
 
-from rlzoo.checkpoints.answers import Answers
+from rlzoo.checkpoints.answers import Answers, LoadFlags
 from rlzoo.checkpoints.checkpoint import Checkpoint, Rebuilt
-from rlzoo.checkpoints.containers.named_tensors import loose_values
-from rlzoo.checkpoints.containers.reparametrised import without_masks
-from rlzoo.checkpoints.counting import ParameterCount
+from rlzoo.checkpoints.containers.contents import Contents
+from rlzoo.checkpoints.counting import ParameterCount, count_saved
 from rlzoo.checkpoints.policy.network import Network, SavedTower
 from rlzoo.checkpoints.policy.placement import translate
 from rlzoo.checkpoints.statistics import stray_statistics, with_default_clip
-from rlzoo.custom.trained_attributes import Value
+from rlzoo.checkpoints.statistics_files import read_statistics
 from rlzoo.errors import RebuildError, RlzooError, first_line, shorten
 from rlzoo.questions import missing_statistics
-from rlzoo.torch_tools.tensors import Tensors
 
-
-@dataclass(frozen=True)
-class Saved:
-    path: Path
-    #: What torch.save was given.
-    content: Any
-    #: By dotted name, without an optimiser's, pruning masks, or the prefix of torch.compile.
-    tensors: Tensors
-
-    @classmethod
-    def of(cls, path: Path, content: Any, tensors: Tensors) -> "Saved":
-        plain = without_masks(tensors).items()
-        return cls(path, content, {n.replace("_orig_mod.", ""): x for n, x in plain})
-
-    @cached_property
-    def values(self) -> dict[str, Value]:
-        """The tensors, and the arrays and numbers beside them."""
-        return loose_values(self.content) | self.tensors
-
-    def has(self, *prefixes: str) -> bool:
-        """Whether there is a tensor under any of these."""
-        return any(prefix in self.tensors or self._span(prefix) for prefix in prefixes)
-
-    def under(self, prefix: str) -> Tensors:
-        """Those tensors, in the file's order, by the rest of their names."""
-        found = sorted((self._sorted[n] for n in self._span(prefix)), key=lambda pair: pair[1])
-        return {name[len(prefix) + 1 :]: self.tensors[name] for name, _ in found}
-
-    def _span(self, prefix: str) -> range:
-        # In sorted order, a slash comes right after a dot.
-        return range(*(bisect_left(self._sorted, (prefix + end, 0)) for end in "./"))
-
-    @cached_property
-    def _sorted(self) -> list[tuple[str, int]]:
-        return sorted((name, place) for place, name in enumerate(self.tensors))
+# What a reader runs into where the tensors or the config are not as its library writes them.
+_UNEXPECTED = (LookupError, TypeError, AttributeError, ValueError, ArithmeticError, RuntimeError)
 
 
 @dataclass(frozen=True)
 class Framework:
+    """A library whose checkpoints rlzoo knows, in whatever container they come."""
+
     name: str
-    recognises: Callable[[Saved], bool]
-    #: It must hold also for a network that cannot be rebuilt.
-    count: Callable[[Saved], ParameterCount]
-    #: Called anew with whatever the user says. Raises Obstacle for a network that is not standard.
-    network: Callable[[Saved, Answers], Network]
-    #: A sentence for the error that asks, on where the library keeps the answers.
-    hint: str = ""
-    #: Whether its Atari wrappers press FIRE to start a game or a life.
-    presses_fire: bool = False
-    #: The size to which it clips normalised observations, for statistics that name none.
-    statistics_clip: float | None = None
-    #: The name of the file in which it saves observation statistics beside a checkpoint.
-    statistics_file: str = ""
-
-    def checkpoint(self, saved: Saved) -> Checkpoint:
-        checkpoint = Checkpoint(saved.path, self.name, saved.tensors, *self.count(saved))
-        checkpoint.hint, checkpoint.presses_fire = self.hint, self.presses_fire
-        checkpoint.as_in_training = partial(with_default_clip, clip=self.statistics_clip)
-        return rebuilt_from(checkpoint, lambda answers: self._network(saved, answers))
-
-    def _network(self, saved: Saved, answers: Answers) -> Network:
-        network = self.network(saved, answers)
-        actor = SavedTower.of(network.actor)
-        if not any(stream.normaliser for stream in actor.streams.values()):
-            stray = stray_statistics(saved.values, {actor.inputs})
-            if evidence := network.normalised or (stray and f"the file holds {shorten(stray)}"):
-                answers.ask(missing_statistics(evidence))
-        return network
+    recognises: Callable[[Contents], bool]
+    read: Callable[[Contents, LoadFlags], Checkpoint]
+    #: Which of `module` and `factory` it takes. The other is an error.
+    flags: tuple[str, ...] = ()
+    #: For a format that runs as it is, and is not rebuilt: the only options that it takes.
+    options: tuple[str, ...] | None = None
+    #: Whether its files are finished policies, and not checkpoints of training.
+    is_export: bool = False
 
 
-def rebuilt_from(checkpoint: Checkpoint, describe: Callable[[Answers], Network]) -> Checkpoint:
-    """The checkpoint, with a translation that follows what the user says of it."""
+def state_dict_framework(
+    name: str,
+    recognises: Callable[[Contents], bool],
+    network: Callable[[Contents, Answers], Network | Rebuilt],
+    *,
+    count: Callable[[Contents], ParameterCount] = lambda contents: count_saved(contents.tensors),
+    hint: str = "",
+    presses_fire: bool = False,
+    statistics_clip: float | None = None,
+    statistics_file: str = "",
+) -> Framework:
+    """A framework that saves tensors, and leaves the rest to a config or to the user's answers.
+
+    Args:
+        name: The library's name.
+        recognises: Tells its files by the names of their tensors.
+        network: Gives the layers of a `policy` as a `Network`, or the options and weights of any
+            family as `Rebuilt`. It is called again whenever the user's answers change, and raises
+            RebuildError for a network that is not the library's standard one.
+        count: Counts the parameters, also of a network that cannot be rebuilt.
+        hint: A sentence on where the library keeps the answers, for the error that asks.
+        presses_fire: Whether its Atari wrappers press FIRE to start a game or a life.
+        statistics_clip: Where it clips normalised observations, for statistics that do not say.
+        statistics_file: The file beside a checkpoint in which it saves observation statistics.
+    """
+
+    def describe(contents: Contents, answers: Answers) -> Network | Rebuilt:
+        if isinstance(found := network(contents, answers), Network):
+            _ask_for_missing_statistics(found, contents, answers)
+        return found
+
+    def read(contents: Contents, flags: LoadFlags) -> Checkpoint:
+        checkpoint = Checkpoint(contents.path, name, contents.tensors, *count(contents))
+        checkpoint.hint, checkpoint.presses_fire = hint, presses_fire
+        checkpoint.as_in_training = partial(with_default_clip, clip=statistics_clip)
+        if flags.normalize is None and (beside := contents.path.parent / statistics_file).is_file():
+            checkpoint.statistics = read_statistics(beside)
+        return rebuilt_from(checkpoint, partial(describe, contents))
+
+    return Framework(
+        name, lambda found: bool(found.tensors) and recognises(found), read, ("module",)
+    )
+
+
+def rebuilt_from(
+    checkpoint: Checkpoint, describe: Callable[[Answers], Network | Rebuilt]
+) -> Checkpoint:
+    """Give the checkpoint a translation that follows the user's answers, and return it."""
 
     def rebuild(answers: Answers) -> Rebuilt:
         try:
-            network = describe(answers)
-            translation, obs_space = translate(network, answers)
+            found = describe(answers)
+            if isinstance(found, Rebuilt):
+                return found
+            return Rebuilt(*translate(found, answers), found.act_space)
         except RlzooError:
             raise
-        except (
-            LookupError,
-            TypeError,
-            AttributeError,
-            ValueError,
-            ArithmeticError,
-            RuntimeError,
-        ) as error:
+        except _UNEXPECTED as error:
             raise RebuildError(
                 f"its tensors and settings are not those of a standard network of "
                 f"{checkpoint.source} ({first_line(error)})"
             ) from error
-        return Rebuilt(translation, obs_space, network.act_space)
 
     checkpoint.rebuild = rebuild
     checkpoint.tell(Answers(checkpoint.path))
     return checkpoint
+
+
+def _ask_for_missing_statistics(network: Network, contents: Contents, answers: Answers) -> None:
+    actor = SavedTower.of(network.actor)
+    if any(stream.normaliser for stream in actor.streams.values()):
+        return
+    if network.normalised:
+        answers.ask(missing_statistics(network.normalised))
+    elif stray := stray_statistics(contents.values, {actor.inputs}):
+        answers.ask(missing_statistics(f"the file holds {shorten(stray)}"))

@@ -3,14 +3,14 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rlzoo.catalog.options.values import flatten
 from rlzoo.checkpoints.answers import LoadFlags
 from rlzoo.checkpoints.checkpoint import Checkpoint
-from rlzoo.checkpoints.containers.contents import Signature, reading
-from rlzoo.checkpoints.reader import Reader
+from rlzoo.checkpoints.containers.contents import Contents, reading
+from rlzoo.checkpoints.containers.table import ONNX
+from rlzoo.checkpoints.frameworks.framework import Framework
 from rlzoo.checkpoints.statistics import put_in_front
 from rlzoo.contract.model import Model
 from rlzoo.errors import RlzooError, require_extra, shorten
@@ -19,8 +19,6 @@ from rlzoo.spaces.parse import SpaceLike, read_space
 if TYPE_CHECKING:
     from rlzoo.onnx_model.graph import Graph
 
-# Protobuf's tags: of the format's version, which comes first, and of the fields that may follow.
-_VERSION, _NEXT = b"\x08", b"\x12\x1a\x22\x28\x32\x3a\x42"
 _RETURNS, _RESCALE = "call.returns", "head.rescale"
 
 
@@ -79,21 +77,22 @@ class OnnxFile(Checkpoint):
         return model
 
 
-def _recognises(found: Signature) -> bool:
-    start = found.first_bytes
-    return start[:1] == _VERSION and start[1:2] < b"\x40" and start[2:3] in _NEXT
-
-
-def _read(path: Path, flags: LoadFlags) -> Checkpoint:
+def _read(contents: Contents, flags: LoadFlags) -> Checkpoint:
     require_extra("onnx", "an ONNX file", "onnx", "onnxruntime")
     from rlzoo.onnx_model.files import read_model
     from rlzoo.onnx_model.graph import Graph
     from rlzoo.onnx_model.wiring import own_spaces
 
-    graph = Graph(read_model(path))
+    graph = Graph(read_model(contents.path))
     producer = shorten(f"{graph.model.producer_name} {graph.model.producer_version}", 40)
     source = f"an ONNX graph by {producer}" if producer else "an ONNX graph"
-    return OnnxFile(path, source, {}, 0, "", *own_spaces(graph), graph=graph)
+    return OnnxFile(contents.path, source, {}, 0, "", *own_spaces(graph), graph=graph)
 
 
-READER = Reader("ONNX files", _recognises, _read, options=(_RETURNS, _RESCALE))
+FRAMEWORK = Framework(
+    "ONNX",
+    lambda contents: contents.container == ONNX,
+    _read,
+    options=(_RETURNS, _RESCALE),
+    is_export=True,
+)

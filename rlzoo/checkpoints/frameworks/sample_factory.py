@@ -10,9 +10,9 @@ from gymnasium import Space, spaces
 from torch import Tensor
 
 from rlzoo.checkpoints.answers import Answers
-from rlzoo.checkpoints.counting import count_saved
+from rlzoo.checkpoints.containers.contents import Contents
 from rlzoo.checkpoints.frameworks.configs import RunConfig, find_config
-from rlzoo.checkpoints.frameworks.framework import Framework, Saved
+from rlzoo.checkpoints.frameworks.framework import state_dict_framework
 from rlzoo.checkpoints.policy.layer_reader import LayerReader
 from rlzoo.checkpoints.policy.layers import Conv, Dense, Normaliser, PerKey, SavedLayer
 from rlzoo.checkpoints.policy.network import BY_CONFIG, NATURE, Network, with_strides
@@ -44,12 +44,12 @@ class _ImpalaStage(Conv):
         return [*super().tensors, *self.blocks]
 
 
-def _network(saved: Saved, answers: Answers) -> Network:
-    start = "model." if saved.has(f"model.{_HEAD}") else ""
-    own = {n.removeprefix(start): x for n, x in saved.tensors.items() if n.startswith(start)}
+def _network(contents: Contents, answers: Answers) -> Network:
+    start = "model." if contents.has(f"model.{_HEAD}") else ""
+    own = {n.removeprefix(start): x for n, x in contents.tensors.items() if n.startswith(start)}
     weights = LayerReader(own)
-    places = ["../../config.json"] if saved.path.parent.name == "milestones" else _CONFIGS
-    config = find_config(saved.path, places, lambda c: _describes(c, weights), answers)
+    places = ["../../config.json"] if contents.path.parent.name == "milestones" else _CONFIGS
+    config = find_config(contents.path, places, lambda c: _describes(c, weights), answers)
     normalisers = {key: _normaliser(weights, key) for key in _keys(weights, _STATISTICS)}
     shared = not weights.has("actor_encoder") and not weights.has("actor_core")
     actor = _side(weights, "" if shared else "actor_", normalisers)
@@ -170,8 +170,8 @@ def _acting(
         bias = None if head.bias is None else head.bias[rows]
         return replace(head, weight=head.weight[rows], bias=bias), answers.act
     if outputs % 2 or config.get("adaptive_stddev") is False:
-        return head, answers.choices(outputs)
-    return head, answers.choices_or_box(outputs, outputs // 2)
+        return head, answers.discrete(outputs)
+    return head, answers.discrete_or_box(outputs, outputs // 2)
 
 
 def _mean_bound(config: RunConfig, answers: Answers) -> dict[str, Any]:
@@ -185,10 +185,9 @@ def _mean_bound(config: RunConfig, answers: Answers) -> dict[str, Any]:
     return {"head.mean_bound": "tanh", "head.mean_clip": size if size > 0 else None}
 
 
-FRAMEWORK = Framework(
+FRAMEWORK = state_dict_framework(
     "Sample Factory",
-    lambda saved: saved.has(_HEAD, f"model.{_HEAD}"),
-    lambda saved: count_saved(saved.tensors),
+    lambda contents: contents.has(_HEAD, f"model.{_HEAD}"),
     _network,
-    "Its config.json is read if it lies one folder up, but it names no spaces.",
+    hint="Its config.json is read if it lies one folder up, but it names no spaces.",
 )

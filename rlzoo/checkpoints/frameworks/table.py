@@ -1,32 +1,50 @@
-"""The frameworks whose state dicts rlzoo knows. The first that recognises a file reads it."""
+"""The frameworks that rlzoo knows."""
 
-from pathlib import Path
+from rlzoo.checkpoints.answers import LoadFlags
+from rlzoo.checkpoints.checkpoint import Checkpoint
+from rlzoo.checkpoints.containers.contents import Contents
+from rlzoo.checkpoints.containers.named_tensors import named_buffers
+from rlzoo.checkpoints.counting import count_saved
+from rlzoo.checkpoints.frameworks import cleanrl, onnx_files, sample_factory, zoo
+from rlzoo.checkpoints.frameworks.framework import Framework
+from rlzoo.checkpoints.frameworks.rl_games import networks as rl_games
+from rlzoo.checkpoints.frameworks.rllib import folders as rllib
+from rlzoo.checkpoints.frameworks.rsl_rl import runs as rsl_rl
+from rlzoo.checkpoints.frameworks.sb3 import files as sb3
+from rlzoo.checkpoints.frameworks.skrl import agents as skrl
+from rlzoo.checkpoints.frameworks.tianshou import policies as tianshou
+from rlzoo.checkpoints.frameworks.torchscript import exports as torchscript
+from rlzoo.errors import RlzooError
 
-from rlzoo.checkpoints.counting import ParameterCount, count_saved
-from rlzoo.checkpoints.frameworks import cleanrl, sample_factory
-from rlzoo.checkpoints.frameworks.framework import Framework, Saved
-from rlzoo.checkpoints.frameworks.rl_games import networks
-from rlzoo.checkpoints.frameworks.rsl_rl import runs
-from rlzoo.checkpoints.frameworks.skrl import agents
-from rlzoo.checkpoints.frameworks.tianshou import policies
-from rlzoo.torch_tools.tensors import Tensors
-
-FRAMEWORKS: tuple[Framework, ...] = (
-    runs.FRAMEWORK,
-    networks.FRAMEWORK,
+#: The first that recognises a file reads it.
+FRAMEWORKS = (
+    zoo.FRAMEWORK,
+    onnx_files.FRAMEWORK,
+    torchscript.FRAMEWORK,
+    sb3.FRAMEWORK,
+    rllib.FRAMEWORK,
+    rsl_rl.FRAMEWORK,
+    rl_games.FRAMEWORK,
     sample_factory.FRAMEWORK,
-    policies.FRAMEWORK,
-    agents.FRAMEWORK,
+    tianshou.FRAMEWORK,
+    skrl.FRAMEWORK,
     cleanrl.FRAMEWORK,
 )
 
 
-def count_flat(path: Path, tensors: Tensors) -> ParameterCount:
-    """For a format without nesting, which keeps what torch.save would under dotted names."""
-    content: dict[str, Tensors] = {}
-    for name, tensor in tensors.items():
-        entry, _, own = name.partition(".")
-        content.setdefault(entry, {})[own] = tensor
-    saved = Saved.of(path, content, tensors)
-    framework = next((known for known in FRAMEWORKS if tensors and known.recognises(saved)), None)
-    return framework.count(saved) if framework else count_saved(tensors)
+def _list_tensors(contents: Contents, flags: LoadFlags) -> Checkpoint:
+    if not (tensors := contents.stored_tensors):
+        raise RlzooError("it holds no state dict.")
+    count = count_saved(tensors, buffers=named_buffers(contents.tree))
+    reason = "it is a bare state dict, which names no spaces, layers or activations"
+    return Checkpoint(contents.path, contents.container, tensors, *count, rebuild_error=reason)
+
+
+#: For the tensors of any other code, which can be listed, counted and given as --weights.
+BARE = Framework(
+    "a bare state dict", lambda found: found.tree is not None, _list_tensors, ("module",)
+)
+
+
+def framework_of(contents: Contents) -> Framework | None:
+    return next((found for found in (*FRAMEWORKS, BARE) if found.recognises(contents)), None)

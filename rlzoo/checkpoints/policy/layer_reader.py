@@ -10,6 +10,11 @@ from rlzoo.checkpoints.translation import UnclaimedTensors
 from rlzoo.errors import RebuildError, shorten
 from rlzoo.torch_tools.tensors import Tensors
 
+#: Why a network cannot be rebuilt whose names and shapes leave the order of its layers open.
+NO_ORDER = (
+    "its file keeps no order, and neither names nor shapes show in which its layers run. Save it "
+    "with torch.save, or give your code as MODEL and this file as --weights"
+)
 _CELL = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
 
 

@@ -14,10 +14,9 @@ from rlzoo.build import Plan
 from rlzoo.catalog.options.factories import FACTORIES
 from rlzoo.checkpoints.answers import Answers, LoadFlags
 from rlzoo.checkpoints.checkpoint import Checkpoint
-from rlzoo.checkpoints.containers.contents import Signature, reading
-from rlzoo.checkpoints.containers.named_tensors import loose_values, named_tensors
-from rlzoo.checkpoints.containers.torch_files import is_torch_file, read_torch_file
-from rlzoo.checkpoints.load import read_checkpoint
+from rlzoo.checkpoints.containers.contents import reading
+from rlzoo.checkpoints.containers.named_tensors import loose_values
+from rlzoo.checkpoints.load import open_checkpoint, read_checkpoint
 from rlzoo.checkpoints.policy.draft import ACTIVATION
 from rlzoo.checkpoints.statistics import WHOLE, MeanVar, Statistics, in_front_of
 from rlzoo.checkpoints.transfer.onto import tensors_of
@@ -59,11 +58,12 @@ def open_weights(
     """`stated` has the options that the user gave the target. None: all of them are the user's."""
     path, key = _split(weights)
     is_zoo_model = is_built_in(target)
+    contents, framework = open_checkpoint(path)
+    path = contents.path
     with reading(path):
-        is_raw = flags.module is None and path.is_file() and is_torch_file(Signature.of(path))
-        content = read_torch_file(path) if is_raw else None
-        raw = named_tensors(content)
-        source = WeightSource(path, raw, key, values=loose_values(content) | raw)
+        is_state_dict = flags.module is None and not framework.is_export
+        raw = contents.stored_tensors if is_state_dict else {}
+        source = WeightSource(path, raw, key, values=loose_values(contents.tree) | raw)
     if raw and (key or not is_zoo_model or shares_names(raw, tensors_of(target))):
         # A file that no reader opens as a whole may still hold the weights.
         with suppress(RlzooError):

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from rlzoo.checkpoints.zoo_format import save
+from rlzoo.checkpoints.saving import save
 from rlzoo.contract.model import Model, require_model
 from rlzoo.errors import RlzooError
 from rlzoo.runtime.devices import CPU

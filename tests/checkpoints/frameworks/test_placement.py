@@ -49,7 +49,7 @@ def test_a_trunk_is_shared_and_each_part_keeps_its_activation():
     ends = [activated(layers(end), "relu") for end in (actor, critic)]
     model = opened(
         lambda told: Network(
-            layers(trunk) + ends[0], told.choices(3), [layers(trunk) + ends[1]], activation="tanh"
+            layers(trunk) + ends[0], told.discrete(3), [layers(trunk) + ends[1]], activation="tanh"
         )
     ).model()
     x = torch.randn(4, 5)
@@ -65,7 +65,7 @@ def test_keys_are_joined_in_the_librarys_order():
     dense, last = mlp(4, 6), mlp(11, 9, 2, last=False)
     normaliser = Normaliser(torch.randn(4), torch.rand(4), 1e-5, clip=1.0)
     keyed = PerKey({"z": [normaliser, *layers(dense)], "image": layers(convs)})
-    checkpoint = opened(lambda told: Network([keyed, *layers(last)], told.choices(2)))
+    checkpoint = opened(lambda told: Network([keyed, *layers(last)], told.discrete(2)))
     assert [question.key for question in checkpoint.questions] == [
         *("encoder.filters", "obs", "encoder.activation")
     ]

@@ -25,7 +25,7 @@ def params_of(config: RunConfig) -> RunConfig:
 def last_layer(weights: LayerReader, config: RunConfig, answers: Answers) -> Network:
     """An actor_critic network of nothing but its last layer."""
     if logits := [layer for layer in weights.layers("logits") if isinstance(layer, Dense)]:
-        return Network([stacked(*logits)], answers.choices(*(layer.outputs for layer in logits)))
+        return Network([stacked(*logits)], answers.discrete(*(layer.outputs for layer in logits)))
     mean, params = weights.dense("mu"), params_of(config)
     settings, key = params.part("network.space.continuous"), "head.mean_activation"
     options = {key: params.activation(settings.get("mu_activation", "none", unless=key))}

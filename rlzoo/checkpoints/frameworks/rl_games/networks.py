@@ -7,9 +7,10 @@ from itertools import product
 from gymnasium import spaces
 
 from rlzoo.checkpoints.answers import Answers
+from rlzoo.checkpoints.containers.contents import Contents
 from rlzoo.checkpoints.counting import ParameterCount, count_saved
 from rlzoo.checkpoints.frameworks.configs import RunConfig, find_config
-from rlzoo.checkpoints.frameworks.framework import Framework, Saved
+from rlzoo.checkpoints.frameworks.framework import state_dict_framework
 from rlzoo.checkpoints.frameworks.rl_games.heads import last_layer, params_of, soft_actor_critic
 from rlzoo.checkpoints.policy.layer_reader import LayerReader
 from rlzoo.checkpoints.policy.layers import (
@@ -36,57 +37,57 @@ _NETWORKS = ("actor_critic", "soft_actor_critic", "amp")
 _LAYOUTS = ("core.before_mlp", "core.concat_input", "core.concat_output")
 
 
-def _root(saved: Saved) -> str | None:
+def _root(contents: Contents) -> str | None:
     """What the names of the network's own tensors start with."""
-    for name in saved.tensors:
+    for name in contents.tensors:
         if _A2C in name and _CENTRAL not in name:
             return name[: name.index(_A2C) + len(_A2C)]
-        if name.endswith(_SAC) and (name != _SAC or "critic.Q1.0.weight" in saved.tensors):
+        if name.endswith(_SAC) and (name != _SAC or "critic.Q1.0.weight" in contents.tensors):
             root = name.removesuffix(_SAC)
-            if root.endswith("sac_network.") or _has_run_keys(saved):
+            if root.endswith("sac_network.") or _has_run_keys(contents):
                 return root
     return None
 
 
-def _has_run_keys(saved: Saved) -> bool:
+def _has_run_keys(contents: Contents) -> bool:
     """Other SAC code has the same names for its networks, and bounds its actions otherwise."""
-    return isinstance(saved.content, dict) and "critic_target" in saved.content
+    return "critic_target" in contents.dicts
 
 
-def _count(saved: Saved) -> ParameterCount:
-    root = _root(saved) or ""
+def _count(contents: Contents) -> ParameterCount:
+    root = _root(contents) or ""
     own = (root, _CENTRAL) if root else ("actor.", "critic")
-    others = [name for name in saved.tensors if not name.startswith(own)]
+    others = [name for name in contents.tensors if not name.startswith(own)]
     # The layer norm of its convs never trains.
-    others += filter(_CONV_NORM.search, saved.tensors)
-    return count_saved(saved.tensors, buffers=others, aids=[root + aid for aid in _AIDS])
+    others += filter(_CONV_NORM.search, contents.tensors)
+    return count_saved(contents.tensors, buffers=others, aids=[root + aid for aid in _AIDS])
 
 
-def _network(saved: Saved, answers: Answers) -> Network:
-    root = _root(saved) or ""
+def _network(contents: Contents, answers: Answers) -> Network:
+    root = _root(contents) or ""
     weights = LayerReader(
-        {n[len(root) :]: x for n, x in saved.tensors.items() if n.startswith(root)}
+        {n[len(root) :]: x for n, x in contents.tensors.items() if n.startswith(root)}
     )
     is_sac = not root.endswith(_A2C)
     hidden = [x for n, x in weights.left.items() if n.startswith(("actor_mlp.", "actor.trunk."))]
     units = [len(x) for x in hidden if x.dim() == 2][: -1 if is_sac else None]
-    whole = find_config(saved.path, _CONFIGS, lambda c: _describes(c, weights, units), answers)
+    whole = find_config(contents.path, _CONFIGS, lambda c: _describes(c, weights, units), answers)
     params = params_of(whole)
-    start = _normaliser(saved, root)
+    start = _normaliser(contents, root)
     if is_sac:
         network = soft_actor_critic(
-            weights, start, whole, answers, is_recent=saved.has("log_alpha")
+            weights, start, whole, answers, is_recent=contents.has("log_alpha")
         )
     else:
         network = _actor_critic(weights, start, whole, answers)
         weights.take(*_AIDS)
         weights.require_empty()
     network.activation = params.hidden_activation("network.mlp.activation")
-    network.usual_activation = "elu" if saved.has(f"{root}mu") else "relu"
+    network.usual_activation = "elu" if contents.has(f"{root}mu") else "relu"
     params.require_known("network.name", _NETWORKS, _NETWORKS[is_sac])
     network.normalised = BY_CONFIG if params.get("config.normalize_input") is True else ""
     _read_observations(network, whole, answers)
-    if any("value_mean_std." in key or "reward_mean_std." in key for key in saved.tensors):
+    if any("value_mean_std." in key or "reward_mean_std." in key for key in contents.tensors):
         answers.notes.append("Its value is in the normalised units that it was trained in.")
     return network
 
@@ -98,12 +99,12 @@ def _describes(config: RunConfig, weights: LayerReader, units: list[int]) -> boo
     return network.get("mlp.units") == units and not contradicts
 
 
-def _normaliser(saved: Saved, root: str) -> list[SavedLayer]:
+def _normaliser(contents: Contents, root: str) -> list[SavedLayer]:
     model = root.removesuffix(_A2C).removesuffix("sac_network.")
     # A player loads the statistics that lie beside the model last.
     for prefix in (model.removesuffix("model.") + _STATISTICS, model + _STATISTICS):
-        if saved.has(prefix):
-            own = LayerReader(saved.tensors)
+        if contents.has(prefix):
+            own = LayerReader(contents.tensors)
             mean, var = (own.tensor(f"{prefix}.running_{name}") for name in ("mean", "var"))
             return [Normaliser(mean, var, 1e-5, clip=5.0, count=own.left.get(f"{prefix}.count"))]
     return []
@@ -214,10 +215,10 @@ def _memory_layout(
     return layouts[0]
 
 
-FRAMEWORK = Framework(
+FRAMEWORK = state_dict_framework(
     "rl_games",
-    lambda saved: _root(saved) is not None,
-    _count,
+    lambda contents: _root(contents) is not None,
     _network,
-    "Its YAML is read if it lies beside it, or as ../params/agent.yaml or ../config.yaml.",
+    count=_count,
+    hint="Its YAML is read if it lies beside it, or as ../params/agent.yaml or ../config.yaml.",
 )

@@ -3,20 +3,18 @@
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from rlzoo import limits
 from rlzoo.checkpoints.answers import LoadFlags
 from rlzoo.checkpoints.checkpoint import Checkpoint
-from rlzoo.checkpoints.containers.contents import Signature
-from rlzoo.checkpoints.containers.named_tensors import checked_tensors
-from rlzoo.checkpoints.containers.pickled_values import as_array, as_space, describe_class
+from rlzoo.checkpoints.containers.contents import Contents
+from rlzoo.checkpoints.containers.named_tensors import arrays_as_tensors, checked_tensors
+from rlzoo.checkpoints.containers.pickled_values import as_space, describe_class
 from rlzoo.checkpoints.containers.pickles import as_dict, read_pickle
 from rlzoo.checkpoints.counting import count_saved
+from rlzoo.checkpoints.frameworks.framework import Framework
 from rlzoo.checkpoints.frameworks.rllib import connectors
 from rlzoo.checkpoints.frameworks.rllib.connectors import ARGUMENTS, WAY_DOWN
 from rlzoo.checkpoints.frameworks.rllib.modules import CLASSES, RESCALE, translate, translate_own
-from rlzoo.checkpoints.reader import Reader
 from rlzoo.errors import RebuildError, RlzooError, choose
 from rlzoo.files import read_bytes
 from rlzoo.spaces.leaves import leaves_of
@@ -27,23 +25,19 @@ _WEIGHTS = ("module_state.pkl", "module_state.pt")
 _TARGETS = ("_old_encoder", "_old_pi")
 
 
-def _read(folder: Path, flags: LoadFlags) -> Checkpoint:
-    home = _module_folder(folder, flags.module)
+def _read(contents: Contents, flags: LoadFlags) -> Checkpoint:
+    home = _module_folder(contents.path, flags.module)
     made = as_dict(read_pickle(read_bytes(home / ARGUMENTS, limits.METADATA_BYTES)))
     arguments = as_dict(made["ctor_args_and_kwargs"][1])
     state = as_dict(read_pickle(read_bytes(_weights_file(home), limits.CHECKPOINT_BYTES)))
-    limits.within(len(state), limits.TENSORS, "its number of tensors")
-    arrays = {name: as_array(value) for name, value in state.items()}
-    total = sum(array.nbytes for array in arrays.values())
-    limits.within(total, limits.CHECKPOINT_BYTES, "the size of its tensors in bytes")
-    tensors = checked_tensors({name: torch.tensor(array) for name, array in arrays.items()})
+    tensors = checked_tensors(arrays_as_tensors(state))
     constants = [name for name in tensors if name.endswith("log_std_clip_param_const")]
     targets = [part for part in _TARGETS if any(name.startswith(part) for name in tensors)]
     weights = {
         n: t for n, t in tensors.items() if n not in constants and not n.startswith(_TARGETS)
     }
     checkpoint = Checkpoint(
-        folder,
+        contents.path,
         f"RLlib's {describe_class(made['class']).rpartition('.')[2]}",
         tensors,
         *count_saved(tensors, targets=targets or None, buffers=constants),
@@ -67,12 +61,12 @@ def _read(folder: Path, flags: LoadFlags) -> Checkpoint:
     return checkpoint
 
 
-def _recognises(found: Signature) -> bool:
-    return found.folder is not None and bool(_modules(found.folder) or _is_old_stack(found.folder))
-
-
-def _is_old_stack(folder: Path) -> bool:
-    return any(folder.glob("policies/*/policy_state.*"))
+def _recognises(contents: Contents) -> bool:
+    folder = contents.path
+    # The old API stack's folders are recognised so that the error can name them.
+    return folder.is_dir() and bool(
+        _modules(folder) or any(folder.glob("policies/*/policy_state.*"))
+    )
 
 
 def _modules(folder: Path) -> dict[str, Path]:
@@ -144,4 +138,4 @@ def _follow_algorithm(checkpoint: Checkpoint, home: Path, flags: LoadFlags) -> N
     connectors.follow_actions(checkpoint, after, bool(config.get("_module_to_env_connector")))
 
 
-READER = Reader("RLlib checkpoint folders", _recognises, _read, ("module", "factory"))
+FRAMEWORK = Framework("RLlib", _recognises, _read, ("module", "factory"))

@@ -10,7 +10,7 @@ from gymnasium import Space
 
 from rlzoo.checkpoints.answers import Answers
 from rlzoo.checkpoints.frameworks.configs import RunConfig
-from rlzoo.checkpoints.policy.layer_reader import LayerReader
+from rlzoo.checkpoints.policy.layer_reader import NO_ORDER, LayerReader
 from rlzoo.checkpoints.policy.layers import Conv, PerKey, SavedLayer
 from rlzoo.checkpoints.policy.network import RAW_MEAN, Network, SavedTower, log_std_limits
 from rlzoo.errors import RebuildError, choose, shorten
@@ -143,6 +143,7 @@ def with_images(
     groups: list[str],
     config: RunConfig,
     answers: Answers,
+    keeps_order: bool,
 ) -> tuple[PerKey, dict[str, Any]]:
     """The streams, and the encoder's options. `config` is the model's `cnn_cfg`."""
     start = f"{prefix}."
@@ -157,7 +158,13 @@ def with_images(
     if others or vector:
         streams[others[0] if len(others) == 1 else "policy"] = vector
     pools = set()
-    for name in dict.fromkeys(names):
+    images = list(dict.fromkeys(names))
+    if not keeps_order and len(images) > 1:
+        # Its model makes and joins them in the order of its observation groups.
+        if not set(images) <= set(groups):
+            raise RebuildError(NO_ORDER)
+        images.sort(key=groups.index)
+    for name in images:
         own = replace(config, data=config.data.get(name, config.data)) if config else config
         streams[name] = _convs(weights.layers(start + name), own, given.get(name))
         pools.add(own.get("global_pool"))

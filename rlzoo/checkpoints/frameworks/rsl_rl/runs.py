@@ -5,9 +5,10 @@ from itertools import count, takewhile
 from typing import Any
 
 from rlzoo.checkpoints.answers import Answers
+from rlzoo.checkpoints.containers.contents import Contents
 from rlzoo.checkpoints.counting import ParameterCount, count_saved
 from rlzoo.checkpoints.frameworks.configs import RunConfig, find_config
-from rlzoo.checkpoints.frameworks.framework import Framework, Saved
+from rlzoo.checkpoints.frameworks.framework import state_dict_framework
 from rlzoo.checkpoints.frameworks.rsl_rl.parts import RANGE, SPELLINGS, WHOLE, acting, with_images
 from rlzoo.checkpoints.policy.layer_reader import LayerReader
 from rlzoo.checkpoints.policy.layers import Normaliser, SavedLayer, activated
@@ -34,21 +35,21 @@ class _Keys:
     normalisers: tuple[str, ...]
 
     @classmethod
-    def of(cls, saved: Saved, role: str) -> "_Keys | None":
-        if found := cls.inside(saved, role, f"{role}_state_dict."):
+    def of(cls, contents: Contents, role: str) -> "_Keys | None":
+        if found := cls.inside(contents, role, f"{role}_state_dict."):
             return found
         # Up to version 3 one module holds both sides, and people save it alone too.
-        own = WHOLE if saved.has(WHOLE[:-1]) else ""
-        if f"{own}{role}.0.weight" not in saved.tensors:
+        own = WHOLE if contents.has(WHOLE[:-1]) else ""
+        if f"{own}{role}.0.weight" not in contents.tensors:
             return None
         beside = ("critic_obs", "privileged_obs") if role == "critic" else ("obs",)
         normalisers = (f"{own}{role}_obs_normalizer", *(f"{b}_norm_state_dict" for b in beside))
         return cls(role, own, own + role, f"{own}memory_{role[0]}.rnn", normalisers)
 
     @classmethod
-    def inside(cls, saved: Saved, role: str, own: str) -> "_Keys | None":
+    def inside(cls, contents: Contents, role: str, own: str) -> "_Keys | None":
         keys = cls(role, own, f"{own}mlp", f"{own}rnn.rnn", (f"{own}obs_normalizer",))
-        return keys if saved.has(keys.mlp) else None
+        return keys if contents.has(keys.mlp) else None
 
     @property
     def apart(self) -> bool:
@@ -56,49 +57,53 @@ class _Keys:
         return self.own not in ("", WHOLE)
 
 
-def _actor(saved: Saved) -> _Keys | None:
-    return _Keys.of(saved, "actor") or _Keys.of(saved, "student")
+def _actor(contents: Contents) -> _Keys | None:
+    return _Keys.of(contents, "actor") or _Keys.of(contents, "student")
 
 
-def _recognises(saved: Saved) -> bool:
-    if (actor := _actor(saved)) is None:
+def _recognises(contents: Contents) -> bool:
+    if (actor := _actor(contents)) is None:
         return False
     # Many hand-written networks have an `actor` and a `critic` too.
     marks = [actor.own + "std", actor.rnn, *actor.normalisers]
-    return actor.apart or _is_run(saved) or saved.has(*marks)
+    return actor.apart or _is_run(contents) or contents.has(*marks)
 
 
-def _is_run(saved: Saved) -> bool:
-    return isinstance(saved.content, dict) and {"iter", "infos"} <= saved.content.keys()
+def _is_run(contents: Contents) -> bool:
+    return isinstance(contents.tree, dict) and {"iter", "infos"} <= contents.tree.keys()
 
 
-def _is_intact_version_3(saved: Saved) -> bool:
+def _is_intact_version_3(contents: Contents) -> bool:
     """Before deploying a file, people take out what only training needs, such as its std."""
-    return _is_run(saved) and saved.has(f"{WHOLE}critic") and not saved.has("obs_norm_state_dict")
+    return (
+        _is_run(contents)
+        and contents.has(f"{WHOLE}critic")
+        and not contents.has("obs_norm_state_dict")
+    )
 
 
-def _count(saved: Saved) -> ParameterCount:
-    constants = [n for n in saved.tensors if n.endswith(RANGE) or not _is_in_network(n)]
-    return count_saved(saved.tensors, buffers=constants, aids=_AIDS)
+def _count(contents: Contents) -> ParameterCount:
+    constants = [n for n in contents.tensors if n.endswith(RANGE) or not _is_in_network(n)]
+    return count_saved(contents.tensors, buffers=constants, aids=_AIDS)
 
 
 def _is_in_network(name: str) -> bool:
     return not name.startswith(("infos.", "max_abs_return", "return_normalizer_state_dict."))
 
 
-def _network(saved: Saved, answers: Answers) -> Network:
-    keys = _actor(saved)
+def _network(contents: Contents, answers: Answers) -> Network:
+    keys = _actor(contents)
     assert keys is not None
-    own = {n: x for n, x in saved.tensors.items() if n.startswith((keys.own, *keys.normalisers))}
+    own = {n: x for n, x in contents.tensors.items() if n.startswith((keys.own, *keys.normalisers))}
     weights = LayerReader(own)
     widths = [len(x) for n, x in own.items() if n.startswith(f"{keys.mlp}.") and x.dim() == 2][:-1]
-    config = find_config(saved.path, _CONFIGS, lambda c: _describes(c, keys, widths), answers)
+    config = find_config(contents.path, _CONFIGS, lambda c: _describes(c, keys, widths), answers)
     settings = _settings(config, keys.role)
-    actor, options = _side(weights, keys, config, answers)
-    intact, clip = _is_intact_version_3(saved), config.limit("clip_actions")
+    actor, options = _side(weights, keys, config, answers, contents.keeps_order)
+    intact, clip = _is_intact_version_3(contents), config.limit("clip_actions")
     network = acting(weights, keys.own, actor, settings, answers, intact=intact, clip=clip)
     network.options, network.reads = network.options | options, _groups(config, keys.role)
-    network.activation, network.usual_activation = _activation(saved, settings, answers), "elu"
+    network.activation, network.usual_activation = _activation(contents, settings, answers), "elu"
     network.normalised = BY_CONFIG if _normalises(config, keys.role) else ""
     if (last := _last_activation(settings)) != "none":
         if network.std is None and network.options.get("head.kind") != "deterministic":
@@ -110,10 +115,10 @@ def _network(saved: Saved, answers: Answers) -> Network:
         weights.take(*(keys.own + part for part in parts))
     weights.require_empty()
     with optional_critic(answers):
-        _add_critics(network, saved, config, answers)
+        _add_critics(network, contents, config, answers)
     settings.require_known("class_name", _CLASSES, _own_class(keys, network))
     settings.require_known("network_cfg.class_name", _CLASSES, "MLP")
-    _explain(saved, keys, answers)
+    _explain(contents, keys, answers)
     return network
 
 
@@ -126,10 +131,10 @@ def _own_class(keys: _Keys, network: Network) -> str:
     return f"{plain}Recurrent" if is_recurrent else plain
 
 
-def _explain(saved: Saved, keys: _Keys, answers: Answers) -> None:
+def _explain(contents: Contents, keys: _Keys, answers: Answers) -> None:
     if keys.role == "student":
         answers.notes.append("The model is the student. The teacher is only counted.")
-    if not (_is_run(saved) or keys.apart):
+    if not (_is_run(contents) or keys.apart):
         answers.assume(
             "head.mean_activation",
             "It has rsl_rl's names, so its last layer is taken to give the action as it is. If a "
@@ -138,7 +143,7 @@ def _explain(saved: Saved, keys: _Keys, answers: Answers) -> None:
 
 
 def _side(
-    weights: LayerReader, keys: _Keys, config: RunConfig, answers: Answers
+    weights: LayerReader, keys: _Keys, config: RunConfig, answers: Answers, keeps_order: bool
 ) -> tuple[list[SavedLayer], dict[str, Any]]:
     """Its layers, and the options that its convs need."""
     layers: list[SavedLayer] = []
@@ -150,22 +155,23 @@ def _side(
     prefix, options = "" if keys.apart else f"{keys.role}_", dict[str, Any]()
     if weights.has(cnns := f"{keys.own}{prefix}cnns"):
         own = _settings(config, keys.role).part(f"{prefix}cnn_cfg")
-        keyed, options = with_images(
-            weights, cnns, layers, _groups(config, keys.role), own, answers
-        )
+        groups = _groups(config, keys.role)
+        keyed, options = with_images(weights, cnns, layers, groups, own, answers, keeps_order)
         layers = [keyed]
     return layers + weights.layers(keys.rnn, keys.mlp), options
 
 
-def _add_critics(network: Network, saved: Saved, config: RunConfig, answers: Answers) -> None:
-    weights, one = LayerReader(saved.tensors), _Keys.of(saved, "critic")
+def _add_critics(network: Network, contents: Contents, config: RunConfig, answers: Answers) -> None:
+    weights, one = LayerReader(contents.tensors), _Keys.of(contents, "critic")
     # SAC has a list of them.
-    listed = (_Keys.inside(saved, "critic", f"critic_state_dict.{n}.") for n in count())
+    listed = (_Keys.inside(contents, "critic", f"critic_state_dict.{n}.") for n in count())
     sides = [one] if one else list(takewhile(bool, listed))
-    critics = [_side(weights, keys, config, answers)[0] for keys in sides if keys]
+    critics = [
+        _side(weights, keys, config, answers, contents.keeps_order)[0] for keys in sides if keys
+    ]
     if weights.has("critic_state_dict"):
         raise RebuildError("it has more than a normaliser, a memory and dense layers")
-    if saved.has("critic_state_dict"):
+    if contents.has("critic_state_dict"):
         settings = _settings(config, "critic")
         if (last := _last_activation(settings)) != "none":
             raise RebuildError(f"its output passes through {last}")
@@ -217,11 +223,11 @@ def _describes(config: RunConfig, keys: _Keys, widths: list[int]) -> bool:
     )
 
 
-def _activation(saved: Saved, settings: RunConfig, answers: Answers) -> str | None:
+def _activation(contents: Contents, settings: RunConfig, answers: Answers) -> str | None:
     name = settings.hidden_activation("activation", SPELLINGS)
     signs = ("_state_dict.mlp.", "_normalizer.", "privileged_obs_norm", "log_std", "student.")
     is_crelu = name and str(settings.get("activation")).lower() == "crelu"
-    if is_crelu and not any(sign in key for key in saved.tensors for sign in signs):
+    if is_crelu and not any(sign in key for key in contents.tensors for sign in signs):
         if "encoder.activation" not in answers.options:
             about = "what its config's crelu is, which was ReLU in rsl_rl 1 and is CELU from 2.2"
             answers.setting("encoder.activation", about, "relu", "celu")
@@ -229,10 +235,10 @@ def _activation(saved: Saved, settings: RunConfig, answers: Answers) -> str | No
     return name
 
 
-FRAMEWORK = Framework(
+FRAMEWORK = state_dict_framework(
     "rsl_rl",
     _recognises,
-    _count,
     _network,
-    "Isaac Lab's params/agent.yaml is read if it lies in the checkpoint's folder.",
+    count=_count,
+    hint="Isaac Lab's params/agent.yaml is read if it lies in the checkpoint's folder.",
 )

@@ -12,17 +12,17 @@ from gymnasium.spaces import Box
 from rlzoo import limits
 from rlzoo.checkpoints.answers import LoadFlags
 from rlzoo.checkpoints.checkpoint import Checkpoint
-from rlzoo.checkpoints.containers.contents import Signature, open_zip
+from rlzoo.checkpoints.containers.contents import Contents
 from rlzoo.checkpoints.containers.named_tensors import checked_tensors, named_tensors
 from rlzoo.checkpoints.containers.pickled_values import describe_class
 from rlzoo.checkpoints.containers.pickles import PickledName, PickledObject, as_dict, read_pickle
 from rlzoo.checkpoints.containers.torch_files import read_torch_file
+from rlzoo.checkpoints.frameworks.framework import Framework
 from rlzoo.checkpoints.frameworks.sb3.extractors import SavedPolicy
 from rlzoo.checkpoints.frameworks.sb3.last_observations import LastStep, batch_of
 from rlzoo.checkpoints.frameworks.sb3.policies import listed, translate
 from rlzoo.checkpoints.frameworks.sb3.rl_zoo import ZooRun, zoo_run
 from rlzoo.checkpoints.frameworks.sb3.vecnormalize import settle_statistics
-from rlzoo.checkpoints.reader import Reader
 from rlzoo.checkpoints.translation import UnclaimedTensors
 from rlzoo.errors import RebuildError
 
@@ -55,20 +55,35 @@ _OWNERS = {"mu": "actor", "q_net": "q_net", "quantile_net": "quantile_net"}
 _OLD, _NEW = (1, 2), (2, 0)
 
 
-def _recognises(found: Signature) -> bool:
-    return {"data", "policy.pth"} <= set(found.zip_members)
+def _recognises(contents: Contents) -> bool:
+    return _is_archive(contents) or _is_policy_file(contents.tree)
 
 
-def _read(path: Path, flags: LoadFlags) -> Checkpoint:
-    with open_zip(path) as archive:
-        size = archive.getinfo("data").file_size
-        limits.within(size, limits.METADATA_BYTES, "the size of its settings in bytes")
-        data = json.loads(archive.read("data"))
-        tensors = checked_tensors(read_torch_file(archive.read("policy.pth")))
-        version = archive.open(_VERSION).read(20) if _VERSION in archive.namelist() else b"0.0"
+def _is_archive(contents: Contents) -> bool:
+    return {"data", "policy.pth"} <= set(contents.members)
+
+
+def _is_policy_file(tree: Any) -> bool:
+    data = tree.get("data") if isinstance(tree, dict) and "state_dict" in tree else None
+    return isinstance(data, dict) and all(key in data for key in _SPACES)
+
+
+def _read(contents: Contents, flags: LoadFlags) -> Checkpoint:
+    if _is_archive(contents):
+        return _read_archive(contents, flags)
+    return _read_policy_file(contents.path, contents.tree, flags)
+
+
+def _read_archive(contents: Contents, flags: LoadFlags) -> Checkpoint:
+    path = contents.path
+    data = json.loads(contents.read("data", limits.METADATA_BYTES))
+    tensors = checked_tensors(read_torch_file(contents.read("policy.pth", limits.CHECKPOINT_BYTES)))
+    version = b"0.0"
+    if _VERSION in contents.members:
+        version = contents.read(_VERSION, limits.METADATA_BYTES)[:20]
     policy = _entry(data, "policy_class")
     source = f"SB3's {describe_class(policy).rpartition('.')[2]}"
-    spaces = [_entry(data, key) for key in ("observation_space", "action_space")]
+    spaces = [_entry(data, key) for key in _SPACES]
     checkpoint = listed(path, source, tensors, spaces)
     try:
         arguments = as_dict(_entry(data, "policy_kwargs") or {})
@@ -128,15 +143,7 @@ def _entry(data: dict[str, Any], key: str) -> Any:
     return entry
 
 
-READER = Reader("SB3 archives", _recognises, _read, ("factory",))
-
-
-def is_policy_file(content: Any) -> bool:
-    data = content.get("data") if isinstance(content, dict) and "state_dict" in content else None
-    return isinstance(data, dict) and all(key in data for key in _SPACES)
-
-
-def read_policy_file(path: Path, content: dict[Any, Any], flags: LoadFlags) -> Checkpoint:
+def _read_policy_file(path: Path, content: dict[Any, Any], flags: LoadFlags) -> Checkpoint:
     arguments, tensors = dict(content["data"]), named_tensors(content["state_dict"])
     checkpoint = listed(path, "SB3's policy.save", tensors, [arguments[key] for key in _SPACES])
     try:
@@ -166,3 +173,6 @@ def _family_by_tensors(arguments: dict[Any, Any], tensors: UnclaimedTensors) -> 
     # Before 1.7, the linear policy recorded hidden layers that it did not have.
     single = sum(name.endswith(".weight") for name in tensors.left) == 1
     return "ars-linear" if family == "ars" and single else family
+
+
+FRAMEWORK = Framework("Stable-Baselines3", _recognises, _read, ("factory",))

@@ -6,10 +6,10 @@ from typing import Any
 from gymnasium import spaces
 
 from rlzoo.checkpoints.answers import Answers
-from rlzoo.checkpoints.containers.named_tensors import named_tensors
-from rlzoo.checkpoints.containers.torch_files import read_torch_file
+from rlzoo.checkpoints.containers.contents import Contents
+from rlzoo.checkpoints.containers.table import open_contents
 from rlzoo.checkpoints.frameworks.configs import RunConfig, find_config
-from rlzoo.checkpoints.frameworks.framework import Framework, Saved
+from rlzoo.checkpoints.frameworks.framework import state_dict_framework
 from rlzoo.checkpoints.frameworks.skrl import roles
 from rlzoo.checkpoints.frameworks.skrl.definitions import ModelDefinition
 from rlzoo.checkpoints.frameworks.skrl.roles import SCALERS, Scalers
@@ -31,30 +31,30 @@ _CONFIGS = ("../params/agent.yaml", "params/agent.yaml", "*.y*ml")
 
 
 class _Agent:
-    def __init__(self, saved: Saved, answers: Answers) -> None:
+    def __init__(self, contents: Contents, answers: Answers) -> None:
         self.answers = answers
         #: Whether the file is one model, with no scaler beside it.
         self.is_alone = False
-        self.saved = self._with_roles(saved)
-        self.role = next(filter(self.saved.has, roles.ACTORS))
-        weights = LayerReader(self.saved.under(self.role))
+        self.contents = self._with_roles(contents)
+        self.role = next(filter(self.contents.has, roles.ACTORS))
+        weights = LayerReader(self.contents.under(self.role))
         self.log_std = next(iter(weights.take(*filter(self._is_log_std, weights.left))), None)
-        self.modules = roles.modules_of(weights)
+        self.modules = roles.modules_of(weights, contents.keeps_order)
         self.value: list[SavedLayer] = []
-        value = self.saved.under("value")
-        if not value or roles.is_shared(value, self.saved.under(self.role)):
+        value = self.contents.under("value")
+        if not value or roles.is_shared(value, self.contents.under(self.role)):
             self.modules, self.value = roles.split_shared(self.modules)
             if value and not self.value:
                 raise RebuildError(
                     "its shared model has no layer whose name says that it is the value"
                 )
-        stds = [name for name in self.modules if "std" in name and not roles.is_container(name)]
+        stds = [name for name in self.modules if roles.part_of(name) == "std"]
         self.std_layers = [self.modules.pop(name) for name in stds]
         self.layers = [layer for layers in self.modules.values() for layer in layers]
-        self.config = find_config(saved.path, _CONFIGS, self._describes, answers)
+        self.config = find_config(contents.path, _CONFIGS, self._describes, answers)
         self.definition = self._definition(self.config, self.role)
         self.scalers = Scalers(
-            self.saved, self.config, SavedTower.of(self.layers).last.outputs, answers
+            self.contents, self.config, SavedTower.of(self.layers).last.outputs, answers
         )
 
     def network(self) -> Network:
@@ -66,38 +66,40 @@ class _Agent:
         elif self.is_alone and not self.config.get("agent"):
             network.normalised = "it is one model of an agent, whose scaler is saved apart"
         network.flattens = True
-        is_on_policy = self.saved.has("value") or self.value
+        is_on_policy = self.contents.has("value") or self.value
         network.usual_activation = "elu" if is_on_policy else "relu"
         network.options |= self._reading(network)
         with optional_critic(self.answers):
             self._add_critics(network, layers)
         if not self.definition and len(self.modules.keys() - {"policy_layer"}) > 1:
             self.answers.notes.append(f"Its layers are taken to run as: {', '.join(self.modules)}.")
-        if self.saved.has("value_preprocessor"):
+        if self.contents.has("value_preprocessor"):
             self.answers.notes.append(
                 "Its value is in the normalised units that it was trained in."
             )
         return network
 
-    def _with_roles(self, saved: Saved) -> Saved:
+    def _with_roles(self, contents: Contents) -> Contents:
         """A single model gets the scalers that were saved beside it, under the same tag."""
-        if (agents := roles.agents(saved)) == [""]:
-            return saved
+        if (agents := roles.agents(contents)) == [""]:
+            return contents
         if agents:
             names = shorten(", ".join(agent[:-1] for agent in agents), 200)
             raise RebuildError(f"it holds the agents {names}. Choose one with --module")
-        name = saved.path.name
+        name = contents.path.name
         role = next((role for role in roles.ACTORS if role in name), None)
         if role is None and name.startswith(("value_", "critic_", "best_value", "best_critic")):
             raise RebuildError("it is a critic, and not a policy")
-        tensors = {f"{role or 'policy'}.{key}": x for key, x in saved.tensors.items()}
+        tensors = {f"{role or 'policy'}.{key}": x for key, x in contents.tensors.items()}
         for scaler in SCALERS if role else ():
-            if (beside := saved.path.with_name(name.replace(str(role), scaler, 1))).is_file():
-                found = named_tensors(read_torch_file(beside))
-                tensors |= {f"{scaler}.{key}": x for key, x in found.items()}
+            if (beside := contents.path.with_name(name.replace(str(role), scaler, 1))).is_file():
+                found = open_contents(beside)
+                if found is None:
+                    raise RebuildError(f"its scaler's file, {beside.name}, cannot be read")
+                tensors |= {f"{scaler}.{key}": x for key, x in found.tensors.items()}
                 self.answers.notes.append(f"The statistics of {beside.name} are folded in.")
-        self.is_alone = len(tensors) == len(saved.tensors)
-        return replace(saved, tensors=tensors)
+        self.is_alone = len(tensors) == len(contents.tensors)
+        return replace(contents, tree=tensors, flat=True, sorts_names=not contents.keeps_order)
 
     @staticmethod
     def _is_log_std(name: str) -> bool:
@@ -133,14 +135,14 @@ class _Agent:
                 )
             return Network(layers, self._choices(last.outputs, kind), options={"head.kind": "q"})
         is_gaussian = self.log_std is not None or bool(self.std_layers)
-        has_q = any(map(self.saved.has, roles.Q_CRITICS))
+        has_q = any(map(self.contents.has, roles.Q_CRITICS))
         if is_gaussian or has_q or "deterministic" in kind:
             clips = settings.get("clip_mean_actions" if is_gaussian else "clip_actions", False)
             space = answers.box(last.outputs, needs_bounds=bool(clips))
         elif "categorical" in kind:
             space = self._choices(last.outputs, kind)
         else:
-            space = answers.choices_or_box(last.outputs, last.outputs)
+            space = answers.discrete_or_box(last.outputs, last.outputs)
         if not isinstance(space, spaces.Box):
             return Network(layers, self._checked_choices(space, layers))
         options = self._mean(layers, has_q)
@@ -160,7 +162,7 @@ class _Agent:
             example = f"MultiDiscrete([{outputs // 2},{outputs - outputs // 2}])"
             about = f"how its {outputs} logits divide into choices, for example"
             self.answers.ask(Question(about, "act", (example,)))
-        return self.answers.choices(outputs)
+        return self.answers.discrete(outputs)
 
     def _checked_choices(self, space: Any, layers: list[SavedLayer]) -> Any:
         if self.definition:
@@ -190,8 +192,10 @@ class _Agent:
             network.critics = [[*start, *(known.get(layer, layer) for layer in self.value)]]
             return
         critics = []
-        for role in filter(self.saved.has, ("value", *roles.Q_CRITICS)):
-            modules = roles.modules_of(LayerReader(self.saved.under(role)))
+        for role in filter(self.contents.has, ("value", *roles.Q_CRITICS)):
+            modules = roles.modules_of(
+                LayerReader(self.contents.under(role)), self.contents.keeps_order
+            )
             layers = [layer for own in modules.values() for layer in own]
             definition = self._definition(self.config, role)
             if definition and definition.fits(layers):
@@ -206,7 +210,7 @@ class _Agent:
                 raise RebuildError("the YAML does not describe it")
             critics.append(self.scalers.of_critic(definition, layers) + layers)
         network.critics, network.raw_actions = critics, True
-        if critics and not self.saved.has("value"):
+        if critics and not self.contents.has("value"):
             network.options["critic.kind"] = "q"
 
 
@@ -215,10 +219,10 @@ def _require_plain(critic: ModelDefinition, layers: list[SavedLayer]) -> None:
         raise RebuildError("its output passes through an activation or a factor")
 
 
-FRAMEWORK = Framework(
+FRAMEWORK = state_dict_framework(
     "skrl",
     roles.recognises,
-    roles.count,
-    lambda saved, answers: _Agent(saved, answers).network(),
-    "The agent's YAML is read if it lies beside it, or as ../params/agent.yaml.",
+    lambda contents, answers: _Agent(contents, answers).network(),
+    count=roles.count,
+    hint="The agent's YAML is read if it lies beside it, or as ../params/agent.yaml.",
 )

@@ -6,18 +6,18 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from itertools import combinations, pairwise, permutations
 
 import torch
 
 from rlzoo import limits
 from rlzoo.checkpoints.answers import Answers
+from rlzoo.checkpoints.containers.contents import Contents
 from rlzoo.checkpoints.counting import ParameterCount, count_saved
 from rlzoo.checkpoints.frameworks.configs import RunConfig
-from rlzoo.checkpoints.frameworks.framework import Saved
 from rlzoo.checkpoints.frameworks.skrl.definitions import ModelDefinition
-from rlzoo.checkpoints.policy.layer_reader import LayerReader
-from rlzoo.checkpoints.policy.layers import Dense, Normaliser, Recurrent, SavedLayer
+from rlzoo.checkpoints.policy.layer_reader import NO_ORDER, LayerReader
+from rlzoo.checkpoints.policy.layers import Conv, Dense, Normaliser, Recurrent, SavedLayer
 from rlzoo.errors import RebuildError
 from rlzoo.torch_tools.tensors import Tensors
 
@@ -27,9 +27,10 @@ LOG_STD = "log_std_parameter"
 
 _MODELS = (*ACTORS, "value", *Q_CRITICS, "discriminator")
 _ENTRY = re.compile(rf"(target_)?({'|'.join(_MODELS)})|\w*(optimizer|preprocessor|scheduler)")
-_MARK = re.compile(
-    rf"(^|\.)(\w+_container\.\d+\.weight|{LOG_STD}|\w+_preprocessor\.current_count)$"
-)
+# Names that only skrl gives: within a model, and anywhere in an agent's file.
+_MODEL_MARK = re.compile(rf"\w+_container\.\d+\.weight|{LOG_STD}")
+_MARK = re.compile(rf"(^|\.)({_MODEL_MARK.pattern}|\w+_preprocessor\.current_count)$")
+_MOST_UNORDERED = 6
 _VALUE = re.compile("value|critic|^vf?(_|$)")
 _POLICY = re.compile("policy|actor|action|mean|logit|std|^(mu|pi)(_|$)")
 _OBSERVATION, _STATE = "observation_preprocessor", "state_preprocessor"
@@ -37,47 +38,38 @@ _SHARED = "shared_state_preprocessor"
 SCALERS = (_OBSERVATION, _STATE, _SHARED)
 
 
-def recognises(saved: Saved) -> bool:
-    return bool(agents(saved)) or is_one_model(saved)
+def recognises(contents: Contents) -> bool:
+    return bool(agents(contents)) or is_one_model(contents)
 
 
-def agents(saved: Saved) -> list[str]:
+def agents(contents: Contents) -> list[str]:
     """What the names of each agent's roles start with: "" unless there are several."""
-    content = saved.content if isinstance(saved.content, dict) else {}
-    marked = any(map(_MARK.search, saved.tensors))
-
-    def is_agent(roles: Any) -> bool:
-        if not isinstance(roles, dict) or not any(map(_is_filled, map(roles.get, ACTORS))):
-            return False
+    if is_one_model(contents) or not isinstance(contents.tree, dict):
+        return []
+    if not any(map(_MARK.search, contents.tensors)):
         # People's own scripts use these words too, but then keep a step or a score beside them.
-        return marked or (len(roles) > 1 and all(_ENTRY.fullmatch(str(key)) for key in roles))
-
-    if is_agent(content):
+        keys = {str(key).partition(".")[0] for key in contents.tree}
+        has_actor = any(role in contents.dicts and contents.has(role) for role in ACTORS)
+        return [""] if has_actor and len(keys) > 1 and all(map(_ENTRY.fullmatch, keys)) else []
+    if contents.has(*ACTORS):
         return [""]
-    return [f"{name}." for name, roles in content.items() if marked and is_agent(roles)]
+    return [f"{key}." for key in contents.dicts if contents.has(*(f"{key}.{a}" for a in ACTORS))]
 
 
-def _is_filled(value: Any) -> bool:
-    return isinstance(value, dict) and any(isinstance(x, torch.Tensor) for x in value.values())
+def is_one_model(contents: Contents) -> bool:
+    """Whether it is a single model, as `store_separately` and `Model.save` write it."""
+    is_alone = isinstance(contents.tree, dict) and (contents.flat or not contents.dicts)
+    return is_alone and any(map(_MODEL_MARK.fullmatch, contents.tensors))
 
 
-def is_one_model(saved: Saved) -> bool:
-    """As `store_separately` and `Model.save` write it."""
-    flat = isinstance(saved.content, dict) and all(
-        not isinstance(value, dict) for value in saved.content.values()
-    )
-    own = (name for name in saved.tensors if name.count(".") <= 2)
-    return flat and any(_MARK.match(name) for name in own)
-
-
-def count(saved: Saved) -> ParameterCount:
-    roles = [(agent, role) for agent in agents(saved) for role in _MODELS]
-    targets = [f"{a}target_{role}" for a, role in roles if saved.has(f"{a}target_{role}")]
-    aids = [a + role for a, role in roles if role == "discriminator" and saved.has(a + role)]
+def count(contents: Contents) -> ParameterCount:
+    roles = [(agent, role) for agent in agents(contents) for role in _MODELS]
+    targets = [f"{a}target_{role}" for a, role in roles if contents.has(f"{a}target_{role}")]
+    aids = [a + role for a, role in roles if role == "discriminator" and contents.has(a + role)]
     # Twin critics may start as copies of one another.
     models = [agent + role for agent, role in roles if role != "critic_2"]
     return count_saved(
-        saved.tensors, targets=targets, copies=set(_copies(saved, models)), aids=aids
+        contents.tensors, targets=targets, copies=set(_copies(contents, models)), aids=aids
     )
 
 
@@ -85,11 +77,11 @@ def is_shared(first: Tensors, second: Tensors) -> bool:
     return _fingerprint(first) == _fingerprint(second)
 
 
-def _copies(saved: Saved, models: list[str]) -> Iterator[str]:
+def _copies(contents: Contents, models: list[str]) -> Iterator[str]:
     """The best checkpoint is a deep copy for each role, so sharing shows only in the values."""
     seen: set[bytes] = set()
     for model in models:
-        whole = saved.under(model)
+        whole = contents.under(model)
         layers: dict[str, Tensors] = defaultdict(dict)
         for name, tensor in whole.items():
             module, dot, own = name.rpartition(".")
@@ -117,14 +109,61 @@ def _fingerprint(tensors: Tensors) -> bytes:
     return digest.digest()
 
 
-def modules_of(weights: LayerReader) -> dict[str, list[SavedLayer]]:
+def modules_of(weights: LayerReader, keeps_order: bool) -> dict[str, list[SavedLayer]]:
     """The layers of each of a model's modules, in the order in which it made them."""
     names = dict.fromkeys(name.partition(".")[0] for name in weights.left if "." in name)
     if len(names) > limits.LAYERS:
         raise RebuildError(f"a model has more than {limits.LAYERS:,} modules")
+    # Within a module, only numbers show an order.
+    stems = {re.sub(r"\.?\d+", "", name.rpartition(".")[0]) for name in weights.left if "." in name}
+    if not keeps_order and len({stem.partition(".")[0] for stem in stems}) < len(stems):
+        raise RebuildError(NO_ORDER)
     modules = {name: weights.layers(name, norms=True) for name in names}
     weights.require_empty()
-    return modules
+    return modules if keeps_order else _in_running_order(modules)
+
+
+def _in_running_order(modules: dict[str, list[SavedLayer]]) -> dict[str, list[SavedLayer]]:
+    """The trunk, the policy's own modules and the value's, each in the one order that fits."""
+    groups: dict[str, list[str]] = {"trunk": [], "policy": [], "std": [], "value": []}
+    for name in modules:
+        groups[part_of(name)].append(name)
+    ordered: list[str] = []
+    for names in groups.values():
+        orders = permutations(names) if len(names) <= _MOST_UNORDERED else []
+        fitting = [order for order in orders if _could_run(order, modules)]
+        if len(fitting) != 1:
+            raise RebuildError(NO_ORDER)
+        ordered += fitting[0]
+    return {name: modules[name] for name in ordered}
+
+
+def _could_run(order: tuple[str, ...], modules: dict[str, list[SavedLayer]]) -> bool:
+    """Whether each layer fits the one before it, with `fc1` before `fc2`."""
+    numbers = list(modules)
+    for first, second in combinations(order, 2):
+        is_series = re.sub(r"\d", "", first) == re.sub(r"\d", "", second)
+        if is_series and numbers.index(first) > numbers.index(second):
+            return False
+    for before, after in pairwise(layer for name in order for layer in modules[name]):
+        if isinstance(before, Dense | Recurrent):
+            if not isinstance(after, Dense | Recurrent) or before.outputs != after.inputs:
+                return False
+        elif isinstance(after, Conv) and len(before.tensors[0]) != after.weight.shape[1]:
+            return False
+    return True
+
+
+def part_of(module: str) -> str:
+    """By its name, whether a module is part of the "trunk", the "policy", its "std" or "value"."""
+    # A container has the name that the YAML gives it, and is common to all whatever that is.
+    if is_container(module):
+        return "trunk"
+    if _VALUE.search(module):
+        return "value"
+    if "std" in module:
+        return "std"
+    return "policy" if _POLICY.search(module) else "trunk"
 
 
 def is_container(module: str) -> bool:
@@ -136,12 +175,9 @@ def split_shared(
     modules: dict[str, list[SavedLayer]],
 ) -> tuple[dict[str, list[SavedLayer]], list[SavedLayer]]:
     """The modules that act, and the layers of the value that the same model gives, if it does."""
-    # A container has the name that the YAML gives it, and is common to both whatever that is.
-    named = [name for name in modules if not is_container(name)]
-    values, policys = (set(filter(form.search, named)) for form in (_VALUE, _POLICY))
-    acting = {name: layers for name, layers in modules.items() if name not in values}
+    acting = {name: layers for name, layers in modules.items() if part_of(name) != "value"}
     own = [layer for name, layers in modules.items() if name not in acting for layer in layers]
-    trunk = [x for name, layers in acting.items() if name not in policys for x in layers]
+    trunk = [x for name, layers in acting.items() if part_of(name) == "trunk" for x in layers]
     if not own or not isinstance(own[0], Dense | Recurrent):
         return acting, own
     # The value reads the last of the common layers that is as wide as its input.
@@ -156,7 +192,7 @@ def split_shared(
 class Scalers:
     """In version 1 `state_preprocessor` scales the observation, and in 2 a critic's states."""
 
-    saved: Saved
+    contents: Contents
     config: RunConfig
     #: The width of an action, which a Q critic reads too.
     actions: int
@@ -165,7 +201,7 @@ class Scalers:
     def is_missing(self, definition: ModelDefinition) -> bool:
         """Whether the YAML gives the policy one that the file lacks."""
         name = self._policys(definition)
-        return bool(self.config.get(f"agent.{name}")) and not self.saved.has(name)
+        return bool(self.config.get(f"agent.{name}")) and not self.contents.has(name)
 
     def of_policy(self, definition: ModelDefinition, layers: list[SavedLayer]) -> list[SavedLayer]:
         if (scaler := self._found.get(self._policys(definition))) is None:
@@ -186,7 +222,11 @@ class Scalers:
             names = [_STATE if "STATES" in definition.source else _OBSERVATION]
         for scaler in (self._found[name] for name in names if name in self._found):
             size = scaler.mean.numel()
-            if _reads(layers) in (None, size, size + self.actions * (not self.saved.has("value"))):
+            if _reads(layers) in (
+                None,
+                size,
+                size + self.actions * (not self.contents.has("value")),
+            ):
                 return [scaler]
         return []
 
@@ -200,12 +240,12 @@ class Scalers:
 
     @cached_property
     def _found(self) -> dict[str, Normaliser]:
-        found = {name: self._normaliser(name) for name in SCALERS if self.saved.has(name)}
+        found = {name: self._normaliser(name) for name in SCALERS if self.contents.has(name)}
         # Version 2 saves an empty one for an environment without states.
         return {name: scaler for name, scaler in found.items() if scaler.mean.numel()}
 
     def _normaliser(self, name: str) -> Normaliser:
-        own = LayerReader(self.saved.tensors)
+        own = LayerReader(self.contents.tensors)
         mean, var = (own.tensor(f"{name}.running_{part}") for part in ("mean", "variance"))
         # Version 2 reads a YAML of version 1 as if it named the observation's.
         stated = name if self.config.get(f"agent.{name}") else _STATE
@@ -214,7 +254,7 @@ class Scalers:
         return Normaliser(mean, var, eps, "std", clip, own.left.get(f"{name}.current_count"))
 
     def _a_critic_reads(self, width: int) -> bool:
-        critics = (self.saved.under(role) for role in ("value", *Q_CRITICS))
+        critics = (self.contents.under(role) for role in ("value", *Q_CRITICS))
         firsts = (next((x for x in own.values() if x.dim() == 2), None) for own in critics)
         return any(x is not None and x.shape[1] in (width, width + self.actions) for x in firsts)
 

@@ -9,11 +9,11 @@ import torch
 from gymnasium import spaces
 
 from rlzoo.checkpoints.answers import Answers
-from rlzoo.checkpoints.containers.named_tensors import named_tensors
+from rlzoo.checkpoints.containers.contents import Contents
 from rlzoo.checkpoints.containers.pickled_values import as_array, as_setting
 from rlzoo.checkpoints.containers.pickles import as_dict
 from rlzoo.checkpoints.counting import ParameterCount, count_saved
-from rlzoo.checkpoints.frameworks.framework import Framework, Saved
+from rlzoo.checkpoints.frameworks.framework import state_dict_framework
 from rlzoo.checkpoints.frameworks.tianshou.actions import ContinuousHead
 from rlzoo.checkpoints.frameworks.tianshou.nets import (
     NetReader,
@@ -50,27 +50,27 @@ class _PolicyTensors:
     whole: PickledModule
 
 
-def _policy(saved: Saved) -> _PolicyTensors | None:
+def _policy(contents: Contents) -> _PolicyTensors | None:
     """Tianshou's examples save it alone, or in a dict with an optimiser or with statistics."""
-    content = saved.content
-    nested = (
-        [x for x in content.values() if isinstance(x, dict)] if isinstance(content, dict) else []
-    )
-    for part in (*nested[:8], content):
-        own = saved.tensors if part is content else named_tensors(part)
-        tensors = {re.sub(r"\b(net\.module|_orig_mod)\.", "", n): x for n, x in own.items()}
+    parts = [contents.part(key) for key in contents.dicts[:8]]
+    # In a flat file the first name may be that of a dict, or of the policy's own `model`.
+    for part in [contents, *parts] if contents.flat else [*parts, contents]:
+        own = part.tensors
+        tensors = {re.sub(r"\bnet\.module\.", "", n): x for n, x in own.items()}
         if found := next(filter(None, map(_ACTOR.match, tensors)), None):
-            return _PolicyTensors(tensors, found["prefix"] or found["above"], PickledModule(part))
+            return _PolicyTensors(
+                tensors, found["prefix"] or found["above"], PickledModule(part.tree)
+            )
     return None
 
 
-def _count(saved: Saved) -> ParameterCount:
-    tensors = saved.tensors
+def _count(contents: Contents) -> ParameterCount:
+    tensors = contents.tensors
     targets = (re.match(r"(.*?\w+_(old|target))\.", name) for name in tensors)
     copies = [name for name in tensors if "_actor_critic." in name]
     # A shared trunk loses its common memory when the tensors are copied one by one.
     trunks: dict[str, list[str]] = {}
-    for name in (name for name in tensors if ".preprocess." in name):
+    for name in (name for name in tensors if ".preprocess." in name and name not in copies):
         trunks.setdefault(name.partition(".preprocess.")[0], []).append(name)
     online = [names for owner, names in trunks.items() if not re.search("_(old|target)", owner)]
     for first, second in combinations(online[:8], 2):
@@ -86,8 +86,8 @@ def _count(saved: Saved) -> ParameterCount:
     )
 
 
-def _network(saved: Saved, answers: Answers) -> Network:
-    policy = _policy(saved)
+def _network(contents: Contents, answers: Answers) -> Network:
+    policy = _policy(contents)
     assert policy is not None
     weights, prefix = LayerReader(policy.tensors), policy.actor
     policy.whole.at(prefix).require_standard()
@@ -102,7 +102,7 @@ def _network(saved: Saved, answers: Answers) -> Network:
     if weights.has("vae") or weights.has("imitator"):
         raise RebuildError("its actions also depend on a model of its training data")
     network.activation = nets.activation
-    _observe(network, saved, policy, answers)
+    _observe(network, contents, policy, answers)
     return network
 
 
@@ -148,7 +148,7 @@ def _actor(
     elif _is_continuous(policy, SavedTower.of(trunk + head), critics, answers):
         space, formula = continuous.deterministic()
     else:
-        space, formula, options = answers.choices(size), {}, {}
+        space, formula, options = answers.discrete(size), {}, {}
     formula = {"critic.kind": "value"} | options | formula
     network = Network(trunk + head, space, critics, std=std, options=formula)
     network.raw_actions = formula.get("head.rescale") is False
@@ -193,7 +193,7 @@ def _is_continuous(
     size = side.last.outputs
     if critics and SavedTower.of(critics[0]).inputs == side.inputs + size:
         return True
-    return isinstance(answers.choices_or_box(size, size, needs_bounds=True), spaces.Box)
+    return isinstance(answers.discrete_or_box(size, size, needs_bounds=True), spaces.Box)
 
 
 def _net(nets: NetReader, policy: _PolicyTensors, answers: Answers) -> Network:
@@ -214,7 +214,7 @@ def _net(nets: NetReader, policy: _PolicyTensors, answers: Answers) -> Network:
         actor[-1] = by_quantile(actor[-1], points)
     if any(isinstance(layer, NoisyDense) for layer in actor):
         options["head.noisy"] = True
-    return Network(actor, answers.choices(outputs // points), dueling=dueling, options=options)
+    return Network(actor, answers.discrete(outputs // points), dueling=dueling, options=options)
 
 
 def _dueling_activation(nets: NetReader, prefix: str, answers: Answers) -> str:
@@ -238,7 +238,9 @@ def _quantiles(policy: _PolicyTensors, outputs: int, answers: Answers) -> int:
     return outputs // size_of(space) if space and is_divided and outputs > _MANY_ACTIONS else 1
 
 
-def _observe(network: Network, saved: Saved, policy: _PolicyTensors, answers: Answers) -> None:
+def _observe(
+    network: Network, contents: Contents, policy: _PolicyTensors, answers: Answers
+) -> None:
     if isinstance(network.actor[0], Conv):
         wrapper = policy.whole.at(f"{policy.actor}preprocess") or policy.whole.at(policy.actor)
         scaled = any(
@@ -254,12 +256,12 @@ def _observe(network: Network, saved: Saved, policy: _PolicyTensors, answers: An
         owner = policy.whole.at("policy") or policy.whole
         if isinstance(own := owner.space("observation_space"), spaces.Box):
             network.obs_space = own
-    if isinstance(saved.content, dict) and saved.content.get("obs_rms") is not None:
-        normaliser = _normaliser(as_dict(saved.content["obs_rms"]))
+    if isinstance(contents.tree, dict) and contents.tree.get("obs_rms") is not None:
+        normaliser = _normaliser(as_dict(contents.tree["obs_rms"]))
         network.actor = [normaliser, *network.actor]
         network.critics = [[normaliser, *critic] for critic in network.critics]
         network.dueling = network.dueling and [normaliser, *network.dueling]
-    elif not (isinstance(network.actor[0], Conv) or saved.path.with_name(_STATISTICS).exists()):
+    elif not (isinstance(network.actor[0], Conv) or contents.path.with_name(_STATISTICS).exists()):
         answers.notes.append(
             "It holds no observation statistics, and Tianshou uses none by default. If it was "
             "trained under VectorEnvNormObs, give its obs_rms with --normalize."
@@ -272,11 +274,11 @@ def _normaliser(statistics: dict[Any, Any]) -> Normaliser:
     return Normaliser(mean, var, eps, clip=clip or None, count=count)
 
 
-FRAMEWORK = Framework(
+FRAMEWORK = state_dict_framework(
     "Tianshou",
-    lambda saved: _policy(saved) is not None,
-    _count,
+    lambda contents: _policy(contents) is not None,
     _network,
-    "The training script has the answers, and so has a policy that was saved whole.",
+    count=_count,
+    hint="The training script has the answers, and so has a policy that was saved whole.",
     statistics_file=_STATISTICS,
 )

@@ -5,7 +5,6 @@ They are the exports of legged_gym, Isaac Lab and rsl_rl, and a Sequential of to
 
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,8 +15,9 @@ from torch import Tensor
 from rlzoo.catalog.options.calls import ACTIVATIONS
 from rlzoo.checkpoints.answers import Answers, LoadFlags, has_other_bounds
 from rlzoo.checkpoints.checkpoint import Checkpoint
+from rlzoo.checkpoints.containers.contents import Contents
 from rlzoo.checkpoints.containers.torch_files import is_torchscript
-from rlzoo.checkpoints.frameworks.framework import rebuilt_from
+from rlzoo.checkpoints.frameworks.framework import Framework, rebuilt_from
 from rlzoo.checkpoints.frameworks.torchscript.archive import ScriptArchive
 from rlzoo.checkpoints.frameworks.torchscript.formula import (
     OBSERVATION,
@@ -27,7 +27,6 @@ from rlzoo.checkpoints.frameworks.torchscript.formula import (
 )
 from rlzoo.checkpoints.policy.layers import Conv, Dense, Normaliser, Recurrent, SavedLayer
 from rlzoo.checkpoints.policy.network import RAW_MEAN, Network
-from rlzoo.checkpoints.reader import Reader
 from rlzoo.errors import RebuildError
 from rlzoo.spaces.images import holds_pixels
 from rlzoo.spaces.leaves import leaves_of
@@ -239,11 +238,11 @@ def _append(layers: list[SavedLayer], step: Any) -> None:
         raise RebuildError(f"it applies {what} where the zoo's networks have no place for that")
 
 
-def _read(path: Path, flags: LoadFlags) -> Checkpoint:
-    archive = ScriptArchive.read(path)
+def _read(contents: Contents, flags: LoadFlags) -> Checkpoint:
+    archive = ScriptArchive.read(contents.path)
     tensors, count = archive.contents()
     checkpoint = Checkpoint(
-        path, f"TorchScript {archive.root.kind}", tensors, *count, exported=True
+        contents.path, f"TorchScript {archive.root.kind}", tensors, *count, exported=True
     )
     try:
         form = recognise(*read_formula(archive))
@@ -289,7 +288,7 @@ def _head(
         return answers.box(outputs // 2), {"head.std_form": "plain"}
     has_choices = answers.act is not None and not isinstance(answers.act, spaces.Box)
     if form.head == "logits" or (has_choices and form.activation == "none"):
-        return answers.choices(outputs), {}
+        return answers.discrete(outputs), {}
     space = answers.box(outputs)
     options = RAW_MEAN | {"head.mean_activation": form.activation}
     if answers.act is None:
@@ -304,4 +303,6 @@ def _head(
     return space, options
 
 
-READER = Reader("TorchScript files", is_torchscript, _read)
+FRAMEWORK = Framework(
+    "TorchScript", lambda contents: is_torchscript(contents.members), _read, is_export=True
+)

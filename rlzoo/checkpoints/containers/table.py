@@ -1,0 +1,154 @@
+"""The containers that rlzoo opens, each known by its first bytes and not by its name."""
+
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import safetensors
+import torch
+
+from rlzoo import limits
+from rlzoo.checkpoints.containers.contents import Contents, open_zip
+from rlzoo.checkpoints.containers.named_tensors import checked_tensors
+from rlzoo.checkpoints.containers.torch_files import (
+    OLD_FORMAT,
+    is_torchscript,
+    read_plain_pickle,
+    read_torch_file,
+)
+from rlzoo.data.sources import StoredArray
+from rlzoo.errors import RlzooError
+from rlzoo.files import read_bytes, require_file
+
+ONNX = "ONNX"
+# Protobuf's tags: that of ONNX's version, which comes first, and of the fields that may follow.
+_ONNX_VERSION, _ONNX_NEXT = b"\x08", b"\x12\x1a\x22\x28\x32\x3a\x42"
+# The first key of the MessagePack map that CleanRL's JAX scripts write.
+_FLAX_KEYS = (b"\xa6params", b"\xa10", b"\xadmodel_weights")
+
+
+class Signature(NamedTuple):
+    """Enough of a file to tell its container by."""
+
+    first_bytes: bytes
+    zip_members: tuple[str, ...]
+
+
+class Container(NamedTuple):
+    recognises: Callable[[Signature], bool]
+    read: Callable[[Path], Contents]
+
+
+def open_contents(path: Path) -> Contents | None:
+    """What a file or folder holds. Returns None for a file in no container that rlzoo knows."""
+    if path.is_dir():
+        files = sorted(child.name for child in path.iterdir() if child.is_file())
+        return Contents(path, "folder", members=tuple(files))
+    signature = _signature(path)
+    for container in CONTAINERS:
+        if container.recognises(signature):
+            return container.read(path)
+    _refuse_by_name(signature.first_bytes)
+    return None
+
+
+def _signature(path: Path) -> Signature:
+    require_file(path, limits.CHECKPOINT_BYTES)
+    with path.open("rb") as file:
+        first_bytes = file.read(16)
+    # Two bytes would not do: a safetensors file starts with a length, which may spell PK.
+    if not first_bytes.startswith(b"PK\x03\x04"):
+        return Signature(first_bytes, ())
+    with zipfile.ZipFile(path) as archive:
+        return Signature(first_bytes, tuple(archive.namelist()))
+
+
+def _refuse_by_name(first_bytes: bytes) -> None:
+    """Raise for the kinds of file that rlzoo can name, but not read."""
+    if not first_bytes:
+        raise RlzooError("it is empty.")
+    if first_bytes == b"version https://":
+        raise RlzooError("it is a Git LFS pointer, and not the file itself. Run `git lfs pull`.")
+    if b"\x81" <= first_bytes[:1] <= b"\x8f" and first_bytes[1:].startswith(_FLAX_KEYS):
+        raise RlzooError(
+            "it holds Flax's parameters, as CleanRL's JAX scripts save them, and rlzoo reads "
+            "no JAX network. Export it to ONNX."
+        )
+
+
+def _is_safetensors(signature: Signature) -> bool:
+    """Such a file starts with the length of its JSON header, and then the header."""
+    length, brace = signature.first_bytes[:8], signature.first_bytes[8:9]
+    return brace == b"{" and int.from_bytes(length, "little") < limits.METADATA_BYTES
+
+
+def _read_safetensors(path: Path) -> Contents:
+    with safetensors.safe_open(path, "pt") as file:
+        names, metadata = file.keys(), file.metadata() or {}
+        limits.within(len(names), limits.TENSORS, "its number of tensors")
+        tensors = checked_tensors({name: file.get_tensor(name) for name in names})
+    return Contents(path, "safetensors", tensors, metadata, flat=True, sorts_names=True)
+
+
+def _is_torch_file(signature: Signature) -> bool:
+    """TorchScript is left to its framework, as a zip."""
+    if members := signature.zip_members:
+        return any(name.endswith("/data.pkl") for name in members) and not is_torchscript(members)
+    return _is_pickle(signature) and OLD_FORMAT in signature.first_bytes
+
+
+def _read_torch_file(path: Path) -> Contents:
+    return Contents(path, "torch.save", read_torch_file(path))
+
+
+def _is_pickle(signature: Signature) -> bool:
+    return signature.first_bytes.startswith(b"\x80")
+
+
+def _read_pickle(path: Path) -> Contents:
+    return Contents(path, "pickle", read_plain_pickle(read_bytes(path, limits.CHECKPOINT_BYTES)))
+
+
+def _is_npz(signature: Signature) -> bool:
+    return any(name.endswith(".npy") for name in signature.zip_members)
+
+
+def _read_npz(path: Path) -> Contents:
+    with open_zip(path) as archive:
+        members = [name for name in archive.namelist() if name.endswith(".npy")]
+    limits.within(len(members), limits.TENSORS, "its number of tensors")
+    tree: dict[str, Any] = {}
+    for member in members:
+        name, array = member.removesuffix(".npy"), StoredArray(path, member)()
+        # NumPy makes an array of a plain whole number too, such as the step of training.
+        is_counter = "." not in name and array.ndim == 0 and array.dtype.kind in "iu"
+        native = array.astype(array.dtype.newbyteorder("="), order="C", copy=False)
+        tree[name] = int(array) if is_counter else torch.from_numpy(native)
+    return Contents(path, "npz", tree, flat=True)
+
+
+def _is_zip(signature: Signature) -> bool:
+    return bool(signature.zip_members)
+
+
+def _read_zip(path: Path) -> Contents:
+    with open_zip(path) as archive:
+        return Contents(path, "zip", members=tuple(archive.namelist()))
+
+
+def _is_onnx(signature: Signature) -> bool:
+    start = signature.first_bytes
+    return start[:1] == _ONNX_VERSION and start[1:2] < b"\x40" and start[2:3] in _ONNX_NEXT
+
+
+#: The first that recognises a file opens it.
+CONTAINERS = (
+    Container(_is_safetensors, _read_safetensors),
+    Container(_is_torch_file, _read_torch_file),
+    Container(_is_pickle, _read_pickle),
+    Container(_is_npz, _read_npz),
+    Container(_is_zip, _read_zip),
+    # The onnx package is an extra, so the file's framework reads the graph.
+    Container(_is_onnx, lambda path: Contents(path, ONNX)),
+)
