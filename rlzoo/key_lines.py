@@ -1,20 +1,15 @@
-"""The line of a key in valid TOML or JSON, for error messages.
+"""The line of a key in valid TOML, for error messages.
 
-Neither of Python's parsers returns positions, so each is given parts of the text, and what it
-makes of them shows where the key is. Nothing here searches for a key's letters.
+tomllib returns no positions, so it is given ever longer starts of the text until one has the key.
 """
 
 import bisect
-import json
-import re
 import tomllib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 _LONGEST_STATEMENT = 200
-_DEEPEST_JSON = 8
-_SEPARATORS = re.compile(r"[\s,:]*")
 
 
 def toml_line(text: str, keys: Sequence[str]) -> int | None:
@@ -50,32 +45,3 @@ def _path(table: Any, dotted: str, keys: Sequence[str]) -> list[str] | None:
 
 def _holds(table: Any, path: Sequence[str]) -> bool:
     return not path or (path[0] in table and _holds(table[path[0]], path[1:]))
-
-
-class JsonEntry(NamedTuple):
-    path: tuple[str | int, ...]
-    line: int
-    value: Any
-
-
-def json_entries(text: str) -> Iterator[JsonEntry]:
-    """Each object's members and each list's items, with a repeated key as often as it comes."""
-    decode = json.JSONDecoder().raw_decode
-    line, counted = 1, 0
-
-    def skip(position: int) -> int:
-        found = _SEPARATORS.match(text, position)
-        return found.end() if found else position
-
-    def inside(start: int, path: tuple[str | int, ...]) -> Iterator[JsonEntry]:
-        nonlocal line, counted
-        position, index = skip(start + 1), 0
-        while text[start] in "{[" and text[position] not in "}]" and len(path) < _DEEPEST_JSON:
-            line, counted = line + text.count("\n", counted, position), position
-            key, position = decode(text, position) if text[start] == "{" else (index, position)
-            value, end = decode(text, position := skip(position))
-            yield JsonEntry((*path, key), line, value)
-            yield from inside(position, (*path, key))
-            position, index = skip(end), index + 1
-
-    return inside(skip(0), ())

@@ -4,7 +4,6 @@ import csv
 import io
 import json
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,6 @@ from rlzoo import limits
 from rlzoo.bench.results import OK, SCHEMA, Result, Run
 from rlzoo.errors import RlzooError, shorten
 from rlzoo.files import atomic_write, read_text, require_writable
-from rlzoo.key_lines import json_entries
 from rlzoo.text import csv_cell, markdown_cell
 
 _WAY_OUT = "compare reads the files of `rlzoo bench --save FILE.json`."
@@ -34,27 +32,22 @@ def save_run(run: Run, path: Path) -> None:
 def read_run(path: Path) -> Run:
     text = read_text(path, limits.RESULTS_BYTES)
 
-    def fault(keys: tuple[str | int, ...], cause: str) -> RlzooError:
-        """At the key's line or, if it is missing, at that of the object that lacks it."""
-        lines = {e.path: e.line for e in json_entries(text) if e.path == keys[: len(e.path)]}
-        return RlzooError(f"{path}, line {max(lines.values(), default=1)}: {cause}")
-
     document = _parse(path, text)
     if not isinstance(document, dict) or not isinstance(document.get("results"), list):
         raise RlzooError(f"{path}: it has no list of `results`.\n{_WAY_OUT}")
     if document.get("schema") != SCHEMA:
-        raise fault(("schema",), _schema_problem(document.get("schema")))
+        raise RlzooError(f"{path}: {_schema_problem(document.get('schema'))}")
     try:
         run = Run.model_validate(document)
     except ValidationError as error:
         problem = error.errors()[0]
-        raise fault(problem["loc"], f"{_dotted(problem['loc'])}: {problem['msg']}.") from None
+        raise RlzooError(f"{path}: {_dotted(problem['loc'])}: {problem['msg']}.") from None
     seen = set()
     for row, result in enumerate(run.results):
         if result.key() in seen:
-            raise fault(("results", row), f"results.{row} repeats an earlier case.")
+            raise RlzooError(f"{path}: results.{row} repeats an earlier case.")
         if result.status == OK and not result.measured:
-            raise fault(("results", row, "median_s"), f"results.{row} is ok but has no median_s.")
+            raise RlzooError(f"{path}: results.{row} is ok but has no median_s.")
         seen.add(result.key())
     return run
 
@@ -67,15 +60,7 @@ def _parse(path: Path, text: str) -> Any:
             f"{path}, line {error.lineno}: not valid JSON: {error.msg}.\n{_WAY_OUT}"
         ) from None
     except KeyError as error:
-        first: dict[tuple[str | int, ...], Any] = {}
-        place, key = str(path), shorten(error.args[0])
-        # The text after the two values has not been parsed yet, and may be invalid.
-        with suppress(ValueError, IndexError, RecursionError):
-            for entry in json_entries(text):
-                if _differ(first.setdefault(entry.path, entry.value), entry.value):
-                    place, key = f"{path}, line {entry.line}", _dotted(entry.path)
-                    break
-        raise RlzooError(f"{place}: the key {key} has two values.") from None
+        raise RlzooError(f"{path}: the key {shorten(error.args[0])} has two values.") from None
     except (RecursionError, ValueError):
         raise RlzooError(f"{path}: a value is too deeply nested or too long.\n{_WAY_OUT}") from None
 

@@ -87,21 +87,19 @@ def test_a_saved_run_opens_whole_however_it_was_stored(tmp_path, encoding):
         ('"schema": 1', '"schema": "1"', "in quotes. It must be the number 1"),
     ],
 )
-def test_a_broken_run_is_named_with_line_and_cause(tmp_path, old, new, cause):
+def test_a_broken_run_is_named_with_its_cause(tmp_path, old, new, cause):
     text = SCHEMA_1.read_text()
-    line = text[: text.index(old)].count("\n") + 1
-    with pytest.raises(RlzooError, match=f"a.json, line {line}: .*{cause}"):
+    with pytest.raises(RlzooError, match=f"a.json.*{cause}"):
         storage.read_run(write(tmp_path, "a.json", text.replace(old, new, 1)))
 
 
-def test_a_fault_in_a_late_row_has_that_rows_line(tmp_path):
+def test_a_fault_in_a_late_row_is_named_by_its_path(tmp_path):
     rows = [result(batch=size).model_dump() for size in (1, 2, 3)]
     del rows[0]["calls"]
     rows[1] |= {"extra": {"calls": 1, "status": 2}}
     rows[2] |= {"calls": "many"}
     text = json.dumps({"schema": 1, "models": {"results": {"calls": 1}}, "results": rows}, indent=1)
-    line = text[: text.index("many")].count("\n") + 1
-    with pytest.raises(RlzooError, match=rf"line {line}: results\.2\.calls"):
+    with pytest.raises(RlzooError, match=r"a\.json: results\.2\.calls"):
         storage.read_run(write(tmp_path, "a.json", text))
 
 
