@@ -39,7 +39,7 @@ class MeanVar(NamedTuple):
     mean: Array
     var: Array
     #: How many observations they are of; 0 where the file does not say.
-    rows: float = 0
+    samples: float = 0
 
 
 @dataclass(frozen=True)
@@ -152,7 +152,7 @@ def as_tensors(moments: MeanVar, shape: tuple[int, ...]) -> dict[str, torch.Tens
     return {
         "mean": torch.tensor(moments.mean.reshape(shape)),
         "var": torch.tensor(moments.var.reshape(shape)),
-        "count": torch.tensor(round(moments.rows)),
+        "count": torch.tensor(round(moments.samples)),
     }
 
 
@@ -169,7 +169,7 @@ def placed(
         # Before SB3 1.1, HER joined these two after they were normalised.
         state, goal = moments["observation"], moments["desired_goal"]
         mean, var = np.r_[state.mean, goal.mean], np.r_[state.var, goal.var]
-        moments = {WHOLE: MeanVar(mean, var, state.rows)}
+        moments = {WHOLE: MeanVar(mean, var, state.samples)}
     own = [name for name, leaf in boxes.items() if leaf.name in {f.name for f in acting}]
     if len(moments) == len(own) == 1 and WHOLE in (*moments, *own) and moments.keys() - boxes:
         moments = {own[0]: next(iter(moments.values()))}

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import pickle
 from collections import OrderedDict
 
 import numpy as np
@@ -27,8 +28,8 @@ TORQUE = Box(-9, 9, (2,))
 class Unbounded(SpacesOnly):
     """It declares no bounds, and its observations are in the hundreds."""
 
-    def __init__(self, act):
-        super().__init__(Box(-np.inf, np.inf, (4,)), act)
+    def __init__(self, act, seed):
+        super().__init__(Box(-np.inf, np.inf, (4,), seed=seed), act)
 
     def reset(self, **_):
         return self.observation_space.sample() * 300, {}
@@ -38,13 +39,20 @@ class Unbounded(SpacesOnly):
         return obs * 300, *rest
 
 
+@pytest.fixture(autouse=True)
+def seeded_spaces():
+    """They are shared, so their samples would depend on the tests that ran before."""
+    for space in (WIDE, DOUBLE, PIXELS, MIXED, TORQUE):
+        space.seed(0)
+
+
 def trained(folder, algorithm=PPO, space=WIDE, wrapper=VecNormalize, count=1, seed=0, **learning):
     """The agent, saved as agent.zip, and its environments. `space` may also be an id."""
     act = Discrete(5) if algorithm is DQN else TORQUE
     if isinstance(space, str):
-        envs = make_vec_env(space, count)
+        envs = make_vec_env(space, count, seed=seed)
     elif space is None:
-        envs = make_vec_env(lambda: Unbounded(act), count)
+        envs = make_vec_env(lambda: Unbounded(act, seed), count)
     else:
         space.seed(seed)
         envs = make_vec_env(lambda: SpacesOnly(space, act), count)
@@ -128,6 +136,51 @@ def test_raw_observations_bring_no_question(tmp_path, algorithm, space, wrapper,
     assert_acts_as(rlzoo.load(tmp_path / "agent.zip"), agent)
 
 
+def test_a_last_observation_that_lies_near_the_mean_still_asks(tmp_path):
+    agent, envs = trained(tmp_path, DQN, None)
+    raw = envs.obs_rms.mean + 0.2 * np.sqrt(envs.obs_rms.var)
+    agent._last_original_obs = raw[None].astype(np.float32)
+    agent._last_obs = envs.normalize_obs(agent._last_original_obs)
+    agent.save(tmp_path / "agent.zip")
+    assert "VecNormalize" in question(tmp_path / "agent.zip")
+
+
+@pytest.mark.parametrize(("algorithm", "space"), [(PPO, WIDE), (DQN, DOUBLE), (DQN, WIDE)])
+def test_statistics_or_a_config_beside_a_raw_archive_ask(tmp_path, algorithm, space):
+    other = trained(tmp_path, PPO, space, seed=1)[1]
+    agent, _ = trained(tmp_path, algorithm, space, None)
+    agent.save(tmp_path / "second.zip")
+    writers = {
+        "vec_normalize": other.save,
+        "agent/vec_normalize.pkl": other.save,
+        "obs_rms.pkl": lambda path: path.write_bytes(pickle.dumps(other.obs_rms)),
+        "stats.npz": lambda path: np.savez(path, mean=np.ones(4), var=np.ones(4)),
+        "cut.pkl": lambda path: path.write_bytes(pickle.dumps(other)[:300]),
+        "config.yml": lambda path: zoo_config(path.parent, normalize=True),
+        "agent/config.yml": lambda path: zoo_config(path.parent, normalize=True),
+        "Env-v0/config.yml": lambda path: zoo_config(path.parent, normalize=True),
+    }
+    for name, save in writers.items():
+        (path := tmp_path / name).parent.mkdir(exist_ok=True)
+        save(path)
+        assert path.name in question(tmp_path / "agent.zip"), name
+        path.unlink()
+    np.savez(tmp_path / "other_env.npz", mean=np.ones(7), var=np.ones(7))
+    assert_acts_as(rlzoo.load(tmp_path / "agent.zip"), agent)
+
+
+def test_a_link_and_a_repository_of_the_hub_get_their_statistics(tmp_path):
+    (hub := tmp_path / "hub").mkdir()
+    _, envs = trained(hub, TD3, callback=CheckpointCallback(4, str(tmp_path)))
+    archive = (tmp_path / "rl_model_4_steps.zip").replace(hub / "agent.zip")
+    write(hub, "train_eval_metrics.zip", "")
+    zoo_config(hub, normalize=True)
+    envs.save(hub / "vec_normalize.pkl")
+    (tmp_path / "latest.zip").symlink_to(archive)
+    for path in (archive, tmp_path / "latest.zip"):
+        assert_acts_as(rlzoo.load(path), TD3.load(archive), envs.normalize_obs)
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_td3_on_pendulum(tmp_path, seed):
     """Its normalised observations are often within the bounds, and of the raw ones' size."""
@@ -135,6 +188,7 @@ def test_td3_on_pendulum(tmp_path, seed):
     question(path := tmp_path / "agent.zip")
     envs.save(tmp_path / "stats.pkl")
     assert_acts_as(rlzoo.load(path), agent, envs.normalize_obs)
+    (tmp_path / "stats.pkl").unlink()
     agent, _ = trained(tmp_path, TD3, "Pendulum-v1", None, seed=seed)
     assert_acts_as(rlzoo.load(path), agent)
 
@@ -256,7 +310,7 @@ def test_commands_that_act_stop_and_the_others_go_on(tmp_path, cli):
 )
 def test_they_come_with_the_weights_into_a_zoo_model(tmp_path, cli, settings):
     envs = VecNormalize(make_vec_env(lambda: SpacesOnly(WIDE, TORQUE)))
-    agent = PPO("MlpPolicy", envs, n_steps=12, batch_size=12, n_epochs=1).learn(12)
+    agent = PPO("MlpPolicy", envs, n_steps=12, batch_size=12, n_epochs=1, seed=0).learn(12)
     shaken(agent.policy)
     agent.save(tmp_path / "agent.zip")
     flags = ["--obs", WIDE, "--act", TORQUE, "--weights", tmp_path / "agent.zip", *settings]

@@ -21,7 +21,7 @@ from rlzoo.checkpoints.frameworks.framework import Framework
 from rlzoo.checkpoints.frameworks.sb3.extractors import SavedPolicy
 from rlzoo.checkpoints.frameworks.sb3.last_observations import LastStep, batch_of
 from rlzoo.checkpoints.frameworks.sb3.policies import listed, translate
-from rlzoo.checkpoints.frameworks.sb3.rl_zoo import ZooRun, zoo_run
+from rlzoo.checkpoints.frameworks.sb3.rl_zoo import zoo_run
 from rlzoo.checkpoints.frameworks.sb3.vecnormalize import settle_statistics
 from rlzoo.checkpoints.translation import UnclaimedTensors
 from rlzoo.errors import RebuildError
@@ -92,7 +92,6 @@ def _read_archive(contents: Contents, flags: LoadFlags) -> Checkpoint:
         checkpoint.translation = translate(saved, checkpoint, flags)
     except RebuildError as error:
         checkpoint.rebuild_error = str(error)
-        return checkpoint
     if "goal_selection_strategy" in data and isinstance(checkpoint.obs_space, Box):
         checkpoint.notes.append(
             "HER joined its input before 1.1: give it observation and then desired_goal, in one "
@@ -100,6 +99,7 @@ def _read_archive(contents: Contents, flags: LoadFlags) -> Checkpoint:
         )
     run = zoo_run(path)
     checkpoint.presses_fire = run.presses_fire
+    # Also for a policy that cannot be rebuilt, as its weights may go into the user's own code.
     settle_statistics(checkpoint, _last_step(data, checkpoint), run, flags.normalize is not None)
     return checkpoint
 
@@ -159,8 +159,7 @@ def _read_policy_file(path: Path, content: dict[Any, Any], flags: LoadFlags) -> 
         checkpoint.translation = translate(saved, checkpoint, flags)
     except RebuildError as error:
         checkpoint.rebuild_error = str(error)
-        return checkpoint
-    settle_statistics(checkpoint, LastStep(), ZooRun(), flags.normalize is not None)
+    settle_statistics(checkpoint, LastStep(), zoo_run(path), flags.normalize is not None)
     return checkpoint
 
 

@@ -141,7 +141,10 @@ def _judge(seen: Array, original: Array, box: Any, off_policy: bool) -> Normalis
         return "no" if (angles & _angles(seen, box)).any() else "yes"
     size, original_size = np.abs(seen).max(), np.abs(original).max()
     other_units = not size / 10 < original_size < size * 10
-    return "likely" if 0.5 < size <= SB3_CLIP and other_units else "unknown"
+    # A raw observation is often tiny after a reset. A normalised one is tiny only by chance, so
+    # that counts only if the other is larger than any that VecNormalize gives.
+    could_be_normalised = 0 < size <= SB3_CLIP and (size > 0.5 or original_size > SB3_CLIP)
+    return "likely" if could_be_normalised and other_units else "unknown"
 
 
 def _angles(x: Array, box: spaces.Box) -> Array:

@@ -15,6 +15,8 @@ from rlzoo.checkpoints.containers.configs import read_config
 from rlzoo.errors import RlzooError
 
 _CONFIG = "config.yml"
+# On the Hub, RL Zoo puts this zip of logs beside the archive.
+_METRICS = "train_eval_metrics.zip"
 _OF_THE_RUN = re.compile(r"best_model|rl_model_\d+_steps")
 
 
@@ -43,6 +45,21 @@ class ZooRun:
 
 
 def zoo_run(archive: Path) -> ZooRun:
+    """The run that an archive belongs to. For a link, the run where it leads comes second."""
+    run = _run_of(archive)
+    return _run_of(archive.resolve()) if archive.is_symlink() and not run.folder else run
+
+
+def runs_beside(archive: Path) -> list[ZooRun]:
+    """The configs in the archive's folder and one folder down, whichever archive they are for."""
+    home = archive.parent
+    below = [file.parent for file in sorted(home.glob(f"*/{_CONFIG}"))]
+    # A folder with archives of its own is another run.
+    folders = [home, *(folder for folder in below if not any(folder.glob("*.zip")))]
+    return [ZooRun(folder, config) for folder in folders if (config := _hyperparameters(folder))]
+
+
+def _run_of(archive: Path) -> ZooRun:
     home = archive.parent
     folders = [home / archive.stem]
     if _OF_THE_RUN.fullmatch(archive.stem):
@@ -54,7 +71,8 @@ def zoo_run(archive: Path) -> ZooRun:
         config = _hyperparameters(folders[0])
         if config or (home / f"{folders[0].name}.zip").is_file():
             return ZooRun(folders[0], config)
-    if list(home.glob("*.zip")) == [archive] and (config := _hyperparameters(home)):
+    archives = [path for path in home.glob("*.zip") if path.name != _METRICS]
+    if archives == [archive] and (config := _hyperparameters(home)):
         return ZooRun(home, config)
     return ZooRun()
 
