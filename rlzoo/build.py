@@ -26,6 +26,7 @@ from rlzoo.contract.recipe import Recipe
 from rlzoo.custom.encoder import custom_encoder
 from rlzoo.custom.wrapping import from_factory
 from rlzoo.errors import RlzooError, TooLargeError, UnfitSpaceError, shorten
+from rlzoo.graph.size_limits import BuildLimit, BuildTooLarge
 from rlzoo.guard.reports import reporting
 from rlzoo.models.families import build_family
 from rlzoo.spaces.describe import describe
@@ -34,7 +35,6 @@ from rlzoo.spaces.leaves import leaves_of
 from rlzoo.spaces.padding import is_sequence_of_arrays, is_text
 from rlzoo.spaces.parse import SpaceLike, SpaceRole, read_space
 from rlzoo.text import size_text
-from rlzoo.torch_tools.budget import Budget, OverBudget
 from rlzoo.torch_tools.sizes import count_parameters, weight_bytes
 
 # Smaller models are built at once. A trial on the meta device would double their start-up.
@@ -67,9 +67,9 @@ class Plan:
     def build(self, seed: int | None = None, *, shapes_suffice: bool = False) -> Model:
         """The model. With `shapes_suffice`, a large one stays on the meta device."""
         try:
-            with _seeded(seed), Budget(_SMALL):
+            with _seeded(seed), BuildLimit(_SMALL):
                 return self._construct()
-        except (OverBudget, TooLargeError):
+        except (BuildTooLarge, TooLargeError):
             pass
         try:
             outline = self.outline()
@@ -91,7 +91,7 @@ class Plan:
     def outline(self) -> Model:
         """The model on the meta device: all its shapes, and no memory."""
         try:
-            with torch.device("meta"), Budget(math.inf):
+            with torch.device("meta"), BuildLimit(math.inf):
                 return self._construct()
         except RuntimeError as error:
             raise RlzooError(
@@ -102,9 +102,9 @@ class Plan:
         """For a user's model that does not run on the meta device, so that its size is unknown."""
         room = memory.available()
         try:
-            with _seeded(seed), Budget(room / 1.5):
+            with _seeded(seed), BuildLimit(room / 1.5):
                 return self._construct()
-        except OverBudget:
+        except BuildTooLarge:
             raise TooLargeError(
                 f"{self.name} needs more than the {size_text(room)} of memory that is "
                 f"available. The meta device needs none, but there it fails:\n{on_meta}"

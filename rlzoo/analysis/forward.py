@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from rlzoo import memory
+from rlzoo.analysis.counting.costs import Costs
 from rlzoo.analysis.findings.weights import spoilt_weights, summed_up
-from rlzoo.analysis.graph.costs import Costs
 from rlzoo.contract.action_distribution import ByLeaf
 from rlzoo.contract.distributions import Bernoulli, Gaussian, SquashedGaussian
 from rlzoo.contract.model import Model

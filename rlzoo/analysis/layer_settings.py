@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from rlzoo.contract.declared import DeclaredLayer
 from rlzoo.errors import shorten
+from rlzoo.graph.declared import DeclaredLayer
 
 # Subclasses that compute what their base does, by another route.
 _PLAIN_NAMES = {

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from rlzoo.analysis.graph.layers import Layer
+from rlzoo.analysis.counting.layers import Layer
 from rlzoo.analysis.layer_settings import class_name, is_users, settings_of
 from rlzoo.contract.model import Model
 from rlzoo.nn.encoders.encoder import Encoder

@@ -6,18 +6,15 @@ from itertools import accumulate
 from typing import Any
 
 from rlzoo import limits
+from rlzoo.analysis.counting.costs import Costs, Decision, ImaginedStep, Macs, Params, imagined_step
+from rlzoo.analysis.counting.layers import Layer, layer_rows, layer_times
+from rlzoo.analysis.counting.shapes import Shapes, output_shapes
 from rlzoo.analysis.findings.finding import Finding
 from rlzoo.analysis.findings.table import find
-from rlzoo.analysis.graph.costs import Costs, Macs, Params
-from rlzoo.analysis.graph.decision import Decision
-from rlzoo.analysis.graph.imagined import ImaginedStep, imagined_step
-from rlzoo.analysis.graph.layers import Layer, layer_rows
-from rlzoo.analysis.graph.shapes import Shapes, output_shapes
-from rlzoo.analysis.graph.times import layer_times
-from rlzoo.contract.declared import Bound, FilePort
 from rlzoo.contract.model import Model, require_model
 from rlzoo.custom.plain import PlainModel
 from rlzoo.errors import RlzooError, first_line, shorten
+from rlzoo.graph.declared import Bound, FilePort
 from rlzoo.spaces.describe import describe
 from rlzoo.torch_tools.tensors import float_reference
 

@@ -5,20 +5,22 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from rlzoo import memory
 from rlzoo.bench.workloads import Workload
 from rlzoo.runtime.backends.program import MemoryWitness
 from rlzoo.runtime.backends.table import BACKENDS
 from rlzoo.torch_tools.nested import tensors_in
+from rlzoo.torch_tools.private import (
+    DispatchMode,
+)
 
 
-class _LiveBytes(TorchDispatchMode):
+class _LiveBytes(DispatchMode):
     """The most bytes that the tensors made in a block hold at one time."""
 
     def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.sizes: dict[int, int] = {}
         self.now = 0
         self.peak: int = 0

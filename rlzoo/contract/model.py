@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from rlzoo.contract import validation
 from rlzoo.contract.action_distribution import ActionDistribution, ImplicitDistribution
 from rlzoo.contract.actions import ActionLayout
-from rlzoo.contract.declared import DeclaredGraph
 from rlzoo.contract.groups import (
     ParameterGroups,
     after_update_in,
@@ -34,13 +33,14 @@ from rlzoo.contract.ports import (
 )
 from rlzoo.contract.recipe import Recipe
 from rlzoo.errors import RlzooError, UnfitSpaceError, shorten
+from rlzoo.graph.declared import DeclaredGraph
 from rlzoo.questions import Question, UnansweredError
 from rlzoo.spaces.describe import describe
 from rlzoo.spaces.leaves import MASK, leaves_of
 from rlzoo.spaces.training_env import TrainingEnv
 from rlzoo.torch_tools.copies import shallow_copy
-from rlzoo.torch_tools.hooks import has_hooks
 from rlzoo.torch_tools.modes import probing
+from rlzoo.torch_tools.private import has_hooks
 from rlzoo.torch_tools.sizes import distinct_parameters
 from rlzoo.torch_tools.statistics import MeanStd, held_statistics
 from rlzoo.torch_tools.tensors import Inputs, Tensors, flatten_last, float_reference, join

@@ -74,7 +74,7 @@ class PlainModel(Model):
             # Another of its methods may be the one that reads these, as a sampling one reads a std.
             own = (name for name, _ in self.module.named_parameters(recurse=False))
             self.idle_parts += self._prefixed(tuple(name for name in own if name not in used))
-        self.discards_results = any(reading.taps for reading in self.readings)
+        self.discards_results = any(reading.locations for reading in self.readings)
         self.layout = acting.stretch.layout(self.layout)
         self._declare_action()
         self.acts = acting.certainty > Certainty.NONE

@@ -9,6 +9,10 @@ from torch import Tensor, nn
 
 from rlzoo.custom.calling.holder import owner
 from rlzoo.errors import RlzooError, shorten
+from rlzoo.torch_tools.private import (
+    buffers_of,
+    children_of,
+)
 
 #: A number is an array without axes.
 Value = Tensor | np.ndarray[Any, Any]
@@ -48,7 +52,7 @@ def _dicts(value: Any) -> list[dict[Any, Any]]:
     if isinstance(value, dict):
         return [value]
     if isinstance(value, nn.Module):
-        return [vars(value), value._buffers, value._modules]
+        return [vars(value), buffers_of(value), children_of(value)]
     return [] if callable(value) else [getattr(value, "__dict__", {})]
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from rlzoo.contract.declared import Bound, DeclaredGraph, DeclaredLayer, FilePort, Operation
+from rlzoo.graph.declared import Bound, DeclaredGraph, DeclaredLayer, FilePort, Operation
 from rlzoo.onnx_model.frozen_state import has_frozen_state
 from rlzoo.onnx_model.graph import MOVING, Array, Node
 from rlzoo.onnx_model.inputs import slot

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import onnx.defs
 
+from rlzoo.graph.macs import einsum_macs
 from rlzoo.onnx_model.graph import Node, Shape
 from rlzoo.onnx_model.shapes import Measured
-from rlzoo.torch_tools.contractions import einsum_macs
 
 
 @dataclass(frozen=True)

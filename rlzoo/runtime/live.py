@@ -12,6 +12,9 @@ from rlzoo.contract.model import Model, require_model
 from rlzoo.errors import RlzooError, first_line
 from rlzoo.runtime.snapshot import DTYPES
 from rlzoo.torch_tools.copies import attribute_tensors
+from rlzoo.torch_tools.private import (
+    children_of,
+)
 from rlzoo.torch_tools.tensors import float_reference
 
 _ANEW = "Make a new Actor."
@@ -57,7 +60,7 @@ class Watch:
         children = [
             place
             for path, part in chosen
-            for place in _places(path, part._modules, nn.Module)
+            for place in _places(path, children_of(part), nn.Module)
             if modules is None or place[2] in modules
         ]
         self._children = [(place, place[0][place[1]]) for place in children]

@@ -12,8 +12,8 @@ from rlzoo.contract.ports import acting_leaves
 from rlzoo.errors import RlzooError, shorten
 from rlzoo.spaces.describe import describe
 from rlzoo.torch_tools.copies import attribute_tensors, copied
-from rlzoo.torch_tools.hooks import has_hooks
 from rlzoo.torch_tools.modes import probing
+from rlzoo.torch_tools.private import has_hooks
 from rlzoo.torch_tools.tensors import Inputs
 from rlzoo.torch_tools.tolerance import Tolerance
 

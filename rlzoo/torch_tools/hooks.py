@@ -40,8 +40,3 @@ def watching(
             hooks.enter_context(register_module_forward_pre_hook(if_scripted(before)))
             hooks.enter_context(register_module_forward_hook(if_scripted(after)))
         yield
-
-
-def has_hooks(module: nn.Module) -> bool:
-    """Whether calling it does more than its `forward`. torch has no public way to ask."""
-    return bool(module._forward_hooks or module._forward_pre_hooks)

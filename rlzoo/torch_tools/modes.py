@@ -1,7 +1,6 @@
 """Running a module in another mode, and leaving it as it was."""
 
 import functools
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -12,6 +11,10 @@ from torch.distributions import Distribution
 
 from rlzoo.blame import user_code
 from rlzoo.errors import RlzooError, first_line
+from rlzoo.torch_tools.private import (
+    distributions_validate,
+    dynamo_is_imported,
+)
 from rlzoo.torch_tools.tensors import float_reference
 
 Setting = Callable[[], AbstractContextManager[object]]
@@ -59,7 +62,7 @@ def in_mode(module: nn.Module, *, training: bool) -> Iterator[None]:
 @contextmanager
 def without_validation() -> Iterator[None]:
     """torch.distributions reads no tensor's values in the block."""
-    before = Distribution._validate_args
+    before = distributions_validate()
     Distribution.set_default_validate_args(False)
     try:
         yield
@@ -70,8 +73,7 @@ def without_validation() -> Iterator[None]:
 @process_wide
 def eagerly() -> AbstractContextManager[object]:
     """Parts that a user compiled run as written. Without dynamo loaded there are none."""
-    compiling = "torch._dynamo" in sys.modules
-    return torch.compiler.set_stance("force_eager") if compiling else nullcontext()
+    return torch.compiler.set_stance("force_eager") if dynamo_is_imported() else nullcontext()
 
 
 @contextmanager

@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 import rlzoo
+from rlzoo.analysis.counting.costs import Costs
 from rlzoo.analysis.fit.search import Search
 from rlzoo.analysis.fit.widths import Widths
-from rlzoo.analysis.graph.costs import Costs
 from rlzoo.build import plan_model
 from rlzoo.catalog.options.values import parse_settings, set_flags
 from rlzoo.catalog.registry import load_catalog

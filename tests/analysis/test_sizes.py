@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import rlzoo
-from rlzoo.analysis.graph import shapes, trace
+from rlzoo.analysis.counting import shapes, trace
 from rlzoo.errors import TooLargeError
 from tests.support import ROOT, Calls, plain, write
 

@@ -12,7 +12,7 @@ from torch import nn
 
 from rlzoo import RlzooError
 from rlzoo.custom.constructing.factory import constructions
-from rlzoo.torch_tools.budget import Budget, OverBudget
+from rlzoo.graph.size_limits import BuildLimit, BuildTooLarge
 from tests.support import write
 
 VECTOR, CHOICES, TORQUES = spaces.Box(-1, 1, (5,)), spaces.Discrete(3), spaces.Box(-2, 2, (2,))
@@ -175,7 +175,7 @@ def test_the_meta_device_and_the_budget(net):
     reference = net("obs_dim, device", "self.fc = nn.Linear(obs_dim, 10**9).to(device)")
     with torch.device("meta"):
         assert first(reference).network.fc.weight.is_meta
-    with pytest.raises(OverBudget), Budget(1000):
+    with pytest.raises(BuildTooLarge), BuildLimit(1000):
         first(reference)
 
 

@@ -175,7 +175,7 @@ def test_diff_gives_both_the_same_noise():
 
 def test_dear_decisions_get_fewer_steps_unless_told(cli, monkeypatch):
     model = "diffusion-policy({})".format(",".join(x[6:] for x in flags("diffusion-policy")[1:]))
-    monkeypatch.setattr("rlzoo.analysis.graph.decision._MOST_MACS", 1)
+    monkeypatch.setattr("rlzoo.analysis.counting.costs._MOST_MACS", 1)
     env = ["--env", "Pendulum-v1"]
     for given, steps in (([], 32), (env, 32), ([*env, "--steps", 40], 40)):
         assert cli("diff", model, model, *given, "--json").json["actions"]["steps"] == steps

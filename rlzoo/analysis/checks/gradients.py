@@ -10,7 +10,7 @@ from rlzoo.analysis.checks.probe import (
     one_reset,
 )
 from rlzoo.analysis.checks.verdicts import Failure, Skip
-from rlzoo.analysis.graph.trace import trace
+from rlzoo.analysis.counting.trace import trace
 from rlzoo.contract.groups import lies_in
 from rlzoo.errors import first_line, is_out_of_memory
 from rlzoo.torch_tools.tensors import Inputs

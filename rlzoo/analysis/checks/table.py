@@ -13,7 +13,7 @@ from rlzoo.analysis.checks import actions, gradients, leaks, outputs, side_effec
 from rlzoo.analysis.checks.own_code import ensured_by_rlzoo
 from rlzoo.analysis.checks.probe import BATCH, TIME, Probe
 from rlzoo.analysis.checks.verdicts import Ensured, Failure, Mismatch, Skip
-from rlzoo.analysis.graph.costs import Costs
+from rlzoo.analysis.counting.costs import Costs
 from rlzoo.blame import blame
 from rlzoo.contract.model import Model, require_model
 from rlzoo.errors import RlzooError, TooLargeError, first_line, is_interrupt, is_out_of_memory

@@ -6,16 +6,21 @@ from typing import Literal
 
 from torch import nn
 
+from rlzoo.graph.operations import (
+    ADDS,
+    JOINS,
+    MULTIPLIES,
+)
+
 #: Without its axes of size 1, and so without batch and time. None if it is not known.
 Shape = tuple[int, ...] | None
 #: A block is a layer that calls other layers, drawn closed. An operation is a call outside any.
 #: A fork is the point where an arrow splits.
 Kind = Literal["input", "output", "state", "layer", "block", "operation", "fork"]
 
-JOINS = frozenset(("cat", "concat", "concatenate", "stack", "hstack"))
 #: Their classes, by the names of their functions without underscores.
-ACTIVATIONS = {name.lower(): name for name in nn.modules.activation.__all__}
-SIGNS = {"add": "+", "iadd": "+", "radd": "+", "mul": "×", "imul": "×", "rmul": "×"}
+ACTIVATION_CLASSES = {name.lower(): name for name in nn.modules.activation.__all__}
+SIGNS = dict.fromkeys(ADDS, "+") | dict.fromkeys(MULTIPLIES, "×")
 
 
 @dataclass(frozen=True)

@@ -4,17 +4,17 @@ import re
 from collections.abc import Hashable, Iterable, Iterator
 from itertools import pairwise
 
+from rlzoo.analysis.counting.costs import Costs
+from rlzoo.analysis.counting.shapes import output_shapes
 from rlzoo.analysis.diagram.boxes import Box, Diagram
 from rlzoo.analysis.diagram.folding import folded
 from rlzoo.analysis.diagram.frames import merge_frames, with_forks
 from rlzoo.analysis.diagram.grouping import Calls
 from rlzoo.analysis.diagram.tidying import fused, pruned
-from rlzoo.analysis.graph.costs import Costs
-from rlzoo.analysis.graph.nodes import LayerCall
-from rlzoo.analysis.graph.shapes import output_shapes
 from rlzoo.analysis.summary import Summary
 from rlzoo.contract.model import Model
 from rlzoo.errors import RlzooError, shorten
+from rlzoo.graph.nodes import LayerVisit
 from rlzoo.text import count_text, printable
 
 # About what one page holds.
@@ -51,13 +51,13 @@ def diagram(
     return Diagram(printable(shorten(title)), caption, boxes)
 
 
-def _tidy_boxes(calls: Calls, opened: set[LayerCall], fold_loops: bool = True) -> list[Box]:
+def _tidy_boxes(calls: Calls, opened: set[LayerVisit], fold_loops: bool = True) -> list[Box]:
     boxes = pruned(calls.boxes(opened))
     # Loops fold first, or what follows one would join its last round and set that apart.
     return fused(folded(boxes, only_loops=True) if fold_loops else boxes)
 
 
-def _worth_opening(calls: Calls, needed: set[LayerCall]) -> set[LayerCall]:
+def _worth_opening(calls: Calls, needed: set[LayerVisit]) -> set[LayerVisit]:
     """From the outside in, while the picture stays small. Equal blocks open together."""
     parents = {inner: outer for path in calls.paths.values() for outer, inner in pairwise(path)}
     opened = set(needed)
@@ -83,8 +83,8 @@ def _worth_opening(calls: Calls, needed: set[LayerCall]) -> set[LayerCall]:
     return opened
 
 
-def _equal_blocks(calls: Calls) -> Iterable[list[LayerCall]]:
-    alike: dict[Hashable, list[LayerCall]] = {}
+def _equal_blocks(calls: Calls) -> Iterable[list[LayerVisit]]:
+    alike: dict[Hashable, list[LayerVisit]] = {}
     acting = {call for call in calls.blocks if not calls.acting.isdisjoint(calls.members[call])}
     acting_layers = {layer for layer, _ in acting}
     for call in sorted(calls.blocks, key=lambda call: calls.rows[call[0]].level):
@@ -97,7 +97,7 @@ def _equal_blocks(calls: Calls) -> Iterable[list[LayerCall]]:
     return alike.values()
 
 
-def _does_nearly_all(call: LayerCall, calls: Calls) -> bool:
+def _does_nearly_all(call: LayerVisit, calls: Calls) -> bool:
     own = calls.acting.intersection(calls.members[call])
     return sum(x.macs or 0 for x in own) > 0.9 * sum(x.macs or 0 for x in calls.acting)
 
@@ -112,7 +112,7 @@ def _is_one_formula(boxes: list[Box], name: str) -> bool:
     return len(loose) > 1 and not any(box.kind == "block" for box in inside)
 
 
-def _acts_in_part(call: LayerCall, calls: Calls) -> bool:
+def _acts_in_part(call: LayerVisit, calls: Calls) -> bool:
     """One box could not show which part of it acts."""
     return len({node in calls.acting for node in calls.members[call] if node.macs != 0}) > 1
 

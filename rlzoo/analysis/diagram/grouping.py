@@ -3,14 +3,14 @@
 from collections import Counter
 from collections.abc import Collection, Iterator
 
+from rlzoo.analysis.counting.layers import layer_rows
+from rlzoo.analysis.counting.shapes import Shapes
+from rlzoo.analysis.counting.trace import Trace
 from rlzoo.analysis.diagram.boxes import Box, Frame, Repeat, Shape, squeezed
-from rlzoo.analysis.graph.layers import layer_rows
-from rlzoo.analysis.graph.nodes import LayerCall, Loop, Node, ancestors
-from rlzoo.analysis.graph.shapes import Shapes
-from rlzoo.analysis.graph.trace import Trace
 from rlzoo.analysis.outline import Row, outline
 from rlzoo.contract.model import Model
 from rlzoo.custom.plain import PlainModel
+from rlzoo.graph.nodes import LayerVisit, Loop, Node, ancestors
 from rlzoo.torch_tools.sizes import count_values
 
 # In an ONNX graph these read a tensor only for its size.
@@ -51,14 +51,14 @@ class Calls:
                 self.names[layer.name] = name
 
         self.paths = {node: self._path(node, n) for n, node in enumerate(self.nodes)}
-        self.members: dict[LayerCall, list[Node]] = {}
+        self.members: dict[LayerVisit, list[Node]] = {}
         for node, path in self.paths.items():
             for call in path:
                 self.members.setdefault(call, []).append(node)
         #: The calls that can be opened, since other layers run in them.
         self.blocks = dict.fromkeys(call for path in self.paths.values() for call in path[:-1])
 
-    def _path(self, node: Node, number: int) -> tuple[LayerCall, ...]:
+    def _path(self, node: Node, number: int) -> tuple[LayerVisit, ...]:
         """Lists of layers have no row in the table, and no place here."""
         path = node.within
         if node.macs != 0 and node.layer != (path[-1][0] if path else ""):
@@ -67,12 +67,12 @@ class Calls:
         shown = (call for call in path if call[0] in self.rows and call[0] != self.root)
         return tuple(call for call in shown if "parametrizations" not in call[0].split("."))
 
-    def types_in(self, call: LayerCall) -> list[str]:
+    def types_in(self, call: LayerVisit) -> list[str]:
         """Its own type, and then that of each innermost layer with MACs that runs in it."""
         inner = dict.fromkeys(self.paths[x][-1] for x in self.members[call] if x.macs != 0)
         return [self.rows[x[0]].type for x in (call, *(x for x in inner if x not in self.blocks))]
 
-    def boxes(self, opened: Collection[LayerCall]) -> list[Box]:
+    def boxes(self, opened: Collection[LayerVisit]) -> list[Box]:
         trace = self.trace
         inputs = {name: self._input(name, node) for name, node in trace.inputs.items()}
         states = {name: self._state(name) for name in trace.state_in}
@@ -80,10 +80,10 @@ class Calls:
         owners |= {trace.state_in[name]: box for name, box in states.items()}
         frames = {call: Frame(self.names[call[0]], self.rows[call[0]].type) for call in opened}
         loops: dict[Loop, Frame] = {}
-        inner: dict[LayerCall | Node, Box] = {}
+        inner: dict[LayerVisit | Node, Box] = {}
         for node, path in self.paths.items():
             depth = next((n for n, call in enumerate(path) if call not in frames), len(path))
-            key: LayerCall | Node = path[depth] if depth < len(path) else node
+            key: LayerVisit | Node = path[depth] if depth < len(path) else node
             if key not in inner:
                 inner[key] = self._operation(key) if isinstance(key, Node) else self._layer(key)
                 inner[key].frames = _with_loop([frames[c] for c in path[:depth]], node, path, loops)
@@ -148,7 +148,7 @@ class Calls:
     def _operation(self, node: Node) -> Box:
         return Box("operation", node.name.lower())
 
-    def _layer(self, call: LayerCall) -> Box:
+    def _layer(self, call: LayerVisit) -> Box:
         row, name = self.rows[call[0]], self.names[call[0]]
         if call not in self.blocks:
             return Box("layer", row.type or row.layer.type, name, row.settings)
@@ -175,7 +175,7 @@ def _unread_in_acting(trace: Trace) -> set[Node]:
 
 
 def _with_loop(
-    frames: list[Frame], node: Node, path: tuple[LayerCall, ...], loops: dict[Loop, Frame]
+    frames: list[Frame], node: Node, path: tuple[LayerVisit, ...], loops: dict[Loop, Frame]
 ) -> tuple[Frame, ...]:
     """These frames and that of the node's loop, unless all of the loop lies in a closed box."""
     if (loop := node.loop) and (outside := sum(c in loop.within for c in path)) <= len(frames):

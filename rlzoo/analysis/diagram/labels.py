@@ -5,8 +5,7 @@ import textwrap
 from dataclasses import dataclass
 
 from rlzoo.analysis.diagram.boxes import (
-    ACTIVATIONS,
-    JOINS,
+    ACTIVATION_CLASSES,
     SIGNS,
     Box,
     Frame,
@@ -15,6 +14,7 @@ from rlzoo.analysis.diagram.boxes import (
     shape_words,
 )
 from rlzoo.errors import shorten
+from rlzoo.graph.operations import JOINS
 from rlzoo.text import count_text, printable
 
 INK, FAINT, FRAME, FRAME_FILL = "#1f2933", "#5f6b7a", "#c3cad3", "#f8f9fb"
@@ -36,7 +36,7 @@ _FAMILIES = {
 }
 # One spelling, whether the code has a layer or calls a function.
 _SPELLINGS = {
-    **ACTIVATIONS,
+    **ACTIVATION_CLASSES,
     **{name.lower(): name for name in ("LayerNorm", "BatchNorm", "GroupNorm", "Dropout")},
     **dict.fromkeys(JOINS - {"stack"}, "concat"),
     **{f"{side}{name}": name for side in "ir" for name in ("add", "sub", "mul")},

@@ -3,25 +3,21 @@
 import math
 
 from rlzoo.analysis.diagram.boxes import (
-    ACTIVATIONS,
-    JOINS,
+    ACTIVATION_CLASSES,
     Box,
     Shape,
     common_frames,
     shape_words,
     users_of,
 )
+from rlzoo.graph.operations import (
+    JOINS,
+    MOVES,
+)
 
-# These only pick, copy, convert or rearrange values. Both torch's names and ONNX's, in lower case.
-_MOVES = JOINS | {
-    *("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "view_as", "reshape_as"),
-    *("permute", "transpose", "t", "mt", "movedim", "moveaxis", "swapaxes", "contiguous"),
-    *("getitem", "select", "slice", "narrow", "split", "split_with_sizes", "chunk", "unbind"),
-    *("tensor_split", "gather", "expand", "expand_as", "broadcast_tensors", "broadcast_to", "pad"),
-    *("to", "type", "type_as", "float", "double", "half", "long", "int", "bool", "cast", "cpu"),
-    *("clone", "copy", "detach", "data", "alias", "identity", "as_tensor", "numpy", "array"),
-    *("repeat", "tile", "atleast_1d", "atleast_2d", "requires_grad"),
-}
+# A box has the names of its calls in lower case.
+_MOVES = {name.lower() for name in MOVES | JOINS}
+_MOVES |= {"pad", "copy", "long", "int", "bool", "numpy", "array"}
 _MOST_PORTS_SIDE_BY_SIDE = 4
 
 
@@ -119,7 +115,10 @@ def _with_activations_inside(boxes: list[Box]) -> list[Box]:
             host = source
             host.after += words
         elif len(users[box]) == 1 and can_join(box, host := users[box][0]) and not box.settings:
-            if len(host.sources) > 1 or box.title.lower().replace("_", "") not in ACTIVATIONS:
+            if (
+                len(host.sources) > 1
+                or box.title.lower().replace("_", "") not in ACTIVATION_CLASSES
+            ):
                 continue
             host.before = words
         else:

@@ -10,8 +10,8 @@ from itertools import zip_longest
 import torch
 from torch import Tensor
 
-from rlzoo.analysis.graph.costs import Costs
-from rlzoo.analysis.graph.layers import layer_rows
+from rlzoo.analysis.counting.costs import Costs
+from rlzoo.analysis.counting.layers import layer_rows
 from rlzoo.analysis.layer_settings import class_name, settings_of
 from rlzoo.checkpoints.checkpoint import Checkpoint
 from rlzoo.contract.model import Model, require_model

@@ -5,9 +5,9 @@ from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
 
+from rlzoo.analysis.counting.costs import affordable_steps
 from rlzoo.analysis.diff.actions import ActionDiff, compare_actions
 from rlzoo.analysis.diff.layers import AlignedLayers, DiffSide, aligned_layers, side_of
-from rlzoo.analysis.graph.decision import affordable_steps
 from rlzoo.catalog.options.factories import FACTORIES
 from rlzoo.catalog.options.settings import resolve
 from rlzoo.catalog.options.values import plain

@@ -4,24 +4,23 @@ from collections.abc import Iterator
 
 from torch import nn
 
+from rlzoo.analysis.counting.costs import Costs
 from rlzoo.analysis.findings.finding import Fault, fault_at, name_of
-from rlzoo.analysis.graph.costs import Costs
-from rlzoo.analysis.graph.nodes import Node
+from rlzoo.graph.nodes import Node
+from rlzoo.graph.operations import (
+    ACTIVATIONS,
+    AFFINE,
+    CONVS,
+    JOINS,
+    MOVES,
+)
 
-_CONVS = {"conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"}
-_LAYERS = _CONVS | {"linear", "addmm", "matmul", "mm"}
-_SHAPING = {
-    *("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "permute", "transpose"),
-    *("contiguous", "getitem", "clone", "to", "float", "movedim", "detach", "split", "chunk"),
-}
-_LINEAR = _SHAPING | {
-    *("pad", "cat", "dropout", "batch_norm", "mean"),
+_LAYERS = CONVS | {"linear", "addmm", "matmul", "mm"}
+_LINEAR = {
+    *MOVES,
+    *JOINS,
+    *("pad", "dropout", "batch_norm", "mean"),
     *(f"{kind}{n}d" for kind in ("dropout", "avg_pool", "adaptive_avg_pool") for n in (1, 2, 3)),
-}
-_SCALING = {"mul", "div", "truediv", "add", "sub", "rmul", "radd", "neg"}
-_ACTIVATIONS = {
-    *("relu", "relu6", "leaky_relu", "prelu", "elu", "selu", "celu", "gelu", "silu", "mish"),
-    *("tanh", "sigmoid", "softmax", "softplus", "softsign", "hardtanh", "hardsigmoid", "hardswish"),
 }
 
 
@@ -44,7 +43,7 @@ def linear_chains(costs: Costs) -> Iterator[Fault]:
         if node.layer in needed:
             continue
         # A grouped conv before a pointwise one is a deliberate factorisation.
-        if node.name in _CONVS and node.call and node.call.arg(6, "groups", 1) > 1:
+        if node.name in CONVS and node.arg(6, "groups", 1) > 1:
             continue
         following, waiting, seen = [], [node], {node}
         while waiting and not results.intersection(waiting):
@@ -68,7 +67,7 @@ def activation_on_logits(costs: Costs) -> Iterator[Fault]:
     node = outputs.get(name)
     while node and node.sources and (_is_linear(node) or _keeps_logits(node)):
         node = node.sources[-1 if node.name == "where" else 0]
-    if node and node.name in _ACTIVATIONS:
+    if node and node.name in ACTIVATIONS | {"softmax"}:
         what = "logits" if name == "logits" else "Q-values"
         yield fault_at(
             node,
@@ -90,4 +89,4 @@ def _is_layer(node: Node) -> bool:
 
 def _is_linear(node: Node) -> bool:
     data = [source for source in node.sources if not source.weight()]
-    return node.name in _LINEAR or (node.name in _SCALING and len(data) == 1)
+    return node.name in _LINEAR or (node.name in AFFINE and len(data) == 1)

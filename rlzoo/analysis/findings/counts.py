@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Iterator
 
+from rlzoo.analysis.counting.costs import Costs
 from rlzoo.analysis.findings.finding import Fault
-from rlzoo.analysis.graph.costs import Costs
 from rlzoo.contract.groups import lies_in
 from rlzoo.torch_tools.sizes import count_values
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from rlzoo.analysis.graph.nodes import Node
+from rlzoo.graph.nodes import Node
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from rlzoo.analysis.counting.costs import Costs
+from rlzoo.analysis.findings import coverage
 from rlzoo.analysis.findings.finding import Fault, fault_at
-from rlzoo.analysis.graph import coverage
-from rlzoo.analysis.graph.costs import Costs
-from rlzoo.analysis.graph.nodes import Node
 from rlzoo.contract.ports import with_role
+from rlzoo.graph.nodes import Node
 from rlzoo.spaces.images import holds_pixels
 from rlzoo.spaces.leaves import Leaf
 

@@ -7,21 +7,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rlzoo.analysis.counting.costs import Costs
+from rlzoo.analysis.counting.trace import Trace, trace
 from rlzoo.analysis.findings.finding import Fault, fault_at
-from rlzoo.analysis.graph.costs import Costs
-from rlzoo.analysis.graph.nodes import Node
-from rlzoo.analysis.graph.trace import Trace, trace
 from rlzoo.contract.model import Model
 from rlzoo.errors import RlzooError
-from rlzoo.torch_tools.allowance import SMALL_PASS
-from rlzoo.torch_tools.calls import Call
+from rlzoo.graph.calls import Call
+from rlzoo.graph.nodes import Node
+from rlzoo.graph.operations import (
+    RECURRENT,
+)
+from rlzoo.graph.size_limits import SMALL_PASS
 from rlzoo.torch_tools.copies import copied
 from rlzoo.torch_tools.hooks import watching
 from rlzoo.torch_tools.modes import probing, without_validation
 from rlzoo.torch_tools.nested import tensors_in
 
 _ROWS = 4
-_RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 _EFFECT = (
     "so an update sees another policy than the one that acted, and PPO's first ratio is not 1."
 )
@@ -79,7 +81,7 @@ def _oddity(call: Call, *, assumed: bool = False) -> str | None:
         rate, training = call.arg(10, "dropout_p", 0), call.arg(13, "training", True)
     elif name == "scaled_dot_product_attention":
         rate, training = call.arg(4, "dropout_p", 0), True
-    elif name in _RECURRENT and len(call.args) == 9 and isinstance(call.args[3], bool):
+    elif name in RECURRENT and len(call.args) == 9 and isinstance(call.args[3], bool):
         rate, training = call.args[5] * (call.args[4] > 1), call.args[6]
     elif name == "rrelu":
         return slopes if assumed or call.arg(3, "training", False) else None

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
+from rlzoo.analysis.counting.costs import Costs
 from rlzoo.analysis.findings.finding import Fault
-from rlzoo.analysis.graph.costs import Costs
 
 
 def frozen_state(costs: Costs) -> Iterator[Fault]:

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Iterable
 
+from rlzoo.analysis.counting.costs import Costs
 from rlzoo.analysis.findings import activations, counts, images, modes, norms, state, weights
 from rlzoo.analysis.findings.finding import Fault, Finding
-from rlzoo.analysis.graph.costs import Costs
 
 FINDERS: dict[str, Callable[[Costs], Iterable[Fault]]] = {
     weights.NON_FINITE: weights.non_finite_weights,

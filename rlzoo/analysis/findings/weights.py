@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor, nn
 
+from rlzoo.analysis.counting.costs import Costs
 from rlzoo.analysis.findings.finding import Fault
-from rlzoo.analysis.graph.costs import Costs
 from rlzoo.errors import shorten
 from rlzoo.nn.heads.continuous import GaussianLogStd
 from rlzoo.torch_tools.tensors import Inputs, non_finite

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+from rlzoo.analysis.counting.costs import Costs
 from rlzoo.analysis.fit.search import NEAR, Search, Trial
 from rlzoo.analysis.fit.template import Template, template_of
 from rlzoo.analysis.fit.widths import attempt, find_widths, spelt_out
-from rlzoo.analysis.graph.costs import Costs
 from rlzoo.bench.latency import Latency, measure_latency, usable_backend
 from rlzoo.build import build_or_advise
 from rlzoo.catalog.budgets import Budget, read_budget

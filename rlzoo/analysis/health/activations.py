@@ -5,20 +5,18 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from rlzoo.analysis.graph.nodes import Node
+from rlzoo.graph.nodes import Node
+from rlzoo.graph.operations import (
+    ACTIVATIONS,
+    AFFINE,
+    KEEP_ORDER,
+    MULTIPLIES,
+    TRANSPOSES,
+)
 
-VIEWS = {"permute", "transpose", "movedim", "swapaxes", "T", "mT", "getitem", "select"}
-RESHAPES = {
-    *("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "contiguous", "clone"),
-    *("to", "float", "double", "type", "detach", "as_tensor", "alias", "expand"),
-}
-_NAMED = {
-    *("relu", "relu6", "leaky_relu", "prelu", "rrelu", "elu", "selu", "celu", "gelu", "silu"),
-    *("mish", "tanh", "sigmoid", "softplus", "softsign", "hardtanh", "hardsigmoid", "hardswish"),
-    *("log_sigmoid", "tanhshrink", "softshrink", "hardshrink", "threshold", "glu", "sin", "erf"),
-}
-_PRODUCTS = {"mul", "imul", "rmul"}
-_ARITHMETIC = {*_PRODUCTS, "add", "radd", "iadd", "sub", "rsub", "div", "truediv", "pow", "neg"}
+_STRIDED = TRANSPOSES | {"getitem", "select"}
+_RESHAPED = KEEP_ORDER | {"expand"}
+_ARITHMETIC = AFFINE | {"pow"}
 
 
 @dataclass(frozen=True)
@@ -52,7 +50,7 @@ class Activations:
         if len(given) != 1 or given <= self._splits:
             return
         inner = tuple(activation for part in parts for activation in part.activations)
-        if node.name in _PRODUCTS and inner and not all(part.activations for part in parts):
+        if node.name in MULTIPLIES and inner and not all(part.activations for part in parts):
             self.kinds[node] = f"x*{self.kinds[inner[-1]]}"
             self.inner.update(inner)
         found = (*inner, node) if node in self.kinds else inner
@@ -60,14 +58,20 @@ class Activations:
 
     def given(self, node: Node) -> Node:
         """What an activation is applied to."""
-        return self._formulas[node].given if node.name in _PRODUCTS else node.sources[0]
+        return self._formulas[node].given if node.name in MULTIPLIES else node.sources[0]
 
 
 def _kind(node: Node) -> str | None:
     if node.name in ("clamp", "clip", "clamp_min") and node.call and len(node.sources) == 1:
         low, high = node.call.arg(1, "min"), node.call.arg(2, "max")
         return "relu" if low == 0 and high is None else None
-    return "sigmoid" if node.name == "special_expit" else node.name if node.name in _NAMED else None
+    return (
+        "sigmoid"
+        if node.name == "special_expit"
+        else node.name
+        if node.name in ACTIVATIONS
+        else None
+    )
 
 
 def unit_axis(layer: Node, product: Tensor, weights: list[Tensor], weight_first: bool) -> int:
@@ -82,12 +86,12 @@ def axis_after(node: Node, axis: int | None) -> int | None:
     """Where a call puts an axis of its input. None if it merges or splits it."""
     assert node.call is not None
     x, out = node.call.arg(0, "input"), node.call.out
-    if axis is None or not isinstance(x, Tensor) or node.name not in VIEWS | RESHAPES:
+    if axis is None or not isinstance(x, Tensor) or node.name not in _STRIDED | _RESHAPED:
         return axis if axis and -axis <= out.dim() else None
     places = range(-1, -out.dim() - 1, -1)
     if -axis > x.dim():
         return None
-    if node.name in VIEWS:
+    if node.name in _STRIDED:
         found = [p for p in places if out.stride(p) == x.stride(axis)]
         # An axis of size 1 may have any stride.
         found = [p for p in found if out.size(p) == x.size(axis) or out.size(p) > 1]

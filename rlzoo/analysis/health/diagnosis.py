@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from rlzoo.analysis.graph.costs import Costs
+from rlzoo.analysis.counting.costs import Costs
 from rlzoo.analysis.health.findings import FEWEST, Evidence, find
 from rlzoo.analysis.health.influence import Influences, memory_span, parts_of
 from rlzoo.analysis.health.report import Diagnosis, InputHealth, LayerHealth

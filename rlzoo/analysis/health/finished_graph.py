@@ -8,14 +8,16 @@ from torch import Tensor
 
 from rlzoo.analysis.health.normalisers import NormaliserCall
 from rlzoo.analysis.health.recording import LayerCall
-from rlzoo.contract.declared import DeclaredGraph, Operation
 from rlzoo.contract.model import Model
+from rlzoo.graph.declared import DeclaredGraph, Operation
+from rlzoo.graph.nodes import reachable
+from rlzoo.graph.operations import (
+    ACTIVATIONS,
+    KEEP_ORDER,
+)
 from rlzoo.torch_tools.tensors import Tensors
 
-_ACTIVATIONS = {"Relu", "LeakyRelu", "PRelu", "Elu", "Selu", "Celu", "Gelu", "Mish", "Tanh"}
-_ACTIVATIONS |= {"Sigmoid", "Softplus", "Softsign", "HardSigmoid", "HardSwish"}
 _CELLS = ("LSTM", "GRU")
-_KEEPS_ORDER = ("Identity", "Cast", "Clip", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
 _CARRIES = ("Identity", "Cast", "Dropout", "LayerNormalization", "BatchNormalization")
 
 #: Gives these values of the graph: [rows, ...] each, or a constant as it is.
@@ -25,6 +27,7 @@ Fetch = Callable[[Sequence[str]], Tensors]
 class FinishedGraph:
     def __init__(self, model: Model, graph: DeclaredGraph) -> None:
         self.graph = graph
+        self._reads = {name: x.reads for x in graph.operations for name in x.writes}
         self.weights = {graph.parameters[name]: p for name, p in model.named_parameters()}
         self.varying = {*graph.inputs.values(), *graph.state_in.values()}
         for operation in graph.operations:
@@ -71,7 +74,7 @@ class FinishedGraph:
         for step in self.graph.operations:
             if name not in step.reads:
                 continue
-            if step.kind in _ACTIVATIONS:
+            if step.kind in ACTIVATIONS:
                 gated = (x for x in self.graph.operations if x.kind == "Mul")
                 # SiLU is written out as x * sigmoid(x).
                 if silu := next((x for x in gated if {*x.reads} == {name, *step.writes}), None):
@@ -88,7 +91,7 @@ class FinishedGraph:
         for step in self.graph.operations:
             data = next((name for name in step.reads if name in self.varying), "")
             constant = self._constant_of(step)
-            if data in raw and step.kind in _KEEPS_ORDER:
+            if data in raw and step.kind in KEEP_ORDER | {"Clip"}:
                 raw[step.writes[0]] = raw[data]
             elif data in raw and step.kind == "Sub" and constant == step.reads[1]:
                 centred[step.writes[0]] = raw[data], constant
@@ -106,8 +109,4 @@ class FinishedGraph:
         return [weight for weight in weights if weight.dim() > 1 + (layer.kind in _CELLS)]
 
     def _upstream(self, names: Iterable[str]) -> set[str]:
-        found = set(names)
-        for operation in reversed(self.graph.operations):
-            if not found.isdisjoint(operation.writes):
-                found.update(operation.reads)
-        return found
+        return reachable(names, lambda name: self._reads.get(name, ()))

@@ -11,16 +11,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlzoo.analysis.graph.nodes import Node
-from rlzoo.analysis.health.activations import RESHAPES
 from rlzoo.analysis.health.policy import entry_name
-from rlzoo.analysis.health.recording import SCALES, FeatureRecorder
+from rlzoo.analysis.health.recording import FeatureRecorder
 from rlzoo.analysis.health.report import Outlier
 from rlzoo.contract.ports import Ports, with_role
+from rlzoo.graph.nodes import Node
+from rlzoo.graph.operations import (
+    ADDS,
+    CLIPS,
+    DIVIDES,
+    JOINS,
+    KEEP_ORDER,
+    MULTIPLIES,
+)
 
 #: In standard deviations.
 FAR = 5.0
-_KEEPS_ORDER = {*RESHAPES, *SCALES, "add", "clamp", "clip", "cat", "concat", "concatenate"}
+_KEEPS_ORDER = KEEP_ORDER | MULTIPLIES | DIVIDES | ADDS | CLIPS | JOINS - {"stack"} | {"expand"}
 
 
 @dataclass(frozen=True)

@@ -5,40 +5,31 @@ follows, whether that is a module or a function, with norms, pools and sums in b
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from rlzoo.analysis.graph.nodes import Node, ancestors
-from rlzoo.analysis.graph.recorder import InsideTorchScript, Recorder
-from rlzoo.analysis.health.activations import (
-    RESHAPES,
-    VIEWS,
-    Activations,
-    axis_after,
-    by_unit,
-    unit_axis,
-)
+from rlzoo.analysis.health.activations import Activations, axis_after, by_unit, unit_axis
 from rlzoo.contract.model import Model
-from rlzoo.torch_tools.calls import Call
+from rlzoo.graph.calls import Call
+from rlzoo.graph.nodes import Node, ancestors
+from rlzoo.graph.operations import (
+    AFFINE,
+    DIVIDES,
+    JOINS,
+    MOVES,
+    MULTIPLIES,
+    RECURRENT,
+    SUBTRACTS,
+)
+from rlzoo.graph.recorder import Recorder
 from rlzoo.torch_tools.copies import attribute_tensors
-from rlzoo.torch_tools.hooks import watching
+from rlzoo.torch_tools.private import is_inside_vmap
 from rlzoo.torch_tools.tensors import Inputs
 
-#: Their activations are inside the call, so their features are its result.
-CELLS = {
-    **dict.fromkeys(("lstm", "lstm_cell", "mkldnn_rnn_layer"), "lstm"),
-    **dict.fromkeys(("gru", "gru_cell"), "gru"),
-    **dict.fromkeys(("rnn_tanh", "rnn_tanh_cell"), "tanh"),
-    **dict.fromkeys(("rnn_relu", "rnn_relu_cell"), "relu"),
-}
-SCALES = {"div", "truediv", "idiv", "itruediv", "mul", "imul", "rmul"}
-_CARRIES = {*VIEWS, *RESHAPES, "slice", "split", "chunk", "pad"}
-_CARRIES |= {*SCALES, "add", "radd", "iadd", "sub", "neg", "normalize"}
-_JOINS = ("cat", "concat", "concatenate")
+_CARRIES = MOVES | AFFINE | {"pad", "normalize"}
 _CARRYING_WORDS = ("_norm", "pool", "dropout")
 
 
@@ -79,59 +70,61 @@ class FeatureRecorder(Recorder):
         self.deciding: list[Node] = []
         self.state_values: list[Node] = []
         held = (x for module in model.modules() for _, x in attribute_tensors(module))
-        for tensor in (*model.buffers(), *(x for x in held if id(x) not in self._makers)):
-            self.source(tensor, Node("constant"))
-        for tensor, node in self._makers.values():
+        for tensor in (*model.buffers(), *(x for x in held if id(x) not in self._known)):
+            self.add_source(tensor, Node("constant"))
+        for tensor, node in self._known.values():
             self.fixed[node] = (node,) if node.parameter is not None and tensor.dim() > 1 else ()
             self.values[node] = tensor
 
     def step(self, inputs: Inputs, state: Inputs, reset: Tensor | None) -> tuple[Inputs, Inputs]:
-        given = {self.source(x, Node(name)): name for name, x in inputs.items()}
+        given = {self.add_source(x, Node(name)): name for name, x in inputs.items()}
         self.inputs |= given
-        self._observed |= {*given, *self.makers(state).values()}
-        scripts = InsideTorchScript() if self.scripted else nullcontext()  # type: ignore[no-untyped-call]
-        with self, scripts:
+        self._observed |= {*given, *self.nodes_of(state).values()}
+        with self.recording(inside_torchscript=bool(self.scripted)):
             outputs, after = self.model(inputs, state, reset)
         outputs = {name: x for name, x in outputs.items() if isinstance(x, Tensor)}
-        results = self.makers(outputs)
-        self.results += [*results.values(), *self.makers(after).values()]
+        results = self.nodes_of(outputs)
+        self.results += [*results.values(), *self.nodes_of(after).values()]
         names = results.keys() & {"logits", "mean"} or results.keys() & {"q"} or results.keys()
         self.deciding += [results[name] for name in names]
         self.state_values += [results[name] for name in results.keys() & {"value"}]
         return outputs, after
 
-    def makers(self, tensors: Inputs) -> dict[str, Node]:
+    def node_of(self, tensor: Tensor) -> Node:
         """An unrecorded tensor counts as data, like an observation that went through NumPy."""
-        for tensor in tensors.values():
-            if id(tensor) not in self._makers:
-                self.source(tensor, Node("data"))
-        return super().makers(tensors)
+        if id(tensor) not in self._known:
+            self.add_source(tensor, Node("data"))
+        return self._known[id(tensor)][1]
 
-    def _record(self, func: Any, call: Call, from_torch: bool, made: list[Tensor]) -> None:
-        super()._record(func, call, from_torch, made)
-        node = self.nodes[-1]
+    def record(self, call: Call) -> Node:
+        node = super().record(call)
         if not self._observed.isdisjoint(node.sources):
             self._observed.add(node)
         data = [source for source in node.sources if source not in self.fixed]
-        self.activations.add(node, data, len(made))
+        self.activations.add(node, data, len(call.results))
         if node.sources and not data:
             matrices = (matrix for source in node.sources for matrix in self.fixed[source])
             self.fixed[node], self.values[node] = tuple(dict.fromkeys(matrices)), call.out
-        elif torch._C._functorch.is_batchedtensor(call.out):
-            return
+        elif is_inside_vmap(call.out):
+            return node
         elif node in self.activations.kinds or self.is_layer(node):
             # A copy, since a later step may work in place.
             self.values[node] = call.out.detach().clone()
         elif node.name.endswith("_norm"):
             self.normed[node] = call.out.detach().clone()
-        elif node.name in SCALES and self._meets_fixed(node) and self.centres(node.sources[0]):
+        elif (
+            node.name in MULTIPLIES | DIVIDES
+            and self._meets_fixed(node)
+            and self.centres(node.sources[0])
+        ):
             centring = node.sources[0].call
             assert centring is not None
             statistics = centring.arg(1, "other"), call.arg(1, "other")
             self.standardised[node] = *statistics, call.out.detach().clone()
+        return node
 
     def centres(self, node: Node) -> bool:
-        return node.name in ("sub", "isub") and self._meets_fixed(node)
+        return node.name in SUBTRACTS and self._meets_fixed(node)
 
     def _meets_fixed(self, node: Node) -> bool:
         """Whether it combines data with a constant, which may be an unrecorded NumPy array."""
@@ -157,7 +150,7 @@ class FeatureRecorder(Recorder):
             own = product, axes[layer] or -1, len(weights[0]) if stacked else None
             for number, node in enumerate(found or [layer], 1):
                 features = by_unit(self.values[node], axes[node], *own)
-                kind = self.activations.kinds[node] if found else CELLS.get(node.name)
+                kind = self.activations.kinds[node] if found else RECURRENT.get(node.name)
                 label = f"{name}#{number}" if number > 1 else name
                 roles = node in read, layer in acting, layer in valuing and node not in deep
                 peaks = None
@@ -180,7 +173,7 @@ class FeatureRecorder(Recorder):
             if node in self.values and node not in self.activations.kinds:
                 activations[node], first = [], node.sources[0] in self.fixed
                 axes[node] = unit_axis(node, self.values[node], self._weights(node), first)
-                if node.name not in CELLS:
+                if node.name not in RECURRENT:
                     carried[node] = position, node
             elif origins := [source for source in node.sources if source in carried]:
                 source = max(origins, key=lambda origin: carried[origin][0])
@@ -188,7 +181,7 @@ class FeatureRecorder(Recorder):
                 alone = all(carried.get(other) == carried[source] for other in node.sources)
                 if node in self.values:
                     activations[carried[source][1]].append(node)
-                elif _carries(node.name) or (node.name in _JOINS and alone):
+                elif _carries(node.name) or (node.name in JOINS and alone):
                     carried[node] = carried[source]
         return activations, axes
 
@@ -202,7 +195,7 @@ class FeatureRecorder(Recorder):
         if module is not None and layer.layer:
             taken = {id(matrix.parameter) for matrix in used}
             whole = all(id(p) in taken for p in module.parameters() if p.dim() > 1)
-            if whole or taken == {id(module._parameters.get("weight"))}:
+            if whole or taken == {id(dict(module.named_parameters()).get("weight"))}:
                 return layer.layer
         return used[0].name.removesuffix(".weight")
 
@@ -211,16 +204,16 @@ class FeatureRecorder(Recorder):
 def recording(model: Model) -> Iterator[FeatureRecorder]:
     recorder = FeatureRecorder(model)
     try:
-        with watching(model, recorder.enter, recorder.leave):
+        with recorder.following_layers(one_round=False):
             yield recorder
     finally:
         # The graph has circles, so its tensors would otherwise wait for the garbage collector.
-        for node in recorder.nodes:
-            node.call = None
+        for node in ancestors(recorder.nodes):
+            node.call, node.value = None, torch.empty(0)
         recorder.values.clear()
         recorder.normed.clear()
         recorder.standardised.clear()
-        recorder._makers.clear()
+        recorder._known.clear()
 
 
 def _carries(name: str) -> bool:

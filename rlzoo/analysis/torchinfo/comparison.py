@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torchinfo
 
-from rlzoo.analysis.graph.costs import Costs
+from rlzoo.analysis.counting.costs import Costs
 from rlzoo.analysis.summary import Summary
 from rlzoo.analysis.torchinfo.differences import CAUSES, Term, mac_terms, parameter_terms
 from rlzoo.analysis.torchinfo.running import run_torchinfo

@@ -12,9 +12,9 @@ import torch
 from torch import nn
 from torchinfo.layer_info import LayerInfo
 
-from rlzoo.analysis.graph.costs import Costs
-from rlzoo.analysis.graph.nodes import Node
+from rlzoo.analysis.counting.costs import Costs
 from rlzoo.contract.groups import lies_in
+from rlzoo.graph.nodes import Node
 from rlzoo.torch_tools.sizes import count_values
 
 #: A cause, a layer's name, and what that adds to torchinfo's total.

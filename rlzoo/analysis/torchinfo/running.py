@@ -10,13 +10,11 @@ from torch import Tensor, nn
 from torchinfo import ModelStatistics
 
 from rlzoo import limits
-from rlzoo.analysis.graph.costs import Costs
-from rlzoo.analysis.graph.nodes import Node
-from rlzoo.analysis.graph.recorder import InsideTorchScript, Recorder
+from rlzoo.analysis.counting.costs import Costs
 from rlzoo.errors import RlzooError, first_line
-from rlzoo.torch_tools.allowance import Allowance, Overdrawn
-from rlzoo.torch_tools.hooks import watching
-from rlzoo.torch_tools.loops import loops_run_by
+from rlzoo.graph.nodes import Node
+from rlzoo.graph.recorder import Recorder
+from rlzoo.graph.size_limits import PassLimit, PassTooLarge
 from rlzoo.torch_tools.modes import probing, without_validation
 from rlzoo.torch_tools.nested import tensors_in
 
@@ -41,22 +39,20 @@ def run_torchinfo(
     if not costs.on_meta:
         costs.require_room(batch, seq)
     recorder = Recorder(model)
-    scripts = InsideTorchScript()  # type: ignore[no-untyped-call]
     try:
         with (
             probing(model, model.name),
             without_validation(),
             torch.random.fork_rng(devices=[]),
             _readable_outputs(model),
-            watching(model, recorder.enter, recorder.leave),
-            loops_run_by(recorder.run_loop),
+            recorder.following_layers(),
         ):
             noise = model.sample_noise(batch, seq, torch.Generator().manual_seed(0))
             given = [model.example_inputs(batch, seq) | noise, model.initial_state(batch)]
             most_calls = 2 * len(costs.trace.nodes) + _SPARE_CALLS
-            with Allowance(float("inf"), most_calls), recorder, scripts:
+            with PassLimit(float("inf"), most_calls), recorder.recording(inside_torchscript=True):
                 return _summary(model, given, settings), recorder.nodes
-    except Overdrawn:
+    except PassTooLarge:
         raise RlzooError(
             f"--torchinfo needs a whole pass of {model.name}, and one over {batch:,} x {seq:,} "
             "steps is too long. Use a smaller --batch or --seq."

@@ -177,7 +177,7 @@ def _expand(context: Context, models: list[str]) -> dict[str, bool]:
 def _subjects(
     context: Context, names: dict[str, bool], spaces: Spaces, source: Source
 ) -> "tuple[dict[str, Subject], dict[str, dict[str, Any]]]":
-    from rlzoo.analysis.graph.costs import Costs
+    from rlzoo.analysis.counting.costs import Costs
     from rlzoo.bench.workloads import Subject
     from rlzoo.torch_tools.tensors import non_finite
 

@@ -102,8 +102,7 @@ def run(
 
 
 def _usual_steps(model: "Model") -> int:
-    from rlzoo.analysis.graph.costs import Costs
-    from rlzoo.analysis.graph.decision import affordable_steps
+    from rlzoo.analysis.counting.costs import Costs, affordable_steps
 
     decision = Costs(model).decision if model.implicit else None
     return affordable_steps(STEPS, decision.macs_per_step) if decision else STEPS

@@ -49,8 +49,8 @@ def run(
         raise RlzooError("--steps has no effect without --env, or with --data.")
     out, environment = context.out, Environment(context, spaces)
 
+    from rlzoo.analysis.counting.costs import affordable_steps
     from rlzoo.analysis.diff.record import diff_sides
-    from rlzoo.analysis.graph.decision import affordable_steps
     from rlzoo.cli.pairing import open_pair
     from rlzoo.cli.rendering.diff import show_diff
     from rlzoo.data.reading import read_observations

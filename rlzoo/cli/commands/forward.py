@@ -45,8 +45,8 @@ def run(
         raise RlzooError("--backend has no effect without --steps.")
     if data is not None and (batch, seq) != (1, 1):
         raise RlzooError("--batch and --seq have no effect with --data: its rows decide.")
+    from rlzoo.analysis.counting.costs import Costs
     from rlzoo.analysis.forward import play, random_play, run_pass, run_rows
-    from rlzoo.analysis.graph.costs import Costs
     from rlzoo.cli.rendering.forward import data_origin, show_pass, show_rollout, show_values
     from rlzoo.contract.ports import TARGET_RETURN
     from rlzoo.data.reading import read_observations

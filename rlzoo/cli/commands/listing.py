@@ -76,7 +76,7 @@ def _add_costs(
     ranker: Ranker,
 ) -> dict[str, str]:
     """Add counts, or a reason, to each row. Returns how the given spaces were read."""
-    from rlzoo.analysis.graph.costs import Costs
+    from rlzoo.analysis.counting.costs import Costs
     from rlzoo.build import plan_model
     from rlzoo.catalog.registry import BUILT_IN
     from rlzoo.envs.rollout import require_same_agents

@@ -4,8 +4,8 @@ import shutil
 import textwrap
 from collections.abc import Sequence
 
+from rlzoo.analysis.counting.costs import Decision
 from rlzoo.analysis.findings.finding import Finding
-from rlzoo.analysis.graph.decision import Decision
 from rlzoo.analysis.outline import Row, outline
 from rlzoo.analysis.summary import Summary
 from rlzoo.cli.output import Cell, Column, Output, bound_text, shape_text, share_text

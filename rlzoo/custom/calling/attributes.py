@@ -12,6 +12,9 @@ import numpy as np
 from torch import Tensor, nn
 
 from rlzoo.custom.calling.holder import is_users, owner
+from rlzoo.torch_tools.private import (
+    version_of,
+)
 
 #: The dotted path of an object, and the name of its attribute.
 Key = tuple[str, str]
@@ -94,7 +97,7 @@ def _restorer(value: Any) -> Callable[[], bool]:
     kept: Any
 
     def tensor() -> bool:
-        if changed := value._version != version:
+        if changed := version_of(value) != version:
             value.detach().copy_(kept)
         return bool(changed)
 
@@ -113,7 +116,7 @@ def _restorer(value: Any) -> Callable[[], bool]:
         return bool([value.pop() for _ in range(len(value) - kept)])
 
     if isinstance(value, Tensor) and value.numel() < _LARGEST_KEPT and not value.is_inference():
-        version, kept = value._version, value.clone()
+        version, kept = version_of(value), value.clone()
         return tensor
     if isinstance(value, np.ndarray) and value.size < _LARGEST_KEPT:
         kept = value.copy()

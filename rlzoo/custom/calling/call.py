@@ -17,8 +17,8 @@ from rlzoo.custom.calling.holder import owner
 from rlzoo.custom.calling.interception import Interceptor
 from rlzoo.custom.calling.observation_forms import Form
 from rlzoo.spaces.leaves import Leaf
-from rlzoo.torch_tools.hooks import has_hooks
 from rlzoo.torch_tools.modes import without_validation
+from rlzoo.torch_tools.private import has_hooks
 from rlzoo.torch_tools.tensors import Inputs, Tensors, float_reference
 
 #: Tuples, lists and dicts as the code nests its memory, with a state entry's name for each tensor.

@@ -7,6 +7,9 @@ from typing import Any
 from torch import nn
 
 from rlzoo.errors import RlzooError
+from rlzoo.torch_tools.private import (
+    uncompiled,
+)
 
 _COPY_NAME = re.compile(r"(^|_)(target|targ|tgt|old)s?(_|\d|$)|target", re.IGNORECASE)
 _DEEPEST = 2
@@ -41,7 +44,7 @@ class Holder(nn.Module):
 def as_module(network: object, name: str) -> nn.Module:
     if isinstance(network, nn.Module):
         # What torch.compile wrapped: the back ends compile for themselves.
-        return getattr(network, "_orig_mod", network)
+        return uncompiled(network)
     if next((holder := Holder(network)).parameters(), None) is None:
         raise RlzooError(
             f"{name} is a {type(network).__name__}: not an nn.Module, an rlzoo.Model, or an "

@@ -13,15 +13,16 @@ from torch import Tensor, nn
 from rlzoo.contract.actions import ActionLayout, ActionUnits
 from rlzoo.custom.calling.call import Call, Spaces
 from rlzoo.custom.calling.host_draws import greedy
-from rlzoo.custom.calling.interception import Interceptor, Tap
+from rlzoo.custom.calling.interception import Interceptor
 from rlzoo.custom.calling.own_action import agrees, as_returned, returned
 from rlzoo.errors import RlzooError
+from rlzoo.graph.nodes import TensorLocation
 from rlzoo.questions import Question
 from rlzoo.torch_tools.nested import tensors_in
 from rlzoo.torch_tools.tensors import Constant, Inputs, Tensors, join
 
 #: A key of the method's result, a tensor on the way to it, or a number written in its code.
-Source = str | Tap | float
+Source = str | TensorLocation | float
 #: Before a role, these mark a state entry, and an output that has no part in the contract.
 STATE, OTHER = "state:", "other:"
 #: The roles from which the deterministic action follows.
@@ -93,7 +94,7 @@ class Reading:
     #: The key of the action that the method itself returns.
     action: str | None = None
     #: Where observations that were given as arrays become tensors, by their names.
-    entries: Mapping[Tap, str] = field(default_factory=dict)
+    entries: Mapping[TensorLocation, str] = field(default_factory=dict)
     #: Whether its code would fix the size of the batch in an export.
     takes_length: bool = False
     #: The parameters that the sources depend on.
@@ -129,15 +130,17 @@ class Reading:
         return replace(self, certainty=Certainty.NONE, obstacle=obstacle, conclusive=conclusive)
 
     @property
-    def taps(self) -> list[Tap]:
-        return [x for sources in self.sources.values() for x in sources if isinstance(x, Tap)]
+    def locations(self) -> list[TensorLocation]:
+        return [
+            x for sources in self.sources.values() for x in sources if isinstance(x, TensorLocation)
+        ]
 
     @property
     def exports_as_it_is(self) -> bool:
         """Whether torch.export can follow its code with a free batch axis."""
         call = self.call
         return call.batched and not (
-            self.taps or self.takes_length or call.slots or call.form.numpy
+            self.locations or self.takes_length or call.slots or call.form.numpy
         )
 
     @property
@@ -153,7 +156,7 @@ class Reading:
         tracing: bool = False,
     ) -> tuple[Tensors, Tensors]:
         """The outputs and the next state for [B, ...] inputs, in one call or one for each row."""
-        if self.taps and torch.compiler.is_dynamo_compiling():
+        if self.locations and torch.compiler.is_dynamo_compiling():
             # Taps name lines of the user's code, which compiled code does not pass through.
             return torch.compiler.disable(self.run)(network, spaces, inputs, state)  # type: ignore[no-any-return]
         rows = inputs[spaces.leaves[0].key("obs")].shape[0]
@@ -178,9 +181,9 @@ class Reading:
         rows: int,
         tracing: bool,
     ) -> tuple[Tensors, Tensors]:
-        call, taps = self.call, self.taps
+        call, locations = self.call, self.locations
         observations = call.observations(network, spaces, inputs)
-        given = {tap: observations[name] for tap, name in self.entries.items() if tracing}
+        given = {location: observations[name] for location, name in self.entries.items() if tracing}
         like = next(iter(observations.values()))
         unread = {
             n: like.new_zeros(rows, *s.entry_shape) for n, s in call.slots.items() if n not in state
@@ -188,17 +191,17 @@ class Reading:
         branch = self.branch
         with greedy(call) if branch and self.explores else nullcontext():
             for _ in range(_TRIES if self.explores and not branch else 1):
-                interceptor = Interceptor(taps, given, stop=tracing) if taps else None
+                interceptor = Interceptor(locations, given, stop=tracing) if locations else None
                 result, _ = call.make(
                     network, spaces, inputs, observations, {**state, **unread}, interceptor
                 )
-                if interceptor is None or interceptor.found.keys() >= set(taps):
+                if interceptor is None or interceptor.captured.keys() >= set(locations):
                     break
-        found: dict[Any, Tensor] = dict(interceptor.found) if interceptor else tensors_in(result)
+        found: dict[Any, Tensor] = dict(interceptor.captured) if interceptor else tensors_in(result)
         own = returned(result).get(str(self.action)) if branch else None
         if branch and branch.role:
-            (tap,) = self.sources[branch.role]
-            found[tap] = self._followed(found.get(tap), own, spaces.layout, like)
+            (location,) = self.sources[branch.role]
+            found[location] = self._followed(found.get(location), own, spaces.layout, like)
         try:
             tensors = {
                 role: [

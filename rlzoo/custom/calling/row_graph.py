@@ -12,12 +12,15 @@ import torch
 from torch import Tensor, fx, nn
 
 from rlzoo.custom.calling.call import Spaces
-from rlzoo.custom.calling.interception import operands
 from rlzoo.custom.calling.reading import Reading
 from rlzoo.errors import RlzooError
+from rlzoo.graph.calls import operands
+from rlzoo.graph.operations import (
+    RESHAPES,
+)
+from rlzoo.torch_tools.private import schema_of
 from rlzoo.torch_tools.tensors import Inputs, Tensors
 
-_RESHAPES = ("view", "reshape", "_unsafe_view", "squeeze", "unsqueeze")
 # These take any leading axes as they are.
 _ON_LAST_AXES = (
     *("_to_copy", "clone", "alias", "detach", "full_like", "constant_pad_nd", "where"),
@@ -108,7 +111,7 @@ class _Batched(fx.Interpreter):
         op: Any = node.target
         name, shape = op.overloadpacket.__name__, operands(node.meta["val"])[0].shape
         args, kwargs = self.fetch_args_kwargs_from_env(node)
-        if name in _RESHAPES:
+        if name in RESHAPES or name == "_unsafe_view":
             return args[0].reshape(-1, *shape)
         if name == "permute":
             return args[0].permute(0, *(axis % len(shape) + 1 for axis in args[1]))
@@ -131,7 +134,7 @@ class _Batched(fx.Interpreter):
 
     def _along_axes(self, node: fx.Node, op: Any, kwargs: dict[str, Any]) -> Any:
         """An operation with an argument `dim`, such as a sum, a slice or a softmax."""
-        declared = op._schema.arguments
+        declared = schema_of(op).arguments
         if not any(argument.name in ("dim", "dims", "dim1") for argument in declared):
             raise RlzooError(
                 f"{op.overloadpacket.__name__} cannot be exported in code that takes one "

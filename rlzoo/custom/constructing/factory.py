@@ -34,6 +34,9 @@ from rlzoo.errors import RlzooError, nearest, shorten
 from rlzoo.questions import Question
 from rlzoo.spaces.images import has_image
 from rlzoo.torch_tools.modes import running
+from rlzoo.torch_tools.private import (
+    uncompiled,
+)
 
 # For each view of the spaces. A wrong call usually fails in its first line.
 _MOST_CALLS = 8
@@ -227,7 +230,7 @@ class _Factory:
             raise self._unknown(unread[0], [*call.sources.read, *call.sources.unset])
         # Back ends compile for themselves, and counting cannot see into what torch.compile made.
         if isinstance(network, nn.Module):
-            network = getattr(network, "_orig_mod", network)
+            network = uncompiled(network)
         notes = (*imported.notes, *self._notes(call, imported))
         return Construction(network, bool(call.spaces), notes, call, imported.questions)
 

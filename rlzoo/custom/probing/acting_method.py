@@ -165,7 +165,7 @@ def _will_do(subject: Subject, reading: Reading, best: Reading) -> bool:
     alike = reading.stretch.units == best.stretch.units and reading.state_names == best.state_names
     alike = alike and reading.preparation == best.preparation
     assumes_more = reading.call.form.pixel_scale != best.call.form.pixel_scale
-    if reading.certainty == Certainty.NONE or reading.taps or assumes_more or not alike:
+    if reading.certainty == Certainty.NONE or reading.locations or assumes_more or not alike:
         return False
     if not subject.first_rules and (
         not set(best.questions) <= set(reading.questions)

@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 
 from rlzoo.custom.calling.reading import SPREADS, Certainty, Reading, Stretch
-from rlzoo.custom.probing.recording import Node
+from rlzoo.custom.probing.recording import before_reshaping
 from rlzoo.custom.probing.returned_actions import Policy, followed_by
 from rlzoo.custom.probing.subject import Subject, Trial
 from rlzoo.errors import RlzooError
+from rlzoo.graph.nodes import Node
 from rlzoo.questions import Question
 
 RESCALE = "call.rescale"
@@ -37,7 +38,7 @@ def ends_in_tanh(subject: Subject, trial: Trial, policy: Policy) -> bool:
     node = trial.tensors.get(part, part)
     if not isinstance(node, Node) or not roles.keys().isdisjoint(SPREADS):
         return False
-    return node.unshaped().function == "tanh" and node.value.numel() == trial.rows * layout.means
+    return before_reshaping(node).name == "tanh" and node.value.numel() == trial.rows * layout.means
 
 
 def tanh_onto_bounds(subject: Subject, reading: Reading) -> Reading:

@@ -7,14 +7,13 @@ even if no trial takes it. Steps without a comparison, such as a clip, show on f
 import inspect
 from dataclasses import replace
 
-from rlzoo.custom.calling.interception import Place
 from rlzoo.custom.calling.own_action import is_one_choice
 from rlzoo.custom.calling.reading import Branch, Certainty, Reading, Stretch
 from rlzoo.custom.probing.confirmation import returns_as_read
-from rlzoo.custom.probing.recording import Node
 from rlzoo.custom.probing.signatures import function_at
 from rlzoo.custom.probing.subject import Subject, Trial
-from rlzoo.custom.probing.watching import Line, can_branch, shown, watched
+from rlzoo.custom.probing.watching import can_branch, shown, watched
+from rlzoo.graph.nodes import CallSite, Line, Node, ancestors
 
 
 def branching_line(
@@ -31,7 +30,7 @@ def with_branch(subject: Subject, reading: Reading, line: str) -> Reading:
     """The reading, held at every call to what the method returns, and kept from being exported."""
     path, layout = reading.call.path, subject.spaces.layout
     reading = replace(reading, untraceable=f"{path} branches on a value at {line}")
-    if not reading.taps or subject.first_rules:
+    if not reading.locations or subject.first_rules:
         return reading
     if reading.action is None:
         return refused_for_branch(reading, line)
@@ -57,10 +56,10 @@ def numpy_preparation(subject: Subject, reading: Reading, trial: Trial) -> str:
         if far is None or not any(x.any() for x in far.recorder.observations.values()):
             continue
         if not reading.entries or set(reading.entries.values()) - {*far.recorder.entries.values()}:
-            places = [tap.place for tap in reading.entries]
-            places += [node.tap.place for node in trial.recorder.nodes if node.tap]
+            sites = [location.site for location in reading.entries]
+            sites += [node.location.site for node in trial.recorder.nodes if node.location]
             # The method's own line, and not that of a layer which it calls.
-            lines = (line for place in places for line in reversed(place[1]))
+            lines = (line for site in sites for line in reversed(site.lines))
             line = next(filter(can_branch, lines), None)
             where = shown(line or _first_line(subject, reading))
             return (
@@ -70,20 +69,21 @@ def numpy_preparation(subject: Subject, reading: Reading, trial: Trial) -> str:
 
 
 def line_of(subject: Subject, reading: Reading, node: Node) -> str:
-    line = node.tap and _users_line(node.tap.place)
+    line = node.location and _users_line(node.location.site)
     return shown(line or _first_line(subject, reading))
 
 
 def _decided_in_torch(reading: Reading, trial: Trial, sources: list[Node]) -> Line | None:
     """An `if` on a tensor, or flags that reach the action past the tensors that are read."""
     recorder = trial.recorder
-    lines = [place[1][0] for place in recorder.decisions if place[1]]
+    lines = [site.lines[0] for site in recorder.decisions if site.lines]
     if reading.action is not None:
         action = trial.tensors.get(reading.action)
         ends = [action] if action else recorder.exits
-        past = set[Node]().union(*(end.ancestors() for end in ends))
-        past = past.difference(*(source.ancestors() for source in sources))
-        flags = [node.tap.place for node in recorder.comparisons() if node in past and node.tap]
+        past = ancestors(ends) - ancestors(sources)
+        flags = [
+            node.location.site for node in recorder.comparisons() if node in past and node.location
+        ]
         lines += filter(None, map(_users_line, flags))
     return next(filter(can_branch, lines), None)
 
@@ -117,8 +117,8 @@ def _parting_on_far_inputs(subject: Subject, reading: Reading) -> Line | None:
     return None
 
 
-def _users_line(place: Place) -> Line | None:
-    return next(filter(can_branch, place[1]), None)
+def _users_line(site: CallSite) -> Line | None:
+    return next(filter(can_branch, site.lines), None)
 
 
 def _first_line(subject: Subject, reading: Reading) -> Line:

@@ -8,13 +8,14 @@ import torch
 
 from rlzoo.custom.calling.attributes import attributes
 from rlzoo.custom.calling.call import Argument, Call
-from rlzoo.custom.calling.interception import operands
 from rlzoo.custom.calling.observation_forms import Form, forms
 from rlzoo.custom.probing import memory
-from rlzoo.custom.probing.recording import OBS, Node, same
+from rlzoo.custom.probing.recording import OBS, same
 from rlzoo.custom.probing.signatures import Parameters
 from rlzoo.custom.probing.subject import Subject, Trial, require_ordinary
 from rlzoo.errors import MissingError, RlzooError
+from rlzoo.graph.calls import operands
+from rlzoo.graph.nodes import Node
 from rlzoo.questions import Question
 from rlzoo.spaces.images import guess_order, holds_pixels
 

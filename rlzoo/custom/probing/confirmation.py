@@ -11,9 +11,10 @@ from rlzoo.custom.calling.host_draws import seeded
 from rlzoo.custom.calling.interception import Interceptor
 from rlzoo.custom.calling.own_action import agrees, best_action, returned
 from rlzoo.custom.calling.reading import Certainty, Reading
-from rlzoo.custom.probing.recording import Node, same
+from rlzoo.custom.probing.recording import same
 from rlzoo.custom.probing.subject import Subject, Trial, require_ordinary
 from rlzoo.errors import RlzooError, shorten
+from rlzoo.graph.nodes import Node
 from rlzoo.torch_tools.tensors import Tensors
 
 _STEPS = 5
@@ -59,7 +60,7 @@ def is_confirmed(subject: Subject, reading: Reading) -> bool:
 def heeds_its_scores(subject: Subject, reading: Reading, scores: Node) -> bool:
     """Whether other scores give another choice. One made at random may agree with them by luck."""
     call, network, spaces = reading.call, subject.network, subject.spaces
-    if scores.tap is None or spaces.layout.logits < 2:
+    if scores.location is None or spaces.layout.logits < 2:
         return True
     rows = subject.rows if call.batched else 1
     rising = torch.arange(scores.value.numel()).to(scores.value)
@@ -68,7 +69,7 @@ def heeds_its_scores(subject: Subject, reading: Reading, scores: Node) -> bool:
         inputs = {name: x.clone() for name, x in subject.inputs(rows).items()}
         with subject.undisturbed(), seeded(call):
             observations = call.observations(network, spaces, inputs)
-            state, swap = subject.memory(call, rows), Interceptor(given={scores.tap: given})
+            state, swap = subject.memory(call, rows), Interceptor(given={scores.location: given})
             result, _ = call.make(network, spaces, inputs, observations, state, swap)
         chosen.append(returned(result)[str(reading.action)])
     return not same(chosen[0], chosen[1])
@@ -170,11 +171,14 @@ def _play(
     computed = []
     with subject.undisturbed() as changed:
         for step in steps:
-            inputs, taps = {name: x.clone() for name, x in step.items()}, Interceptor(reading.taps)
+            inputs, locations = (
+                {name: x.clone() for name, x in step.items()},
+                Interceptor(reading.locations),
+            )
             with seeded(call):
                 observations = call.observations(network, spaces, inputs)
-                result, _ = call.make(network, spaces, inputs, observations, state, taps)
+                result, _ = call.make(network, spaces, inputs, observations, state, locations)
             own = returned(result)
-            found = [*taps.found.values(), *(x for key, x in own.items() if key in keys)]
+            found = [*locations.captured.values(), *(x for key, x in own.items() if key in keys)]
             computed.append([x.clone() for x in found])
     return computed, changed

@@ -15,6 +15,9 @@ from rlzoo.custom.probing.recording import same
 from rlzoo.custom.probing.signatures import Parameters
 from rlzoo.custom.probing.subject import Subject, require_ordinary
 from rlzoo.errors import RlzooError
+from rlzoo.graph.operations import (
+    UNIFORM_SAMPLES,
+)
 from rlzoo.questions import Question
 
 _EARLY_STEPS = (1, 50)
@@ -101,7 +104,7 @@ class ArgumentTrials:
         if (own := self._read(call)) is None:
             return
         explores = own.explores or holds_generator(self.subject.network)
-        explores = explores or any(self.subject.run(call).recorder.called("rand", "rand_like"))
+        explores = explores or any(self.subject.run(call).recorder.called(*UNIFORM_SAMPLES))
         if not explores or self.reading.certainty == Certainty.NONE or self._acts_otherwise(own):
             self.reading = own
 

@@ -13,22 +13,18 @@ from rlzoo.custom.calling.reading import DECIDING, OTHER, SPREADS, STATE, Certai
 from rlzoo.custom.probing import memory
 from rlzoo.custom.probing.bounds import beta_onto_bounds, ends_in_tanh
 from rlzoo.custom.probing.call_search import Found, Unusable
-from rlzoo.custom.probing.recording import (
-    DRAW,
-    OBS,
-    RECURRENT,
-    RESHAPING,
-    UNIFORM,
-    Node,
-    draws_behind,
-    same,
-)
+from rlzoo.custom.probing.recording import MAY_KEEP_ORDER, OBS, RANDOM, before_reshaping, same
 from rlzoo.custom.probing.returned_actions import Policy, read_action
 from rlzoo.custom.probing.returned_tensors import Results, is_contract_name, is_position
 from rlzoo.custom.probing.signatures import ACTING_METHOD, returned_names
 from rlzoo.custom.probing.stated import stated_policy, stated_roles
 from rlzoo.custom.probing.subject import Subject, Trial
 from rlzoo.custom.probing.verdict import held_to_the_code, without_a_policy
+from rlzoo.graph.nodes import Node, ancestors
+from rlzoo.graph.operations import (
+    RECURRENT,
+    UNIFORM_SAMPLES,
+)
 from rlzoo.questions import Question
 from rlzoo.torch_tools.tensors import Constant
 
@@ -87,16 +83,16 @@ def with_sources(trial: Trial, roles: dict[str, list[Any]]) -> Reading:
     entries = recorder.entries if trial.call.form.numpy else {}
     intercepts = any(isinstance(part, Node) for part in parts) or bool(entries)
     deciding = trial.nodes_of(roles, DECIDING)
-    noisy = bool(draws_behind(deciding))
+    noisy = bool(trial.recorder.samples_behind(deciding))
     # A uniform draw beside the policy decides whether to explore, and must be kept from it.
-    intercepts |= any(recorder.called(*UNIFORM)) and bool(deciding) and not noisy
+    intercepts |= any(recorder.called(*UNIFORM_SAMPLES)) and bool(deciding) and not noisy
 
     def source(role: str, part: Any) -> Any:
         if not intercepts or isinstance(part, float):
             return part
         # From before any detach or copy to the CPU, where only the values matter.
         keeps_shape = role in SPREADS or role.startswith(OTHER)
-        return (nodes[part] if keeps_shape else nodes[part].unshaped()).tap
+        return (nodes[part] if keeps_shape else before_reshaping(nodes[part])).location
 
     used = (node.origins for node in nodes.values() if isinstance(node, Node))
     return Reading(
@@ -116,9 +112,9 @@ def with_sources(trial: Trial, roles: dict[str, list[Any]]) -> Reading:
 def _preparation(trial: Trial) -> tuple[str, ...]:
     recorder = trial.recorder
     layers = (node for node in recorder.nodes if node.origins & recorder.parameters)
-    first = next((node.ancestors() for node in layers if OBS in node.origins), set())
+    first = next((ancestors([node]) for node in layers if OBS in node.origins), set())
     steps = (n for n in recorder.nodes if n in first and n.origins.isdisjoint(recorder.parameters))
-    return tuple(n.function for n in steps if OBS in n.origins and n.function not in RESHAPING)
+    return tuple(n.name for n in steps if OBS in n.origins and n.name not in MAY_KEEP_ORDER)
 
 
 def value_beside(
@@ -126,14 +122,19 @@ def value_beside(
 ) -> dict[str, list[Any]]:
     """One number for each row that is not computed from the policy, as its entropy is."""
     parts = [trial.tensors.get(part, part) for found in roles.values() for part in found]
-    policy = {part.unshaped() for part in parts if isinstance(part, Node)}
+    policy = {before_reshaping(part) for part in parts if isinstance(part, Node)}
     arrays = [
         n for n in trial.recorder.exits if any(same(n.value, x) for x in trial.numbers.values())
     ]
     for node in (*(trial.tensors[key] for key in keys if key in trial.tensors), *arrays):
         number = node.value.numel() == trial.rows and node.value.is_floating_point()
         learned = OBS in node.origins and node.origins & trial.recorder.parameters
-        if number and learned and DRAW not in node.origins and policy.isdisjoint(node.ancestors()):
+        if (
+            number
+            and learned
+            and RANDOM not in node.origins
+            and policy.isdisjoint(ancestors([node]))
+        ):
             return {"value": [node]}
     return {}
 
@@ -148,7 +149,7 @@ def _guessed(subject: Subject, trial: Trial, keys: list[str]) -> Policy:
     results = Results(trial, layout, keys, variables)
     policy = results.policy()
     (key, *_) = policy.roles.get("policy", [None])
-    if key is not None and DRAW in trial.tensors[key].origins and path != "forward":
+    if key is not None and RANDOM in trial.tensors[key].origins and path != "forward":
         return Policy({}, Certainty.NONE, obstacle="it samples in a way that rlzoo cannot read")
     if key is not None and key not in results.sure and not subject.by_spaces:
         network = type(owner(subject.network)).__name__
@@ -249,7 +250,7 @@ def _forgetting(subject: Subject, found: Found, reading: Reading) -> Reading:
     trial, path = found.trial, found.trial.call.path
     layers = list(trial.recorder.called(*RECURRENT))
     one_step = any(x.sources[0].value.shape[:-1].numel() == trial.rows for x in layers)
-    cells = sum(x.tap is not None and x.tap.position == 0 for x in layers)
+    cells = sum(x.location is not None and x.location.position == 0 for x in layers)
     if found.carried or not one_step or cells > 2:
         return reading
     fact = f"{path} runs a recurrent layer for one step, but neither takes nor keeps its state"

@@ -6,9 +6,10 @@ from rlzoo.custom.calling.host_draws import seeded
 from rlzoo.custom.calling.interception import Interceptor
 from rlzoo.custom.calling.own_action import returned
 from rlzoo.custom.calling.reading import Stretch
-from rlzoo.custom.probing.recording import Node, same
+from rlzoo.custom.probing.recording import same
 from rlzoo.custom.probing.subject import Subject, Trial, require_ordinary
 from rlzoo.errors import RlzooError
+from rlzoo.graph.nodes import Node
 
 _NEAR, _FAR = 1 / 16, 1000.0
 _BETWEEN = (-2.0, -0.75, 0.5, 1.5)
@@ -39,13 +40,13 @@ def measured_steps(subject: Subject, trial: Trial, key: str, node: Node) -> Stre
 
 def _fitted(subject: Subject, trial: Trial, key: str, node: Node) -> Stretch | None:
     network, spaces, call = subject.network, subject.spaces, trial.call
-    if (tap := node.tap) is None:
+    if (location := node.location) is None:
         return None
 
     def action(value: float | np.ndarray, other_draws: bool = False) -> np.ndarray:
         inputs = {name: x.clone() for name, x in subject.inputs(trial.rows).items()}
         values = np.broadcast_to(value, (trial.rows, spaces.layout.means))
-        given = Interceptor(given={tap: node.value.new_tensor(values.copy())})
+        given = Interceptor(given={location: node.value.new_tensor(values.copy())})
         with subject.undisturbed(), seeded(call, other_draws):
             observations = call.observations(network, spaces, inputs)
             result, _ = call.make(network, spaces, inputs, observations, trial.state, given)

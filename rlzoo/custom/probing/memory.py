@@ -12,10 +12,16 @@ from torch import Tensor, nn
 from rlzoo.custom.calling.attributes import is_statistic
 from rlzoo.custom.calling.call import Argument, Call, Nesting, Slot
 from rlzoo.custom.calling.holder import owner
-from rlzoo.custom.calling.interception import operands
-from rlzoo.custom.probing.recording import OBS, RECURRENT, Node, same
+from rlzoo.custom.probing.recording import OBS, before_reshaping, same
 from rlzoo.custom.probing.subject import Subject, Trial
 from rlzoo.errors import RlzooError
+from rlzoo.graph.calls import operands
+from rlzoo.graph.nodes import Node
+from rlzoo.graph.operations import (
+    JOINS,
+    RECURRENT,
+    TRANSPOSES,
+)
 
 _MAKERS = ("init_hidden", "initial_state", "init_state", "get_initial_state", "zero_state")
 _SIZES = ("recurrent_hidden_state_size", "memory_size")
@@ -83,7 +89,7 @@ def with_attributes(subject: Subject, trial: Trial, prefix: str) -> Call:
     """The trial's call, carrying each attribute that it writes and that a later call reads."""
     call = trial.call
     for key, (before, after) in trial.changed.items():
-        nodes = [trial.recorder.node(tensor) for tensor in operands(after)]
+        nodes = [trial.recorder.node_of(tensor) for tensor in operands(after)]
         starts_empty = not any(x.is_meta or x.any() for x in operands(before))
         if not _is_memory(after) or not all(OBS in node.origins for node in nodes):
             continue
@@ -119,7 +125,7 @@ def next_memory(trial: Trial, stated: list[str] | None) -> dict[str, Node | str]
     found: dict[str, Node | str] = {}
     for key, nesting in call.attributes.items():
         tensors = operands(trial.changed[key][1])
-        found |= zip(_names(nesting), map(trial.recorder.node, tensors), strict=True)
+        found |= zip(_names(nesting), map(trial.recorder.node_of, tensors), strict=True)
     if not (names := [name for name in call.slots if name not in found]):
         return found
     sizes = [trial.rows * torch.Size(call.slots[name].shape).numel() for name in names]
@@ -136,19 +142,19 @@ def next_memory(trial: Trial, stated: list[str] | None) -> dict[str, Node | str]
 
 
 def _from_recurrent_layer(node: Node) -> bool:
-    node = node.unshaped()
-    if node.function in ("cat", "stack", "transpose", "permute"):
+    node = before_reshaping(node)
+    if node.name in JOINS | TRANSPOSES:
         return all(map(_from_recurrent_layer, node.sources))
-    return node.function in RECURRENT
+    return node.name in RECURRENT
 
 
 def _follows(node: Node, before: Tensor) -> bool:
     """Whether a recurrent layer gave this in the place in which it took that."""
-    node = node.unshaped()
-    if node.function not in RECURRENT or node.tap is None or before.is_meta:
+    node = before_reshaping(node)
+    if node.name not in RECURRENT or node.location is None or before.is_meta:
         return False
     # A cell gives (h, c), and a whole layer its outputs before them. Both take (x, h, c).
-    half = max(0, node.tap.position - (not node.function.endswith("cell")))
+    half = max(0, node.location.position - (not node.name.endswith("cell")))
     return node.value.numel() == before.numel() and same(node.sources[1 + half].value, before)
 
 

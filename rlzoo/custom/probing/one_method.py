@@ -60,11 +60,13 @@ def _most_telling(subject: Subject, found: Found, parameters: Parameters) -> Rea
         others.append(replace(call, samples_in_training=True))
     for other in others if best.certainty < Certainty.SAMPLE else ():
         trial = subject.attempt(other)
-        if trial is None or (other.samples_in_training and not trial.recorder.draws_only_actions()):
+        if trial is None or (
+            other.samples_in_training and not trial.recorder.samples_only_actions()
+        ):
             continue
         reading = read(subject, replace(found, trial=trial))
         best = reading if reading.certainty > best.certainty else best
-    if best.certainty == Certainty.NONE and found.trial.recorder.draws_only_actions():
+    if best.certainty == Certainty.NONE and found.trial.recorder.samples_only_actions():
         # The tensors of a distribution that rlzoo cannot sample are outputs all the same.
         unsampled = replace(found, trial=subject.run(replace(call, samples_results=False)))
         return read(subject, unsampled).refused(best.obstacle, conclusive=best.conclusive)

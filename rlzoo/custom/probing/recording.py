@@ -1,190 +1,155 @@
-"""One call of a user's method as a graph, from which to learn how each result was computed."""
+"""The graph of one trial call of a user's method, which shows how each result was computed."""
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from rlzoo.custom.calling.interception import (
-    DRAWS,
-    Interceptor,
-    Place,
-    Tap,
-    function_name,
-    operands,
+from rlzoo.graph.calls import Call, operands
+from rlzoo.graph.nodes import CallSite, Node, TensorLocation, reachable
+from rlzoo.graph.operations import (
+    KEEP_ORDER,
+    MULTIPLIES,
+    REPEATS,
+    SAMPLES,
+    SLICES,
+    TO_HOST,
+    TRUTH_TESTS,
 )
+from rlzoo.graph.recorder import Recorder
 from rlzoo.torch_tools.tolerance import Tolerance
 
-OBS, DRAW = "<obs>", "<draw>"
-#: Functions that keep the values and their order.
-RESHAPING = {
-    *("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "contiguous", "clone"),
-    *("detach", "data", "cpu", "to", "float", "double", "expand", "expand_as", "getitem"),
-    *("view_as", "type_as", "as_tensor", "tensor", "broadcast_tensors"),
-}
-RECURRENT = {
-    f"{kind}{cell}" for kind in ("lstm", "gru", "rnn_tanh", "rnn_relu") for cell in ("", "_cell")
-}
-UNIFORM = ("rand", "rand_like")
-_TO_HOST = ("numpy", "item", "tolist", "__array__", "__int__", "__float__")
-_DECIDING = ("__bool__", "is_nonzero", "equal", "allclose")
-_READS_ONLY_SHAPES = tuple(f"{x}_like" for x in ("zeros", "ones", "empty", "full", "randn", "rand"))
-_READS_ONLY_THE_FIRST = ("expand_as", "view_as", "type_as", "to")
+#: Among a node's origins, these stand for the observation and for a random sample.
+OBS, RANDOM = "<obs>", "<random>"
+#: A slice or a repeat keeps every value in its place if it only drops or adds an axis of size 1.
+MAY_KEEP_ORDER = KEEP_ORDER | SLICES | REPEATS
 
 
-@dataclass(eq=False)
-class Node:
-    """One tensor: the result of a function, or a source such as an input or a parameter."""
+class TrialRecorder(Recorder):
+    """Records the calls that an Interceptor shows it, with a node for each tensor.
 
-    #: Without underscores at its ends, so that `add_` and `__add__` are `add`. "" for a source.
-    function: str
-    value: Tensor
-    tap: Tap | None = None
-    sources: list["Node"] = field(default_factory=list)
-    #: The function's arguments, with a Node in the place of each tensor.
-    args: list[Any] = field(default_factory=list)
-    kwargs: dict[str, Any] = field(default_factory=dict)
-    #: What it depends on: OBS, DRAW, and the names of parameters and buffers.
-    origins: frozenset[str] = frozenset()
+    A node's value is a copy, since a later step may work in place. Among the arguments of its
+    call, a node stands in the place of each tensor.
+    """
 
-    def arg(self, position: int, name: str) -> Any:
-        return self.args[position] if position < len(self.args) else self.kwargs.get(name)
-
-    def ancestors(self) -> set["Node"]:
-        """Itself included."""
-        found, waiting = {self}, [self]
-        while waiting:
-            fresh = set(waiting.pop().sources) - found
-            found |= fresh
-            waiting += fresh
-        return found
-
-    def unshaped(self) -> "Node":
-        """The node that these values come from, before any reshaping or copying."""
-        node = self
-        while node.function in RESHAPING and node.sources:
-            if not same(node.sources[0].value, node.value, 0):
-                break
-            node = node.sources[0]
-        return node
-
-
-class Recorder(Interceptor):
-    def __init__(self, network: nn.Module) -> None:
-        super().__init__()
-        self.nodes: list[Node] = []
+    def __init__(self, network: nn.Module, observations: Mapping[str, Tensor]) -> None:
+        super().__init__(network)
         #: The tensors that became NumPy arrays or Python numbers.
         self.exits: list[Node] = []
         #: Where Python asked for the truth of a tensor that depends on the observation.
-        self.decisions: list[Place] = []
-        #: Where an observation came back from NumPy, by its name among the inputs.
-        self.entries: dict[Tap, str] = {}
+        self.decisions: list[CallSite] = []
+        #: Where an observation came back from NumPy, with its name among the inputs.
+        self.entries: dict[TensorLocation, str] = {}
         #: Whether the code took len() of a batch, which fixes that size in an export.
         self.takes_length = False
         self.parameters = {name for name, _ in network.named_parameters()}
         self.learned = {name for name, p in network.named_parameters() if p.requires_grad}
-        self.observations: Mapping[str, Tensor] = {}
-        # Each tensor is kept beside its node, so that its id is not given to another.
-        self._known: dict[int, tuple[Tensor, Node]] = {}
-        for name, tensor in (*network.named_parameters(), *network.named_buffers()):
-            self._remember(tensor, Node("", tensor, origins=frozenset([name])))
-
-    def watch(self, observations: Mapping[str, Tensor]) -> None:
         self.observations = {name: x.clone() for name, x in observations.items()}
+        for name, tensor in (*network.named_parameters(), *network.named_buffers()):
+            self.node_of(tensor).origins = frozenset([name])
         for name, tensor in observations.items():
-            self._remember(tensor, Node("", self.observations[name], origins=frozenset([OBS])))
+            node = self.node_of(tensor)
+            node.value, node.origins = self.observations[name], frozenset([OBS])
 
-    def node(self, tensor: Tensor, tap: Tap | None = None) -> Node:
-        """The node of a tensor. One that was made out of sight becomes a source."""
+    def node_of(self, tensor: Tensor) -> Node:
+        """A tensor that was made out of sight becomes a source."""
         if id(tensor) not in self._known:
-            self._remember(tensor, Node("", tensor, origins=self._entering(tensor, tap)))
-        node = self._known[id(tensor)][1]
-        node.tap = node.tap or tap
+            return self.add_source(tensor, Node(""))
+        return self._known[id(tensor)][1]
+
+    def add_source(self, tensor: Tensor, node: Node) -> Node:
+        node.origins = _origins(node.sources)
+        return super().add_source(tensor, node)
+
+    def has_made(self, tensor: Tensor) -> bool:
+        node = self.node_of(tensor)
+        return bool(node.call or node.sources)
+
+    def observe(self, call: Call, site: CallSite) -> None:
+        given = operands([call.args, call.kwargs])
+        if call.name in TRUTH_TESTS and any(OBS in self.node_of(x).origins for x in given):
+            self.decisions.append(site)
+        if not (call.results or call.name in TO_HOST or call.name == "len"):
+            return
+        nodes = [self._argument(x, TensorLocation(site, n, False)) for n, x in enumerate(given)]
+        if call.name == "len":
+            self.takes_length |= OBS in nodes[0].origins
+        elif call.name in TO_HOST:
+            self.exits += nodes
+        args = tuple(map(self._with_node, call.args))
+        kwargs = {name: self._with_node(x) for name, x in call.kwargs.items()}
+        for position, part in enumerate(call.for_each_result()):
+            node = self.add_call(part)
+            node.value = part.out.detach().clone()
+            node.call = replace(part, args=args, kwargs=kwargs)
+            node.location = TensorLocation(site, position, True)
+            if not given:
+                node.origins |= self._as_entry(node.value, node.location)
+
+    def new_node(self, call: Call) -> Node:
+        node = super().new_node(call)
+        node.origins = _origins(node.sources)
+        if call.name in SAMPLES:
+            node.origins |= {RANDOM}
         return node
-
-    def knows(self, tensor: Tensor, among: set[Node]) -> bool:
-        return id(tensor) in self._known and self._known[id(tensor)][1] in among
-
-    def draws_only_actions(self) -> bool:
-        """Whether it sampled, and ran no dropout that its train mode turned on."""
-        dropping = (n.arg(2, "training") for n in self.nodes if "dropout" in n.function)
-        return any(DRAW in node.origins for node in self.nodes) and not any(dropping)
-
-    def comparisons(self) -> list[Node]:
-        """The flags that it computed from the observation."""
-        flags = (node for node in self.nodes if node.value.dtype == torch.bool)
-        return [node for node in flags if OBS in node.origins and DRAW not in node.origins]
 
     def called(self, *functions: str) -> Iterator[Node]:
-        return (node for node in self.nodes if node.function in functions)
+        return (node for node in self.nodes if node.name in functions)
 
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        name, kwargs = function_name(func), kwargs or {}
-        place, given = self.place(name), operands((args, kwargs))
-        result = self.run(name, func, args, kwargs)
-        made = given[:1] if name == "__setitem__" else operands(result)
-        if name in _DECIDING and any(OBS in self.node(x).origins for x in given):
-            self.decisions.append(place)
-        if not (made or name in (*_TO_HOST, "__len__")):
-            return result
-        sources = [self.node(x, Tap(place, n, False)) for n, x in enumerate(given)]
-        self.takes_length |= name == "__len__" and OBS in sources[0].origins
-        if name in _TO_HOST:
-            self.exits += sources
-        shown = [self.node(x) if isinstance(x, Tensor) else x for x in (*args, *kwargs.values())]
-        for position, tensor in enumerate(made):
-            node = Node(name.strip("_"), tensor.detach().clone(), Tap(place, position, True))
-            node.sources = _read(name, sources, position)
-            node.args, node.kwargs = (
-                shown[: len(args)],
-                dict(zip(kwargs, shown[len(args) :], strict=True)),
-            )
-            node.origins = frozenset([DRAW] * (name in DRAWS)).union(
-                *(s.origins for s in node.sources)
-            )
-            if not given:
-                node.origins |= self._entering(tensor, node.tap)
-            self.nodes.append(self._remember(tensor, node))
-        return result
+    def samples_behind(self, nodes: list[Node]) -> list[Node]:
+        """The random samples that these nodes depend on, except noise that is multiplied by 0."""
 
-    def _remember(self, tensor: Tensor, node: Node) -> Node:
-        self._known[id(tensor)] = tensor, node
+        def random_sources(node: Node) -> list[Node]:
+            if node.name in SAMPLES or (node.name in MULTIPLIES and 0 in node.arguments):
+                return []
+            return [source for source in node.sources if RANDOM in source.origins]
+
+        behind = reachable(nodes, random_sources)
+        return [node for node in self.nodes if node in behind and node.name in SAMPLES]
+
+    def samples_only_actions(self) -> bool:
+        """Whether the method sampled, and ran no dropout that its train mode turned on."""
+        dropping = (node.arg(2, "training") for node in self.nodes if "dropout" in node.name)
+        return any(RANDOM in node.origins for node in self.nodes) and not any(dropping)
+
+    def comparisons(self) -> list[Node]:
+        """The tensors of bools that the method computed from the observation."""
+        flags = (node for node in self.nodes if node.value.dtype == torch.bool)
+        return [node for node in flags if OBS in node.origins and RANDOM not in node.origins]
+
+    def _with_node(self, value: Any) -> Any:
+        return self.node_of(value) if isinstance(value, Tensor) else value
+
+    def _argument(self, tensor: Tensor, location: TensorLocation) -> Node:
+        is_new = id(tensor) not in self._known
+        node = self.node_of(tensor)
+        if is_new:
+            node.origins = self._as_entry(tensor, location)
+        node.location = node.location or location
         return node
 
-    def _entering(self, tensor: Tensor, tap: Tap | None) -> frozenset[str]:
-        """OBS, if the tensor holds an observation that went through NumPy."""
+    def _as_entry(self, tensor: Tensor, location: TensorLocation) -> frozenset[str]:
+        """The origins of a new tensor: OBS, if it holds an observation that went through NumPy."""
         for name, observed in self.observations.items():
-            if tap and not tensor.is_meta and same(tensor, observed) and observed.any():
-                self.entries[tap] = name
+            if not tensor.is_meta and same(tensor, observed) and observed.any():
+                self.entries[location] = name
                 return frozenset([OBS])
         return frozenset()
 
 
-def draws_behind(nodes: list[Node]) -> list[Node]:
-    """The draws that these depend on, but for noise that is multiplied by 0."""
-    seen, waiting, draws = set(nodes), list(nodes), []
-    while waiting:
-        node = waiting.pop()
-        if node.tap and node.tap.result and node.tap.place[0] in DRAWS:
-            draws.append(node)
-        elif not (node.function in ("mul", "rmul") and 0 in node.args):
-            fresh = [s for s in node.sources if DRAW in s.origins and s not in seen]
-            seen.update(fresh)
-            waiting += fresh
-    return draws
+def before_reshaping(node: Node) -> Node:
+    """The node that these values come from, before any reshaping or copying."""
+    while node.name in MAY_KEEP_ORDER and node.sources:
+        if not same(node.sources[0].value, node.value, 0):
+            break
+        node = node.sources[0]
+    return node
 
 
-def _read(name: str, sources: list[Node], position: int) -> list[Node]:
-    """The arguments whose values go into the result at this position."""
-    if name == "broadcast_tensors":
-        return [sources[position]]
-    if name in _READS_ONLY_SHAPES or name.startswith("new"):
-        return sources[1:]
-    return sources[:1] if name in _READS_ONLY_THE_FIRST else sources
+def _origins(sources: list[Node]) -> frozenset[str]:
+    return frozenset[str]().union(*(source.origins for source in sources))
 
 
 def same(a: Tensor, b: Tensor, tolerance: float = 1e-4) -> bool:

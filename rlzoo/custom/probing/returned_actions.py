@@ -9,14 +9,18 @@ import torch
 from rlzoo.contract.actions import ActionLayout
 from rlzoo.custom.calling.reading import Certainty, Stretch
 from rlzoo.custom.probing.measured_steps import measured_steps, numpy_steps
-from rlzoo.custom.probing.recording import DRAW, OBS, RESHAPING, Node, same
+from rlzoo.custom.probing.recording import MAY_KEEP_ORDER, OBS, RANDOM, before_reshaping, same
 from rlzoo.custom.probing.subject import Subject, Trial
+from rlzoo.graph.nodes import Node, ancestors
+from rlzoo.graph.operations import (
+    ADDS,
+    CLIPS,
+    DIVIDES,
+    MULTIPLIES,
+    NORMAL_SAMPLES,
+    SUBTRACTS,
+)
 from rlzoo.questions import Question
-
-_NORMALS = ("normal", "randn", "randn_like")
-_CLIPS = ("clamp", "clip")
-_ADDS = ("add", "radd", "iadd")
-_PRODUCTS = ("mul", "rmul", "imul")
 
 
 @dataclass(frozen=True)
@@ -54,7 +58,7 @@ def read_action(subject: Subject, trial: Trial, keys: list[str]) -> Policy | Non
             node, later = numpy_steps(subject, trial, key) or (None, later)
         if node is None or node.value.numel() != size or not node.value.is_floating_point():
             continue
-        if DRAW in node.origins:
+        if RANDOM in node.origins:
             policy = _sample(node, trial, layout)
             if policy is None and not found and subject.has_values and not subject.first_rules:
                 policy, later = _measured_sample(subject, trial, key, node), Stretch()
@@ -108,7 +112,7 @@ def _one_hot_choice(trial: Trial, layout: ActionLayout, keys: list[str]) -> Poli
         chosen = draw.value.reshape(-1, 1) == torch.arange(layout.logits, device=draw.value.device)
         for node in (trial.tensors[key] for key in keys if key in trial.tensors):
             fits = draw.sources[0].value.numel() == trial.rows * layout.logits
-            if fits and draw in node.ancestors() and same(node.value, chosen):
+            if fits and draw in ancestors([node]) and same(node.value, chosen):
                 return Policy(_chances_of([draw]), Certainty.SAMPLE, one_hot=True)
     return None
 
@@ -116,29 +120,31 @@ def _one_hot_choice(trial: Trial, layout: ActionLayout, keys: list[str]) -> Poli
 def _chances_of(draws: list[Node]) -> dict[str, list[Any]]:
     chances = [draw.sources[0] for draw in draws]
     logits = [_before_softmax(node) for node in chances]
-    role = "switch_probs" if draws[0].function == "bernoulli" else "probs"
+    role = "switch_probs" if draws[0].name == "bernoulli" else "probs"
     return {"logits": logits} if all(logits) else {role: chances}
 
 
 def _before_gumbel_noise(scores: Node) -> Node | None:
     """The argmax of logits - log(-log(uniform)) is a sample of them."""
-    node = scores.unshaped()
-    if node.function not in (*_ADDS, "sub") or len(node.sources) != 2:
+    node = before_reshaping(scores)
+    if node.name not in ADDS | SUBTRACTS or len(node.sources) != 2:
         return None
-    logits, noise = sorted(node.sources, key=lambda source: DRAW in source.origins)
-    logs = sum(step.function == "log" for step in noise.ancestors())
-    return logits if logs == 2 and noise.origins == {DRAW} and DRAW not in logits.origins else None
+    logits, noise = sorted(node.sources, key=lambda source: RANDOM in source.origins)
+    logs = sum(step.name == "log" for step in ancestors([noise]))
+    return (
+        logits if logs == 2 and noise.origins == {RANDOM} and RANDOM not in logits.origins else None
+    )
 
 
 def _before_softmax(chances: Node) -> Node | None:
     """The logits, which keep the precision that a small probability loses."""
-    node = chances.unshaped()
-    if node.function in ("div", "truediv") and node.sources[-1].function == "sum":
-        node = node.sources[0].unshaped()
-    if node.function not in ("softmax", "sigmoid"):
+    node = before_reshaping(chances)
+    if node.name in DIVIDES and node.sources[-1].name == "sum":
+        node = before_reshaping(node.sources[0])
+    if node.name not in ("softmax", "sigmoid"):
         return None
     logits = node.sources[0].value.reshape(chances.value.shape)
-    rebuilt = logits.softmax(-1) if node.function == "softmax" else logits.sigmoid()
+    rebuilt = logits.softmax(-1) if node.name == "softmax" else logits.sigmoid()
     return node.sources[0] if same(rebuilt, chances.value) else None
 
 
@@ -147,8 +153,8 @@ def _sample(action: Node, trial: Trial, layout: ActionLayout) -> Policy | None:
     steps: list[Node] = []
     node = action
     while (roles := _drawn_from(node)) is None:
-        drawn = [source for source in node.sources if DRAW in source.origins]
-        if len(drawn) == 2 and node.function in _ADDS and not drawn[0].value.is_meta:
+        drawn = [source for source in node.sources if RANDOM in source.origins]
+        if len(drawn) == 2 and node.name in ADDS and not drawn[0].value.is_meta:
             # x - x.detach() + y is y, with the gradient of x.
             drawn = [source for source in drawn if source.value.any()]
         else:
@@ -168,7 +174,7 @@ def _sample(action: Node, trial: Trial, layout: ActionLayout) -> Policy | None:
 
 def _measured_sample(subject: Subject, trial: Trial, key: str, action: Node) -> Policy | None:
     """A normal sample whose later steps amount to a stretch, as x / max(1, |x|) does."""
-    before = action.ancestors()
+    before = ancestors([action])
     drawn = (node for node in trial.recorder.nodes if node in before and _drawn_from(node))
     sample = next(drawn, None)
     if sample is None or sample.value.numel() != action.value.numel():
@@ -182,13 +188,13 @@ def _measured_sample(subject: Subject, trial: Trial, key: str, action: Node) -> 
 
 def _drawn_from(node: Node) -> dict[str, list[Any]] | None:
     """The distribution's parameters, if this node is a sample of it."""
-    if node.function == "normal" and len(node.sources) > 0 and OBS in node.origins:
+    if node.name == "normal" and len(node.sources) > 0 and OBS in node.origins:
         return {"mean": [node.arg(0, "mean")], "std": [_spread(node.arg(1, "std"))]}
-    if node.function == "select" and node.sources[0].unshaped().function == "sample_dirichlet":
-        return {"beta_pairs": node.sources[0].unshaped().sources[:1]}
-    if node.function in _ADDS and len(node.sources) == 2:
-        mean, noise = sorted(node.sources, key=lambda source: DRAW in source.origins)
-        if DRAW not in mean.origins and OBS in mean.origins and (spread := _noise(noise)):
+    if node.name == "select" and before_reshaping(node.sources[0]).name == "sample_dirichlet":
+        return {"beta_pairs": before_reshaping(node.sources[0]).sources[:1]}
+    if node.name in ADDS and len(node.sources) == 2:
+        mean, noise = sorted(node.sources, key=lambda source: RANDOM in source.origins)
+        if RANDOM not in mean.origins and OBS in mean.origins and (spread := _noise(noise)):
             return {"mean": [mean], **spread}
     return None
 
@@ -196,19 +202,23 @@ def _drawn_from(node: Node) -> dict[str, list[Any]] | None:
 def _noise(node: Node) -> dict[str, list[Any]] | None:
     """The spread of a term that is a multiple of normal noise."""
     node = _unclipped(node)
-    if node.function in _NORMALS:
-        spread = node.arg(2 if node.tap and node.tap.place[0] == "normal_" else 1, "std")
-        return {"std": [_spread(spread if node.function == "normal" else None)]}
-    if node.function in (*_PRODUCTS, "matmul") and len(node.args) == 2:
-        factor, noise = sorted(node.args, key=lambda x: isinstance(x, Node) and DRAW in x.origins)
+    if node.name in NORMAL_SAMPLES:
+        spread = node.arg(
+            2 if node.location and node.location.site.function == "normal_" else 1, "std"
+        )
+        return {"std": [_spread(spread if node.name == "normal" else None)]}
+    if node.name in (*MULTIPLIES, "matmul") and len(node.arguments) == 2:
+        factor, noise = sorted(
+            node.arguments, key=lambda x: isinstance(x, Node) and RANDOM in x.origins
+        )
         inner = _noise(noise)
         if inner and _is_one(inner["std"][0]):
-            return {"scale_tril" if node.function == "matmul" else "std": [_spread(factor)]}
+            return {"scale_tril" if node.name == "matmul" else "std": [_spread(factor)]}
     return None
 
 
 def _unclipped(node: Node) -> Node:
-    while node.function in (*RESHAPING, *_CLIPS) and node.sources:
+    while node.name in (*MAY_KEEP_ORDER, *CLIPS) and node.sources:
         node = node.sources[0]
     return node
 
@@ -232,30 +242,28 @@ def _is_correlated(factor: Node) -> bool:
 
 def _after(step: Node, s: Stretch, trial: Trial, layout: ActionLayout) -> Stretch | None:
     """The stretch so far, followed by this step; None if that is no longer a stretch."""
-    if step.function in RESHAPING and step.unshaped() is not step:
+    if step.name in MAY_KEEP_ORDER and before_reshaping(step) is not step:
         return s
-    if step.function == "tanh":
+    if step.name == "tanh":
         return _squashed(s)
-    fixed = [source for source in step.sources if DRAW not in source.origins]
+    fixed = [source for source in step.sources if RANDOM not in source.origins]
     origins = frozenset[str]().union(*(source.origins for source in fixed))
     if OBS in origins or origins & trial.recorder.learned:
         return None
     s = replace(s, buffers=s.buffers | origins)
-    given = [
-        x for x in (*step.args, *step.kwargs.values()) if x not in set(step.sources) - set(fixed)
-    ]
-    if step.function in _CLIPS:
+    given = [x for x in step.arguments if x not in set(step.sources) - set(fixed)]
+    if step.name in CLIPS:
         low, high = (_entries(step.arg(n, name), layout) for n, name in ((1, "min"), (2, "max")))
         return replace(s, low=np.fmax(s.low, low), high=np.fmin(s.high, high))
     if len(given) != 1:
         return None
-    other, first = _entries(given[0], layout), given[0] is not step.args[0]
-    if step.function in _PRODUCTS:
+    other, first = _entries(given[0], layout), given[0] is not step.arguments[0]
+    if step.name in MULTIPLIES:
         return _times(s, other)
-    if step.function in ("div", "truediv") and first:
+    if step.name in DIVIDES and first:
         return _times(s, 1 / other)
-    if step.function in _ADDS or (step.function in ("sub", "isub") and first):
-        return _plus(s, other if step.function in _ADDS else -other)
+    if step.name in ADDS or (step.name in SUBTRACTS and first):
+        return _plus(s, other if step.name in ADDS else -other)
     return None
 
 

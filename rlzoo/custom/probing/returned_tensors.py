@@ -5,9 +5,17 @@ from collections.abc import Sequence
 
 from rlzoo.contract.actions import ActionLayout
 from rlzoo.custom.calling.reading import Certainty, Stretch
-from rlzoo.custom.probing.recording import OBS, Node, same
+from rlzoo.custom.probing.recording import OBS, before_reshaping, same
 from rlzoo.custom.probing.returned_actions import Policy
 from rlzoo.custom.probing.subject import Trial
+from rlzoo.graph.nodes import Node
+from rlzoo.graph.operations import (
+    ADDS,
+    CLIPS,
+    MULTIPLIES,
+    REPEATS,
+    SUBTRACTS,
+)
 
 _KEYS = {
     "policy": ("logits", "policy", "pi", "policy_logits", "action_logits", "action_dist_inputs"),
@@ -87,26 +95,20 @@ class Results:
         if self._has_policy():
             return
         for key in free if not layout.means else ():
-            node = self.nodes[key].unshaped()
+            node = before_reshaping(self.nodes[key])
             shape = self.nodes[key].value.shape
-            if (
-                node.function == "softmax"
-                and self._fits(key, "probs")
-                and _sums_to_one(node, layout)
-            ):
+            if node.name == "softmax" and self._fits(key, "probs") and _sums_to_one(node, layout):
                 self.roles[key] = "probs"
-            elif node.function == "log_softmax" and self._fits(key, "policy"):
+            elif node.name == "log_softmax" and self._fits(key, "policy"):
                 self.roles[key] = "policy"
-            elif (
-                node.function == "sigmoid" and not layout.groups[0].choices and self._fits(key, "q")
-            ):
+            elif node.name == "sigmoid" and not layout.groups[0].choices and self._fits(key, "q"):
                 self.roles[key] = "switch_probs"
             elif (
-                node.function.endswith("softmax")
+                node.name.endswith("softmax")
                 and len(shape) > 2
                 and (shape[:-2].numel(), shape[-2]) == (self.trial.rows, layout.logits)
             ):
-                self.roles[key] = "q_atoms" if node.function == "softmax" else "atom_logits"
+                self.roles[key] = "q_atoms" if node.name == "softmax" else "atom_logits"
             if self._has_policy():
                 return
         means = [key for key in free if layout.means and self._fits(key, "mean")]
@@ -131,13 +133,13 @@ class Results:
                 self.roles[key] = role
 
     def _spread_or_value(self, key: str) -> str | None:
-        node = self.nodes[key].unshaped()
+        node = before_reshaping(self.nodes[key])
         if _is_positive(node):
             return "std"
         for name in (self.variables.get(key, ""), _last_layer(node, self.trial)):
             if role := next((r for r, words in _WORDS.items() if words.search(name.lower())), None):
                 return role
-        bounded = node.function in ("clamp", "clip") or _is_scaled(node, "tanh")
+        bounded = node.name in CLIPS or _is_scaled(node, "tanh")
         return "log_std" if bounded or (node.origins and OBS not in node.origins) else None
 
     def _by_shape(self) -> None:
@@ -196,28 +198,28 @@ def _sums_to_one(node: Node, layout: ActionLayout) -> bool:
 
 def _is_positive(node: Node) -> bool:
     """A softplus or an exponential, perhaps with a floor under it."""
-    if node.function in ("add", "radd", "clamp", "clip", "mul", "rmul", "expand", "expand_as"):
-        return len(node.sources) == 1 and _is_positive(node.sources[0].unshaped())
-    return node.function in _POSITIVE
+    if node.name in ADDS | CLIPS | MULTIPLIES | REPEATS:
+        return len(node.sources) == 1 and _is_positive(before_reshaping(node.sources[0]))
+    return node.name in _POSITIVE
 
 
 def _is_above_one(node: Node) -> bool:
     """softplus(x) + 1, which keeps a Beta distribution from having two peaks."""
-    node = node.unshaped()
-    return node.function in ("add", "radd") and node.args[1:] == [1] and _is_positive(node)
+    node = before_reshaping(node)
+    return node.name in ADDS and node.arguments[1:] == [1] and _is_positive(node)
 
 
 def _is_scaled(node: Node, function: str) -> bool:
     """Whether it is that function's result, times and plus some numbers."""
     scaled = False
-    while node.function in ("add", "radd", "mul", "rmul", "sub") and len(node.sources) == 1:
+    while node.name in ADDS | SUBTRACTS | MULTIPLIES and len(node.sources) == 1:
         node, scaled = node.sources[0], True
-    return scaled and node.function == function
+    return scaled and node.name == function
 
 
 def _last_layer(node: Node, trial: Trial) -> str:
     """The name of the parameter that the node was last computed with."""
     while len(node.sources) == 1:
         node = node.sources[0]
-    weights = (s for s in (node, *node.sources) if not s.function)
+    weights = (s for s in (node, *node.sources) if s.call is None)
     return next((name for s in weights for name in s.origins & trial.recorder.parameters), "")

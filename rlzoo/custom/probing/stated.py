@@ -5,7 +5,7 @@ from typing import Any
 
 from rlzoo.custom.calling.reading import Certainty
 from rlzoo.custom.probing.call_search import Unusable
-from rlzoo.custom.probing.recording import same
+from rlzoo.custom.probing.recording import before_reshaping, same
 from rlzoo.custom.probing.returned_actions import Policy, read_action
 from rlzoo.custom.probing.returned_tensors import Results
 from rlzoo.custom.probing.subject import Subject, Trial
@@ -58,7 +58,7 @@ def stated_policy(subject: Subject, trial: Trial, stated: dict[str, str]) -> Pol
             )
         node: Any = trial.tensors.get(key, part)
         width, extra = divmod(node.value.numel(), trial.rows)
-        if role == "q_atoms" and node.unshaped().function != "softmax":
+        if role == "q_atoms" and before_reshaping(node).name != "softmax":
             role = "atom_logits"
         elif role == "q" and layout.logits and width > layout.logits:
             role = "q_quantiles"

@@ -16,13 +16,15 @@ from rlzoo.contract.model import Model
 from rlzoo.custom.calling.attributes import Key, attributes, left_unchanged
 from rlzoo.custom.calling.call import Call, Spaces
 from rlzoo.custom.calling.host_draws import seeded
-from rlzoo.custom.calling.interception import operands
+from rlzoo.custom.calling.interception import Interceptor
 from rlzoo.custom.calling.own_action import numbers_in
 from rlzoo.custom.importing.isolation import generators_restored
-from rlzoo.custom.probing.recording import Node, Recorder
+from rlzoo.custom.probing.recording import TrialRecorder
 from rlzoo.errors import RlzooError, TooLargeError, is_interrupt, is_out_of_memory
+from rlzoo.graph.calls import operands
+from rlzoo.graph.nodes import Node
+from rlzoo.graph.size_limits import PassLimit, PassTooLarge
 from rlzoo.spaces.images import is_image
-from rlzoo.torch_tools.allowance import Allowance, Overdrawn
 from rlzoo.torch_tools.modes import probing
 from rlzoo.torch_tools.nested import tensors_in
 from rlzoo.torch_tools.tensors import Inputs, Tensors, float_reference
@@ -42,7 +44,7 @@ class Trial:
     rows: int
     #: The memory that it was given.
     state: Inputs
-    recorder: Recorder
+    recorder: TrialRecorder
     result: Any
     #: The tensors of the result, by their dotted position or key.
     tensors: dict[str, Node]
@@ -132,24 +134,24 @@ class Subject:
         with self.undisturbed(), self._within_memory(), seeded(call) as has_drawn:
             before = attributes(self.network)
             lengths = {key: len(value) for key, value in before.items() if isinstance(value, list)}
-            recorder = Recorder(self.network)
             copies = {name: x.clone() for name, x in inputs.items()}
             observations = call.observations(self.network, self.spaces, copies)
-            recorder.watch(observations)
+            recorder = TrialRecorder(self.network, observations)
+            interceptor = Interceptor(observer=recorder.observe)
             result, kept = call.make(
-                self.network, self.spaces, copies, observations, state, recorder
+                self.network, self.spaces, copies, observations, state, interceptor
             )
             # Inside the recorder, so that the log of a distribution's std is part of the graph.
-            tensors = recorder.call(lambda: tensors_in(result))
+            tensors = interceptor.call(lambda: tensors_in(result))
             after = attributes(self.network) | kept
             grown = tuple(key for key, n in lengths.items() if len(before[key]) > n)
-            made, drew = set(recorder.nodes), has_drawn()
+            drew = has_drawn()
             changed = {
                 key: (before.get(key), value)
                 for key, value in after.items()
-                if key not in grown and any(recorder.knows(x, made) for x in operands(value))
+                if key not in grown and any(map(recorder.has_made, operands(value)))
             }
-        nodes = {key: recorder.node(tensor) for key, tensor in tensors.items()}
+        nodes = {key: recorder.node_of(tensor) for key, tensor in tensors.items()}
         numbers = numbers_in(result)
         return Trial(call, rows, state, recorder, result, nodes, numbers, changed, grown, drew)
 
@@ -166,9 +168,9 @@ class Subject:
     @contextlib.contextmanager
     def _within_memory(self) -> Iterator[None]:
         try:
-            with Allowance(self._room / 3):
+            with PassLimit(self._room / 3):
                 yield
-        except Overdrawn:
+        except PassTooLarge:
             raise TooLargeError(
                 f"a trial call of {self.name} does not fit in memory.\n{_SMALLER}"
             ) from None

@@ -13,10 +13,12 @@ from rlzoo.custom.probing.branches import (
     with_branch,
 )
 from rlzoo.custom.probing.confirmation import heeds_its_scores, is_confirmed, varies_with_draws
-from rlzoo.custom.probing.recording import UNIFORM, draws_behind
 from rlzoo.custom.probing.returned_actions import Policy
 from rlzoo.custom.probing.signatures import ACTING_METHOD
 from rlzoo.custom.probing.subject import Subject, Trial
+from rlzoo.graph.operations import (
+    UNIFORM_SAMPLES,
+)
 
 
 def without_a_policy(subject: Subject, trial: Trial, reading: Reading) -> Reading:
@@ -66,9 +68,9 @@ def _left_to_chance(
     subject: Subject, trial: Trial, reading: Reading, roles: dict[str, list[Any]]
 ) -> str:
     """Why the reading has no deterministic action, if it has none."""
-    draws = draws_behind(trial.nodes_of(roles, DECIDING))
+    draws = trial.recorder.samples_behind(trial.nodes_of(roles, DECIDING))
     # Where the call is intercepted, other draws give their likeliest value. These have none.
-    draws = [draw for draw in draws if draw.function in UNIFORM or not reading.taps]
+    draws = [draw for draw in draws if draw.name in UNIFORM_SAMPLES or not reading.locations]
     if not draws and not varies_with_draws(subject, reading):
         return ""
     where = f" at {line_of(subject, reading, draws[0])}" if draws else ""

@@ -20,10 +20,9 @@ from rlzoo.custom.calling.interception import Interceptor
 from rlzoo.custom.importing.isolation import generators_restored
 from rlzoo.custom.probing.subject import Subject, require_ordinary
 from rlzoo.errors import RlzooError
+from rlzoo.graph.nodes import Line
 from rlzoo.torch_tools.tensors import Inputs
 
-#: A file and the number of a line.
-Line = tuple[str, int]
 # Of a comparison in a loop, the first rounds tell enough.
 _MOST_ROUNDS = 8
 

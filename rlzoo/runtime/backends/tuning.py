@@ -24,7 +24,7 @@ from rlzoo.runtime.backends.tuned_layers import (
 )
 from rlzoo.runtime.step import Step
 from rlzoo.torch_tools.copies import shallow_copy
-from rlzoo.torch_tools.hooks import has_hooks
+from rlzoo.torch_tools.private import has_hooks
 
 #: The module to use in place of this one, which may be itself. It changes none that it is given.
 Swap = Callable[[nn.Module], nn.Module]

@@ -1,8 +1,7 @@
 """One forward pass as a graph of torch calls, in little memory whatever the model's size."""
 
+import copy
 import itertools
-from collections.abc import Iterable, Iterator
-from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,18 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from rlzoo import memory
-from rlzoo.analysis.graph.declared import declared_nodes
-from rlzoo.analysis.graph.meta import on_meta
-from rlzoo.analysis.graph.nodes import Node, ancestors
-from rlzoo.analysis.graph.recorder import InsideTorchScript, Recorder
 from rlzoo.contract.model import Model
 from rlzoo.contract.ports import with_role
 from rlzoo.errors import RlzooError, TooLargeError
+from rlzoo.graph.nodes import Graph, Node, ancestors, reachable
+from rlzoo.graph.recorder import Recorder
+from rlzoo.graph.size_limits import SMALL_PASS, PassLimit, PassTooLarge
 from rlzoo.text import size_text
-from rlzoo.torch_tools.allowance import SMALL_PASS, Allowance, Overdrawn
 from rlzoo.torch_tools.copies import attribute_tensors, copied
-from rlzoo.torch_tools.hooks import watching
-from rlzoo.torch_tools.loops import loops_run_by
 from rlzoo.torch_tools.modes import probing, running, without_validation
 from rlzoo.torch_tools.tensors import Tensors, float_reference
 
@@ -31,34 +26,17 @@ DRAWING = 4
 
 
 @dataclass
-class Trace:
+class Trace(Graph):
+    """The graph of one pass, with the model that made it and the values that it gave."""
+
     #: The model that ran: the one given, or a copy of it.
     model: Model
-    #: In the order of the calls.
-    nodes: list[Node]
-    inputs: dict[str, Node]
-    state_in: dict[str, Node]
-    outputs: dict[str, Node]
-    state_out: dict[str, Node]
     #: The values of the outputs.
     results: Tensors
     #: Tensors that are meant to be trained but are no parameters, with the layer that read each.
     unregistered: list[tuple[str, Tensor]]
     #: Tensors that the model does not hold and that no recorded call made.
     unexplained: list[Tensor]
-
-    def live(self) -> set[Node]:
-        """What any output or state entry is computed from."""
-        return ancestors((*self.outputs.values(), *self.state_out.values()))
-
-    def needed_for(self, outputs: Iterable[str]) -> set[Node]:
-        """What these outputs are computed from, in this step or through the state in later ones."""
-        found = ancestors(self.outputs[name] for name in outputs if name in self.outputs)
-        while True:
-            carried = {x for name, x in self.state_out.items() if self.state_in.get(name) in found}
-            if carried <= found:
-                return found
-            found |= ancestors(carried)
 
 
 def trace(model: Model, *, every_path: bool = False) -> Trace:
@@ -68,20 +46,21 @@ def trace(model: Model, *, every_path: bool = False) -> Trace:
     model's noise inputs.
     """
     if model.declared_graph is not None:
-        return Trace(model, *declared_nodes(model, model.declared_graph), {}, [], [])
+        graph = model.declared_graph.as_graph(model, model.input_ports)
+        return Trace(**vars(graph), model=model, results={}, unregistered=[], unexplained=[])
     try:
         return _trace(model, every_path, SMALL_PASS)
-    except Overdrawn:
+    except PassTooLarge:
         pass
     try:
         with running(model.name):
             return _trace(on_meta(model), every_path, SMALL_PASS)
-    except (RlzooError, Overdrawn) as error:
+    except (RlzooError, PassTooLarge) as error:
         why_not = str(error) or "it makes large tensors on the CPU."
     room = memory.available()
     try:
         return _trace(model, every_path, room / 2)
-    except Overdrawn:
+    except PassTooLarge:
         raise TooLargeError(
             f"one pass of {model.name} does not fit in the {size_text(room)} of memory that is "
             f"available. The meta device needs none, but there it fails:\n{why_not}"
@@ -97,7 +76,7 @@ def input_bytes(model: Model) -> int:
 def _trace(model: Model, every_path: bool, size: float) -> Trace:
     rows = _WIDE_BATCH if every_path else 1
     if not float_reference(model).is_meta and rows * DRAWING * input_bytes(model) > size:
-        raise Overdrawn
+        raise PassTooLarge
     if every_path:
         # Train mode may change the buffers.
         model = copied(model, model.name, shared=True)
@@ -124,35 +103,33 @@ def _record(model: Model, every_path: bool, size: float, *, in_scripts: bool) ->
     for port in with_role(model.input_ports, "noise") if every_path else ():
         inputs[port.name] = torch.ones(batch, 1, *port.shape, device=device)
     recorder = Recorder(model)
-    scripts = InsideTorchScript() if in_scripts else nullcontext()  # type: ignore[no-untyped-call]
-    given = {name: recorder.source(value, Node(name)) for name, value in inputs.items()}
+    given = {name: recorder.add_source(value, Node(name)) for name, value in inputs.items()}
     if reset is not None:
-        recorder.source(reset, Node("reset"))
+        recorder.add_source(reset, Node("reset"))
     with (
         probing(model, model.name),
         # A distribution would refuse the NaN that a finding is there to name.
         without_validation(),
         torch.random.fork_rng(devices=[]),
-        watching(model, recorder.enter, recorder.leave),
-        loops_run_by(recorder.run_loop),
+        recorder.following_layers(),
     ):
         model.train(every_path)
-        with Allowance(size), recorder, scripts:
+        with PassLimit(size), recorder.recording(inside_torchscript=in_scripts):
             # Recorded too, since the first state may be learned.
             state = model.initial_state(batch)
-            before = recorder.makers(state)
+            before = recorder.nodes_of(state)
             recorder.nodes.clear()
             outputs, after = model(inputs, state, reset)
     outputs = {name: value for name, value in outputs.items() if isinstance(value, Tensor)}
-    results = recorder.makers(outputs), recorder.makers(after)
-    outsiders = _sorted_out(model, list(recorder.outsiders.values()))
+    results = recorder.nodes_of(outputs), recorder.nodes_of(after)
+    unknown = _sorted_out(model, list(recorder.unknown_tensors.values()))
     live = ancestors(node for part in results for node in part.values())
     nodes = [node for node in recorder.nodes if node in live or not model.discards_results]
-    return Trace(model, nodes, given, before, *results, outputs, *outsiders)
+    return Trace(nodes, given, before, *results, model, outputs, *unknown)
 
 
 def _sorted_out(
-    model: Model, outsiders: list[tuple[str, Tensor]]
+    model: Model, unknown: list[tuple[str, Tensor]]
 ) -> tuple[list[tuple[str, Tensor]], list[Tensor]]:
     """The unregistered tensors and the unexplained ones, as a Trace has them."""
     attributes = (x for module in model.modules() for _, x in attribute_tensors(module))
@@ -160,21 +137,39 @@ def _sorted_out(
     parameters = set(map(id, model.parameters()))
     unregistered = [
         (layer, x)
-        for layer, x in outsiders
+        for layer, x in unknown
         if x.requires_grad
         and (id(x) in held or isinstance(x, nn.Parameter))
         and parameters.isdisjoint(map(id, _gradient_collectors(x)))
     ]
-    return unregistered, [x for _, x in outsiders if id(x) not in held]
+    return unregistered, [x for _, x in unknown if id(x) not in held]
 
 
-def _gradient_collectors(tensor: Tensor) -> Iterator[Tensor]:
-    """The leaves of the autograd graph that made it."""
-    waiting, seen = [tensor.grad_fn], set()
-    while waiting:
-        step: Any = waiting.pop()
-        if step is not None and step not in seen:
-            seen.add(step)
-            waiting += [before for before, _ in step.next_functions]
-            if hasattr(step, "variable"):
-                yield step.variable
+def _gradient_collectors(tensor: Tensor) -> list[Tensor]:
+    """The leaves of the autograd graph that made the tensor."""
+
+    def earlier(step: Any) -> list[Any]:
+        return [before for before, _ in step.next_functions] if step else []
+
+    steps: set[Any] = reachable([tensor.grad_fn], earlier)
+    return [step.variable for step in steps if hasattr(step, "variable")]
+
+
+def on_meta(model: Model) -> Model:
+    """A copy whose tensors have shapes and no values."""
+    # The bounds of a large space are as large as several observations.
+    spaces = [model.obs_space, *(leaf.space for leaf in model.obs_leaves)]
+    twins: dict[int, Any] = {id(space): space for space in spaces}
+    held = (x for module in model.modules() for _, x in attribute_tensors(module))
+    for x in itertools.chain(model.parameters(), model.buffers(), held):
+        if not nn.parameter.is_lazy(x):
+            twin = x.detach().to("meta").requires_grad_(x.requires_grad)
+            twins[id(x)] = nn.Parameter(twin, x.requires_grad) if type(x) is nn.Parameter else twin
+    outline = copy.deepcopy(model, twins)
+    for module in outline.modules():
+        # These copy their tensors for themselves.
+        if isinstance(module, torch.jit.ScriptModule):
+            own = (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False))
+            for name, x in own:
+                setattr(module, name, x.detach().to("meta"))
+    return outline

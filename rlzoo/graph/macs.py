@@ -2,12 +2,12 @@
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
-from rlzoo.torch_tools.calls import Call
-from rlzoo.torch_tools.contractions import einsum_macs
+from rlzoo.graph.calls import Call
+from rlzoo.graph.operations import CONVS
 
 
 def _rows(x: Tensor) -> int:
@@ -82,8 +82,7 @@ _COUNTERS: dict[str, Callable[[Call], int | None]] = {
         ("linear", "matmul", "mm", "bmm", "mv", "dot", "vdot", "inner"), _product(0, "input")
     ),
     **dict.fromkeys(("linalg_matmul", "imatmul"), _product(0, "input")),
-    **dict.fromkeys(("conv1d", "conv2d", "conv3d", "convolution"), _conv),
-    **dict.fromkeys(("conv_transpose1d", "conv_transpose2d", "conv_transpose3d"), _conv),
+    **dict.fromkeys((*CONVS, "convolution"), _conv),
     **dict.fromkeys(("lstm", "gru", "rnn_tanh", "rnn_relu"), _recurrent),
     **dict.fromkeys(("lstm_cell", "gru_cell", "rnn_tanh_cell", "rnn_relu_cell"), _cell),
     **dict.fromkeys(("multi_head_attention_forward", "native_multi_head_attention"), _multi_head),
@@ -118,8 +117,36 @@ _OTHER_PRODUCTS = re.compile(
 )
 
 
-def count_macs(call: Call, from_torch: bool) -> int | None:
-    """0 for a call without products; None for one that cannot be counted."""
-    if call.name in _COUNTERS and (from_torch or "::" in call.name):
+def count_macs(call: Call) -> int | None:
+    """Returns 0 for a call without products, and None for one that cannot be counted."""
+    if call.name in _COUNTERS and (call.from_torch or "::" in call.name):
         return _COUNTERS[call.name](call)
-    return 0 if from_torch and not _OTHER_PRODUCTS.search(call.name) else None
+    return 0 if call.from_torch and not _OTHER_PRODUCTS.search(call.name) else None
+
+
+def einsum_macs(equation: str, shapes: Sequence[Sequence[int]]) -> int:
+    """The MACs with the operands contracted from left to right, as without opt_einsum."""
+    left, arrow, right = equation.replace(" ", "").partition("->")
+    terms = [_axes(term, shape) for term, shape in zip(left.split(","), shapes, strict=True)]
+    kept = set(right) if arrow else {letter for letter in left if left.count(letter) == 1}
+    kept |= {
+        axis for term in terms for axis in term if axis[0] == "." and ("." in right or not arrow)
+    }
+    total, current = 0, terms[0]
+    for number, term in enumerate(terms[1:], 2):
+        needed = kept.union(*terms[number:])
+        axes = {
+            axis: max(current.get(axis, 1), term.get(axis, 1))
+            for axis in current | term
+            if axis in needed or (axis in current and axis in term)
+        }
+        total += math.prod(axes.values())
+        current = {axis: size for axis, size in axes.items() if axis in needed}
+    return total
+
+
+def _axes(term: str, shape: Sequence[int]) -> dict[str, int]:
+    before, _, after = term.partition("...")
+    hidden = len(shape) - len(before) - len(after)
+    names = [*before, *(f".{hidden - i}" for i in range(hidden)), *after]
+    return dict(zip(names, shape, strict=True))

@@ -1,4 +1,4 @@
-"""Stopping a pass that grows too large."""
+"""Stopping a forward pass, or the building of a model, before it takes too much memory."""
 
 import itertools
 import math
@@ -9,52 +9,55 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from rlzoo import limits
 from rlzoo.errors import is_out_of_memory
-from rlzoo.torch_tools.calls import as_in_python, identify, new_bytes
-from rlzoo.torch_tools.nested import tensors_in
+from rlzoo.graph.calls import Call, as_in_python, identify, operands
+from rlzoo.graph.operations import AFFINE
 
 #: Passes up to this size run on real tensors, since the meta device doubles the start-up time.
 SMALL_PASS = 256 * 2**20
+_ALLOCATORS = (torch.empty, torch.zeros, torch.ones, torch.full, torch.rand, torch.randn)
 
 
-class Overdrawn(BaseException):
-    """Not an Exception, so that it passes the handlers in a user's code."""
+class PassTooLarge(BaseException):
+    """It is no Exception, so that a user's `except Exception` does not catch it."""
 
 
-class Allowance(TorchFunctionMode):
-    """Raises Overdrawn when the block has made too many bytes of tensors, or too many calls."""
+class PassLimit(TorchFunctionMode):
+    """Raises PassTooLarge when the block has made too many bytes of tensors, or too many calls."""
 
     def __init__(self, size: float, calls: float = math.inf) -> None:
         super().__init__()
         self.size, self.calls = size, calls
-        self.overdrawn = False
+        self.exceeded = False
 
-    def spend(self, size: int, *, foreseen: int = 0) -> None:
+    def _spend(self, size: int, *, foreseen: int = 0) -> None:
         self.size -= size
         if self.size < foreseen or self.calls < 0:
-            self.overdrawn = True
-            raise Overdrawn
+            self.exceeded = True
+            raise PassTooLarge
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        given = list(tensors_in([args, kwargs]).values())
+        given = operands([args, kwargs])
         if not any(x.is_meta for x in given) and str(kwargs.get("device")) != "meta":
-            self.spend(0, foreseen=4 * _values_to_come(func, args, given))
+            self._spend(0, foreseen=4 * _values_to_come(func, args, given))
         elif func in (Tensor.unbind, torch.unbind) and given[0].numel() and self.calls < math.inf:
             return _alike_slices(*args, **kwargs)
         result = func(*args, **kwargs)
-        made = list(tensors_in(result).values())
-        self.calls -= bool(made)
-        self.spend(new_bytes(func, [x for x in made if not x.is_meta], given))
+        call = Call.of(func, args, kwargs, result)
+        if call.results:
+            self.calls -= 1
+        self._spend(0 if any(x.is_meta for x in call.results) else call.new_bytes())
         return result
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
         super().__exit__(kind, error, traceback)  # type: ignore[no-untyped-call]
         # TorchScript turns whatever is raised inside it into a RuntimeError.
-        if isinstance(error, Exception) and (self.overdrawn or is_out_of_memory(error)):
-            raise Overdrawn from None
+        if isinstance(error, Exception) and (self.exceeded or is_out_of_memory(error)):
+            raise PassTooLarge from None
 
 
 def _alike_slices(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
@@ -71,7 +74,7 @@ def _values_to_come(func: Any, args: Any, given: list[Tensor]) -> int:
         except (TypeError, IndexError, AttributeError):
             # Called by keyword or in a rarer form. It is then counted once it has run.
             return 0
-    return _broadcast(*(x.shape for x in given)) if name in _ELEMENTWISE else 0
+    return _broadcast(*(x.shape for x in given)) if name in _BROADCASTING else 0
 
 
 def _broadcast(*shapes: Sequence[int]) -> int:
@@ -93,7 +96,7 @@ def _conv(x: Tensor, weight: Tensor, bias: Any = None, stride: Any = 1, *_: Any)
     return int(x.numel() // max(x.shape[-axes - 1], 1) * len(weight) // steps)
 
 
-_ELEMENTWISE = {"add", "sub", "mul", "div", "truediv", "pow", "where", "eq", "lt", "gt", "le", "ge"}
+_BROADCASTING = AFFINE | {"pow", "where", "eq", "lt", "gt", "le", "ge"}
 _GROWING: dict[str, Callable[..., int]] = {
     **dict.fromkeys(("empty", "zeros", "ones", "full", "rand", "randn"), _product),
     **dict.fromkeys(("new_empty", "new_zeros", "new_ones"), lambda x, *size: _product(*size)),
@@ -112,3 +115,30 @@ _GROWING: dict[str, Callable[..., int]] = {
     "one_hot": lambda x, classes: x.numel() * classes,
     "multi_head_attention_forward": lambda q, k, v, _, heads, *rest: len(q) * len(k) * heads,
 }
+
+
+class BuildTooLarge(BaseException):
+    """It is no Exception, so that a user's `except Exception` does not catch it."""
+
+
+class BuildLimit(TorchFunctionMode):
+    """Stops a build before its new tensors pass `allowed` bytes, or a sane number of tensors."""
+
+    def __init__(self, allowed: float) -> None:
+        super().__init__()
+        self.left = allowed
+        self.tensors = 0
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func in _ALLOCATORS:
+            size = kwargs.get("size", args)
+            size = size[0] if size and isinstance(size[0], Sequence) else size
+            self.left -= 4 * math.prod(map(int, size))
+            self.tensors += 1
+            limits.within(self.tensors, limits.TENSORS, "the number of tensors in the model")
+            if self.left < 0:
+                raise BuildTooLarge
+        return func(*args, **kwargs)

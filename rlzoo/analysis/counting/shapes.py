@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from rlzoo.analysis.graph.costs import Costs
-from rlzoo.analysis.graph.meta import on_meta
-from rlzoo.contract.declared import DeclaredLayer
+from rlzoo.analysis.counting.costs import Costs
+from rlzoo.analysis.counting.trace import on_meta
 from rlzoo.contract.model import Model
 from rlzoo.errors import RlzooError
-from rlzoo.torch_tools.allowance import SMALL_PASS, Allowance, Overdrawn
+from rlzoo.graph.declared import DeclaredLayer
+from rlzoo.graph.size_limits import SMALL_PASS, PassLimit, PassTooLarge
 from rlzoo.torch_tools.hooks import watching
 from rlzoo.torch_tools.loops import first_round, loops_run_by
 from rlzoo.torch_tools.modes import probing, running, without_validation
@@ -41,16 +41,16 @@ def output_shapes(costs: Costs, batch: int, seq: int) -> Shapes:
     if batch * seq == 1:
         return _run(costs.trace.model, 1, 1)
     if seq <= (_MOST_STEPS_ON_META if costs.on_meta else _MOST_STEPS):
-        with suppress(Overdrawn):
+        with suppress(PassTooLarge):
             if costs.on_meta or costs.pass_bytes(batch, seq) <= SMALL_PASS:
-                limit = Allowance(2 * SMALL_PASS, *[_most_calls(costs)] * costs.on_meta)
+                limit = PassLimit(2 * SMALL_PASS, *[_most_calls(costs)] * costs.on_meta)
                 return _run(costs.trace.model, batch, seq, limit)
     model = costs.model
     if all(type(m).__module__.startswith(("rlzoo.", "torch.nn.")) for m in model.modules()):
         return _extended(costs, batch, seq)
     seen: Shapes = {}
-    with suppress(Overdrawn, RlzooError), running(model.name):
-        return _run(on_meta(model), batch, seq, Allowance(SMALL_PASS, _most_calls(costs)), seen)
+    with suppress(PassTooLarge, RlzooError), running(model.name):
+        return _run(on_meta(model), batch, seq, PassLimit(SMALL_PASS, _most_calls(costs)), seen)
     # Of the layers that it did not reach, the contract vouches for those that give an output.
     outputs = [[batch, seq, *port.shape] for port in costs.trace.model.output_ports.values()]
     vouched = [*outputs, *([*shape, 1] for shape in outputs)]
@@ -66,7 +66,7 @@ def _most_calls(costs: Costs) -> int:
 
 
 def _run(
-    model: Model, batch: int, seq: int, limit: Allowance | None = None, into: Shapes | None = None
+    model: Model, batch: int, seq: int, limit: PassLimit | None = None, into: Shapes | None = None
 ) -> Shapes:
     """`into` keeps the shapes so far, should the pass be cut short."""
     shapes: Shapes = {} if into is None else into
@@ -83,7 +83,7 @@ def _run(
         loops_run_by(first_round),
     ):
         inputs = model.example_inputs(batch, seq)
-        with limit or Allowance(float("inf")):
+        with limit or PassLimit(float("inf")):
             model(inputs, model.initial_state(batch), None)
     return shapes
 

@@ -1,5 +1,7 @@
-"""The tree of layers, each with its shape, its parameters and its MACs."""
+"""The tree of layers, each with its shape, its parameters, its MACs and its time."""
 
+import statistics
+import time
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -7,12 +9,16 @@ from typing import Any
 
 from torch import nn
 
-from rlzoo.analysis.graph.shapes import Shapes
-from rlzoo.analysis.graph.trace import Trace
-from rlzoo.contract.declared import DeclaredLayer
+from rlzoo.analysis.counting.shapes import Shapes
+from rlzoo.analysis.counting.trace import Trace
 from rlzoo.contract.groups import lies_in
 from rlzoo.contract.model import Model
+from rlzoo.graph.declared import DeclaredLayer
+from rlzoo.torch_tools.hooks import watching
+from rlzoo.torch_tools.modes import probing
 from rlzoo.torch_tools.sizes import count_values
+
+_WARM_UP, _LEAST_PASSES, _SECONDS = 2, 5, 0.5
 
 
 @dataclass(frozen=True)
@@ -108,3 +114,26 @@ def _in_order(modules: Mapping[str, nn.Module], shapes: Mapping[str, Any]) -> li
         for layer in _lineage(name):
             rank.setdefault(layer, len(rank))
     return sorted(modules, key=lambda name: [rank[layer] for layer in _lineage(name)][::-1])
+
+
+def layer_times(model: Model, batch: int, seq: int) -> dict[str, float]:
+    """Median seconds in each called layer, its children included, for one eager pass on the CPU."""
+    model.require_torch("timed layer by layer")
+    passes: list[Counter[str]] = []
+    starts: list[int] = []
+
+    def enter(name: str) -> None:
+        starts.append(time.perf_counter_ns())
+
+    def leave(name: str, result: Any) -> None:
+        passes[-1][name] += time.perf_counter_ns() - starts.pop()
+
+    with probing(model, model.name), watching(model, enter, leave):
+        arguments = (model.example_inputs(batch, seq), model.initial_state(batch), None)
+        end = time.perf_counter() + _SECONDS
+        while len(passes) < _WARM_UP + _LEAST_PASSES or time.perf_counter() < end:
+            passes.append(Counter())
+            model(*arguments)
+    return {
+        name: statistics.median(p[name] for p in passes[_WARM_UP:]) / 1e9 for name in passes[-1]
+    }

@@ -6,8 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from rlzoo.analysis.graph.nodes import Node
-from rlzoo.torch_tools.calls import Call
+from rlzoo.graph.calls import Call
+from rlzoo.graph.nodes import Node
+from rlzoo.graph.operations import (
+    RESHAPES,
+    TRANSPOSES,
+)
 
 Flags = np.ndarray[Any, np.dtype[np.bool_]]
 # For the rows and for the columns: which are needed.
@@ -15,7 +19,7 @@ Need = tuple[Flags, Flags]
 
 # A longer one belongs to no image, and its mask could be larger than memory.
 _LONGEST_SIDE = 2**26
-_REARRANGING = ("permute", "transpose", "view", "reshape", "flatten", "flip", "roll", "movedim")
+_REARRANGING = TRANSPOSES | RESHAPES | {"flip", "roll"}
 
 
 @dataclass(frozen=True)

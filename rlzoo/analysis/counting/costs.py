@@ -1,25 +1,29 @@
-"""A model's parameters, MACs and memory."""
+"""A model's parameters, MACs and memory, and what a decision and an imagined step cost."""
 
 from contextlib import suppress
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 
 from rlzoo import memory
-from rlzoo.analysis.graph.decision import decision_of
-from rlzoo.analysis.graph.nodes import Node
-from rlzoo.analysis.graph.recorder import VMAP
-from rlzoo.analysis.graph.trace import DRAWING, Trace, input_bytes, trace
-from rlzoo.contract.declared import Bound
+from rlzoo.analysis.counting.trace import DRAWING, Trace, input_bytes, trace
 from rlzoo.contract.model import Model
 from rlzoo.custom.plain import PlainModel
 from rlzoo.errors import RlzooError
-from rlzoo.torch_tools.modes import without_validation
+from rlzoo.graph.declared import Bound
+from rlzoo.graph.nodes import Node, ancestors
+from rlzoo.graph.recorder import VMAP, Recorder
+from rlzoo.spaces.leaves import assemble, sample_leaf
+from rlzoo.torch_tools.modes import probing, without_validation
+from rlzoo.torch_tools.placement import tensor_on
 from rlzoo.torch_tools.sizes import count_values, packed_parameters, views_among, weight_bytes
 from rlzoo.torch_tools.tensors import float_reference
 
 _TOTALS = ("params.total", "macs.total", "memory.weights_bytes")
 MAKE_IT_SMALLER = "Make it or its spaces smaller. `rlzoo inspect` works at any size."
+# About half a minute of a CPU.
+_MOST_MACS, _LEAST_STEPS = 10**12, 32
 
 
 @dataclass(frozen=True)
@@ -135,3 +139,68 @@ def _has_built_in_weights(trace: Trace) -> bool:
         if hidden or any(id(x) in constants and x.dim() > 1 for x in args):
             return True
     return False
+
+
+@dataclass(frozen=True)
+class Decision:
+    macs: int
+    #: The rounds of its loops, such as denoising steps; 1 without any.
+    passes: int
+    #: The steps of an environment that it lasts for.
+    chunk: int
+    #: The mean over those, with what the steps between two decisions cost. Rounded up.
+    macs_per_step: int
+
+
+def decision_of(trace: Trace, for_acting: set[Node]) -> Decision | None:
+    """None for a model that acts by one pass at each step."""
+    model, nodes = trace.model, for_acting.intersection(trace.nodes)
+    if not (model.acts and model.runs):
+        return None
+    passes = sum(loop.rounds for loop in {node.loop for node in nodes} if loop) or 1
+    if model.declared_graph is not None and model.implicit:
+        passes = max((x.rounds for x in model.declared_graph.operations), default=1)
+    if passes == 1 and not model.chunk_length:
+        return None
+    chunk, macs = model.chunk_length or 1, sum(node.macs or 0 for node in nodes)
+    if type(model).next_state is not Model.next_state or not model.state_ports:
+        nodes &= ancestors(trace.state_out.values())
+    waiting = sum(node.macs or 0 for node in nodes)
+    return Decision(macs, passes, chunk, -(-(macs + (chunk - 1) * waiting) // chunk))
+
+
+def affordable_steps(usual: int, macs: int) -> int:
+    """How many steps of that cost a command takes, unless it is told a number."""
+    return min(usual, max(_MOST_MACS // max(macs, 1), _LEAST_STEPS))
+
+
+@dataclass(frozen=True)
+class ImaginedStep:
+    """For one latent and one action, with all that the step predicts."""
+
+    macs: int
+    params: int
+
+
+def imagined_step(real: Trace) -> tuple[ImaginedStep | None, dict[str, Bound]]:
+    """The cost, and whether it is a bound. The step starts from the outputs and state of a call."""
+    model = real.model
+    if not model.imagines:
+        return None, {}
+    rng, device = np.random.default_rng(0), float_reference(model).device
+    action = {
+        leaf.path: tensor_on(torch.from_numpy(sample_leaf(leaf, (1,), rng)), device)
+        for leaf in model.layout.leaves
+    }
+    recorder = Recorder(model)
+    with probing(model, model.name), without_validation(), torch.random.fork_rng(devices=[]):
+        start = {name: value[:, -1] for name, value in real.results.items()}
+        start |= model.initial_state(1)
+        with recorder.following_layers(one_round=False), recorder.recording():
+            results = model.imagine(start, assemble(model.act_space, action.__getitem__))
+    made = ancestors(node for part in results for node in recorder.nodes_of(part).values())
+    read = {node.name for node in made if node.parameter is not None}
+    params = sum(count_values(p) for name, p in model.counted_parameters().items() if name in read)
+    step = ImaginedStep(sum(node.macs or 0 for node in recorder.nodes), params)
+    exact = all(node.macs is not None for node in recorder.nodes) and not recorder.scripted
+    return step, {} if exact else {"imagined_step.macs": "lower"}

@@ -1,10 +1,12 @@
 """The graph that a network declares if torch does not compute it, and so cannot trace it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from torch import nn
+
+from rlzoo.graph.nodes import Graph, Node
 
 Bound = Literal["lower", "upper", "assumed"]
 
@@ -51,6 +53,8 @@ class FilePort:
 
 @dataclass(frozen=True)
 class DeclaredGraph:
+    """A flat list of operations, which can be copied and pickled with its model."""
+
     #: Each comes after those that it reads from.
     operations: Sequence[Operation]
     #: The value that each parameter, input and state entry is, by their names in the model.
@@ -65,3 +69,30 @@ class DeclaredGraph:
     bounds: Mapping[str, Bound]
     #: The recurrent layers whose state is a constant.
     frozen_cells: Sequence[str] = ()
+
+    def as_graph(self, network: nn.Module, input_names: Iterable[str]) -> Graph:
+        """The nodes that a Recorder would have made, if torch computed the network."""
+        inputs = {name: Node(name) for name in (*input_names, *self.inputs)}
+        state_in = {name: Node(name) for name in self.state_in}
+        makers = {value: inputs[name] for name, value in self.inputs.items()}
+        makers |= {value: state_in[name] for name, value in self.state_in.items()}
+        for name, parameter in network.named_parameters():
+            makers[self.parameters[name]] = Node(name, name.rpartition(".")[0], parameter=parameter)
+
+        def reading(name: str, values: Iterable[str]) -> Node:
+            node = Node(name, sources=[makers[value] for value in values if value in makers])
+            for source in node.sources:
+                source.users.append(node)
+            return node
+
+        nodes = []
+        for operation in self.operations:
+            node = reading(operation.kind, operation.reads)
+            node.layer, node.macs = operation.layer, operation.macs
+            node.new_bytes = operation.new_bytes
+            nodes.append(node)
+            for value in operation.writes:
+                makers.setdefault(value, node)
+        outputs = {name: reading(name, values) for name, values in self.outputs.items()}
+        state_out = {name: reading(name, [value]) for name, value in self.state_out.items()}
+        return Graph(nodes, inputs, state_in, outputs, state_out)

@@ -1,1 +1,0 @@
-"""One traced pass: its calls, layers, MACs and times."""
