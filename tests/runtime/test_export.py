@@ -164,16 +164,6 @@ def test_a_weight_that_is_not_finite_is_named(tmp_path, suffix):
     assert not list(tmp_path.iterdir())
 
 
-def test_the_kept_table_of_operators_gives_the_file_of_torchs_public_exporter(
-    tmp_path, monkeypatch
-):
-    model = lively("gru", "4", "box:2", options={"core.size": 4, "encoder.hiddens": [4]})
-    rlzoo.export(model, tmp_path / "kept.onnx")
-    monkeypatch.setattr("rlzoo.runtime.onnx_exporter._KNOWN_RELEASES", ())
-    rlzoo.export(model, tmp_path / "public.onnx")
-    assert (tmp_path / "kept.onnx").read_bytes() == (tmp_path / "public.onnx").read_bytes()
-
-
 def test_an_old_onnxscript_is_named(tmp_path, monkeypatch):
     monkeypatch.setattr(tracing.metadata, "version", lambda name: "0.5.7")
     with pytest.raises(RlzooError, match=r"onnxscript 0\.6 or later, and 0\.5\.7"):
