@@ -21,7 +21,7 @@ from rlzoo.nn.cores.core import Core
 from rlzoo.nn.cores.gtrxl import GTrXLCore
 from rlzoo.nn.cores.mingru import MinGRUCore
 from rlzoo.nn.cores.recurrent import GRUCore, LSTMCore
-from rlzoo.nn.cores.tower import Feedback, TowerParts, Wiring
+from rlzoo.nn.cores.tower import Feedback, TowerParts, TowerWiring
 from rlzoo.nn.encoders.encoder import Encoder, ObservationEncoder
 from rlzoo.nn.layers.dense import Stack, unless_empty
 
@@ -88,7 +88,7 @@ def build_tower(
     elif isinstance(options, RecurrentOptions):
         stand_in, width = [nn.Linear(width, options.size)], options.size
     neck = stack(width, settings.group("neck", StackOptions))
-    wiring = Wiring(
+    wiring = TowerWiring(
         neck.width, feedback_inputs, state, encoded_width, into_core, around_core, agents
     )
     layers = unless_empty(Stack([*stand_in, *neck], neck.width))

@@ -120,7 +120,7 @@ def test_distributional_heads_bring_their_helper():
         (lambda: Bins(5, 0, 1).mean(torch.ones(4, 1)), "hold the 5 bins"),
         (lambda: Bins(5, 0, 1).project(torch.ones(4, 6), 1, 1), "hold the 5 bins"),
         (lambda: Quantiles(5).loss(torch.ones(4, 1), torch.ones(4, 7)), "hold the 5 quantiles"),
-        (lambda: Quantiles(5).targets(torch.ones(4, 5), 1.0, 1), "each row"),
+        (lambda: Quantiles(5).targets(torch.ones(4, 5), 1.0, 1), "each batch element"),
         (lambda: create_model("tqc", options={"critic.bins": 5}), "not both"),
         (lambda: create_model("mlp", options={"critic.v_min": 5}), "needs critic.bins"),
         (lambda: create_model("mlp", options={"critic": {"bins": 5, "v_min": 10}}), "below"),

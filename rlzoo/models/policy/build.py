@@ -36,7 +36,7 @@ from rlzoo.contract.ports import Port, Ports, by_name
 from rlzoo.errors import RlzooError, UnfitSpaceError, shorten
 from rlzoo.models.policy.critic import Critic
 from rlzoo.models.policy.network import Policy
-from rlzoo.nn.cores.tower import TowerParts, Wiring
+from rlzoo.nn.cores.tower import TowerParts, TowerWiring
 from rlzoo.nn.encoders.encoder import ObservationEncoder
 from rlzoo.nn.heads.critics import CriticHead
 from rlzoo.spaces.describe import describe
@@ -87,7 +87,7 @@ def _build_critic(
     if isinstance(settings.groups["head"], QOptions) and isinstance(options, ActionValueOptions):
         raise RlzooError("a Q head and a Q(s, a) critic would both give `q`. Set critic.kind=none.")
     context = context.reading(policy.critic_reads, "critic")
-    encoder, tower = None, TowerParts(None, None, None, None, Wiring(features))
+    encoder, tower = None, TowerParts(None, None, None, None, TowerWiring(features))
     if policy.shared is False:
         actors = settings.groups["encoder"]
         own = actors.for_critic() if isinstance(actors, EncoderOptions) else actors

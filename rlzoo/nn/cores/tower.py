@@ -34,7 +34,7 @@ class Feedback(nn.Module):
 
 
 @dataclass(frozen=True)
-class Wiring:
+class TowerWiring:
     """How a tower is connected to the rest of its model."""
 
     #: The width of the features that the tower ends in.
@@ -59,14 +59,14 @@ class TowerParts(NamedTuple):
     core: Core | None
     core_norm: nn.LayerNorm | None
     neck: Stack | None
-    wiring: Wiring
+    wiring: TowerWiring
 
 
 class HasCore(Protocol):
     feedback: Feedback | None
     core: Core | None
     core_norm: nn.LayerNorm | None
-    wiring: Wiring
+    wiring: TowerWiring
 
 
 def run_core(
