@@ -1,7 +1,6 @@
 """Observation statistics from outside a network, and putting them in front of any model."""
 
 import math
-import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
@@ -11,7 +10,6 @@ import torch
 from torch import nn
 
 from rlzoo.catalog.options.inputs import InputOptions
-from rlzoo.checkpoints.counting import words
 from rlzoo.contract.model import GIVEN_STATISTICS, Model
 from rlzoo.contract.ports import acting_leaves
 from rlzoo.custom.calling.holder import owner
@@ -23,15 +21,15 @@ from rlzoo.spaces.describe import describe
 from rlzoo.spaces.images import holds_pixels
 from rlzoo.spaces.leaves import Leaf
 from rlzoo.torch_tools.tensors import float_reference
+from rlzoo.vocabulary import ACTION, CRITIC, MEAN, REWARD, SPREAD, last_part, meaning, says
 
 Array = np.ndarray[Any, Any]
 #: The key of statistics for an observation that is a single array.
 WHOLE = "obs"
-_MEAN, _OF_OTHERS = re.compile(r"mean[^.]*$"), re.compile("action|critic|value|reward|return|ret_")
-_SPREADS = {"std", "var", "variance", "sigma", "s", "m2"}
-_NOT_THE_ACTORS = re.compile(
-    "critic|privileged|teacher|value|reward|return|ret_|assymetric|state_preprocessor|amp_|rnd_"
-    "|disc|action"
+# What else a checkpoint keeps statistics of, besides the actor's observations. rl_games has the
+# misspelling.
+_OTHER_STATISTICS = (
+    CRITIC | REWARD | ACTION | meaning("privileged teacher assymetric amp rnd disc discriminator")
 )
 
 
@@ -222,7 +220,7 @@ def holds_statistics(model: Model) -> bool:
         layer for layer in layers if not isinstance(layer[1], nn.BatchNorm1d | RunningStatistics)
     )
     return any(
-        _MEAN.search(name) and not _OF_OTHERS.search(name) and x.numel() in sizes and x.any()
+        _names_observation_mean(name) and x.numel() in sizes and x.any()
         for path, layer in own
         for name, x in _arrays(path, layer)
     )
@@ -260,7 +258,9 @@ def with_default_clip(statistics: Statistics, clip: float | None) -> Statistics:
 
 def stray_statistics(values: Mapping[str, Value], sizes: Collection[int]) -> str | None:
     """The name of a mean that has a spread beside it, and is as large as an actor's input."""
-    spreads = {name.rpartition(".")[0] for name in values if _last_words(name) & _SPREADS}
+    # Welford's algorithm calls its sum of squares S.
+    spread = SPREAD | {"s"}
+    spreads = {name.rpartition(".")[0] for name in values if says(last_part(name), spread)}
     means = (name for name in values if is_observation_mean(name, values, sizes))
     return next((name for name in means if name.rpartition(".")[0] in spreads), None)
 
@@ -268,10 +268,11 @@ def stray_statistics(values: Mapping[str, Value], sizes: Collection[int]) -> str
 def is_observation_mean(name: str, values: Mapping[str, Value], sizes: Collection[int]) -> bool:
     """By its name and size. A batch norm's is that of a layer's inputs, whatever those are."""
     shape, module = values[name].shape, name.rpartition(".")[0]
-    is_others = f"{module}.num_batches_tracked" in values or _NOT_THE_ACTORS.search(name)
-    is_mean = "mean" in _last_words(name) and not is_others
-    return is_mean and len(shape) > 0 and math.prod(shape) in sizes
+    # skrl's reader knows whether that scaler is the actor's.
+    is_other = f"{module}.num_batches_tracked" in values or module.endswith("state_preprocessor")
+    fits = len(shape) > 0 and math.prod(shape) in sizes
+    return fits and _names_observation_mean(name) and not is_other
 
 
-def _last_words(name: str) -> set[str]:
-    return words(name.rpartition(".")[2])
+def _names_observation_mean(name: str) -> bool:
+    return says(last_part(name), MEAN) and not says(name, _OTHER_STATISTICS)

@@ -20,6 +20,7 @@ from rlzoo.checkpoints.containers.table import open_contents
 from rlzoo.checkpoints.statistics import WHOLE, Array, MeanVar, Statistics
 from rlzoo.errors import RlzooError, shorten
 from rlzoo.files import require_file, user_path
+from rlzoo.vocabulary import REWARD, VARIANCE, meaning, says, says_only
 
 #: VecNormalize's default.
 SB3_CLIP = 10.0
@@ -29,12 +30,11 @@ _FORMS = (
     "--normalize takes what VecNormalize.save wrote, a pickled NormalizeObservation or its "
     "obs_rms, an .npz of mean and var (or std), or none."
 )
+_OF_THE_WHOLE, _RMS = frozenset(["running", "obs", "ob"]), meaning("rms")
 _MOMENT = re.compile(
     r"(?:(?P<before>.+?)[._/])?(?:running_)?(?P<kind>mean|var|std|count)"
     r"|(?P<first>mean|var|std|count)[._/](?P<after>.+)"
 )
-_OF_REWARDS = re.compile(r"(ret|returns?|rew|rewards?)(_rms)?")
-_OF_THE_WHOLE = re.compile(r"running|(obs|ob)(_rms)?")
 
 
 def read_statistics(file: StrPath) -> Statistics:
@@ -76,7 +76,7 @@ def statistics_in(content: Any, name: str) -> Statistics:
     first: Any = next((x for x in (running, *_attributes(running).values()) if _has_moments(x)), {})
     settings = _attributes(first) | _attributes(running) | state
     eps = next((_number(settings[key]) for key in ("epsilon", "eps") if key in settings), 1e-8)
-    has_var = any(re.search(r"(^|[._/])var\b", str(key).replace("_", ".")) for key in settings)
+    has_var = any(says(str(key), VARIANCE) for key in settings)
     # The second is Tianshou's name.
     clips = [_clip(settings[key]) for key in ("clip", "clip_max", "clip_obs") if key in settings]
     maker = getattr(first, "maker", None)
@@ -120,11 +120,11 @@ def _by_key(running: Any) -> dict[str, MeanVar]:
             groups[str(name)] = _attributes(value)
         elif found := _MOMENT.fullmatch(str(name)):
             key = found["before"] or found["after"] or WHOLE
-            key = WHOLE if _OF_THE_WHOLE.fullmatch(key) else key.removeprefix("obs.")
+            key = WHOLE if says_only(key, _OF_THE_WHOLE, _RMS) else key.removeprefix("obs.")
             groups[key][found["kind"] or found["first"]] = value
     moments = {}
     for key, group in groups.items():
-        if _OF_REWARDS.fullmatch(key) or group.keys() == {"count"}:
+        if says_only(key, REWARD, _RMS) or group.keys() == {"count"}:
             continue
         if not _has_moments(group):
             raise RlzooError(f"it needs both a mean and a var or std for {shorten(key)}.")

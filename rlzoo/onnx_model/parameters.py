@@ -10,6 +10,7 @@ from rlzoo.onnx_model.graph import MOVING, RESHAPING, Array, Graph, Node
 from rlzoo.onnx_model.macs import PRODUCTS, factors_of, is_known
 from rlzoo.onnx_model.names import output_role
 from rlzoo.onnx_model.shapes import Measured
+from rlzoo.vocabulary import MEAN, NORMALISER, says
 
 _NORMS = ("Layer", "Batch", "Group", "Instance", "RMS", "SimplifiedLayer")
 _WEIGHT_INPUTS: dict[str, tuple[int, ...]] = {
@@ -24,7 +25,6 @@ _TRAINED = re.compile(
     r"(^|[./])(weight|bias|kernel|gamma|beta)(_[a-z]{2}(_l\d+)?)?(:0)?$"
     r"|(log_?std|log_?sigma|_param(eter)?|_token|_embed(ding)?s?)$|(^|\.)(sigma|std)$"
 )
-_NOT_TRAINED = re.compile(r"normali[sz]|running|moving|scaler|rms\b|mean|lifted_tensor|_scale$")
 
 
 class Parameters:
@@ -154,7 +154,7 @@ def _only_for_the_std(graph: Graph) -> set[Node]:
 
 def _is_statistic(name: str, users: list[Node]) -> bool:
     """A batch norm's mean or variance, a quantiser's scale, or what an observation is scaled by."""
-    if _NOT_TRAINED.search(name):
+    if says(name, NORMALISER | MEAN) or "lifted_tensor" in name or name.endswith("_scale"):
         return True
     if name.endswith(("std", "sigma")) and "log" not in name:
         return any(user.kind in ("Div", "Add", "Reciprocal") for user in users)

@@ -7,16 +7,14 @@ from rlzoo.errors import RebuildError, RlzooError, choose, shorten
 from rlzoo.onnx_model import names
 from rlzoo.onnx_model.graph import DRAWS, MOVING, Graph
 from rlzoo.onnx_model.inputs import Slot
+from rlzoo.vocabulary import CRITIC, LOG_STD, says
 
 Roles = dict[str, str]
 
 #: The roles that decide the action. Of those that a graph has, the first is used.
 DECIDING = ("action", "mean", "dist", "logits", "probs", "q")
 _ROLES = (*DECIDING, "log_std", "std", "log_prob", "value", "state", "_")
-_LAYER_ROLES = {
-    r"(^|[./_])(value|critic|vf)": "value",
-    r"(^|[./_])log_?(std|sigma)": "log_std",
-}
+_LAYER_ROLES = {"value": CRITIC | {"vf"}, "log_std": LOG_STD}
 # A sum over the action's entries, or the entry of the choice that was made.
 _LOG_PROB_ENDS = ("ReduceSum", "GatherElements")
 
@@ -83,7 +81,7 @@ def _by_computation(graph: Graph, outputs: list[Slot]) -> Iterator[tuple[str, st
     """SB3's recipe, for one, leaves its action, value and log-probability unnamed."""
     for found in outputs if len(outputs) > 1 else ():
         last = (weights_behind(graph, found.name) or [""])[-1]
-        role = next((role for form, role in _LAYER_ROLES.items() if re.search(form, last)), None)
+        role = next((role for role, words in _LAYER_ROLES.items() if says(last, words)), None)
         end = graph.kind_of(graph.origin(found.name, MOVING))
         if role and end in ("Gemm", "MatMul", "Add") and (role != "value" or found.size == 1):
             yield found.name, role

@@ -7,6 +7,8 @@ import numpy as np
 from gymnasium import Space
 from torch import Tensor, nn
 
+from rlzoo.vocabulary import MEAN, VARIANCE, says
+
 
 class MeanStd(NamedTuple):
     """Flat float64 arrays of one length."""
@@ -36,11 +38,11 @@ def _pairs(attributes: dict[str, Any]) -> Iterator[MeanStd]:
         for name, value in attributes.items()
         if name not in ("weight", "bias") and (array := _flat(value)) is not None
     }
-    means = [name for name in arrays if "mean" in name] or list(arrays)[:1]
+    means = [name for name in arrays if says(name, MEAN)] or list(arrays)[:1]
     for mean in means:
         for name, spread in arrays.items():
             if name not in means and spread.size == arrays[mean].size and (spread >= 0).all():
-                yield MeanStd(arrays[mean], np.sqrt(spread) if "var" in name else spread)
+                yield MeanStd(arrays[mean], np.sqrt(spread) if says(name, VARIANCE) else spread)
                 del arrays[name]
                 break
 

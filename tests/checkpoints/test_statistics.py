@@ -246,7 +246,7 @@ def test_diff_never_gives_the_shared_flag_to_the_exported_file(cli):
     agent = PPO("MlpPolicy", SpacesOnly(OBS, Box(-9, 9, (2,))), policy_kwargs={"net_arch": [4]})
     shaken(agent.policy)
     agent.save("ppo.zip")
-    cli("export", "ppo.zip", "-o", "bare.safetensors")
+    cli("export", "ppo.zip", "-o", "bare.safetensors", "--normalize", "none")
     cli("export", "ppo.zip", "-o", "whole.safetensors", "--normalize", "stats.npz")
     gate = ("--normalize", "stats.npz", "--fail-above", 1e-4)
     cli("diff", "ppo.zip", "whole.safetensors", *gate)

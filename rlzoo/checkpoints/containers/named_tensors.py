@@ -17,11 +17,11 @@ from rlzoo.checkpoints.containers.pickles import PickledObject
 from rlzoo.custom.trained_attributes import Value
 from rlzoo.errors import RlzooError, shorten
 from rlzoo.torch_tools.tensors import Tensors
+from rlzoo.vocabulary import OPTIMISER_KEYS
 
 _HOLDERS = (dict, list, PickledObject)
 _ARRAYS = ("_reconstruct", "_frombuffer")
 _DEEPEST_VALUE = 4
-_OPTIMISER_KEYS = ("param_groups", "exp_avg", "square_avg", "momentum_buffer")
 
 
 class _Child(NamedTuple):
@@ -73,7 +73,7 @@ def arrays_as_tensors(content: Any) -> Any:
 def without_optimiser(tensors: Tensors) -> Tensors:
     """For dotted names: without the state that an optimiser keeps for each parameter."""
     parts = (name.rpartition(".") for name in tensors)
-    states = {holder for holder, _, own in parts if holder and own in _OPTIMISER_KEYS}
+    states = {holder for holder, _, own in parts if holder and own in OPTIMISER_KEYS}
     return {name: x for name, x in tensors.items() if name.rpartition(".")[0] not in states}
 
 
@@ -218,4 +218,4 @@ def checked_tensors(tensors: dict[Any, Any]) -> dict[str, Tensor]:
 
 
 def is_optimiser(value: Any) -> bool:
-    return isinstance(value, dict) and any(key in value for key in _OPTIMISER_KEYS)
+    return isinstance(value, dict) and any(key in value for key in OPTIMISER_KEYS)

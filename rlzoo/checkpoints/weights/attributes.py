@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rlzoo.checkpoints.counting import words
 from rlzoo.custom.calling.attributes import is_statistic
 from rlzoo.custom.trained_attributes import Value, attribute, place_of
+from rlzoo.vocabulary import words
 
 
 class AttributeMatch(NamedTuple):

@@ -1,7 +1,5 @@
 """Finding a network's state dict among the tensors of a training checkpoint."""
 
-import re
-from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -9,12 +7,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rlzoo.checkpoints.counting import TARGET, statistics, words
+from rlzoo.checkpoints.counting import statistics
 from rlzoo.errors import RlzooError, nearest, shorten
+from rlzoo.torch_tools.targets import target_networks
 from rlzoo.torch_tools.tensors import Tensors
+from rlzoo.vocabulary import COPY, NETWORK, STORED, last_part, says, without_wrappers, words
 
-# What DataParallel and torch.compile put into the names of tensors.
-_WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod)\.")
 _SHOWN = 6
 
 
@@ -100,9 +98,9 @@ def _groups(saved: Tensors, key: str, path: Path) -> dict[str, Tensors]:
     """For each place in the file at or below `key`, its tensors by their names from there."""
     groups: dict[str, Tensors] = {}
     for name, tensor in saved.items():
-        words = name.split(".")
-        for cut in range(len(words)):
-            groups.setdefault(".".join(words[:cut]), {})[".".join(words[cut:])] = tensor
+        parts = name.split(".")
+        for cut in range(len(parts)):
+            groups.setdefault(".".join(parts[:cut]), {})[".".join(parts[cut:])] = tensor
     if key and key not in groups:
         tops = [name for name in groups if name and "." not in name]
         has = f"It has {shorten(', '.join(tops), 200)}." if tops else "Leave the key out."
@@ -114,7 +112,7 @@ def _groups(saved: Tensors, key: str, path: Path) -> dict[str, Tensors]:
 
 def _bare(tensors: Tensors) -> dict[str, str]:
     """Names without their wrappers -> the names as they are."""
-    bare = {_WRAPPERS.sub("", name): name for name in tensors}
+    bare = {without_wrappers(name): name for name in tensors}
     return bare if len(bare) == len(tensors) else {name: name for name in tensors}
 
 
@@ -133,22 +131,17 @@ def _fits(groups: dict[str, Tensors], own: Tensors, part: str, exact: bool) -> l
 
 
 def _choose(fits: list[_Match], path: Path) -> _Match:
-    keys = [fit.key for fit in fits]
-    first, *others = [fit for fit in fits if not _is_copy(fit.key, keys)] or fits
+    placed = {f"{fit.key}.{n}".lstrip("."): x for fit in fits for n, x in fit.tensors.items()}
+    targets = tuple(f"{target}." for target in target_networks(placed))
+    first, *others = [fit for fit in fits if not f"{fit.key}.".startswith(targets)] or fits
     pairs = ((t, other.tensors.get(n, t)) for other in others for n, t in first.tensors.items())
     if all(torch.equal(*pair) for pair in pairs):
         return first
-    shown = dict.fromkeys(_WRAPPERS.sub("", f"{fit.key}.").rstrip(".") or fit.key for fit in fits)
+    shown = dict.fromkeys(without_wrappers(f"{fit.key}.").rstrip(".") or fit.key for fit in fits)
     raise RlzooError(
         f"{path} has several sets of weights that fit, and they differ: "
         f"{shorten(', '.join(shown), 200)}. Choose one, as in --weights {path}:{first.key}"
     )
-
-
-def _is_copy(name: str, others: Collection[str]) -> bool:
-    """A target network, or PPO's `policy_old` beside its `policy`."""
-    said = words(name)
-    return bool(said & TARGET) or ("old" in said and said - {"old"} in map(words, others))
 
 
 def _loose(groups: dict[str, Tensors], own: Tensors, fits: list[_Match]) -> list[_Match]:
@@ -170,12 +163,13 @@ def _by_parts(groups: dict[str, Tensors], own: Tensors, path: Path, exact: bool)
     chosen = [
         _choose(named, path)
         for part, fits in fitting.items()
-        if (named := [fit for fit in fits if _names(fit.key, part)])
+        if (named := [fit for fit in fits if _is_key_of(fit.key, part)])
     ]
     if not chosen:
-        online = [fits for part, fits in fitting.items() if fits and not _is_copy(part, parts)]
+        targets = target_networks(own)
+        online = [fits for part, fits in fitting.items() if fits and part not in targets]
         if len(online) > 1:
-            online = [fits for fits in online if _says(f"{path.stem} {top}", fits[0].part)]
+            online = [fits for fits in online if _mentions(f"{path.stem} {top}", fits[0].part)]
             if len(online) != 1:
                 raise RlzooError(
                     f"{path} fits several parts of the network, and names none. Put the part's "
@@ -187,7 +181,7 @@ def _by_parts(groups: dict[str, Tensors], own: Tensors, path: Path, exact: bool)
         # What else stands beside a part must be a loose value or a copy, or it is another network.
         beside = groups.get(fit.key.rpartition(".")[0], {}) if fit.key != top else {}
         others = [n for n, t in beside.items() if id(t) not in taken and "." in n]
-        if any(not words(n) & {*TARGET, "old", "ema"} for n in {*others} - {*statistics(beside)}):
+        if any(not says(n, COPY | {"ema"}) for n in {*others} - {*statistics(beside)}):
             return []
     # PPO's `policy_old` is what acts, and holds the same weights between updates.
     for fit in list(chosen):
@@ -197,19 +191,19 @@ def _by_parts(groups: dict[str, Tensors], own: Tensors, path: Path, exact: bool)
     return chosen
 
 
-def _words(text: str) -> list[str]:
-    fillers = ("state", "dict", "statedict", "model", "net", "network", "weights", "params", "sd")
-    return [word for word in re.findall(r"[a-z]+|\d+", text.lower()) if word not in fillers]
+def _subject(name: str) -> list[str]:
+    """Its words, without those that only say that it is a saved network."""
+    return sorted(word for word in words(name) if word not in NETWORK | STORED)
 
 
-def _names(key: str, part: str) -> bool:
+def _is_key_of(key: str, part: str) -> bool:
     """Whether a key such as `agent.actor_state_dict` ends with the part's name."""
-    name = _WRAPPERS.sub("", f"{key}.").rstrip(".").rpartition(".")[2]
-    return name == part or (bool(_words(part)) and sorted(_words(name)) == sorted(_words(part)))
+    name = last_part(without_wrappers(f"{key}.").rstrip("."))
+    return name == part or (bool(_subject(part)) and _subject(name) == _subject(part))
 
 
-def _says(text: str, part: str) -> bool:
-    return bool(_words(part)) and set(_words(part)) <= set(_words(text))
+def _mentions(text: str, part: str) -> bool:
+    return bool(_subject(part)) and set(_subject(part)) <= set(_subject(text))
 
 
 def _note(fits: list[_Match], path: Path, untouched: list[str]) -> str:

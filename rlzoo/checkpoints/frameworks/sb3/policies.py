@@ -20,6 +20,7 @@ from rlzoo.checkpoints.translation import Translation, stacked_layers, widths
 from rlzoo.errors import RebuildError, shorten
 from rlzoo.questions import Question
 from rlzoo.torch_tools.tensors import Tensors
+from rlzoo.vocabulary import TARGET, says
 
 #: The buffers of CrossQ's batch renormalisation, and what rlzoo calls them.
 RENORM_BUFFERS = {"ra_mean": "mean", "ra_var": "var", "steps": "count"}
@@ -224,7 +225,7 @@ def translate(saved: SavedPolicy, checkpoint: Checkpoint, flags: LoadFlags) -> T
 
 def _targets(tensors: Tensors) -> list[str]:
     parts = dict.fromkeys(name.partition(".")[0] for name in tensors)
-    return [part for part in parts if part.endswith("_target")]
+    return [part for part in parts if says(part, TARGET)]
 
 
 FAMILIES: dict[str, Callable[[Translator], None]] = {

@@ -26,6 +26,7 @@ from rlzoo.checkpoints.policy.observations import image_layout
 from rlzoo.checkpoints.policy.placement import optional_critic
 from rlzoo.errors import RebuildError, shorten
 from rlzoo.questions import Question
+from rlzoo.vocabulary import LOG_STD, says
 
 _CONFIGS = ("../params/agent.yaml", "params/agent.yaml", "*.y*ml")
 
@@ -103,7 +104,7 @@ class _Agent:
 
     @staticmethod
     def _is_log_std(name: str) -> bool:
-        return "." not in name and "log" in name and "std" in name
+        return "." not in name and says(name, LOG_STD)
 
     def _definition(self, config: RunConfig, role: str) -> ModelDefinition:
         is_old = not any(map(roles.is_container, self.modules))

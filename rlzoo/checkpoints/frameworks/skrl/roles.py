@@ -20,19 +20,27 @@ from rlzoo.checkpoints.policy.layer_reader import NO_ORDER, LayerReader
 from rlzoo.checkpoints.policy.layers import Conv, Dense, Normaliser, Recurrent, SavedLayer
 from rlzoo.errors import RebuildError
 from rlzoo.torch_tools.tensors import Tensors
+from rlzoo.vocabulary import (
+    ACTION,
+    ACTOR,
+    CRITIC,
+    GAUSSIAN_MEAN,
+    LOG_STD,
+    LOGITS,
+    STATE_VALUE,
+    STD,
+    says,
+)
 
 ACTORS = ("policy", "q_network")
 Q_CRITICS = ("critic", "critic_1", "critic_2")
-LOG_STD = "log_std_parameter"
 
 _MODELS = (*ACTORS, "value", *Q_CRITICS, "discriminator")
 _ENTRY = re.compile(rf"(target_)?({'|'.join(_MODELS)})|\w*(optimizer|preprocessor|scheduler)")
 # Names that only skrl gives: within a model, and anywhere in an agent's file.
-_MODEL_MARK = re.compile(rf"\w+_container\.\d+\.weight|{LOG_STD}")
+_MODEL_MARK = re.compile(r"\w+_container\.\d+\.weight|log_std_parameter")
 _MARK = re.compile(rf"(^|\.)({_MODEL_MARK.pattern}|\w+_preprocessor\.current_count)$")
 _MOST_UNORDERED = 6
-_VALUE = re.compile("value|critic|^vf?(_|$)")
-_POLICY = re.compile("policy|actor|action|mean|logit|std|^(mu|pi)(_|$)")
 _OBSERVATION, _STATE = "observation_preprocessor", "state_preprocessor"
 _SHARED = "shared_state_preprocessor"
 SCALERS = (_OBSERVATION, _STATE, _SHARED)
@@ -159,11 +167,11 @@ def part_of(module: str) -> str:
     # A container has the name that the YAML gives it, and is common to all whatever that is.
     if is_container(module):
         return "trunk"
-    if _VALUE.search(module):
+    if says(module, CRITIC | STATE_VALUE):
         return "value"
-    if "std" in module:
+    if says(module, STD | LOG_STD):
         return "std"
-    return "policy" if _POLICY.search(module) else "trunk"
+    return "policy" if says(module, ACTOR | ACTION | GAUSSIAN_MEAN | LOGITS) else "trunk"
 
 
 def is_container(module: str) -> bool:

@@ -29,6 +29,7 @@ from rlzoo.errors import RebuildError, shorten
 from rlzoo.questions import Question
 from rlzoo.spaces.leaves import size_of
 from rlzoo.torch_tools.tensors import Tensors
+from rlzoo.vocabulary import COPY, CRITIC, says
 
 _ACTOR = re.compile(
     r"(?P<prefix>(policy\.)?(actor|model)\.)"
@@ -66,24 +67,30 @@ def _policy(contents: Contents) -> _PolicyTensors | None:
 
 def _count(contents: Contents) -> ParameterCount:
     tensors = contents.tensors
-    targets = (re.match(r"(.*?\w+_(old|target))\.", name) for name in tensors)
     copies = [name for name in tensors if "_actor_critic." in name]
     # A shared trunk loses its common memory when the tensors are copied one by one.
     trunks: dict[str, list[str]] = {}
     for name in (name for name in tensors if ".preprocess." in name and name not in copies):
         trunks.setdefault(name.partition(".preprocess.")[0], []).append(name)
-    online = [names for owner, names in trunks.items() if not re.search("_(old|target)", owner)]
+    online = [names for owner, names in trunks.items() if not says(owner, COPY)]
     for first, second in combinations(online[:8], 2):
-        is_actors = "critic" not in first[0] or "critic" not in second[0]
+        is_actors = not (says(first[0], CRITIC) and says(second[0], CRITIC))
         if is_actors and same(*([tensors[n] for n in names] for names in (first, second))):
             copies += second
     return count_saved(
         tensors,
-        targets=list(dict.fromkeys(found[1] for found in targets if found)),
+        targets=list(dict.fromkeys(filter(None, map(_target_of, tensors)))),
         buffers=[name for name in tensors if name.endswith(_CONSTANTS)],
         copies=copies,
         aids=list(dict.fromkeys(found[0] for found in map(_AIDS.match, tensors) if found)),
     )
+
+
+def _target_of(name: str) -> str | None:
+    """The target network that a tensor is in. It need not lie beside its original."""
+    modules = name.split(".")[:-1]
+    ends = (end for end, module in enumerate(modules, 1) if says(module, COPY))
+    return next((".".join(modules[:end]) for end in ends), None)
 
 
 def _network(contents: Contents, answers: Answers) -> Network:
