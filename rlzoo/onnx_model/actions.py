@@ -14,10 +14,17 @@ from gymnasium import Space, spaces
 from rlzoo.contract.actions import ActionLayout, ActionUnits, LogitGroup
 from rlzoo.contract.ports import CHUNK
 from rlzoo.errors import RebuildError, RlzooError, shorten
-from rlzoo.onnx_model.graph import RESHAPING, Array, Graph
+from rlzoo.graph.operations import KEEP_ORDER
+from rlzoo.onnx_model.graph import (
+    Array,
+    OnnxGraph,
+    attribute,
+    input_name,
+    input_names,
+)
 from rlzoo.onnx_model.inputs import Slot
 from rlzoo.onnx_model.names import is_mask, output_role
-from rlzoo.onnx_model.roles import Roles, draws_in, weights_behind
+from rlzoo.onnx_model.roles import Roles, sampling_ops, weights_behind
 from rlzoo.questions import Question
 from rlzoo.spaces.describe import describe
 
@@ -61,7 +68,9 @@ class _Scores:
 
 
 class ActionReader:
-    def __init__(self, graph: Graph, slot: Callable[[str], Slot], given: Space[Any] | None) -> None:
+    def __init__(
+        self, graph: OnnxGraph, slot: Callable[[str], Slot], given: Space[Any] | None
+    ) -> None:
         self._graph, self._slot, self._given = graph, slot, given
         self._layout = None if given is None else ActionLayout(given)
         self._means: list[Source] = []
@@ -91,7 +100,7 @@ class ActionReader:
         if spread := self._others.pop("log_std", None):
             # After a tanh or a draw, the action is no longer the mean that the std belongs to.
             plain = not any(map(self._is_squashed, self._means))
-            plain &= not draws_in(self._graph, [source.slot.name for source in self._means])
+            plain &= not sampling_ops(self._graph, [source.slot.name for source in self._means])
             if plain and sum(source.width for source in spread) == layout.means:
                 outputs["log_std"] = spread
         outputs = {name: sources for name, sources in outputs.items() if sources} | self._others
@@ -129,9 +138,9 @@ class ActionReader:
         graph, layout = self._graph, self._layout
         parts = list(self._parts(slot.name))
         scores = [found for name in parts if (found := self._scores_behind(name))]
-        kinds = {graph.kind_of(name) for name in parts}
+        kinds = {graph.op_type(name) for name in parts}
         # Older versions of ML-Agents give log(softmax + epsilon).
-        logs = all(graph.kind_of(graph.origin(name, ("Log", "Add"))) == "Softmax" for name in parts)
+        logs = all(graph.op_type(graph.origin(name, ("Log", "Add"))) == "Softmax" for name in parts)
         mixed = layout is not None and layout.means and layout.logits
         if len(scores) == len(parts) and (all(s.are_logits for s in scores) or not mixed):
             self._take_scores(scores, slot.name)
@@ -163,7 +172,7 @@ class ActionReader:
         elif kinds == {"Sigmoid"} and all(leaf.binary for leaf in layout.leaves):
             # As logits, probabilities would turn every switch on.
             for name in parts:
-                self._take(self._slot(graph.makers[name].input(0)), "logits")
+                self._take(self._slot(input_name(graph.makers[name], 0)), "logits")
         else:
             self._take(slot, "logits")
             self._notes.append(
@@ -179,7 +188,7 @@ class ActionReader:
                 f"Its output {output} picks the highest score. The graph does not say whether the "
                 "scores are logits, so they are shown as q and never sampled from."
             )
-        elif draws_in(self._graph, [output]):
+        elif sampling_ops(self._graph, [output]):
             self._notes.append(
                 f"The graph only samples {output}. rlzoo reads the logits that it draws from, so "
                 "a deterministic action is the likeliest one."
@@ -188,37 +197,37 @@ class ActionReader:
     def _origin(self, value: str) -> str:
         """Turning a single row or column leaves its order as it is, like reshaping it."""
         graph = self._graph
-        while graph.kind_of(value := graph.origin(value)) == "Transpose":
+        while graph.op_type(value := graph.origin(value)) == "Transpose":
             if self._slot(value).size not in self._slot(value).shape:
                 break
-            value = graph.makers[value].input(0)
+            value = input_name(graph.makers[value], 0)
         return value
 
     def _parts(self, value: str) -> Iterator[str]:
         """The values that lie side by side in this one."""
         node = self._graph.makers.get(value := self._origin(value))
         joined = self._slot(value)
-        if node and node.kind == "Concat" and joined.shape:
-            axis = node.setting("axis", 0) % len(joined.shape)
+        if node and node.op_type == "Concat" and joined.shape:
+            axis = attribute(node, "axis", 0) % len(joined.shape)
             before = (size for i, size in enumerate(joined.shape[:axis]) if i != joined.axis)
             if math.prod(before) == 1:
-                yield from map(self._origin, node.inputs)
+                yield from map(self._origin, input_names(node))
                 return
         yield value
 
     def _scores_behind(self, value: str) -> _Scores | None:
         graph, node = self._graph, self._graph.makers.get(value)
-        if node is None or node.kind not in ("ArgMax", "Multinomial") or node.nested:
+        if node is None or node.op_type not in ("ArgMax", "Multinomial") or graph.is_nested(node):
             return None
-        scores = node.input(0)
+        scores = input_name(node, 0)
         shape = self._slot(scores).shape
-        axis = node.setting("axis", 0 if node.kind == "ArgMax" else 1) % max(len(shape), 1)
-        if math.prod(shape[axis + 1 :]) != 1 or not shape or node.setting("sample_size", 1) != 1:
+        axis = attribute(node, "axis", 0 if node.op_type == "ArgMax" else 1) % max(len(shape), 1)
+        if math.prod(shape[axis + 1 :]) != 1 or not shape or attribute(node, "sample_size", 1) != 1:
             return None
-        are_logits = node.kind == "Multinomial"
-        before = graph.makers.get(graph.origin(scores, RESHAPING | {"Log"}))
-        if before and before.kind in ("Softmax", "LogSoftmax"):
-            scores, are_logits = before.input(0), True
+        are_logits = node.op_type == "Multinomial"
+        before = graph.makers.get(graph.origin(scores, KEEP_ORDER | {"Log"}))
+        if before and before.op_type in ("Softmax", "LogSoftmax"):
+            scores, are_logits = input_name(before, 0), True
         return _Scores(self._slot(scores), shape[axis], are_logits)
 
     def _groups_chosen_by(self, slot: Slot, layout: ActionLayout) -> list[LogitGroup]:
@@ -228,7 +237,7 @@ class ActionReader:
             return [group for group in layout.groups if group.leaf is own[0]]
         entries = sum(group.count for group in layout.groups)
         # As many floats as there are switches may as well be their logits.
-        rounded = self._graph.kind_of(self._graph.origin(slot.name)) in ("Round", "Greater")
+        rounded = self._graph.op_type(self._graph.origin(slot.name)) in ("Round", "Greater")
         whole = slot.dtype.kind != "f" or rounded or (entries < layout.logits and not layout.means)
         return layout.groups if whole and slot.size == entries else []
 
@@ -245,7 +254,7 @@ class ActionReader:
         return spaces.Dict(parts) if len(parts) > 1 else next(iter(parts.values()))
 
     def _is_squashed(self, source: Source) -> bool:
-        return self._graph.kind_of(self._graph.origin(source.slot.name)) == "Tanh"
+        return self._graph.op_type(self._graph.origin(source.slot.name)) == "Tanh"
 
     def _units(self, layout: ActionLayout, rescale: bool | None) -> ActionUnits:
         """Whether -1..1 stands for the bounds, which libraries see to outside the graph."""

@@ -1,186 +1,215 @@
-"""An ONNX graph as nodes in order, with the questions that are asked of it."""
+"""An ONNX graph in onnx-ir, and the questions that rlzoo asks of it.
 
+Values go by their names, as they do in ONNX Runtime.
+"""
+
+import logging
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
-from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+import onnx_ir as ir
+from onnx import helper
 
 from rlzoo.errors import RlzooError, shorten
-from rlzoo.onnx_model.files import subgraphs
+from rlzoo.graph.nodes import reachable
+from rlzoo.graph.operations import (
+    IGNORE_FIRST_VALUES,
+    KEEP_ORDER,
+    MOVES,
+    READ_ONLY_FIRST_VALUES,
+    SAMPLES,
+)
 
 Array = np.ndarray[Any, Any]
 Arrays = dict[str, Array]
 Shape = tuple[int, ...]
 
-#: These keep the values of their first input, in their order.
-RESHAPING = frozenset(
-    {"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Cast", "CastLike"}
-)
-#: These only move or repeat the values of their first input.
-MOVING = RESHAPING | {"Transpose", "Slice", "Split", "Gather", "Expand", "Tile", "Dropout"}
-NORMAL_DRAWS = frozenset({"RandomNormal", "RandomNormalLike"})
-DRAWS = NORMAL_DRAWS | {"RandomUniform", "RandomUniformLike", "Multinomial", "Bernoulli"}
-# How many of their inputs these take values from. The others only give a shape or a type.
-_VALUE_INPUTS = {"Shape": 0, "Size": 0, "RandomNormalLike": 0, "RandomUniformLike": 0}
-_VALUE_INPUTS |= dict.fromkeys(("Expand", "Reshape", "CastLike"), 1)
+#: In an exported graph, Dropout passes its input on too.
+MOVING = MOVES | {"Dropout"}
+
+# It would print warnings about a damaged file, which rlzoo reports in its own error.
+logging.getLogger("onnx_ir").addHandler(logging.NullHandler())
 
 
 @dataclass(frozen=True)
-class Terminal:
-    """An input or output as the file declares it. Text stands for a size that is free."""
+class TensorInfo:
+    """The name, dtype and shape of a value. Text in `dims` stands for a size that is free."""
 
     name: str
     dtype: np.dtype[Any]
     dims: tuple[int | str, ...]
 
 
-class Node:
-    def __init__(self, proto: onnx.NodeProto, *, nested: bool) -> None:
-        self.proto = proto
-        self.kind: str = proto.op_type
-        self.inputs: list[str] = list(proto.input)
-        self.outputs = [name for name in proto.output if name]
-        #: Whether it lies in a branch or in a loop's body.
-        self.nested = nested
-        results = [value.name for graph in subgraphs(proto) for value in graph.output]
-        #: The values that its results are computed from.
-        self.sources = [n for n in (*self.inputs[: _VALUE_INPUTS.get(self.kind)], *results) if n]
-        #: Those, and all else that must be there for it to run.
-        self.needs = [name for name in (*self.inputs, *results) if name]
-
-    def setting(self, name: str, default: Any = None) -> Any:
-        found = (helper.get_attribute_value(a) for a in self.proto.attribute if a.name == name)
-        return next(found, default)
-
-    def input(self, position: int) -> str:
-        return self.inputs[position] if position < len(self.inputs) else ""
-
-
-class Graph:
-    """The nodes of branches and loop bodies are listed too, before the node that holds them."""
-
-    def __init__(self, model: onnx.ModelProto) -> None:
-        self.model = model
-        self.metadata = {entry.key: entry.value for entry in model.metadata_props}
-        self.constants: Arrays = {}
-        # What the file gives a loop's body on each turn.
-        self._handed: set[str] = set()
-        self.nodes = _in_order(list(self._collect(model.graph, nested=False)))
-        self.inputs = [_terminal(v) for v in model.graph.input if v.name not in self.constants]
-        self.outputs = list({v.name: _terminal(v) for v in model.graph.output}.values())
-        self.makers = {name: node for node in self.nodes for name in node.outputs}
-        self.users: dict[str, list[Node]] = defaultdict(list)
+class OnnxGraph:
+    def __init__(self, proto: onnx.ModelProto) -> None:
+        self._proto = proto
+        # onnx-ir has no sparse tensors. For counting, the values that they list will do.
+        self._sparse = {tensor.values.name: tensor for tensor in proto.graph.sparse_initializer}
+        proto.graph.initializer.extend(tensor.values for tensor in self._sparse.values())
+        self.model = ir.serde.deserialize_model(proto)
+        self.metadata = self.model.metadata_props
+        main = self.model.graph
+        try:
+            # The standard asks for this order, but ONNX Runtime does not, so a file may lack it.
+            main.sort()
+        except ValueError:
+            raise RlzooError("it is damaged: its operations form a circle.") from None
+        #: The nodes of branches and loop bodies are here too, before the node that holds them.
+        self.nodes = list(_with_nested(main))
+        self.constants = _constants(self.model, self.nodes)
+        self.inputs = [_info(value) for value in main.inputs if value.name not in self.constants]
+        self.outputs = list({value.name: _info(value) for value in main.outputs}.values())
+        self.makers = {name: node for node in self.nodes for name in output_names(node)}
+        self.users: dict[str, list[ir.Node]] = defaultdict(list)
         for node in self.nodes:
-            for name in node.sources:
+            for name in source_names(node):
                 self.users[name].append(node)
-        given = self._handed | {terminal.name for terminal in self.inputs}
-        needed = {name for node in self.nodes for name in node.needs}
-        needed |= {terminal.name for terminal in self.outputs}
-        # Protobuf hands over bytes where a text is no UTF-8.
-        texts = (*needed, *self.makers, *given, *(node.kind for node in self.nodes))
-        sizes = (size for terminal in (*self.inputs, *self.outputs) for size in terminal.dims)
-        if any(isinstance(text, bytes) for text in (*texts, *sizes)):
-            raise RlzooError("it is damaged: one of its names is not text.")
-        if missing := needed - given - self.makers.keys() - self.constants.keys():
-            raise RlzooError(f"it is damaged: nothing in it gives {shorten(min(missing))!r}.")
-        drawn = (name for node in self.nodes if node.kind in DRAWS for name in node.outputs)
+        given = {name for graph in self.model.graphs() for name in _names(graph.inputs)}
+        given -= self.constants.keys()
+        self._require_whole(given)
+        sampled = (name for name, node in self.makers.items() if node.op_type in SAMPLES)
         #: The values that can differ from one call to the next.
-        self.varying = self.downstream([*given, *drawn])
+        self.varying = self.downstream([*given, *sampled])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Pickle would follow the chain of nodes until it runs out of stack.
+        return OnnxGraph, (self._proto,)
 
     def upstream(
         self, values: Iterable[str], *, to_run: bool = False, given: Collection[str] = ()
-    ) -> list[Node]:
-        """The nodes that these values are computed by, in order. `given` values need none."""
-        wanted, found = set(values), []
-        for node in reversed(self.nodes):
-            if any(name in wanted and name not in given for name in node.outputs):
-                found.append(node)
-                wanted.update(node.needs if to_run else node.sources)
-        return found[::-1]
+    ) -> list[ir.Node]:
+        """The nodes that compute these values, in order. The values in `given` need no node.
+
+        With `to_run`, that includes the nodes which only supply a shape or a type.
+        """
+
+        def makers_of(names: Iterable[str]) -> list[ir.Node]:
+            return [self.makers[n] for n in names if n in self.makers and n not in given]
+
+        read_by = _needed_names if to_run else source_names
+        found = reachable(makers_of(values), lambda node: makers_of(read_by(node)))
+        return [node for node in self.nodes if node in found]
 
     def downstream(self, values: Iterable[str]) -> set[str]:
         """These values and all that are computed from them."""
-        found = set(values)
-        for node in self.nodes:
-            if not found.isdisjoint(node.sources):
-                found.update(node.outputs)
-        return found
+        return reachable(
+            values, lambda name: (x for user in self.users[name] for x in output_names(user))
+        )
 
-    def origin(self, value: str, through: Collection[str] = RESHAPING) -> str:
-        """The value that this one is made from by nothing but those operations."""
-        while (node := self.makers.get(value)) and node.kind in through and node.input(0):
-            value = node.input(0)
+    def origin(self, value: str, through: Collection[str] = KEEP_ORDER) -> str:
+        """The value that this one is made from by nothing but the operations in `through`."""
+        while self.op_type(value) in through and (first := input_name(self.makers[value], 0)):
+            value = first
         return value
 
-    def kind_of(self, value: str) -> str:
-        """The operation that makes a value; empty for an input or an initialiser."""
-        return self.makers[value].kind if value in self.makers else ""
+    def op_type(self, value: str) -> str:
+        """The operation that makes a value. It is empty for an input or an initialiser."""
+        return self.makers[value].op_type if value in self.makers else ""
 
-    def part(self, inputs: Iterable[Terminal], outputs: Iterable[str]) -> onnx.ModelProto:
+    def is_nested(self, node: ir.Node) -> bool:
+        """Whether the node lies in a branch or in a loop's body."""
+        return node.graph is not self.model.graph
+
+    def part(self, inputs: Iterable[TensorInfo], outputs: Iterable[str]) -> onnx.ModelProto:
         """A model of what these outputs need. An input takes the place of any node that made it.
 
-        The shapes that the file records are left out: they are often for one batch size only.
+        The shapes that the file records are left out, since they are often for one batch size.
         """
-        outputs, given = list(dict.fromkeys(outputs)), {t.name: t for t in inputs}
+        outputs, given = list(dict.fromkeys(outputs)), {info.name: info for info in inputs}
         nodes = self.upstream(outputs, to_run=True, given=given)
-        read = {*outputs, *(name for node in nodes for name in node.needs)}
-        whole = self.model
+        read = {*outputs, *(name for node in nodes for name in _needed_names(node))}
+        read -= self._sparse.keys()
+        whole = self._proto
         # Before version 4, each initialiser had to be an input too.
         part = onnx.ModelProto(ir_version=max(whole.ir_version, 4), opset_import=whole.opset_import)
         graph = part.graph
         graph.name = "part"
-        graph.node.extend(node.proto for node in nodes if not node.nested)
+        graph.node.extend(ir.serde.serialize_node(n) for n in nodes if not self.is_nested(n))
         graph.initializer.extend(x for x in whole.graph.initializer if x.name in read)
-        graph.sparse_initializer.extend(whole.graph.sparse_initializer)
-        for name, terminal in given.items():
-            kind = helper.np_dtype_to_tensor_dtype(terminal.dtype)
-            graph.input.append(helper.make_tensor_value_info(name, kind, terminal.dims))
+        graph.sparse_initializer.extend(self._sparse.values())
+        for name, info in given.items():
+            dtype = helper.np_dtype_to_tensor_dtype(info.dtype)
+            graph.input.append(helper.make_tensor_value_info(name, dtype, info.dims))
         graph.output.extend(onnx.ValueInfoProto(name=name) for name in outputs)
         return part
 
-    def _collect(self, graph: onnx.GraphProto, *, nested: bool) -> Iterator[Node]:
-        for tensor in graph.initializer:
-            self.constants[tensor.name] = numpy_helper.to_array(tensor)
-        for sparse in graph.sparse_initializer:
-            self.constants[sparse.values.name] = numpy_helper.to_array(sparse.values)
-        for proto in graph.node:
-            for inner in subgraphs(proto):
-                self._handed.update(value.name for value in inner.input)
-                yield from self._collect(inner, nested=True)
-            node = Node(proto, nested=nested)
-            if node.kind == "Constant":
-                value = helper.get_attribute_value(proto.attribute[0])
-                is_tensor = isinstance(value, onnx.TensorProto)
-                array = numpy_helper.to_array(value) if is_tensor else np.asarray(value)
-                self.constants[node.outputs[0]] = array
-            yield node
+    def _require_whole(self, given: set[str]) -> None:
+        needed = {name for node in self.nodes for name in _needed_names(node)}
+        needed |= {info.name for info in self.outputs}
+        # Protobuf hands over bytes where a text is no UTF-8.
+        texts = (*needed, *self.makers, *given, *(node.op_type for node in self.nodes))
+        sizes = (size for info in (*self.inputs, *self.outputs) for size in info.dims)
+        if any(isinstance(text, bytes) for text in (*texts, *sizes)):
+            raise RlzooError("it is damaged: one of its names is not text.")
+        if missing := needed - given - self.makers.keys() - self.constants.keys():
+            raise RlzooError(f"it is damaged: nothing in it gives {shorten(min(missing))!r}.")
 
 
-def _in_order(nodes: list[Node]) -> list[Node]:
-    """The standard asks for this order, but ONNX Runtime does not, so edited files may lack it."""
-    places = {name: place for place, node in enumerate(nodes) for name in node.outputs}
-    before = {i: [places[n] for n in node.needs if n in places] for i, node in enumerate(nodes)}
-    # Two branches may use one name, each for a value of its own.
-    if all(nodes[j].nested or j < i for i, earlier in before.items() for j in earlier):
-        return nodes
-    try:
-        return [nodes[place] for place in TopologicalSorter(before).static_order()]
-    except CycleError:
-        raise RlzooError("it is damaged: its operations form a circle.") from None
+def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
+    return node.attributes[name].value if name in node.attributes else default
 
 
-def _terminal(value: onnx.ValueInfoProto) -> Terminal:
-    tensor = value.type.tensor_type
-    dims = (d.dim_value if _is_fixed(d) else d.dim_param or "?" for d in tensor.shape.dim)
-    # Sequences and maps have no element type here.
-    dtype = helper.tensor_dtype_to_np_dtype(tensor.elem_type) if tensor.elem_type else object
-    return Terminal(value.name, np.dtype(dtype), tuple(dims))
+def input_names(node: ir.Node) -> list[str]:
+    """An optional input that is left out has an empty name."""
+    return ["" if value is None else str(value.name) for value in node.inputs]
 
 
-def _is_fixed(dim: onnx.TensorShapeProto.Dimension) -> bool:
-    return dim.HasField("dim_value") and dim.dim_value >= 0
+def input_name(node: ir.Node, position: int) -> str:
+    return input_names(node)[position] if position < len(node.inputs) else ""
+
+
+def output_names(node: ir.Node) -> list[str]:
+    return _names(node.outputs)
+
+
+def source_names(node: ir.Node) -> list[str]:
+    """The values that go into the node's results, without those that give a shape or a type."""
+    if node.op_type in IGNORE_FIRST_VALUES:
+        return []
+    if node.op_type in READ_ONLY_FIRST_VALUES:
+        return _names(node.inputs[:1])
+    return _needed_names(node)
+
+
+def _needed_names(node: ir.Node) -> list[str]:
+    """The node's inputs, and the results of its branches or its body."""
+    return _names([*node.inputs, *(value for body in _bodies(node) for value in body.outputs)])
+
+
+def _names(values: Iterable[ir.Value | None]) -> list[str]:
+    return [value.name for value in values if value is not None and value.name]
+
+
+def _bodies(node: ir.Node) -> Iterator[ir.Graph]:
+    for held in node.attributes.values():
+        if held.type == ir.AttributeType.GRAPH:
+            yield held.as_graph()
+        elif held.type == ir.AttributeType.GRAPHS:
+            yield from held.as_graphs()
+
+
+def _with_nested(graph: ir.Graph) -> Iterator[ir.Node]:
+    for node in graph:
+        for body in _bodies(node):
+            yield from _with_nested(body)
+        yield node
+
+
+def _constants(model: ir.Model, nodes: list[ir.Node]) -> Arrays:
+    values = [value for graph in model.graphs() for value in graph.initializers.values()]
+    values += [node.outputs[0] for node in nodes if node.op_type == "Constant"]
+    tensors = {str(value.name): ir.convenience.get_const_tensor(value) for value in values}
+    return {name: tensor.numpy() for name, tensor in tensors.items() if tensor is not None}
+
+
+def _info(value: ir.Value) -> TensorInfo:
+    # Sequences and maps are no arrays of numbers.
+    if not isinstance(value.type, ir.TensorType) or not value.type.dtype:
+        return TensorInfo(value.name or "", np.dtype(object), ())
+    dims = [size if isinstance(size, int) else size.value or "?" for size in value.shape or ()]
+    dims = ["?" if isinstance(size, int) and size < 0 else size for size in dims]
+    return TensorInfo(value.name or "", value.type.dtype.numpy(), tuple(dims))

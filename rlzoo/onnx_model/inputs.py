@@ -12,7 +12,14 @@ from gymnasium import Space, spaces
 from rlzoo import limits
 from rlzoo.errors import RlzooError, shorten
 from rlzoo.onnx_model import names
-from rlzoo.onnx_model.graph import MOVING, Graph, Shape, Terminal
+from rlzoo.onnx_model.graph import (
+    MOVING,
+    OnnxGraph,
+    Shape,
+    TensorInfo,
+    input_name,
+    input_names,
+)
 from rlzoo.onnx_model.shapes import Measured
 from rlzoo.spaces.describe import describe
 from rlzoo.spaces.leaves import Leaf, leaves_of
@@ -42,9 +49,9 @@ class Slot:
         return math.prod(self.row) // self.agents
 
 
-def batch_size(graph: Graph) -> int:
+def batch_size(graph: OnnxGraph) -> int:
     """The number of observations that the file takes in a call; 1 if that is free."""
-    leading = [terminal.dims[0] for terminal in graph.inputs if len(terminal.dims) > 1]
+    leading = [info.dims[0] for info in graph.inputs if len(info.dims) > 1]
     size = leading[0] if leading else 1
     shared = all(size in t.dims for t in graph.inputs) and any(
         t.dims[:1] == (size,) for t in graph.outputs
@@ -52,22 +59,20 @@ def batch_size(graph: Graph) -> int:
     return size if isinstance(size, int) and size > 0 and shared else 1
 
 
-def sized(graph: Graph, obs_space: Space[Any] | None) -> list[Terminal]:
+def sized(graph: OnnxGraph, obs_space: Space[Any] | None) -> list[TensorInfo]:
     """The inputs with a number for each free size: the observation's if it has one, or else 1."""
     given = _leaves_for([t.name for t in graph.inputs], obs_space) if obs_space else {}
     found = []
-    for terminal in graph.inputs:
-        if terminal.dtype.kind not in "biuf":
-            raise RlzooError(
-                f"its input {shorten(terminal.name)} is not an array of plain numbers."
-            )
-        shape = given[terminal.name].shape if terminal.name in given else ()
+    for info in graph.inputs:
+        if info.dtype.kind not in "biuf":
+            raise RlzooError(f"its input {shorten(info.name)} is not an array of plain numbers.")
+        shape = given[info.name].shape if info.name in given else ()
         # A free first axis is the batch, unless it is the only one.
-        known = shape[-max(len(terminal.dims) - 1, 1) :]
-        fill = (*[1] * len(terminal.dims), *known)[len(known) :]
-        dims = (n if isinstance(n, int) else m for n, m in zip(terminal.dims, fill, strict=True))
-        found.append(replace(terminal, dims=tuple(dims)))
-    values = sum(math.prod(map(int, terminal.dims)) for terminal in found)
+        known = shape[-max(len(info.dims) - 1, 1) :]
+        fill = (*[1] * len(info.dims), *known)[len(known) :]
+        dims = (n if isinstance(n, int) else m for n, m in zip(info.dims, fill, strict=True))
+        found.append(replace(info, dims=tuple(dims)))
+    values = sum(math.prod(map(int, info.dims)) for info in found)
     limits.within(values, limits.SPACE_VALUES, "the number of values in its inputs")
     return found
 
@@ -80,14 +85,14 @@ def slot(measured: Measured, name: str, batch: int, *, axis: int | None = None) 
     return Slot(name, dtype, shape, axis if axis in places else next(iter(places), None))
 
 
-def state_axis(terminal: Terminal) -> int:
+def state_axis(info: TensorInfo) -> int:
     """The free axis, or else that of torch's [layers, batch, size]."""
-    free = [axis for axis, size in enumerate(terminal.dims) if isinstance(size, str)]
-    return free[0] if free else int(len(terminal.dims) == 3)
+    free = [axis for axis, size in enumerate(info.dims) if isinstance(size, str)]
+    return free[0] if free else int(len(info.dims) == 3)
 
 
 def state_pairs(
-    graph: Graph, measured: Measured, inputs: list[str], outputs: list[str], *, told: bool
+    graph: OnnxGraph, measured: Measured, inputs: list[str], outputs: list[str], *, told: bool
 ) -> tuple[dict[str, str], dict[str, str]]:
     """Each input that one of these outputs is fed back to, and the pairs that only seem to be.
 
@@ -148,18 +153,18 @@ def _leaves_for(inputs: list[str], space: Space[Any]) -> dict[str, Leaf]:
     return found or dict(zip(inputs, plain if len(plain) == 1 else (), strict=False))
 
 
-def _through_cells(graph: Graph) -> Iterable[tuple[str, str]]:
+def _through_cells(graph: OnnxGraph) -> Iterable[tuple[str, str]]:
     def made_of(output: str) -> set[str]:
         node = graph.makers.get(value := graph.origin(output, MOVING))
-        parts = node.inputs if node and node.kind == "Concat" else [value]
+        parts = input_names(node) if node and node.op_type == "Concat" else [value]
         return {graph.origin(part, MOVING) for part in parts}
 
-    results = {terminal.name: made_of(terminal.name) for terminal in graph.outputs}
+    results = {info.name: made_of(info.name) for info in graph.outputs}
     for node in graph.nodes:
-        for before, after in _CELL_STATES.get(node.kind, {}).items():
-            written = node.proto.output[after : after + 1]
+        for before, after in _CELL_STATES.get(node.op_type, {}).items():
+            written = [value.name for value in node.outputs[after : after + 1]]
             for output in (name for name, parts in results.items() if parts.intersection(written)):
-                yield graph.origin(node.input(before), MOVING), output
+                yield graph.origin(input_name(node, before), MOVING), output
 
 
 def _squeezed(shape: Shape) -> Shape:

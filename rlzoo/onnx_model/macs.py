@@ -5,9 +5,17 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import onnx.defs
+import onnx_ir as ir
 
 from rlzoo.graph.macs import einsum_macs
-from rlzoo.onnx_model.graph import Node, Shape
+from rlzoo.onnx_model.graph import (
+    OnnxGraph,
+    Shape,
+    attribute,
+    input_name,
+    input_names,
+    output_names,
+)
 from rlzoo.onnx_model.shapes import Measured
 
 
@@ -15,33 +23,33 @@ from rlzoo.onnx_model.shapes import Measured
 class Product:
     """An operation with products, and the places of its inputs."""
 
-    count: Callable[[Node, list[Shape], Shape], int]
+    count: Callable[[ir.Node, list[Shape], Shape], int]
     #: The data first. None for all inputs.
     factors: tuple[int, ...] | None = (0, 1)
     biases: tuple[int, ...] = ()
 
 
-def _matmul(node: Node, factors: list[Shape], out: Shape) -> int:
-    return math.prod(out) * factors[0][-2 if node.setting("transA") else -1]
+def _matmul(node: ir.Node, factors: list[Shape], out: Shape) -> int:
+    return math.prod(out) * factors[0][-2 if attribute(node, "transA") else -1]
 
 
-def _conv(node: Node, factors: list[Shape], out: Shape) -> int:
+def _conv(node: ir.Node, factors: list[Shape], out: Shape) -> int:
     # A transposed conv spreads each input value over one filter; a plain one gathers each output.
-    values = factors[0] if node.kind == "ConvTranspose" else out
+    values = factors[0] if node.op_type == "ConvTranspose" else out
     return math.prod(values) * math.prod(factors[1][1:])
 
 
-def _recurrent(node: Node, factors: list[Shape], out: Shape) -> int:
+def _recurrent(node: ir.Node, factors: list[Shape], out: Shape) -> int:
     return math.prod(factors[0][:-1]) * sum(map(math.prod, factors[1:]))
 
 
-def _einsum(node: Node, factors: list[Shape], out: Shape) -> int:
-    return einsum_macs(node.setting("equation").decode(), factors)
+def _einsum(node: ir.Node, factors: list[Shape], out: Shape) -> int:
+    return einsum_macs(attribute(node, "equation"), factors)
 
 
-def _attention(node: Node, factors: list[Shape], out: Shape) -> int:
+def _attention(node: ir.Node, factors: list[Shape], out: Shape) -> int:
     query, key = factors
-    if node.input(4):
+    if input_name(node, 4):
         raise LookupError("the keys of earlier steps add to it")
     return key[-2] * (math.prod(query) + math.prod(out))
 
@@ -74,33 +82,33 @@ _WITHOUT_PRODUCTS = (
 )
 
 
-def factors_of(node: Node) -> list[str]:
-    places = PRODUCTS[node.kind].factors
-    return node.inputs if places is None else [node.input(place) for place in places]
+def factors_of(node: ir.Node) -> list[str]:
+    places = PRODUCTS[node.op_type].factors
+    return input_names(node) if places is None else [input_name(node, place) for place in places]
 
 
-def is_known(node: Node) -> bool:
+def is_known(node: ir.Node) -> bool:
     """Whether it is clear what the operation does with its inputs."""
-    named = node.kind in PRODUCTS or node.kind in _WITHOUT_PRODUCTS
-    if node.proto.domain in ("", "ai.onnx"):
-        return named or bool(onnx.defs.has(node.kind, _REVIEWED_OPSET))
+    named = node.op_type in PRODUCTS or node.op_type in _WITHOUT_PRODUCTS
+    if node.domain in ("", "ai.onnx"):
+        return named or bool(onnx.defs.has(node.op_type, _REVIEWED_OPSET))
     # ONNX Runtime's own Attention takes other inputs than the standard one.
-    return named and node.proto.domain == "com.microsoft" and node.kind != "Attention"
+    return named and node.domain == "com.microsoft" and node.op_type != "Attention"
 
 
-def count_macs(node: Node, measured: Measured) -> int | None:
+def count_macs(graph: OnnxGraph, node: ir.Node, measured: Measured) -> int | None:
     """0 for an operation without products; None for one that cannot be counted."""
-    if not is_known(node) or node.kind in _OTHER_PRODUCTS:
+    if not is_known(node) or node.op_type in _OTHER_PRODUCTS:
         return None
-    if node.kind not in PRODUCTS:
+    if node.op_type not in PRODUCTS:
         return 0
-    names = [*factors_of(node), *node.outputs[:1]]
+    names = [*factors_of(node), *output_names(node)[:1]]
     shapes = [shape for name in names if (shape := measured.shape(name)) is not None]
     # How often a branch or a loop's body runs is known only for a Scan.
-    rounds = measured.rounds.get(names[-1]) if node.nested else 1
+    rounds = measured.rounds.get(names[-1]) if graph.is_nested(node) else 1
     if rounds is None or len(shapes) < len(names):
         return None
     try:
-        return rounds * PRODUCTS[node.kind].count(node, shapes[:-1], shapes[-1])
+        return rounds * PRODUCTS[node.op_type].count(node, shapes[:-1], shapes[-1])
     except (LookupError, ValueError, AttributeError):
         return None

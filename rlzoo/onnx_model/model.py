@@ -14,11 +14,14 @@ from rlzoo.contract.actions import ActionLayout
 from rlzoo.contract.model import GIVEN_STATISTICS, Model
 from rlzoo.contract.ports import CHUNK, FEEDBACK, TARGET_RETURN, Ports, by_name, output
 from rlzoo.errors import RlzooError, shorten
-from rlzoo.onnx_model.graph import Array, Arrays
+from rlzoo.onnx_model.graph import (
+    Array,
+    Arrays,
+)
 from rlzoo.onnx_model.inputs import slot as slot_of
 from rlzoo.onnx_model.layers import declare
 from rlzoo.onnx_model.parameters import Parameters
-from rlzoo.onnx_model.roles import draws_in
+from rlzoo.onnx_model.roles import sampling_ops
 from rlzoo.onnx_model.runner import Runner, agree
 from rlzoo.onnx_model.statistics import graph_statistics
 from rlzoo.onnx_model.wiring import RESET, Wiring
@@ -40,6 +43,9 @@ class Loaded:
 
     def __deepcopy__(self, memo: object) -> Self:
         return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.wiring,)
 
 
 class OnnxModel(Model):
@@ -67,7 +73,7 @@ class OnnxModel(Model):
         )
         self.implicit = bool(self.acting_noise) and not self.layout.logits
         actions = [name for name, role in wiring.roles.items() if role in ("action", "mean")]
-        self.only_samples = bool(draws_in(wiring.graph, actions))
+        self.only_samples = bool(sampling_ops(wiring.graph, actions))
         self.has_mode = not wiring.draws_itself
         self.resets_itself = RESET in wiring.feeds
         self.questions = (*wiring.questions, *wiring.acting.questions)
@@ -236,7 +242,7 @@ class OnnxModel(Model):
         wiring = self._file.wiring
         if wiring.batch > 1:
             return self
-        dims = {terminal.name: terminal.dims for terminal in wiring.graph.inputs}
+        dims = {info.name: info.dims for info in wiring.graph.inputs}
         slots = [slot for slot in self._runner.inputs if slot.name in dims]
         if not all(s.axis is not None and isinstance(dims[s.name][s.axis], str) for s in slots):
             return None

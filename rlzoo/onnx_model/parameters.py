@@ -5,8 +5,20 @@ A file does not mark them, so what is done with a constant decides, and then its
 
 import re
 from collections.abc import Iterator
+from functools import partial
 
-from rlzoo.onnx_model.graph import MOVING, RESHAPING, Array, Graph, Node
+import onnx_ir as ir
+
+from rlzoo.graph.operations import KEEP_ORDER
+from rlzoo.onnx_model.graph import (
+    MOVING,
+    Array,
+    OnnxGraph,
+    input_name,
+    input_names,
+    output_names,
+    source_names,
+)
 from rlzoo.onnx_model.macs import PRODUCTS, factors_of, is_known
 from rlzoo.onnx_model.names import output_role
 from rlzoo.onnx_model.shapes import Measured
@@ -28,15 +40,15 @@ _TRAINED = re.compile(
 
 
 class Parameters:
-    def __init__(self, graph: Graph, measured: Measured) -> None:
+    def __init__(self, graph: OnnxGraph, measured: Measured) -> None:
         self._graph, self._measured = graph, measured
         self._constants = graph.constants | _equal_copies(graph)
-        products = [node for node in graph.nodes if node.kind in PRODUCTS or not is_known(node)]
+        products = [node for node in graph.nodes if node.op_type in PRODUCTS or not is_known(node)]
         # What some layer is fed by.
-        self._inside = set(graph.upstream(name for node in products for name in node.outputs))
+        self._inside = set(graph.upstream(name for node in products for name in output_names(node)))
         #: The operation that first uses each parameter, by the name of its value.
-        self.owners: dict[str, Node] = {}
-        self._owning: set[Node] = set()
+        self.owners: dict[str, ir.Node] = {}
+        self._owning: set[ir.Node] = set()
         for node in graph.nodes:
             for value in self._weights_of(node):
                 for name in self._behind(value):
@@ -62,47 +74,49 @@ class Parameters:
     def value(self, name: str) -> Array:
         return self._constants[name]
 
-    def _weights_of(self, node: Node) -> Iterator[str]:
+    def _weights_of(self, node: ir.Node) -> Iterator[str]:
         """The inputs that are weights if they are constant."""
         graph = self._graph
-        if product := PRODUCTS.get(node.kind):
-            yield from (*factors_of(node), *map(node.input, product.biases))
-        elif node.kind == "InstanceNormalization" and self._is_blank(node.input(1)):
+        if product := PRODUCTS.get(node.op_type):
+            yield from (*factors_of(node), *map(partial(input_name, node), product.biases))
+        elif node.op_type == "InstanceNormalization" and self._is_blank(input_name(node, 1)):
             # torch writes GroupNorm as this with ones and zeros, followed by the real weights.
             return
-        elif node.kind in _WEIGHT_INPUTS:
-            yield from map(node.input, _WEIGHT_INPUTS[node.kind])
-        elif node.kind == "Gather" and node.input(1) in graph.varying:
+        elif node.op_type in _WEIGHT_INPUTS:
+            yield from map(partial(input_name, node), _WEIGHT_INPUTS[node.op_type])
+        elif node.op_type == "Gather" and input_name(node, 1) in graph.varying:
             # An embedding feeds a layer, unlike a table of poses that is only handed out.
             if node in self._inside:
-                yield node.input(0)
-        elif node.kind in ("Add", "Mul") and len(node.inputs) == 2:
-            for data, other in (node.inputs, node.inputs[::-1]):
-                if data in graph.varying and self._completes(node.kind, data, other):
+                yield input_name(node, 0)
+        elif node.op_type in ("Add", "Mul") and len(input_names(node)) == 2:
+            for data, other in (input_names(node), input_names(node)[::-1]):
+                if data in graph.varying and self._completes(node.op_type, data, other):
                     yield other
 
     def _completes(self, kind: str, data: str, constant: str) -> bool:
         """Whether this adds a layer's bias, or is the scale or shift of a norm written in parts."""
         graph, size = self._graph, self._measured.size(constant)
-        maker = graph.makers.get(graph.origin(data, RESHAPING | _QUANTISING | {"Transpose"}))
+        maker = graph.makers.get(graph.origin(data, KEEP_ORDER | _QUANTISING | {"Transpose"}))
         if maker is None or constant in graph.varying:
             return False
         if size == 1 and (self._measured.shape(data) or (1,))[-1] != 1:
             return False
         if kind == "Mul":
             return size != 1 and self._normalises(maker)
-        if maker.kind == "Mul":
-            scaled = (graph.kind_of(graph.origin(name)) for name in maker.inputs)
+        if maker.op_type == "Mul":
+            scaled = (graph.op_type(graph.origin(name)) for name in input_names(maker))
             return maker in self._owning or any("Integer" in kind for kind in scaled)
-        product = PRODUCTS.get(maker.kind)
-        return product is not None and not any(map(maker.input, product.biases))
+        product = PRODUCTS.get(maker.op_type)
+        return product is not None and not any(map(partial(input_name, maker), product.biases))
 
-    def _normalises(self, node: Node) -> bool:
+    def _normalises(self, node: ir.Node) -> bool:
         """Whether it divides by a root of the data, as a layer norm does."""
         graph = self._graph
-        roots = [graph.origin(name, RESHAPING | {"Reciprocal"}) for name in node.inputs]
-        by_root = any(name in graph.varying and graph.kind_of(name) == "Sqrt" for name in roots)
-        return node.kind == "InstanceNormalization" or (node.kind in ("Div", "Mul") and by_root)
+        roots = [graph.origin(name, KEEP_ORDER | {"Reciprocal"}) for name in input_names(node)]
+        by_root = any(name in graph.varying and graph.op_type(name) == "Sqrt" for name in roots)
+        return node.op_type == "InstanceNormalization" or (
+            node.op_type in ("Div", "Mul") and by_root
+        )
 
     def _behind(self, value: str) -> Iterator[str]:
         """The constants that a value is made of, if it does not vary."""
@@ -118,8 +132,8 @@ class Parameters:
                 alone = self._constants[name].size == 1 and worked_on
                 if not alone and "lifted_tensor" not in name:
                     yield name
-            elif (node := graph.makers.get(name)) and node.kind != "ConstantOfShape":
-                waiting += node.sources[: 1 if node.kind in _UNCHANGED | {"Pad"} else None]
+            elif (node := graph.makers.get(name)) and node.op_type != "ConstantOfShape":
+                waiting += source_names(node)[: 1 if node.op_type in _UNCHANGED | {"Pad"} else None]
 
     def _is_blank(self, value: str) -> bool:
         array = self._constants.get(self._graph.origin(value, _UNCHANGED))
@@ -130,48 +144,48 @@ class Parameters:
         if _is_statistic(name, self._graph.users[name]):
             return False
         graph, waiting = self._graph, [name]
-        seen: set[Node] = set()
+        seen: set[ir.Node] = set()
         while waiting:
             for user in set(graph.users[waiting.pop()]) - seen:
                 seen.add(user)
-                if graph.varying.isdisjoint(user.sources):
-                    waiting += user.outputs
+                if graph.varying.isdisjoint(source_names(user)):
+                    waiting += output_names(user)
                 elif not is_known(user):
                     return True
-                elif user in self._inside and not trained.isdisjoint(user.sources):
-                    return user.kind in ("Add", "Mul", "Concat", "Where")
+                elif user in self._inside and not trained.isdisjoint(source_names(user)):
+                    return user.op_type in ("Add", "Mul", "Concat", "Where")
         return False
 
 
-def _only_for_the_std(graph: Graph) -> set[Node]:
+def _only_for_the_std(graph: OnnxGraph) -> set[ir.Node]:
     """The operations that no other output needs. Folding takes a free std's name from it."""
-    names = {terminal.name for terminal in graph.outputs}
+    names = {info.name for info in graph.outputs}
     stds = {name for name in names if output_role(name) in ("std", "log_std")}
     own = set(graph.upstream(stds)) - set(graph.upstream(names - stds))
     # A std that a layer computes may pass constants too, such as its limits.
-    return set() if any(node.kind in PRODUCTS for node in own) else own
+    return set() if any(node.op_type in PRODUCTS for node in own) else own
 
 
-def _is_statistic(name: str, users: list[Node]) -> bool:
+def _is_statistic(name: str, users: list[ir.Node]) -> bool:
     """A batch norm's mean or variance, a quantiser's scale, or what an observation is scaled by."""
     if says(name, NORMALISER | MEAN) or "lifted_tensor" in name or name.endswith("_scale"):
         return True
     if name.endswith(("std", "sigma")) and "log" not in name:
-        return any(user.kind in ("Div", "Add", "Reciprocal") for user in users)
+        return any(user.op_type in ("Div", "Add", "Reciprocal") for user in users)
     return all(
-        (user.kind == "BatchNormalization" and name in user.inputs[3:])
-        or (user.kind in _QUANTISING | PRODUCTS.keys() and name in user.inputs[1:])
+        (user.op_type == "BatchNormalization" and name in input_names(user)[3:])
+        or (user.op_type in _QUANTISING | PRODUCTS.keys() and name in input_names(user)[1:])
         for user in users
     )
 
 
-def _equal_copies(graph: Graph) -> dict[str, Array]:
+def _equal_copies(graph: OnnxGraph) -> dict[str, Array]:
     """torch's older exporter stores equal tensors once, and names the others by an Identity."""
-    results = {terminal.name for terminal in graph.outputs}
+    results = {info.name for info in graph.outputs}
     return {
-        name: graph.constants[node.input(0)]
+        name: graph.constants[input_name(node, 0)]
         for node in graph.nodes
-        if node.kind == "Identity" and node.input(0) in graph.constants
-        for name in node.outputs
+        if node.op_type == "Identity" and input_name(node, 0) in graph.constants
+        for name in output_names(node)
         if graph.model.producer_name == "pytorch" and "." in name and name not in results
     }

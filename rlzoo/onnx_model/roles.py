@@ -4,8 +4,13 @@ import re
 from collections.abc import Callable, Iterator
 
 from rlzoo.errors import RebuildError, RlzooError, choose, shorten
+from rlzoo.graph.operations import SAMPLES
 from rlzoo.onnx_model import names
-from rlzoo.onnx_model.graph import DRAWS, MOVING, Graph
+from rlzoo.onnx_model.graph import (
+    MOVING,
+    OnnxGraph,
+    source_names,
+)
 from rlzoo.onnx_model.inputs import Slot
 from rlzoo.vocabulary import CRITIC, LOG_STD, says
 
@@ -19,10 +24,10 @@ _LAYER_ROLES = {"value": CRITIC | {"vf"}, "log_std": LOG_STD}
 _LOG_PROB_ENDS = ("ReduceSum", "GatherElements")
 
 
-def told_roles(graph: Graph, text: str) -> Roles:
+def told_roles(graph: OnnxGraph, text: str) -> Roles:
     """From `--returns`: one role for each output, in the file's order."""
     roles = [choose("role", role, _ROLES) for role in text.split(",")]
-    outputs = [terminal.name for terminal in graph.outputs]
+    outputs = [info.name for info in graph.outputs]
     if len(roles) != len(outputs):
         raise RlzooError(
             f"--returns names {len(roles)} roles, but the graph's outputs are "
@@ -34,7 +39,7 @@ def told_roles(graph: Graph, text: str) -> Roles:
     return _only(told, _most_direct(told))
 
 
-def read_roles(graph: Graph, outputs: list[Slot], known: Roles, width: int | None) -> Roles:
+def read_roles(graph: OnnxGraph, outputs: list[Slot], known: Roles, width: int | None) -> Roles:
     """The role of every output. `width` is that of the action space, if one was given."""
     roles = {}
     for found in outputs:
@@ -67,22 +72,22 @@ def read_roles(graph: Graph, outputs: list[Slot], known: Roles, width: int | Non
     return _without_repeats(graph, {s.name: roles.get(s.name, "_") for s in outputs})
 
 
-def draws_in(graph: Graph, values: list[str]) -> set[str]:
-    return {node.kind for node in graph.upstream(values)} & DRAWS
+def sampling_ops(graph: OnnxGraph, values: list[str]) -> set[str]:
+    return {node.op_type for node in graph.upstream(values)} & SAMPLES
 
 
-def weights_behind(graph: Graph, value: str) -> list[str]:
+def weights_behind(graph: OnnxGraph, value: str) -> list[str]:
     """The names of the matrices that a value is computed with, in order."""
-    read = (name for node in graph.upstream([value]) for name in node.sources)
+    read = (name for node in graph.upstream([value]) for name in source_names(node))
     return [name for name in read if name in graph.constants and graph.constants[name].ndim > 1]
 
 
-def _by_computation(graph: Graph, outputs: list[Slot]) -> Iterator[tuple[str, str]]:
+def _by_computation(graph: OnnxGraph, outputs: list[Slot]) -> Iterator[tuple[str, str]]:
     """SB3's recipe, for one, leaves its action, value and log-probability unnamed."""
     for found in outputs if len(outputs) > 1 else ():
         last = (weights_behind(graph, found.name) or [""])[-1]
         role = next((role for role, words in _LAYER_ROLES.items() if says(last, words)), None)
-        end = graph.kind_of(graph.origin(found.name, MOVING))
+        end = graph.op_type(graph.origin(found.name, MOVING))
         if role and end in ("Gemm", "MatMul", "Add") and (role != "value" or found.size == 1):
             yield found.name, role
         elif found.dtype.kind == "f" and not found.row and end in _LOG_PROB_ENDS:
@@ -102,13 +107,13 @@ def _require_no_rival(outputs: list[Slot], roles: Roles) -> None:
             raise _question(outputs, roles | dict.fromkeys(estimates, "_"), rivals)
 
 
-def _without_repeats(graph: Graph, roles: Roles) -> Roles:
+def _without_repeats(graph: OnnxGraph, roles: Roles) -> Roles:
     """Of several outputs that say how to act, those to go by."""
     chosen = _most_direct(roles)
     # ML-Agents gives each action sampled and not, and once gave it a third time as `action`.
     for sign in ("deterministic", "continuous_|discrete_"):
         chosen = [name for name in chosen if re.match(sign, name)] or chosen
-    chosen = [name for name in chosen if not draws_in(graph, [name])] or chosen
+    chosen = [name for name in chosen if not sampling_ops(graph, [name])] or chosen
     kinds = {name.removeprefix("deterministic_") for name in chosen}
     halves = kinds == {"continuous_actions", "discrete_actions"}
     if len(chosen) > 1 and roles[chosen[0]] == "action" and not halves:

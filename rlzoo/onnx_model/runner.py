@@ -9,7 +9,12 @@ import numpy as np
 import torch
 
 from rlzoo.errors import RlzooError, first_line
-from rlzoo.onnx_model.graph import Array, Arrays, Graph, Terminal
+from rlzoo.onnx_model.graph import (
+    Array,
+    Arrays,
+    OnnxGraph,
+    TensorInfo,
+)
 from rlzoo.onnx_model.inputs import Slot
 from rlzoo.onnx_model.names import is_mask
 from rlzoo.onnx_model.sessions import session
@@ -23,7 +28,7 @@ class Runner:
     """
 
     def __init__(
-        self, graph: Graph, inputs: Sequence[Slot], outputs: Sequence[Slot], batch: int
+        self, graph: OnnxGraph, inputs: Sequence[Slot], outputs: Sequence[Slot], batch: int
     ) -> None:
         self.graph, self.inputs, self.batch = graph, inputs, batch
         self.outputs = list({slot.name: slot for slot in outputs}.values())
@@ -101,7 +106,7 @@ class Runner:
         inputs = []
         for slot in self.inputs:
             dims = (n if fixed or i != slot.axis else "rows" for i, n in enumerate(slot.shape))
-            inputs.append(Terminal(slot.name, slot.dtype, tuple(dims)))
+            inputs.append(TensorInfo(slot.name, slot.dtype, tuple(dims)))
         part = self.graph.part(inputs, self._names).SerializeToString()
         return self._sessions.setdefault((threads, fixed), session(part, threads))
 

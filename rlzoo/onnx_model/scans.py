@@ -7,7 +7,12 @@ import onnx
 from onnx import TensorProto, helper
 
 from rlzoo.onnx_model.files import subgraphs
-from rlzoo.onnx_model.graph import Array, Graph, Terminal
+from rlzoo.onnx_model.graph import (
+    Array,
+    OnnxGraph,
+    TensorInfo,
+    output_names,
+)
 
 #: Sets the added outputs apart from the graph's own values.
 PREFIX = "rlzoo.shape_of:"
@@ -15,14 +20,14 @@ PREFIX = "rlzoo.shape_of:"
 _FIRST_OPSET = 9
 
 
-def expose_shapes(part: onnx.ModelProto, graph: Graph) -> None:
+def expose_shapes(part: onnx.ModelProto, graph: OnnxGraph) -> None:
     """Give `part` an output of [rounds, axes] for each tensor in the body of each of its Scans."""
     if any(not x.domain and x.version < _FIRST_OPSET for x in part.opset_import):
         return
     scans = [node for node in part.graph.node if node.op_type == "Scan" and not node.domain]
     bodies = [(scan, body) for scan in scans for body in subgraphs(scan)]
     # Two bodies may use one name, each for a value of its own.
-    uses = Counter(name for node in graph.nodes for name in node.outputs)
+    uses = Counter(name for node in graph.nodes for name in output_names(node))
     uses.update(value.name for _, body in bodies for value in body.input)
     for scan, body in bodies:
         names = [name for name in _tensors_in(body) if uses[name] == 1]
@@ -37,7 +42,7 @@ def expose_shapes(part: onnx.ModelProto, graph: Graph) -> None:
                 setting.ints.extend([0] * len(names))
 
 
-def shapes_inside(part: onnx.ModelProto, results: Mapping[str, Array]) -> dict[Terminal, int]:
+def shapes_inside(part: onnx.ModelProto, results: Mapping[str, Array]) -> dict[TensorInfo, int]:
     """The values whose shape is the same in every round, with the number of rounds.
 
     They are taken for float32 where the file does not record their type.
@@ -50,7 +55,7 @@ def shapes_inside(part: onnx.ModelProto, results: Mapping[str, Array]) -> dict[T
         if output.startswith(PREFIX) and len(rows) and (rows == rows[0]).all():
             name = output.removeprefix(PREFIX)
             dtype = helper.tensor_dtype_to_np_dtype(kinds.get(name) or TensorProto.FLOAT)
-            found[Terminal(name, dtype, tuple(rows[0].tolist()))] = len(rows)
+            found[TensorInfo(name, dtype, tuple(rows[0].tolist()))] = len(rows)
     return found
 
 

@@ -13,7 +13,13 @@ from onnx import helper
 
 from rlzoo import limits, memory
 from rlzoo.errors import RlzooError, first_line
-from rlzoo.onnx_model.graph import Arrays, Graph, Shape, Terminal
+from rlzoo.onnx_model.graph import (
+    Arrays,
+    OnnxGraph,
+    Shape,
+    TensorInfo,
+    output_names,
+)
 from rlzoo.onnx_model.scans import PREFIX, expose_shapes, shapes_inside
 from rlzoo.onnx_model.sessions import session
 
@@ -21,7 +27,7 @@ from rlzoo.onnx_model.sessions import session
 @dataclass(frozen=True)
 class Measured:
     #: By the name of the value. Those in branches, and in loops other than a Scan, are missing.
-    values: Mapping[str, Terminal]
+    values: Mapping[str, TensorInfo]
     #: Why the call failed, if it did. Only the shapes that ONNX can infer are known then.
     failure: str = ""
     #: How often each value in the body of a Scan is computed.
@@ -38,13 +44,15 @@ class Measured:
         return self.size(name) and self.size(name) * self.values[name].dtype.itemsize
 
 
-def measure(graph: Graph, inputs: list[Terminal]) -> Measured:
+def measure(graph: OnnxGraph, inputs: list[TensorInfo]) -> Measured:
     """`inputs` have fixed sizes. Inference alone loses track of shapes that are computed."""
-    made = [name for node in graph.nodes if not node.nested for name in node.outputs]
+    made = [
+        name for node in graph.nodes if not graph.is_nested(node) for name in output_names(node)
+    ]
     made = [name for name in made if name not in graph.constants]
-    part = graph.part(inputs, made or [terminal.name for terminal in graph.outputs])
-    known = {name: Terminal(name, x.dtype, x.shape) for name, x in graph.constants.items()}
-    known |= {terminal.name: terminal for terminal in (*_inferred(part), *inputs)}
+    part = graph.part(inputs, made or [info.name for info in graph.outputs])
+    known = {name: TensorInfo(name, x.dtype, x.shape) for name, x in graph.constants.items()}
+    known |= {info.name: info for info in (*_inferred(part), *inputs)}
     inferred = Measured(known)
     needed = sum(map(inferred.bytes, known.keys() - graph.constants.keys()))
     expose_shapes(part, graph)
@@ -54,12 +62,12 @@ def measure(graph: Graph, inputs: list[Terminal]) -> Measured:
     except RlzooError as error:
         return replace(inferred, failure=str(error).strip().rstrip("."))
     inside = shapes_inside(part, results)
-    known |= {n: Terminal(n, x.dtype, x.shape) for n, x in results.items() if PREFIX not in n}
-    known |= {terminal.name: terminal for terminal in inside}
-    return Measured(known, rounds={terminal.name: count for terminal, count in inside.items()})
+    known |= {n: TensorInfo(n, x.dtype, x.shape) for n, x in results.items() if PREFIX not in n}
+    known |= {info.name: info for info in inside}
+    return Measured(known, rounds={info.name: count for info, count in inside.items()})
 
 
-def _inferred(part: onnx.ModelProto) -> Iterator[Terminal]:
+def _inferred(part: onnx.ModelProto) -> Iterator[TensorInfo]:
     with suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
         graph = onnx.shape_inference.infer_shapes(part).graph
         for value in (*graph.value_info, *graph.output):
@@ -67,10 +75,10 @@ def _inferred(part: onnx.ModelProto) -> Iterator[Terminal]:
             sizes = [d.dim_value if d.HasField("dim_value") else -1 for d in tensor.shape.dim]
             if tensor.elem_type and tensor.HasField("shape") and min(sizes, default=0) >= 0:
                 dtype = helper.tensor_dtype_to_np_dtype(tensor.elem_type)
-                yield Terminal(value.name, dtype, tuple(sizes))
+                yield TensorInfo(value.name, dtype, tuple(sizes))
 
 
-def _call(part: onnx.ModelProto, inputs: list[Terminal]) -> Arrays:
+def _call(part: onnx.ModelProto, inputs: list[TensorInfo]) -> Arrays:
     running = session(part.SerializeToString(), optimise=False)
     feeds = {t.name: np.zeros(tuple(map(int, t.dims)), t.dtype) for t in inputs}
     options = onnxruntime.RunOptions()

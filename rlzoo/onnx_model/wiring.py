@@ -11,9 +11,16 @@ from gymnasium import Space, spaces
 from rlzoo.contract.actions import ActionLayout
 from rlzoo.contract.ports import CHUNK, FEEDBACK, TARGET_RETURN
 from rlzoo.errors import RebuildError, RlzooError, shorten
+from rlzoo.graph.operations import NORMAL_SAMPLES, SAMPLES
 from rlzoo.onnx_model import inputs, names
 from rlzoo.onnx_model.actions import Acting, ActionReader
-from rlzoo.onnx_model.graph import DRAWS, MOVING, NORMAL_DRAWS, Graph
+from rlzoo.onnx_model.graph import (
+    MOVING,
+    OnnxGraph,
+    attribute,
+    input_names,
+    output_names,
+)
 from rlzoo.onnx_model.inputs import Slot
 from rlzoo.onnx_model.roles import Roles, advice, read_roles, told_roles
 from rlzoo.onnx_model.shapes import Measured, measure
@@ -39,7 +46,7 @@ class Told:
 
 @dataclass
 class Wiring:
-    graph: Graph
+    graph: OnnxGraph
     measured: Measured
     #: How many observations the file takes in a call.
     batch: int
@@ -63,13 +70,13 @@ class Wiring:
     agents: tuple[int, ...] = ()
 
 
-def own_spaces(graph: Graph) -> tuple[Space[Any] | None, Space[Any] | None]:
+def own_spaces(graph: OnnxGraph) -> tuple[Space[Any] | None, Space[Any] | None]:
     """Those that `rlzoo export` has recorded."""
     obs, act = (graph.metadata.get(f"rlzoo.{side}") for side in ("obs", "act"))
     return (read_space(obs, "obs"), read_space(act, "act")) if obs and act else (None, None)
 
 
-def _own_agents(graph: Graph, obs_space: Space[Any] | None) -> tuple[int, ...]:
+def _own_agents(graph: OnnxGraph, obs_space: Space[Any] | None) -> tuple[int, ...]:
     if (text := graph.metadata.get("rlzoo.agents")) is None or obs_space is None:
         return ()
     counts = [leaf.shape[:1] for leaf in leaves_of(obs_space) if leaf.shape]
@@ -78,7 +85,7 @@ def _own_agents(graph: Graph, obs_space: Space[Any] | None) -> tuple[int, ...]:
     raise RlzooError(f"it is for {shorten(text, 20)} agents, but its observation has no such axis.")
 
 
-def wire(graph: Graph, told: Told) -> Wiring:
+def wire(graph: OnnxGraph, told: Told) -> Wiring:
     own_obs, own_act = own_spaces(graph)
     obs_space = own_obs if told.obs_space is None else told.obs_space
     if obs_space is not None and (marks := graph.metadata.get("rlzoo.padding")):
@@ -86,8 +93,8 @@ def wire(graph: Graph, told: Told) -> Wiring:
     act_space = own_act if told.act_space is None else told.act_space
     measured, batch = measure(graph, inputs.sized(graph, obs_space)), inputs.batch_size(graph)
     slot = partial(inputs.slot, measured, batch=batch)
-    given = {terminal.name: slot(terminal.name) for terminal in graph.inputs}
-    outputs = [terminal.name for terminal in graph.outputs]
+    given = {info.name: slot(info.name) for info in graph.inputs}
+    outputs = [info.name for info in graph.outputs]
     # The observation may have masks of its own, such as that of a set.
     read = [] if own_obs is None or obs_space is None else leaves_of(obs_space)
     observed = {leaf.key("obs") for leaf in read if not leaf.is_mask}
@@ -107,10 +114,10 @@ def wire(graph: Graph, told: Told) -> Wiring:
     if unpaired := [name for name in fed_back if roles and name not in pairs.values()]:
         raise RlzooError(f"--returns calls {unpaired[0]} state, but no input has its shape.")
     state = {}
-    for terminal in (terminal for terminal in graph.inputs if terminal.name in pairs):
-        ends = (given.pop(terminal.name).name, pairs[terminal.name])
-        before, after = (slot(name, axis=inputs.state_axis(terminal)) for name in ends)
-        state[inputs.state_name(terminal.name)] = before, after
+    for info in (info for info in graph.inputs if info.name in pairs):
+        ends = (given.pop(info.name).name, pairs[info.name])
+        before, after = (slot(name, axis=inputs.state_axis(info)) for name in ends)
+        state[inputs.state_name(info.name)] = before, after
 
     seen = [found for found in given.values() if found.size]
     if not seen:
@@ -161,11 +168,13 @@ def _scale_pixels(wiring: Wiring, pixels: dict[str, str], scale: float | None) -
         wiring.questions.append(Question(about, PIXEL_SCALE, (1 / 255, 1)))
 
 
-def _is_scaled(graph: Graph, name: str) -> bool:
+def _is_scaled(graph: OnnxGraph, name: str) -> bool:
     """Whether the graph multiplies or divides this input before any layer reads it."""
-    scalings = (node for node in graph.nodes if node.kind in ("Mul", "Div"))
+    scalings = (node for node in graph.nodes if node.op_type in ("Mul", "Div"))
     before = MOVING | {"Sub", "Add"}
-    return any(graph.origin(given, before) == name for node in scalings for given in node.inputs)
+    return any(
+        graph.origin(given, before) == name for node in scalings for given in input_names(node)
+    )
 
 
 def _require_clear(wiring: Wiring, unsure: dict[str, str]) -> None:
@@ -201,12 +210,12 @@ def _feed_noise(wiring: Wiring) -> None:
     values = [source.slot.name for sources in outputs.values() for source in sources]
     values += [after.name for _, after in wiring.state.values()]
     noise, left = [], []
-    for node in (node for node in graph.upstream(values) if node.kind in DRAWS):
-        unit = (node.setting("mean", 0), node.setting("scale", 1)) == (0, 1)
-        if node.kind in NORMAL_DRAWS and unit and not node.nested:
-            noise.append(inputs.slot(wiring.measured, node.outputs[0], wiring.batch))
+    for node in (node for node in graph.upstream(values) if node.op_type in SAMPLES):
+        unit = (attribute(node, "mean", 0), attribute(node, "scale", 1)) == (0, 1)
+        if node.op_type in NORMAL_SAMPLES and unit and not graph.is_nested(node):
+            noise.append(inputs.slot(wiring.measured, output_names(node)[0], wiring.batch))
         else:
-            left.append(node.kind)
+            left.append(node.op_type)
     wiring.feeds |= {f"noise.{number}": found for number, found in enumerate(noise)}
     if left:
         wiring.draws_itself = True

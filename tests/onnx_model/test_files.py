@@ -1,5 +1,6 @@
 """ONNX files that are split, cut, damaged or hostile."""
 
+import pickle
 import random
 from contextlib import suppress
 
@@ -142,7 +143,7 @@ def test_a_damaged_file_opens_or_is_refused_in_words(tmp_path):
     weights = [tensor.raw_data for tensor in onnx.load(path).graph.initializer]
     spans = [range(start := whole.find(data), start + len(data)) for data in weights]
     places = [place for place in range(len(whole)) if not any(place in span for span in spans)]
-    for _ in range(150):
+    for _ in range(180):
         damaged = bytearray(whole)
         for place in rng.sample(places, rng.choice([1, 1, 3])):
             damaged[place] = rng.choice([0, 1, 255, damaged[place] ^ 1 << rng.randrange(8)])
@@ -153,3 +154,17 @@ def test_a_damaged_file_opens_or_is_refused_in_words(tmp_path):
             model(model.example_inputs(2, 2))
             opened += 1
     assert 10 < opened < 140
+
+
+def test_a_long_graph_with_a_sparse_weight_is_pickled(tmp_path):
+    chain = " ".join(f"x{n + 1} = Neg(x{n})" for n in range(600))
+    model = parsed(
+        f"g (float[1, 2] x0) => (float[1, 2] actions) {{ {chain} actions = MatMul(x600, w) }}"
+    )
+    values = helper.make_tensor("w", onnx.TensorProto.FLOAT, [2], [2, 3])
+    places = helper.make_tensor("at", onnx.TensorProto.INT64, [2], [0, 3])
+    model.graph.sparse_initializer.append(helper.make_sparse_tensor(values, places, [2, 2]))
+    (path := tmp_path / "policy.onnx").write_bytes(model.SerializeToString())
+    copy = pickle.loads(pickle.dumps(rlzoo.load(path)))
+    outputs, _ = copy({"obs": torch.ones(1, 1, 2)})
+    assert outputs["mean"].flatten().tolist() == [2, 3]

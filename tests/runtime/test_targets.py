@@ -7,6 +7,7 @@ import warnings
 import gymnasium
 import numpy as np
 import onnx
+import onnx_ir as ir
 import onnxruntime
 import pytest
 import torch
@@ -17,8 +18,7 @@ import rlzoo
 from rlzoo import RlzooError, create_model
 from rlzoo.nn.layers.statistics import Standardize
 from rlzoo.runtime.export.portable.dtypes import cast_bytes_first
-from rlzoo.runtime.export.portable.editing import prune
-from rlzoo.runtime.export.portable.opsets import lower_opset
+from rlzoo.runtime.export.portable.opsets import lower_opset, tidy
 from tests.support import Calls, SpacesOnly, close, count, lively, plain
 
 
@@ -109,7 +109,7 @@ def test_newer_operators_are_written_with_older_ones(tmp_path):
 
 
 def graph_of(text, opset=18):
-    return onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["" : {opset}]> graph {text}')
+    return ir.from_onnx_text(f'<ir_version: 9, opset_import: ["" : {opset}]> graph {text}')
 
 
 def test_an_operator_that_an_opset_lacks_is_named_with_the_opset_that_it_needs():
@@ -144,7 +144,7 @@ def test_what_an_operator_took_on_later_needs_that_opset(call, needs):
                 lower_opset(graph, opset)
         else:
             lower_opset(graph, opset)
-            onnx.checker.check_model(graph)
+            onnx.checker.check_model(ir.to_proto(graph))
 
 
 def test_a_circular_padding_is_written_without_the_mode_of_opset_19(tmp_path):
@@ -163,7 +163,8 @@ def test_bytes_are_moved_as_floats_but_still_wrap_around_in_arithmetic():
             moved = Cast<to = 1>(both)  doubled = Add(t, t) }"""
     )
     x = np.arange(120, 132, 2, dtype=np.uint8).reshape(2, 3)
-    cast_bytes_first(graph), prune(graph)
+    cast_bytes_first(graph), tidy(graph)
+    graph = ir.to_proto(graph)
     assert [node.op_type for node in graph.graph.node if "x" in node.input] == ["Cast"]
     assert helper.get_attribute_value(graph.graph.node[0].attribute[0]) == TensorProto.FLOAT
     got = run(graph.SerializeToString(), x=x)

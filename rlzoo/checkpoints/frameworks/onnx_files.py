@@ -17,14 +17,14 @@ from rlzoo.errors import RlzooError, require_extra, shorten
 from rlzoo.spaces.parse import SpaceLike, read_space
 
 if TYPE_CHECKING:
-    from rlzoo.onnx_model.graph import Graph
+    from rlzoo.onnx_model.graph import OnnxGraph
 
 _RETURNS, _RESCALE = "call.returns", "head.rescale"
 
 
 @dataclass(kw_only=True)
 class OnnxFile(Checkpoint):
-    graph: "Graph"
+    graph: "OnnxGraph"
     takes_returns = True
 
     def model(
@@ -78,13 +78,15 @@ class OnnxFile(Checkpoint):
 
 
 def _read(contents: Contents, flags: LoadFlags) -> Checkpoint:
-    require_extra("onnx", "an ONNX file", "onnx", "onnxruntime")
+    require_extra("onnx", "an ONNX file", "onnx", "onnx_ir", "onnxruntime")
     from rlzoo.onnx_model.files import read_model
-    from rlzoo.onnx_model.graph import Graph
+    from rlzoo.onnx_model.graph import OnnxGraph
     from rlzoo.onnx_model.wiring import own_spaces
 
-    graph = Graph(read_model(contents.path))
-    producer = shorten(f"{graph.model.producer_name} {graph.model.producer_version}", 40)
+    graph = OnnxGraph(read_model(contents.path))
+    producer = shorten(
+        f"{graph.model.producer_name or ''} {graph.model.producer_version or ''}", 40
+    )
     source = f"an ONNX graph by {producer}" if producer else "an ONNX graph"
     return OnnxFile(contents.path, source, {}, 0, "", *own_spaces(graph), graph=graph)
 

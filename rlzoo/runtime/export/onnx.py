@@ -44,7 +44,7 @@ def _write(model: Model, path: Path, options: Options) -> Written:
     if int8:
         notes = [_FLOAT_CONVS] * (has_convs(graph) and not options.observed)
         graph, drift = _in_int8(graph, traced, model)
-    _finish(graph, model, opset)
+    graph = _finished(graph, model, opset)
     path.write_bytes(graph.SerializeToString())
     written = verified(
         _runner(str(path)),
@@ -94,7 +94,9 @@ def _keep_within_float32(box: Bounds) -> None:
 
 
 def _exported(step: FileStep, opset: int) -> "onnx.ModelProto":
-    from rlzoo.runtime.export.portable import dtypes, editing, opsets
+    import onnx_ir as ir
+
+    from rlzoo.runtime.export.portable import dtypes, opsets
 
     batch = step.options.batch
     graph = tracing.to_onnx(
@@ -106,17 +108,16 @@ def _exported(step: FileStep, opset: int) -> "onnx.ModelProto":
         # The quantiser would pass over the weights inside a Scan.
         scans=step.options.dtype != "int8",
     )
-    dtypes.without_float64(graph)
-    dtypes.cast_bytes_first(graph)
-    editing.prune(graph)
-    return graph
+    portable = ir.serde.deserialize_model(graph)
+    dtypes.without_float64(portable)
+    dtypes.cast_bytes_first(portable)
+    opsets.tidy(portable)
+    return ir.serde.serialize_model(portable)
 
 
 def _in_int8(
     graph: "onnx.ModelProto", step: FileStep, model: Model
 ) -> tuple["onnx.ModelProto", Drift]:
-    from rlzoo.runtime.export.portable import editing
-
     batch, exposed = step.options.batch or drift_batch(model, step.observed), step.names[POLICY]
     feeds = (narrowed(step.outward(rows)) for rows in step.observed_examples(batch))
     graph = quantised(graph, feeds if step.observed else None)
@@ -128,23 +129,26 @@ def _in_int8(
 
     drift = measure_drift(model, batch, lowered, observed=step.observed)
     outputs = graph.graph.output
-    editing.replace(outputs, [port for port in outputs if port.name != exposed])
+    del outputs[[port.name for port in outputs].index(exposed)]
     return graph, drift
 
 
-def _finish(graph: "onnx.ModelProto", model: Model, opset: int) -> None:
+def _finished(graph: "onnx.ModelProto", model: Model, opset: int) -> "onnx.ModelProto":
     import onnx
+    import onnx_ir as ir
 
-    from rlzoo.runtime.export.portable import editing, opsets
+    from rlzoo.runtime.export.portable import opsets
 
+    portable = ir.serde.deserialize_model(graph)
     try:
         if opset <= opsets.TORCH_OPSET:
-            opsets.lower_opset(graph, opset)
+            opsets.lower_opset(portable, opset)
         # The exporter keeps its own opset, with only a warning, if it cannot convert to another.
-        if (reached := next(i.version for i in graph.opset_import if not i.domain)) != opset:
+        if (reached := portable.opset_imports[""]) != opset:
             raise RlzooError(f"torch's exporter gave opset {reached}. Choose an earlier one.")
-        editing.prune(graph)
-        opsets.oldest_ir_version(graph)
+        opsets.tidy(portable)
+        opsets.oldest_ir_version(portable)
+        graph = ir.serde.serialize_model(portable)
         onnx.checker.check_model(graph)
     except (RlzooError, onnx.checker.ValidationError) as error:
         raise RlzooError(
@@ -159,6 +163,7 @@ def _finish(graph: "onnx.ModelProto", model: Model, opset: int) -> None:
         graph.metadata_props.add(key="rlzoo.padding", value=marks)
     if TARGET_RETURN in model.input_ports:
         graph.metadata_props.add(key="rlzoo.target_return", value=repr(model.target_return))
+    return graph
 
 
 def _runner(graph: bytes | str) -> Runner:

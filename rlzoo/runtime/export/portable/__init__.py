@@ -1,1 +1,1 @@
-"""Rewriting an ONNX graph for runtimes that are older, or that lack some dtypes."""
+"""Rewriting an exported ONNX graph for runtimes that lack its opset or its dtypes."""

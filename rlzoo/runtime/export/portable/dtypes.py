@@ -1,49 +1,50 @@
 """Keeping float64 out of a graph, and uint8 out of all but a cast, as TensorRT needs."""
 
 import numpy as np
-import onnx
-from onnx import NodeProto, TensorProto, numpy_helper
+import onnx_ir as ir
+from onnx_ir import DataType
 
-from rlzoo.runtime.export.portable.editing import Editor, graphs_in
+from rlzoo.graph.operations import CASTS, MOVES
 
-# These only move the values of their first input, or for Concat of all.
-_MOVES = (
-    *("Reshape", "Transpose", "Flatten", "Squeeze", "Unsqueeze", "Identity", "Expand", "Tile"),
-    *("Slice", "Split", "Gather", "Concat"),
-)
 _ANY_DTYPE = ("Cast", "Shape", "Size")
 
 
-def without_float64(model: onnx.ModelProto) -> None:
-    """Also in its inputs and outputs."""
-    editor = Editor(model)
+def without_float64(model: ir.Model) -> None:
+    """Make every value float32 that is float64, including the inputs and outputs."""
+    for node in list(model.graph.all_nodes()):
+        if node.op_type == "Sub":
+            _subtract_in_two_parts(node)
+    for graph in model.graphs():
+        made = (value for node in graph for value in node.outputs)
+        for value in (*graph.inputs, *graph.initializers.values(), *made):
+            if value.dtype == DataType.DOUBLE:
+                value.dtype = DataType.FLOAT
+            if value.const_value is not None and value.const_value.dtype == DataType.DOUBLE:
+                value.const_value = ir.tensor(_narrowed(value.const_value.numpy()), name=value.name)
+    for node in model.graph.all_nodes():
+        for name, held in list(node.attributes.items()):
+            if held.type == ir.AttributeType.TENSOR and held.value.dtype == DataType.DOUBLE:
+                node.attributes[name] = ir.AttrTensor(
+                    name, ir.tensor(_narrowed(held.value.numpy()))
+                )
+            elif name in ("to", "dtype") and held.value == DataType.DOUBLE:
+                node.attributes[name] = ir.AttrInt64(name, DataType.FLOAT)
 
-    def subtract_in_two_parts(node: NodeProto) -> str | None:
-        # A mean that is large beside its std needs more digits than one float32 has.
-        if node.op_type != "Sub" or editor.dtype(node.input[1]) != TensorProto.DOUBLE:
-            return None
-        if (mean := editor.value(node.input[1])) is None:
-            return None
-        rest = np.nan_to_num(mean - _narrowed(mean), posinf=0, neginf=0)
-        if not rest.any():
-            return None
-        roughly = editor.add("Sub", *node.input)
-        return editor.add("Sub", roughly, editor.constant(rest, TensorProto.FLOAT))
 
+def _subtract_in_two_parts(node: ir.Node) -> None:
+    """A mean that is large beside its std needs more digits than one float32 has."""
+    x, subtracted = node.inputs
+    mean = ir.convenience.get_const_tensor(subtracted) if subtracted else None
+    if mean is None or mean.dtype != DataType.DOUBLE:
+        return
     with np.errstate(all="ignore"):
-        editor.rewrite(subtract_in_two_parts)
-    for graph in graphs_in(model.graph):
-        attributes = [attribute for node in graph.node for attribute in node.attribute]
-        for tensor in (*graph.initializer, *(a.t for a in attributes if a.HasField("t"))):
-            if tensor.data_type == TensorProto.DOUBLE:
-                narrow = _narrowed(numpy_helper.to_array(tensor))
-                tensor.CopyFrom(numpy_helper.from_array(narrow, tensor.name))
-        for attribute in attributes:
-            if attribute.name in ("to", "dtype") and attribute.i == TensorProto.DOUBLE:
-                attribute.i = TensorProto.FLOAT
-        for info in (*graph.input, *graph.output, *graph.value_info):
-            if info.type.tensor_type.elem_type == TensorProto.DOUBLE:
-                info.type.tensor_type.elem_type = TensorProto.FLOAT
+        rest = np.nan_to_num(mean.numpy() - _narrowed(mean.numpy()), posinf=0, neginf=0)
+    if rest.any():
+        roughly = ir.node("Sub", [x, subtracted])
+        constant = ir.node("Constant", [], {"value": ir.tensor(_narrowed(rest))})
+        node.prepend([roughly, constant])
+        node.replace_input_with(0, roughly.outputs[0])
+        node.replace_input_with(1, constant.outputs[0])
 
 
 def _narrowed(array: np.typing.NDArray[np.float64]) -> np.typing.NDArray[np.float32]:
@@ -51,53 +52,45 @@ def _narrowed(array: np.typing.NDArray[np.float64]) -> np.typing.NDArray[np.floa
     return np.array(np.where(np.isfinite(array), array.clip(-most, most), array), np.float32)
 
 
-def cast_bytes_first(model: onnx.ModelProto) -> None:
-    """Each uint8 input becomes float32, which holds it exactly, before anything moves it."""
-    editor = Editor(model)
-    ports = {port.name for port in model.graph.input}
-    outputs = {port.name for port in model.graph.output}
-    #: For a uint8 value, the float32 one that stands for it.
-    floats: dict[str, str] = {}
-    retyped: set[str] = set()
-
-    def as_float(name: str) -> str:
-        if name not in floats:
-            floats[name] = editor.add("Cast", name, to=TensorProto.FLOAT)
-        return floats[name]
-
-    def rule(node: NodeProto) -> None:
-        ours = [
-            number
-            for number, name in enumerate(node.input)
-            if name in retyped or (name in ports and editor.dtype(name) == TensorProto.UINT8)
-        ]
-        if not ours:
-            return
-        if node.op_type in _MOVES and outputs.isdisjoint(node.output):
-            for number in range(len(node.input) if node.op_type == "Concat" else 1):
-                node.input[number] = as_float(node.input[number])
-            floats.update({name: name for name in node.output})
-            retyped.update(node.output)
-        elif node.op_type in _ANY_DTYPE:
-            node.input[0] = as_float(node.input[0])
+def cast_bytes_first(model: ir.Model) -> None:
+    """Cast each uint8 input to float32, which holds it exactly, before anything moves it."""
+    # The inputs as they were, since a cast that is dropped hands on floats that are meant as such.
+    given = {node: node.inputs for node in model.graph.all_nodes()}
+    # For each uint8 input, the float32 value that stands for it.
+    floats = {
+        x: _cast(x, DataType.FLOAT, model.graph[0])
+        for x in model.graph.inputs
+        if x.dtype == DataType.UINT8
+    }
+    # The results of moves, which held bytes and now hold floats.
+    retyped: set[ir.Value] = set()
+    for node, inputs in given.items():
+        if not any(x in floats or x in retyped for x in inputs):
+            continue
+        is_output = any(result.is_graph_output() for result in node.outputs)
+        moves = node.op_type in MOVES - CASTS or node.op_type == "Concat"
+        if moves and not is_output:
+            for position, x in enumerate(node.inputs[: None if node.op_type == "Concat" else 1]):
+                if x is not None and x not in retyped:
+                    node.replace_input_with(
+                        position, floats.get(x) or _cast(x, DataType.FLOAT, node)
+                    )
+            for result in node.outputs:
+                result.dtype = DataType.FLOAT
+            retyped.update(node.outputs)
+        elif node.op_type in _ANY_DTYPE and (x := node.inputs[0]) is not None:
+            node.replace_input_with(0, floats.get(x, x))
+            if node.attributes.get_int("to") == DataType.FLOAT and not is_output:
+                node.outputs[0].replace_all_uses_with(floats.get(x, x))
         else:
             # Arithmetic on the bytes themselves wraps around, so it has to stay uint8.
-            for number in (n for n in ours if node.input[n] in retyped):
-                node.input[number] = editor.add("Cast", node.input[number], to=TensorProto.UINT8)
-
-    editor.rewrite(rule)
-    for graph in graphs_in(model.graph):
-        for info in (info for info in graph.value_info if info.name in retyped):
-            info.type.tensor_type.elem_type = TensorProto.FLOAT
-    _drop_idle_casts(model, {*floats.values()}, outputs)
+            for position, x in enumerate(inputs):
+                if x in retyped:
+                    node.replace_input_with(position, _cast(x, DataType.UINT8, node))
 
 
-def _drop_idle_casts(model: onnx.ModelProto, floats: set[str], outputs: set[str]) -> None:
-    same: dict[str, str] = {}
-    for node in model.graph.node:
-        node.input[:] = [same.get(name, name) for name in node.input]
-        to_float = node.op_type == "Cast" and any(
-            a.name == "to" and a.i == TensorProto.FLOAT for a in node.attribute
-        )
-        if to_float and node.input[0] in floats and node.output[0] not in outputs:
-            same[node.output[0]] = node.input[0]
+def _cast(x: ir.Value, dtype: DataType, before: ir.Node) -> ir.Value:
+    node = ir.node("Cast", [x], {"to": dtype})
+    node.outputs[0].dtype = dtype
+    before.prepend(node)
+    return node.outputs[0]
