@@ -78,7 +78,7 @@ def installed(*modules: str) -> bool:
 
 
 def require_extra(extra: str, purpose: str, *modules: str) -> None:
-    """Refuse, with the install command, unless the modules of an extra are there."""
+    """Raise an error with the install command, unless the modules of an extra are there."""
     if missing := [module for module in modules if not installed(module)]:
         raise RlzooError(
             f"{purpose} needs the {extra} extra (not installed: {', '.join(missing)}).\n"
@@ -99,7 +99,7 @@ def is_interrupt(error: BaseException | None) -> bool:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """torch reports a failed allocation on the CPU as a plain RuntimeError."""
+    """Whether an allocation failed. On the CPU, torch reports that as a plain RuntimeError."""
     signs = (
         "can't allocate memory",
         "Failed to allocate memory",

@@ -17,7 +17,7 @@ _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 
 
 def user_path(path: str | os.PathLike[str]) -> Path:
-    """With `~` expanded, which no shell does in `--save=~/run.json` or in a script.
+    """The path with `~` expanded, which no shell does in `--save=~/run.json` or in a script.
 
     Path.expanduser would raise for a name such as `~old.zip`, which is nobody's home.
     """
@@ -36,7 +36,7 @@ def read_bytes(path: Path, limit: int) -> bytes:
 
 
 def require_file(path: Path, limit: int) -> None:
-    """Refuse anything but a regular file of at most `limit` bytes; a pipe would block forever."""
+    """Raise for all but a regular file of at most `limit` bytes; a pipe would block forever."""
     try:
         size = path.stat().st_size
     except (OSError, ValueError) as error:
@@ -61,7 +61,7 @@ def read_text(path: Path, limit: int) -> str:
 
 
 def require_writable(path: Path) -> None:
-    """Refuse now a destination that could not be written later."""
+    """Raise before any work is done if this destination cannot be written."""
     with _scratch_beside(path):
         pass
 

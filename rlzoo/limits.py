@@ -1,4 +1,4 @@
-"""Bounds on input, far above real use. docs/limits.md lists them, and a test holds it to these."""
+"""Bounds on input, far above real use. docs/limits.md lists them, and a test compares the two."""
 
 from numbers import Integral
 
@@ -37,7 +37,7 @@ DIAGRAM_SECONDS = 60
 
 
 def within(value: int, limit: int, what: str) -> None:
-    """Refuse a `value` past its limit."""
+    """Raise if `value` is past its limit."""
     if value > limit:
         shown = f"{value:,}" if value < 10**30 else "more than 10^30"
         raise RlzooError(f"{what} is {shown}; the limit is {limit:,}.")

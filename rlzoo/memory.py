@@ -1,4 +1,4 @@
-"""How much memory there is, and the refusal when a job needs more."""
+"""How much memory there is, and the error when a job needs more."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -27,7 +27,7 @@ def available() -> int:
 
 
 def require(needed: int, what: str, way_out: str, room: int | None = None) -> None:
-    """Refuse before allocating `needed` bytes that do not fit in `room` (default: main memory)."""
+    """Raise if `needed` bytes do not fit in `room`, which is the free RAM unless given."""
     room = available() if room is None else room
     if needed > room:
         raise TooLargeError(

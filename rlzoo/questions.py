@@ -50,7 +50,7 @@ class Question:
 
     @property
     def sentence(self) -> str:
-        """For commands that go on without an answer."""
+        """The question as a note, for commands that go on without an answer."""
         usually = ", usually" if len(self.answers) == 1 and not self.alternatives else ""
         return f"It does not say {self.about}. To run it, give that{usually}: {self.flags}"
 
@@ -77,7 +77,7 @@ def missing_statistics(evidence: str) -> Question:
 
 
 def without(key: str, questions: Sequence[Question]) -> list[Question]:
-    """Those that stay open once the user has given this flag or option."""
+    """The questions that stay open once the user has given this flag or option."""
     return [question for question in questions if question.key != key]
 
 

@@ -26,7 +26,7 @@ _LATEX = {
 
 
 def printable(text: str, keep: str = "") -> str:
-    """With Python's escape for each character that a terminal would obey, but those in `keep`."""
+    """The text with each character escaped that a terminal would obey, but those in `keep`."""
     if text.isprintable():
         return text
     return "".join(

@@ -1,4 +1,4 @@
-"""What a file does not say: taking it from the user, or asking for it."""
+"""What the user says about a checkpoint, and the questions that remain."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,12 +20,16 @@ UNUSED = "rlzoo does not use"
 
 @dataclass
 class Answers:
-    """What the user has said of a file. It collects what is still open, and goes on regardless."""
+    """The spaces and options that the user gave for a file.
+
+    A framework takes from here what its file does not say. Where the user gave nothing, a question
+    is recorded and a usual value returned, so that one pass finds all the questions.
+    """
 
     path: Path
     obs: Space[Any] | None = None
     act: Space[Any] | None = None
-    #: Those that a reader has taken are removed; the others go to the model as they are.
+    #: Those that a framework has taken are removed; the others go to the model as they are.
     options: dict[str, Any] = field(default_factory=dict)
     questions: list[Question] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -37,7 +41,7 @@ class Answers:
     def setting(
         self, key: str, about: str, *suggested: Any, found: Any = None, shapes: bool = False
     ) -> Any:
-        """The user's value, or the one `found` in a config; else it asks, and gives an answer."""
+        """The user's value, or else the one `found`. With neither, ask, and return a suggestion."""
         if key in self.options:
             return self.options.pop(key)
         if found is None:
@@ -45,7 +49,7 @@ class Answers:
         return suggested[0] if found is None else found
 
     def assume(self, key: str, note: str) -> None:
-        """For what the library itself takes unless told. The note names the flag."""
+        """Note that the library's default is taken, unless the user set this option."""
         if key not in self.options:
             self.notes.append(note)
 
@@ -54,7 +58,7 @@ class Answers:
         own = spaces.Discrete(sizes[0]) if len(sizes) == 1 else spaces.MultiDiscrete(list(sizes))
         if self.act is None:
             return own
-        given = _choice_sizes(self.act)
+        given = _discrete_sizes(self.act)
         if given != list(sizes) and [sum(given)] != list(sizes):
             raise self.misfit("act", own)
         return self.act
@@ -87,16 +91,15 @@ class Answers:
         low, high = (np.clip(bound, -limit, limit) for bound in (space.low, space.high))
         return spaces.Box(low.astype(space.dtype), high.astype(space.dtype), dtype=space.dtype)
 
-    def discrete_or_box(
-        self, choices: int, means: int, *, needs_bounds: bool = False
-    ) -> Space[Any]:
-        """For a last layer that may give either. `needs_bounds` is for the Box that it suggests."""
+    def discrete_or_box(self, logits: int, means: int, *, needs_bounds: bool = False) -> Space[Any]:
+        """The action space of a last layer that may give logits or means. It asks which."""
         if self.act is None:
-            suggested = (f"discrete:{choices}", box_text(means, 1 if needs_bounds else np.inf))
-            self.ask(Question("whether its outputs are choices or numbers", "act", suggested))
-        return self.box(means) if isinstance(self.act, spaces.Box) else self.discrete(choices)
+            suggested = (f"discrete:{logits}", box_text(means, 1 if needs_bounds else np.inf))
+            self.ask(Question("whether its actions are discrete or continuous", "act", suggested))
+        return self.box(means) if isinstance(self.act, spaces.Box) else self.discrete(logits)
 
     def misfit(self, role: str, own: Space[Any] | str) -> RlzooError:
+        """The error for a space of the user's that the weights do not fit."""
         what, given = ("observation", self.obs) if role == "obs" else ("action", self.act)
         assert given is not None
         like = own if isinstance(own, str) else describe(own)
@@ -120,7 +123,7 @@ def box_text(size: int, limit: float = 1) -> str:
     return f"Box({-limit:g},{limit:g},({size},))"
 
 
-def _choice_sizes(space: Space[Any]) -> list[int]:
+def _discrete_sizes(space: Space[Any]) -> list[int]:
     leaves = leaves_of(space)
     if not all(leaf.categorical and not leaf.bounds[0].any() for leaf in leaves):
         return []
@@ -131,11 +134,11 @@ def _choice_sizes(space: Space[Any]) -> list[int]:
 class LoadFlags:
     """What the user says about a checkpoint. Each has the name of its flag."""
 
-    #: Every reader takes it. One that finds statistics by itself does not look if it is given.
+    #: Every framework takes it. One that finds statistics by itself does not look if it is given.
     normalize: StrPath | None = None
     module: str | None = None
     factory: str | None = None
-    #: The zoo.toml in which `factory` is looked up. Every command takes it, so every reader does.
+    #: The zoo.toml in which `factory` is looked up. Every command takes it, so none refuses it.
     config: StrPath | None = None
 
 

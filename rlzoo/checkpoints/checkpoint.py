@@ -11,9 +11,9 @@ from rlzoo.build import Plan
 from rlzoo.catalog.options.settings import canonical
 from rlzoo.catalog.options.values import flatten
 from rlzoo.checkpoints.answers import UNUSED, Answers
-from rlzoo.checkpoints.saved_call import changed_output
-from rlzoo.checkpoints.statistics import Statistics, put_in_front, tell_of
-from rlzoo.checkpoints.translation import Translation, folded
+from rlzoo.checkpoints.saving import changed_output
+from rlzoo.checkpoints.statistics import Statistics, add_assumption, put_in_front
+from rlzoo.checkpoints.translation import Translation, with_statistics_in_encoder
 from rlzoo.contract.model import Model
 from rlzoo.envs.fitting import TrainedSpace
 from rlzoo.envs.stacking import Library, conventions_for
@@ -31,6 +31,8 @@ IGNORE_CONNECTORS = ("connectors", "ignore")
 
 
 class Rebuilt(NamedTuple):
+    """A network of any family, with the spaces that it is for."""
+
     translation: Translation
     obs_space: Space[Any]
     act_space: Space[Any]
@@ -38,6 +40,8 @@ class Rebuilt(NamedTuple):
 
 @dataclass
 class Checkpoint:
+    """A trained file as its framework has read it. `model` builds the network."""
+
     path: Path
     #: Who wrote it, such as "SB3 ActorCriticPolicy".
     source: str
@@ -80,8 +84,8 @@ class Checkpoint:
     #: Whether `--returns` may say what its outputs are.
     takes_returns: ClassVar[bool] = False
 
-    def tell(self, answers: Answers) -> None:
-        """Translate it anew. The options that this uses are taken out of `told`."""
+    def translate_with(self, answers: Answers) -> None:
+        """Translate it again with these answers, and take the options that it uses out of them."""
         assert self.rebuild is not None
         self.notes = answers.notes
         try:
@@ -101,6 +105,7 @@ class Checkpoint:
         return bool(self.rebuild or self.questions or is_partial)
 
     def knows(self, key: str) -> bool:
+        """Whether no question is open about this flag or option."""
         return all(question.key != key for question in self.questions)
 
     def model(
@@ -112,79 +117,45 @@ class Checkpoint:
         *,
         to_count: bool = False,
     ) -> Model:
-        """The network with its weights, in eval mode. Raises Obstacle if it cannot be exact.
+        """Build the network with its weights, in eval mode, or raise RebuildError.
 
         A model that is only `to_count` may leave questions open that change none of its shapes.
         """
-        # Until it is told, a file that does not say everything has only stand-ins for its spaces.
-        known_obs = self.obs_space if self.rebuild is None or self.trained() else None
-        if self.rebuild is not None:
-            obs = None if obs_space is None else read_space(obs_space, "obs")
-            act = None if act_space is None else read_space(act_space, "act")
-            answers = Answers(self.path, obs, act, canonical(flatten(options or {})))
-            self.tell(answers)
-            obs_space, act_space, options = None, None, answers.options
-            if any(question.shapes for question in self.questions):
-                raise self.unanswered(self.questions)
-        elif self.questions:
-            given_keys = canonical(flatten(options or {}))
-            self.questions = [q for q in self.questions if q.key not in given_keys]
-        if self.library == "rllib":
-            options = dict(
-                item for item in flatten(options or {}).items() if item != IGNORE_CONNECTORS
-            )
-        if (translation := self.translation) is None:
-            raise self._blocked(self.rebuild_error)
-        plan, in_front = self._plan(translation), self.statistics
-        if in_front and self.library == "sb3" and (whole := folded(translation, in_front, plan)):
-            translation, in_front = whole, None
-            plan = self._plan(translation)
-        if not plan.runs_user_code:
-            # Shapes first, so that a file cannot make rlzoo allocate more than the file holds.
-            try:
-                translation.state_dict_for(plan.outline())
-            except TooLargeError:
-                raise
-            except RlzooError as error:
-                raise self._blocked(str(error).rstrip(".")) from error
+        # Before it has answers, a file that does not say everything has only guesses for spaces.
+        saved_obs = self.obs_space if self.rebuild is None or self.trained() else None
+        options = self._take_answers(obs_space, act_space, options or {})
+        translation, plan, in_front = self._checked_plan()
         if self.questions and not to_count:
             raise self.unanswered(self.questions)
-        if act_space is not None and not self.takes_actions(given := read_space(act_space, "act")):
-            raise self.mismatch("action", plan.act_space, given)
-        if obs_space is not None:
-            if not self._takes_observations(given := read_space(obs_space, "obs")):
-                raise self.mismatch("observation", plan.obs_space, given)
-            # Its images are turned.
-            if forms_of(given) != forms_of(plan.obs_space) and not self._is_actors(given):
-                plan = replace(plan, obs_space=given)
+        if self.rebuild is None:
+            plan = self._with_spaces(plan, obs_space, act_space)
         # The seed only keeps the discarded first weights from advancing torch's generator.
-        model = replace(plan, options=flatten(options or {})).build(seed=0)
+        model = replace(plan, options=options).build(seed=0)
         try:
             model.load_state_dict(translation.state_dict_for(model))
         except RlzooError as error:
             cause = "with these options, " if options else ""
             raise RlzooError(f"cannot load {self.path}: {cause}{error}.") from error
-        model.loaded, model.assumptions = True, tuple(self.notes)
-        # A user's code acts as it did when it was saved, and the sample holds it to that.
+        model.loaded, model.assumptions, model.exported = True, tuple(self.notes), self.exported
+        # A user's code is checked against its saved call, which settles the questions about it.
         model.questions = (*(() if translation.sample else model.questions), *self.questions)
-        model.exported = self.exported
         if self.normalize_given:
             model.questions = tuple(without("normalize", model.questions))
         if in_front:
             put_in_front(model, in_front)
         elif self.statistics:
-            tell_of(model, self.statistics.note())
-        model.training_env = self.training_env(known_obs)
+            add_assumption(model, self.statistics.note())
+        model.training_env = self.training_env(saved_obs)
         model.eval()
         if not options and (name := changed_output(model, translation.sample)):
-            raise self._blocked(
+            raise self._cannot_rebuild(
                 f"the code now computes another {name} than when it was saved. It has "
                 "changed, or depends on arguments or tensors that its state dict lacks"
             )
         return model.for_inference() if inference_only else model
 
     def training_env(self, obs_space: Space[Any] | None) -> TrainingEnv:
-        """`obs_space` is the one that the file records, if it records one."""
+        """What is known of the environment of training. `obs_space` is the saved one, if any."""
         clip = self.statistics and self.statistics.clip
         leaves = leaves_of(obs_space) if obs_space is not None and clip else []
         if any(leaf.continuous and (leaf.bounds[1] == clip).all() for leaf in leaves):
@@ -201,7 +172,7 @@ class Checkpoint:
         return UnansweredError(str(self.path), questions, hints)
 
     def trained(self) -> TrainedSpace | None:
-        """What an environment must give it; None if it cannot run."""
+        """The observations that an environment must give it, or None if they are not known."""
         if self.translation is None or self.obs_space is None:
             return None
         if self.rebuild is not None and not self._has_known_image():
@@ -227,8 +198,62 @@ class Checkpoint:
             f"{shorten(describe(given), 100)}.\n{way_out or usual}"
         )
 
+    def _take_answers(
+        self, obs_space: SpaceLike | None, act_space: SpaceLike | None, options: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        """Close the questions that the arguments answer. Returns the options for the model."""
+        remaining = flatten(options)
+        if self.rebuild is not None:
+            obs = None if obs_space is None else read_space(obs_space, "obs")
+            act = None if act_space is None else read_space(act_space, "act")
+            answers = Answers(self.path, obs, act, canonical(remaining))
+            self.translate_with(answers)
+            if any(question.shapes for question in self.questions):
+                raise self.unanswered(self.questions)
+            return answers.options
+        if self.questions:
+            self.questions = [q for q in self.questions if q.key not in canonical(remaining)]
+        if self.library == "rllib":
+            return dict(item for item in remaining.items() if item != IGNORE_CONNECTORS)
+        return remaining
+
+    def _checked_plan(self) -> tuple[Translation, Plan, Statistics | None]:
+        """The translation, a plan that its shapes fit, and any statistics to put in front."""
+        if (translation := self.translation) is None:
+            raise self._cannot_rebuild(self.rebuild_error)
+        plan, in_front = self._plan(translation), self.statistics
+        is_sb3 = self.library == "sb3"
+        if (
+            in_front
+            and is_sb3
+            and (whole := with_statistics_in_encoder(translation, in_front, plan))
+        ):
+            translation, plan, in_front = whole, self._plan(whole), None
+        if not plan.runs_user_code:
+            # Shapes first, so that a file cannot make rlzoo allocate more than the file holds.
+            try:
+                translation.state_dict_for(plan.outline())
+            except TooLargeError:
+                raise
+            except RlzooError as error:
+                raise self._cannot_rebuild(str(error).rstrip(".")) from error
+        return translation, plan, in_front
+
+    def _with_spaces(
+        self, plan: Plan, obs_space: SpaceLike | None, act_space: SpaceLike | None
+    ) -> Plan:
+        """Check the user's spaces against the saved ones. Images may be in the other layout."""
+        if act_space is not None and not self.takes_actions(given := read_space(act_space, "act")):
+            raise self.mismatch("action", plan.act_space, given)
+        if obs_space is None:
+            return plan
+        if not self._takes_observations(given := read_space(obs_space, "obs")):
+            raise self.mismatch("observation", plan.obs_space, given)
+        is_transposed = forms_of(given) != forms_of(plan.obs_space) and not self._is_actors(given)
+        return replace(plan, obs_space=given) if is_transposed else plan
+
     def _has_known_image(self) -> bool:
-        """Of other observations a state dict shows only the size, which many spaces have."""
+        """Whether it reads one image of known shape. Of a vector, only the size is known."""
         space = self.obs_space
         assert space is not None
         return self.knows("obs") and has_image(space) and len(leaves_of(space)) == 1
@@ -246,7 +271,7 @@ class Checkpoint:
             attributes=self.attributes,
         )
 
-    def _blocked(self, reason: str) -> RebuildError:
+    def _cannot_rebuild(self, reason: str) -> RebuildError:
         self.rebuild_error, self.questions = reason, []
         return RebuildError(
             f"{self.path} cannot be rebuilt exactly: {reason}.\n"
@@ -261,7 +286,7 @@ class Checkpoint:
         return bool(read) and holds_just(given, read)
 
     def _takes_observations(self, given: Space[Any]) -> bool:
-        """Whether the weights fit, perhaps with images turned as SB3's `predict` turns them."""
+        """Whether the weights fit, perhaps with images transposed, as SB3's `predict` allows."""
         assert self.obs_space is not None and self.translation is not None
         turnable = self.translation.options.get("either_layout") or []
         ours, theirs = forms_of(self.obs_space), forms_of(given)

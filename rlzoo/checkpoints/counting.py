@@ -43,9 +43,9 @@ def count_saved(
     copies: Collection[str] = (),
     aids: Collection[str] = (),
 ) -> ParameterCount:
-    """Without target networks and buffers, and with tensors that are the same memory once.
+    """Count the parameters, without target networks and buffers, and a shared tensor once.
 
-    A reader that knows its library gives the modules that are `targets`, further `buffers`,
+    A framework that knows more gives the modules that are `targets`, further `buffers`,
     the tensors that are `copies` of shared ones, and `aids`: modules that are neither actor nor
     critic, such as a discriminator.
     """

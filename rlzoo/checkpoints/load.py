@@ -16,7 +16,7 @@ from rlzoo.checkpoints.containers.contents import Contents, reading
 from rlzoo.checkpoints.containers.table import open_contents
 from rlzoo.checkpoints.frameworks.framework import Framework
 from rlzoo.checkpoints.frameworks.table import BARE, FRAMEWORKS, framework_of
-from rlzoo.checkpoints.statistics import second_set
+from rlzoo.checkpoints.statistics import second_set_error
 from rlzoo.checkpoints.statistics_files import read_statistics
 from rlzoo.contract.model import Model
 from rlzoo.errors import RlzooError, shorten
@@ -42,11 +42,22 @@ def load(
     module: str | None = None,
     factory: str | None = None,
 ) -> Model:
-    """A trained model, in eval mode, from rlzoo's own file or another library's checkpoint.
+    """Open a trained policy, from rlzoo's own file or from another library's checkpoint.
 
-    Nothing that the file names is imported or run. Spaces, if given, must fit the saved ones.
-    `normalize` is a file of observation statistics or "none", `module` chooses among RLlib
-    modules, and `factory` names your own code again for a file that was saved from it.
+    `path` is a file, or a folder that holds one checkpoint. Nothing that it names is imported or
+    run. `obs_space` and `act_space` give the spaces of a file that names none; for any other they
+    must fit the saved ones. `options`, such as {"encoder.activation": "elu"}, give what the file
+    does not say. With `inference_only`, the parts that only training needs are left out.
+    `normalize` is a file of observation statistics, or "none". `module` chooses one of several
+    RLlib modules or agents. `factory` names your own code again, for a file saved from it.
+
+    Returns the model, in eval mode. If its actions depend on something that neither the file nor
+    the arguments say, an RlzooError names all that is missing.
+
+    >>> rlzoo.save(rlzoo.create_model("mlp", "4", "2"), "policy.safetensors")
+    >>> model = load("policy.safetensors")
+    >>> rlzoo.Actor(model, backend="eager")(np.zeros((1, 4), np.float32)).shape
+    (1,)
     """
     checkpoint = read_checkpoint(
         path, LoadFlags(normalize=normalize, module=module, factory=factory)
@@ -157,7 +168,7 @@ def read_checkpoint(path: StrPath, flags: LoadFlags) -> Checkpoint:
         checkpoint.questions = without("normalize", checkpoint.questions)
     if flags.normalize is not None and flags.normalize != NO_STATISTICS:
         if checkpoint.statistics:
-            raise second_set(path)
+            raise second_set_error(path)
         checkpoint.statistics = checkpoint.as_in_training(read_statistics(flags.normalize))
     return checkpoint
 

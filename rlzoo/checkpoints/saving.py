@@ -1,4 +1,8 @@
-"""rlzoo's own format: one safetensors file, with the recipe in its metadata."""
+"""rlzoo's own format: one safetensors file, with the recipe in its metadata.
+
+A model of the user's own code is saved with one call's inputs and outputs, which is the only way to
+tell later that the code is still the same.
+"""
 
 import json
 from typing import Any, Literal
@@ -13,7 +17,6 @@ from rlzoo.catalog.options.factories import FACTORIES
 from rlzoo.catalog.options.values import plain
 from rlzoo.catalog.references import is_reference
 from rlzoo.catalog.registry import StrPath
-from rlzoo.checkpoints.saved_call import take_sample
 from rlzoo.checkpoints.statistics import in_front_of
 from rlzoo.contract.model import Model
 from rlzoo.contract.recipe import Recipe
@@ -21,8 +24,10 @@ from rlzoo.errors import RlzooError, choose
 from rlzoo.files import atomic_write, user_path
 from rlzoo.spaces.describe import describe
 from rlzoo.torch_tools.copies import copied
+from rlzoo.torch_tools.modes import probing
 from rlzoo.torch_tools.sizes import count_parameters, weight_bytes
-from rlzoo.torch_tools.tensors import float_reference
+from rlzoo.torch_tools.tensors import Inputs, Tensors, float_reference
+from rlzoo.torch_tools.tolerance import Tolerance
 from rlzoo.version import __version__
 
 FORMAT_VERSION = 1
@@ -31,10 +36,15 @@ SAMPLE_PREFIX = "rlzoo.sample."
 # The plain attributes of a user's object, by what they held.
 TENSOR_PREFIX, ARRAY_PREFIX = "rlzoo.tensor.", "rlzoo.array."
 RULES = 2
+_IN, _OUT = "in.", "out."
+# One observation can agree by chance, such as when it lies where two activations do.
+_BATCH_SIZE = 4
+# Wide enough for a file that was saved on a GPU, with TF32.
+_TOLERANCE = Tolerance(5e-3, per_entry=True)
 
 
 class StatisticsHeader(BaseModel):
-    """Those in front of the network. Their tensors are numbered in the order of `keys`."""
+    """The statistics in front of the network. Their tensors are numbered in the order of `keys`."""
 
     model_config = ConfigDict(frozen=True, strict=True, defer_build=True, allow_inf_nan=False)
 
@@ -58,14 +68,23 @@ class Header(BaseModel):
     statistics: StatisticsHeader | None = None
     normalize_given: bool = False
     presses_fire: bool = False
-    #: Of files that were written although their actions were in doubt.
+    #: Older releases wrote a file although its actions were in doubt, and listed the doubts here.
     warnings: list[str] = []
     #: The version of the rules by which a user's code was built and read.
     rules: int = 1
 
 
 def save(model: Model, path: StrPath, *, dtype: str = "float32") -> None:
-    """Write the weights, every option and the spaces, atomically. `dtype` rounds the parameters."""
+    """Write a model to one file that `rlzoo.load` opens without further arguments.
+
+    The file holds the weights, every option, the spaces and any observation statistics. `path`
+    must end in .safetensors; a file of that name is replaced, atomically. `dtype` is "float32",
+    "bfloat16" or "float16", and rounds the parameters. Returns nothing.
+
+    >>> save(rlzoo.create_model("mlp", "4", "2"), "policy.safetensors")
+    >>> rlzoo.load("policy.safetensors").act_space
+    Discrete(2)
+    """
     path = user_path(path)
     if not isinstance(model, Model) or float_reference(model).is_meta:
         raise RlzooError("save takes an rlzoo.Model that has weights, as create_model returns.")
@@ -92,7 +111,7 @@ def save(model: Model, path: StrPath, *, dtype: str = "float32") -> None:
         if dtype != "float32":
             as_loaded = copied(model, model.name)
             as_loaded.load_state_dict(tensors)
-        tensors |= {SAMPLE_PREFIX + name: value for name, value in take_sample(as_loaded).items()}
+        tensors |= {SAMPLE_PREFIX + name: value for name, value in _record_call(as_loaded).items()}
     for name, value in model.recipe.attributes.items() if model.recipe else ():
         kind = TENSOR_PREFIX if isinstance(value, torch.Tensor) else ARRAY_PREFIX
         tensors[kind + name] = torch.as_tensor(value).clone().contiguous()
@@ -145,5 +164,29 @@ def _header(model: Model) -> str:
 
 
 def _without_folder(reference: str) -> str:
-    """A file travels to other machines, and should not carry this one's paths."""
+    """A reference without its folder, since the file travels to other machines."""
     return reference.replace("\\", "/").rpartition("/")[2]
+
+
+def _record_call(model: Model) -> Tensors:
+    """Example inputs and the outputs for them, without outputs that differ from call to call."""
+    inputs = model.example_inputs(_BATCH_SIZE, 1)
+    outputs, again = _outputs(model, inputs), _outputs(model, inputs)
+    named = {_IN + name: x for name, x in inputs.items()}
+    named |= {_OUT + name: x for name, x in outputs.items() if torch.equal(x, again[name])}
+    return {name: value.cpu().clone().contiguous() for name, value in named.items()}
+
+
+def changed_output(model: Model, sample: Inputs) -> str | None:
+    """The name of an output that the model now computes differently."""
+    inputs = {name.removeprefix(_IN): x for name, x in sample.items() if name.startswith(_IN)}
+    outputs = _outputs(model, inputs) if inputs else {}
+    saved = {n: sample[_OUT + n].to(x.dtype) for n, x in outputs.items() if _OUT + n in sample}
+    return _TOLERANCE.worst(outputs, saved)
+
+
+def _outputs(model: Model, inputs: Inputs) -> Tensors:
+    with probing(model, model.name):
+        state = model.initial_state(len(next(iter(inputs.values()))))
+        outputs: Tensors = model({name: x.clone() for name, x in inputs.items()}, state, None)[0]
+    return outputs

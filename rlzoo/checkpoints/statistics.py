@@ -23,7 +23,6 @@ from rlzoo.spaces.leaves import Leaf
 from rlzoo.torch_tools.tensors import float_reference
 from rlzoo.vocabulary import ACTION, CRITIC, MEAN, REWARD, SPREAD, last_part, meaning, says
 
-Array = np.ndarray[Any, Any]
 #: The key of statistics for an observation that is a single array.
 WHOLE = "obs"
 # What else a checkpoint keeps statistics of, besides the actor's observations. rl_games has the
@@ -34,8 +33,8 @@ _OTHER_STATISTICS = (
 
 
 class MeanVar(NamedTuple):
-    mean: Array
-    var: Array
+    mean: np.ndarray
+    var: np.ndarray
     #: How many observations they are of; 0 where the file does not say.
     samples: float = 0
 
@@ -59,15 +58,15 @@ class Statistics:
         moments = self.moments.values()
         return bool(moments) and all(_are_initial(found.mean, found.var) for found in moments)
 
-    def apply(self, key: str, x: Array) -> Array:
+    def apply(self, key: str, x: np.ndarray) -> np.ndarray:
         if key not in self.moments:
             return x
         mean, var, _ = self.moments[key]
-        scores: Array = (x - mean) / self._divisor(var)
-        return scores if self.clip is None else scores.clip(-self.clip, self.clip)
+        scores = (x - mean) / self._divisor(var)
+        return np.asarray(scores if self.clip is None else scores.clip(-self.clip, self.clip))
 
     def options(self, double: bool) -> dict[str, Any]:
-        """As the options of a zoo encoder."""
+        """The formula, as the options of a zoo encoder."""
         return {
             "normalize_clip": self.clip,
             "normalize_eps": max(self.eps, 1e-30),
@@ -92,16 +91,19 @@ class Statistics:
             for mean, var, _ in self.moments.values()
         )
 
-    def _divisor(self, var: Array) -> Array:
-        return np.sqrt(var + self.eps) if self.eps_on == "var" else np.sqrt(var) + self.eps
+    def _divisor(self, var: np.ndarray) -> np.ndarray:
+        divisor = np.sqrt(var + self.eps) if self.eps_on == "var" else np.sqrt(var) + self.eps
+        return np.asarray(divisor)
 
 
 def put_in_front(model: Model, statistics: Statistics) -> None:
     """Make the model standardise its observations before all else. Its notes then say so."""
     if statistics.moments:
         if holds_statistics(model):
-            raise second_set(model.name)
-        parts = placed(statistics, model.obs_leaves, acting_leaves(model.input_ports), model.unread)
+            raise second_set_error(model.name)
+        parts = match_to_observation(
+            statistics, model.obs_leaves, acting_leaves(model.input_ports), model.unread
+        )
         options = InputOptions.model_validate(statistics.options(statistics.need_double()))
         layer = GivenStatistics([frames for frames, _ in parts], options)
         for (frames, moments), standardize in zip(parts, layer.leaves, strict=True):
@@ -118,16 +120,16 @@ def put_in_front(model: Model, statistics: Statistics) -> None:
                 f"{GIVEN_STATISTICS}.{key}": x for key, x in statistics.options(False).items()
             }
             model.recipe = replace(model.recipe, behaviour={**model.recipe.behaviour, **settings})
-    tell_of(model, statistics.note())
+    add_assumption(model, statistics.note())
     if statistics.moments and (count := parts[0][0].count) > 1:
-        tell_of(
+        add_assumption(
             model,
             f"They are those of one frame, and apply to each of its {count}. Frames of zeros at "
             "the start of a stack stay zeros.",
         )
 
 
-def tell_of(model: Model, note: str) -> None:
+def add_assumption(model: Model, note: str) -> None:
     model.notes = [*model.notes, note]
     model.assumptions = (*model.assumptions, note)
 
@@ -154,13 +156,13 @@ def as_tensors(moments: MeanVar, shape: tuple[int, ...]) -> dict[str, torch.Tens
     }
 
 
-def placed(
+def match_to_observation(
     statistics: Statistics,
     leaves: Sequence[Leaf],
     acting: Sequence[Leaf],
     unread: frozenset[str] = frozenset(),
 ) -> list[tuple[Frames, MeanVar]]:
-    """The leaf that each key's statistics are for. Unnamed ones are for the actor's only array."""
+    """Pair the statistics with observation keys. Unnamed ones are for the actor's only array."""
     moments = dict(statistics.moments)
     boxes = {leaf.name or WHOLE: leaf for leaf in leaves if leaf.continuous and not leaf.is_mask}
     if list(boxes) == [WHOLE] and moments.keys() >= {"observation", "desired_goal"}:
@@ -187,7 +189,7 @@ def placed(
 
 
 def _frames(leaf: Leaf, shape: tuple[int, ...], statistics: Statistics) -> Frames:
-    """How statistics of this shape cover the leaf: once, or once for each of its frames."""
+    """How statistics of this shape cover the array: once, or once for each of its frames."""
     long_axes = [[size for size in each if size > 1] for each in (shape, leaf.shape)]
     if math.prod(shape) == leaf.size and (
         len(set(map(tuple, long_axes))) == 1 or min(map(len, long_axes)) == 1
@@ -227,7 +229,7 @@ def holds_statistics(model: Model) -> bool:
 
 
 def _arrays(path: str, layer: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
-    """Those of one module, and of helpers that it holds, such as an `obs_rms`."""
+    """The arrays of one module, and of helpers that it holds, such as an `obs_rms`."""
     frozen = {n: p for n, p in layer.named_parameters(recurse=False) if not p.requires_grad}
     attributes = vars(owner(layer))
     values = dict(layer.named_buffers(recurse=False)) | frozen | attributes
@@ -240,7 +242,7 @@ def _arrays(path: str, layer: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
             yield f"{path}.{name}", x
 
 
-def second_set(name: object) -> RlzooError:
+def second_set_error(name: object) -> RlzooError:
     return RlzooError(
         f"{name} already holds observation statistics, and a second set would normalise twice. "
         "Give it --normalize none, or no statistics at all."
@@ -248,7 +250,7 @@ def second_set(name: object) -> RlzooError:
 
 
 def _are_initial(mean: Any, var: Any) -> bool:
-    """As a normaliser starts: SB3's and Gymnasium's with a variance of 1, RLlib's with none."""
+    """Whether they are as a normaliser starts: with a variance of 1, or in RLlib of 0."""
     return not mean.any() and bool((var == 1).all() or not var.any())
 
 

@@ -17,7 +17,7 @@ from rlzoo.checkpoints.containers.contents import reading
 from rlzoo.checkpoints.containers.pickled_values import as_array
 from rlzoo.checkpoints.containers.pickles import PickledName, PickledObject, as_dict
 from rlzoo.checkpoints.containers.table import open_contents
-from rlzoo.checkpoints.statistics import WHOLE, Array, MeanVar, Statistics
+from rlzoo.checkpoints.statistics import WHOLE, MeanVar, Statistics
 from rlzoo.errors import RlzooError, shorten
 from rlzoo.files import require_file, user_path
 from rlzoo.vocabulary import REWARD, VARIANCE, meaning, says, says_only
@@ -38,7 +38,7 @@ _MOMENT = re.compile(
 
 
 def read_statistics(file: StrPath) -> Statistics:
-    """Those of a file that the user names. Statistics that were never updated are refused."""
+    """Read the statistics in a file. Raises for statistics that were never updated."""
     path = user_path(file)
     require_file(path, limits.METADATA_BYTES)
     with reading(path):
@@ -53,7 +53,7 @@ def read_statistics(file: StrPath) -> Statistics:
 
 
 def statistics_in(content: Any, name: str) -> Statistics:
-    """`content` is what `read_pickle` returns, or arrays by name."""
+    """The statistics in the tree of a container. `name` is what messages call them."""
     state = _attributes(content)
     if "norm_obs" in state:
         moments = _by_key(state["obs_rms"]) if state["norm_obs"] else {}
@@ -91,20 +91,20 @@ def filter_statistics(state: Mapping[Any, Any], name: str) -> Statistics:
     if len(state["running_stats"]) != 1:
         raise RlzooError("its MeanStdFilter is for several arrays, and does not say their keys.")
     [running] = state["running_stats"]
-    rows = _number(running["num_pushes"])
+    count = _number(running["num_pushes"])
     mean = _unpacked(running["mean_array"])
     squares = _unpacked(running.get("sum_sq_diff_array") or running["std_array"])
-    var = squares / max(rows - 1, 1)
+    var = squares / max(count - 1, 1)
     if not state["de_mean_to_zero"]:
         mean = np.zeros_like(mean)
     if not state["de_std_to_one"]:
         var = np.ones_like(var)
     eps = _RLLIB_EPS if state["de_std_to_one"] else 0.0
-    moments = {WHOLE: _checked(mean, var, rows)}
+    moments = {WHOLE: _checked(mean, var, count)}
     return Statistics(name, moments, eps, "std", _clip(state["clip_by_value"]))
 
 
-def _unpacked(value: Any) -> Array:
+def _unpacked(value: Any) -> np.ndarray:
     """RLlib keeps an array as a .npy file, compressed, in base64."""
     if not isinstance(value, str):
         return _array(value)
@@ -136,12 +136,12 @@ def _by_key(running: Any) -> dict[str, MeanVar]:
     return moments
 
 
-def _checked(mean: Array, var: Array, rows: float) -> MeanVar:
+def _checked(mean: np.ndarray, var: np.ndarray, count: float) -> MeanVar:
     if mean.shape != var.shape or not mean.size:
         raise RlzooError(f"its mean has the shape {mean.shape}, and its spread {var.shape}.")
     if not (np.isfinite(mean).all() and np.isfinite(var).all() and (var >= 0).all()):
         raise RlzooError("its statistics hold NaN, an infinity or a spread below 0.")
-    return MeanVar(mean, var, rows)
+    return MeanVar(mean, var, count)
 
 
 def _has_moments(value: Any) -> bool:
@@ -156,7 +156,7 @@ def _attributes(value: Any) -> dict[Any, Any]:
         return {}
 
 
-def _array(value: Any) -> Array:
+def _array(value: Any) -> np.ndarray:
     if isinstance(value, Tensor):
         return value.double().numpy()
     if isinstance(value, list):

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from rlzoo.build import Plan
 from rlzoo.catalog.references import is_reference
-from rlzoo.checkpoints.statistics import WHOLE, Statistics, as_tensors, placed
+from rlzoo.checkpoints.statistics import WHOLE, Statistics, as_tensors, match_to_observation
 from rlzoo.errors import RebuildError, RlzooError, shorten
 from rlzoo.nn.encoders.encoder import Encoder
 from rlzoo.nn.encoders.inputs import Values
@@ -91,7 +91,7 @@ def stacked_layers(first: list[Tensor], second: list[Tensor]) -> list[Tensor]:
 
 
 def rows_by_role(actions: Space[Any]) -> Tensor:
-    """From a last layer that goes leaf by leaf to all logits, all means, then all log-stds."""
+    """The order that sorts a last layer's rows from action by action to logits, means, stds."""
     roles = [
         torch.full((size_of(leaf.space),), role)
         for leaf in leaves_of(actions)
@@ -108,12 +108,17 @@ def require_zero_based(*spaces: Space[Any], library: str) -> None:
             raise RebuildError(f"{library} ignores the `start` of {shorten(describe(leaf.space))}")
 
 
-def folded(translation: Translation, statistics: Statistics, plan: Plan) -> Translation | None:
-    """None where the encoder has no place for them: they then go in front of the model."""
+def with_statistics_in_encoder(
+    translation: Translation, statistics: Statistics, plan: Plan
+) -> Translation | None:
+    """Make statistics the `encoder.normalize` of an SB3 policy, where a transfer can grow them.
+
+    Returns None if the encoder has no place for them. They then go in front of the model.
+    """
     if not statistics.moments:
         return None
     leaves, options = leaves_of(plan.obs_space), dict(translation.options)
-    parts = placed(statistics, leaves, leaves)
+    parts = match_to_observation(statistics, leaves, leaves)
     if parts[0][0].count > 1:
         return None
     reads = options.get("actor_reads")
@@ -146,7 +151,7 @@ def folded(translation: Translation, statistics: Statistics, plan: Plan) -> Tran
 
 
 def _standardisers(model: nn.Module) -> Iterator[tuple[str, str, Values]]:
-    """The name of each, that of the leaf that it reads, and the layer that holds it."""
+    """The name of each standardiser, the observation key that it reads, and its layer."""
     encoders = ((n, part) for n, part in model.named_modules() if isinstance(part, Encoder))
     for tower, encoder in encoders:
         for number, (leaf, stream) in enumerate(zip(encoder.leaves, encoder.streams, strict=True)):

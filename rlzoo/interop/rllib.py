@@ -40,7 +40,12 @@ _RESCALE = "head.rescale"
 def module_spec(
     model: str, options: Mapping[str, Any] | None = None, *, max_seq_len: int = 20, **spec: Any
 ) -> RLModuleSpec:
-    """An RLModuleSpec for a zoo actor-critic or curiosity model. `spec` goes to RLModuleSpec."""
+    """Make a zoo actor-critic or curiosity model an RLModule.
+
+    `model` is a name of the catalogue, and `options` change it as in `create_model`. `max_seq_len`
+    is the length of a recurrent model's training sequences. `spec` goes to RLModuleSpec. Returns
+    the spec, as in `config.rl_module(rl_module_spec=module_spec("lstm", {"core.size": 64}))`.
+    """
     config = {"model": model, "options": dict(options or {}), "max_seq_len": max_seq_len}
     if load_catalog().get(model).factory in ("icm", "rnd"):
         spec = {"learner_only": True, **spec}
@@ -137,7 +142,7 @@ class _ZooRLModule(TorchRLModule):  # type: ignore[misc]
 
 
 class ZooModule(_ZooRLModule, ValueFunctionAPI):  # type: ignore[misc]
-    """`model_config` holds `model`, `options` and, for a model with memory, `max_seq_len`."""
+    """`model_config` holds `model`, `options` and, for a recurrent model, `max_seq_len`."""
 
     def setup(self) -> None:
         super().setup()
@@ -179,7 +184,7 @@ class ZooModule(_ZooRLModule, ValueFunctionAPI):  # type: ignore[misc]
         return self._columns(outputs, state) | {Columns.EMBEDDINGS: outputs["value"].unsqueeze(-1)}
 
     def _columns(self, outputs: Inputs, state: Tensors) -> dict[str, Any]:
-        """RLlib takes the outputs leaf by leaf: its logits, or its means and then its log-stds."""
+        """RLlib takes the outputs action by action: logits, or means and then log-stds."""
         leaves = self.model.layout.leaves
         parts: dict[Any, list[Tensor]] = {leaf: [] for leaf in leaves}
         for name in ("logits", "mean", "log_std"):

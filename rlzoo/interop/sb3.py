@@ -23,7 +23,7 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor  # noqa:
 
 #: What an option stands for, and those of its values that SB3's own policies have too.
 _BEYOND_SB3: dict[str, tuple[str, tuple[Any, ...]]] = {
-    "core.kind": ("its memory", ("none",)),
+    "core.kind": ("its recurrent core", ("none",)),
     "neck.block": ("its neck's blocks", ("dense",)),
     "head.block": ("its actor's blocks", ("dense",)),
     "critic.block": ("its critic's blocks", ("dense",)),
@@ -55,12 +55,12 @@ class ZooExtractor(BaseFeaturesExtractor):
             key for key in options if not key.lower().startswith(("encoder.", "actor_reads"))
         ]:
             raise RlzooError(f"{other[0]} has no effect: SB3 takes only the model's encoder.")
-        # SB3 masks by itself, so a leaf called action_mask is an input like any other.
+        # SB3 masks by itself, so an observation key called action_mask is an input like any other.
         options = {"mask": False, **options}
         policy = create_model(model, observation_space, options=options, inference_only=True)
         if policy.state_ports:
             warnings.warn(
-                f"SB3 takes only the encoder of {model}, without its memory. "
+                f"SB3 takes only the encoder of {model}, without its recurrent core. "
                 "sb3-contrib's RecurrentPPO adds an LSTM after any extractor.",
                 stacklevel=2,
             )
@@ -91,19 +91,21 @@ class ZooExtractor(BaseFeaturesExtractor):
         if leaf.categorical:
             low, high = (bound.ravel() for bound in leaf.bounds)
             groups = x.reshape(len(x), -1).split((high - low + 1).tolist(), -1)
-            choices = [
+            indices = [
                 flags.argmax(-1) + int(first) for flags, first in zip(groups, low, strict=True)
             ]
-            return torch.stack(choices, -1).reshape(len(x), *leaf.shape)
+            return torch.stack(indices, -1).reshape(len(x), *leaf.shape)
         return x * 255 if leaf in self.divided else x
 
 
 def policy_kwargs(
     model: str, options: Mapping[str, Any] | None = None, *, encoder_only: bool = False
 ) -> dict[str, Any]:
-    """`policy_kwargs` that give an SB3 policy the encoder of this zoo model.
+    """Give an SB3 policy the encoder of a zoo model.
 
-    A model is refused if what makes it that model lies outside its encoder, unless `encoder_only`.
+    `model` is a name of the catalogue, and `options` are its `encoder.*` options. It raises for a
+    model whose defining parts lie outside its encoder, unless `encoder_only` is set. Returns SB3's
+    argument, as in `PPO("CnnPolicy", env, policy_kwargs=policy_kwargs("impala"))`.
     """
     if not encoder_only and (dropped := _outside_encoder(model)):
         raise RlzooError(

@@ -19,6 +19,7 @@ import rlzoo
 from rlzoo import RlzooError, limits
 from rlzoo.checkpoints.containers.pickled_values import as_array
 from rlzoo.checkpoints.containers.pickles import read_pickle
+from tests.nn.test_blocks import run_example
 from tests.support import MODELS, ROOT, SMALL, close, lively, write
 
 VERSION_1 = ROOT / "tests/released/files/version-1.safetensors"
@@ -265,3 +266,9 @@ def test_damaged_files_open_or_are_refused(tmp_path_factory, members, part, data
         assert str(path) in str(error)
     else:
         assert "features" in model(model.example_inputs(1, 1))[0]
+
+
+@pytest.mark.parametrize("name", ["load", "save", "transfer", "wrap"])
+def test_the_example_in_a_docstring_runs(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run_example(getattr(rlzoo, name))

@@ -167,7 +167,7 @@ def test_a_recurrent_export_saved_in_train_mode(cli, remembering):
         ("torch.elu(input, alpha)", "torch.sin(input)", "applies sin"),
         ("torch.add(_std, eps)", "torch.sqrt(torch.add(_std, eps))", "another formula"),
         ("torch.sub(x, _mean", "torch.sub(torch.clamp(x, -5, 5), _mean", "applies clamp"),
-        ("), c)", "), h)", "carry its memory"),
+        ("), c)", "), h)", "carry its hidden state"),
         ("rnn = self.rnn", "rnn = self.rnn; _9 = torch.mul_(x, 2)", "also calls mul_"),
         ("rnn = self.rnn", "rnn = self.rnn; _9 = (self).forward(x, )", "too deeply"),
         ("rnn = self.rnn", "rnn = __import__('os').getcwd()", "calls __import__"),

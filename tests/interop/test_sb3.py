@@ -67,7 +67,7 @@ def test_the_extractor_sees_what_the_encoder_expects(model, divided):
 
 
 def test_the_extractor_says_what_it_leaves_out():
-    with pytest.warns(UserWarning, match="without its memory"):
+    with pytest.warns(UserWarning, match="without its recurrent core"):
         ZooExtractor(VECTOR, "mlp-lstm")
     with pytest.raises(RlzooError, match="no effect"):
         ZooExtractor(VECTOR, "mlp", {"head.hiddens": [8]})
@@ -88,7 +88,7 @@ def test_the_critics_leaves_never_reach_the_extractor():
         ("bro", "critic.block=bro"),
         ("crossq", "head.block=renorm"),
         ("simba", "head.block=simba.*running statistics"),
-        ("lstm", "its memory"),
+        ("lstm", "its recurrent core"),
         ("rainbow", "c51.*dueling.*noisy"),
     ],
 )

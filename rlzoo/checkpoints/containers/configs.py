@@ -50,7 +50,7 @@ _InertLoader.add_multi_constructor("", _untagged)
 
 
 def _require_small(text: str) -> None:
-    """Aliases can make a few lines stand for any number of values, or for a circle."""
+    """Raise for YAML whose aliases stand for too many values, or for a circle."""
     sizes: dict[str | None, int] = {}
     started: list[tuple[str | None, int]] = []
     total = 0
@@ -68,5 +68,6 @@ def _require_small(text: str) -> None:
             sizes[anchor] = total - before
         elif isinstance(event, yaml.ScalarEvent):
             # 1:2:3 is a number in base 60, and takes quadratic time to read.
-            total += 1 + event.value[:1].isdigit() * event.value.count(":") ** 2
+            digits = event.value.count(":") if event.value[:1].isdigit() else 0
+            total += 1 + digits**2
         limits.within(total, limits.CONFIG_VALUES, "its number of values")

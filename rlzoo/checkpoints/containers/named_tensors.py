@@ -31,7 +31,7 @@ class _Child(NamedTuple):
 
 
 def named_tensors(content: Any) -> Tensors:
-    """Those of dicts and of modules that were saved whole, at any depth, by dotted name.
+    """The tensors in dicts and in modules that were saved whole, at any depth, by dotted name.
 
     An optimiser's are left out, and so are loose ones in a list or an object, such as a replay
     buffer's.

@@ -113,7 +113,7 @@ def _read_zip(file: IO[bytes], record: str) -> Any:
 
 
 def _read_old_format(file: IO[bytes]) -> tuple[Any, ReadStorage]:
-    """Three short pickles, the content, the storages' keys, then each one's length and values."""
+    """The file has three short pickles, the content, the storages' keys, then the storages."""
     *_, content, keys = (read_pickle(file, limits.TORCH_PICKLE_STEPS) for _ in range(5))
     dtypes: dict[str, torch.dtype] = {}
 
@@ -167,7 +167,7 @@ def _with_tensors(content: Any, storage: ReadStorage) -> Any:
 
 
 def _replace_all(content: Any, replace: Callable[[Any], Any], skip: Callable[[Any], bool]) -> Any:
-    """In place and with no recursion, as a pickle may be deep, or refer to itself."""
+    """Replace every value in place, without recursion: a pickle may be deep, or hold itself."""
     root = [content]
     waiting: list[Any] = [root]
     seen: set[int] = set()
@@ -192,7 +192,7 @@ def _storage_dtype(storage: PickledReference) -> torch.dtype:
 
 
 def _as_tensor(value: PickledObject, storage: ReadStorage) -> Tensor:
-    """Whatever device it was on. Tensors that shared memory still do."""
+    """The tensor on the CPU, whatever device it was on. Tensors that shared storage still do."""
     kind, args = value.kind.removeprefix("_rebuild_"), value.args
     if kind in _WRAPPED:
         return _as_tensor(args[0], storage)

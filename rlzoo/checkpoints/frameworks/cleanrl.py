@@ -36,18 +36,18 @@ def _ppo(weights: LayerReader, answers: Answers) -> Network:
     actor, critic = trunk + weights.layers("actor"), trunk + weights.layers("critic")
     outputs = SavedTower.of(actor).last.outputs
     if isinstance(answers.act, spaces.Box) or (outputs == 1 and answers.act is None):
-        network = _giving_numbers(actor, answers)
+        network = _continuous(actor, answers)
     else:
         if is_doubtful and answers.act is None:
-            about = "whether its outputs are choices, or numbers (which need head.mean_activation)"
+            about = "whether its actions are discrete, or continuous (with a head.mean_activation)"
             answers.ask(Question(about, "act", (f"discrete:{outputs}", box_text(outputs))))
-        network = _choosing(actor, answers, {})
+        network = _discrete(actor, answers, {})
     network.critics, network.usual_activation = [critic], "relu" if trunk else "tanh"
     return network
 
 
-def _giving_numbers(actor: list[SavedLayer], answers: Answers) -> Network:
-    """Other code with the names of a script that chooses. The file has no std."""
+def _continuous(actor: list[SavedLayer], answers: Answers) -> Network:
+    """Other code that uses the names of a script for discrete actions. The file has no std."""
     space = answers.box(SavedTower.of(actor).last.outputs, needs_bounds=True)
     about = "the activation of its output, which is tanh in PPO-PyTorch"
     last = answers.setting("head.mean_activation", about, "tanh", "none")
@@ -74,19 +74,19 @@ def _continuous_ppo(weights: LayerReader, answers: Answers) -> Network:
 def _dqn(weights: LayerReader, answers: Answers) -> Network:
     layers = weights.layers("network", "lstm", "q_func", norms=True)
     if isinstance(answers.act, spaces.Box):
-        return _giving_numbers(layers, answers)
-    return _choosing(layers, answers, {"head.kind": "q"})
+        return _continuous(layers, answers)
+    return _discrete(layers, answers, {"head.kind": "q"})
 
 
 def _c51(weights: LayerReader, answers: Answers) -> Network:
     atoms = weights.tensor("atoms")
     options = {"head.kind": "c51", "head.atoms": len(atoms)}
     options |= {"head.v_min": float(atoms[0]), "head.v_max": float(atoms[-1])}
-    return _choosing(weights.layers("network"), answers, options, len(atoms))
+    return _discrete(weights.layers("network"), answers, options, len(atoms))
 
 
 def _discrete_sac(weights: LayerReader, answers: Answers) -> Network:
-    return _choosing(weights.layers("conv", "fc1", "fc_logits"), answers, {})
+    return _discrete(weights.layers("conv", "fc1", "fc_logits"), answers, {})
 
 
 def _td3(weights: LayerReader, answers: Answers) -> Network:
@@ -116,12 +116,12 @@ def _bounded(
     return Network(actor, space, raw_actions=True, options=options | {"critic.kind": "q"})
 
 
-def _choosing(
+def _discrete(
     actor: list[SavedLayer], answers: Answers, options: dict[str, Any], atoms: int = 1
 ) -> Network:
-    if (choices := SavedTower.of(actor).last.outputs // atoms) < 2:
-        raise RebuildError("it has the names of CleanRL's layers, but one output is no choice")
-    return _with_frames(actor, answers.discrete(choices), options)
+    if (actions := SavedTower.of(actor).last.outputs // atoms) < 2:
+        raise RebuildError("it has the names of CleanRL's layers, but only one discrete action")
+    return _with_frames(actor, answers.discrete(actions), options)
 
 
 def _with_frames(actor: list[SavedLayer], actions: Space[Any], options: dict[str, Any]) -> Network:
@@ -157,7 +157,7 @@ _SCRIPTS = (
 
 
 def _state_dicts(contents: Contents) -> list[Tensors]:
-    """The actor's first. C51 saves it with its arguments, and DDPG and TD3 in a tuple."""
+    """The state dicts, the actor's first. C51 saves it with its arguments, and TD3 in a tuple."""
     found: dict[str, Tensors] = {}
     for name, tensor in contents.tensors.items():
         start = re.match(r"(model_weights\.|\d+\.)?", name)

@@ -108,7 +108,7 @@ def find_config(
     if not config:
         return config
     answers.notes.append(f"Its settings are from {config.path}.")
-    return RunConfig(config.path, resolved(config.data, answers.options), answers)
+    return RunConfig(config.path, with_references_followed(config.data, answers.options), answers)
 
 
 def _search(
@@ -151,7 +151,7 @@ def _search(
 
 def _fits(fits: Callable[[RunConfig], object], config: RunConfig) -> bool:
     try:
-        return bool(fits(replace(config, data=resolved(config.data, {}))))
+        return bool(fits(replace(config, data=with_references_followed(config.data, {}))))
     except (LookupError, TypeError, AttributeError, StopIteration):
         return False
 
@@ -167,7 +167,7 @@ def option_key(path: tuple[str, ...]) -> str:
     return ".".join((CONFIG, *path)).lower().replace("-", "_")
 
 
-def resolved(data: Any, options: dict[str, Any]) -> Any:
+def with_references_followed(data: Any, options: dict[str, Any]) -> Any:
     """The data as the library saw it. The options that stand for its values are taken out."""
 
     def walk(value: Any, path: tuple[str, ...]) -> Any:

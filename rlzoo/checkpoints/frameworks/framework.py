@@ -98,7 +98,7 @@ def rebuilt_from(
             ) from error
 
     checkpoint.rebuild = rebuild
-    checkpoint.tell(Answers(checkpoint.path))
+    checkpoint.translate_with(Answers(checkpoint.path))
     return checkpoint
 
 

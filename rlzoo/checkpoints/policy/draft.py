@@ -24,7 +24,7 @@ ACTIVATION = "encoder.activation"
 
 
 def take_activation(answers: Answers) -> str | None:
-    """The user's, which stands for all hidden layers and not only for the encoder's."""
+    """Take the user's activation, which stands for all hidden layers and not only the encoder's."""
     if ACTIVATION not in answers.options:
         return None
     given = {ACTIVATION: answers.options.pop(ACTIVATION)}
@@ -46,11 +46,9 @@ class PolicyDraft:
         self.set(widths, [layer.outputs for layer in layers])
         for layer in layers:
             for name, value in self.style(layer).items():
-                apart = (group, name) == (
-                    "encoder",
-                    "activation",
-                ) and "encoder.kind" in self.options
-                self.set(f"{group}.{'dense_' * apart}{name}", value)
+                # In an encoder of convs, plain `activation` is that of the convs.
+                is_apart = f"{group}.{name}" == ACTIVATION and "encoder.kind" in self.options
+                self.set("encoder.dense_activation" if is_apart else f"{group}.{name}", value)
         if part and layers:
             self.parts.setdefault(part, []).extend(tensors_of(layers))
 
@@ -70,7 +68,7 @@ class PolicyDraft:
 
     def style(self, layer: Dense | Recurrent) -> dict[str, Any]:
         if isinstance(layer, Recurrent):
-            raise RebuildError("its memory stands in an unusual place")
+            raise RebuildError("its recurrent layer stands in an unusual place")
         style = {"activation": self.activation(layer), "bias": layer.bias is not None}
         norm = {"norm_eps": 1e-5, "norm_after": layer.norm_after} if layer.norm else {}
         return style | {"norm": bool(layer.norm)} | norm
@@ -118,7 +116,7 @@ def _place_normalisers(
     draft: PolicyDraft, part: str, streams: list[InputBranch], leaves: list[Leaf]
 ) -> None:
     names = []
-    # One stream may be several leaves that were flattened and joined.
+    # One stream may be several observation keys that were flattened and joined.
     groups = [leaves] if len(streams) == 1 else [[leaf] for leaf in leaves]
     for stream, group in zip(streams, groups, strict=True):
         if (normaliser := stream.normaliser) is None:
@@ -133,7 +131,7 @@ def _place_normalisers(
         shares = (tensor.flatten().split(sizes) for tensor in normaliser.tensors)
         for leaf, mean, var in zip(group, *shares, strict=True):
             names.append(leaf.name or "obs")
-            nested = ".pixels" if stream.convs else ".0" * _has_dense(streams)
+            nested = ".pixels" if stream.convs else ".0" if _has_dense(streams) else ""
             prefix = f"{part}.streams.{leaves.index(leaf)}{nested}.standardize"
             draft.named |= {
                 f"{prefix}.mean": mean.reshape(leaf.shape),
@@ -148,5 +146,5 @@ def _place_normalisers(
 
 
 def _has_dense(streams: list[InputBranch]) -> bool:
-    """Whether a leaf that is no image has layers of its own."""
+    """Whether an observation key that is no image has layers of its own."""
     return any(stream.dense and not stream.convs for stream in streams)

@@ -52,7 +52,8 @@ class LayerReader(UnclaimedTensors):
             layer = _layer(name, own)
             if gap is not None and isinstance(last, Dense | Conv):
                 flattens = isinstance(last, Conv) and not isinstance(layer, Conv)
-                between = gap - 1 - (previous != start) - flattens
+                norms_between = 0 if previous == start else 1
+                between = gap - 1 - norms_between - (1 if flattens else 0)
                 if between > 1:
                     raise RebuildError(
                         f"more than an activation stands between its layers {shorten(start)} and "

@@ -114,7 +114,7 @@ def tensors_of(layers: Sequence[SavedLayer]) -> list[Tensor]:
 
 
 def activated(layers: Sequence[SavedLayer], activation: str | None) -> list[SavedLayer]:
-    """With this activation after each dense and conv layer that names none."""
+    """The layers with this activation after each dense and conv layer that names none."""
     return [
         replace(layer, activation=layer.activation or activation)
         if isinstance(layer, Dense | Conv)
@@ -131,7 +131,7 @@ def stacked(*layers: SavedLayer) -> Dense:
     return Dense(weight, bias[0] if bias else None)
 
 
-def same(first: Sequence[Tensor], second: Sequence[Tensor]) -> bool:
+def are_equal(first: Sequence[Tensor], second: Sequence[Tensor]) -> bool:
     """Whether one is the other or a copy of it, also where training has left NaN."""
     return len(first) == len(second) and all(
         a.shape == b.shape and a.dtype == b.dtype and bool(a.isclose(b, 0, 0, True).all())

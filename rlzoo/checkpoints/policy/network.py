@@ -61,7 +61,7 @@ class Network:
     obs_space: Space[Any] | None = None
     #: The keys that a config has the actor read and join, should the observation be a Dict.
     reads: Sequence[str] = ()
-    #: Whether the library flattens a Dict or Tuple in sorted order, with choices as one-hot.
+    #: Whether the library flattens a Dict or Tuple in sorted order, with Discretes as one-hot.
     flattens: bool = False
     #: What shows that the actor's observations were normalised, should it have no normaliser.
     normalised: str = ""
@@ -77,7 +77,7 @@ def log_std_limits(low: float, high: float) -> dict[str, Any]:
 
 @dataclass
 class InputBranch:
-    """What one leaf of the observation passes before the leaves are joined."""
+    """The layers that one observation key passes before the keys are joined."""
 
     normaliser: Normaliser | None = None
     convs: list[Conv] = field(default_factory=list)
@@ -114,7 +114,7 @@ class SavedTower:
         last = rest[-1] if rest else None
         if not isinstance(last, Dense) or last.norm or len(hidden) < len(rest) - 1 or cores > 1:
             raise RebuildError(
-                "its layers are not convs, dense layers and a memory in the usual order"
+                "its layers are not convs, dense layers and an RNN in the usual order"
             )
         for before, after in pairwise([*hidden, last]):
             if (

@@ -1,4 +1,4 @@
-"""The observation that a network's first layers fit, and which leaves each side reads."""
+"""The observation that a network's first layers fit, and which keys actor and critic read."""
 
 import math
 from collections.abc import Sequence
@@ -30,7 +30,7 @@ _SIDES = (84, 64, 96, 128, 42, *range(1, 513))
 @dataclass
 class MatchedObservation:
     space: Space[Any]
-    #: The leaves that each side reads, in the order in which it joins them.
+    #: The observation keys that each side reads, in the order in which it joins them.
     actor: list[Leaf]
     critic: list[Leaf] = field(default_factory=list)
 
@@ -148,14 +148,14 @@ class ObservationMatcher:
         return chosen if all(widths) and sum(widths) == self.actor.inputs else None
 
     def _width(self, leaf: Leaf, stream: InputBranch) -> int:
-        """What the stream makes of the leaf; 0 if it cannot read it."""
+        """The width of the stream's output for this key, or 0 if it cannot read the key."""
         width = size_of(leaf.space)
         if leaf.categorical and not self.network.flattens:
             return 0
         if stream.normaliser and (stream.normaliser.mean.numel() != width or not leaf.continuous):
             return 0
         if stream.normaliser and stream.convs and stream.normaliser.mean.dim() == 3:
-            width *= stream.normaliser.mean.shape == leaf.shape
+            width = width if stream.normaliser.mean.shape == leaf.shape else 0
         if stream.convs:
             if not width or not could_be_image(leaf):
                 return 0
@@ -168,9 +168,12 @@ class ObservationMatcher:
 
     def _features(self, height: int, width: int) -> int:
         sizes = sizes_through(self.filters, (height, width))
+        if len(sizes) <= len(self.filters):
+            # The image is too small for the last conv.
+            return 0
         pooled = self.network.options.get("encoder.flatten") == "mean"
         pixels = 1 if pooled else math.prod(sizes[-1])
-        return self.filters[-1].channels * pixels * (len(sizes) > len(self.filters))
+        return self.filters[-1].channels * pixels
 
     def _own_space(self) -> Space[Any]:
         streams = self.actor.streams
@@ -202,7 +205,7 @@ class ObservationMatcher:
 
 
 def _named(leaves: list[Leaf], names: Sequence[str], width: int | None, alone: bool) -> list[Leaf]:
-    """The leaf of this width that has such a name; or with `alone`, the only one of this width."""
+    """The key of this width that has such a name; or with `alone`, the only one of this width."""
     fitting = [leaf for leaf in leaves if width in (None, leaf.size) and leaf.continuous]
     named = [leaf for name in names for leaf in fitting if leaf.name == name]
     return named[:1] or (fitting if alone and len(fitting) == 1 else [])

@@ -11,7 +11,7 @@ from gymnasium import Space
 
 from rlzoo.checkpoints.answers import Answers
 from rlzoo.checkpoints.policy.draft import HiddenLayers, PolicyDraft, place_streams, take_activation
-from rlzoo.checkpoints.policy.layers import Dense, Recurrent, same, tensors_of
+from rlzoo.checkpoints.policy.layers import Dense, Recurrent, are_equal, tensors_of
 from rlzoo.checkpoints.policy.network import Network, SavedTower
 from rlzoo.checkpoints.policy.observations import MatchedObservation, ObservationMatcher, filters_of
 from rlzoo.checkpoints.translation import Translation
@@ -40,7 +40,7 @@ def translate(network: Network, answers: Answers) -> tuple[Translation, Space[An
 
 @contextmanager
 def optional_critic(answers: Answers) -> Iterator[None]:
-    """Acting needs no critic, so what stands in the way of one is only noted."""
+    """Turn a RebuildError into a note, since acting needs no critic."""
     try:
         yield
     except RebuildError as error:
@@ -67,7 +67,7 @@ class _Placer:
         cut = _common(actor, partner) if partner and (shared or dueling) else self._own_trunk()
         if actor.core and actor.core not in actor.hidden[:cut]:
             if dueling:
-                raise RebuildError("its two streams part before its memory")
+                raise RebuildError("its two streams part before its RNN")
             cut = actor.hidden.index(actor.core) + 1
         alike = len(self.draft.alike(actor.hidden[cut:]))
         if partner is None and cut + alike < len(actor.hidden):
@@ -84,7 +84,7 @@ class _Placer:
     def _observation(self, critic: SavedTower | None) -> MatchedObservation:
         own = None
         if critic:
-            width = critic.inputs - self.action_values * size_of(self.network.act_space)
+            width = critic.inputs - (size_of(self.network.act_space) if self.action_values else 0)
             if width < 1:
                 raise RebuildError("it does not read the observation and the action together")
             own = None if width == self.actor.inputs else width
@@ -110,9 +110,7 @@ class _Placer:
         core = self.actor.core
         cut = layers.index(core) if core else min(self._own_trunk(), len(layers))
         if self.draft.options.get("encoder.kind") == "multi-stream" and cut > 1:
-            raise RebuildError(
-                "it has dense layers for each key, and several more before its memory"
-            )
+            raise RebuildError("it has dense layers for each key, and several more before its RNN")
         self.draft.stack("encoder", layers[:cut], "encoder.hiddens", "encoder")
         if core:
             self.draft.options |= {"core.kind": core.kind, "core.size": core.outputs}
@@ -121,7 +119,7 @@ class _Placer:
                 "core.bias": len(core.cells[0]) > 2,
             }
             self._core("", core)
-        self.draft.stack("neck", layers[cut + bool(core) :], "neck.hiddens", "neck")
+        self.draft.stack("neck", layers[cut + 1 if core else cut :], "neck.hiddens", "neck")
 
     def _core(self, side: str, core: Recurrent) -> None:
         self.draft.parts[f"{side}core"] = replace(core, norm=()).tensors
@@ -146,7 +144,7 @@ class _Placer:
             raise RebuildError("it estimates several values")
         has_own_core = core is not None and core not in first.hidden[: common or 0]
         if self.action_values and has_own_core:
-            raise RebuildError("it estimates Q(s, a) with a memory of its own")
+            raise RebuildError("it estimates Q(s, a) with an RNN of its own")
         if common is None:
             self.draft.options["shared"] = False
             if _stream_shapes(first) != _stream_shapes(self.actor):
@@ -163,11 +161,11 @@ class _Placer:
             before = [side.hidden.index(side.core) for side in (self.actor, first) if side.core]
             if has_own_core or (own and own not in self.actor.hidden[:cut]):
                 if set(before) != {cut}:
-                    raise RebuildError("it shares only some of the layers before a memory")
+                    raise RebuildError("it shares only some of the layers before an RNN")
                 self.draft.options["shared"] = "encoder"
         if self.draft.options.get("shared", True) is not True:
             self._critics_core(core)
-            cut += bool(core)
+            cut += 1 if core else 0
         for critic in critics:
             layers = [*critic.hidden[cut:], critic.last]
             if self.action_values and self.network.raw_actions and isinstance(layers[0], Dense):
@@ -195,7 +193,7 @@ class _Placer:
             self.draft.options["critic.core"] = core.kind if core else "none"
         if core:
             if bool(core.norm) != bool(own and own.norm):
-                raise RebuildError("its memory is unlike the actor's")
+                raise RebuildError("its RNN is unlike the actor's")
             if forms[0] != forms[1]:
                 self.draft.options["critic.core_size"] = core.outputs
                 self.draft.options["critic.core_layers"] = len(core.cells)
@@ -219,7 +217,7 @@ def _stream_shapes(side: SavedTower) -> list[list[torch.Size]]:
 def _common(first: SavedTower, second: SavedTower) -> int:
     """How many hidden layers the two start with in common."""
     pairs = zip(first.hidden, second.hidden, strict=False)
-    return len(list(takewhile(lambda pair: same(pair[0].tensors, pair[1].tensors), pairs)))
+    return len(list(takewhile(lambda pair: are_equal(pair[0].tensors, pair[1].tensors), pairs)))
 
 
 def _shares(first: SavedTower, second: SavedTower) -> bool:
@@ -228,4 +226,8 @@ def _shares(first: SavedTower, second: SavedTower) -> bool:
         tensors_of([s.normaliser for s in side.streams.values() if s.normaliser])
         for side in (first, second)
     ]
-    return same(*weights) and same(*statistics) and bool(weights[0] or _common(first, second))
+    return (
+        are_equal(*weights)
+        and are_equal(*statistics)
+        and bool(weights[0] or _common(first, second))
+    )

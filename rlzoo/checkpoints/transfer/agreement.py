@@ -15,18 +15,18 @@ from rlzoo.torch_tools.tensors import Tensors
 from rlzoo.torch_tools.tolerance import differences
 
 TOLERANCE = 1e-4
-_ROWS, _STEPS = 4, 3
+_BATCH_SIZE, _STEPS = 4, 3
 
 
 def largest_difference(source: Model, target: Model, renaming: Renaming) -> float | None:
-    """In the old actions' outputs and the critic's, on random inputs. None if they share none."""
+    """The largest difference in the outputs that both have, on random inputs, if they have any."""
     old_inputs, new_inputs = _alike_inputs(source, target, renaming)
     old, new = _outputs(source, old_inputs), _outputs(target, new_inputs)
     old = {renaming.unit(unit): values for unit, values in old.items()}
     entries: dict[LayerUnit, list[LayerUnit]] = defaultdict(list)
     for unit in old.keys() & new.keys():
-        is_choice = unit.role == "logits" and len(unit.place) > 1
-        entry = unit._replace(place=unit.place[:-1]) if is_choice else unit
+        is_discrete = unit.role == "logits" and len(unit.place) > 1
+        entry = unit._replace(place=unit.place[:-1]) if is_discrete else unit
         entries[entry].append(unit)
     gaps = []
     for units in entries.values():
@@ -54,7 +54,10 @@ def _shared(old: Leaf, new: Leaf) -> tuple[slice, ...]:
 
 
 def _alike_inputs(source: Model, target: Model, renaming: Renaming) -> tuple[Tensors, Tensors]:
-    old, new = source.example_inputs(_ROWS, _STEPS), target.example_inputs(_ROWS, _STEPS, seed=1)
+    old, new = (
+        source.example_inputs(_BATCH_SIZE, _STEPS),
+        target.example_inputs(_BATCH_SIZE, _STEPS, seed=1),
+    )
     ports = {(str(p.role), p.leaf.name if p.leaf else ""): p for p in target.input_ports.values()}
     for name, values in old.items():
         port = source.input_ports[name]
@@ -79,7 +82,7 @@ def _outputs(model: Model, inputs: Tensors) -> dict[LayerUnit, Tensor]:
         outputs, _ = model(inputs)
     found: dict[LayerUnit, Tensor] = {}
     for name in outputs.keys() & {"logits", "mean", "log_std", "q", "value", "intrinsic_reward"}:
-        columns = outputs[name].cpu().float().reshape(_ROWS * _STEPS, -1).unbind(1)
+        columns = outputs[name].cpu().float().reshape(_BATCH_SIZE * _STEPS, -1).unbind(1)
         acts = name not in ("value", "intrinsic_reward") and model.output_ports[name].acting
         units = output_units(model.layout, name) if acts else []
         if len(units) != len(columns):

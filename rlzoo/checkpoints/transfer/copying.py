@@ -9,7 +9,7 @@ from torch import Tensor
 from rlzoo.checkpoints.transfer.units import Axes, Axis, LayerUnit
 from rlzoo.torch_tools.tensors import Tensors
 
-_CHOICES = ("logits", "q", "q_atoms", "q_quantiles")
+_DISCRETE_OUTPUTS = ("logits", "q", "q_atoms", "q_quantiles")
 
 
 class Move(NamedTuple):
@@ -18,7 +18,7 @@ class Move(NamedTuple):
     old: list[int]
     new: list[int]
     summed: bool = False
-    #: Each new choice, with the old ones of its entry. All are units of the target.
+    #: Each new discrete action, with the old ones that it competes with, as the target's units.
     rivals: tuple[tuple[int, list[int]], ...] = ()
 
     def keeps(self, size: int) -> bool:
@@ -75,7 +75,7 @@ def _by_units(old: Axis, new: Axis) -> Move | None:
     added = []
     for number, unit in enumerate(new.units):
         # A switch with one logit has a place of one number, and no rival.
-        if unit.role in _CHOICES and len(unit.place) > 1:
+        if unit.role in _DISCRETE_OUTPUTS and len(unit.place) > 1:
             rivals = entries[unit._replace(place=unit.place[:-1])]
             rivals.append(number) if number in kept else added.append((number, rivals))
     return Move(list(kept.values()), list(kept), new.summed, tuple(a for a in added if a[1]))
@@ -87,15 +87,15 @@ def is_layer_weight(name: str) -> bool:
 
 
 def _from_start(name: str, axis: int, old: int, new: int) -> Move | None:
-    """With nothing else to go by, what is new comes last. A kernel's size cannot change."""
+    """The move that takes all that is new to come last. A kernel's size cannot change."""
     is_weight = is_layer_weight(name)
     if old > new or (old < new and is_weight and axis > 1):
         return None
     return Move(list(range(old)), list(range(old)), summed=is_weight and axis == 1)
 
 
-def moved(source: Tensor, target: Tensor, moves: list[Move]) -> Tensor:
-    """New columns are zero. New rows stay as they were made, unless they are new choices."""
+def moved_values(source: Tensor, target: Tensor, moves: list[Move]) -> Tensor:
+    """New columns are zero. New rows stay as they were made, unless they are discrete actions."""
     values, result = source.to(target), target.clone()
     for axis, move in enumerate(moves):
         values = values.index_select(axis, _index(move.old, target))

@@ -16,14 +16,14 @@ from rlzoo.checkpoints.transfer.units import (
 from rlzoo.errors import RlzooError, shorten
 from rlzoo.torch_tools.tensors import Tensors
 
-# With more leaves, only one at a time is tried as the new one.
-_FEW_LEAVES = 8
+# With more keys, only one at a time is tried as the new one.
+_FEW_KEYS = 8
 _FEEDBACK = ("prev_action", "prev_reward")
 
 
 @dataclass(frozen=True)
 class _SpaceChange:
-    """What may be new on one side: whole leaves, or one leaf's places from `size` on an axis."""
+    """What may be new on one side: whole keys, or one key's positions from `size` on an axis."""
 
     side: UnitKind
     leaves: tuple[str, ...] = ()
@@ -39,8 +39,12 @@ class _SpaceChange:
 
     @property
     def cost(self) -> int:
-        """Of the changes that fit, a leaf that is new is likelier than one longer by its size."""
-        return bool(self.leaves) * (4 if self.side == "reward" else 2 if self.axis is None else 3)
+        """Of the changes that fit, a new key is likelier than a key that grew by as much."""
+        if not self.leaves:
+            return 0
+        if self.side == "reward":
+            return 4
+        return 2 if self.axis is None else 3
 
     def __str__(self) -> str:
         if self.side == "reward":
@@ -82,8 +86,8 @@ def infer(source: Tensors, new: Axes, streams: dict[str, list[str]], name: str) 
         n: {axis: _resized(own, renamed[n].shape[axis]) for axis, own in tensor.items()}
         for n, tensor in _without(best, new, renamed).items()
     }
-    told = _described(best)
-    notes = [f"{name} names no spaces. From its shapes, rlzoo takes {told}."] if told else []
+    change = _described(best)
+    notes = [f"{name} names no spaces. From its shapes, rlzoo takes {change}."] if change else []
     return InferredAxes(axes, renaming, notes)
 
 
@@ -120,7 +124,7 @@ def _changes(
         yield from (_SpaceChange(side, new) for n in (1, 2) for new in combinations(roles, n))
         return
     leaves = sorted({unit.name for unit in units if unit.side == side})
-    for count in range(1, len(leaves) if len(leaves) <= _FEW_LEAVES else 2):
+    for count in range(1, len(leaves) if len(leaves) <= _FEW_KEYS else 2):
         yield from (_SpaceChange(side, new) for new in combinations(leaves, count))
     for (along, gap), leaf in product(changed, leaves):
         own = [unit.place for unit in along if (unit.side, unit.name) == (side, leaf)]
@@ -128,7 +132,7 @@ def _changes(
             left = len(own)
             for size, count in sorted(Counter(place[axis] for place in own).items()):
                 if left == gap < len(own):
-                    # A single entry's choices are the only axis that it has.
+                    # The categories of a single entry are the only axis that it has.
                     alone = axis == 1 and len({place[0] for place in own}) == 1
                     yield _SpaceChange(side, (leaf,), -1 if alone else axis, size)
                 left -= count
@@ -158,7 +162,7 @@ def _without(changes: tuple[_SpaceChange, ...], new: Axes, source: Tensors) -> A
 
 
 def _resized(axis: Axis, size: int) -> Axis:
-    """An axis that one layer or leaf fills can be of any size. Any other that misfits is lost."""
+    """An axis that one layer or key fills can be of any size. Any other that misfits is lost."""
     units = axis.units
     if len(units) == size:
         return axis

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from rlzoo.checkpoints.transfer.agreement import TOLERANCE, largest_difference, other_bounds
-from rlzoo.checkpoints.transfer.copying import Moves, is_layer_weight, moved, plan_moves
+from rlzoo.checkpoints.transfer.copying import Moves, is_layer_weight, moved_values, plan_moves
 from rlzoo.checkpoints.transfer.old_spaces import infer
 from rlzoo.checkpoints.transfer.pairing import renaming_between, with_sides_of
 from rlzoo.checkpoints.transfer.units import Axes, Renaming, streams_of
@@ -46,7 +46,7 @@ class Transfer:
 
     def sentences(self) -> list[str]:
         counts = {"copied": self.copied, "grown": self.grown, "cut": self.cut, "left": self.left}
-        told = [f"{len(names)} {how}" for how, names in counts.items() if names or how != "cut"]
+        totals = [f"{len(names)} {how}" for how, names in counts.items() if names or how != "cut"]
         lists = {
             "Grown": self.grown,
             "Cut": self.cut,
@@ -54,7 +54,7 @@ class Transfer:
             "Not used": self.unused,
         }
         return [
-            f"Tensors from {self.source}: {', '.join(told)}.",
+            f"Tensors from {self.source}: {', '.join(totals)}.",
             *(f"{title}: {self._listed(names)}." for title, names in lists.items() if names),
             *self.notes,
         ]
@@ -76,7 +76,7 @@ def tensors_of(module: nn.Module) -> Tensors:
 
 
 def from_model(source: Model, target: Model, name: str) -> Transfer:
-    """Both know their spaces, so leaves are matched by name, and the result can be checked."""
+    """Transfer between models. Both know their spaces, so the result can be checked."""
     given, source = source, with_sides_of(target, source)
     renaming = renaming_between(source, target)
     if renaming is None or not (source.runs and target.runs):
@@ -94,7 +94,7 @@ def from_model(source: Model, target: Model, name: str) -> Transfer:
     report = _copy(tensors, target, renaming, old, new, name)
     if source is not given:
         report.notes.append(
-            "The source's one observation is taken as the start of both the actor's leaf and "
+            "The source's one observation is taken as the start of both the actor's key and "
             "the critic's."
         )
     report.max_difference = gap = largest_difference(source, target, renaming)
@@ -111,7 +111,7 @@ def from_model(source: Model, target: Model, name: str) -> Transfer:
 
 
 def from_tensors(tensors: Tensors, target: nn.Module, name: str) -> Transfer:
-    """`tensors` go by the target's names."""
+    """Transfer from a state dict whose tensors already have the target's names."""
     own = tensors_of(target)
     if all(n in tensors and tensors[n].shape == t.shape for n, t in own.items()):
         return _copy(tensors, target, Renaming(), {}, {}, name)
@@ -151,7 +151,9 @@ def _copy(
 ) -> Transfer:
     source, own = {renaming.name(n): t for n, t in tensors.items()}, tensors_of(target)
     plans = plan_moves(source, own, old, new)
-    values = {n: moved(source[n], own[n], moves) for n, moves in plans.items() if moves is not None}
+    values = {
+        n: moved_values(source[n], own[n], moves) for n, moves in plans.items() if moves is not None
+    }
     prefix = ""
     if isinstance(target, PlainModel):
         prefix = "module."

@@ -24,7 +24,7 @@ _STD_LIMITS = ("head.log_std_min", "head.log_std_max", "head.log_std_init")
 
 
 def renaming_between(source: Model, target: Model) -> Renaming | None:
-    """None if their leaves have no names in common, and no other way to be told apart."""
+    """Map the source's names to the target's. Returns None if their keys cannot be paired."""
     obs = _paired(source.obs_leaves, target.obs_leaves)
     action = _paired(source.layout.leaves, target.layout.leaves)
     if obs is None or action is None:
@@ -48,7 +48,7 @@ def renaming_between(source: Model, target: Model) -> Renaming | None:
 
 
 def with_sides_of(target: Model, source: Model) -> Model:
-    """The source with a leaf for its actor and one for its critic, if only the target has those."""
+    """The source with a key for its actor and one for its critic, if only the target has those."""
     old, new = ([streams_of(m).get(side, []) for side in _SIDES] for m in (source, target))
     is_plain = old == [[""], [""]] and source.recipe and not source.recipe.runs_user_code
     if not is_plain or new[0] == new[1] or any(len(side) != 1 for side in new):
@@ -61,7 +61,7 @@ def with_sides_of(target: Model, source: Model) -> Model:
         model = plan.build(seed=0)
         model.load_state_dict(source.state_dict())
     except (RlzooError, RuntimeError):
-        # Its options name its one leaf.
+        # Its options name its one observation key.
         return source
     return model.eval()
 
@@ -69,7 +69,7 @@ def with_sides_of(target: Model, source: Model) -> Model:
 def _unmatched(
     own: dict[str, list[str]], other: dict[str, list[str]], renaming: Renaming
 ) -> tuple[str, ...]:
-    """The streams of leaves that only this side has."""
+    """The streams of observation keys that only this side has."""
     return tuple(
         renaming.name(f"{encoder}.streams.{number}.")
         for encoder, leaves in own.items()
@@ -90,7 +90,7 @@ def _layers(
 
 
 def _paired(old: list[Leaf], new: list[Leaf]) -> dict[str, str] | None:
-    """The new name of a leaf that has become part of a Dict, or the whole."""
+    """The new name of an array that has become part of a Dict, or the whole."""
     if {leaf.name for leaf in old} & {leaf.name for leaf in new}:
         return {}
     pairs = [(a, b) for a in old for b in new] if min(len(old), len(new)) == 1 else []
@@ -125,7 +125,7 @@ def _trained_settings(source: Model, target: Model) -> dict[str, Any]:
 
 
 def unlike_settings(source: Model, target: Model) -> dict[str, Any]:
-    """Those of the source that the target has too, with another value."""
+    """The source's options that the target has too, with another value."""
     own = target.recipe.options if target.recipe else {}
     settings = _trained_settings(source, target).items()
     return {key: value for key, value in settings if key in target.options and own[key] != value}

@@ -25,9 +25,9 @@ _SIDES: dict[str, UnitKind] = {
 class LayerUnit(NamedTuple):
     #: The role of an input, the name of an output, or "layer" for a hidden unit.
     role: str
-    #: The leaf or the layer.
+    #: The key of the observation or action, or the layer.
     name: str
-    #: The entry, followed by the choice if it has choices.
+    #: The entry, followed by the category if it is discrete.
     place: Position
     #: Tells apart the atoms or quantiles of one action, and feature maps of different sizes.
     variant: int = 0
@@ -48,15 +48,15 @@ Axes = dict[str, dict[int, Axis]]
 
 
 def places(leaf: Leaf, pairs: bool = False) -> list[Position]:
-    """A leaf's values as a network reads them, with choices as one-hot."""
+    """The positions of an array's values as a network reads them, discrete ones as one-hot."""
     entries = list(np.ndindex(leaf.shape or (1,)))
     if not (leaf.categorical or (leaf.binary and pairs)):
         return entries
     low, high = (bound.ravel().tolist() for bound in leaf.bounds)
     return [
-        (*entry, choice)
+        (*entry, category)
         for entry, first, last in zip(entries, low, high, strict=True)
-        for choice in range(first, last + 1)
+        for category in range(first, last + 1)
     ]
 
 
@@ -73,11 +73,11 @@ def output_units(layout: ActionLayout, output: str) -> list[LayerUnit]:
 
 @dataclass(frozen=True)
 class Renaming:
-    """From the source's names of leaves, layers and tensors to the target's."""
+    """From the source's names of keys, layers and tensors to the target's."""
 
     obs: Mapping[str, str] = field(default_factory=dict)
     action: Mapping[str, str] = field(default_factory=dict)
-    #: An encoder numbers its streams, so a new leaf moves those after it.
+    #: An encoder numbers its streams, so a new key moves those after it.
     streams: Mapping[str, str] = field(default_factory=dict)
     #: Layers that stand elsewhere, by their names once the streams have been moved.
     layers: Mapping[str, str] = field(default_factory=dict)
@@ -98,7 +98,7 @@ class Renaming:
 
 
 def streams_of(model: Model) -> dict[str, list[str]]:
-    """The leaves that each built-in encoder reads, in the order of its streams."""
+    """The observation keys that each built-in encoder reads, in the order of its streams."""
     return {
         name: [leaf.name for leaf in module.leaves]
         for name, module in model.named_modules()
@@ -107,7 +107,7 @@ def streams_of(model: Model) -> dict[str, list[str]]:
 
 
 def moved_streams(old: dict[str, list[str]], new: dict[str, list[str]]) -> dict[str, str]:
-    """The stream of a leaf that is gone is named after the leaf, so that it matches none."""
+    """The new name of each stream. One whose key is gone gets a name that matches none."""
     return {
         f"{encoder}.streams.{number}": f"{encoder}.streams."
         + (str(new[encoder].index(leaf)) if leaf in new[encoder] else f"[{leaf}]")

@@ -60,7 +60,7 @@ class _StubLayer:
         return 1 - max((weight.dim() for weight in self.weights().values()), default=2)
 
     def features(self, x: Tensor) -> Tensor:
-        """[..., features, ...] -> [rows, features]"""
+        """[..., features, ...] -> [batch, features]"""
         x = torch.atleast_2d(x).movedim(self.feature_axis, -1)
         return x.reshape(-1, x.shape[-1])
 
@@ -73,7 +73,7 @@ class _StubLayer:
 
 
 def axes_of(model: Model, *, with_actions: bool) -> Axes:
-    """Finding each row's action takes a call for each row, which is spared if none has moved."""
+    """What each tensor's axes stand for. `with_actions` costs a call for each output row."""
     twin = copied(model, model.name)
     with torch.random.fork_rng(devices=[]), probing(twin.cpu(), model.name), without_validation():
         torch.default_generator.manual_seed(0)
@@ -136,7 +136,7 @@ class _WiringProbe:
         for layer, columns in readers.items():
             # Once a conv's map has another size, no place in it is what it was.
             is_map = source.feature_axis < -1 and len(columns) != source.width
-            size = len(columns) * is_map
+            size = len(columns) if is_map else 0
             units = [LayerUnit("layer", source.name, (n,), size) for n in range(len(columns))]
             self._claim(layer, columns, units)
         return any(layer.weights() for layer in readers)
@@ -148,7 +148,7 @@ class _WiringProbe:
             if isinstance(layer.module, nn.Embedding):
                 columns = list(range(count := layer.module.num_embeddings))
             elif leaf and leaf.categorical:
-                # Only the flags of its first and last choice have changed.
+                # Only the flags of its first and last category have changed.
                 columns = list(range(columns[0], columns[-1] + 1))
                 count = len(columns)
             whole = places(leaf, count > leaf.size) if leaf and count >= leaf.size else []
@@ -215,13 +215,13 @@ class _WiringProbe:
 
 
 def _extreme(port: Port, *, high: bool) -> Tensor:
-    """One row of the input, with every entry far to one side."""
+    """A batch of one input, with every entry far to one side."""
     leaf = port.leaf
     if leaf and not leaf.continuous:
-        return torch.tensor(leaf.bounds[high]).to(port.dtype).reshape(1, *port.shape)
+        return torch.tensor(leaf.bounds[1 if high else 0]).to(port.dtype).reshape(1, *port.shape)
     if port.dtype.is_floating_point:
         return torch.full((1, *port.shape), _FAR if high else -_FAR, dtype=port.dtype)
-    return torch.full((1, *port.shape), 100 * high).to(port.dtype)
+    return torch.full((1, *port.shape), 100 if high else 0).to(port.dtype)
 
 
 def _mapped(result: Any, change: Callable[[Tensor], Tensor]) -> Any:

@@ -26,11 +26,11 @@ from rlzoo.spaces.leaves import leaves_of, stated_bounds
 from rlzoo.torch_tools.modes import probing
 from rlzoo.torch_tools.tensors import Inputs
 
-_ROWS, _STEPS = 4, 2
+_BATCH_SIZE, _STEPS = 4, 2
 
 
 def untrained_parts(model: Model, untouched: Inputs, file: str) -> list[Question]:
-    """For the parts with such tensors that the deterministic action depends on."""
+    """Ask for the weights of each part that got none, if the action depends on it."""
     parts: dict[str, list[Tensor]] = defaultdict(list)
     for name, tensor in untouched.items():
         parts[name.partition(".")[0]].append(tensor)
@@ -42,7 +42,7 @@ def untrained_parts(model: Model, untouched: Inputs, file: str) -> list[Question
 
 
 def untrained_actor(model: Model, loaded: Collection[str], file: str) -> list[Question]:
-    """After a partial load, which may leave any part as it was but not all that acts."""
+    """Ask after a partial load if none of the loaded tensors bears on the action."""
     own = own_tensors(model)[1]
     if acts_through(model, (own[name] for name in loaded)):
         return []
@@ -50,7 +50,7 @@ def untrained_actor(model: Model, loaded: Collection[str], file: str) -> list[Qu
 
 
 def dropped_statistics(model: Model, report: Transfer) -> list[Question]:
-    """For a zoo model without the normaliser that its source has."""
+    """Ask for statistics if a zoo model lacks the normaliser that its source has."""
     had_some = any(re.fullmatch(r"encoder\..*standardize\.mean", name) for name in report.unused)
     if had_some and model.options.get("encoder.normalize") is False:
         return [missing_statistics(f"{report.source} has some, which need encoder.normalize=true")]
@@ -60,7 +60,7 @@ def dropped_statistics(model: Model, report: Transfer) -> list[Question]:
 def unused_statistics(
     model: Model, source: WeightSource, loaded: Collection[str]
 ) -> list[Question]:
-    """For a model without statistics: any in the file, or a place for them in its code."""
+    """Ask if the file has statistics that the model lacks, or its code expects some."""
     stray = stray_statistics(source.values, _sizes(model))
     if stray or source.normaliser:
         held = shorten(stray or "a normaliser")
@@ -89,7 +89,7 @@ def _sizes(model: Model) -> list[int]:
 
 
 def other_action_bounds(trained: Space[Any] | None, model: Model) -> list[Question]:
-    """Bounds clip or scale the action, so others than those of training give other actions."""
+    """Ask if the action's bounds are not those of training, since they clip or scale it."""
     if trained is None:
         return []
     own = {leaf.name: leaf for leaf in leaves_of(model.act_space)}
@@ -118,7 +118,7 @@ def acts_through(model: Model, values: Iterable[Value]) -> bool:
 
 def _decision(model: Model) -> Inputs:
     with probing(model, model.name), generators_restored(), left_unchanged(model):
-        outputs, _ = model(model.example_inputs(_ROWS, _STEPS))
+        outputs, _ = model(model.example_inputs(_BATCH_SIZE, _STEPS))
     acting = [name for name, port in model.output_ports.items() if port.acting]
     return {name: outputs[name] for name in acting if name != "log_std"}
 

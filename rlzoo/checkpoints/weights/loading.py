@@ -60,11 +60,18 @@ def transfer(
     *,
     normalize: StrPath | None = None,
 ) -> Transfer:
-    """Copy what fits into `target`, which may have other inputs and actions, and report on it.
+    """Copy the weights that fit into a network that may have other inputs and actions.
 
-    New inputs get zero weights, and the old actions keep their outputs. `source` is a network, a
-    state dict, or any checkpoint, as FILE or FILE:KEY. Nothing in a file is run. `normalize` is
-    for a checkpoint, as in `load`.
+    `source` is a network, a state dict, or any checkpoint as FILE or FILE:KEY; nothing in a file
+    is run. `target` is changed in place: its new inputs get zero weights, and the old actions keep
+    their outputs. `normalize` is for a checkpoint, as in `load`.
+
+    Returns a report that lists which tensors were copied, grown, cut or left as they were.
+
+    >>> old, new = (rlzoo.create_model("mlp", size, "2") for size in ("4", "6"))
+    >>> report = transfer(old, new)
+    >>> len(report.grown), report.max_difference < 1e-4
+    (1, True)
     """
     if not isinstance(target, nn.Module) or float_reference(target).is_meta:
         raise RlzooError("transfer needs a network with weights as its target, which comes second.")
@@ -108,7 +115,7 @@ def load_own_weights(
     plan: Plan | None = None,
     seed: int = 0,
 ) -> LoadedWeights:
-    """All that fit or none, unless `partial`. The model's notes tell what was done.
+    """Load all of a file's weights, or with `partial` those that fit. Notes say what was done.
 
     Given its `plan`, the model is built anew where the file has settings or attributes for it.
     """
@@ -192,7 +199,7 @@ def _layers(source: WeightSource, target: nn.Module) -> Tensors:
 
 
 def _load(found: FoundWeights, source: WeightSource, model: Model) -> list[Question]:
-    """Returns what acting needs besides those tensors."""
+    """Load the tensors. Returns the questions about what acting needs besides."""
     prefix, own = own_tensors(model)
     if any(tensor.is_meta for tensor in own.values()):
         return []
@@ -203,7 +210,7 @@ def _load(found: FoundWeights, source: WeightSource, model: Model) -> list[Quest
 
 
 def _overridden(source: WeightSource, model: Model, stated: Collection[str]) -> list[str]:
-    """A note on the settings of the file that the user changed. Any other difference is refused."""
+    """A note on the settings of the file that the user changed. Any other difference raises."""
     if not (isinstance(source.model, Policy) and isinstance(model, Policy)):
         return []
     trained = with_sides_of(model, source.model)

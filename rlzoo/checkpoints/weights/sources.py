@@ -55,7 +55,7 @@ class WeightSource:
 def open_weights(
     weights: str, target: nn.Module, flags: LoadFlags, stated: Collection[str] | None
 ) -> WeightSource:
-    """`stated` has the options that the user gave the target. None: all of them are the user's."""
+    """Open FILE or FILE:KEY. `stated` has the user's own options, or is None if all are."""
     path, key = _split(weights)
     is_zoo_model = is_built_in(target)
     contents, framework = open_checkpoint(path)
@@ -74,7 +74,7 @@ def open_weights(
         try:
             return _answered_by(target, checkpoint, stated)
         except RebuildError as error:
-            # `inspect` takes an Obstacle to be about MODEL, which it then lists.
+            # `inspect` takes a RebuildError to be about MODEL, which it then lists.
             raise RlzooError(str(error)) from error
     model = _as_trained(target, checkpoint) if not key and isinstance(target, Model) else None
     tensors = tensors_of(model) if model else checkpoint.tensors
@@ -101,7 +101,7 @@ def code_of(target: nn.Module) -> nn.Module:
 
 
 def own_tensors(target: nn.Module) -> tuple[str, Tensors]:
-    """By the names that the user's own code gives them, and what the Model puts before those."""
+    """The prefix that the Model adds, and the tensors by the names of the user's own code."""
     prefix = "module." if isinstance(target, PlainModel) else ""
     tensors = tensors_of(target).items()
     return prefix, {n.removeprefix(prefix): t for n, t in tensors if n.startswith(prefix)}
@@ -110,10 +110,10 @@ def own_tensors(target: nn.Module) -> tuple[str, Tensors]:
 def _with_its_training(
     source: WeightSource, checkpoint: Checkpoint, target: nn.Module
 ) -> WeightSource:
-    """For a network whose own code says how it computes: what happened around it in training."""
+    """Add the statistics and bounds of training, for a target that has its own code."""
     if checkpoint.rebuild is not None and isinstance(target, Model):
         with suppress(RlzooError):
-            checkpoint.tell(Answers(checkpoint.path, None, target.act_space))
+            checkpoint.translate_with(Answers(checkpoint.path, None, target.act_space))
     is_known = checkpoint.knows("act") and not (checkpoint.rebuild and checkpoint.rebuild_error)
     return replace(
         source,
@@ -125,7 +125,7 @@ def _with_its_training(
 
 
 def _normaliser_of(checkpoint: Checkpoint) -> Statistics | None:
-    """For a framework whose actor starts by standardising its one array."""
+    """The statistics of an actor that starts by standardising its one array."""
     if checkpoint.rebuild is None or checkpoint.translation is None:
         return None
     options, named = checkpoint.translation.options, checkpoint.translation.named
@@ -172,7 +172,7 @@ def _answered_by(
                 others = () if value in question.answers else (value,)
                 questions.append(replace(question, key=key, answers=(*question.answers, *others)))
         if checkpoint.rebuild is not None:
-            checkpoint.tell(Answers(checkpoint.path, obs, act, dict(options)))
+            checkpoint.translate_with(Answers(checkpoint.path, obs, act, dict(options)))
     model = checkpoint.model(obs, act, options, to_count=True)
     questions += map(_as_weights_question, model.questions)
     keys = ", ".join(options)
@@ -195,13 +195,13 @@ def _spaces_for(target: Model, checkpoint: Checkpoint) -> tuple[Any, Any]:
     ]
     for act in (target.act_space, *offered, None):
         with suppress(RlzooError):
-            checkpoint.tell(Answers(checkpoint.path, obs, act))
+            checkpoint.translate_with(Answers(checkpoint.path, obs, act))
             return obs, act
     raise Answers(checkpoint.path, target.obs_space).misfit("obs", checkpoint.obs_space or "")
 
 
 def _as_weights_question(question: Question) -> Question:
-    """The target has no such option, so only the file itself can take the answer."""
+    """Reword a question that the target has no option for, so that only the file can take it."""
     if question.key == "normalize":
         return question
     about = f"{question.about} (export the file as MODEL with {question.flags}, and give that)"
@@ -225,7 +225,7 @@ def _as_trained(target: Model, checkpoint: Checkpoint) -> Model | None:
 
 
 def _split(weights: str) -> tuple[Path, str]:
-    """A colon may be the file's own, as after a Windows drive."""
+    """Split FILE:KEY. A colon may also be part of the path, as after a Windows drive."""
     file, colon, key = weights.rpartition(":")
     in_path = (len(file) == 1 and not Path(file).is_file()) or re.search(r"\\", key)
     if not colon or in_path or user_path(weights).exists():

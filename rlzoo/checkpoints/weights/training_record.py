@@ -1,4 +1,4 @@
-"""Statistics for a network that is no checkpoint: a zoo model, or a user's own code."""
+"""The statistics and spaces of training, for a zoo model or for a user's own code."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -30,11 +30,19 @@ def wrap(
     options: Mapping[str, Any] | None = None,
     normalize: StrPath | None = None,
 ) -> Model:
-    """An existing network as a Model that shares its weights, and leaves it as it is.
+    """Make an existing network a Model, without changing it.
 
-    `call` names the method or submodule that acts, and `returns` the role of each of its results.
-    `options` are the others under `call.`, such as {"call.pixel_scale": 1}. `normalize` is a file
-    of the observation statistics that it was trained with, or "none".
+    `module` is an nn.Module, or an object that holds some. The two spaces are those that it was
+    made for. `call` names the method or submodule that acts, and `returns` the role of each of its
+    results; without them rlzoo finds both by trial calls. `options` are the others under `call.`,
+    such as {"call.pixel_scale": 1}. `normalize` is a file of the observation statistics that it
+    was trained with, or "none".
+
+    Returns a Model that shares the network's weights.
+
+    >>> model = wrap(torch.nn.Linear(4, 2), "4", "2", returns="logits")
+    >>> model(model.example_inputs(8, 1))[0]["logits"].shape
+    torch.Size([8, 1, 2])
     """
     if normalize is not None and isinstance(module, Model):
         module = shallow_copy(module)

@@ -178,5 +178,5 @@ def test_outputs_of_other_code_are_not_taken_for_choices_unasked(tmp_path):
         rlzoo.load(path, options=options)
     close(rlzoo.load(path, None, "3", options=options)({"obs": x})[0]["logits"], agent.actor(x))
     torch.save(module(network=mlp(nn.Tanh, 1)).state_dict(), path)
-    with pytest.raises(RlzooError, match="one output is no choice"):
+    with pytest.raises(RlzooError, match="only one discrete action"):
         rlzoo.load(path, options=options)

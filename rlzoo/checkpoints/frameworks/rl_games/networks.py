@@ -84,7 +84,9 @@ def _network(contents: Contents, answers: Answers) -> Network:
         weights.require_empty()
     network.activation = params.hidden_activation("network.mlp.activation")
     network.usual_activation = "elu" if contents.has(f"{root}mu") else "relu"
-    params.require_known("network.name", _NETWORKS, _NETWORKS[is_sac])
+    params.require_known(
+        "network.name", _NETWORKS, "soft_actor_critic" if is_sac else "actor_critic"
+    )
     network.normalised = BY_CONFIG if params.get("config.normalize_input") is True else ""
     _read_observations(network, whole, answers)
     if any("value_mean_std." in key or "reward_mean_std." in key for key in contents.tensors):
@@ -131,14 +133,16 @@ def _actor_critic(
     separate = any(map(weights.has, ("critic_mlp", "critic_cnn", "c_rnn")))
     network = last_layer(weights, config, answers)
     last = SavedTower.of(network.actor).last
-    sides = [("actor", "a_" if weights.has("a_rnn") else ""), ("critic", "c_")][: 1 + separate]
+    sides = [("actor", "a_" if weights.has("a_rnn") else "")]
+    if separate:
+        sides.append(("critic", "c_"))
     convs = [_convs(weights.layers(f"{side}_cnn"), params) for side, _ in sides]
     mlps = [weights.layers(f"{side}_mlp", norms=True) for side, _ in sides]
     cores = [_core(weights, letter) for _, letter in sides]
     before = False
     if cores[0]:
         width = None if convs[0] else _observed(start, answers)
-        before, *concat = _memory_layout(mlps[0], cores[0][0], last, width, params, answers)
+        before, *concat = _rnn_layout(mlps[0], cores[0][0], last, width, params, answers)
         network.options |= dict(zip(_LAYOUTS[1:], concat, strict=True))
     bodies = [
         [*start, *conv, *(core + mlp if before else mlp + core)]
@@ -177,7 +181,7 @@ def _observed(start: list[SavedLayer], answers: Answers) -> int | None:
     return size_of(answers.obs) if isinstance(answers.obs, spaces.Box) else None
 
 
-def _memory_layout(
+def _rnn_layout(
     mlp: list[SavedLayer],
     core: Recurrent,
     last: Dense,
@@ -190,19 +194,21 @@ def _memory_layout(
 
     def fits(before: bool, into: bool, around: bool) -> bool:
         if before:
-            ends = (core.outputs + around * core.inputs, last.inputs)
+            ends = (core.outputs + (core.inputs if around else 0), last.inputs)
             return bool(dense) and not into and ends == (dense[0].inputs, dense[-1].outputs)
-        seen = dense[0].inputs if dense else core.inputs // (1 + into)
-        ends = ((dense[-1].outputs if dense else seen) + into * seen, core.outputs + around * seen)
-        return ends == (core.inputs, last.inputs)
+        seen = dense[0].inputs if dense else core.inputs // (2 if into else 1)
+        given = (dense[-1].outputs if dense else seen) + (seen if into else 0)
+        return (given, core.outputs + (seen if around else 0)) == (core.inputs, last.inputs)
 
     def reads(before: bool, into: bool, around: bool) -> int:
-        return dense[0].inputs if dense and not before else core.inputs // (1 + into)
+        return dense[0].inputs if dense and not before else core.inputs // (2 if into else 1)
 
     layouts = [layout for layout in product((False, True), repeat=3) if fits(*layout)]
     layouts = [layout for layout in layouts if reads(*layout) == width] or layouts
     if not layouts:
-        raise RebuildError("the sizes of its memory and its dense layers do not fit one another")
+        raise RebuildError(
+            "the sizes of its recurrent layer and its dense layers do not fit one another"
+        )
     for number, key in enumerate(_LAYOUTS):
         found = params.get(f"network.rnn.{key.removeprefix('core.')}", False) if params else None
         # Without dense layers, concat_input would only give the RNN everything twice.

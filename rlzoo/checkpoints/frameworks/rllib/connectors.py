@@ -9,7 +9,7 @@ from rlzoo.checkpoints.checkpoint import IGNORE_CONNECTORS, Checkpoint
 from rlzoo.checkpoints.containers.contents import reading
 from rlzoo.checkpoints.containers.pickled_values import as_space, describe_class
 from rlzoo.checkpoints.containers.pickles import PickledName, as_dict, read_pickle
-from rlzoo.checkpoints.statistics import placed
+from rlzoo.checkpoints.statistics import match_to_observation
 from rlzoo.checkpoints.statistics_files import filter_statistics
 from rlzoo.errors import RlzooError
 from rlzoo.files import read_bytes
@@ -111,7 +111,7 @@ def _apply_filter(checkpoint: Checkpoint, pipeline: Pipeline, module: str) -> No
     if "FlattenObservations" not in pipeline.names and any(f.dtype.kind != "f" for f in given):
         raise RlzooError("that rounds its results to whole numbers, which rlzoo does not")
     found = replace(found, may_be_stacked=_STACKING in pipeline.names)
-    placed(found, leaves, leaves)
+    match_to_observation(found, leaves, leaves)
     checkpoint.statistics = found
 
 

@@ -16,7 +16,7 @@ from rlzoo.checkpoints.policy.network import RAW_MEAN, Network, SavedTower, log_
 from rlzoo.errors import RebuildError, choose, shorten
 from rlzoo.spaces.leaves import leaves_of, size_of
 
-WHOLE = "model_state_dict."
+BOTH_SIDES = "model_state_dict."
 _STDS = {
     "std": "plain",
     "log_std": "log",
@@ -35,7 +35,7 @@ _PLAIN = {"dilation": (1,), "max_pool": (False,), "padding": ("none", "zeros")}
 _PLAIN |= {"global_pool": ("none", "avg")}
 
 
-def acting(
+def with_head(
     weights: LayerReader,
     own: str,
     actor: list[SavedLayer],
@@ -45,8 +45,9 @@ def acting(
     intact: bool,
     clip: float | None,
 ) -> Network:
-    """`intact` says that the file is as rsl_rl 3 wrote it, so that no std was taken out.
+    """The actor with the head that its tensors and settings show.
 
+    `intact` says that the file is as rsl_rl 3 wrote it, so that no std was taken out.
     `clip` is the size to which the environment's wrapper clips the actions.
     """
     outputs = SavedTower.of(actor).last.outputs

@@ -9,7 +9,13 @@ from rlzoo.checkpoints.containers.contents import Contents
 from rlzoo.checkpoints.counting import ParameterCount, count_saved
 from rlzoo.checkpoints.frameworks.configs import RunConfig, find_config
 from rlzoo.checkpoints.frameworks.framework import state_dict_framework
-from rlzoo.checkpoints.frameworks.rsl_rl.parts import RANGE, SPELLINGS, WHOLE, acting, with_images
+from rlzoo.checkpoints.frameworks.rsl_rl.parts import (
+    BOTH_SIDES,
+    RANGE,
+    SPELLINGS,
+    with_head,
+    with_images,
+)
 from rlzoo.checkpoints.policy.layer_reader import LayerReader
 from rlzoo.checkpoints.policy.layers import Normaliser, SavedLayer, activated
 from rlzoo.checkpoints.policy.network import BY_CONFIG, Network, SavedTower
@@ -39,7 +45,7 @@ class _Keys:
         if found := cls.inside(contents, role, f"{role}_state_dict."):
             return found
         # Up to version 3 one module holds both sides, and people save it alone too.
-        own = WHOLE if contents.has(WHOLE[:-1]) else ""
+        own = BOTH_SIDES if contents.has(BOTH_SIDES[:-1]) else ""
         if f"{own}{role}.0.weight" not in contents.tensors:
             return None
         beside = ("critic_obs", "privileged_obs") if role == "critic" else ("obs",)
@@ -54,7 +60,7 @@ class _Keys:
     @property
     def apart(self) -> bool:
         """Whether it has a state dict to itself, as from version 4."""
-        return self.own not in ("", WHOLE)
+        return self.own not in ("", BOTH_SIDES)
 
 
 def _actor(contents: Contents) -> _Keys | None:
@@ -74,10 +80,10 @@ def _is_run(contents: Contents) -> bool:
 
 
 def _is_intact_version_3(contents: Contents) -> bool:
-    """Before deploying a file, people take out what only training needs, such as its std."""
+    """Whether it is a whole file of version 3. People take the std out before deploying one."""
     return (
         _is_run(contents)
-        and contents.has(f"{WHOLE}critic")
+        and contents.has(f"{BOTH_SIDES}critic")
         and not contents.has("obs_norm_state_dict")
     )
 
@@ -101,7 +107,7 @@ def _network(contents: Contents, answers: Answers) -> Network:
     settings = _settings(config, keys.role)
     actor, options = _side(weights, keys, config, answers, contents.keeps_order)
     intact, clip = _is_intact_version_3(contents), config.limit("clip_actions")
-    network = acting(weights, keys.own, actor, settings, answers, intact=intact, clip=clip)
+    network = with_head(weights, keys.own, actor, settings, answers, intact=intact, clip=clip)
     network.options, network.reads = network.options | options, _groups(config, keys.role)
     network.activation, network.usual_activation = _activation(contents, settings, answers), "elu"
     network.normalised = BY_CONFIG if _normalises(config, keys.role) else ""
@@ -170,7 +176,7 @@ def _add_critics(network: Network, contents: Contents, config: RunConfig, answer
         _side(weights, keys, config, answers, contents.keeps_order)[0] for keys in sides if keys
     ]
     if weights.has("critic_state_dict"):
-        raise RebuildError("it has more than a normaliser, a memory and dense layers")
+        raise RebuildError("it has more than a normaliser, an RNN and dense layers")
     if contents.has("critic_state_dict"):
         settings = _settings(config, "critic")
         if (last := _last_activation(settings)) != "none":
@@ -191,7 +197,7 @@ def _groups(config: RunConfig, role: str) -> list[str]:
 
 
 def _settings(config: RunConfig, role: str) -> RunConfig:
-    """From version 4 each side has its own."""
+    """The config of the actor or the critic. From version 4 each has its own."""
     config = _runner(config)
     own = config.part(role if config.get(role) else "policy")
     if not (network := own.get("network_cfg")):
@@ -206,7 +212,7 @@ def _last_activation(settings: RunConfig) -> str:
 
 
 def _normalises(config: RunConfig, role: str) -> bool:
-    """The setting of the newest version that it has."""
+    """Whether the config normalises observations, by the newest such setting that it has."""
     settings, oldest = _settings(config, role), _runner(config).get("empirical_normalization")
     older = settings.get(f"{role}_obs_normalization", oldest)
     return settings.get("obs_normalization", older) is True

@@ -73,7 +73,7 @@ class Extractor(Protocol):
 
 @dataclass
 class _StandardExtractor:
-    """Nature convs for some leaves, and the others flattened."""
+    """Nature convs for the images, and the other observations flattened."""
 
     space: Space[Any]
     options: dict[str, Any]
@@ -97,7 +97,7 @@ class _StandardExtractor:
                 "encoder.layout": "chw",
                 "encoder.flatten": "chw",
             }
-        # SB3 joins a Dict's leaves in the space's own order, and rlzoo in sorted order.
+        # SB3 joins a Dict's keys in the space's own order, and rlzoo in sorted order.
         order = [(key,) for key in getattr(self.space, "spaces", ())]
         if order and order != list(sizes):
             spans = torch.arange(sum(sizes.values())).split([sizes[path] for path in order])
@@ -106,7 +106,7 @@ class _StandardExtractor:
 
 @dataclass
 class _NamedExtractor:
-    """One whose tensors keep their names, but for how those start on each side."""
+    """An extractor whose tensors keep their names, apart from a prefix on either side."""
 
     options: dict[str, Any]
     their_start: str = ""
@@ -173,7 +173,7 @@ def _users_options(
 
 
 def _zoo_options(arguments: dict[Any, Any], space: Space[Any], flags: LoadFlags) -> dict[str, Any]:
-    """Those of the encoder that `ZooExtractor` builds from these arguments."""
+    """The options of the encoder that `ZooExtractor` builds from these arguments."""
     name, catalog = str(as_setting(arguments.get("model", "mlp"))), load_catalog(flags.config)
     if name not in catalog:
         raise RebuildError(
@@ -208,7 +208,7 @@ def _require_no_factory(flags: LoadFlags) -> None:
 
 
 def _plain(value: Any, visits: Iterator[int], torch_class: str = TORCH_CLASS) -> Any:
-    """As an option holds it: plain values in lists and dicts, and torch's layers by name."""
+    """An argument as an option holds it: plain values, and torch's layers by name."""
     # A pickle can hold itself.
     limits.within(next(visits), _MOST_VALUES, "the number of values in an extractor's argument")
     if isinstance(value, PickledName) and value.module.startswith("torch.nn."):

@@ -20,7 +20,7 @@ from rlzoo.checkpoints.containers.torch_files import read_torch_file
 from rlzoo.checkpoints.frameworks.framework import Framework
 from rlzoo.checkpoints.frameworks.sb3.extractors import SavedPolicy
 from rlzoo.checkpoints.frameworks.sb3.last_observations import LastStep, batch_of
-from rlzoo.checkpoints.frameworks.sb3.policies import listed, translate
+from rlzoo.checkpoints.frameworks.sb3.policies import counted_checkpoint, translate
 from rlzoo.checkpoints.frameworks.sb3.rl_zoo import zoo_run
 from rlzoo.checkpoints.frameworks.sb3.vecnormalize import settle_statistics
 from rlzoo.checkpoints.translation import UnclaimedTensors
@@ -84,7 +84,7 @@ def _read_archive(contents: Contents, flags: LoadFlags) -> Checkpoint:
     policy = _entry(data, "policy_class")
     source = f"SB3's {describe_class(policy).rpartition('.')[2]}"
     spaces = [_entry(data, key) for key in _SPACES]
-    checkpoint = listed(path, source, tensors, spaces)
+    checkpoint = counted_checkpoint(path, source, tensors, spaces)
     try:
         arguments = as_dict(_entry(data, "policy_kwargs") or {})
         numbers = tuple(map(int, re.findall(rb"\d+", version)[:2]))
@@ -145,7 +145,9 @@ def _entry(data: dict[str, Any], key: str) -> Any:
 
 def _read_policy_file(path: Path, content: dict[Any, Any], flags: LoadFlags) -> Checkpoint:
     arguments, tensors = dict(content["data"]), named_tensors(content["state_dict"])
-    checkpoint = listed(path, "SB3's policy.save", tensors, [arguments[key] for key in _SPACES])
+    checkpoint = counted_checkpoint(
+        path, "SB3's policy.save", tensors, [arguments[key] for key in _SPACES]
+    )
     try:
         if isinstance(extractor := arguments.pop("features_extractor", None), PickledObject):
             arguments["features_extractor_class"] = extractor.maker

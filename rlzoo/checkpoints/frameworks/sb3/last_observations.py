@@ -15,13 +15,13 @@ from gymnasium import Space, spaces
 
 from rlzoo.checkpoints.containers.pickled_values import as_array
 from rlzoo.checkpoints.containers.pickles import as_dict
-from rlzoo.checkpoints.statistics import WHOLE, Array, MeanVar, Statistics
+from rlzoo.checkpoints.statistics import WHOLE, MeanVar, Statistics
 from rlzoo.checkpoints.statistics_files import SB3_CLIP
 from rlzoo.spaces.leaves import leaves_of
 
 Normalised = Literal["no", "unknown", "likely", "yes"]
 #: [environments, ...] for each Box of the observation, by its key.
-ObservationBatch = dict[str, Array]
+ObservationBatch = dict[str, np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -124,7 +124,7 @@ def _before(statistics: Statistics, newest: ObservationBatch) -> Statistics:
     return replace(statistics, moments=moments)
 
 
-def _judge(seen: Array, original: Array, box: Any, off_policy: bool) -> Normalised:
+def _judge(seen: np.ndarray, original: np.ndarray, box: Any, off_policy: bool) -> Normalised:
     same_form = (seen.shape, seen.dtype) == (original.shape, original.dtype)
     # What VecNormalize has changed is float32, unless a wrapper around it stacked the frames.
     if seen.dtype.kind != "f" or (same_form and seen.dtype != np.float32):
@@ -147,7 +147,7 @@ def _judge(seen: Array, original: Array, box: Any, off_policy: bool) -> Normalis
     return "likely" if could_be_normalised and other_units else "unknown"
 
 
-def _angles(x: Array, box: spaces.Box) -> Array:
+def _angles(x: np.ndarray, box: spaces.Box) -> np.ndarray:
     """Which neighbours in -1..1 are an angle's cosine and sine, which normalising would undo."""
     flat, is_unit = x.reshape(len(x), -1), ((box.low == -1) & (box.high == 1)).ravel()
     on_circle = np.abs(np.hypot(flat[:, :-1], flat[:, 1:]) - 1) < 1e-6
@@ -156,7 +156,7 @@ def _angles(x: Array, box: spaces.Box) -> Array:
     return np.asarray(turning & is_unit[:-1] & is_unit[1:])
 
 
-def _is_rescaled(seen: Array, original: Array) -> bool:
+def _is_rescaled(seen: np.ndarray, original: np.ndarray) -> bool:
     """Whether each feature has one shift and scale in all environments. Any two would fit one."""
     if len(np.unique(original, axis=0)) < 3:
         return False

@@ -41,170 +41,194 @@ _BUFFERS = (
 )
 
 
-def actor_critic(t: Translator) -> None:
-    take = t.unclaimed.take
-    named = t.unclaimed.has("pi_features_extractor")
-    shared = t.encoders("pi_" * named + "features_extractor", "vf_features_extractor")
+def actor_critic(translator: Translator) -> None:
+    take = translator.unclaimed.take
+    prefix = "pi_" if translator.unclaimed.has("pi_features_extractor") else ""
+    shared = translator.encoders(f"{prefix}features_extractor", "vf_features_extractor")
     take("features_extractor")
-    recurrent = t.unclaimed.has("lstm_actor")
-    critic_tower = recurrent and _lstms(t, shared)
+    recurrent = translator.unclaimed.has("lstm_actor")
+    critic_tower = recurrent and _lstms(translator, shared)
     trunk, policy, value = (take(f"mlp_extractor.{n}_net") for n in ("shared", "policy", "value"))
     # Such a gSDE reads what comes before the trunk, so the trunk must be part of the head.
-    if in_head := bool(trunk) and t.has_sde_input():
+    if in_head := bool(trunk) and translator.has_sde_input():
         trunk, policy = [], trunk + policy
     for group, hidden in (("neck", trunk), ("head", policy), ("critic", value)):
-        t.dense(group, hidden, "tanh")
+        translator.dense(group, hidden, "tanh")
     head, critic = policy + take("action_net"), value + take("value_net")
     if trunk:
-        t.parts["neck"] = trunk if recurrent else t.after_encoder(trunk)
+        translator.parts["neck"] = trunk if recurrent else translator.after_encoder(trunk)
     elif not recurrent:
-        head, critic = t.after_encoder(head), t.after_encoder(critic)
+        head, critic = translator.after_encoder(head), translator.after_encoder(critic)
     for log_std in take("log_std"):
-        t.options |= {"head.log_std": "free", "head.log_std_min": None, "head.log_std_max": None}
+        translator.options |= {
+            "head.log_std": "free",
+            "head.log_std_min": None,
+            "head.log_std_max": None,
+        }
         reads_encoder = not (policy or trunk or recurrent)
-        head += t.exploration(log_std, "", reads_encoder) if log_std.dim() == 2 else [log_std]
-        if t.saved.setting("squash_output", False):
-            t.options |= {"head.kind": "squashed", "critic.kind": "value"}
-    t.parts |= {"head": head, "critic.head": critic}
+        head += (
+            translator.exploration(log_std, "", reads_encoder) if log_std.dim() == 2 else [log_std]
+        )
+        if translator.saved.setting("squash_output", False):
+            translator.options |= {"head.kind": "squashed", "critic.kind": "value"}
+    translator.parts |= {"head": head, "critic.head": critic}
     if trunk and critic_tower:
-        t.leave_out_critic("it runs the actor's shared_net after a memory of its own")
+        translator.leave_out_critic("it runs the actor's shared_net after an LSTM of its own")
     elif in_head:
-        t.leave_out_critic("it runs the actor's shared_net, which the actor's gSDE goes around")
+        translator.leave_out_critic(
+            "it runs the actor's shared_net, which the actor's gSDE goes around"
+        )
 
 
-def maskable(t: Translator) -> None:
-    actor_critic(t)
-    t.options |= {"mask": "input", "head.binary_pairs": True}
+def maskable(translator: Translator) -> None:
+    actor_critic(translator)
+    translator.options |= {"mask": "input", "head.binary_pairs": True}
 
 
-def _lstms(t: Translator, shared_encoder: bool) -> bool:
-    """Whether the critic has an LSTM of its own, or a layer in its place."""
-    for key, value in as_dict(t.saved.arguments.get("lstm_kwargs") or {}).items():
+def _lstms(translator: Translator, shared_encoder: bool) -> bool:
+    """Place the LSTMs. Returns True if the critic has its own, or a layer in its place."""
+    for key, value in as_dict(translator.saved.arguments.get("lstm_kwargs") or {}).items():
         if key not in ("bias", "dropout") and as_setting(value):
             raise RebuildError(f"its LSTM has the setting {shorten(key)}, which rlzoo lacks")
-    actor = t.unclaimed.take("lstm_actor")
-    t.parts["core"] = t.after_encoder(actor)
-    t.options |= {
+    actor = translator.unclaimed.take("lstm_actor")
+    translator.parts["core"] = translator.after_encoder(actor)
+    translator.options |= {
         "core.kind": "lstm",
         "core.size": actor[1].shape[1],
         "core.layers": len(widths(actor)) // 2,
         "core.bias": len(widths(actor)) < len(actor),
     }
-    if own := t.unclaimed.take("lstm_critic"):
-        t.parts["critic.core"] = t.after_encoder(own)
-    elif own := t.unclaimed.take("critic"):
-        t.parts["critic.neck"] = t.after_encoder(own)
-        t.options["critic.memory"] = False
+    if own := translator.unclaimed.take("lstm_critic"):
+        translator.parts["critic.core"] = translator.after_encoder(own)
+    elif own := translator.unclaimed.take("critic"):
+        translator.parts["critic.neck"] = translator.after_encoder(own)
+        translator.options["critic.memory"] = False
     if own and shared_encoder:
-        t.options["shared"] = "encoder"
+        translator.options["shared"] = "encoder"
     return bool(own)
 
 
-def ars(t: Translator, linear: bool = False) -> None:
-    """One network, which gives the action itself or a score for each choice, and never explores."""
-    t.encoders("features_extractor")
-    biased = any(name.endswith(".bias") for name in t.unclaimed.left)
-    layers = t.unclaimed.take("action_net")
-    t.dense("head", layers[: -1 - biased], "relu")
-    t.parts["head"] = layers
-    t.options |= {"head.bias": biased, "head.output_bias": biased, "critic.kind": "none"}
-    if not isinstance(t.act_space, Box):
-        t.options |= {"head.kind": "q", "head.epsilon": 0.0}
+def ars(translator: Translator, linear: bool = False) -> None:
+    """One network, which gives the action itself or a score for each action, and never explores."""
+    translator.encoders("features_extractor")
+    biased = any(name.endswith(".bias") for name in translator.unclaimed.left)
+    layers = translator.unclaimed.take("action_net")
+    translator.dense("head", layers[:-2] if biased else layers[:-1], "relu")
+    translator.parts["head"] = layers
+    translator.options |= {"head.bias": biased, "head.output_bias": biased, "critic.kind": "none"}
+    if not isinstance(translator.act_space, Box):
+        translator.options |= {"head.kind": "q", "head.epsilon": 0.0}
         return
-    squashed = bool(t.saved.setting("squash_output", not linear))
+    squashed = bool(translator.saved.setting("squash_output", not linear))
     # Before 1.7, the setting only decided whether the tanh was mapped onto the bounds.
-    tanh = squashed or (not linear and t.saved.version < (1, 7))
-    t.options |= {
+    tanh = squashed or (not linear and translator.saved.version < (1, 7))
+    translator.options |= {
         "head.kind": "deterministic",
         "head.mean_activation": "tanh" if tanh else "none",
         "head.rescale": squashed,
         "head.noise": 0.0,
     }
-    if not t.saved.algorithm and linear and biased:
+    if not translator.saved.algorithm and linear and biased:
         # Either class may have written it, and their defaults differ.
         about = "whether it squashes, as ARSPolicy(net_arch=[]) does and ARSLinearPolicy does not"
-        t.questions += [
+        translator.questions += [
             Question(about, "head.mean_activation", ("tanh", "none")),
             Question("whether -1..1 stands for the bounds", "head.rescale", (True, False)),
         ]
-    elif not t.saved.algorithm:
+    elif not translator.saved.algorithm:
         other = "none" if squashed else "tanh"
-        t.notes.append(
+        translator.notes.append(
             f"The file does not record squash_output, which is taken as {squashed}, the default. "
             f"Otherwise: --set head.mean_activation={other} --set head.rescale={not squashed}"
         )
 
 
-def q_network(t: Translator, name: str) -> None:
-    t.encoders(f"{name}.features_extractor")
-    layers = t.unclaimed.take(f"{name}.{name}")
-    t.dense("head", layers[:-2], "relu")
-    t.parts["head"] = t.after_encoder(layers)
-    epsilon = t.saved.algorithm.get("exploration_rate", 0.05)
-    t.options |= {"head.kind": "q", "head.epsilon": epsilon}
+def q_network(translator: Translator, name: str) -> None:
+    translator.encoders(f"{name}.features_extractor")
+    layers = translator.unclaimed.take(f"{name}.{name}")
+    translator.dense("head", layers[:-2], "relu")
+    translator.parts["head"] = translator.after_encoder(layers)
+    epsilon = translator.saved.algorithm.get("exploration_rate", 0.05)
+    translator.options |= {"head.kind": "q", "head.epsilon": epsilon}
     if name == "quantile_net":
-        t.options |= {"head.kind": "quantile", "head.quantiles": len(layers[-1]) // t.actions}
+        translator.options |= {
+            "head.kind": "quantile",
+            "head.quantiles": len(layers[-1]) // translator.actions,
+        }
 
 
-def sac(t: Translator) -> None:
-    _action_critics(t)
-    hidden = _layers(t, "actor.latent_pi", "head", "head.hidden")
-    mean, log_std = t.unclaimed.take("actor.mu"), t.unclaimed.take("actor.log_std")
-    t.dense("head", hidden, "relu")
-    t.options |= {"head.kind": "squashed", "head.log_std_min": -20, "head.log_std_max": 2}
+def sac(translator: Translator) -> None:
+    _action_critics(translator)
+    hidden = _layers(translator, "actor.latent_pi", "head", "head.hidden")
+    mean, log_std = (
+        translator.unclaimed.take("actor.mu"),
+        translator.unclaimed.take("actor.log_std"),
+    )
+    translator.dense("head", hidden, "relu")
+    translator.options |= {"head.kind": "squashed", "head.log_std_min": -20, "head.log_std_max": 2}
     explores = []
     if len(log_std) == 1:
-        explores = t.exploration(log_std[0], "actor.", not hidden)
-        clip = t.saved.setting("clip_mean", 2.0)
-        t.options["head.mean_clip"] = clip if clip > 0 else None
+        explores = translator.exploration(log_std[0], "actor.", not hidden)
+        clip = translator.saved.setting("clip_mean", 2.0)
+        translator.options["head.mean_clip"] = clip if clip > 0 else None
     else:
         mean = stacked_layers(mean, log_std)
-    t.parts["head"] = [*hidden, *(mean if hidden else t.after_encoder(mean)), *explores]
+    translator.parts["head"] = [
+        *hidden,
+        *(mean if hidden else translator.after_encoder(mean)),
+        *explores,
+    ]
 
 
-def td3(t: Translator) -> None:
-    _action_critics(t)
-    layers = t.unclaimed.take("actor.mu")
-    t.dense("head", layers[:-2], "relu")
-    t.options["head.kind"] = "deterministic"
-    t.parts["head"] = t.after_encoder(layers)
+def td3(translator: Translator) -> None:
+    _action_critics(translator)
+    layers = translator.unclaimed.take("actor.mu")
+    translator.dense("head", layers[:-2], "relu")
+    translator.options["head.kind"] = "deterministic"
+    translator.parts["head"] = translator.after_encoder(layers)
 
 
-def _action_critics(t: Translator) -> None:
-    t.encoders("actor.features_extractor", "critic.features_extractor", usually_shared=False)
+def _action_critics(translator: Translator) -> None:
+    translator.encoders(
+        "actor.features_extractor", "critic.features_extractor", usually_shared=False
+    )
     critics: list[list[Tensor]] = []
     # The first releases counted from 1.
-    name, first = ("critic.q{}_net", 1) if t.unclaimed.has("critic.q1_net") else ("critic.qf{}", 0)
-    while t.unclaimed.has(theirs := name.format(first + len(critics))):
-        critics.append(_layers(t, theirs, "critic", f"critic.head.critics.{len(critics)}"))
+    name, first = (
+        ("critic.q{}_net", 1) if translator.unclaimed.has("critic.q1_net") else ("critic.qf{}", 0)
+    )
+    while translator.unclaimed.has(theirs := name.format(first + len(critics))):
+        critics.append(_layers(translator, theirs, "critic", f"critic.head.critics.{len(critics)}"))
     if not critics:
-        t.leave_out_critic()
+        translator.leave_out_critic()
         return
-    t.dense("critic", critics[0][:-2], "relu")
-    t.options |= {"critic.count": len(critics), "critic.quantiles": len(critics[0][-1])}
-    t.parts["critic.head"] = [tensor for layers in critics for tensor in layers]
-    if "critic.block" in t.options and not t.options["critic.hiddens"]:
-        t.leave_out_critic("it has a batch renormalisation and no hidden layer")
+    translator.dense("critic", critics[0][:-2], "relu")
+    translator.options |= {"critic.count": len(critics), "critic.quantiles": len(critics[0][-1])}
+    translator.parts["critic.head"] = [tensor for layers in critics for tensor in layers]
+    if "critic.block" in translator.options and not translator.options["critic.hiddens"]:
+        translator.leave_out_critic("it has a batch renormalisation and no hidden layer")
 
 
-def _layers(t: Translator, theirs: str, group: str, ours: str) -> list[Tensor]:
+def _layers(translator: Translator, theirs: str, group: str, ours: str) -> list[Tensor]:
     """The parameters of layers that read the features. Running statistics are placed by name."""
-    names = [name for name in t.unclaimed.left if name.startswith(f"{theirs}.")]
-    tensors = dict(zip(names, t.after_encoder(t.unclaimed.take(theirs)), strict=True))
-    t.dense(group, [], "relu")
+    names = [name for name in translator.unclaimed.left if name.startswith(f"{theirs}.")]
+    tensors = dict(
+        zip(names, translator.after_encoder(translator.unclaimed.take(theirs)), strict=True)
+    )
+    translator.dense(group, [], "relu")
     # A dense layer and a norm, and between them an activation unless that is the identity.
-    period = 2 if t.options[f"{group}.activation"] == "none" else 3
+    period = 2 if translator.options[f"{group}.activation"] == "none" else 3
     for name in names:
         place, _, buffer = name.removeprefix(f"{theirs}.").partition(".")
         if buffer in RENORM_BUFFERS:
             own = f"{ours}.{int(place) // 3 * period}.{RENORM_BUFFERS[buffer]}"
-            t.result.named[own] = tensors.pop(name)
-            eps = t.saved.setting("batch_norm_eps", 1e-3)
-            t.options |= {f"{group}.block": "renorm", f"{group}.norm_eps": eps}
+            translator.result.named[own] = tensors.pop(name)
+            eps = translator.saved.setting("batch_norm_eps", 1e-3)
+            translator.options |= {f"{group}.block": "renorm", f"{group}.norm_eps": eps}
     return list(tensors.values())
 
 
-def listed(path: Path, source: str, tensors: Tensors, spaces: list[Any]) -> Checkpoint:
+def counted_checkpoint(path: Path, source: str, tensors: Tensors, spaces: list[Any]) -> Checkpoint:
     """A checkpoint with its count, and its pickled observation and action spaces."""
     buffers = {name for name in tensors if name.endswith(_BUFFERS)}
     count = count_saved(tensors, targets=_targets(tensors), buffers=buffers)

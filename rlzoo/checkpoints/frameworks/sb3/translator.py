@@ -36,11 +36,11 @@ class Translator:
         self.parts = self.result.parts
 
     def encoders(self, actors: str, critics: str = "", usually_shared: bool = True) -> bool:
-        """Place the actor's extractor, and the critic's if it is another. Whether it is not."""
+        """Map the extractors onto the encoder. Returns True if actor and critic share one."""
         shared = bool(self.saved.setting("share_features_extractor", usually_shared))
         # The default has changed over the versions, and `policy.save` leaves the setting out.
-        if memory := self._memory(actors):
-            shared = self._memory(critics) in ([], memory)
+        if addresses := self._addresses(actors):
+            shared = self._addresses(critics) in ([], addresses)
         self.extractor.place(self.unclaimed, actors, "encoder", self.result)
         if shared:
             self.unclaimed.take(critics)
@@ -50,7 +50,7 @@ class Translator:
         return shared
 
     def after_encoder(self, tensors: list[Tensor]) -> list[Tensor]:
-        """Layers that read the features, with those of the first in rlzoo's order."""
+        """Reorder the first layer's columns from SB3's order of observation keys to rlzoo's."""
         if (columns := self.extractor.columns) is None or not tensors:
             return tensors
         # Only a norm's vectors come before the first matrix.
@@ -92,7 +92,7 @@ class Translator:
         return direct or self.unclaimed.has(f"{start}sde_features_extractor")
 
     def leave_out_critic(self, why: str = "") -> None:
-        """Its tensors are still counted. Without a reason, the file has none."""
+        """Build no critic. `why` is for one that the file has, whose tensors still count."""
         self.options["critic.kind"] = "none"
         for placed in (self.parts, self.result.named):
             for name in [name for name in placed if name.startswith("critic.")]:
@@ -101,6 +101,6 @@ class Translator:
             self.result.partial = True
             self.notes.append(f"The critic is left out of the model, since {why}.")
 
-    def _memory(self, prefix: str) -> list[int]:
+    def _addresses(self, prefix: str) -> list[int]:
         tensors = self.unclaimed.left.items()
         return [x.data_ptr() for name, x in tensors if name.startswith(f"{prefix}.")]

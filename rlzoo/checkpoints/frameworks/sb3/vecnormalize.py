@@ -22,7 +22,7 @@ from rlzoo.checkpoints.frameworks.sb3.last_observations import (
     batch_of,
 )
 from rlzoo.checkpoints.frameworks.sb3.rl_zoo import ZooRun, runs_beside
-from rlzoo.checkpoints.statistics import Statistics, placed, with_default_clip
+from rlzoo.checkpoints.statistics import Statistics, match_to_observation, with_default_clip
 from rlzoo.checkpoints.statistics_files import SB3_CLIP, statistics_in
 from rlzoo.errors import RlzooError
 from rlzoo.questions import NO_STATISTICS, Question, missing_statistics
@@ -147,7 +147,7 @@ def _files_nearby(
             continue
         try:
             if statistics.moments:
-                placed(statistics, leaves, leaves)
+                match_to_observation(statistics, leaves, leaves)
         except RlzooError:
             if path.parent == run.folder:
                 doubts.append(f"{path} does not fit its observation")

@@ -134,18 +134,18 @@ class _Agent:
                 answers.notes.append(
                     "Its Q-values are shown before its output activation and factor."
                 )
-            return Network(layers, self._choices(last.outputs, kind), options={"head.kind": "q"})
+            return Network(layers, self._discrete(last.outputs, kind), options={"head.kind": "q"})
         is_gaussian = self.log_std is not None or bool(self.std_layers)
         has_q = any(map(self.contents.has, roles.Q_CRITICS))
         if is_gaussian or has_q or "deterministic" in kind:
             clips = settings.get("clip_mean_actions" if is_gaussian else "clip_actions", False)
             space = answers.box(last.outputs, needs_bounds=bool(clips))
         elif "categorical" in kind:
-            space = self._choices(last.outputs, kind)
+            space = self._discrete(last.outputs, kind)
         else:
             space = answers.discrete_or_box(last.outputs, last.outputs)
         if not isinstance(space, spaces.Box):
-            return Network(layers, self._checked_choices(space, layers))
+            return Network(layers, self._checked_logits(space, layers))
         options = self._mean(layers, has_q)
         if not is_gaussian:
             return Network(layers, space, options=RAW_MEAN | options)
@@ -158,14 +158,14 @@ class _Agent:
         assert self.log_std is not None
         return Network(layers, space, std=self.log_std, options=options)
 
-    def _choices(self, outputs: int, kind: str) -> Any:
+    def _discrete(self, outputs: int, kind: str) -> Any:
         if "multicategorical" in kind and self.answers.act is None:
             example = f"MultiDiscrete([{outputs // 2},{outputs - outputs // 2}])"
-            about = f"how its {outputs} logits divide into choices, for example"
+            about = f"how its {outputs} logits divide into discrete actions, for example"
             self.answers.ask(Question(about, "act", (example,)))
         return self.answers.discrete(outputs)
 
-    def _checked_choices(self, space: Any, layers: list[SavedLayer]) -> Any:
+    def _checked_logits(self, space: Any, layers: list[SavedLayer]) -> Any:
         if self.definition:
             activation, scale = self.definition.output(SavedTower.of(layers).last, logits=True)
             gives_logits = self.definition.config.get("unnormalized_log_prob", True)

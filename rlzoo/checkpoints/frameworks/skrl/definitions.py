@@ -52,7 +52,7 @@ class ModelDefinition:
         )
 
     def applied(self, layers: list[SavedLayer]) -> list[SavedLayer]:
-        """With their activations, strides and padding."""
+        """The layers with the activations, strides and padding that the YAML gives them."""
         networks = self.config.get("network", [])
         widths, names = (self.config.get(key, []) for key in ("hiddens", "hidden_activation"))
         # Each kind of model of the old form stretches such a list in its own way.
@@ -104,7 +104,9 @@ class ModelDefinition:
         # Up to version 1.2 there was one list of widths.
         old = {
             "layers": self.config.get("hiddens"),
-            "activations": self.config.get("hidden_activation", "relu" * self.has_defaults),
+            "activations": self.config.get(
+                "hidden_activation", "relu" if self.has_defaults else ""
+            ),
         }
         found = []
         for network in self.config.get("network", [old]):

@@ -86,7 +86,7 @@ def is_shared(first: Tensors, second: Tensors) -> bool:
 
 
 def _copies(contents: Contents, models: list[str]) -> Iterator[str]:
-    """The best checkpoint is a deep copy for each role, so sharing shows only in the values."""
+    """The names of repeated tensors. skrl copies each role, so only values show sharing."""
     seen: set[bytes] = set()
     for model in models:
         whole = contents.under(model)
@@ -230,11 +230,8 @@ class Scalers:
             names = [_STATE if "STATES" in definition.source else _OBSERVATION]
         for scaler in (self._found[name] for name in names if name in self._found):
             size = scaler.mean.numel()
-            if _reads(layers) in (
-                None,
-                size,
-                size + self.actions * (not self.contents.has("value")),
-            ):
+            actions = 0 if self.contents.has("value") else self.actions
+            if _reads(layers) in (None, size, size + actions):
                 return [scaler]
         return []
 
@@ -268,5 +265,5 @@ class Scalers:
 
 
 def _reads(layers: list[SavedLayer]) -> int | None:
-    """None for an image."""
+    """The width that the first layer reads, or None for an image."""
     return layers[0].inputs if isinstance(layers[0], Dense | Recurrent) else None

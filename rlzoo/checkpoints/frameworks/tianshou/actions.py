@@ -42,7 +42,7 @@ class ContinuousHead:
             )
         kinds = ("stochastic", "squashed")
         about = "whether its policy clips the action, as PPO does, or takes its tanh, as SAC does"
-        found = None if squashes is None else kinds[squashes]
+        found = None if squashes is None else "squashed" if squashes else "stochastic"
         kind = choose(
             "head.kind", str(answers.setting("head.kind", about, *kinds, found=found)), kinds
         )

@@ -28,7 +28,7 @@ _PLAIN = ("ReLU", "ReLU6", "Tanh", "Sigmoid", "SiLU", "Mish", "SELU", "GELU")
 
 @dataclass(frozen=True)
 class PickledModule:
-    """False where the file has no such object."""
+    """An nn.Module that was pickled whole. It is false where the file has no such object."""
 
     pickled: Any = None
 
@@ -62,7 +62,7 @@ class PickledModule:
         return None if found is None else as_space(found)
 
     def require_standard(self) -> None:
-        """A subclass may have the same layers, and compute something else with them."""
+        """Raise for a subclass, which may compute something else with the same layers."""
         waiting, seen = [self] if self else [], set[int]()
         for module in waiting:
             maker = module.pickled.maker
@@ -112,7 +112,7 @@ class NoisyDense(Dense):
 
 @dataclass
 class NetReader:
-    """Prefixes end with a dot, unless they are empty."""
+    """Takes Tianshou's networks out of a state dict. Prefixes end with a dot, or are empty."""
 
     weights: LayerReader
     whole: PickledModule
@@ -136,7 +136,8 @@ class NetReader:
 
     def mlp(self, prefix: str, activation: str | None) -> list[SavedLayer]:
         """An MLP, or a bare layer or nn.Sequential in its place."""
-        prefix += ".model" * self.weights.has(f"{prefix}.model")
+        if self.weights.has(f"{prefix}.model"):
+            prefix += ".model"
         layers = self._noisy(prefix) or self.weights.layers(prefix, norms=True)
         if stated := self.whole.at(prefix).activations():
             return [activated([layer], own)[0] for layer, own in zip(layers, stated, strict=True)]

@@ -23,7 +23,7 @@ from rlzoo.checkpoints.frameworks.tianshou.nets import (
 )
 from rlzoo.checkpoints.policy.draft import take_activation
 from rlzoo.checkpoints.policy.layer_reader import LayerReader
-from rlzoo.checkpoints.policy.layers import Conv, Dense, Normaliser, SavedLayer, same, stacked
+from rlzoo.checkpoints.policy.layers import Conv, Dense, Normaliser, SavedLayer, are_equal, stacked
 from rlzoo.checkpoints.policy.network import Network, SavedTower, atari_frames
 from rlzoo.errors import RebuildError, shorten
 from rlzoo.questions import Question
@@ -52,7 +52,7 @@ class _PolicyTensors:
 
 
 def _policy(contents: Contents) -> _PolicyTensors | None:
-    """Tianshou's examples save it alone, or in a dict with an optimiser or with statistics."""
+    """Find the policy. Tianshou's examples save it alone, or in a dict with other things."""
     parts = [contents.part(key) for key in contents.dicts[:8]]
     # In a flat file the first name may be that of a dict, or of the policy's own `model`.
     for part in [contents, *parts] if contents.flat else [*parts, contents]:
@@ -68,14 +68,14 @@ def _policy(contents: Contents) -> _PolicyTensors | None:
 def _count(contents: Contents) -> ParameterCount:
     tensors = contents.tensors
     copies = [name for name in tensors if "_actor_critic." in name]
-    # A shared trunk loses its common memory when the tensors are copied one by one.
+    # A shared trunk does not share storage if the tensors were copied one by one.
     trunks: dict[str, list[str]] = {}
     for name in (name for name in tensors if ".preprocess." in name and name not in copies):
         trunks.setdefault(name.partition(".preprocess.")[0], []).append(name)
     online = [names for owner, names in trunks.items() if not says(owner, COPY)]
     for first, second in combinations(online[:8], 2):
         is_actors = not (says(first[0], CRITIC) and says(second[0], CRITIC))
-        if is_actors and same(*([tensors[n] for n in names] for names in (first, second))):
+        if is_actors and are_equal(*([tensors[n] for n in names] for names in (first, second))):
             copies += second
     return count_saved(
         tensors,

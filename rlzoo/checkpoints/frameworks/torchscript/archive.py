@@ -81,8 +81,9 @@ class ScriptArchive:
         tensors = checked_tensors({name: value for name, value, _ in found})
         buffers = [name for name, _, trained in found if not trained]
         params, note = count_saved(tensors, buffers=buffers)
-        frozen = " Of its constants, those count that its code hands to a layer." * bool(in_layers)
-        return tensors, ParameterCount(params, note + frozen)
+        if in_layers:
+            note += " Of its constants, those count that its code hands to a layer."
+        return tensors, ParameterCount(params, note)
 
 
 def is_module(value: Any) -> bool:
@@ -96,7 +97,7 @@ def class_of(value: PickledObject) -> str:
 def _tensors(
     holder: Any, path: tuple[str, ...], parameters: dict[str, set[str]], visits: Iterator[int]
 ) -> Iterator[tuple[str, Tensor, bool]]:
-    """Each with whether it is a parameter. A quantised layer packs its own into a list."""
+    """Each tensor, and whether it is a parameter. A quantised layer packs its own into a list."""
     limits.within(len(path), limits.CHECKPOINT_DEPTH, "the nesting of its modules")
     state: Any = holder if isinstance(holder, list) else holder.state
     packed = isinstance(state, list)

@@ -23,7 +23,7 @@ from rlzoo.checkpoints.frameworks.torchscript.formula import (
     OBSERVATION,
     Expression,
     read_formula,
-    unknown,
+    unknown_code_error,
 )
 from rlzoo.checkpoints.policy.layers import Conv, Dense, Normaliser, Recurrent, SavedLayer
 from rlzoo.checkpoints.policy.network import RAW_MEAN, Network
@@ -55,8 +55,8 @@ class ExportedNetwork:
     activation: str = "none"
     #: The least and the greatest action, if the code maps its output onto those.
     bounds: tuple[Any, Any] | None = None
-    #: The buffers in which it keeps its memory.
-    memory: list[Tensor] = field(default_factory=list)
+    #: The buffers in which it keeps its hidden state.
+    state: list[Tensor] = field(default_factory=list)
 
 
 def recognise(result: Expression, writes: list[Expression]) -> ExportedNetwork:
@@ -71,9 +71,9 @@ def recognise(result: Expression, writes: list[Expression]) -> ExportedNetwork:
     shaping = [step for step in steps if isinstance(step, Conv | Dense) or step == _FLATTEN]
     if any(isinstance(a, Dense) and isinstance(b, Conv) for a, b in pairwise(shaping)):
         raise RebuildError("a dense layer reads its convs with no Flatten between them")
-    form.memory = [write.args[0] for write in writes]
+    form.state = [write.args[0] for write in writes]
     if writes and not any(isinstance(layer, Recurrent) for layer in form.layers):
-        raise unknown("changes one of its tensors")
+        raise unknown_code_error("changes one of its tensors")
     last = form.layers[-1] if form.layers else None
     if not isinstance(last, Dense) or (form.head != "plain" and last.activation != "none"):
         raise RebuildError("it does not end in a dense layer")
@@ -162,14 +162,14 @@ def _step(term: Any, writes: list[Expression]) -> tuple[Any, Any]:
         case Expression("div", (Expression("sub", (inner, Tensor() as mean)), divisor)):
             return inner, _normaliser(mean, divisor)
         case Expression("squeeze", (Expression("item", (Expression("cell") as cell, 0)), 0)):
-            return _memory(cell, writes)
+            return _recurrent(cell, writes)
         case Expression("dropout" | "dropout_", (inner, _, False)):
             return inner, None
         case Expression("flatten", (inner, 1) | (inner, 1, -1), True):
             return inner, _FLATTEN
         case Expression(name, (inner, *arguments), True) if name.removesuffix("_") in _ACTIVATIONS:
             return inner, _activation(_ACTIVATIONS[name.removesuffix("_")], arguments)
-    raise unknown(
+    raise unknown_code_error(
         f"applies {term.name}" if isinstance(term, Expression) else "ignores the observation"
     )
 
@@ -180,7 +180,7 @@ def _optional(bias: list[Any]) -> Tensor | None:
             return None
         case [Tensor() as tensor]:
             return tensor
-    raise unknown("computes a layer's bias")
+    raise unknown_code_error("computes a layer's bias")
 
 
 def _activation(name: str, arguments: list[Any]) -> str:
@@ -189,7 +189,7 @@ def _activation(name: str, arguments: list[Any]) -> str:
     given = [arg[1] if isinstance(arg, tuple) and name == "gelu" else arg for arg in arguments]
     plain = all(isinstance(arg, int | float | str) for arg in given)
     if not plain or any(extra != 1 for extra in given[len(keys) :]):
-        raise unknown(f"applies {name} in an unusual way")
+        raise unknown_code_error(f"applies {name} in an unusual way")
     listed = ", ".join(f"{key}={value!r}" for key, value in zip(keys, given, strict=False))
     return name if listed in ("", "alpha=1.0") else f"{name}({listed})"
 
@@ -201,13 +201,15 @@ def _normaliser(mean: Tensor, divisor: Any) -> Normaliser:
         case Tensor() as std:
             eps = 0
         case _:
-            raise unknown("normalises by another formula than (x - mean) / (std + eps)")
+            raise unknown_code_error("normalises by another formula than (x - mean) / (std + eps)")
     if mean.shape != std.shape or mean.numel() not in mean.shape[-1:] or eps < 0 or (std < 0).any():
-        raise unknown("normalises by something other than a mean and a std for each entry")
+        raise unknown_code_error(
+            "normalises by something other than a mean and a std for each entry"
+        )
     return Normaliser(mean, torch.square(std.float()), eps or _NO_EPS, "std")
 
 
-def _memory(cell: Expression, writes: list[Expression]) -> tuple[Any, Recurrent]:
+def _recurrent(cell: Expression, writes: list[Expression]) -> tuple[Any, Recurrent]:
     """One step of a cell whose state is kept in buffers from call to call."""
     given, cells, state = cell.args
     kept = set()
@@ -220,7 +222,7 @@ def _memory(cell: Expression, writes: list[Expression]) -> tuple[Any, Recurrent]
         case Expression("unsqueeze", (inner, 0)) if kept == wanted:
             if len(writes) == len(set(map(id, state))) == len(state):
                 return inner, Recurrent(cells)
-    raise unknown("does not carry its memory from one call to the next in the usual way")
+    raise unknown_code_error("does not carry its hidden state from call to call in the usual way")
 
 
 def _append(layers: list[SavedLayer], step: Any) -> None:
@@ -249,16 +251,16 @@ def _read(contents: Contents, flags: LoadFlags) -> Checkpoint:
     except RebuildError as error:
         checkpoint.rebuild_error = str(error)
     except (LookupError, TypeError, ValueError, AttributeError, RuntimeError):
-        checkpoint.rebuild_error = str(unknown("is not written as torch writes it"))
+        checkpoint.rebuild_error = str(unknown_code_error("is not written as torch writes it"))
     else:
         return rebuilt_from(checkpoint, lambda answers: _network(form, answers))
     return checkpoint
 
 
 def _network(form: ExportedNetwork, answers: Answers) -> Network:
-    if any(buffer.any() for buffer in form.memory):
+    if any(buffer.any() for buffer in form.state):
         answers.notes.append(
-            "It was saved in mid-episode. Its memory starts at zero, as after a reset."
+            "It was saved in mid-episode. Its hidden state starts at zero, as after a reset."
         )
     last = form.layers[-1]
     assert isinstance(last, Dense)
@@ -286,17 +288,16 @@ def _head(
             "For log-stds, --set head.std_form=log.",
         )
         return answers.box(outputs // 2), {"head.std_form": "plain"}
-    has_choices = answers.act is not None and not isinstance(answers.act, spaces.Box)
-    if form.head == "logits" or (has_choices and form.activation == "none"):
+    is_discrete = answers.act is not None and not isinstance(answers.act, spaces.Box)
+    if form.head == "logits" or (is_discrete and form.activation == "none"):
         return answers.discrete(outputs), {}
     space = answers.box(outputs)
     options = RAW_MEAN | {"head.mean_activation": form.activation}
     if answers.act is None:
-        choices = f", or says that they are the logits of choices: --act {outputs}"
-        plain = outputs > 1 and form.activation == "none"
-        answers.notes.append(
-            f"Its outputs are the action itself. --act gives bounds{choices * plain}."
-        )
+        note = "Its outputs are the action itself. --act gives bounds"
+        if outputs > 1 and form.activation == "none":
+            note += f", or says that they are the logits of discrete actions: --act {outputs}"
+        answers.notes.append(f"{note}.")
     elif form.activation == "tanh" and has_other_bounds(space):
         about = "whether the -1..1 of its tanh stands for the action's bounds"
         options["head.rescale"] = answers.setting("head.rescale", about, True, False)

@@ -1,7 +1,7 @@
 """The formula that a module's `forward` spells out. No operation in it is carried out.
 
 TorchScript saves each method as plain assignments. Following their names gives one expression in
-the observation, which `forms` then holds against the networks that rlzoo knows.
+the observation, which `exports` then compares with the networks that rlzoo knows.
 """
 
 import ast
@@ -66,7 +66,7 @@ def read_formula(archive: ScriptArchive) -> tuple[Expression, list[Expression]]:
     reader = _FormulaReader(archive)
     result = reader.call(_BoundMethod(archive.root, "forward"), [OBSERVATION])
     if not isinstance(result, Expression):
-        raise unknown("returns something other than one tensor")
+        raise unknown_code_error("returns something other than one tensor")
     writes = [term for term in reader.terms if term.name == "copy_"]
     used: set[int] = set()
     waiting: list[Any] = [result, *writes]
@@ -77,11 +77,11 @@ def read_formula(archive: ScriptArchive) -> tuple[Expression, list[Expression]]:
     # What is computed and not used may have changed a tensor in place.
     for term in reader.terms:
         if id(term) not in used and term.name != "item":
-            raise unknown(f"also calls {term.name}")
+            raise unknown_code_error(f"also calls {term.name}")
     return result, writes
 
 
-def unknown(what: str) -> RebuildError:
+def unknown_code_error(what: str) -> RebuildError:
     return RebuildError(
         f"its code {shorten(what, 120)}, which is more than the exports that rlzoo knows, and "
         "rlzoo runs no code from a file. An ONNX export of it would run"
@@ -111,7 +111,7 @@ class _FormulaReader:
                 return args[1]
             case _Name(text) if text.startswith("torch."):
                 return self._operation(text.removeprefix("torch."), args)
-        raise unknown(f"calls {getattr(target, 'text', 'something that is not known')}")
+        raise unknown_code_error(f"calls {getattr(target, 'text', 'something that is not known')}")
 
     def _method(self, owner: PickledObject, name: str) -> ast.stmt:
         body = getattr(self.archive.definition(class_of(owner)), "body", [])
@@ -119,16 +119,16 @@ class _FormulaReader:
         methods = {found.name: found for found in body if isinstance(found, ast.FunctionDef)}
         assigned = [ast.unparse(x.targets[0]) for x in body if isinstance(x, ast.Assign)]
         if "__setstate__" in methods or any("hooks" in target for target in assigned):
-            raise unknown(f"gives {owner.kind} hooks or its own way to be loaded")
+            raise unknown_code_error(f"gives {owner.kind} hooks or its own way to be loaded")
         if name not in methods:
-            raise unknown(f"has no method {name} in {owner.kind}")
+            raise unknown_code_error(f"has no method {name} in {owner.kind}")
         return methods[name]
 
     def _follow(self, function: ast.stmt, args: list[Any], kind: str) -> Any:
         if not isinstance(function, ast.FunctionDef) or len(self.classes) > limits.CHECKPOINT_DEPTH:
-            raise unknown("makes objects, or nests its calls too deeply")
+            raise unknown_code_error("makes objects, or nests its calls too deeply")
         if len(function.args.args) != len(args):
-            raise unknown("takes more than one observation")
+            raise unknown_code_error("takes more than one observation")
         names = {found.arg: value for found, value in zip(function.args.args, args, strict=True)}
         self.classes.append(kind)
         results = self._statements(function.body, names)
@@ -143,7 +143,7 @@ class _FormulaReader:
                     _assign(target, self._value(value, names), names)
                 case ast.If(test=test, body=yes, orelse=no):
                     if not isinstance(holds := self._value(test, names), bool):
-                        raise unknown("branches on a tensor")
+                        raise unknown_code_error("branches on a tensor")
                     if results := self._statements(yes if holds else no, names):
                         return results
                 case ast.Return(value=ast.expr() as value):
@@ -151,13 +151,15 @@ class _FormulaReader:
                 case ast.Pass():
                     pass
                 case _:
-                    raise unknown(f"has the statement `{ast.unparse(statement).splitlines()[0]}`")
+                    raise unknown_code_error(
+                        f"has the statement `{ast.unparse(statement).splitlines()[0]}`"
+                    )
         return []
 
     def _value(self, node: ast.expr, names: dict[str, Any]) -> Any:
         self.steps += 1
         if self.steps > _MOST_STEPS:
-            raise unknown("is very long")
+            raise unknown_code_error("is very long")
         match node:
             case ast.Constant(value=value):
                 return value
@@ -174,7 +176,7 @@ class _FormulaReader:
                 # An argument that is given by name becomes a pair, which only GELU's form takes.
                 values += [(word.arg, self._value(word.value, names)) for word in keywords]
                 return self.call(self._value(target, names), values)
-        raise unknown(f"has the expression `{ast.unparse(node)}`")
+        raise unknown_code_error(f"has the expression `{ast.unparse(node)}`")
 
     def _attribute(self, owner: Any, name: str) -> Any:
         if owner == _Name("CONSTANTS"):
@@ -184,7 +186,9 @@ class _FormulaReader:
         if isinstance(owner, _Name):
             return _Name(f"{owner.text}.{name}")
         if not is_module(owner) or not isinstance(owner.state, dict):
-            raise unknown(f"reads the attribute {name} of something that is no plain module")
+            raise unknown_code_error(
+                f"reads the attribute {name} of something that is no plain module"
+            )
         # An export is often saved in train mode, and is then deployed after `eval()`.
         return False if name == "training" else owner.state.get(name, _BoundMethod(owner, name))
 
@@ -205,19 +209,21 @@ class _FormulaReader:
         """torch's own LSTM or GRU, whose many checks of sizes differ with each release."""
         kind, definition = owner.kind.lower(), self.archive.definition(class_of(owner))
         if any(term.name == "cell" for term in self.terms):
-            raise unknown("has several recurrent layers")
+            raise unknown_code_error("has several recurrent layers")
         kernels = _torch_calls(method).get(kind, [])
         others = _torch_calls(definition).keys() - _AROUND_A_CELL - {kind}
         if len(kernels) != 1 or others or len(args) != 2 or kind not in ("lstm", "gru"):
-            raise unknown(f"has a {owner.kind} that is not called as usual, with its state")
+            raise unknown_code_error(
+                f"has a {owner.kind} that is not called as usual, with its state"
+            )
         biased, layers, _, _, both_ways, _ = kernels[0].args[3:]
         if self._value(both_ways, {}):
-            raise unknown("has a recurrent layer that runs both ways")
+            raise unknown_code_error("has a recurrent layer that runs both ways")
         weights = owner.state["_flat_weights"]
         weights = weights.args[0] if isinstance(weights, PickledObject) else weights
         each = 4 if self._value(biased, {}) else 2
         if len(weights) != each * self._value(layers, {}):
-            raise unknown("has a recurrent layer with a projection")
+            raise unknown_code_error("has a recurrent layer with a projection")
         cells = [weights[start : start + each] for start in range(0, len(weights), each)]
         state = args[1] if kind == "lstm" else [args[1]]
         cell = self._term("cell", args[0], cells, state)
@@ -237,7 +243,7 @@ def _assign(target: ast.expr, value: Any, names: dict[str, Any]) -> None:
             )
             _assign(part, item, names)
     else:
-        raise unknown(f"assigns to `{ast.unparse(target)}`")
+        raise unknown_code_error(f"assigns to `{ast.unparse(target)}`")
 
 
 def _torch_calls(code: ast.stmt) -> dict[str, list[ast.Call]]:
