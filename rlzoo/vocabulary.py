@@ -43,6 +43,19 @@ PROBABILITIES = meaning("prob probabilities")
 LOG_PROB = meaning("logprob logp logpi logpac neglogprob neglogp neglogpac")
 GAUSSIAN_MEAN = meaning("mean mu loc")
 LOG_STD = meaning("logstd logstddev logsigma logsig")
+HIDDEN_STATE = meaning("hidden state hstate hxs memory memories carry")
+#: An LSTM's two states as people abbreviate them, which count only as a whole name.
+CELL_STATE = meaning("h c hc hx cx ht ct mem")
+EPISODE_END = meaning("done reset terminal first episodestart")
+EPISODE_GOES_ON = meaning("notdone nonterminal")
+
+# Acting and training
+EXPLORATION = meaning("explore exploring exploration exploratory")
+EPSILON = meaning("eps epsilon egreedy egreed")
+NOISE = meaning("noise")
+STEP = meaning("step timestep frame episode")
+#: What a method's name starts with that trains, saves or loads, and so does not act.
+UPDATING = meaning("update learn train save load optimize optimise store")
 
 # Statistics
 MEAN = meaning("mean")
@@ -56,11 +69,13 @@ NORMALISER = meaning(
 )
 
 # Two words that mean something else together, and are read as one however they are written.
-_PHRASES = LOG_PROB | LOG_STD | meaning("actorcritic statedict rmsnorm m2")
+_PHRASES = (LOG_PROB | LOG_STD | EPISODE_GOES_ON) | meaning(
+    "actorcritic statedict rmsnorm episodestart egreedy egreed m2 tm1"
+)
 # The words that people run together, as in `targetnet` and `qvalues`.
 _JOINABLE = (
     (ACTOR | CRITIC | COPY | ONLINE | NETWORK | ACTION | MEAN | STD | NORMALISER | _PHRASES)
-    | meaning("encoder head layer obs norm val vec")
+    | meaning("encoder head layer batch obs norm val vec hidden state lstm rnn gru mask noise")
     | {"q", "qf", "v", "vf", "dqn"}
 ) - {"pi", "pis"}
 _LONGEST_NAME, _LONGEST_WORD = 200, 30
@@ -87,6 +102,11 @@ def says(name: str, wanted: Meaning) -> bool:
 def says_only(name: str, wanted: Meaning, besides: Meaning = frozenset()) -> bool:
     """Whether the name has this meaning, and no other words than those of `besides`."""
     return says(name, wanted) and (wanted | besides).issuperset(words(name))
+
+
+def opens_with(name: str, wanted: Meaning, after: Meaning = frozenset()) -> bool:
+    """Whether the name's first word has this meaning. Words of `after` may come before it."""
+    return next((word for word in words(name) if word not in after), "") in wanted
 
 
 def last_part(name: str) -> str:

@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from rlzoo.catalog.options.values import nest
 from rlzoo.contract.model import Model
 from rlzoo.custom.calling.call import Spaces
-from rlzoo.custom.calling.holder import set_mode, target_networks
+from rlzoo.custom.calling.holder import idle_copies, set_mode
 from rlzoo.custom.calling.reading import Certainty, Reading
 from rlzoo.custom.description import describe_readings, why_it_cannot_act
 from rlzoo.custom.probing.acting_method import acting_reading
 from rlzoo.custom.probing.batches import batched_reading
-from rlzoo.custom.probing.critics import CRITIC_NAME, critic_readings
+from rlzoo.custom.probing.critics import critic_readings, is_critic_name
 from rlzoo.custom.probing.recording import same
 from rlzoo.custom.probing.subject import RULES, Subject, with_telling_weights
 from rlzoo.errors import RlzooError
@@ -42,7 +42,7 @@ class PlainModel(Model):
         #: The method that acts, then any critics that it leaves out.
         self.readings: list[Reading] = []
         self.graphs: dict[int, Any] = {}
-        self.target_networks = self._prefixed(target_networks(module, set()))
+        self.target_networks = self._prefixed(idle_copies(module, set()))
         self.idle_parts = ("module",)
 
     def read(self, options: Mapping[str, Any], by_spaces: bool) -> None:
@@ -52,7 +52,7 @@ class PlainModel(Model):
         subject = Subject(self.module, self, options, by_spaces)
         with with_telling_weights(self.module):
             acting = acting_reading(subject)
-            copies = target_networks(self.module, set(acting.parameters))
+            copies = idle_copies(self.module, set(acting.parameters))
             self.readings = [acting, *critic_readings(subject, acting, copies)]
         self.runs = True
         self._require_effect(options)
@@ -63,7 +63,7 @@ class PlainModel(Model):
                 name
                 for name, part in self.module.named_children()
                 if name not in copies
-                and (CRITIC_NAME.search(name) or acting.call.path != "forward")
+                and (is_critic_name(name) or acting.call.path != "forward")
                 and next(part.parameters(), None) is not None
                 # A trial call does not show what TorchScript runs.
                 and not isinstance(part, torch.jit.ScriptModule)

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from rlzoo import vocabulary
 from rlzoo.vocabulary import COPY, ONLINE, STORED, TARGET, WRAPPERS, meaning, says, words
@@ -24,7 +24,7 @@ def target_networks(tensors: Mapping[str, Tensor]) -> dict[str, str | None]:
     that lies inside the network that it copies.
     """
     found: dict[str, str | None] = {}
-    everything = {tuple(name.split(".")): tuple(x.shape) for name, x in tensors.items()}
+    everything = {tuple(name.split(".")): _shape(x) for name, x in tensors.items()}
     waiting: list[tuple[str, _TensorShapes]] = [("", everything)]
     for prefix, shapes in waiting:
         children: dict[str, _TensorShapes] = defaultdict(dict)
@@ -37,6 +37,11 @@ def target_networks(tensors: Mapping[str, Tensor]) -> dict[str, str | None]:
             elif any(says(part, COPY) for name in own for part in name):
                 waiting.append((f"{prefix}{child}.", own))
     return found
+
+
+def _shape(tensor: Tensor) -> tuple[int, ...]:
+    """A lazy layer that was never called has no shape yet."""
+    return () if nn.parameter.is_lazy(tensor) else tuple(tensor.shape)
 
 
 def _original(name: str, children: dict[str, _TensorShapes], parent: _TensorShapes) -> str | None:

@@ -7,6 +7,7 @@ from sb3_contrib.common.torch_layers import BatchRenorm1d
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 
+import rlzoo
 from rlzoo import RlzooError
 from rlzoo.checkpoints.answers import LoadFlags
 from rlzoo.checkpoints.load import read_checkpoint
@@ -158,3 +159,17 @@ def test_a_mean_and_a_std_are_statistics_if_their_names_say_so(tmp_path, names, 
     tensors = net().state_dict() | {start + end: torch.ones(4) for end in ends.split(",")}
     safetensors.torch.save_file(tensors, path := tmp_path / "model.safetensors")
     assert read_checkpoint(path, LoadFlags()).params == (NET + 8 if counted else NET)
+
+
+@pytest.mark.parametrize(
+    ("other", "counted"),
+    [("policy_old", 1), ("targetPolicy", 1), ("target_encoder", 2), ("retarget_policy", 2)],
+)
+def test_a_module_and_its_state_dict_count_alike(tmp_path, other, counted):
+    class Agent(nn.ModuleDict):
+        def forward(self, obs):
+            return self["policy"](obs)
+
+    agent = Agent({"policy": net(), other: net()})
+    summary = rlzoo.summarize(rlzoo.wrap(agent, "4", "2"))
+    assert summary.params.total == read(tmp_path, agent.state_dict()).params == counted * NET

@@ -1,6 +1,5 @@
 """The values that a user's objects hold besides layers, and undoing what a call does to them."""
 
-import re
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,6 +14,7 @@ from rlzoo.custom.calling.holder import is_users, owner
 from rlzoo.torch_tools.private import (
     version_of,
 )
+from rlzoo.vocabulary import LOG_STD, MEAN, NORMALISER, SPREAD, meaning, says
 
 #: The dotted path of an object, and the name of its attribute.
 Key = tuple[str, str]
@@ -23,8 +23,8 @@ _REGISTERS = frozenset(vars(nn.Module()))
 _NO_HELPERS = (nn.Module, type, FunctionType, MethodType, ModuleType, gymnasium.Env)
 # Larger tensors and longer lists are replay buffers, to which acting at most appends.
 _LARGEST_KEPT, _LONGEST_KEPT = 1_000_000, 10_000
-_STATISTIC = re.compile(
-    r"norm|rms|running|stats|(^|[._])(mean|mu|var\w*|std|sigma|count\w*|m2|sum\w*|avg|max|min)($|[._])"
+_STATISTIC = (NORMALISER | MEAN | SPREAD | LOG_STD) | meaning(
+    "norm mu count counter sum sumsq avg max min"
 )
 
 
@@ -53,7 +53,7 @@ def dotted(key: Key) -> str:
 
 def is_statistic(key: Key) -> bool:
     """Running statistics are written and read again too, but are no memory of an episode."""
-    return bool(_STATISTIC.search(dotted(key).lower()))
+    return says(dotted(key), _STATISTIC)
 
 
 def _holders(network: nn.Module) -> Iterator[tuple[str, Any]]:

@@ -1,7 +1,6 @@
 """Networks that are attributes of a plain object, and copies of networks."""
 
 import copy
-import re
 from typing import Any
 
 from torch import nn
@@ -10,8 +9,8 @@ from rlzoo.errors import RlzooError
 from rlzoo.torch_tools.private import (
     uncompiled,
 )
+from rlzoo.torch_tools.targets import target_networks
 
-_COPY_NAME = re.compile(r"(^|_)(target|targ|tgt|old)s?(_|\d|$)|target", re.IGNORECASE)
 _DEEPEST = 2
 
 
@@ -76,24 +75,17 @@ def owner(module: nn.Module) -> Any:
     return module.held if isinstance(module, Holder) else module
 
 
-def target_networks(network: nn.Module, used: set[str]) -> tuple[str, ...]:
+def idle_copies(network: nn.Module, used: set[str]) -> tuple[str, ...]:
     """Of each part and its copy under a name such as `actor_target`, the one that never runs.
 
     `used` names the parameters that some output depends on.
     """
-    found: list[str] = []
-    for path, module in network.named_modules():
-        parts = {f"{path}.{name}".lstrip("."): part for name, part in module.named_children()}
-        shapes = {name: [p.shape for p in part.parameters()] for name, part in parts.items()}
-        copies = [name for name in parts if _COPY_NAME.search(name.rpartition(".")[2])]
-        originals = [name for name in parts if name not in copies and shapes[name]]
-        for name in copies:
-            twin = next((other for other in originals if shapes[other] == shapes[name]), None)
-            idle = [n for n in (name, twin) if not any(p.startswith(f"{n}.") for p in used)]
-            if twin is not None and idle:
-                originals.remove(twin)
-                found.append(str(idle[0]))
-    return tuple(found)
+    found = []
+    parameters = dict(network.named_parameters(remove_duplicate=False))
+    for pair in target_networks(parameters).items():
+        idle = [part for part in pair if part and not any(p.startswith(f"{part}.") for p in used)]
+        found += idle[:1]
+    return tuple(dict.fromkeys(found))
 
 
 def set_mode(network: nn.Module, training: bool) -> None:

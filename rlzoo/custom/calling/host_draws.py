@@ -1,7 +1,6 @@
 """Methods that explore with NumPy's or Python's generator, whose draws rlzoo cannot replace."""
 
 import random
-import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -13,11 +12,11 @@ from torch import nn
 from rlzoo.custom.calling.attributes import attributes
 from rlzoo.custom.calling.call import Call
 from rlzoo.custom.importing.isolation import generators_restored
+from rlzoo.vocabulary import EPSILON, EXPLORATION, NOISE, meaning, opens_with, says, says_only
 
 # Seeds after which the first draw of Python's, and of NumPy's, is within 0.001 of that end.
 _HIGH, _LOW = (2172, 1989), (1514, 1146)
-_EPSILON = re.compile(r"_?(eps(ilon)?|e_greedy?|explor\w+)(_(threshold|rate|greedy|now|t))?")
-_NOISE = re.compile(r"_?(\w*noise\w*|sigma|var)")
+_WITH_EPSILON = meaning("threshold rate greedy now t")
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 
 
@@ -56,8 +55,16 @@ def without_exploration(network: nn.Module, call: Call, noise_too: bool) -> Iter
         for key, value in attributes(network).items()
         if key[0] == place and type(value) in (int, float, np.float64) and value >= 0.01
     ]
-    epsilons = [key for key in numbers if _EPSILON.fullmatch(key[1].lower())]
-    quiet = {key: 0.0 for key in numbers if noise_too and _NOISE.fullmatch(key[1].lower())}
+    epsilons = [key for key in numbers if _is_epsilon(key[1])]
+    quiet = {key: 0.0 for key in numbers if noise_too and _is_noise(key[1])}
     if epsilons or quiet:
         yield replace(call, settings=quiet | dict.fromkeys(epsilons, 0.0))
     yield replace(call, settings=quiet | dict.fromkeys(epsilons, 1.0), explores_on_high_draws=True)
+
+
+def _is_epsilon(name: str) -> bool:
+    return says_only(name, EPSILON, _WITH_EPSILON) or opens_with(name, EXPLORATION)
+
+
+def _is_noise(name: str) -> bool:
+    return says(name, NOISE) or says_only(name, meaning("sigma var"))

@@ -14,8 +14,9 @@ from typing import Any
 
 from rlzoo.blame import is_installed
 from rlzoo.custom.importing.statements import dotted, effects, last
+from rlzoo.vocabulary import UPDATING, meaning, says
 
-_TRAINING_METHOD = re.compile(r".*(update|learn|train|loss|save|load|optimi[sz]e|store|decay).*")
+_TRAINING = UPDATING | meaning("training learning loss losses optimizer optimiser restore decay")
 # What being passed to a library's function shows of a value.
 _KIND_BY_CALLEE = {
     "sequence": "len|prod|product|tuple|list|reduce|Size",
@@ -153,7 +154,7 @@ class _Tracer:
         self, use: ast.AST, parents: dict[ast.AST, ast.AST], function: Any, owner: Any, usage: Usage
     ) -> None:
         usage.readers.add(function.__name__)
-        if not _TRAINING_METHOD.fullmatch(function.__name__):
+        if not says(function.__name__, _TRAINING):
             usage.required = True
         if function.__name__ == "forward":
             usage.kinds.add("acting")

@@ -7,7 +7,6 @@ value, so each becomes a question, which `--set NAME=VALUE` answers.
 import argparse
 import ast
 import copy
-import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -34,10 +33,10 @@ from rlzoo.custom.importing.statements import (
 )
 from rlzoo.custom.importing.values import MISSING, Namespaces, set_at, value_at, weights_in
 from rlzoo.questions import Question
+from rlzoo.vocabulary import UPDATING, opens_with
 
 #: The answer that leaves a variable as the statements that did run made it.
 INITIAL = "initial"
-_NOT_ACTING = re.compile(r"_*(update|learn|train|save|load|optimi[sz]e|store|log)(_\w+)?")
 
 
 @dataclass(frozen=True)
@@ -96,7 +95,7 @@ class Doubts:
             part
             for part in kind.body
             if isinstance(part, FUNCTIONS) and part.name != "__init__"
-            if _NOT_ACTING.fullmatch(part.name)
+            if opens_with(part.name, UPDATING | {"log"})
             or self.pruned.outcomes.of_calling(Method(source, part, kind)).trains
         ]
         body = [part for part in kind.body if part not in others]

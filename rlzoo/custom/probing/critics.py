@@ -1,6 +1,5 @@
 """Finding and calling the critics that the acting method leaves out."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -14,11 +13,14 @@ from rlzoo.custom.probing.recording import OBS
 from rlzoo.custom.probing.signatures import parameters_of
 from rlzoo.custom.probing.subject import Subject, require_ordinary
 from rlzoo.errors import RlzooError
+from rlzoo.vocabulary import ACTION_VALUE, CRITIC, STATE_VALUE, last_part, says
 
 _METHODS = ("get_value", "get_values", "value", "v", "critic", "evaluate", "forward")
-CRITIC_NAME = re.compile(
-    r"(^|_)(critics?|values?|vf?|qf?|soft_q)(_?net\w*)?_?\d?($|_)", re.IGNORECASE
-)
+
+
+def is_critic_name(name: str) -> bool:
+    """Whether a module of this name is a critic, or holds one."""
+    return says(name, CRITIC | STATE_VALUE | ACTION_VALUE | {"actorcritic"})
 
 
 def critic_readings(subject: Subject, acting: Reading, left_out: tuple[str, ...]) -> list[Reading]:
@@ -40,7 +42,7 @@ def critic_readings(subject: Subject, acting: Reading, left_out: tuple[str, ...]
 
 def _paths(subject: Subject) -> Iterator[str]:
     modules = [name for name, _ in subject.network.named_modules() if name.count(".") < 2]
-    parts = [name for name in modules if CRITIC_NAME.search(name.rpartition(".")[2])]
+    parts = [name for name in modules if is_critic_name(last_part(name))]
     paths = [name for name in _METHODS if name not in modules] + [f"{n}.forward" for n in parts]
     return (path for path in paths if has_method(subject.network, path))
 

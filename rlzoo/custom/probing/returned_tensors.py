@@ -1,6 +1,5 @@
 """Reading the tensors that a method returns: by their keys, their making, and their shape."""
 
-import re
 from collections.abc import Sequence
 
 from rlzoo.contract.actions import ActionLayout
@@ -16,6 +15,19 @@ from rlzoo.graph.operations import (
     REPEATS,
     SUBTRACTS,
 )
+from rlzoo.vocabulary import (
+    ACTION_VALUE,
+    ACTOR,
+    CRITIC,
+    LOG_PROB,
+    LOG_STD,
+    LOGITS,
+    PROBABILITIES,
+    STATE_VALUE,
+    STD,
+    meaning,
+    says,
+)
 
 _KEYS = {
     "policy": ("logits", "policy", "pi", "policy_logits", "action_logits", "action_dist_inputs"),
@@ -28,13 +40,9 @@ _KEYS = {
 }
 _ROLE_OF_KEY = {key: role for role, keys in _KEYS.items() for key in keys}
 # For the name of a variable or a layer, which may hold other words too.
-_WORDS = {
-    "log_std": re.compile(r"log_?(std|sig)"),
-    "std": re.compile(r"std|sigma"),
-    "value": re.compile(r"value|critic|baseline|(^|[._])vf?($|[._\d])"),
-}
-_POLICY_WORDS = re.compile(r"logit|policy|actor|prob|adv|(^|[._])(pi|a)($|[._\d])")
-_OTHER_WORDS = re.compile(r"feat|hidden|embed|latent|value|critic|(^|[._])q")
+_WORDS = {"log_std": LOG_STD, "std": STD | meaning("sigma"), "value": CRITIC | STATE_VALUE}
+_POLICY_WORDS = (ACTOR | LOGITS | PROBABILITIES | LOG_PROB) | meaning("adv advantage") | {"a"}
+_OTHER_WORDS = (CRITIC | ACTION_VALUE) | meaning("feat feature hidden embed embedding latent")
 _POSITIVE = ("softplus", "exp")
 _POLICY = ("policy", "probs", "switch_probs", "q", "mean", "beta", "q_atoms", "atom_logits")
 
@@ -72,14 +80,14 @@ class Results:
         if self.layout.means or any(self.roles[key] in _POLICY for key in self.sure):
             return []
         keys = [key for key in self._free_keys if self._fits(key, "q")]
-        named = [key for key in keys if _POLICY_WORDS.search(self._name(key))]
-        keys = named or [key for key in keys if not _OTHER_WORDS.search(self._name(key))] or keys
+        named = [key for key in keys if says(self._name(key), _POLICY_WORDS)]
+        keys = named or [key for key in keys if not says(self._name(key), _OTHER_WORDS)] or keys
         best = [self.nodes[key].value.reshape(self.trial.rows, -1) for key in keys]
         return keys[:1] if all(same(x, best[0]) for x in best) else keys
 
     def _name(self, key: str) -> str:
         """Of its variable or, if it is returned without one, of its last layer."""
-        return (self.variables.get(key) or _last_layer(self.nodes[key], self.trial)).lower()
+        return self.variables.get(key) or _last_layer(self.nodes[key], self.trial)
 
     def _by_key(self) -> None:
         for key in self.nodes:
@@ -119,7 +127,7 @@ class Results:
         ):
             self.roles |= dict.fromkeys(means[:2], "beta")
         # A value has the shape of one continuous action, and may come before it.
-        values = [key for key in means if _WORDS["value"].search(self._name(key))]
+        values = [key for key in means if says(self._name(key), _WORDS["value"])]
         if len(values) == 1 and len(means) > 1 and self._fits(values[0], "value"):
             self.roles.setdefault(values[0], "value")
             means.remove(values[0])
@@ -137,7 +145,7 @@ class Results:
         if _is_positive(node):
             return "std"
         for name in (self.variables.get(key, ""), _last_layer(node, self.trial)):
-            if role := next((r for r, words in _WORDS.items() if words.search(name.lower())), None):
+            if role := next((r for r, words in _WORDS.items() if says(name, words)), None):
                 return role
         bounded = node.name in CLIPS or _is_scaled(node, "tanh")
         return "log_std" if bounded or (node.origins and OBS not in node.origins) else None

@@ -4,7 +4,7 @@ import inspect
 
 from rlzoo.custom.calling.reading import Certainty, Reading
 from rlzoo.custom.probing.confirmation import act_alike, may_part_later
-from rlzoo.custom.probing.critics import CRITIC_NAME
+from rlzoo.custom.probing.critics import is_critic_name
 from rlzoo.custom.probing.signatures import function_at
 from rlzoo.custom.probing.subject import Subject
 from rlzoo.custom.probing.watching import watched
@@ -46,6 +46,6 @@ def finishes(subject: Subject, outer: Reading, inner: Reading) -> bool:
 def _is_no_policy(other: Reading, best: Reading) -> bool:
     """A value has the shape of one continuous action, and a random action needs no weights."""
     own = other.deciding - best.deciding
-    in_critic = (any(map(CRITIC_NAME.search, name.split("."))) for name in own)
+    in_critic = (is_critic_name(name) for name in own)
     in_value = "value" in best.sources and own <= best.parameters
     return (in_value or all(in_critic)) if own else not other.deciding

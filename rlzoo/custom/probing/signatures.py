@@ -11,23 +11,35 @@ from torch import nn
 
 from rlzoo.custom.calling.call import Argument, resolve
 from rlzoo.custom.probing.subject import Subject
+from rlzoo.vocabulary import (
+    ACTION,
+    CELL_STATE,
+    EPISODE_END,
+    EPISODE_GOES_ON,
+    EPSILON,
+    EXPLORATION,
+    HIDDEN_STATE,
+    LOG_STD,
+    MASK,
+    NOISE,
+    PREVIOUS,
+    STD,
+    STEP,
+    meaning,
+    opens_with,
+    says,
+    says_only,
+    words,
+)
 
 #: The methods whose result is an action, by their dotted path.
 ACTING_METHOD = re.compile(r"(.*\.)?(act|act_\w+|\w+_action|predict)")
-_ACTION = re.compile(r"a|u|act|actions?")
-_GREEDY = re.compile(r"(is_|use_)?(determini\w+|greedy|eval\w*|test\w*|inference|exploit)")
-_EXPLORING = re.compile(r"(is_|use_|with_)?(explor\w+|stochastic|sample|train\w*)")
-_NOISE = re.compile(r"eps(ilon)?|(add_|with_|use_)?noise\w*|sigma")
-_CLOCK = re.compile(r"t|(global_|time_?|num_|total_)?(steps?|frames?|episodes?)(_idx)?")
-_ENDED = re.compile(r"(is_)?(dones?|resets?|terminals?|firsts?|episode_starts?)")
-_GOES_ON = re.compile(r"masks?|not_?dones?|non_?terminals?")
-_LEGAL = re.compile(r"action_masks?|avail\w*|legal\w*")
-_MEMORY = re.compile(
-    r"((prev|last|old|init)_?)?([hc][\d_xst]?|hc|[hc]x?s)|[hc]_(in|prev|[\dt])|mems?"
-    r"|.*(hidden|hxs|memory|state|carry).*"
+_ACTION = ACTION | {"a", "u"}
+_SWITCH = meaning("is use with add")
+_EVALUATION = meaning("deterministic determinism eval evaluate evaluating evaluation test testing")
+_NOT_STATE = (ACTION | MASK | NOISE | EPSILON | STD | LOG_STD | STEP) | meaning(
+    "goal task context info temp temperature done notdone reset"
 )
-_NO_MEMORY = re.compile(r".*(action|mask|noise|eps|goal|task|context|info|temp|std|done|reset).*|a")
-_PREVIOUS = re.compile(r"(prev(ious)?|last|old)_\w+|\w+_(prev|tm1)")
 # Past the end of any schedule of exploration.
 _LATE = 10**9
 
@@ -54,7 +66,7 @@ class Parameters:
     def unknown(self) -> list[str]:
         """Those that must be given, and whose names do not say that they are memory."""
         required = [name for name, optional in self.memory.items() if not optional]
-        return [name for name in required if not _MEMORY.fullmatch(name.lower())]
+        return [name for name in required if not _is_hidden_state(name)]
 
     def arguments(self, exploring: bool) -> dict[str, Argument]:
         switches = self.switches.items()
@@ -69,46 +81,76 @@ def parameters_of(subject: Subject, path: str) -> Parameters:
         return found
     for parameter in declared:
         name, default = parameter.name, parameter.default
-        word, required = name.lower(), default is parameter.empty
+        required = default is parameter.empty
         if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
             continue
         if name in subject.options:
             found.known[name] = Argument("constant", subject.options[name])
             continue
         starts_at_zero = _is_number(default) and default == 0 and default is not False
-        if _CLOCK.fullmatch(word) and (required or starts_at_zero):
+        if _counts_steps(name) and (required or starts_at_zero):
             found.clocks.append(name)
-        if _PREVIOUS.fullmatch(word) and (default is None or starts_at_zero):
-            found.previous[name] = any(map(_ACTION.fullmatch, word.split("_")))
+        if _is_previous(name) and (default is None or starts_at_zero):
+            found.previous[name] = says(name, _ACTION)
         if found.previous.get(name) and not subject.first_rules:
             continue
-        if (required or isinstance(default, bool)) and _GREEDY.fullmatch(word):
+        if (required or isinstance(default, bool)) and _means_greedy(name):
             found.switches[name] = False
-        elif (required or isinstance(default, bool)) and _EXPLORING.fullmatch(word):
+        elif (required or isinstance(default, bool)) and _means_sampling(name):
             found.switches[name] = True
-        elif _NOISE.fullmatch(word) and (required or (_is_number(default) and default >= 0.01)):
+        elif _is_noise(name) and (required or (_is_number(default) and default >= 0.01)):
             found.known[name] = Argument("constant", 0.0)
             found.noise[name] = None if required else default
-        elif required and (argument := _required(word, subject)):
+        elif required and (argument := _required(name, subject)):
             found.known[name] = argument
-        elif required or (default is None and _MEMORY.fullmatch(word)):
+        elif required or (default is None and _is_hidden_state(name)):
             found.memory[name] = not required
-        elif default is None and not _NO_MEMORY.fullmatch(word):
+        elif default is None and name != "a" and not says(name, _NOT_STATE):
             found.optional.append(name)
     return found
 
 
-def _required(word: str, subject: Subject) -> Argument | None:
-    # rlzoo clears the memory itself, so the code is always told that the episode goes on.
-    arguments = {
-        _ACTION: Argument("action"),
-        _CLOCK: Argument("constant", _LATE),
-        _ENDED: Argument("filled", (0.0, ())),
-        _GOES_ON: Argument("filled", (1.0, (1,))),
-        _LEGAL: Argument("filled", (True, (subject.spaces.layout.logits,))),
-        re.compile("device"): Argument("device"),
-    }
-    return next((argument for names, argument in arguments.items() if names.fullmatch(word)), None)
+def _required(name: str, subject: Subject) -> Argument | None:
+    if says_only(name, _ACTION):
+        return Argument("action")
+    if _counts_steps(name):
+        return Argument("constant", _LATE)
+    # rlzoo clears the hidden state itself, so the code always learns that the episode goes on.
+    if says_only(name, EPISODE_END, _SWITCH):
+        return Argument("filled", (0.0, ()))
+    if says_only(name, MASK | EPISODE_GOES_ON):
+        return Argument("filled", (1.0, (1,)))
+    if says_only(name, MASK, ACTION) or opens_with(name, meaning("avail available legal")):
+        return Argument("filled", (True, (subject.spaces.layout.logits,)))
+    return Argument("device") if name.lower() == "device" else None
+
+
+def _means_greedy(name: str) -> bool:
+    is_alone = says_only(name, meaning("greedy inference exploit"), _SWITCH)
+    return is_alone or opens_with(name, _EVALUATION, after=_SWITCH)
+
+
+def _means_sampling(name: str) -> bool:
+    is_alone = says_only(name, frozenset(["stochastic", "sample"]), _SWITCH)
+    return is_alone or opens_with(name, EXPLORATION | {"train", "training"}, after=_SWITCH)
+
+
+def _is_noise(name: str) -> bool:
+    return says_only(name, EPSILON | {"sigma"}) or opens_with(name, NOISE, after=_SWITCH)
+
+
+def _counts_steps(name: str) -> bool:
+    return name.lower() == "t" or says_only(name, STEP, meaning("global time num total idx"))
+
+
+def _is_hidden_state(name: str) -> bool:
+    timing = PREVIOUS | meaning("old init in t 0 1 2")
+    return says(name, HIDDEN_STATE) or says_only(name, CELL_STATE, timing)
+
+
+def _is_previous(name: str) -> bool:
+    found = words(name)
+    return len(found) > 1 and (found[0] in PREVIOUS | {"old"} or found[-1] in ("prev", "tm1"))
 
 
 def returned_names(network: nn.Module, path: str) -> dict[str, str]:
