@@ -34,7 +34,7 @@ RESET, PIXEL_SCALE = "reset", "call.pixel_scale"
 
 
 @dataclass(frozen=True)
-class Told:
+class OnnxAnswers:
     """What the user says about a file."""
 
     obs_space: Space[Any] | None = None
@@ -85,7 +85,7 @@ def _own_agents(graph: OnnxGraph, obs_space: Space[Any] | None) -> tuple[int, ..
     raise RlzooError(f"it is for {shorten(text, 20)} agents, but its observation has no such axis.")
 
 
-def wire(graph: OnnxGraph, told: Told) -> Wiring:
+def wire(graph: OnnxGraph, told: OnnxAnswers) -> Wiring:
     own_obs, own_act = own_spaces(graph)
     obs_space = own_obs if told.obs_space is None else told.obs_space
     if obs_space is not None and (marks := graph.metadata.get("rlzoo.padding")):

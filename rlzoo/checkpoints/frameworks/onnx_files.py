@@ -37,7 +37,7 @@ class OnnxFile(Checkpoint):
         to_count: bool = False,
     ) -> Model:
         from rlzoo.onnx_model.model import Loaded, OnnxModel
-        from rlzoo.onnx_model.wiring import PIXEL_SCALE, Told, wire
+        from rlzoo.onnx_model.wiring import PIXEL_SCALE, OnnxAnswers, wire
 
         options = flatten(options or {})
         if others := options.keys() - {_RETURNS, _RESCALE, PIXEL_SCALE}:
@@ -51,7 +51,7 @@ class OnnxFile(Checkpoint):
         scale = options.get(PIXEL_SCALE)
         if scale is not None and not (isinstance(scale, int | float) and 0 < scale < math.inf):
             raise RlzooError(f"{PIXEL_SCALE} must be a number above 0, not {shorten(scale)}.")
-        told = Told(
+        answers = OnnxAnswers(
             None if obs_space is None else read_space(obs_space, "obs"),
             None if act_space is None else read_space(act_space, "act"),
             ",".join(returns) if isinstance(returns, list | tuple) else returns,
@@ -59,7 +59,7 @@ class OnnxFile(Checkpoint):
             scale,
         )
         try:
-            file = Loaded(wire(self.graph, told))
+            file = Loaded(wire(self.graph, answers))
             model = OnnxModel(self.path.name, file, inference_only=inference_only)
         except RlzooError as error:
             raise type(error)(f"cannot use {self.path}: {error}") from error
