@@ -58,6 +58,8 @@ class Plan:
     notes: tuple[str, ...] = ()
     #: For a user's own code: trained values of its plain attributes, by dotted name.
     attributes: Mapping[str, Any] = field(default_factory=dict)
+    #: For a user's own code: the state dict of the file that was saved from it.
+    saved: Mapping[str, torch.Tensor] = field(default_factory=dict)
 
     @property
     def runs_user_code(self) -> bool:
@@ -144,7 +146,7 @@ class Plan:
     def _from_user(self, context: BuildContext) -> Model:
         options = {k: v for layer in (*self.inherited, self.options) for k, v in layer.items()}
         spaces = self.obs_space, self.act_space
-        model = from_factory(self.factory, self.name, *spaces, options, self.attributes)
+        model = from_factory(self.factory, self.name, *spaces, options, self.attributes, self.saved)
         model = model.for_inference() if self.inference_only else model
         model.options = options
         model.recipe = Recipe(self.factory, options, self.inference_only, {}, self.attributes)

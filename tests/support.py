@@ -215,7 +215,7 @@ class Calls(torch.nn.Module):
 
 def plain(module, obs="4", act="2"):
     """A plain module as the Model that a user's factory would give."""
-    return as_model(module, "net", read_space(obs, "obs"), read_space(act, "act"), by_spaces=True)
+    return as_model(module, "net", read_space(obs, "obs"), read_space(act, "act"))
 
 
 class SpacesOnly(gymnasium.Env):

@@ -11,10 +11,12 @@ from rlzoo.build import Plan
 from rlzoo.catalog.options.settings import canonical
 from rlzoo.catalog.options.values import flatten
 from rlzoo.checkpoints.answers import UNUSED, Answers
+from rlzoo.checkpoints.first_release import explicit_call_options
 from rlzoo.checkpoints.saving import changed_output
 from rlzoo.checkpoints.statistics import Statistics, add_assumption, put_in_front
 from rlzoo.checkpoints.translation import Translation, with_statistics_in_encoder
 from rlzoo.contract.model import Model
+from rlzoo.custom.plain import PlainModel
 from rlzoo.envs.fitting import TrainedSpace
 from rlzoo.envs.stacking import Library, conventions_for
 from rlzoo.errors import RebuildError, RlzooError, TooLargeError, shorten
@@ -125,6 +127,8 @@ class Checkpoint:
         saved_obs = self.obs_space if self.rebuild is None or self.trained() else None
         options = self._take_answers(obs_space, act_space, options or {})
         translation, plan, in_front = self._checked_plan()
+        if translation.from_first_release:
+            plan = self._plan(self._with_call_options(translation, flatten(options)))
         if self.questions and not to_count:
             raise self.unanswered(self.questions)
         if self.rebuild is None:
@@ -269,7 +273,23 @@ class Checkpoint:
             inference_only=translation.inference_only,
             notes=(f"Weights from {self.source}.", *self.notes),
             attributes=self.attributes,
+            saved=translation.named,
         )
+
+    def _with_call_options(self, translation: Translation, given: Mapping[str, Any]) -> Translation:
+        """The translation with the options that keep a user's code acting as it was saved."""
+        model = self._plan(translation).build(seed=0)
+        if not isinstance(model, PlainModel) or not (model.runs and translation.sample):
+            return translation
+        try:
+            model.load_state_dict(translation.state_dict_for(model))
+        except RlzooError:
+            # Loading reports that.
+            return translation
+        found = explicit_call_options(model, translation.sample)
+        if "call.method" in given:
+            found = {key: value for key, value in found.items() if key == "call.pixel_scale"}
+        return replace(translation, options=translation.options | found)
 
     def _cannot_rebuild(self, reason: str) -> RebuildError:
         self.rebuild_error, self.questions = reason, []

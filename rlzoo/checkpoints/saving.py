@@ -179,10 +179,25 @@ def _record_call(model: Model) -> Tensors:
 
 def changed_output(model: Model, sample: Inputs) -> str | None:
     """The name of an output that the model now computes differently."""
-    inputs = {name.removeprefix(_IN): x for name, x in sample.items() if name.startswith(_IN)}
+    inputs = saved_inputs(sample)
     outputs = _outputs(model, inputs) if inputs else {}
     saved = {n: sample[_OUT + n].to(x.dtype) for n, x in outputs.items() if _OUT + n in sample}
     return _TOLERANCE.worst(outputs, saved)
+
+
+def reproduces(model: Model, sample: Inputs) -> bool:
+    """Whether the model gives the saved outputs, and no std that it did not give then."""
+    outputs, saved = _outputs(model, saved_inputs(sample)), saved_outputs(sample)
+    has_new_std = "log_std" in outputs and "log_std" not in saved
+    return not has_new_std and _TOLERANCE.worst(outputs, saved) is None
+
+
+def saved_inputs(sample: Inputs) -> Tensors:
+    return {name.removeprefix(_IN): x for name, x in sample.items() if name.startswith(_IN)}
+
+
+def saved_outputs(sample: Inputs) -> Tensors:
+    return {name.removeprefix(_OUT): x for name, x in sample.items() if name.startswith(_OUT)}
 
 
 def _outputs(model: Model, inputs: Inputs) -> Tensors:

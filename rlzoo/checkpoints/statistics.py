@@ -10,9 +10,11 @@ import torch
 from torch import nn
 
 from rlzoo.catalog.options.inputs import InputOptions
+from rlzoo.contract.groups import lies_in
 from rlzoo.contract.model import GIVEN_STATISTICS, Model
 from rlzoo.contract.ports import acting_leaves
 from rlzoo.custom.calling.holder import owner
+from rlzoo.custom.plain import PlainModel
 from rlzoo.custom.trained_attributes import Value
 from rlzoo.errors import RlzooError, shorten
 from rlzoo.models.given_statistics import Frames, GivenStatistics
@@ -210,6 +212,9 @@ def _frames(leaf: Leaf, shape: tuple[int, ...], statistics: Statistics) -> Frame
 def holds_statistics(model: Model) -> bool:
     """Whether the model already standardises what its actor observes. A batch norm does not."""
     layers = list(model.for_inference().named_modules())
+    if isinstance(model, PlainModel) and (part := model.acting_part):
+        # The code around that part does not run.
+        layers = [(name, x) for name, x in layers if lies_in(name, (part, GIVEN_STATISTICS))]
     standardisers = [layer for _, layer in layers if isinstance(layer, Standardize)]
     if any(not _are_initial(layer.mean, layer.var) for layer in standardisers):
         return True

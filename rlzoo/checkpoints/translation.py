@@ -37,6 +37,8 @@ class Translation:
     partial: bool = False
     #: One call from before it was saved, for a user's own code.
     sample: Tensors = field(default_factory=dict)
+    #: Whether its options leave out how a user's code was read.
+    from_first_release: bool = False
 
     def state_dict_for(self, model: nn.Module) -> Tensors:
         """A state dict for `model`, with every tensor on both sides accounted for."""

@@ -82,7 +82,7 @@ class FilledValues:
         }
         if not any(readers.values()):
             return
-        subject = Subject(self.model.module, self.model, {}, True)
+        subject = Subject(self.model.module, self.model, {})
         seen = watched(subject, self.model.readings[0].call)
         files = {file for file, _ in seen.lines}
         ran = {code.co_name for code in seen.functions if code.co_filename in files}

@@ -16,9 +16,10 @@ from rlzoo.custom.calling.reading import Certainty, Reading
 from rlzoo.custom.description import describe_readings, why_it_cannot_act
 from rlzoo.custom.probing.acting_method import acting_reading
 from rlzoo.custom.probing.batches import batched_reading
+from rlzoo.custom.probing.branches import FOLLOW_BRANCHES
 from rlzoo.custom.probing.critics import critic_readings, is_critic_name
 from rlzoo.custom.probing.recording import same
-from rlzoo.custom.probing.subject import RULES, Subject, with_telling_weights
+from rlzoo.custom.probing.subject import Subject, with_telling_weights
 from rlzoo.errors import RlzooError
 from rlzoo.spaces.images import holds_pixels
 from rlzoo.torch_tools.copies import shallow_copy
@@ -32,6 +33,8 @@ class PlainModel(Model):
     acts = runs = False
     #: Whether its counts rest on a size that had to be assumed.
     assumes_sizes = False
+    #: Whether its factory took the two spaces by position, on which old saved files depend.
+    took_spaces = False
 
     def __init__(
         self, module: nn.Module, name: str, obs_space: Space[Any], act_space: Space[Any]
@@ -45,11 +48,11 @@ class PlainModel(Model):
         self.target_networks = self._prefixed(idle_copies(module, set()))
         self.idle_parts = ("module",)
 
-    def read(self, options: Mapping[str, Any], by_spaces: bool) -> None:
+    def read(self, options: Mapping[str, Any]) -> None:
         """Find out how to call the network and what it gives. `options` are those under `call.`."""
         options = nest(options)
-        self.calling, self.by_spaces = options, by_spaces
-        subject = Subject(self.module, self, options, by_spaces)
+        self.calling = options
+        subject = Subject(self.module, self, options)
         with with_telling_weights(self.module):
             acting = acting_reading(subject)
             copies = idle_copies(self.module, set(acting.parameters))
@@ -90,18 +93,28 @@ class PlainModel(Model):
         if acting.stretch.buffers:
             self.register_load_state_dict_pre_hook(_require_same_bounds)  # type: ignore[no-untyped-call]
 
+    @property
+    def acting_part(self) -> str:
+        """The name of the submodule whose method acts. It is empty for the network's own method."""
+        part = self.readings[0].call.path.rpartition(".")[0] if self.readings else ""
+        return f"module.{part}" if part in dict(self.module.named_modules()) and part else ""
+
     def _require_effect(self, options: Mapping[str, Any]) -> None:
         known = {"method", "returns"}.union(*(r.call.arguments for r in self.readings))
-        known |= {"pixel_scale"} if any(map(holds_pixels, self.obs_leaves)) else set()
-        known |= {"rescale"} if self.readings[0].ends_in_tanh else set()
-        if unknown := [key for key in options if key not in (*known, RULES)]:
+        if any(map(holds_pixels, self.obs_leaves)):
+            known.add("pixel_scale")
+        if self.readings[0].ends_in_tanh:
+            known.add("rescale")
+        if self.readings[0].untraceable:
+            known.add(FOLLOW_BRANCHES)
+        if unknown := [key for key in options if key not in known]:
             raise RlzooError(
                 f"call.{unknown[0]} has no effect on {self.name}, which is called through "
                 f"{self.readings[0].call.path}. It takes: call.{', call.'.join(sorted(known))}."
             )
 
     def declare_outputs_of_call(self) -> list[str]:
-        subject = Subject(self.module, self, {}, True)
+        subject = Subject(self.module, self, {})
         with subject.undisturbed():
             inputs = {n: x[:, 0] for n, x in self.example_inputs(1, 1).items()}
             return list(self._step(inputs, self.initial_state(1), None)[0])
@@ -167,7 +180,7 @@ class PlainModel(Model):
     def batched(self) -> Self | None:
         if all(reading.call.batched for reading in self.readings):
             return self
-        subject = Subject(self.module, self, self.calling, self.by_spaces)
+        subject = Subject(self.module, self, self.calling)
         with with_telling_weights(self.module):
             acting = batched_reading(subject, self.readings[0])
         if acting is None:
@@ -181,10 +194,7 @@ class PlainModel(Model):
 
         for reading in self.readings:
             if reading.untraceable:
-                raise RlzooError(
-                    f"{reading.untraceable}. Use eager or .safetensors, write it in torch "
-                    "(torch.where), or --call a part without it."
-                )
+                raise RlzooError(f"{reading.untraceable}. {_way_to_export(reading)}")
         twin = shallow_copy(self)
         inputs = {name: x[:, 0] for name, x in self.example_inputs(3, 1).items()}
         state = {name: torch.full_like(x, 0.25) for name, x in self.initial_state(3).items()}
@@ -227,6 +237,14 @@ class PlainModel(Model):
 
     def _prefixed(self, names: tuple[str, ...]) -> tuple[str, ...]:
         return tuple(f"module.{name}" for name in names)
+
+
+def _way_to_export(reading: Reading) -> str:
+    if reading.prepares_in_numpy:
+        return "If it normalises, give --call PART --normalize FILE. Or use eager or .safetensors."
+    return (
+        "Use eager or .safetensors, write it in torch (torch.where), or --call a part without it."
+    )
 
 
 def _require_same_bounds(model: Any, weights: Inputs, prefix: str, *_: Any) -> None:

@@ -2,11 +2,13 @@
 
 import io
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import redirect_stderr
 from typing import Any
 
 from gymnasium import Space
+from torch import nn
+from torch.nn.parameter import is_lazy
 
 from rlzoo.contract.model import Model
 from rlzoo.contract.ports import CHUNK
@@ -18,8 +20,7 @@ from rlzoo.custom.filled_values import FilledValues, takes_a_side_for_channels
 from rlzoo.custom.importing.isolation import generators_restored
 from rlzoo.custom.importing.reference import import_factory
 from rlzoo.custom.plain import PlainModel
-from rlzoo.custom.probing.call_search import Unusable
-from rlzoo.custom.probing.subject import RULES, require_ordinary
+from rlzoo.custom.probing.subject import require_ordinary
 from rlzoo.custom.trained_attributes import set_attributes
 from rlzoo.errors import MissingError, RlzooError, is_interrupt
 from rlzoo.guard.hooks import install
@@ -27,12 +28,11 @@ from rlzoo.guard.reports import reporting
 from rlzoo.spaces.parse import SpaceLike, read_space
 from rlzoo.torch_tools.modes import probing
 from rlzoo.torch_tools.sizes import count_parameters
-from rlzoo.torch_tools.tensors import float_reference
+from rlzoo.torch_tools.tensors import Inputs, float_reference
 
 #: The options under this prefix say how to call the network, and do not go to its constructor.
 _CALL = "call."
-_RULES = _CALL + RULES
-_ALWAYS_CALLING = (f"{_CALL}method", f"{_CALL}returns", _RULES)
+_ALWAYS_CALLING = (f"{_CALL}method", f"{_CALL}returns")
 
 
 def wrap(
@@ -72,34 +72,40 @@ def from_factory(
     act_space: Space[Any],
     options: Mapping[str, Any],
     attributes: Mapping[str, Any],
+    saved: Inputs,
 ) -> Model:
-    """The first construction that runs; failing all, one that can still be counted."""
+    """Build the first construction that runs, or else one that can still be counted.
+
+    `saved` is the state dict of a file that was saved from this factory. Of several constructions,
+    one that has its shapes is taken.
+    """
     calling = {key: value for key, value in options.items() if key.startswith(_CALL)}
     if calling and "call" in parameters_of(import_factory(reference)):
         # The factory's own option of that name comes first.
         calling = {k: v for k, v in calling.items() if k in _ALWAYS_CALLING}
     own = {key: value for key, value in options.items() if key not in calling}
     spaces = obs_space, act_space
-    model, built = _first_that_runs(reference, name, spaces, own, calling, attributes)
-    if not isinstance(model, PlainModel) or calling.get(_RULES) == 1:
+    model, built = _first_that_runs(reference, name, spaces, own, calling, attributes, saved)
+    if not isinstance(model, PlainModel):
         return model
+    model.took_spaces = bool(built.call.spaces)
 
     def rebuild(changes: Mapping[str, Any]) -> PlainModel | None:
         same_method = calling | {f"{_CALL}method": model.readings[0].call.path}
         try:
             with generators_restored(), redirect_stderr(io.StringIO()):
                 other, _ = _first_that_runs(
-                    reference, name, spaces, own | dict(changes), same_method, attributes
+                    reference, name, spaces, own | dict(changes), same_method, attributes, saved
                 )
         except RlzooError as error:
             if is_interrupt(error):
                 raise
             return None
-        return other if isinstance(other, PlainModel) else None
+        return other if isinstance(other, PlainModel) and _has_shapes(other.module, saved) else None
 
     filled = FilledValues(model, built.call, {**own, **attributes})
     if model.acts and (defaults := filled.inner_sizes(rebuild)):
-        return from_factory(reference, name, *spaces, {**options, **defaults}, attributes)
+        return from_factory(reference, name, *spaces, {**options, **defaults}, attributes, saved)
     filled.doubt(rebuild)
     return model
 
@@ -111,15 +117,20 @@ def _first_that_runs(
     options: Mapping[str, Any],
     calling: Mapping[str, Any],
     attributes: Mapping[str, Any],
+    saved: Inputs,
 ) -> tuple[Model, Construction]:
-    candidates = constructions(reference, options, *spaces)
-    if calling.get(_RULES) != 1:
-        candidates = _fitting_the_image_first(candidates, spaces[0])
+    def is_likely(built: Construction) -> bool:
+        if saved:
+            return _has_shapes(as_module(built.network, name), saved)
+        # A conv over rows in place of channels may well run on a square image, and be wrong.
+        return not takes_a_side_for_channels(built.network, spaces[0])
+
+    candidates = _likely_first(constructions(reference, options, *spaces), is_likely)
     failures = []
     for built in candidates:
         set_attributes(built.network, attributes)
         try:
-            model = as_model(built.network, name, *spaces, calling, built.by_spaces)
+            model = as_model(built.network, name, *spaces, calling)
         except RlzooError as error:
             require_ordinary(error)
             failures.append((built, error))
@@ -132,10 +143,8 @@ def _first_that_runs(
     built, failure = failures[0]
     module = as_module(built.network, name)
     # Without values, a failure may be the meta device's own.
-    blamed = (
-        calling.keys() - {_RULES} or isinstance(module, Model) or float_reference(module).is_meta
-    )
-    if blamed or (built.by_spaces and not isinstance(failure, Unusable)):
+    blamed = calling or isinstance(module, Model) or float_reference(module).is_meta
+    if blamed:
         raise failure
     model = PlainModel(module, name, *spaces)
     model.obstacle = str(failure)
@@ -152,17 +161,25 @@ def _first_that_runs(
     return model, built
 
 
-def _fitting_the_image_first(
-    candidates: Iterator[Construction], obs_space: Space[Any]
+def _likely_first(
+    candidates: Iterator[Construction], is_likely: Callable[[Construction], bool]
 ) -> Iterator[Construction]:
-    """A conv over rows in place of channels may well run on a square image, and be wrong."""
     unlikely = []
     for built in candidates:
-        if takes_a_side_for_channels(built.network, obs_space):
-            unlikely.append(built)
-        else:
+        if is_likely(built):
             yield built
+        else:
+            unlikely.append(built)
     yield from unlikely
+
+
+def _has_shapes(module: nn.Module, saved: Inputs) -> bool:
+    """Whether each of the module's parameters has the shape that it has in the file, if any."""
+    prefix = "" if isinstance(module, Model) else "module."
+    return all(
+        is_lazy(parameter) or saved.get(prefix + name, parameter).shape == parameter.shape
+        for name, parameter in module.named_parameters()
+    )
 
 
 def as_model(
@@ -171,15 +188,14 @@ def as_model(
     obs_space: Space[Any],
     act_space: Space[Any],
     calling: Mapping[str, Any] | None = None,
-    by_spaces: bool = False,
 ) -> Model:
     """The network as a Model that has run once, so that its faults show when it is built."""
     if not isinstance(network, Model):
         plain = PlainModel(as_module(network, name), name, obs_space, act_space)
-        plain.read({key.removeprefix(_CALL): x for key, x in (calling or {}).items()}, by_spaces)
+        plain.read({key.removeprefix(_CALL): x for key, x in (calling or {}).items()})
         return plain
-    if given := [key for key in calling or () if key != _RULES]:
-        raise RlzooError(f"{given[0]} has no effect on {name}, which is an rlzoo.Model.")
+    if calling:
+        raise RlzooError(f"{next(iter(calling))} has no effect on {name}, which is an rlzoo.Model.")
     if not hasattr(network, "obs_space"):
         network.bind(obs_space, act_space)
     with probing(network, name):

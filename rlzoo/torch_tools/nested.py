@@ -27,7 +27,7 @@ def tensors_in(result: Any, name: str = "") -> Tensors:
         result = {"mean": result.loc, "log_std": result.scale.log()}
     elif isinstance(result, torch.distributions.Distribution):
         result = {type(result).__name__: _arguments(result)}
-    if hasattr(result, "_asdict"):
+    if isinstance(result, tuple) and hasattr(result, "_asdict"):
         result = result._asdict()
     elif dataclasses.is_dataclass(result) and not isinstance(result, type):
         result = {field.name: getattr(result, field.name) for field in dataclasses.fields(result)}

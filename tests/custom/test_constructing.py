@@ -35,7 +35,7 @@ def first(reference, options=None, obs=VECTOR, act=CHOICES):
 
 
 @pytest.mark.parametrize(
-    ("parameters", "sizes", "by_spaces"),
+    ("parameters", "sizes", "with_spaces"),
     [
         ("o, a", "o.shape[0], a.n", True),
         ("state_dim, action_dim", "state_dim.shape[0], action_dim.n", True),
@@ -59,12 +59,12 @@ def first(reference, options=None, obs=VECTOR, act=CHOICES):
         ("use_bias=False, big=False", "5, 9 if big else 3", False),
     ],
 )
-def test_sizes_in_every_form(net, parameters, sizes, by_spaces):
+def test_sizes_in_every_form(net, parameters, sizes, with_spaces):
     built = first(
         net(parameters, f"self.kept = dict(locals(), self=0)\nself.fc = nn.Linear({sizes})")
     )
     assert copy.deepcopy(built.network).fc.weight.shape == (3, 5)
-    assert built.by_spaces == by_spaces
+    assert bool(built.call.spaces) == with_spaces
 
 
 def test_bounds_kinds_and_the_note(net):
@@ -153,7 +153,7 @@ def test_a_class_can_be_set(net, start, text):
 def test_the_released_call_gets_plain_options(net):
     reference = net("o, a, activation=None, cfg=None", "self.got = activation, cfg")
     built = first(reference, {"activation": "Tanh", "cfg.a.b": [1]})
-    assert built.by_spaces and built.network.got == ("Tanh", {"a": {"b": [1]}})
+    assert built.call.spaces and built.network.got == ("Tanh", {"a": {"b": [1]}})
 
 
 def test_a_constructor_that_seeds_or_prints(net, capsys):

@@ -53,3 +53,15 @@ def test_neighbours_in_one_buffer_are_each_counted():
     layer, flat = nn.Linear(4, 3), torch.randn(15)
     layer.weight, layer.bias = nn.Parameter(flat[:12].view(3, 4)), nn.Parameter(flat[12:])
     assert rlzoo.summarize(rlzoo.wrap(layer, "4", "3")).params.total == 15
+
+
+def test_lazy_layers_are_counted_once_they_have_run(cli, project):
+    project.write("""
+        from torch import nn
+        def net():
+            return nn.Sequential(nn.LazyLinear(8), nn.Tanh(), nn.LazyLinear(2))
+    """)
+    shown = cli("inspect", "train.py:net", "--json").json
+    assert (shown["params"]["total"], shown["macs"]["total"]) == (5 * 8 + 9 * 2, 4 * 8 + 8 * 2)
+    cli("export", "train.py:net", "-o", "net.safetensors")
+    cli("forward", "net.safetensors", "--factory", "train.py:net")

@@ -1,13 +1,10 @@
 """What a user's code leaves open: each answer against the action that it stands for."""
 
-import json
 import random
 import shlex
 
 import numpy as np
 import pytest
-import safetensors
-import safetensors.torch
 import torch
 from torch import nn
 from torch.distributions import Normal
@@ -379,29 +376,3 @@ def test_what_wrap_was_told_is_saved(script):
     rlzoo.save(model, "a.safetensors")
     model = rlzoo.load("a.safetensors", factory="nets.py:Finishes")
     close(acted(model), network(OBS).tanh())
-
-
-@pytest.mark.parametrize(
-    ("name", "options"),
-    [
-        ("Finishes", {"call.method": "sample"}),
-        ("Inner", {"input_size": 4}),
-        ("Bounded", {"max_action": 2.0}),
-    ],
-)
-def test_a_file_of_the_first_rules_acts_as_it_did(script, name, options):
-    """Those rules chose these options themselves, so that its header has none."""
-    model = rlzoo.create_model(f"nets.py:{name}", "4", TORQUES, options=options)
-    rlzoo.save(model, "new.safetensors")
-    with safetensors.safe_open("new.safetensors", "pt") as file:
-        metadata = file.metadata()
-    header = json.loads(metadata["rlzoo"]) | {"options": {}}
-    del header["rules"]
-    tensors = safetensors.torch.load_file("new.safetensors")
-    safetensors.torch.save_file(
-        tensors, "old.safetensors", metadata | {"rlzoo": json.dumps(header)}
-    )
-    old = rlzoo.load("old.safetensors", factory=f"nets.py:{name}")
-    close(acted(old), acted(model))
-    rlzoo.save(old, "again.safetensors")
-    close(acted(rlzoo.load("again.safetensors", factory=f"nets.py:{name}")), acted(model))

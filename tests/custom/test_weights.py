@@ -16,6 +16,7 @@ from torch.nn.utils import parametrizations, prune
 import rlzoo
 from rlzoo import RlzooError
 from rlzoo.checkpoints.weights.loading import load_own_weights
+from rlzoo.torch_tools.nested import tensors_in
 from tests.support import close, plain, shaken
 
 
@@ -155,3 +156,30 @@ def test_files_that_are_no_checkpoints(file):
             load_own_weights(plain(network()), str(file))
     with pytest.raises(RlzooError, match=r"cannot read C:\\runs\\a.pt"):
         load_own_weights(plain(network()), r"C:\runs\a.pt")
+
+
+def test_the_way_to_export_code_that_normalises_in_numpy(cli, project):
+    project.write("""
+        import numpy as np, torch
+        from torch import nn
+        class Agent(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.net = nn.Linear(4, 2)
+                self.obs_mean, self.obs_std = np.zeros(4, "f"), np.ones(4, "f")
+            def act(self, obs):
+                obs = (obs - self.obs_mean) / self.obs_std
+                return self.net(torch.from_numpy(obs)).detach().numpy()
+    """)
+    net, mean, std = nn.Linear(4, 2), torch.tensor([1.0, -2, 3, 0]), torch.tensor([2.0, 3, 5, 7])
+    weights = {f"net.{name}": x for name, x in net.state_dict().items()}
+    torch.save({"model": weights, "obs_mean": mean, "obs_std": std}, "run.pt")
+    np.savez("statistics.npz", mean=mean.numpy(), std=std.numpy())
+    command = ["export", "train.py:Agent", "--act", "Box(-9, 9, (2,))", "--weights", "run.pt"]
+    refusal = cli(*command, "-o", "a.pt2", status=2, columns=400).err
+    assert "train.py, line 11" in refusal and "--call PART" in refusal and "--normalize" in refusal
+    assert "obs_mean" in cli(*command, "--call", "net", "-o", "a.pt2", status=2).err
+    cli(*command, "--call", "net", "--normalize", "statistics.npz", "-o", "a.pt2")
+    obs = torch.randn(3, 4)
+    action = torch.export.load("a.pt2").module()(obs)
+    torch.testing.assert_close(next(iter(tensors_in(action).values())), net((obs - mean) / std))

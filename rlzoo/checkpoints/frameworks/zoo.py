@@ -60,12 +60,11 @@ def _read(contents: Contents, flags: LoadFlags) -> Checkpoint:
     if header.options.get("encoder.kind") == "timm":
         # The file has the weights, and nothing is fetched on its word.
         header.options["encoder.pretrained"] = False
-    if header.factory not in FACTORIES and header.rules < RULES:
-        header.options["call.rules"] = header.rules
     translation = Translation(
         header.options, named=tensors, factory=header.factory, inference_only=header.inference_only
     )
     translation.sample = sample
+    translation.from_first_release = header.factory not in FACTORIES and header.rules < RULES
     own_code = (
         header.factory if header.factory not in FACTORIES else header.options.get("encoder.kind")
     )

@@ -18,6 +18,7 @@ from rlzoo.checkpoints.weights.sources import WeightSource, code_of, own_tensors
 from rlzoo.contract.model import Model
 from rlzoo.custom.calling.attributes import attributes, dotted, left_unchanged
 from rlzoo.custom.importing.isolation import generators_restored
+from rlzoo.custom.plain import PlainModel
 from rlzoo.custom.trained_attributes import Value
 from rlzoo.errors import RlzooError, shorten
 from rlzoo.questions import Question, missing_statistics
@@ -68,6 +69,17 @@ def unused_statistics(
     for name, mean in _means(model).items():
         if name not in loaded and not mean.any() and acts_through(model, [mean]):
             return [missing_statistics(f"it acts through {name}, which its file lacks")]
+    return _bypassed_statistics(model)
+
+
+def _bypassed_statistics(model: Model) -> list[Question]:
+    """Ask if the part that acts is fed past statistics that the code around it holds."""
+    if not isinstance(model, PlainModel) or not (model.acts and model.acting_part):
+        return []
+    path = model.readings[0].call.path
+    for name, mean in _means(model).items():
+        if mean.any() and not acts_through(model, [mean]):
+            return [missing_statistics(f"its code holds {name}, which {path} does not apply")]
     return []
 
 

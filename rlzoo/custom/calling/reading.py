@@ -114,6 +114,8 @@ class Reading:
     branch: Branch | None = None
     #: What it does that no export can follow.
     untraceable: str = ""
+    #: Whether that is a step on the observation in NumPy.
+    prepares_in_numpy: bool = False
     assumptions: tuple[str, ...] = ()
     #: For a trained network: what the assumptions decide that could change an action.
     questions: tuple[Question, ...] = ()

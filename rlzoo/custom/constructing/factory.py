@@ -47,8 +47,6 @@ _NOT_SET = "the script does not set it"
 class Construction:
     #: What the factory returned: an nn.Module, an rlzoo.Model or a plain object.
     network: object
-    #: Whether the call was factory(obs_space, act_space, **options).
-    by_spaces: bool
     notes: tuple[str, ...]
     call: FactoryCall
     questions: tuple[Question, ...] = ()
@@ -102,19 +100,19 @@ class _Factory:
 
     def calls(self) -> Iterator[FactoryCall | RlzooError]:
         """Errors stand where a call could not be put together."""
-        view, by_spaces = self.view, []
+        view, with_spaces = self.view, []
         if self._binds_spaces():
             spaces = [view.obs_space, *([] if view.obs == view.obs_space else [view.obs])]
-            by_spaces = [FactoryCall(nest(self.options), (obs, view.act_space)) for obs in spaces]
+            with_spaces = [FactoryCall(nest(self.options), (obs, view.act_space)) for obs in spaces]
         first = self.first_two
         if not all(map(_may_be_space, first, ("obs", "act"))):
             # A switch would take a space without complaint, and build something else.
             switched = any(isinstance(argument.default, bool) for argument in first)
-            return itertools.chain(self._by_name(), [] if switched else by_spaces[:1])
+            return itertools.chain(self._by_name(), [] if switched else with_spaces[:1])
         # Names that say nothing are taken for the spaces only if something else shows it.
         shown = any(used_as(argument.usage) or meaning(argument.name) for argument in first)
         sure = len(first) == 2 and shown and not self.doubts_spaces
-        return itertools.chain(by_spaces, self._by_name(first if sure else None))
+        return itertools.chain(with_spaces, self._by_name(first if sure else None))
 
     def _binds_spaces(self) -> bool:
         try:
@@ -232,7 +230,7 @@ class _Factory:
         if isinstance(network, nn.Module):
             network = uncompiled(network)
         notes = (*imported.notes, *self._notes(call, imported))
-        return Construction(network, bool(call.spaces), notes, call, imported.questions)
+        return Construction(network, notes, call, imported.questions)
 
     def _unread(self, call: FactoryCall, network: object) -> list[str]:
         """Settings that were given, that nothing read, and that no part's source would read."""

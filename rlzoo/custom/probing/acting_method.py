@@ -1,7 +1,7 @@
 """Choosing the method that acts, among those that a user's network has."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from torch import nn
@@ -39,21 +39,8 @@ _PARTS = (
 
 
 def acting_reading(subject: Subject) -> Reading:
-    """The reading of the method that shows most of the policy. Raises if none even runs."""
-    readings: list[Reading] = []
-    errors: dict[str, RlzooError] = {}
-    for path in _paths(subject):
-        # The methods of a part are for agents whose own methods do not show the policy.
-        top = max(readings, key=lambda reading: reading.certainty, default=None)
-        if "." in path and top and top.certainty > Certainty.TENSORS and "." not in top.call.path:
-            break
-        try:
-            readings.append(read_method(subject, path))
-        except RlzooError as error:
-            require_ordinary(error)
-            errors[path] = error
-        if readings and readings[-1].certainty == Certainty.SAMPLE:
-            break
+    """The reading of the method to act by. Raises if no method even runs."""
+    readings, errors = usual_readings(subject, read_method)
     # What the user can supply says most, and a `forward` that only raises says least.
     ranked = sorted(errors.values(), key=lambda e: (not isinstance(e, MissingError), _is_stub(e)))
     if not readings:
@@ -71,12 +58,36 @@ def acting_reading(subject: Subject) -> Reading:
     return tanh_onto_bounds(subject, _standing_in(subject, chosen, unread) if unread else chosen)
 
 
+def usual_readings(
+    subject: Subject, read: Callable[[Subject, str], Reading]
+) -> tuple[list[Reading], dict[str, RlzooError]]:
+    """Read the methods with usual names, until one shows the whole policy.
+
+    Returns their readings, and the error of each method that did not run.
+    """
+    readings: list[Reading] = []
+    errors: dict[str, RlzooError] = {}
+    for path in _paths(subject):
+        # The methods of a part are for agents whose own methods do not show the policy.
+        top = max(readings, key=lambda reading: reading.certainty, default=None)
+        if "." in path and top and top.certainty > Certainty.TENSORS and "." not in top.call.path:
+            break
+        try:
+            readings.append(read(subject, path))
+        except RlzooError as error:
+            require_ordinary(error)
+            errors[path] = error
+        if readings and readings[-1].certainty == Certainty.SAMPLE:
+            break
+    return readings, errors
+
+
 def _other_methods(
     subject: Subject, best: Reading, readings: list[Reading], errors: dict[str, RlzooError]
 ) -> list[Reading]:
     """The other methods of the same object that may be the one that its user acts by."""
     options = subject.options
-    if subject.first_rules or "returns" in options or options.get("method") == best.call.path:
+    if "returns" in options or options.get("method") == best.call.path:
         return []
     part, dot, _ = best.call.path.rpartition(".")
     holder = resolve(subject.network, part) if part else owner(subject.network)
@@ -107,7 +118,7 @@ def _is_unread(reading: Reading) -> bool:
 def _failed(subject: Subject, errors: dict[str, RlzooError]) -> Iterator[Reading]:
     """The methods that seem to act and that no call could run, each with its failure."""
     for path, error in errors.items():
-        written = path == "forward" and not _is_stub(error) and not subject.first_rules
+        written = path == "forward" and not _is_stub(error)
         written = written and takes_an_argument(subject.network, path)
         if written or isinstance(error, MissingError) or ACTING_METHOD.fullmatch(path):
             yield Reading(Call(path), {}, obstacle=str(error).partition("\n")[0])
@@ -122,7 +133,7 @@ def _standing_in(subject: Subject, chosen: Reading, unread: list[Reading]) -> Re
     reason, path = (other.obstacle or unfollowed).rstrip("."), chosen.call.path
     if not any(r.call.path.startswith(path.removesuffix("forward")) for r in unread):
         path = path.removesuffix(".forward")
-    if conclusive and not subject.first_rules:
+    if conclusive:
         return chosen.refused(f"{reason}. If {path} alone is the policy, give --call {path}")
     return chosen.assuming(
         f"It acts through {path}, and may differ from its own code: {reason}.",
@@ -138,15 +149,16 @@ def _paths(subject: Subject) -> Iterator[str]:
             own = [name for name in known if not hasattr(nn.Module, name) or name == "forward"]
             hint = nearest(str(named), own)
             raise RlzooError(f"{subject.name} has no method or submodule {named!r}.{hint}")
-        part = isinstance(resolve(network, str(named)), nn.Module) and named != "forward"
+        part = isinstance(resolve(network, str(named)), nn.Module) and "forward" not in str(
+            named
+        ).split(".")
         paths = [f"{named}.{method}" for method in _METHODS] if part else [str(named)]
     else:
         # With --returns, the first method with that many results is the one.
         parts = [name for name, _ in network.named_children() if name in _PARTS]
-        acts_itself = has_method(network, "forward") and subject.by_spaces
         alike = [name for name in dir(type(owner(network))) if _LIKE_THOSE.fullmatch(name)]
         paths = [name for name in dict.fromkeys((*_METHODS, *alike)) if name not in parts]
-        for name in sorted(parts, key=_PARTS.index) if not acts_itself else ():
+        for name in sorted(parts, key=_PARTS.index):
             paths += [f"{name}.{method}" for method in _METHODS]
     return (path for path in paths if has_method(network, path))
 
@@ -159,20 +171,22 @@ def _no_method(subject: Subject) -> str:
 
 
 def _will_do(subject: Subject, reading: Reading, best: Reading) -> bool:
-    """Whether a plainer method, usually `forward`, gives the policy that the best one shows."""
-    if reading is best:
-        return True
+    """Whether a plainer method, usually `forward`, can stand for the one that shows most."""
+    return reading is best or (
+        set(reading.questions) == set(best.questions)
+        and reading.ends_in_tanh == best.ends_in_tanh
+        and not may_part_later(subject, reading, best)
+        and gives_the_same_policy(subject, reading, best)
+        and act_alike(subject, reading, best)
+    )
+
+
+def gives_the_same_policy(subject: Subject, reading: Reading, best: Reading) -> bool:
+    """Whether, on usual observations, a method's own results give all that `best` shows."""
     alike = reading.stretch.units == best.stretch.units and reading.state_names == best.state_names
     alike = alike and reading.preparation == best.preparation
     assumes_more = reading.call.form.pixel_scale != best.call.form.pixel_scale
     if reading.certainty == Certainty.NONE or reading.locations or assumes_more or not alike:
-        return False
-    if not subject.first_rules and (
-        not set(best.questions) <= set(reading.questions)
-        or reading.ends_in_tanh != best.ends_in_tanh
-        or may_part_later(subject, reading, best)
-        or not act_alike(subject, reading, best)
-    ):
         return False
     inputs = subject.inputs(subject.rows)
     (ours, action), (wanted, best_action) = (
@@ -198,4 +212,4 @@ def _will_do(subject: Subject, reading: Reading, best: Reading) -> bool:
     if len(scores) == 2 and not same(scores[0], scores[1]):
         return False
     greedy_scores = "q" in wanted and "q" not in ours and reading.certainty == Certainty.TENSORS
-    return same(action, best_action) and (subject.by_spaces or not greedy_scores)
+    return same(action, best_action) and not greedy_scores

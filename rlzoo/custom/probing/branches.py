@@ -15,6 +15,9 @@ from rlzoo.custom.probing.subject import Subject, Trial
 from rlzoo.custom.probing.watching import can_branch, shown, watched
 from rlzoo.graph.nodes import CallSite, Line, Node, ancestors
 
+#: The option under `call.` that, if false, acts as if no branch were ever taken.
+FOLLOW_BRANCHES = "follow_branches"
+
 
 def branching_line(
     subject: Subject, reading: Reading, trial: Trial, sources: list[Node], *, confirmed: bool
@@ -30,7 +33,7 @@ def with_branch(subject: Subject, reading: Reading, line: str) -> Reading:
     """The reading, held at every call to what the method returns, and kept from being exported."""
     path, layout = reading.call.path, subject.spaces.layout
     reading = replace(reading, untraceable=f"{path} branches on a value at {line}")
-    if not reading.locations or subject.first_rules:
+    if not reading.locations or subject.options.get(FOLLOW_BRANCHES) is False:
         return reading
     if reading.action is None:
         return refused_for_branch(reading, line)

@@ -132,7 +132,7 @@ def _first_that_runs(subject: Subject, start: Call, parameters: Parameters) -> T
 
 def _key_looked_up(subject: Subject, start: Call, parameters: Parameters) -> str | None:
     """The key that the code looks up, if it takes a lone observation in a dict."""
-    if subject.first_rules or subject.spaces.leaves[0].path:
+    if subject.spaces.leaves[0].path:
         return None
     for name in (name for name, optional in parameters.memory.items() if not optional):
         start = start.with_constant(name, None)
@@ -248,7 +248,7 @@ def _scaled(subject: Subject, found: Found, scale: float | None) -> Found:
     if scale is None and images and _reads_raw_pixels(found.trial, *_CONVS, "linear"):
         about = "the factor on its pixels, which its code does not scale (1 leaves them 0..255)"
         found = replace(found, questions=(Question(about, "call.pixel_scale", (1, "1/255")),))
-        if not subject.by_spaces and _reads_raw_pixels(found.trial, *_CONVS):
+        if _reads_raw_pixels(found.trial, *_CONVS):
             # Code that takes them channels-last takes them straight from the environment.
             raw = not call.form.turned and guess_order(images[0].shape) == "hwc"
             scale, given, other = (1, "as 0..255", "1/255") if raw else (1 / 255, "as 0..1", "1")

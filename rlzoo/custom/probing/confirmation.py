@@ -152,8 +152,6 @@ def with_all_its_memory(subject: Subject, reading: Reading) -> Reading:
     path, names = reading.call.path, shorten(", ".join(map(dotted, changed)), 100)
     if all(map(is_statistic, changed)):
         update = f"{path} updates {names} as it acts"
-        if subject.first_rules:
-            return reading.assuming(f"{update}. An export, and a fast back end, does not.")
         return replace(reading, untraceable=reading.untraceable or update)
     return reading.refused(
         f"{path} keeps {names} for its next call, in a form that rlzoo cannot carry"

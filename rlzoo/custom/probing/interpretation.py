@@ -151,7 +151,7 @@ def _guessed(subject: Subject, trial: Trial, keys: list[str]) -> Policy:
     (key, *_) = policy.roles.get("policy", [None])
     if key is not None and RANDOM in trial.tensors[key].origins and path != "forward":
         return Policy({}, Certainty.NONE, obstacle="it samples in a way that rlzoo cannot read")
-    if key is not None and key not in results.sure and not subject.by_spaces:
+    if key is not None and key not in results.sure:
         network = type(owner(subject.network)).__name__
         if not layout.means and (
             _Q_NETWORK.search(network) or _Q_VARIABLE.fullmatch(variables.get(key, ""))
@@ -160,21 +160,20 @@ def _guessed(subject: Subject, trial: Trial, keys: list[str]) -> Policy:
     if list(policy.roles) == ["policy"] and not layout.logits and ACTING_METHOD.fullmatch(path):
         return replace(policy, certainty=Certainty.ACTION)
     doubt, ways = _rival_roles(results)
-    if doubt and not subject.by_spaces:
-        flags = " or ".join(f"--returns {way}" for way in ways)
-        return replace(policy, obstacle=f"{doubt}. Say which: {flags}")
-    if guessed := results.guessed():
-        order = ", ".join(f"[{key}] {results.roles[key]}" for key in guessed)
-        note = (
-            "Some of its results have the same shape, so their order decided what each is: "
-            f"{order}. --returns overrides."
-        )
-        policy = replace(policy, assumptions=(note,))
-        doubt = doubt or "some of its results have the same shape"
-        ways = ways or [_as_stated(results, {}), "ROLE,..."]
-    if not doubt or any("." in key for key in results.roles):
+    guessed = results.guessed()
+    if not (doubt or guessed):
+        return policy
+    order = ", ".join(f"[{key}] {results.roles[key]}" for key in guessed or results.roles)
+    note = (
+        "Some of its results have the same shape, so their order decided what each is: "
+        f"{order}. --returns overrides."
+    )
+    policy = replace(policy, assumptions=(note,))
+    if not doubt and any("." in key for key in results.roles):
         # --returns has no way to name a part of a result.
         return policy
+    doubt = doubt or "some of its results have the same shape"
+    ways = ways or [_as_stated(results, {}), "ROLE,..."]
     question = Question(f"what each result of {path} is ({doubt})", "returns", tuple(ways))
     return replace(policy, questions=(question,))
 

@@ -58,9 +58,8 @@ def _fitted(subject: Subject, trial: Trial, key: str, node: Node) -> Stretch | N
         return None
     rise, ends = action(_NEAR) - shift, (action(-_FAR), action(_FAR))
     given = np.outer(_BETWEEN, np.ones(spaces.layout.means))
-    if not subject.first_rules:
-        # Entries that differ show a step that mixes them, such as a limit on the action's length.
-        given = np.vstack([given, np.resize((3.0, _NEAR), spaces.layout.means)])
+    # Entries that differ show a step that mixes them, such as a limit on the action's length.
+    given = np.vstack([given, np.resize((3.0, _NEAR), spaces.layout.means)])
     seen = np.array([action(values) for values in given])
     for stretch, f in ((Stretch(), np.positive), (Stretch("squashed"), np.tanh)):
         scale = rise / f(_NEAR)

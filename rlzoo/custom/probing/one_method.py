@@ -21,22 +21,21 @@ def read_method(subject: Subject, path: str) -> Reading:
     parameters = parameters_of(subject, path)
     start = Call(path, arguments=parameters.arguments(True))
     try:
-        found, reading = _greedy_reading(subject, start, parameters)
+        found, reading = greedy_reading(subject, start, parameters)
     except RlzooError as error:
         require_ordinary(error)
         defaults = {name: x for name, x in parameters.noise.items() if x is not None}
-        if not defaults or subject.first_rules:
+        if not defaults:
             raise
         # It may have failed for want of an epsilon that keeps a division from failing.
         for name, default in defaults.items():
             start = start.with_constant(name, default)
-        found, reading = _greedy_reading(subject, start, parameters)
-    if not subject.first_rules:
-        reading = ArgumentTrials(subject, found, reading).tested(parameters)
+        found, reading = greedy_reading(subject, start, parameters)
+    reading = ArgumentTrials(subject, found, reading).tested(parameters)
     return with_all_its_memory(subject, reading)
 
 
-def _greedy_reading(subject: Subject, start: Call, parameters: Parameters) -> tuple[Found, Reading]:
+def greedy_reading(subject: Subject, start: Call, parameters: Parameters) -> tuple[Found, Reading]:
     """With any exploration turned off that rlzoo could not replace."""
     found = find_call(subject, start, parameters)
     on_host = found.trial.draws_on_host or holds_generator(subject.network)
@@ -56,8 +55,7 @@ def _most_telling(subject: Subject, found: Found, parameters: Parameters) -> Rea
     others = []
     if parameters.switches:
         others.append(replace(call, arguments={**call.arguments, **parameters.arguments(False)}))
-    if best.certainty >= Certainty.ACTION or call.path != "forward" or not subject.by_spaces:
-        others.append(replace(call, samples_in_training=True))
+    others.append(replace(call, samples_in_training=True))
     for other in others if best.certainty < Certainty.SAMPLE else ():
         trial = subject.attempt(other)
         if trial is None or (

@@ -47,8 +47,7 @@ def read_action(subject: Subject, trial: Trial, keys: list[str]) -> Policy | Non
     if layout.logits and layout.means:
         return None
     if layout.logits:
-        choice = _choice(trial, layout, keys)
-        return choice if choice or subject.first_rules else _one_hot_choice(trial, layout, keys)
+        return _choice(trial, layout, keys) or _one_hot_choice(trial, layout, keys)
     size = trial.rows * layout.means
     found: list[Policy] = []
     for key in keys:
@@ -60,7 +59,7 @@ def read_action(subject: Subject, trial: Trial, keys: list[str]) -> Policy | Non
             continue
         if RANDOM in node.origins:
             policy = _sample(node, trial, layout)
-            if policy is None and not found and subject.has_values and not subject.first_rules:
+            if policy is None and not found and subject.has_values:
                 policy, later = _measured_sample(subject, trial, key, node), Stretch()
         else:
             policy = Policy({"mean": [node]}, Certainty.ACTION) if key in trial.numbers else None

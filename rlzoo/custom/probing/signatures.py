@@ -92,7 +92,7 @@ def parameters_of(subject: Subject, path: str) -> Parameters:
             found.clocks.append(name)
         if _is_previous(name) and (default is None or starts_at_zero):
             found.previous[name] = says(name, _ACTION)
-        if found.previous.get(name) and not subject.first_rules:
+        if found.previous.get(name):
             continue
         if (required or isinstance(default, bool)) and _means_greedy(name):
             found.switches[name] = False
@@ -173,6 +173,10 @@ def takes_an_argument(network: nn.Module, path: str) -> bool:
         return bool(inspect.signature(function_at(network, path)).parameters)
     except (ValueError, TypeError):
         return True
+
+
+def default_of(network: nn.Module, path: str, name: str) -> Any:
+    return inspect.signature(function_at(network, path)).parameters[name].default
 
 
 def function_at(network: nn.Module, path: str) -> Any:

@@ -33,8 +33,6 @@ from rlzoo.torch_tools.tensors import Inputs, Tensors, float_reference
 _ROWS = 7
 # Past any limit that code is likely to put on an observation.
 _FAR = 1e4
-#: The option under `call.` that a saved file sets to keep the reading that it was saved with.
-RULES = "rules"
 _SMALLER = "Make it or its spaces smaller. `rlzoo inspect` works at any size."
 
 
@@ -71,18 +69,12 @@ class Trial:
 class Subject:
     """A user's network on its spaces, while rlzoo finds out how to use it."""
 
-    def __init__(
-        self, network: nn.Module, model: Model, options: Mapping[str, Any], by_spaces: bool
-    ) -> None:
+    def __init__(self, network: nn.Module, model: Model, options: Mapping[str, Any]) -> None:
         self.network, self.model = network, model
         self.name = model.name
         self.spaces = Spaces(model.obs_space, model.obs_leaves, model.layout)
         #: The options `call.*`, without that prefix.
         self.options = options
-        #: Whether it came from factory(obs_space, act_space), whose documented reading stands.
-        self.by_spaces = by_spaces
-        #: Whether a file that was saved from it holds it to the first version of these rules.
-        self.first_rules = options.get(RULES) == 1
         # A free log-std as long as the batch would pass for the value.
         self.rows = _ROWS + (model.layout.means == _ROWS)
         self.recurrent = [

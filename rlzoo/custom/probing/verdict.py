@@ -25,7 +25,7 @@ def without_a_policy(subject: Subject, trial: Trial, reading: Reading) -> Readin
     """The trial may have taken the very branch in which the method leaves its network aside."""
     call = trial.call
     should_act = ACTING_METHOD.fullmatch(call.path) and not (reading.obstacle or call.takes_action)
-    if should_act and subject.has_values and not subject.first_rules:
+    if should_act and subject.has_values:
         line = branching_line(subject, replace(reading, action=None), trial, [], confirmed=False)
         if line is not None:
             return refused_for_branch(reading, line)
@@ -38,9 +38,7 @@ def held_to_the_code(
     """The reading, with any branch that it must heed; or refused, with the reason."""
     path, confirmed = trial.call.path, is_confirmed(subject, reading)
     unfollowed = f"{path} changes its action in a way that rlzoo cannot follow"
-    if subject.first_rules and not confirmed:
-        return reading.refused(unfollowed)
-    if not subject.first_rules and (obstacle := _left_to_chance(subject, trial, reading, roles)):
+    if obstacle := _left_to_chance(subject, trial, reading, roles):
         return reading.refused(obstacle)
     if path == "forward" and reading.exports_as_it_is:
         # It runs as it was written, and torch.export itself refuses a branch by its line.
@@ -57,8 +55,9 @@ def held_to_the_code(
     if line is None and policy.unmeasured:
         line = line_of(subject, reading, trial.recorder.exits[0])
     if line is None:
-        return replace(reading, untraceable=numpy_preparation(subject, reading, trial))
-    if not subject.first_rules and all(isinstance(p, str) for f in roles.values() for p in f):
+        step = numpy_preparation(subject, reading, trial)
+        return replace(reading, untraceable=step, prepares_in_numpy=bool(step))
+    if all(isinstance(p, str) for f in roles.values() for p in f):
         # Its results are right whichever way it went, and need no interception.
         reading = replace(reading, sources={r: tuple(found) for r, found in roles.items()})
     return with_branch(subject, reading, line)

@@ -19,7 +19,7 @@ from rlzoo.custom.calling.host_draws import seeded
 from rlzoo.custom.calling.interception import Interceptor
 from rlzoo.custom.importing.isolation import generators_restored
 from rlzoo.custom.probing.subject import Subject, require_ordinary
-from rlzoo.errors import RlzooError
+from rlzoo.errors import RlzooError, shorten
 from rlzoo.graph.nodes import Line
 from rlzoo.torch_tools.tensors import Inputs
 
@@ -73,7 +73,7 @@ def can_branch(line: Line) -> bool:
 
 
 def shown(line: Line) -> str:
-    code = linecache.getline(*line).strip()
+    code = shorten(linecache.getline(*line).strip(), 60)
     return f"{Path(line[0]).name}, line {line[1]}" + (f" ({code})" if code else "")
 
 
