@@ -181,5 +181,5 @@ def test_the_way_to_export_code_that_normalises_in_numpy(cli, project):
     assert "obs_mean" in cli(*command, "--call", "net", "-o", "a.pt2", status=2).err
     cli(*command, "--call", "net", "--normalize", "statistics.npz", "-o", "a.pt2")
     obs = torch.randn(3, 4)
-    action = torch.export.load("a.pt2").module()(obs)
+    action = torch.export.load("a.pt2").module()({"obs": obs})
     torch.testing.assert_close(next(iter(tensors_in(action).values())), net((obs - mean) / std))
