@@ -27,7 +27,7 @@ from rlzoo.custom.encoder import custom_encoder
 from rlzoo.custom.wrapping import from_factory
 from rlzoo.errors import RlzooError, TooLargeError, UnfitSpaceError, shorten
 from rlzoo.graph.size_limits import BuildLimit, BuildTooLarge
-from rlzoo.guard.reports import reporting
+from rlzoo.guard.scope import reporting
 from rlzoo.models.families import build_family
 from rlzoo.spaces.describe import describe
 from rlzoo.spaces.images import has_image

@@ -16,6 +16,7 @@ from rlzoo.cli.output import Output
 from rlzoo.cli.status import CLOSED_PIPE, FAILED, WRONG_REQUEST, interrupts
 from rlzoo.errors import DriftError, RlzooError, first_line, is_interrupt, is_out_of_memory
 from rlzoo.guard.reports import telling
+from rlzoo.guard.scope import guard
 
 if TYPE_CHECKING:
     from rlzoo.catalog.registry import Catalog
@@ -62,6 +63,7 @@ def command(function: Callable[..., int | None]) -> Callable[..., None]:
         # Whatever a user's code or a library prints must not end up among the results.
         with _reported(out, common.debug), redirect_stdout(sys.stderr), ExitStack() as cleanup:
             cleanup.enter_context(telling(out.note))
+            cleanup.enter_context(guard)
             status = function(Context(out, common, cleanup), **values)
         raise typer.Exit(status or 0)
 

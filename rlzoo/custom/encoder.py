@@ -16,7 +16,7 @@ from rlzoo.custom.sb3_extractor import SB3Extractor
 from rlzoo.errors import RlzooError
 from rlzoo.nn.encoders.encoder import ObservationEncoder
 from rlzoo.spaces.leaves import Leaf, leaves_of
-from rlzoo.torch_tools.modes import probing
+from rlzoo.torch_tools.modes import guarded_step, probing
 from rlzoo.torch_tools.tensors import Inputs, float_reference
 
 _ROWS = 7
@@ -71,7 +71,8 @@ class CustomEncoder(ObservationEncoder):
         pairs = zip(self.leaves, given, strict=True)
         rows = {leaf.key("obs"): value.flatten(0, leading - 1) for leaf, value in pairs}
         values = Form().tensors(self.leaves, rows, float_reference(self.module).dtype)
-        features: Tensor = self.module(Form().nested(self.obs_space, self.leaves, values))
+        with guarded_step():
+            features: Tensor = self.module(Form().nested(self.obs_space, self.leaves, values))
         return features
 
 

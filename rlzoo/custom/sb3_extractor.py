@@ -16,7 +16,7 @@ from rlzoo.custom.importing.reference import import_reference
 from rlzoo.errors import RlzooError
 from rlzoo.nn.encoders.encoder import ObservationEncoder
 from rlzoo.nn.encoders.inputs import Values
-from rlzoo.torch_tools.modes import probing, running
+from rlzoo.torch_tools.modes import guarded_step, probing, running
 from rlzoo.torch_tools.tensors import Inputs
 
 #: How an argument that is a class of torch.nn starts, as text.
@@ -65,7 +65,8 @@ class SB3Extractor(ObservationEncoder):
             for leaf, stream in zip(self.leaves, self.streams, strict=True)
         }
         given = {key: rows[key,] for key in self.order} if self.order else rows[()]
-        features: Tensor = self.module(given)
+        with guarded_step():
+            features: Tensor = self.module(given)
         return features.reshape(*leading, -1)
 
     def observe_inputs(self, inputs: Inputs) -> None:

@@ -23,8 +23,7 @@ from rlzoo.custom.plain import PlainModel
 from rlzoo.custom.probing.subject import require_ordinary
 from rlzoo.custom.trained_attributes import set_attributes
 from rlzoo.errors import MissingError, RlzooError, is_interrupt
-from rlzoo.guard.hooks import install
-from rlzoo.guard.reports import reporting
+from rlzoo.guard.scope import guard, reporting
 from rlzoo.spaces.parse import SpaceLike, read_space
 from rlzoo.torch_tools.modes import probing
 from rlzoo.torch_tools.sizes import count_parameters
@@ -54,7 +53,7 @@ def wrap(
     if unknown := [key for key in given if not key.startswith(_CALL)]:
         raise RlzooError(f"{unknown[0]} has no effect: wrap takes only options under {_CALL}")
     spaces = read_space(obs_space, "obs"), read_space(act_space, "act")
-    install()
+    guard.enable()
     with reporting() as notes:
         model = as_model(module, type(module).__name__, *spaces, given)
     model.notes += notes

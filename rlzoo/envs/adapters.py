@@ -12,7 +12,7 @@ from gymnasium import Space, spaces
 from rlzoo.blame import blame
 from rlzoo.envs.teams import has_agents
 from rlzoo.errors import RlzooError, first_line, require_extra, shorten
-from rlzoo.guard.reports import reporting
+from rlzoo.guard.scope import reporting
 from rlzoo.spaces.parse import SpaceRole, read_space
 
 Env = gymnasium.Env[Any, Any]

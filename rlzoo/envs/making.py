@@ -16,7 +16,7 @@ from rlzoo.catalog.references import is_reference
 from rlzoo.custom.importing.reference import import_object, search_working_folder
 from rlzoo.envs.adapters import Env, as_env, failing_as, is_env
 from rlzoo.errors import RlzooError, installed, nearest, require_extra, shorten
-from rlzoo.guard.hooks import install
+from rlzoo.guard.scope import guard
 
 # Ids that a package registers on import: the pattern, the module, and its name for pip.
 _PROVIDERS = (
@@ -114,7 +114,7 @@ def _pettingzoo_factory(name: str) -> Any:
     if colon or not _MODULE.fullmatch(name):
         return None
     search_working_folder()
-    install()
+    guard.enable()
     with failing_as(f"import {name}"):
         if find_spec(package) is None:
             return None
@@ -162,7 +162,7 @@ def _registered(env_id: str) -> str:
     package, colon, name = env_id.rpartition(":")
     if colon:
         search_working_folder()
-        install()
+        guard.enable()
         _import(package)
     for pattern, module, distribution in _PROVIDERS:
         if re.match(pattern, env_id, re.IGNORECASE):

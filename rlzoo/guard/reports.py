@@ -25,7 +25,7 @@ class StoppedError(MissingError, UserCodeError):
 
 
 class _Unwinding(BaseException):
-    """Passes the script's `except Exception`, on its way to `reporting`."""
+    """Passes the script's `except Exception`, on its way to `collecting_notes`."""
 
 
 @dataclass
@@ -60,7 +60,7 @@ def telling(tell: Callable[[str], None]) -> Iterator[None]:
 
 
 @contextmanager
-def reporting() -> Iterator[list[str]]:
+def collecting_notes() -> Iterator[list[str]]:
     """Collect the guard's notes. If it stopped the block's code, raise, whoever caught that."""
     block = _Block()
     token = _blocks.set((*_blocks.get(), block))

@@ -5,6 +5,7 @@ import threading
 import warnings
 import weakref
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from numbers import Integral
@@ -18,6 +19,7 @@ from rlzoo.contract.model import Model
 from rlzoo.contract.ports import TARGET_RETURN
 from rlzoo.data.reading import read_observations
 from rlzoo.errors import RlzooError, shorten
+from rlzoo.guard.scope import guard
 from rlzoo.runtime.arguments import Arguments
 from rlzoo.runtime.backends import table as backends
 from rlzoo.runtime.backends.program import Program
@@ -91,7 +93,9 @@ class Actor:
             raise RlzooError("data has no effect in float32: it calibrates a lower dtype.")
         self._lock = threading.RLock()
         self._sample = not deterministic
-        with torch_threads(self.threads), torch.inference_mode(False):
+        is_built_in = isinstance(model, Model) and model.recipe and not model.recipe.runs_user_code
+        self._guard = nullcontext() if is_built_in else guard
+        with guard, torch_threads(self.threads), torch.inference_mode(False):
             self._live = LiveWeights(model, self.device, self.dtype) if live else None
             own = self._live.twin if self._live else snapshot(model, self.device, self.dtype)
             self._model = own
@@ -234,7 +238,7 @@ class Actor:
             self._programs.buffers.arrays[TARGET_RETURN][...] = self._target_return
 
     def _advance(self, record: bool, obs: Any, reset: Any, mask: Any, reward: Any) -> Arrays:
-        with self._lock:
+        with self._lock, self._guard:
             if self._live and self._live.watches[record].changed():
                 self._live.follow()
                 self._programs.repoint()

@@ -11,6 +11,7 @@ from torch.distributions import Distribution
 
 from rlzoo.blame import user_code
 from rlzoo.errors import RlzooError, first_line
+from rlzoo.guard.scope import guard
 from rlzoo.torch_tools.private import (
     distributions_validate,
     dynamo_is_imported,
@@ -76,11 +77,16 @@ def eagerly() -> AbstractContextManager[object]:
     return torch.compiler.set_stance("force_eager") if dynamo_is_imported() else nullcontext()
 
 
+def guarded_step() -> AbstractContextManager[object]:
+    """The guard, around a user's code in a forward pass. torch.compile cannot trace through it."""
+    return nullcontext() if torch.compiler.is_dynamo_compiling() else guard
+
+
 @contextmanager
 def running(name: str) -> Iterator[None]:
-    """Report a failure by the user's line or, if none of their code was running, by `name`."""
+    """Guard the user's files, and report a failure by their line or else by `name`."""
     try:
-        with user_code():
+        with guard, user_code():
             yield
     except RlzooError:
         raise

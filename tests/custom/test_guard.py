@@ -1,7 +1,8 @@
 """A user's code changes no file while rlzoo imports it, constructs it or calls it."""
 
+import inspect
+import operator
 import os
-import pickle
 import signal
 import subprocess
 import sys
@@ -229,24 +230,76 @@ def test_the_callers_own_program_writes_as_ever(project):
     thread.start()
     thread.join()
     assert {"mine.pt", "on-signal", "in-thread"} <= {path.name for path in project.files()}
-    assert pickle.loads(pickle.dumps(open)) is open and os.open in os.supports_dir_fd
 
 
-def test_a_model_of_the_users_is_guarded_in_an_actor(project):
-    code = """
-        import rlzoo, torch
-        class Net(rlzoo.Model):
-            def __init__(self, obs_space, act_space):
-                super().__init__(obs_space, act_space)
-                self.layer = torch.nn.Linear(4, 2)
-            def forward(self, inputs, state, reset):
-                torch.save({}, "model.pt")
-                return {"logits": self.layer(inputs["obs"])}, {}
-    """
+def functions():
+    return [open, os.remove, torch.save, signal.signal, vars(threading.Thread)["start"]]
+
+
+def test_the_process_gets_its_own_functions_back(project, cli, monkeypatch):
+    inside = (
+        "assert pickle.loads(pickle.dumps(os.open)) is os.open and os.open in os.supports_dir_fd"
+    )
+    project.write(script(inside, "calling"))
+    project.write(script("os.system('true')"), file="stopped.py")
+    rlzoo.create_model("train.py:Net", "4", "2")
+    monkeypatch.setattr(torch, "save", lambda *_: None)
+    before = functions()
+    assert all(map(inspect.isbuiltin, before[:2]))
+    model = rlzoo.create_model("train.py:Net", "4", "2")
+    rlzoo.Actor(model, backend="eager")(np.zeros((1, 4), np.float32))
+    cli("inspect", "stopped.py:Net", *SPACES, status=2)
+    assert all(map(operator.is_, functions(), before))
+
+
+def test_after_the_call_the_audit_hook_stops_a_thread_of_the_codes(project):
+    work = """\
+def later():
+    Net.go.wait()
+    try:
+        os.remove('model.pt')
+    except Exception as error:
+        Net.error = str(error)
+Net.go, Net.thread = threading.Event(), threading.Thread(target=later)
+Net.thread.start()"""
+    project.write(script(work))
+    before, net = project.files(), rlzoo.create_model("train.py:Net", "4", "2").module
+    net.go.set(), net.thread.join()
+    assert "train.py, line 8" in net.error and project.files() == before
+
+
+SAVING_MODEL = """
+    import rlzoo, torch
+    class Net(rlzoo.Model):
+        def __init__(self, obs_space, act_space):
+            super().__init__(obs_space, act_space)
+            self.layer = torch.nn.Linear(4, 2)
+        def forward(self, inputs, state, reset):
+            torch.save({}, "model.pt")
+            return {"logits": self.layer(inputs["obs"])}, {}
+"""
+
+
+@pytest.mark.parametrize(
+    "code", [SAVING_MODEL, script("torch.save({}, 'model.pt')", "calling")], ids=["Model", "module"]
+)
+def test_every_function_that_calls_the_code_guards_it(project, code):
     project.write(code)
-    before = project.files()
-    rlzoo.Actor(rlzoo.create_model("train.py:Net", "4", "2"), backend="eager")(np.zeros((1, 4)))
-    assert project.files() == before
+    before, obs = project.files(), np.ones((8, 4), np.float32)
+    model = rlzoo.create_model("train.py:Net", "4", "2")
+    calls = {
+        "Actor": lambda: rlzoo.Actor(model, backend="eager")(obs[:1]),
+        "summarize": lambda: rlzoo.summarize(model, time=True),
+        "check": lambda: rlzoo.check_model(model, raise_on_failure=False),
+        "diagnose": lambda: rlzoo.diagnose(model, obs),
+        "diff": lambda: rlzoo.diff(model, model, obs),
+        "transfer": lambda: rlzoo.transfer(model, model),
+        "save": lambda: rlzoo.save(model, project.path.parent / "a.safetensors"),
+        "export": lambda: rlzoo.export(model, project.path.parent / "a.pt2"),
+    }
+    for name, call in calls.items():
+        call()
+        assert project.files() == before, name
 
 
 ENV = """

@@ -17,6 +17,7 @@ from rlzoo.analysis.counting.costs import Costs
 from rlzoo.blame import blame
 from rlzoo.contract.model import Model, require_model
 from rlzoo.errors import RlzooError, TooLargeError, first_line, is_interrupt, is_out_of_memory
+from rlzoo.guard.scope import guard
 from rlzoo.torch_tools.copies import copied
 from rlzoo.torch_tools.modes import eagerly, without_validation
 from rlzoo.torch_tools.sizes import weight_bytes
@@ -113,7 +114,7 @@ def _confirmed(name: str, model: Model) -> str:
 
 def _seeded(name: str, model: Model, *, double: bool) -> str:
     # A distribution would refuse the NaN that `finite` is there to name.
-    with torch.random.fork_rng(devices=[]), eagerly(), without_validation():
+    with guard, torch.random.fork_rng(devices=[]), eagerly(), without_validation():
         torch.default_generator.manual_seed(0)
         probe = Probe(model, double=double)
         seen = PROPERTIES[name](probe)

@@ -17,7 +17,7 @@ from rlzoo.custom.calling.holder import owner
 from rlzoo.custom.calling.interception import Interceptor
 from rlzoo.custom.calling.observation_forms import Form
 from rlzoo.spaces.leaves import Leaf
-from rlzoo.torch_tools.modes import without_validation
+from rlzoo.torch_tools.modes import guarded_step, without_validation
 from rlzoo.torch_tools.private import has_hooks
 from rlzoo.torch_tools.tensors import Inputs, Tensors, float_reference
 
@@ -143,7 +143,7 @@ class Call:
             result = method(given, **others)
             return sampled(result) if self.samples_results else result
 
-        with self._prepared(network, memory):
+        with guarded_step(), self._prepared(network, memory):
             if interceptor is None:
                 result = call()
             else:

@@ -17,7 +17,8 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from rlzoo.blame import is_installed
 from rlzoo.errors import shorten
 from rlzoo.guard.callers import guarded_caller
-from rlzoo.guard.reports import is_off, reporting, stop
+from rlzoo.guard.reports import is_off, stop
+from rlzoo.guard.scope import reporting
 
 #: Seconds after which a slow import says where it is, and between later reports.
 PATIENCE = 3.0

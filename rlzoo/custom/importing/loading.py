@@ -16,7 +16,7 @@ from rlzoo.custom.importing.pruning import Pruned
 from rlzoo.custom.importing.stand_ins import AbsentError
 from rlzoo.custom.importing.statements import FUNCTIONS
 from rlzoo.custom.importing.values import value_at, weights_in
-from rlzoo.guard.reports import reporting
+from rlzoo.guard.scope import reporting
 
 # The runs that may serve again, by their script and the values that they were given.
 _runs: dict[tuple[Path, str], list[Project]] = {}

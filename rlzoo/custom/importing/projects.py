@@ -18,7 +18,7 @@ from rlzoo.custom.importing.script import Script
 from rlzoo.custom.importing.source import Source
 from rlzoo.custom.importing.stand_ins import AsGym
 from rlzoo.guard.callers import PRIVATE
-from rlzoo.guard.hooks import install
+from rlzoo.guard.scope import guard
 
 _numbers = itertools.count()
 
@@ -174,7 +174,7 @@ def _installed(name: str, names: Sequence[str], guarded: bool) -> Any:
     package, dot, rest = name.partition(".")
     if package != "gym" or (guarded and usual_spec("gym") is None):
         module = builtins.__import__(name, fromlist=names)
-        install()
+        guard.enable()
         return module
     if usual_spec("gym") is None or (names and rest.startswith("spaces")):
         try:

@@ -26,7 +26,7 @@ from rlzoo.custom.importing.neighbours import own_files
 from rlzoo.custom.importing.stand_ins import Absent, AbsentError, reason_for
 from rlzoo.custom.importing.values import weights_in
 from rlzoo.errors import RlzooError, nearest
-from rlzoo.guard.hooks import install
+from rlzoo.guard.scope import guard
 from rlzoo.guard.shadows import drop_shadows
 from rlzoo.questions import Question
 
@@ -95,7 +95,7 @@ def import_reference(
 def _import(reference: str, given: Mapping[str, Any], options: Mapping[str, Any]) -> Imported:
     target, _, attribute = reference.rpartition(":")
     wanted = attribute.partition(".")[0]
-    install()
+    guard.enable()
     drop_shadows()
     # A module is kept, so its own tensors need values even if this build has none.
     on_cpu = torch.device("cpu") if torch.get_default_device().type == "meta" else nullcontext()
@@ -118,7 +118,7 @@ def _import(reference: str, given: Mapping[str, Any], options: Mapping[str, Any]
         imported = Imported(
             _find(module, target, attribute), module, dtype=_dtypes.get(module.__name__)
         )
-    install()
+    guard.enable()
     return _described(imported, loaded, options) if loaded else imported
 
 

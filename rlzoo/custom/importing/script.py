@@ -18,7 +18,8 @@ from rlzoo.custom.importing.source import Source, Unit, only
 from rlzoo.custom.importing.stand_ins import Absent, AbsentError, Deferred, absent, defining
 from rlzoo.custom.importing.statements import BLOCKS, DEFINITIONS, IMPORTS, effects
 from rlzoo.errors import first_line, is_interrupt, shorten
-from rlzoo.guard.reports import StoppedError, reporting
+from rlzoo.guard.reports import StoppedError
+from rlzoo.guard.scope import reporting
 
 # Packages that take long to import, and that change nothing for the code that does not use them.
 _SLOW = re.compile(

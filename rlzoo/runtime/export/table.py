@@ -12,6 +12,7 @@ from rlzoo.contract.model import Model, require_model
 from rlzoo.data.reading import read_observations
 from rlzoo.errors import RlzooError
 from rlzoo.files import already_exists, atomic_write, require_writable, user_path
+from rlzoo.guard.scope import guard
 from rlzoo.runtime.drift import Drift
 from rlzoo.runtime.export.c import C
 from rlzoo.runtime.export.format import Format, Written, described
@@ -104,7 +105,7 @@ def write(model: Model, path: Path, options: Options, force: bool) -> Export:
     model.require_torch("exported again")
     chosen = check_destination(path, options, force)
     # The file itself takes its name first, so that a refusal leaves none of the others behind.
-    with ExitStack() as later, atomic_write(path, overwrite=force) as scratch:
+    with guard, ExitStack() as later, atomic_write(path, overwrite=force) as scratch:
         written = chosen.write(model, scratch, options)
         size = scratch.stat().st_size
         for other in map(path.with_suffix, chosen.beside):

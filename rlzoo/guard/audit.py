@@ -1,14 +1,9 @@
-"""Putting the guard in place: the substitutes, and an audit hook for whatever passes them by.
+"""The audit hook, which stops a change to a user's file that no substitute made harmless.
 
-Both stay for the life of the process, since a user's threads and finalizers outlive any call.
+Python cannot remove such a hook. It lets everything pass that is not a guarded user's call.
 """
 
-import functools
-import importlib
-import inspect
 import os
-import pkgutil
-import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -18,81 +13,17 @@ from typing import Any
 from rlzoo.errors import shorten
 from rlzoo.guard import shadows
 from rlzoo.guard.callers import imported_files, is_users, module_of, stack
-from rlzoo.guard.reports import is_off, stop
+from rlzoo.guard.reports import stop
 from rlzoo.guard.substitutes import (
-    SUBSTITUTES,
     WRITING,
-    Function,
     caller_now,
     protected,
     shown,
     starts_program,
 )
 
-_waiting = dict(SUBSTITUTES)
 
-
-def install() -> None:
-    """Guard from here on. Call it again after an import, which may have brought a new writer."""
-    if is_off():
-        return
-    _add_audit_hook()
-    for target in list(_waiting):
-        module, _, path = target.partition(":")
-        *parents, name = path.split(".")
-        holder = functools.reduce(
-            lambda x, n: getattr(x, n, None), parents, sys.modules.get(module)
-        )
-        if (
-            holder is not None
-            and hasattr(holder, name)
-            and (substitute := _waiting.pop(target, None))
-        ):
-            real = getattr(holder, name)
-            is_method = bool(parents) or inspect.isfunction(real)
-            made = _function(real, substitute) if is_method else _Builtin(real, substitute, target)
-            setattr(holder, name, made)
-
-
-@functools.cache
-def _add_audit_hook() -> None:
-    # It tries each folder by writing a file.
-    tempfile.gettempdir()
-    # A module that Python imports in the usual way may take its `save_file` at once.
-    for module in ("safetensors.torch", "safetensors.numpy"):
-        importlib.import_module(module)
-    sys.addaudithook(_audit)
-
-
-def _function(real: Function, substitute: Function) -> Function:
-    @functools.wraps(real)
-    def guarded(*args: Any, **named: Any) -> Any:
-        return substitute(real, *args, **named)
-
-    return guarded
-
-
-class _Builtin:
-    """It equals the built-in that it stands for, pickles, and never becomes a bound method."""
-
-    def __init__(self, real: Function, substitute: Function, target: str) -> None:
-        functools.update_wrapper(self, real)
-        self._real, self._substitute, self._target = real, substitute, target
-
-    def __call__(self, /, *args: Any, **named: Any) -> Any:
-        return self._substitute(self._real, *args, **named)
-
-    def __eq__(self, other: object) -> bool:
-        return self._real is getattr(other, "_real", other)
-
-    def __hash__(self) -> int:
-        return hash(self._real)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return pkgutil.resolve_name, (self._target,)
-
-
-def _audit(event: str, args: tuple[Any, ...]) -> None:
+def audit(event: str, args: tuple[Any, ...]) -> None:
     if event in _EVENTS:
         _EVENTS[event](*args)
 
