@@ -79,7 +79,7 @@ def _alike_inputs(source: Model, target: Model, renaming: Renaming) -> tuple[Ten
 
 def _outputs(model: Model, inputs: Tensors) -> dict[LayerUnit, Tensor]:
     with probing(model, model.name):
-        outputs, _ = model(inputs)
+        outputs, _ = model(inputs, model.initial_state(len(next(iter(inputs.values())))), None)
     found: dict[LayerUnit, Tensor] = {}
     for name in outputs.keys() & {"logits", "mean", "log_std", "q", "value", "intrinsic_reward"}:
         columns = outputs[name].cpu().float().reshape(_BATCH_SIZE * _STEPS, -1).unbind(1)

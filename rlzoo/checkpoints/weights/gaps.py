@@ -130,7 +130,8 @@ def acts_through(model: Model, values: Iterable[Value]) -> bool:
 
 def _decision(model: Model) -> Inputs:
     with probing(model, model.name), generators_restored(), left_unchanged(model):
-        outputs, _ = model(model.example_inputs(_BATCH_SIZE, _STEPS))
+        inputs = model.example_inputs(_BATCH_SIZE, _STEPS)
+        outputs, _ = model(inputs, model.initial_state(_BATCH_SIZE), None)
     acting = [name for name, port in model.output_ports.items() if port.acting]
     return {name: outputs[name] for name in acting if name != "log_std"}
 
