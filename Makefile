@@ -13,6 +13,7 @@ demo: $(VENV)/.all
 	$(BIN)/rlzoo list
 	$(BIN)/rlzoo inspect vision --obs 84x84x4
 	$(BIN)/rlzoo forward vision --env ALE/Pong-v5 --steps 200
+	$(BIN)/rlzoo eval examples/cartpole.safetensors --env CartPole-v1 --perturb delay=0,1,2,4
 	$(BIN)/rlzoo bench lstm
 
 test: $(VENV)/.dev oracles
@@ -44,6 +45,7 @@ benchmarks: $(VENV)/.dev
 	$(BIN)/python benchmarks/startup.py
 	$(BIN)/python benchmarks/trust.py
 	$(BIN)/python benchmarks/scaling.py
+	$(BIN)/python benchmarks/evaluate.py
 
 models-table: $(VENV)/.all
 	$(BIN)/rlzoo list --markdown > docs/model-table.md
@@ -64,5 +66,5 @@ $(VENV)/.all: pyproject.toml constraints.txt | $(VENV)/pyvenv.cfg
 	touch $@
 
 $(VENV)/.dev: pyproject.toml constraints.txt | $(VENV)/pyvenv.cfg
-	$(INSTALL) -e ".[all,timm,sb3,rllib,dev]"
+	$(INSTALL) -e ".[all,box2d,mujoco,timm,sb3,rllib,dev]"
 	touch $@

@@ -17,6 +17,7 @@ _HOMES = {
     "create_model": "rlzoo.build",
     "diagnose": "rlzoo.analysis.health.diagnosis",
     "diff": "rlzoo.analysis.diff.record",
+    "evaluate": "rlzoo.evaluation.evaluate",
     "export": "rlzoo.runtime.export.table",
     "fit": "rlzoo.analysis.fit.largest",
     "input_arrays": "rlzoo.contract.observations",
@@ -39,6 +40,7 @@ __all__ = [
     "create_model",
     "diagnose",
     "diff",
+    "evaluate",
     "export",
     "fit",
     "input_arrays",
@@ -67,6 +69,7 @@ if TYPE_CHECKING:
     from rlzoo.contract.returns import Bins, Quantiles
     from rlzoo.envs.teams import TeamEnv
     from rlzoo.errors import RlzooError
+    from rlzoo.evaluation.evaluate import evaluate
     from rlzoo.runtime.actor import Actor
     from rlzoo.runtime.export.table import export
 else:

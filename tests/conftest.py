@@ -29,6 +29,7 @@ OPTIONAL = {
     *("ale_py", "cv2", "emx_onnx_cgen", "matplotlib", "minigrid", "mpe2", "onnx", "onnx_ir"),
     *("onnxruntime", "onnxscript", "pettingzoo", "pygraphviz", "ray", "sb3_contrib"),
     *("stable_baselines3", "timm", "torchinfo", "tree"),
+    *("imageio_ffmpeg", "joblib", "scipy"),
 }
 
 

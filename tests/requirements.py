@@ -9,8 +9,8 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
 FOR_TESTS = ["hypothesis", "pytest"]
-#: Only `inspect --torchinfo` imports it.
-NOT_NEEDED = ["torchinfo"]
+#: Only `inspect --torchinfo` and `eval --jobs` import them.
+NOT_NEEDED = ["joblib", "torchinfo"]
 
 
 def release(text):

@@ -25,7 +25,7 @@ from rlzoo.spaces.describe import describe
 from rlzoo.spaces.images import has_image
 from rlzoo.spaces.leaves import forms_of, holds_just, leaves_of
 from rlzoo.spaces.parse import SpaceLike, read_space
-from rlzoo.spaces.training_env import TrainingEnv
+from rlzoo.spaces.training_env import TrainingEnv, TrainingRun
 from rlzoo.torch_tools.tensors import Tensors
 
 #: The option, and its value, with which a module acts without connectors that rlzoo does not know.
@@ -79,6 +79,7 @@ class Checkpoint:
     )
     #: Whether its Atari wrappers pressed FIRE to start a game or a life.
     presses_fire: bool = False
+    run: TrainingRun = field(default_factory=TrainingRun)
     #: Whether `rlzoo.load` returns its model with questions open, as it does for rlzoo's own files.
     opens_unanswered: bool = False
     #: For a user's own code: trained values of its plain attributes.
@@ -166,7 +167,7 @@ class Checkpoint:
             # Such a space is that of the normalised values, and the model takes raw ones.
             obs_space = None
         answered = frozenset(["normalize"] if self.normalize_given else [])
-        return TrainingEnv(obs_space, self.act_space, answered, self.presses_fire)
+        return TrainingEnv(obs_space, self.act_space, answered, self.presses_fire, self.run)
 
     def unanswered(self, questions: Sequence[Question]) -> UnansweredError:
         """The error for these questions, with why no config answered them, or where one would."""

@@ -7,6 +7,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import typer
@@ -64,6 +65,8 @@ def command(function: Callable[..., int | None]) -> Callable[..., None]:
         with _reported(out, common.debug), redirect_stdout(sys.stderr), ExitStack() as cleanup:
             cleanup.enter_context(telling(out.note))
             cleanup.enter_context(guard)
+            if not (log := Path("MUJOCO_LOG.TXT")).exists():
+                cleanup.callback(_remove_mujoco_log, log)
             status = function(Context(out, common, cleanup), **values)
         raise typer.Exit(status or 0)
 
@@ -71,6 +74,13 @@ def command(function: Callable[..., int | None]) -> Callable[..., None]:
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return run
+
+
+def _remove_mujoco_log(log: Path) -> None:
+    """MuJoCo writes it from C, out of the guard's sight, when a user's script loads a model."""
+    if "mujoco" in sys.modules:
+        with suppress(OSError):
+            log.unlink()
 
 
 @contextmanager

@@ -1,5 +1,7 @@
 """From --env, --env-arg and --wrap to an environment and its spaces."""
 
+from collections.abc import Iterable
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +14,9 @@ if TYPE_CHECKING:
     from rlzoo.checkpoints.checkpoint import Checkpoint
     from rlzoo.contract.model import Model
     from rlzoo.envs.adapters import Env
-    from rlzoo.envs.wrappers import WrapperSpec
+    from rlzoo.envs.recipe import EnvRecipe
+    from rlzoo.questions import Question
+    from rlzoo.spaces.training_env import TrainingRun
 
 _RAW = (
     "These are raw Atari frames. Agents are usually trained on four grey frames of 84x84: "
@@ -31,26 +35,46 @@ class Environment:
         self.context, self.flags = context, flags
         #: The environment in the wrappers that the last call of `spaces` applied.
         self.wrapped: Env | None = None
+        #: Makes copies of `wrapped`.
+        self.recipe: EnvRecipe | None = None
         #: What has been said about it on stderr.
         self.notes: list[str] = []
+        self._shared_run: TrainingRun | None = None
+        self._question: Question | None = None
+        #: By their arguments: each bare environment, and its outermost wrapper, to be closed.
+        self._bare: dict[str, Env] = {}
+        self._outermost: dict[str, Env] = {}
+
+    def share_run(self, checkpoints: "Iterable[Checkpoint | None]") -> None:
+        """Let models that come from no run play the environment of the first that does."""
+        runs = (checkpoint.run for checkpoint in checkpoints if checkpoint)
+        self._shared_run = next((run for run in runs if run.env_id or run.wrappers), None)
 
     def spaces(
-        self, checkpoint: "Checkpoint | None" = None, *, presses_fire: bool = False
+        self, checkpoint: "Checkpoint | None" = None, *, weights: "Checkpoint | None" = None
     ) -> tuple[Any, Any]:
-        """--obs and --act, or else the environment's; None for what was not given."""
+        """--obs and --act, or else the environment's; None for what was not given.
+
+        `checkpoint` is the model's own file, and `weights` that of --weights.
+        """
         obs, act = self.flags.obs, self.flags.act
         if self.flags.env is None:
             return obs, act
         from rlzoo.envs.atari import shows_raw_frames
-        from rlzoo.envs.fitting import wrap
         from rlzoo.envs.teams import one_action
 
+        notes: list[str] = []
+        recipe = self._recipe(checkpoint or weights, notes)
+        key = repr((recipe.arguments, any(x.name == "atari" for x in recipe.wrappers)))
+        if key not in self._bare:
+            self._bare[key] = self._outermost[key] = recipe.bare(notes)
+            self.context.cleanup.callback(self._close, key)
+        self._tell(notes)
         trained = checkpoint.trained() if checkpoint else None
-        fires = checkpoint.presses_fire if checkpoint else presses_fire
-        env, notes = wrap(self._bare, self._wrappers, trained, presses_fire=fires)
-        self.wrapped = env
+        env, self.recipe = recipe.fitted(self._bare[key], trained, notes)
+        self.wrapped = self._outermost[key] = env
         if obs is None and checkpoint:
-            self._compare(checkpoint, env)
+            self._compare(checkpoint, self._bare[key], env, recipe)
         elif obs is None and shows_raw_frames(env):
             notes.append(_RAW)
         self._tell(notes)
@@ -71,6 +95,8 @@ class Environment:
             from rlzoo.checkpoints.environments import environment_questions
 
             asked = environment_questions(model, self.wrapped)
+            if self._question:
+                asked.append(self._question)
             # These name the wrapper too, so they replace a question with only the same flag.
             offered = {answer for question in asked for answer in question.alternatives}
             own = (q for q in model.questions if (q.key, str(q.answers[0])) not in offered)
@@ -78,23 +104,20 @@ class Environment:
         elif self.wrapped.has_wrapper_attr("obs_rms"):
             self._tell([_FRESH_STATISTICS])
 
+    def _recipe(self, file: "Checkpoint | None", notes: list[str]) -> "EnvRecipe":
+        from rlzoo.envs.recipe import recipe_for
+        from rlzoo.spaces.training_env import TrainingRun
+
+        run = file.run if file else TrainingRun()
+        fires = bool(file and file.presses_fire)
+        if self._shared_run and not (run.env_id or run.wrappers):
+            run = self._shared_run
+            fires = fires or any(text.startswith("atari") for text in run.wrappers)
+        name, wrappers = str(self.flags.env), self.flags.wrap or ()
+        recipe, self._question = recipe_for(name, self._arguments, wrappers, run, notes)
+        return replace(recipe, presses_fire=fires)
+
     @cached_property
-    def _wrappers(self) -> "list[WrapperSpec]":
-        from rlzoo.envs.wrappers import WrapperSpec
-
-        return list(map(WrapperSpec.parse, self.flags.wrap or ()))
-
-    @cached_property
-    def _bare(self) -> "Env":
-        from rlzoo.envs.making import make_env
-
-        notes: list[str] = []
-        every_frame = any(wrapper.name == "atari" for wrapper in self._wrappers)
-        env = make_env(str(self.flags.env), self._arguments(), notes, every_frame=every_frame)
-        self._tell(notes)
-        self.context.cleanup.callback(self._close, env)
-        return env
-
     def _arguments(self) -> dict[str, Any]:
         from rlzoo.catalog.options.values import nest, parse_value
 
@@ -111,18 +134,26 @@ class Environment:
             warn_if_repeated(self.context.out, f"--env-arg {key}", texts)
         return nest({key: texts[-1] and parse_value(texts[-1]) for key, texts in given.items()})
 
-    def _compare(self, checkpoint: "Checkpoint", env: "Env") -> None:
+    def _compare(self, file: "Checkpoint", bare: "Env", env: "Env", recipe: "EnvRecipe") -> None:
         """Name the wrappers that the checkpoint needs for the shapes of its observation."""
         from rlzoo.envs.fitting import SpaceMatch, advice
+        from rlzoo.envs.making import is_retired, other_versions
         from rlzoo.envs.teams import one_action, team_size
 
-        trained, space = checkpoint.trained(), env.observation_space
-        # No wrapper of observations would help where the actions differ.
-        if trained is None or not (self.flags.act or checkpoint.takes_actions(one_action(env))):
+        trained, space = file.trained(), env.observation_space
+        if trained is None or trained.match(space) != SpaceMatch.NONE:
             return
-        if trained.match(space) == SpaceMatch.NONE:
-            way_out = None if team_size(env) else advice(self._bare, self._wrappers, trained)
-            raise checkpoint.mismatch("observation", trained.space, space, way_out)
+        if self._question:
+            raise file.unanswered([self._question])
+        # No wrapper of observations would help where the actions differ.
+        if not (self.flags.act or file.takes_actions(one_action(env))):
+            return
+        way_out = None if team_size(env) else advice(bare, recipe.wrappers, trained)
+        if is_retired(recipe.name):
+            current, *older = other_versions(recipe.name)
+            flags = " or ".join([*(f"--env {name}" for name in older), "--env-arg"])
+            way_out = f"{current} observes other things than {recipe.name} did. Try {flags}."
+        raise file.mismatch("observation", trained.space, space, way_out)
 
     def _tell_of_own_bounds(self, model: "Model", act: str) -> None:
         from rlzoo.spaces.describe import describe
@@ -138,9 +169,9 @@ class Environment:
                 self.notes.append(note)
                 self.context.out.note(note)
 
-    def _close(self, bare: "Env") -> None:
+    def _close(self, key: str) -> None:
         try:
-            outermost: Any = bare if self.wrapped is None else self.wrapped
+            outermost: Any = self._outermost[key]
             outermost.close()
         except Exception as error:
             self.context.out.warn(f"the environment fails to close: {first_line(error)}")

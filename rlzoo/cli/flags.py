@@ -75,7 +75,8 @@ class Spaces:
         Option(
             metavar="WRAPPER",
             help="Wrap the environment, in order: atari, fire, stack:N, image, a class of "
-            "gymnasium.wrappers with its arguments, or file.py:NAME.",
+            "gymnasium.wrappers with its arguments, or file.py:NAME. They replace those of a "
+            "checkpoint's run; none leaves those out.",
         ),
     ] = None
 

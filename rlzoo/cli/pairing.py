@@ -39,6 +39,7 @@ def open_pair(
         shares = _with_statistics(context, names, shares)
     requests = [Request(context, name, share) for name, share in zip(names, shares, strict=True)]
     files = [request.checkpoint() for request in requests]
+    environment.share_run(files)
     built: dict[int, Model | RebuildError] = {}
     lender: Model | None = None
     for number in sorted((0, 1), key=lambda number: _ignorance(files[number])):

@@ -133,8 +133,7 @@ class Request:
         from rlzoo.build import build_or_advise, plan_model
 
         weights, origin = self.source.weights, self.origin()
-        file = origin and origin.checkpoint
-        obs, act = environment.spaces(presses_fire=bool(file and file.presses_fire))
+        obs, act = environment.spaces(weights=origin.checkpoint if origin else None)
         if origin is None:
             plan = plan_model(entry, obs, act, options, inference_only)
             return build_or_advise(

@@ -10,7 +10,7 @@ import gymnasium
 from gymnasium import Space, spaces
 
 from rlzoo.blame import blame
-from rlzoo.envs.teams import has_agents
+from rlzoo.envs.teams import TeamEnv, has_agents
 from rlzoo.errors import RlzooError, first_line, require_extra, shorten
 from rlzoo.guard.scope import reporting
 from rlzoo.spaces.parse import SpaceRole, read_space
@@ -68,6 +68,14 @@ def as_env(name: str, made: Any) -> Env:
 def is_env(found: Any) -> bool:
     """Whether it is an environment, and not a class or a function that makes one."""
     return not isinstance(found, type) and hasattr(found, "reset") and hasattr(found, "step")
+
+
+def layers_of(env: Any) -> list[Any]:
+    """An environment's wrappers, the outermost first, and last the object inside them all."""
+    layers = [env]
+    while isinstance(layers[-1], gymnasium.Wrapper | TeamEnv | _AsGymnasium):
+        layers.append(layers[-1].env)
+    return layers
 
 
 def _space(name: str, env: Any, attribute: str, role: SpaceRole) -> Space[Any]:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import redirect_stdout, suppress
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import Space, spaces
@@ -64,22 +64,30 @@ class TrainedSpace:
         return SpaceMatch.SAME if same else SpaceMatch.KINDS
 
 
+class Wrapped(NamedTuple):
+    env: Env
+    notes: list[str]
+    #: How the short wrappers were applied, so that a copy can be wrapped alike.
+    short: ShortWrappers
+
+
 def wrap(
     env: Env,
     wrappers: Sequence[WrapperSpec],
     trained: TrainedSpace | None = None,
     *,
     presses_fire: bool = False,
-) -> tuple[Env, list[str]]:
-    """Apply the wrappers, stacking frames in the way that fits best. Also returns notes."""
+    usual: FrameConvention = GYMNASIUM,
+) -> Wrapped:
+    """Apply the wrappers, stacking frames in the way that fits `trained` best, or as `usual`."""
     if has_agents(env):
-        return _wrap_team(env, wrappers)
+        return Wrapped(*_wrap_team(env, wrappers), ShortWrappers(usual))
     choosing = trained and any(wrapper.follows_convention for wrapper in wrappers)
     settles_fire = any(wrapper.name == "fire" or "fire" in wrapper.kwargs for wrapper in wrappers)
     is_atari = any(wrapper.name == "atari" for wrapper in wrappers) and atari.can_fire(env)
-    tried: list[tuple[SpaceMatch, Env, list[str]]] = []
+    tried: list[tuple[SpaceMatch, Wrapped]] = []
     failures = []
-    for convention in trained.conventions if trained and choosing else [GYMNASIUM]:
+    for convention in trained.conventions if trained and choosing else [usual]:
         # The one wrapper of RLlib's that centres pixels also presses FIRE.
         fires = (presses_fire or convention.centred) and not settles_fire
         short, wrapped = ShortWrappers(convention, fires), env
@@ -95,12 +103,12 @@ def wrap(
             notes.append(_FIRED)
         elif is_atari and trained and not settles_fire:
             notes.append(_FIRE)
-        tried.append((match, wrapped, notes))
+        tried.append((match, Wrapped(wrapped, notes, short)))
         if match == SpaceMatch.SAME:
             break
     if failures and not any(match for match, *_ in tried):
         raise failures[0]
-    return max(tried, key=lambda found: found[0])[1:]
+    return max(tried, key=lambda found: found[0])[1]
 
 
 def _wrap_team(env: Any, wrappers: Sequence[WrapperSpec]) -> tuple[Env, list[str]]:

@@ -1,6 +1,7 @@
 """Making the environment that a name stands for: an id, a user's code or a PettingZoo module."""
 
 import contextlib
+import functools
 import importlib
 import inspect
 import pkgutil
@@ -22,6 +23,10 @@ from rlzoo.guard.scope import guard
 _PROVIDERS = (
     (r"ALE/|\w+(NoFrameskip|Deterministic)-v\d", "ale_py", "ale-py"),
     (r"MiniGrid-|BabyAI-", "minigrid", "minigrid"),
+)
+_WITHOUT_MUJOCO = (
+    *(f"gymnasium.envs.{family}" for family in ("classic_control", "toy_text", "box2d")),
+    *("ale_py", "minigrid"),
 )
 _MODULE = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)+")
 _MULTI_AGENT_PACKAGES = ("pettingzoo", "mpe2")
@@ -48,17 +53,78 @@ def make_env(
 
     With `every_frame` an Atari game skips no frames, unless `arguments` say so: a wrapper will.
     """
-    arguments = arguments or {}
+    arguments, notes = arguments or {}, [] if notes is None else notes
     # pygame and some environments print on import, and stdout is for results.
     with contextlib.redirect_stdout(sys.stderr):
-        if (code := _named_code(name)) is not None:
-            return own_env(name, code, arguments, [] if notes is None else notes)
+        if (code := named_code(name)) is not None:
+            _silence_mujoco_log()
+            return own_env(name, code, arguments, notes)
         with failing_as(f"make the environment {name!r}"):
-            env_id = _registered(name)
+            env_id = _registered_id(name)
+            if is_retired(name):
+                notes.append(f"{name} is retired, so {env_id} is played in its place.")
+            _require_simulator(env_id)
             given: dict[str, Any] = {"disable_env_checker": True}
             if every_frame and "frameskip" in gymnasium.spec(env_id).kwargs:
                 given["frameskip"] = 1
             return gymnasium.make(env_id, **given | dict(arguments))
+
+
+def is_retired(env_id: str) -> bool:
+    """Whether it is an old version that Gymnasium has dropped, or keeps only to raise."""
+    versions = _versions(env_id)
+    if not versions or not (found := re.search(r"-v(\d{1,9})$", env_id)):
+        return False
+    return int(found[1]) not in versions and int(found[1]) < max(versions)
+
+
+def other_versions(env_id: str) -> list[str]:
+    """The ids of this environment that can be made, the newest first."""
+    return [name for _, name in sorted(_versions(env_id).items(), reverse=True)]
+
+
+def env_family(env_id: str) -> str:
+    """What all versions of an environment share: hopper for Hopper-v3."""
+    return re.sub(r"-v\d+$", "", env_id.rpartition(":")[2]).lower()
+
+
+def _versions(env_id: str) -> dict[int, str]:
+    family = env_family(env_id)
+    return {
+        spec.version: name
+        for name, spec in gymnasium.registry.items()
+        if spec.version is not None and name.lower() == f"{family}-v{spec.version}"
+        if not getattr(spec.entry_point, "__name__", "").startswith("_raise")
+    }
+
+
+def _require_simulator(env_id: str) -> None:
+    entry_point = str(gymnasium.spec(env_id).entry_point)
+    if entry_point.startswith("gymnasium.envs.box2d"):
+        require_extra("box2d", env_id, "Box2D", "pygame")
+    if entry_point.startswith("gymnasium.envs.mujoco"):
+        require_extra("mujoco", env_id, "mujoco", "imageio")
+    if not entry_point.startswith(_WITHOUT_MUJOCO):
+        _silence_mujoco_log()
+
+
+@functools.cache
+def _silence_mujoco_log() -> None:
+    """Without a handler, MuJoCo writes each warning to MUJOCO_LOG.TXT in the working folder."""
+    if not installed("mujoco"):
+        return
+    # A broken MuJoCo is no concern of an environment that may not use it.
+    with contextlib.suppress(Exception):
+        mujoco = importlib.import_module("mujoco")
+        if mujoco.get_mju_user_warning() is None:
+            mujoco.set_mju_user_warning(_show_mujoco_warning)
+
+
+@functools.cache
+def _show_mujoco_warning(message: str) -> None:
+    # Gymnasium's own model files use deprecated attributes, which no user can change.
+    if "deprecated" not in message:
+        print(f"MuJoCo: {message}", file=sys.stderr)
 
 
 def own_env(name: str, found: Any, arguments: Mapping[str, Any], notes: list[str]) -> Env:
@@ -77,7 +143,7 @@ def own_env(name: str, found: Any, arguments: Mapping[str, Any], notes: list[str
         return as_env(name, found)
 
 
-def _named_code(name: str) -> Any:
+def named_code(name: str) -> Any:
     """The class, function or environment that `name` refers to; None if it is an id."""
     if (parallel_env := _pettingzoo_factory(name)) is not None:
         return parallel_env
@@ -158,7 +224,8 @@ def _called(
     return make(**given, **filled)
 
 
-def _registered(env_id: str) -> str:
+def _registered_id(env_id: str) -> str:
+    """The id to make, after importing its package. A retired version gives the newest."""
     package, colon, name = env_id.rpartition(":")
     if colon:
         search_working_folder()
@@ -171,6 +238,8 @@ def _registered(env_id: str) -> str:
                     f"{env_id} needs the package {distribution}: pip install {distribution}"
                 )
             _import(module)
+    if is_retired(name):
+        return other_versions(name)[0]
     if found := _find(name):
         return found
     for _, module, _ in _PROVIDERS:

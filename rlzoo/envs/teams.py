@@ -77,6 +77,7 @@ class TeamEnv(gymnasium.Env[Any, Any]):
             {AGENTS: rows, STATE: mapped(rows, _joined) if own is None else own}
         )
         self._state: Any = None
+        self.metadata = getattr(env, "metadata", self.metadata)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         given = {} if options is None else {"options": options}
@@ -98,6 +99,9 @@ class TeamEnv(gymnasium.Env[Any, Any]):
         info = self._info(observed, infos, rewards)
         reward = float(info["rewards"].sum())
         return self._observation(observed), reward, over and not timed_out, timed_out, info
+
+    def render(self) -> Any:
+        return self.env.render()
 
     def close(self) -> None:
         if hasattr(self.env, "close"):

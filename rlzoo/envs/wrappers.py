@@ -16,16 +16,17 @@ from rlzoo import limits
 from rlzoo.catalog.options.values import literal, parse_expression
 from rlzoo.catalog.references import is_reference
 from rlzoo.custom.importing.reference import import_object
-from rlzoo.envs import atari
+from rlzoo.envs import atari, features
 from rlzoo.envs.adapters import Env, as_env, failing_as
 from rlzoo.envs.stacking import FrameConvention, stacked
 from rlzoo.errors import RlzooError, fold, nearest, shorten
 from rlzoo.spaces.describe import describe
 
 _CALL = re.compile(r"(?s)(.+\.py:[\w.]+|[^(]+?)\s*(\(.*\))?")
+_COUNTED = re.compile(r"(?i)^(stack|history|repeat):(?=[-\d])(.*)")
 _FORMS = (
-    "Use atari, fire, stack:N, image, a class of gymnasium.wrappers such as "
-    '"ResizeObservation(shape=[64,64])", or file.py:NAME.'
+    "Use atari, fire, stack:N, image, time, history:N, repeat:N, a class of gymnasium.wrappers "
+    'such as "ResizeObservation(shape=[64,64])", or file.py:NAME.'
 )
 
 
@@ -66,6 +67,10 @@ class ShortWrappers:
             )
         return TransformObservation(env, lambda obs: obs["image"], space["image"])
 
+    time = staticmethod(features.RemainingTime)
+    history = staticmethod(features.History)
+    repeat = staticmethod(features.ActionRepeat)
+
     def _padded(self, padding: str | None, call: str, frames: int) -> FrameConvention:
         convention = self.convention.padded(padding)
         if padding is None and frames != 1:
@@ -76,7 +81,7 @@ class ShortWrappers:
         return convention
 
 
-_SHORT = ("atari", "fire", "stack", "image")
+_SHORT = ("atari", "fire", "stack", "image", "time", "history", "repeat")
 
 
 @dataclass(frozen=True)
@@ -92,7 +97,7 @@ class WrapperSpec:
     def parse(cls, text: str) -> "WrapperSpec":
         """`NAME`, `NAME(1, key=value)` or `stack:N`. Nothing is evaluated."""
         limits.within(len(text), limits.OPTION_TEXT, "the length of a wrapper's text")
-        found = _CALL.fullmatch(re.sub(r"(?i)^stack:(?=[-\d])(.*)", r"stack(\1)", text.strip()))
+        found = _CALL.fullmatch(_COUNTED.sub(r"\1(\2)", text.strip()))
         try:
             call = parse_expression(f"f{found[2] or '()'}" if found else "")
             if not found or not isinstance(call, ast.Call) or not isinstance(call.func, ast.Name):

@@ -30,7 +30,7 @@ from rlzoo.runtime.devices import resolve_device, thread_count, torch_threads, u
 from rlzoo.runtime.drift import MOST_CHANGED, Drift
 from rlzoo.runtime.levels import Level, checked_level
 from rlzoo.runtime.live import LiveWeights
-from rlzoo.runtime.noise import Noise
+from rlzoo.runtime.noise import EpisodeNoise, Noise
 from rlzoo.runtime.programs import Programs, Variant
 from rlzoo.runtime.reloading import require_same_weights, take_the_rest
 from rlzoo.runtime.shortcut import Shortcut, shortcut_to
@@ -289,6 +289,14 @@ class Actor:
     def _write_level(self) -> None:
         if self._explores_by != "sampling":
             self._programs.buffers.arrays[EXPLORATION][...] = self._level_in_use
+
+
+def use_episode_noise(actor: Actor) -> EpisodeNoise:
+    """Switch `actor` to noise that is seeded for each environment apart, and return that."""
+    noise = EpisodeNoise(actor._programs.ports.values(), actor._programs.buffers)
+    actor._noise = noise
+    actor._shortcut = actor._find_shortcut()
+    return noise
 
 
 def acting_program(actor: Actor) -> Program:

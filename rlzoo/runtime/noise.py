@@ -29,6 +29,51 @@ class Noise:
             self.used = False
 
 
+class EpisodeNoise(Noise):
+    """Each environment has generators of its own, so its noise depends only on its seed."""
+
+    def __init__(self, ports: Iterable[StepPort], buffers: Buffers) -> None:
+        self._ports = [port for port in ports if port.role in ("gumbel", "noise")]
+        self._targets = [buffers.arrays[port.name] for port in self._ports]
+        values = sum(math.prod(port.shape) for port in self._ports)
+        self._steps = min(max(_BLOCK_VALUES // max(values, 1), 1), 64)
+        self._blocks = [np.zeros((self._steps, *x.shape), np.float32) for x in self._targets]
+        self._generators: dict[int, list[np.random.Generator]] = {}
+        self._position, self.used = 0, True
+
+    def seed(self, env: int, seed: int) -> None:
+        """Start this environment's noise anew from the next call."""
+        # The extra numbers keep it apart from the environment's own default_rng(seed).
+        keys = ([seed, 1, number] for number in range(len(self._ports)))
+        self._generators[env] = [np.random.default_rng(key) for key in keys]
+        self._fill(env)
+        self.used = True
+
+    def renew(self) -> None:
+        if not self.used:
+            return
+        if self._position == self._steps:
+            self._position = 0
+            for env in self._generators:
+                self._fill(env)
+        for target, block in zip(self._targets, self._blocks, strict=True):
+            target[...] = block[self._position]
+        self._position, self.used = self._position + 1, False
+
+    def _fill(self, env: int) -> None:
+        for port, block, rng in zip(self._ports, self._blocks, self._generators[env], strict=True):
+            rest = block[self._position :, env]
+            rest[...] = _sample(port, rest.size, rng).reshape(rest.shape)
+
+
+def _sample(port: StepPort, count: int, rng: np.random.Generator) -> np.ndarray:
+    if port.role == "gumbel":
+        # A sample of exactly 0 would give infinite noise, which beats any mask.
+        gumbel: np.ndarray = -np.log(np.maximum(rng.standard_exponential(count, np.float32), 1e-20))
+        return gumbel
+    return rng.standard_normal(count, np.float32)
+
+
 def _stream(port: StepPort, batch: int, rng: np.random.Generator) -> Iterator[memoryview]:
     """Endless Gumbel or unit normal noise: the flat values of one step at a time.
 
@@ -38,11 +83,6 @@ def _stream(port: StepPort, batch: int, rng: np.random.Generator) -> Iterator[me
     size = batch * math.prod(port.shape)
     count = max(1, _BLOCK_VALUES // size) * size
     while True:
-        if port.role == "gumbel":
-            # A draw of exactly 0 would give infinite noise, which beats any mask.
-            block = -np.log(np.maximum(rng.standard_exponential(count, np.float32), 1e-20))
-        else:
-            block = rng.standard_normal(count, np.float32)
-        values = block.data
+        values = _sample(port, count, rng).data
         for start in range(0, count, size):
             yield values[start : start + size]

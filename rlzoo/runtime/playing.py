@@ -7,6 +7,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 import torch
+from gymnasium import spaces
 
 from rlzoo.checkpoints.environments import require_fitting_env
 from rlzoo.contract.model import Model
@@ -27,7 +28,9 @@ from rlzoo.envs.teams import TeamEnv, has_agents
 from rlzoo.errors import NonFiniteError, RlzooError, shorten
 from rlzoo.runtime.actor import Actor
 from rlzoo.spaces.describe import describe
-from rlzoo.spaces.leaves import MASK
+from rlzoo.spaces.leaves import MASK, assemble, leaves_of
+from rlzoo.spaces.padding import marked
+from rlzoo.spaces.ragged import KeyPath
 from rlzoo.torch_tools.tensors import Tensors
 
 _EXPORT_STEPS = 512
@@ -90,19 +93,49 @@ def played_rows(model: Model, env: Any, seed: int = 0) -> Tensors:
 
 def playable(model: Model, env: Any) -> Env:
     """An environment that was passed in Python. Raises if the model cannot play it as it is."""
-    env = TeamEnv(env) if has_agents(env) else env
+    adapted = adapted_env(model, env)
+    if not suits(model, adapted):
+        raise RlzooError(
+            f"{model.name} cannot play this environment, which observes "
+            f"{shorten(describe(adapted.observation_space))} and acts in "
+            f"{shorten(describe(adapted.action_space))}. Wrap it as in training."
+        )
+    require_fitting_env(model, adapted)
+    return adapted
+
+
+def adapted_env(model: Model, env: Any) -> Env:
+    """As a Gymnasium environment, with images turned for a model that takes either layout."""
+    if has_agents(env):
+        return TeamEnv(env)
     if not isinstance(env, gymnasium.Env):
         raise RlzooError(
             f"env must be one Gymnasium environment or its id, not {type(env).__name__}."
         )
-    if not suits(model, env):
-        raise RlzooError(
-            f"{model.name} cannot play this environment, which observes "
-            f"{shorten(describe(env.observation_space))} and acts in "
-            f"{shorten(describe(env.action_space))}. Wrap it as in training."
-        )
-    require_fitting_env(model, env)
-    return env
+    space = env.observation_space
+    leaves = {leaf.path: leaf for leaf in leaves_of(space)}
+    turned = {}
+    for path, leaf in leaves.items():
+        port = model.input_ports.get(leaf.key("obs"))
+        is_other = port is not None and leaf.continuous and leaf.shape != port.shape
+        if is_other and port and port.arranged(torch.empty(leaf.shape)).shape == port.shape:
+            turned[path] = port
+    if not turned:
+        return env
+
+    def turn(value: Any, path: KeyPath) -> Any:
+        return turned[path].arranged(torch.tensor(value)).numpy() if path in turned else value
+
+    def turn_space(own: Any, path: KeyPath) -> Any:
+        if path not in turned:
+            return own
+        return spaces.Box(turn(own.low, path), turn(own.high, path), dtype=own.dtype)
+
+    return gymnasium.wrappers.TransformObservation(
+        env,
+        lambda obs: assemble(space, lambda path: turn(leaves[path].pick(obs), path)),
+        marked(space, turn_space),
+    )
 
 
 def _inputs(

@@ -1,7 +1,7 @@
 """What is known of the environment that a policy was trained in, and where another differs."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
@@ -20,6 +20,22 @@ _OWN_WRAPPER = "FILE.py:NAME"
 
 
 @dataclass(frozen=True)
+class TrainingRun:
+    """What a checkpoint, and the config beside it, say of the run that it comes from."""
+
+    env_id: str | None = None
+    env_arguments: Mapping[str, Any] = field(default_factory=dict)
+    #: As --wrap takes them, the innermost first.
+    wrappers: tuple[str, ...] = ()
+    #: Those of `wrappers` that rlzoo does not know, and never imports on a file's word.
+    unknown_wrappers: tuple[str, ...] = ()
+    #: How many steps it had been trained for.
+    steps: int | None = None
+    #: The mean return of its last training episodes.
+    mean_return: float | None = None
+
+
+@dataclass(frozen=True)
 class TrainingEnv:
     #: The spaces that the policy's file records.
     obs_space: Space[Any] | None = None
@@ -28,6 +44,7 @@ class TrainingEnv:
     answered: frozenset[str] = frozenset()
     #: Whether its Atari wrappers pressed FIRE to start a game or a life.
     presses_fire: bool = False
+    run: TrainingRun = field(default_factory=TrainingRun)
 
     def with_answers(self, *flags: str) -> Self:
         return replace(self, answered=self.answered.union(flags))

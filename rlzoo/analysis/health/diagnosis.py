@@ -1,13 +1,11 @@
 """Running a copy of a model on observations, and reporting on its health."""
 
 import itertools
-import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 
 from rlzoo.analysis.counting.costs import Costs
@@ -18,6 +16,7 @@ from rlzoo.analysis.health.survey import Survey
 from rlzoo.analysis.health.units import WIDEST, effective_rank, weight_norm
 from rlzoo.build import Plan
 from rlzoo.contract.model import Model, require_model
+from rlzoo.custom.importing.isolation import generators_restored
 from rlzoo.data.reading import read_observations
 from rlzoo.data.stream import ObservationStream, Stepper
 from rlzoo.errors import RlzooError, shorten
@@ -175,15 +174,11 @@ def _notes(evidence: Evidence) -> Iterator[str]:
 def _undisturbed(model: Model) -> Iterator[None]:
     """Run the block without autocast, and restore all random generators afterwards."""
     device = float_reference(model).device
-    python, numpy = random.getstate(), np.random.get_state()
-    try:
-        with (
-            torch.random.fork_rng(devices=[device] if device.type == "cuda" else []),
-            torch.autocast("cuda" if device.type == "cuda" else "cpu", enabled=False),
-            torch.inference_mode(False),
-        ):
-            torch.default_generator.manual_seed(0)
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
+    with (
+        generators_restored(),
+        torch.random.fork_rng(devices=[device] if device.type == "cuda" else []),
+        torch.autocast("cuda" if device.type == "cuda" else "cpu", enabled=False),
+        torch.inference_mode(False),
+    ):
+        torch.default_generator.manual_seed(0)
+        yield

@@ -7,13 +7,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from rlzoo.analysis.health.report import Diagnosis
-from rlzoo.analysis.health.trend import Trend, trend_of
-from rlzoo.errors import RlzooError, require_extra, shorten
-from rlzoo.files import atomic_write, require_writable
+from rlzoo.analysis.health.report import Diagnosis, Trend, trend_of
+from rlzoo.errors import shorten
+from rlzoo.evaluation.plots import STYLE
+from rlzoo.files import atomic_write
 from rlzoo.text import printable
 
-_FORMATS = (".png", ".svg", ".pdf")
 #: The title of each figure's panel, and the finding that is marked in it.
 _LAYER_PANELS = {
     "dormant": ("Dormant units", "dormant-units"),
@@ -32,24 +31,6 @@ _SHARES = ("dormant", "saturated", "policy/at_bounds")
 _COUNTS = ("rank", "policy/never_taken", "policy/memory_steps")
 _INK, _ALARM = "0.2", "#c1121f"
 _RING = "has a finding"
-_STYLE: Any = {
-    # Names are the user's text: a $ in one starts no formula.
-    "text.parse_math": False,
-    "svg.fonttype": "none",
-    "font.size": 9,
-    "axes.titlesize": 10,
-    "axes.titlelocation": "left",
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "lines.markersize": 3.5,
-}
-
-
-def check_destination(path: Path) -> None:
-    if path.suffix.lower() not in _FORMATS:
-        raise RlzooError(f"cannot plot to {path}: the name must end in {', '.join(_FORMATS)}.")
-    require_extra("plot", "--plot", "matplotlib")
-    require_writable(path)
 
 
 def save_plot(diagnoses: Sequence[Diagnosis], path: Path) -> None:
@@ -71,7 +52,7 @@ def save_plot(diagnoses: Sequence[Diagnosis], path: Path) -> None:
     columns = 4 if len(figures) in (4, 7, 8) else min(len(figures), 3)
     rows = math.ceil(len(figures) / columns)
     title = _title(trend, 30 * max(columns, 2))
-    with matplotlib.rc_context(_STYLE), warnings.catch_warnings(action="ignore"):
+    with matplotlib.rc_context(STYLE), warnings.catch_warnings(action="ignore"):
         width = max(3.2 * columns, 6)
         # In inches: a line and its gaps, and then the letters.
         entry = 0.65 + 0.075 * max([len(_RING), *map(len, map(_legend_text, layers))])

@@ -1,9 +1,11 @@
 """What `diagnose` reports. docs/diagnose.md defines each figure."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from rlzoo.analysis.findings.finding import Finding
+from rlzoo.evaluation.curves import name_series
 
 
 @dataclass(frozen=True)
@@ -108,3 +110,23 @@ class Diagnosis:
             "findings": len(self.findings),
         }
         return {n: float(x) for n, x in figures.items() if x is not None and abs(x) < float("inf")}
+
+
+@dataclass(frozen=True)
+class Trend:
+    """Several diagnoses as the course of one run. The other fields are those of a NameSeries."""
+
+    diagnoses: list[Diagnosis]
+    labels: list[str]
+    steps: list[int] | None
+    pattern: str
+
+
+def trend_of(diagnoses: Sequence[Diagnosis]) -> Trend:
+    """In the order of their numbers, since a shell puts 10000 before 2000; otherwise as given."""
+    series = name_series([diagnosis.model for diagnosis in diagnoses])
+    if series.numbers is None:
+        return Trend(list(diagnoses), series.labels, None, series.pattern)
+    order = sorted(range(len(diagnoses)), key=series.numbers.__getitem__)
+    steps = sorted(series.numbers)
+    return Trend([diagnoses[n] for n in order], [f"{x:,}" for x in steps], steps, series.pattern)

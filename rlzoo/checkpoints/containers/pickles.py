@@ -36,6 +36,8 @@ class PickledObject:
     args: Any
     state: Any = None
     items: dict[Any, Any] = field(default_factory=dict)
+    #: What it appends, as to a deque.
+    elements: list[Any] = field(default_factory=list)
 
     @property
     def kind(self) -> str:
@@ -106,6 +108,8 @@ class _Machine:
                 items = [stack.pop()] if name == "APPEND" else self._marked()
                 if isinstance(self.stack[-1], list):
                     self.stack[-1].extend(items)
+                elif isinstance(self.stack[-1], PickledObject):
+                    self.stack[-1].elements.extend(items)
             case "SETITEM" | "SETITEMS":
                 pairs = _pairs(self._taken(2) if name == "SETITEM" else self._marked())
                 target = self.stack[-1]

@@ -54,48 +54,57 @@ def run(
     if data is not None and (steps, deterministic) != (None, None):
         raise RlzooError("--steps, --deterministic and --sample have no effect with --data.")
     from rlzoo.analysis.health import plots
+    from rlzoo.evaluation.plots import check_destination
 
     if plot:
-        plots.check_destination(plot)
+        check_destination(plot)
     from rlzoo.analysis.health.diagnosis import examine
+    from rlzoo.cli.quick_return import quick_returns, return_text
     from rlzoo.cli.rendering.diagnosis import show_diagnosis, show_trend
     from rlzoo.data.reading import read_observations
     from rlzoo.runtime.playing import own_play
 
     out, environment = context.out, Environment(context, spaces)
-    found, facts = [], []
+    found, facts, returns = [], [], {}
     for name in models:
         model = Request(context, name, source).model(environment, seed=seed)
         model.require_running()
+        greedy = model.evaluated_by_mode if deterministic is None else deterministic
         if data is not None:
             stream, origin = read_observations(model, data, allow_nan=True), "--data"
         else:
-            greedy = model.evaluated_by_mode if deterministic is None else deterministic
-            stream = own_play(
-                model, _suited(model, environment), steps or _usual_steps(model), seed, greedy
-            )
-            how = "at random" if not model.acts else "by its mode" if greedy else "by samples"
-            origin = f"{spaces.env}, acting {how}"
+            env = _suited(model, environment)
+            stream = own_play(model, env, steps or _usual_steps(model), seed, greedy)
+            how = "by its mode" if greedy else "by samples"
+            origin = f"{spaces.env}, acting {how if model.acts else 'at random'}"
         with out.progress() as update:
             diagnosis = examine(model, stream, update).diagnosis
         # The checkpoints of a run often differ in their folder alone.
         found.append(replace(diagnosis, model=name) if len(models) > 1 else diagnosis)
         count = counted(stream.total, "observation")
         facts.append(identity(model) | {"input": f"{count} from {origin}"})
+        if data is None:
+            for result in quick_returns(environment, [model], seed, stream.total, greedy):
+                returns[found[-1].model] = result
 
     if out.as_json:
         documents = [diagnosis.to_dict() for diagnosis in found]
+        for document in documents if data is None else ():
+            played = returns.get(document["model"])
+            document["return"] = played.to_dict() if played else None
         # Closing the environment may bring one more warning.
         context.cleanup.close()
         out.json({"models": documents, "notes": list(dict.fromkeys(out.told))})
     elif len(found) == 1:
+        if played := returns.get(found[0].model):
+            facts[0]["return"] = return_text(played)
         out.facts(facts[0])
         show_diagnosis(out, found[0])
     else:
         shared = [key for key in facts[0] if len({about[key] for about in facts}) == 1]
         if shared := [key for key in shared if key != "model"]:
             out.facts({key: facts[0][key] for key in shared})
-        show_trend(out, found)
+        show_trend(out, found, {name: result.mean for name, result in returns.items()})
     if plot:
         plots.save_plot(found, plot)
         out.message(f"Drew {plot}.")

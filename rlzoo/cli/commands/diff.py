@@ -50,8 +50,9 @@ def run(
     out, environment = context.out, Environment(context, spaces)
 
     from rlzoo.analysis.counting.costs import affordable_steps
-    from rlzoo.analysis.diff.record import diff_sides
+    from rlzoo.analysis.diff.record import diff_sides, judged
     from rlzoo.cli.pairing import open_pair
+    from rlzoo.cli.quick_return import quick_returns
     from rlzoo.cli.rendering.diff import show_diff
     from rlzoo.data.reading import read_observations
     from rlzoo.envs.rollout import suits
@@ -66,13 +67,15 @@ def run(
     for model in models:
         warn_of_assumptions(context, model)
 
+    macs = max(side.inference_macs or 0 for side in (first, second))
+    played = steps or affordable_steps(_STEPS, macs)
+
     def observe(reader: "Model") -> "ObservationStream":
         if data is not None:
             return read_observations(reader, data, allow_nan=True)
         if (env := environment.wrapped) is None or not suits(reader, env):
             raise RlzooError(f"--obs or --act does not match {spaces.env}, so it cannot be played.")
-        macs = max(side.inference_macs or 0 for side in (first, second))
-        return own_play(reader, env, steps or affordable_steps(_STEPS, macs), seed, False)
+        return own_play(reader, env, played, seed, False)
 
     origin = data or spaces.env
     with out.progress() as update:
@@ -80,15 +83,23 @@ def run(
         found = diff_sides(
             first, second, given, seed, lambda n, of: update(n, of, "acting"), adapt=adapt
         )
+    returns = []
+    if data is None and found.actions is not None and not found.fault():
+        players = [judged(model, adapt) for model in models]
+        # Their deterministic actions are what was compared, unless they act only on noise.
+        by_mode = all(model.has_mode and not model.acting_noise for model in players) or None
+        returns = quick_returns(environment, players, seed, played, by_mode)
     if untrained := list(dict.fromkeys(model.name for model in models if not model.loaded)):
         found.notes.append(f"The weights of {' and '.join(untrained)} are untrained (--seed).")
     failure = found.fault() if fail_above is None else found.failure(fail_above)
     if out.as_json:
         passed = None if fail_above is None else failure is None
         notes = [*found.notes, *environment.notes]
-        out.json(found.to_dict() | {"input": origin or "random", "passed": passed, "notes": notes})
+        by_side = {side: x.to_dict() for side, x in zip("ab", returns, strict=False)}
+        extra = {"input": origin or "random", "passed": passed, "return": by_side or None}
+        out.json(found.to_dict() | extra | {"notes": notes})
     else:
-        show_diff(out, found, origin)
+        show_diff(out, found, origin, returns)
     if failure:
         out.message(failure, "error", "bold red")
     return FAILED if failure else 0

@@ -1,12 +1,11 @@
 """What `diagnose` prints."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from rlzoo.analysis.findings.finding import Finding
 from rlzoo.analysis.health.normalisers import FAR
-from rlzoo.analysis.health.report import Diagnosis, InputInfluence, LayerHealth
-from rlzoo.analysis.health.trend import trend_of
+from rlzoo.analysis.health.report import Diagnosis, InputInfluence, LayerHealth, trend_of
 from rlzoo.analysis.health.units import RANGES
 from rlzoo.cli.output import Cell, Column, Output, bound_text, share_text
 from rlzoo.cli.rendering.summary import show_remarks
@@ -32,9 +31,10 @@ def show_diagnosis(out: Output, diagnosis: Diagnosis) -> None:
         out.heading("No findings.")
 
 
-def show_trend(out: Output, diagnoses: Sequence[Diagnosis]) -> None:
+def show_trend(out: Output, diagnoses: Sequence[Diagnosis], returns: Mapping[str, float]) -> None:
     trend = trend_of(diagnoses)
-    cells = {name: list(map(cell, trend.diagnoses)) for name, cell in _TREND.items()}
+    cells = {"return": [_number(returns.get(x.model)) for x in trend.diagnoses]}
+    cells |= {name: list(map(cell, trend.diagnoses)) for name, cell in _TREND.items()}
     cells = {name: column for name, column in cells.items() if any(column)}
     out.line()
     if trend.pattern.strip("*"):

@@ -6,7 +6,10 @@ from rlzoo.analysis.diff.actions import ActionDiff
 from rlzoo.analysis.diff.layers import AlignedLayers, DiffLayer
 from rlzoo.analysis.diff.record import Diff
 from rlzoo.cli.output import Cell, Column, Output, bound_text, value_text
+from rlzoo.cli.quick_return import return_text
 from rlzoo.errors import shorten
+from rlzoo.evaluation.report import difference_text
+from rlzoo.evaluation.results import Evaluation
 from rlzoo.text import counted
 
 #: The key of each count in the record, its row's name, and what `bounds` calls it.
@@ -18,8 +21,8 @@ _COUNTS = {
 }
 
 
-def show_diff(out: Output, diff: Diff, origin: str | None) -> None:
-    """`origin` names the observations, unless they were random."""
+def show_diff(out: Output, diff: Diff, origin: str | None, returns: list[Evaluation]) -> None:
+    """`origin` names the observations, unless they were random. `returns` may be empty."""
     facts = {side.upper(): name for side, name in diff.models.items()}
     for role, both in (("obs", diff.obs), ("act", diff.act)):
         alike = both["a"] == both["b"]
@@ -39,7 +42,7 @@ def show_diff(out: Output, diff: Diff, origin: str | None) -> None:
         for line in f"The actions are not compared: {diff.incomparable}".splitlines():
             out.paragraph(line)
     else:
-        _show_actions(out, diff.actions, origin)
+        out.facts(_actions(diff.actions, origin) | _returns(returns))
     for note in (*diff.causes, *diff.notes):
         out.paragraph(note, "- ")
 
@@ -100,15 +103,21 @@ def _show_counts(out: Output, diff: Diff) -> None:
     out.table([Column(""), *(Column(header, right=True) for header in ("A", "B", "B / A"))], rows)
 
 
-def _show_actions(out: Output, actions: ActionDiff, origin: str | None) -> None:
+def _actions(actions: ActionDiff, origin: str | None) -> dict[str, str]:
     agreeing = round(actions.agreement * actions.steps)
     ties = f", {actions.ties:,} of them tied but for rounding" if actions.ties else ""
     resets = f", with {counted(actions.resets, 'reset')}" if actions.resets else ""
     outputs = ", ".join(f"{name} {gap:.2g}" for name, gap in actions.outputs.items())
-    out.facts(
-        {
-            "input": (shorten(origin, 60) if origin else "made-up sequences") + resets,
-            "agreement": f"{agreeing:,} of {actions.steps:,} steps{ties}",
-            "difference": f"at most {actions.max_difference:.3g} ({outputs})",
-        }
-    )
+    return {
+        "input": (shorten(origin, 60) if origin else "made-up sequences") + resets,
+        "agreement": f"{agreeing:,} of {actions.steps:,} steps{ties}",
+        "difference": f"at most {actions.max_difference:.3g} ({outputs})",
+    }
+
+
+def _returns(returns: list[Evaluation]) -> dict[str, str]:
+    if not returns:
+        return {}
+    a, b = returns
+    both = {"return A": return_text(a), "return B": return_text(b)}
+    return both | {"": f"B {difference_text(b, a, 'A')}."}

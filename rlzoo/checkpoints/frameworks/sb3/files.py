@@ -4,6 +4,7 @@ import base64
 import json
 import math
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from rlzoo.checkpoints.answers import LoadFlags
 from rlzoo.checkpoints.checkpoint import Checkpoint
 from rlzoo.checkpoints.containers.contents import Contents
 from rlzoo.checkpoints.containers.named_tensors import checked_tensors, named_tensors
-from rlzoo.checkpoints.containers.pickled_values import describe_class
+from rlzoo.checkpoints.containers.pickled_values import as_setting, describe_class
 from rlzoo.checkpoints.containers.pickles import PickledName, PickledObject, as_dict, read_pickle
 from rlzoo.checkpoints.containers.torch_files import read_torch_file
 from rlzoo.checkpoints.frameworks.framework import Framework
@@ -99,6 +100,7 @@ def _read_archive(contents: Contents, flags: LoadFlags) -> Checkpoint:
         )
     run = zoo_run(path)
     checkpoint.presses_fire = run.presses_fire
+    checkpoint.run = replace(run.environment(), steps=_steps(data), mean_return=_mean_return(data))
     # Also for a policy that cannot be rebuilt, as its weights may go into the user's own code.
     settle_statistics(checkpoint, _last_step(data, checkpoint), run, flags.normalize is not None)
     return checkpoint
@@ -133,6 +135,20 @@ def _last_step(data: dict[str, Any], checkpoint: Checkpoint) -> LastStep:
         # An environment may have returned anything, and the policy is sound all the same.
         return LastStep(None, {} if data.get("_last_original_obs") else None, off_policy)
     return last
+
+
+def _steps(data: dict[str, Any]) -> int | None:
+    steps = data.get("num_timesteps")
+    return steps if isinstance(steps, int) and steps >= 0 else None
+
+
+def _mean_return(data: dict[str, Any]) -> float | None:
+    """Of the last episodes that its Monitor saw, which SB3 logs as `ep_rew_mean`."""
+    try:
+        returns = [float(as_setting(x["r"])) for x in _entry(data, "ep_info_buffer").elements]
+    except (ValueError, LookupError, TypeError, AttributeError):
+        return None
+    return sum(returns) / len(returns) if returns and math.isfinite(sum(returns)) else None
 
 
 def _entry(data: dict[str, Any], key: str) -> Any:

@@ -13,11 +13,43 @@ from typing import Any
 
 from rlzoo.checkpoints.containers.configs import read_config
 from rlzoo.errors import RlzooError
+from rlzoo.spaces.training_env import TrainingRun
 
 _CONFIG = "config.yml"
 # On the Hub, RL Zoo puts this zip of logs beside the archive.
 _METRICS = "train_eval_metrics.zip"
 _OF_THE_RUN = re.compile(r"best_model|rl_model_\d+_steps")
+# Anything else, such as package:ID, would have rlzoo import what a file names.
+_ENV_ID = re.compile(r"([\w-]+/)?[\w-]+-v\d+")
+# Gymnasium's wrappers that only change observations, actions or time.
+_GYMNASIUM_WRAPPERS = {
+    *("TimeLimit", "ClipAction", "RescaleAction", "StickyAction", "DelayObservation"),
+    *("DtypeObservation", "FilterObservation", "FlattenObservation", "FrameStackObservation"),
+    *("GrayscaleObservation", "MaxAndSkipObservation", "RescaleObservation"),
+    *("ReshapeObservation", "ResizeObservation", "TimeAwareObservation"),
+}
+_MINIGRID_WRAPPERS = {
+    f"{name}ObsWrapper"
+    for name in ("Flat", "Img", "Fully", "RGBImg", "RGBImgPartial", "OneHotPartial")
+}
+#: By package and class, the --wrap that does the same. Old runs call RL Zoo's package `utils`.
+_SAME_AS = {
+    **{(package, name): name for package in ("gym", "gymnasium") for name in _GYMNASIUM_WRAPPERS},
+    **{
+        (package, name): f"minigrid.wrappers:{name}"
+        for package in ("minigrid", "gym_minigrid")
+        for name in _MINIGRID_WRAPPERS
+    },
+    **{(package, "TimeFeatureWrapper"): "time" for package in ("sb3_contrib", "rl_zoo3", "utils")},
+    **{(package, "HistoryWrapper"): "history" for package in ("rl_zoo3", "utils")},
+    **{(package, "FrameSkip"): "repeat" for package in ("rl_zoo3", "utils")},
+    ("gym", "GrayScaleObservation"): "GrayscaleObservation",
+    ("rl_zoo3", "YAMLCompatResizeObservation"): "ResizeObservation",
+}
+_ONLY_LOG = ("Monitor", "VecMonitor", "RecordEpisodeStatistics")
+# Episodes are whole games with their true scores, whatever these were in training.
+_ATARI_TRAINING_ONLY = ("terminal_on_life_loss", "clip_reward")
+_ATARI_DEFAULTS = {"noop_max": 30, "frame_skip": 4, "action_repeat_probability": 0}
 
 
 @dataclass(frozen=True)
@@ -42,6 +74,67 @@ class ZooRun:
     @property
     def presses_fire(self) -> bool:
         return "atari_wrappers.AtariWrapper" in str(self.config.get("env_wrapper"))
+
+    def environment(self) -> TrainingRun:
+        """The environment as RL Zoo's enjoy.py would make it, from args.yml and config.yml."""
+        if self.folder is None:
+            return TrainingRun()
+        args = _read_mapping(self.folder / "args.yml")
+        env_id = str(args.get("env") or self.folder.name)
+        # The Hub has a file of its own for the arguments.
+        sources = (args.get("env_kwargs"), self.config.get("env_kwargs"))
+        given = next(filter(None, sources), None) or _read_mapping(self.folder / "env_kwargs.yml")
+        arguments = given if isinstance(given, dict) else {}
+        return TrainingRun(
+            env_id if _ENV_ID.fullmatch(env_id) else None,
+            {str(key): value for key, value in arguments.items() if key != "render_mode"},
+            *self._wrappers(),
+        )
+
+    def _wrappers(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        """All wrappers as --wrap takes them, and the unknown ones among them."""
+        named: list[tuple[Any, Any]] = []
+        for key in ("env_wrapper", "vec_env_wrapper"):
+            entries = self.config.get(key) or []
+            for entry in entries if isinstance(entries, list) else [entries]:
+                named += entry.items() if isinstance(entry, dict) else [(entry, {})]
+        frames = self.config.get("frame_stack")
+        texts, unknown = [], []
+        for number, (path, given) in enumerate(named, 1):
+            module, _, name = str(path).rpartition(".")
+            package = module.partition(".")[0]
+            arguments = given if isinstance(given, dict) else {}
+            if name in _ONLY_LOG:
+                continue
+            if (package, name) == ("stable_baselines3", "AtariWrapper"):
+                if number == len(named) and (text := _atari(arguments, frames or 1)):
+                    texts.append(text)
+                    frames = None
+                    continue
+                arguments = arguments | dict.fromkeys(_ATARI_TRAINING_ONLY, False)
+            texts.append(_call(_SAME_AS.get((package, name), f"{module}:{name}"), arguments))
+            if (package, name) not in _SAME_AS:
+                unknown.append(texts[-1])
+        if frames:
+            texts.append(_call("stack", {"frames": frames, "padding": "zero"}))
+        return tuple(texts), tuple(unknown)
+
+
+def _atari(arguments: dict[Any, Any], frames: Any) -> str | None:
+    """rlzoo's `atari` for SB3's AtariWrapper, unless that had settings which it lacks."""
+    settings = {key: x for key, x in arguments.items() if key not in _ATARI_TRAINING_ONLY}
+    size = settings.pop("screen_size", 84)
+    if _ATARI_DEFAULTS | settings != _ATARI_DEFAULTS:
+        return None
+    return _call("atari", {"size": size, "frames": frames, "padding": "zero"})
+
+
+def _call(name: str, arguments: dict[Any, Any]) -> str:
+    # Gym's ResizeObservation took one number for a square.
+    if name == "ResizeObservation" and isinstance(side := arguments.get("shape"), int):
+        arguments = {"shape": [side, side]}
+    listed = ",".join(f"{key}={value!r}" for key, value in arguments.items())
+    return f"{name}({listed})" if listed else name
 
 
 def zoo_run(archive: Path) -> ZooRun:
@@ -78,10 +171,14 @@ def _run_of(archive: Path) -> ZooRun:
 
 
 def _hyperparameters(folder: Path) -> dict[Any, Any]:
+    config = _read_mapping(folder / _CONFIG)
+    return config if config.keys() & {"policy", "n_timesteps", "normalize"} else {}
+
+
+def _read_mapping(path: Path) -> dict[Any, Any]:
     try:
-        data = read_config(folder / _CONFIG)
+        data = read_config(path)
         # RL Zoo dumps an OrderedDict, which is written as a call on a list of pairs.
-        config = dict(data[0] if isinstance(data, list) else data)
+        return dict(data[0] if isinstance(data, list) else data)
     except (RlzooError, TypeError, ValueError, LookupError):
         return {}
-    return config if config.keys() & {"policy", "n_timesteps", "normalize"} else {}

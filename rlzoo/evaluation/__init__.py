@@ -1,0 +1,1 @@
+"""How well a policy plays: episodes, their statistics, perturbations, plots and video."""
