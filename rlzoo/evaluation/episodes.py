@@ -25,6 +25,7 @@ from rlzoo.envs.adapters import Env
 from rlzoo.envs.rollout import Episode, Rollout
 from rlzoo.errors import NonFiniteError, RlzooError, is_interrupt
 from rlzoo.evaluation.environments import EnvPool
+from rlzoo.guard.scope import guard
 from rlzoo.runtime.actor import Actor, use_episode_noise
 from rlzoo.runtime.arguments import STATE_KEPT
 from rlzoo.runtime.backends.table import AUTO, backend_name, candidates
@@ -89,7 +90,7 @@ class Player:
 
     def __init__(self, setup: Setup) -> None:
         self.setup, self.batch = setup, batch_size(setup.model, setup.dtype)
-        with generators_restored():
+        with guard, generators_restored():
             self.pool = EnvPool(setup.make_env)
             self.actor = self._make_actor()
         self._noise = use_episode_noise(self.actor)
@@ -113,7 +114,7 @@ class Player:
             del waiting[result.seed]
             report(result)
 
-        with generators_restored(), torch_threads(1):
+        with guard, generators_restored(), torch_threads(1):
             while waiting:
                 alone = self.pool.is_single or self.uses_global_generator
                 most = 1 if alone else self.setup.num_envs
@@ -127,7 +128,8 @@ class Player:
                     self.uses_global_generator = True
 
     def close(self) -> None:
-        self.pool.close()
+        with guard:
+            self.pool.close()
 
     def _play_places(
         self,

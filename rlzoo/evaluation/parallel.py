@@ -23,7 +23,7 @@ import numpy as np
 from rlzoo.errors import RlzooError, first_line
 from rlzoo.evaluation.episodes import EpisodeResult, EpisodeWrapper, Player
 from rlzoo.guard.callers import PRIVATE
-from rlzoo.guard.hooks import install
+from rlzoo.guard.scope import guard
 
 # More tasks report progress more often, and fewer keep the batch fuller.
 _MOST_TASKS_PER_JOB = 16
@@ -115,7 +115,7 @@ def _unpack(shipment: _Shipment) -> Player:
     with suppress(OSError):
         os.chdir(shipment.folder)
     if shipment.runs_user_code:
-        install()
+        guard.enable()
     # It was pickled by this very program, a moment ago.
     setup, spec = pickle.loads(shipment.setup)
     if spec:

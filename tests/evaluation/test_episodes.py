@@ -97,6 +97,21 @@ def test_workers_play_the_same_episodes_with_the_users_own_network():
         assert play(jobs=2).returns == wanted
 
 
+@pytest.mark.parametrize("jobs", [1, 2])
+def test_a_users_environment_changes_no_file(policy, jobs, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "sim.py").write_text(
+        "from tests.evaluation.envs import Drift\n"
+        "class Logged(Drift):\n"
+        "    def step(self, action):\n"
+        "        with open('log.txt', 'a') as log:\n"
+        "            log.write('step')\n"
+        "        return super().step(action)\n"
+    )
+    assert evaluate(policy, "sim.py:Logged", episodes=2, jobs=jobs).lengths == [1, 4]
+    assert not (tmp_path / "log.txt").exists()
+
+
 def test_the_callers_generators_are_left_as_they_were(policy):
     def states():
         return random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
