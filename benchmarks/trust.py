@@ -9,7 +9,7 @@ from race import duration, header, row
 import rlzoo
 from rlzoo.bench.results import Case
 from rlzoo.bench.timing import measure
-from rlzoo.bench.workloads import Subject
+from rlzoo.bench.workloads import CountedModel
 
 CASES = [("mlp", "onnx", 1), ("lstm", "eager", 1), ("lstm", "onnx", 64), ("vision", "onnx", 1)]
 
@@ -32,7 +32,9 @@ if __name__ == "__main__":
         )
         results, outside = [], []
         for _ in range(5):
-            results += measure({name: Subject(model, 0, 0, 0)}, [case], 0.5, lambda *_: None)[0]
+            results += measure({name: CountedModel(model, 0, 0, 0)}, [case], 0.5, lambda *_: None)[
+                0
+            ]
             blocks = timeit.repeat("actor(obs)", number=20, repeat=100, globals=globals())
             outside.append(statistics.median(blocks) / 20)
         inside = [result.median_s for result in results]

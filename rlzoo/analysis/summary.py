@@ -59,7 +59,18 @@ class Summary:
 def summarize(
     model: Model, *, batch: int = 1, seq: int = 1, depth: int | None = None, time: bool = False
 ) -> Summary:
-    """Layers, exact counts, memory and findings. MACs are per observation, whatever the batch."""
+    """Count a model's parameters, MACs and memory, and look for likely faults in it.
+
+    `batch` and `seq` set the shapes and the memory of activations; MACs are always for one
+    observation at one step. `depth` limits the levels of layers that are listed. With `time`, each
+    layer is also timed on the CPU.
+
+    Returns a Summary with all that `rlzoo inspect` shows. Its `to_dict()` is that command's JSON.
+
+    >>> summary = summarize(rlzoo.wrap(nn.Linear(4, 2), "4", "2"))
+    >>> summary.params.total, summary.macs.total
+    (10, 8)
+    """
     require_model(model)
     limits.count("batch", batch, limits.BATCH)
     limits.count("seq", seq, limits.SEQUENCE)

@@ -10,7 +10,7 @@ import torch
 
 from rlzoo import limits
 from rlzoo.bench.results import MODES, Case
-from rlzoo.bench.workloads import Subject
+from rlzoo.bench.workloads import CountedModel
 from rlzoo.catalog.registry import Catalog
 from rlzoo.contract.model import Model
 from rlzoo.errors import RlzooError, choose, shorten
@@ -40,7 +40,7 @@ class Sweep:
 
     @classmethod
     def parse(cls, flags: Mapping[str, str], seq: int | None, catalog: Catalog) -> "Sweep":
-        """From comma-separated values by flag name, and `[bench]` for the flags not given."""
+        """Read comma-separated values by flag name. `[bench]` supplies those not given."""
         lists: list[Any] = []
         for name, read in _READERS.items():
             text = flags.get(name, getattr(catalog.bench, name))
@@ -58,7 +58,7 @@ class Sweep:
         return cls(devices, modes, backends, dtypes, sorted(threads), sorted(batches), steps)
 
     def suited_to(self, model: Model) -> "Sweep":
-        """With defaults that leave out what a finished graph cannot do."""
+        """The sweep with defaults that leave out what an ONNX graph cannot do."""
         if model.declared_graph is None:
             return self
         modes, devices = self.modes or ["act"], self.devices or ["cpu"]
@@ -106,15 +106,17 @@ class Sweep:
         return self.threads or _unique([*([1] if both else []), torch.get_num_threads()])
 
 
-def affordable(cases: list[Case], subjects: Mapping[str, Subject]) -> tuple[list[Case], list[str]]:
-    """Without the default batches whose calls would take a CPU many seconds, and a note on each."""
+def affordable(
+    cases: list[Case], counted_models: Mapping[str, CountedModel]
+) -> tuple[list[Case], list[str]]:
+    """Drop the default batch sizes that would take a CPU many seconds. Returns cases and notes."""
     kept = []
     left_out: dict[str, dict[str, int]] = {}
     for case in cases:
         if (
             case.batch == 1
             or case.device != "cpu"
-            or subjects[case.model].flops(case) < _MOST_FLOPS
+            or counted_models[case.model].flops(case) < _MOST_FLOPS
         ):
             kept.append(case)
         else:

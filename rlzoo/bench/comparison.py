@@ -18,7 +18,7 @@ class Pair:
 
     @property
     def change(self) -> float | None:
-        """Of the median time, in percent; above 0 is slower."""
+        """The change of the median time, in percent. Above 0 is slower."""
         if not (self.old.measured and self.new.measured):
             return None
         assert self.old.median_s and self.new.median_s
@@ -76,7 +76,7 @@ def compare_runs(old: Run, new: Run) -> Comparison:
 
 
 def _spread(result: Result) -> float:
-    """Ctrl-C may have left too few calls for an IQR to mean anything."""
+    """The result's spread. Ctrl-C may have left too few calls for an IQR to mean anything."""
     return (result.median_s if 0 < result.calls < LEAST_CALLS else result.iqr_s) or 0.0
 
 

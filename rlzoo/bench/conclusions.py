@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rlzoo.bench.results import Result
-from rlzoo.text import duration_text
+from rlzoo.text import counted, duration_text
 
 _WIDE_SPREAD = 0.25
 _DOING = {"act": "acting", "forward": "a forward pass", "train": "training"}
@@ -23,7 +23,7 @@ class Crossover:
 
 
 def crossover(results: Sequence[Result], model: str, mode: str) -> Crossover | None:
-    """Each device at its best back end and thread count. None unless both were measured."""
+    """The batch size from which the GPU wins, each device at its best. It needs both."""
     own = [r for r in results if r.measured and (r.model, r.mode) == (model, mode)]
     # Float32 against a lower precision would compare more than the devices.
     own = [r for r in own if r.dtype == "float32"] or own
@@ -61,8 +61,8 @@ def conclude(results: Sequence[Result], environment: dict[str, Any]) -> list[str
     return sentences
 
 
-def warn(results: Sequence[Result], with_memory: Collection[str] = ()) -> list[str]:
-    """Why some figures may mislead. `with_memory` names the models that carry a state."""
+def warn(results: Sequence[Result], recurrent: Collection[str] = ()) -> list[str]:
+    """Warn of figures that may mislead. `recurrent` names the models with a hidden state."""
     measured, sentences = [result for result in results if result.measured], []
     if wide := [r for r in measured if (r.iqr_s or 0) > _WIDE_SPREAD * _seconds(r)]:
         sentences.append(
@@ -70,11 +70,11 @@ def warn(results: Sequence[Result], with_memory: Collection[str] = ()) -> list[s
             f"{len(results)} rows. Close whatever else uses the machine, or raise --seconds."
         )
     stepwise = [r.model for r in measured if r.mode != "act" and r.seq == 1]
-    if names := [name for name in dict.fromkeys(stepwise) if name in with_memory]:
+    if names := [name for name in dict.fromkeys(stepwise) if name in recurrent]:
         sentences.append(
-            f"{', '.join(names)}: with memory, forward and train at --seq 1 take a single step, "
-            "which never reaches a fused sequence kernel such as cuDNN's for an LSTM or GRU. Pass "
-            "the length that you train on, such as --seq 32."
+            f"{', '.join(names)}: with a hidden state, forward and train at --seq 1 take a single "
+            "step, which never reaches a fused sequence kernel such as cuDNN's for an LSTM or GRU. "
+            "Pass the length that you train on, such as --seq 32."
         )
     if beyond := [result for result in measured if result.beats_matmul]:
         sentences.append(
@@ -127,4 +127,4 @@ def _way(result: Result) -> str:
     way += "" if result.dtype == "float32" else f" in {result.dtype}"
     if result.device != "cpu":
         return f"{way} on {result.device}"
-    return f"{way} on {result.threads} CPU thread{'s' * (result.threads > 1)}"
+    return f"{way} on {counted(result.threads, 'CPU thread')}"

@@ -21,7 +21,7 @@ class Latency:
 
 
 def usable_backend(name: str) -> str:
-    """Refuses one that cannot run on this CPU, before any model is built for it."""
+    """Refuse a back end that cannot run on this CPU, before any model is built for it."""
     name = backend_name(name)
     require_usable(name, CPU, "float32")
     return name

@@ -10,7 +10,7 @@ from torch.nn import functional
 from rlzoo.errors import installed
 from rlzoo.runtime.devices import synchronize
 
-Product = Callable[[], object]
+Matmul = Callable[[], object]
 
 # The small ones stay in a core's cache. Many cores, and a GPU, need the large ones.
 _SIZES = [2**power for power in range(7, 14)]
@@ -24,7 +24,7 @@ def matmul_gflops(device: torch.device, dtype: torch.dtype, seconds: float = 0.2
     They take turns for `seconds`. Other work only ever slows a call down, so the best of many short
     ones is the closest to the machine's own rate.
     """
-    products: list[tuple[Product, int]] = []
+    products: list[tuple[Matmul, int]] = []
     best = 0.0
     for size in _SIZES:
         matrix = torch.linspace(0, 1, size * size, device=device).view(size, size).to(dtype)
@@ -39,8 +39,8 @@ def matmul_gflops(device: torch.device, dtype: torch.dtype, seconds: float = 0.2
     return best / 1e9
 
 
-def _shortest_call(product: Product, device: torch.device) -> float:
-    """Of three, since the first has to fill the cache and wake the threads."""
+def _shortest_call(product: Matmul, device: torch.device) -> float:
+    """The shortest of three calls, since the first has to fill the cache and wake the threads."""
     times = []
     for _ in range(3):
         synchronize(device)
@@ -51,7 +51,7 @@ def _shortest_call(product: Product, device: torch.device) -> float:
     return min(times)
 
 
-def _products(matrix: Tensor) -> Iterator[Product]:
+def _products(matrix: Tensor) -> Iterator[Matmul]:
     result = torch.empty_like(matrix)
     yield lambda: torch.mm(matrix, matrix, out=result)
     # A dense layer's layout, for which some dtypes have a much faster kernel.
@@ -66,8 +66,8 @@ def _products(matrix: Tensor) -> Iterator[Product]:
         yield _onnx_product(matrix, result)
 
 
-def _onnx_product(matrix: Tensor, result: Tensor) -> Product:
-    """With the right side as a weight, which ONNX Runtime packs once, as it does a layer's."""
+def _onnx_product(matrix: Tensor, result: Tensor) -> Matmul:
+    """A product with a constant right side, which ONNX Runtime packs once as it does a weight."""
     import onnxruntime
     from onnx import TensorProto, helper, numpy_helper
 

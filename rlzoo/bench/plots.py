@@ -9,6 +9,7 @@ from rlzoo.bench.conclusions import crossover
 from rlzoo.bench.results import MODES, Result, Run
 from rlzoo.errors import RlzooError, require_extra
 from rlzoo.files import atomic_write, require_writable
+from rlzoo.text import counted
 
 _FORMATS = (".png", ".svg")
 _TITLES = {"act": "acting", "forward": "forward", "train": "forward and backward"}
@@ -46,7 +47,7 @@ def save_plot(run: Run, path: Path) -> None:
 
 def _label(result: Result) -> str:
     parts = [result.device, result.backend, *([] if result.dtype == "float32" else [result.dtype])]
-    threads = f", {result.threads} thread{'s' * (result.threads > 1)}" * (result.device == "cpu")
+    threads = f", {counted(result.threads, 'thread')}" if result.device == "cpu" else ""
     return " ".join(parts) + threads
 
 

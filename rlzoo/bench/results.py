@@ -69,7 +69,7 @@ class Result(Case):
 
     @property
     def beats_matmul(self) -> bool:
-        """Possible only by doing fewer products than were counted, or in a luckier moment."""
+        """Whether it beats the fastest product, by luck or by fewer products than counted."""
         return (self.matmul_share or 0) > 1
 
     def capped(self) -> Self:

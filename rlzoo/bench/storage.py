@@ -74,7 +74,7 @@ def _without_conflict(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _differ(first: Any, second: Any) -> bool:
-    """NaN differs even from itself."""
+    """Whether two values differ, where NaN equals NaN."""
     return first is not second and first != second
 
 

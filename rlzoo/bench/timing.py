@@ -14,7 +14,7 @@ import torch
 from rlzoo.bench.matmul_rate import matmul_gflops
 from rlzoo.bench.peak_memory import peak_bytes
 from rlzoo.bench.results import LEAST_CALLS, OK, Case, Result
-from rlzoo.bench.workloads import Subject, Workload, prepare
+from rlzoo.bench.workloads import CountedModel, Workload, prepare
 from rlzoo.blame import blame
 from rlzoo.errors import RlzooError, first_line, is_interrupt, is_out_of_memory, shorten
 from rlzoo.runtime.backends.table import BACKENDS
@@ -39,8 +39,8 @@ _Rates = dict[tuple[object, ...], float | None]
 class _Timer:
     """One case: its workload, and the time of each call so far."""
 
-    def __init__(self, subject: Subject, case: Case, seconds: float) -> None:
-        self.subject = subject
+    def __init__(self, counted_model: CountedModel, case: Case, seconds: float) -> None:
+        self.counted_model = counted_model
         self.case = case
         self.seconds = seconds
         self.device = resolve_device(case.device)
@@ -56,15 +56,15 @@ class _Timer:
         with self._guarded():
             start = time.perf_counter()
             with self._settings():
-                workload = prepare(self.subject, self.case)
+                workload = prepare(self.counted_model, self.case)
                 # The first call compiles, picks kernels and allocates, so it belongs to the set-up.
                 workload.call()
                 self.setup_s = time.perf_counter() - start
                 # Watching the allocations can fail where the call does not: it may need a kernel
                 # that this CPU lacks, or a temporary file.
                 with suppress(RuntimeError, RlzooError, OSError, MemoryError):
-                    self.subject.model.require_torch("watched as it allocates")
-                    estimate = self.subject.needed_bytes(self.case)
+                    self.counted_model.model.require_torch("watched as it allocates")
+                    estimate = self.counted_model.needed_bytes(self.case)
                     self.peak = peak_bytes(workload, self.device, estimate)
             self.workload = workload
 
@@ -103,7 +103,7 @@ class _Timer:
                 now = clock()
                 times.append(now - start)
             if play := self.workload.play:
-                for _ in range(min(self.subject.model.chunk_length - 1, _MOST_PLAYED)):
+                for _ in range(min(self.counted_model.model.chunk_length - 1, _MOST_PLAYED)):
                     start = clock()
                     play()
                     self.played.append(clock() - start)
@@ -118,7 +118,7 @@ class _Timer:
         rate = best if self._has_rate(self.workload) else None
         chunk = step = None
         if self.played:
-            chunk = self.subject.model.chunk_length
+            chunk = self.counted_model.model.chunk_length
             step = (median + (chunk - 1) * float(np.median(self.played))) / chunk
         return Result(
             **dict(case),
@@ -139,7 +139,7 @@ class _Timer:
         )
 
     def _has_rate(self, workload: Workload) -> bool:
-        """Where a back end chooses the arithmetic of a lower dtype, that dtype's rate is moot."""
+        """Whether a peak rate applies: not where the back end chooses the arithmetic."""
         return BACKENDS[workload.backend].computes_in_dtype or self.case.dtype == "float32"
 
     @property
@@ -172,7 +172,7 @@ class _Timer:
 
 
 def measure(
-    subjects: Mapping[str, Subject],
+    counted_models: Mapping[str, CountedModel],
     cases: Sequence[Case],
     seconds: float | None,
     progress: Progress,
@@ -183,7 +183,7 @@ def measure(
     results: list[Result] = []
     interrupted = False
     for group in _groups(cases):
-        timers = [_Timer(subjects[case.model], case, seconds) for case in group]
+        timers = [_Timer(counted_models[case.model], case, seconds) for case in group]
         rates: dict[int, _Rates] = {number: {} for number in _RATE_ROUNDS}
         try:
             if not interrupted:
@@ -225,7 +225,7 @@ def _groups(cases: Sequence[Case]) -> Iterator[list[Case]]:
 
 @contextmanager
 def without_collection() -> Iterator[None]:
-    """As timeit does: a collection of torch's many objects would land on one unlucky call."""
+    """Turn garbage collection off, as timeit does, since it would land on one unlucky call."""
     enabled = gc.isenabled()
     gc.disable()
     try:

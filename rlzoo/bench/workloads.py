@@ -25,7 +25,7 @@ from rlzoo.torch_tools.tensors import Inputs, at_least_float32
 
 
 @dataclass(frozen=True)
-class Subject:
+class CountedModel:
     """A model with its costs for one observation."""
 
     model: Model
@@ -62,15 +62,15 @@ class Workload:
     play: Callable[[], object] | None = None
 
 
-def prepare(subject: Subject, case: Case) -> Workload:
+def prepare(counted_model: CountedModel, case: Case) -> Workload:
     device = resolve_device(case.device)
-    memory.require(subject.needed_bytes(case), "out of memory: it", "", free_memory(device))
+    memory.require(counted_model.needed_bytes(case), "out of memory: it", "", free_memory(device))
     if case.mode == "act":
-        return _acting(subject, case, device)
+        return _acting(counted_model, case, device)
     if reason := why_only_acting(case.backend, case.dtype):
         raise RlzooError(reason)
     require_usable(case.backend, device, case.dtype)
-    return _passing(subject, case, device)
+    return _passing(counted_model, case, device)
 
 
 def example_observations(model: Model, batch: int) -> Any:
@@ -88,9 +88,9 @@ def deciding(actor: Actor, model: Model, obs: Any) -> Callable[[], object]:
     return lambda: actor(obs, reset=reset)
 
 
-def _acting(subject: Subject, case: Case, device: torch.device) -> Workload:
-    """NumPy observations to sampled NumPy actions, copies included."""
-    model = subject.model
+def _acting(counted_model: CountedModel, case: Case, device: torch.device) -> Workload:
+    """Time an Actor from NumPy observations to sampled NumPy actions, copies included."""
+    model = counted_model.model
     actor = Actor(
         model, num_envs=case.batch, backend=case.backend, device=device, dtype=case.dtype, seed=0
     )
@@ -99,7 +99,7 @@ def _acting(subject: Subject, case: Case, device: torch.device) -> Workload:
     weights = weight_bytes(model.for_inference()) * DTYPES[case.dtype].itemsize // 4
     return Workload(
         deciding(actor, model, obs),
-        subject.flops(case),
+        counted_model.flops(case),
         weights + sum(array.nbytes for array in (*rows, *actor.state.values())),
         actor.backend,
         actor.drift.max_abs if actor.drift else None,
@@ -108,14 +108,14 @@ def _acting(subject: Subject, case: Case, device: torch.device) -> Workload:
     )
 
 
-def _passing(subject: Subject, case: Case, device: torch.device) -> Workload:
-    """The whole model on inputs that are already on the device."""
-    model = snapshot(subject.model, device, case.dtype)
+def _passing(counted_model: CountedModel, case: Case, device: torch.device) -> Workload:
+    """Time the whole model on inputs that are already on the device."""
+    model = snapshot(counted_model.model, device, case.dtype)
     inputs, state = model.example_inputs(case.batch, case.seq), model.initial_state(case.batch)
     run = program_type(case.backend, model).whole_model(model)
     lowered = case.dtype != "float32" and model.acts
-    drift = model_drift(subject.model, model).max_abs if lowered else None
-    flops = subject.flops(case)
+    drift = model_drift(counted_model.model, model).max_abs if lowered else None
+    flops = counted_model.flops(case)
     held = weight_bytes(model) + sum(x.nbytes for x in (*inputs.values(), *state.values()))
 
     needed = {"only": model.training_outputs} if model.training_outputs else {}
@@ -134,7 +134,7 @@ def _passing(subject: Subject, case: Case, device: torch.device) -> Workload:
     if case.mode == "forward":
         return Workload(forward, flops, held, case.backend, drift)
     model.require_torch("trained")
-    pairs = zip(model.train().parameters(), subject.model.parameters(), strict=True)
+    pairs = zip(model.train().parameters(), counted_model.model.parameters(), strict=True)
     trainable = [ours.requires_grad_() for ours, theirs in pairs if theirs.requires_grad]
     return Workload(train, flops, held, case.backend, drift)
 

@@ -66,7 +66,7 @@ def meaning(name: str) -> str | None:
 
 
 def outranked(name: str, others: Collection[str], *, optional: bool = False) -> bool:
-    """Whether, beside these names, it is more likely something else, as `state_size` may be."""
+    """Whether, beside these other names, the name more likely means something else."""
     meant, rank = _ranked(name)
     if name.lower() == "h":
         return "w" not in map(str.lower, others)
@@ -93,7 +93,7 @@ def _ranked(name: str) -> tuple[str | None, int]:
 
 
 def harmless(name: str) -> list[Any]:
-    """A value for a name that cannot change a network, in a list that is otherwise empty."""
+    """A list with one value if the name cannot change a network, and otherwise empty."""
     return [value for pattern, value in _HARMLESS.items() if re.fullmatch(pattern, name.lower())][
         :1
     ]

@@ -37,7 +37,7 @@ class Budget:
 def read_budget(
     params: Given, macs: Given, latency: Given, backend: str | None, prefix: str = ""
 ) -> Budget:
-    """The one of the three that is given. `prefix` goes before their names in a message."""
+    """Read the one budget of the three that is given. `prefix` goes before names in a message."""
     if [params, macs, latency].count(None) != 2:
         raise RlzooError(f"give one budget: {prefix}params, {prefix}macs or {prefix}latency.")
     if latency is not None:
@@ -61,7 +61,7 @@ def read_count(what: str, given: Given) -> int:
 
 
 def read_time(what: str, given: Given) -> float:
-    """In seconds. A number is seconds already, and text must have its unit."""
+    """Read a time in seconds. A number is seconds already, and text must have its unit."""
     if (amount := _amount(given, _TIMES)) is None:
         raise RlzooError(
             f"{what} takes a positive time with its unit, such as 40us or 2ms, "

@@ -88,7 +88,8 @@ class Config:
         if self.path is None:
             return self.origin
         line = toml_line(self.text, keys)
-        return f"{shorten('.'.join(keys), 200)} in {self.path}" + f", line {line}" * bool(line)
+        place = f"{shorten('.'.join(keys), 200)} in {self.path}"
+        return f"{place}, line {line}" if line else place
 
 
 def read_config(path: Path, origin: str) -> Config:
@@ -141,7 +142,7 @@ def _parse(path: Path, text: str) -> dict[str, Any]:
 
 
 def _anchor(definition: Definition, folder: Path) -> Definition:
-    """Flat option keys, and file references that no longer depend on the working folder."""
+    """Flatten the option keys, and make file references independent of the working folder."""
     if (definition.factory is None) == (definition.extends is None):
         raise RlzooError("an entry needs either `factory` or `extends`, and not both.")
     values = dict(definition)

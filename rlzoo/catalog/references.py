@@ -14,7 +14,7 @@ def is_reference(text: object) -> bool:
 
 
 def anchored(reference: str, folder: Path) -> str:
-    """A file reference made absolute from `folder`; a module reference as it is."""
+    """Make a file reference absolute from `folder`. A module reference stays as it is."""
     target, _, attribute = reference.rpartition(":")
     if not target.endswith(".py"):
         return reference

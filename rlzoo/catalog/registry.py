@@ -214,5 +214,14 @@ def load_catalog(config: StrPath | None = None) -> Catalog:
 
 
 def list_models(pattern: str | None = None, *, config: StrPath | None = None) -> list[str]:
-    """Names in the catalogue, optionally only those that fit a glob, a word or a family."""
+    """List the models in the catalogue.
+
+    `pattern` keeps those whose name or family fits a glob or holds a word. `config` is a zoo.toml
+    to use in place of the nearest one.
+
+    Returns their names, as `create_model` takes them.
+
+    >>> list_models("simba*")
+    ['simba', 'simba-v2']
+    """
     return [entry.name for entry in load_catalog(config).matching(pattern)]

@@ -13,9 +13,9 @@ from rlzoo.catalog.options.inputs import InputOptions
 from rlzoo.contract.groups import lies_in
 from rlzoo.contract.model import GIVEN_STATISTICS, Model
 from rlzoo.contract.ports import acting_leaves
+from rlzoo.custom.calling.attributes import AttributeValue
 from rlzoo.custom.calling.holder import owner
 from rlzoo.custom.plain import PlainModel
-from rlzoo.custom.trained_attributes import Value
 from rlzoo.errors import RlzooError, shorten
 from rlzoo.models.given_statistics import Frames, GivenStatistics
 from rlzoo.nn.layers.statistics import RunningStatistics, Standardize
@@ -263,7 +263,7 @@ def with_default_clip(statistics: Statistics, clip: float | None) -> Statistics:
     return statistics if statistics.states_clip else replace(statistics, clip=clip)
 
 
-def stray_statistics(values: Mapping[str, Value], sizes: Collection[int]) -> str | None:
+def stray_statistics(values: Mapping[str, AttributeValue], sizes: Collection[int]) -> str | None:
     """The name of a mean that has a spread beside it, and is as large as an actor's input."""
     # Welford's algorithm calls its sum of squares S.
     spread = SPREAD | {"s"}
@@ -272,7 +272,9 @@ def stray_statistics(values: Mapping[str, Value], sizes: Collection[int]) -> str
     return next((name for name in means if name.rpartition(".")[0] in spreads), None)
 
 
-def is_observation_mean(name: str, values: Mapping[str, Value], sizes: Collection[int]) -> bool:
+def is_observation_mean(
+    name: str, values: Mapping[str, AttributeValue], sizes: Collection[int]
+) -> bool:
     """By its name and size. A batch norm's is that of a layer's inputs, whatever those are."""
     shape, module = values[name].shape, name.rpartition(".")[0]
     # skrl's reader knows whether that scaler is the actor's.

@@ -7,8 +7,8 @@ import numpy as np
 from rlzoo.contract.actions import ActionLayout
 from rlzoo.contract.model import Model
 from rlzoo.custom.calling.attributes import dotted
-from rlzoo.custom.calling.observation_forms import Form
-from rlzoo.custom.calling.reading import Reading, Stretch
+from rlzoo.custom.calling.observation_forms import ObservationForm
+from rlzoo.custom.calling.reading import ActionTransform, Reading
 from rlzoo.torch_tools.sizes import count_parameters
 
 
@@ -20,7 +20,7 @@ def describe_readings(model: Model, readings: list[Reading], outputs: list[str])
         f"It {'acts through' if model.acts else 'is run by'} {_called(acting)}"
         + (f", and its critics are run by {called}" if critics else "")
         + f". What it computes is read as {', '.join(outputs) or 'nothing'}"
-        f"{_stretched(acting.stretch)}. --call and --returns override."
+        f"{_transform_text(acting.transform)}. --call and --returns override."
     )
     if not model.acts:
         yield f"It cannot act: {model.obstacle}"
@@ -28,13 +28,13 @@ def describe_readings(model: Model, readings: list[Reading], outputs: list[str])
         yield f"{acting.untraceable}, so it acts on the eager back end, and cannot be exported."
     if model.acts and acting.quiets_noise:
         yield "The noise inside its network is replaced by its mean."
-    if str(call.form) != str(Form()) or not call.batched:
+    if str(call.form) != str(ObservationForm()) or not call.batched:
         yield f"It gets observations {'' if call.batched else 'one at a time, '}as {call.form}."
     if names := acting.state_names:
         held = list(map(dotted, call.attributes))
-        held += [name for name, argument in call.arguments.items() if argument.kind == "memory"]
+        held += [name for name, argument in call.arguments.items() if argument.kind == "state"]
         yield (
-            f"Its memory ({', '.join(held) or 'beside the observation'}) is carried as the state "
+            f"Its hidden state ({', '.join(held) or 'beside the observation'}) is carried as "
             f"{', '.join(names)}, and cleared at a reset."
         )
     yield from describe_parts(model)
@@ -68,13 +68,13 @@ def _called(reading: Reading) -> str:
     return f"{call.path.removesuffix('.forward')}({', '.join(given)})" + (held and f" with {held}")
 
 
-def _stretched(stretch: Stretch) -> str:
-    sample = {"action": "x", "squashed": "tanh(x)", "beta": "x"}[stretch.units]
-    text = f"{_figures(stretch.scale)} * {sample}" if np.any(stretch.scale != 1) else sample
-    text += f" + {_figures(stretch.shift)}" if np.any(stretch.shift) else ""
-    if text == "x" and stretch.units == "action":
+def _transform_text(transform: ActionTransform) -> str:
+    sample = {"action": "x", "squashed": "tanh(x)", "beta": "x"}[transform.units]
+    text = f"{_figures(transform.scale)} * {sample}" if np.any(transform.scale != 1) else sample
+    text += f" + {_figures(transform.shift)}" if np.any(transform.shift) else ""
+    if text == "x" and transform.units == "action":
         return ""
-    return f"; the action is {text}, for a {'Beta' if stretch.units == 'beta' else 'normal'} x"
+    return f"; the action is {text}, for a {'Beta' if transform.units == 'beta' else 'normal'} x"
 
 
 def _figures(values: object) -> str:

@@ -1,4 +1,4 @@
-"""A second look, once the network is read, at the values that were filled in by their names."""
+"""Checking the constructor arguments that were filled in by name, once the network is read."""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -9,11 +9,11 @@ from torch import Tensor, nn
 
 from rlzoo.catalog.arguments import meaning
 from rlzoo.custom.calling.holder import as_module
-from rlzoo.custom.constructing.factory_call import FactoryCall
-from rlzoo.custom.constructing.from_spaces import BOUNDS, View
+from rlzoo.custom.constructing.arguments import FactoryCall
+from rlzoo.custom.constructing.from_spaces import BOUNDS, SpaceView
 from rlzoo.custom.plain import PlainModel
 from rlzoo.custom.probing.bounds import RESCALE
-from rlzoo.custom.probing.subject import Subject
+from rlzoo.custom.probing.prober import Prober
 from rlzoo.custom.probing.watching import watched
 from rlzoo.questions import Question, without
 
@@ -28,7 +28,7 @@ class FilledValues:
         self.filled = {key: value for key, value in call.values().items() if key not in given}
 
     def inner_sizes(self, rebuild: Rebuild) -> dict[str, Any]:
-        """The defaults that were replaced although the network acts on these spaces with them."""
+        """The defaults to restore, since the network acts on these spaces with them too."""
         found = {}
         for key, default in self._replaced(_SIZES, (int, tuple, list)):
             other = rebuild({key: default})
@@ -36,7 +36,7 @@ class FilledValues:
                 found[key] = default
         return found
 
-    def doubt(self, rebuild: Rebuild) -> None:
+    def add_questions(self, rebuild: Rebuild) -> None:
         """Put what was assumed into the model's notes and questions."""
         model = self.model
         sizes = [key for key in self.filled if _meaning(key) == "obs size"]
@@ -66,12 +66,12 @@ class FilledValues:
 
     def _about_bounds(self, rebuild: Rebuild) -> Iterator[Question]:
         for key, default in self._replaced(BOUNDS, (int, float)):
-            told, other = _plain(self.filled[key]), rebuild({key: default})
-            kept = _holding(self.model, told) & _holding(other, default) if other else None
+            from_spaces, other = _plain(self.filled[key]), rebuild({key: default})
+            kept = _holding(self.model, from_spaces) & _holding(other, default) if other else None
             # A bound in the state dict is loaded with the weights.
             if not kept:
                 about = f"the {key} that it was trained with, the bounds' or its own default"
-                yield Question(about, key, (told, default))
+                yield Question(about, key, (from_spaces, default))
 
     def _about_made_up_values(self) -> Iterator[Question]:
         made_up = self.call.sources.made_up if self.call.sources else {}
@@ -82,8 +82,8 @@ class FilledValues:
         }
         if not any(readers.values()):
             return
-        subject = Subject(self.model.module, self.model, {})
-        seen = watched(subject, self.model.readings[0].call)
+        prober = Prober(self.model.module, self.model, {})
+        seen = watched(prober, self.model.readings[0].call)
         files = {file for file, _ in seen.lines}
         ran = {code.co_name for code in seen.functions if code.co_filename in files}
         for key, functions in readers.items():
@@ -94,7 +94,7 @@ class FilledValues:
 
 def takes_a_side_for_channels(network: object, obs_space: Space[Any]) -> bool:
     """Whether its first conv was built from the image's shape in the wrong layout."""
-    if (image := View(obs_space, obs_space).image) is None:
+    if (image := SpaceView(obs_space, obs_space).image) is None:
         return False
     convs = (m for m in as_module(network, "the network").modules() if isinstance(m, nn.Conv2d))
     channels = next((conv.in_channels for conv in convs), image.channels)

@@ -1,4 +1,4 @@
-"""A user's own network under the model contract, as it stands."""
+"""A user's unchanged network as a Model."""
 
 from collections.abc import Mapping
 from functools import reduce
@@ -10,16 +10,16 @@ from torch import Tensor, nn
 
 from rlzoo.catalog.options.values import nest
 from rlzoo.contract.model import Model
-from rlzoo.custom.calling.call import Spaces
+from rlzoo.custom.calling.call import ModelSpaces
 from rlzoo.custom.calling.holder import idle_copies, set_mode
 from rlzoo.custom.calling.reading import Certainty, Reading
 from rlzoo.custom.description import describe_readings, why_it_cannot_act
 from rlzoo.custom.probing.acting_method import acting_reading
-from rlzoo.custom.probing.batches import batched_reading
 from rlzoo.custom.probing.branches import FOLLOW_BRANCHES
 from rlzoo.custom.probing.critics import critic_readings, is_critic_name
+from rlzoo.custom.probing.one_method import batched_reading
+from rlzoo.custom.probing.prober import Prober, with_nonzero_weights
 from rlzoo.custom.probing.recording import same
-from rlzoo.custom.probing.subject import Subject, with_telling_weights
 from rlzoo.errors import RlzooError
 from rlzoo.spaces.images import holds_pixels
 from rlzoo.torch_tools.copies import shallow_copy
@@ -27,7 +27,10 @@ from rlzoo.torch_tools.tensors import Inputs, Tensors, at_least_float32, cleared
 
 
 class PlainModel(Model):
-    """Until `read` has succeeded it has no outputs, and can only be counted."""
+    """Calls a user's module in the way that `read` has found.
+
+    Until `read` has succeeded, the model has no outputs and can only be counted.
+    """
 
     exploration = 0.1
     acts = runs = False
@@ -41,7 +44,7 @@ class PlainModel(Model):
     ) -> None:
         super().__init__(obs_space, act_space)
         self.name, self.module = name, module
-        self.spaces = Spaces(obs_space, self.obs_leaves, self.layout)
+        self.spaces = ModelSpaces(obs_space, self.obs_leaves, self.layout)
         #: The method that acts, then any critics that it leaves out.
         self.readings: list[Reading] = []
         self.graphs: dict[int, Any] = {}
@@ -52,11 +55,11 @@ class PlainModel(Model):
         """Find out how to call the network and what it gives. `options` are those under `call.`."""
         options = nest(options)
         self.calling = options
-        subject = Subject(self.module, self, options)
-        with with_telling_weights(self.module):
-            acting = acting_reading(subject)
+        prober = Prober(self.module, self, options)
+        with with_nonzero_weights(self.module):
+            acting = acting_reading(prober)
             copies = idle_copies(self.module, set(acting.parameters))
-            self.readings = [acting, *critic_readings(subject, acting, copies)]
+            self.readings = [acting, *critic_readings(prober, acting, copies)]
         self.runs = True
         self._require_effect(options)
         used = set[str]().union(*(reading.parameters for reading in self.readings))
@@ -78,7 +81,7 @@ class PlainModel(Model):
             own = (name for name, _ in self.module.named_parameters(recurse=False))
             self.idle_parts += self._prefixed(tuple(name for name in own if name not in used))
         self.discards_results = any(reading.locations for reading in self.readings)
-        self.layout = acting.stretch.layout(self.layout)
+        self.layout = acting.transform.layout(self.layout)
         self._declare_action()
         self.acts = acting.certainty > Certainty.NONE
         names = list(self.declare_outputs_of_call())
@@ -90,7 +93,7 @@ class PlainModel(Model):
         self.assumptions = acting.assumptions
         self.questions = acting.questions if self.acts else ()
         self.notes += [*describe_readings(self, self.readings, names), *self.assumptions]
-        if acting.stretch.buffers:
+        if acting.transform.buffers:
             self.register_load_state_dict_pre_hook(_require_same_bounds)  # type: ignore[no-untyped-call]
 
     @property
@@ -114,8 +117,8 @@ class PlainModel(Model):
             )
 
     def declare_outputs_of_call(self) -> list[str]:
-        subject = Subject(self.module, self, {})
-        with subject.undisturbed():
+        prober = Prober(self.module, self, {})
+        with prober.undisturbed():
             inputs = {n: x[:, 0] for n, x in self.example_inputs(1, 1).items()}
             return list(self._step(inputs, self.initial_state(1), None)[0])
 
@@ -128,8 +131,8 @@ class PlainModel(Model):
             return self._step(inputs, state, reset)
         batch, time = first.shape[:2]
         if not self.state_ports:
-            rows = {name: x.flatten(0, 1) for name, x in inputs.items()}
-            outputs, _ = self._step(rows, {}, None if reset is None else reset.flatten())
+            flat = {name: x.flatten(0, 1) for name, x in inputs.items()}
+            outputs, _ = self._step(flat, {}, None if reset is None else reset.flatten())
             return {name: x.unflatten(0, (batch, time)) for name, x in outputs.items()}, {}
         steps, after = [], dict(state)
         for now in range(time):
@@ -180,9 +183,9 @@ class PlainModel(Model):
     def batched(self) -> Self | None:
         if all(reading.call.batched for reading in self.readings):
             return self
-        subject = Subject(self.module, self, self.calling)
-        with with_telling_weights(self.module):
-            acting = batched_reading(subject, self.readings[0])
+        prober = Prober(self.module, self, self.calling)
+        with with_nonzero_weights(self.module):
+            acting = batched_reading(prober, self.readings[0])
         if acting is None:
             return None
         twin = shallow_copy(self)
@@ -190,7 +193,7 @@ class PlainModel(Model):
         return twin
 
     def for_tracing(self) -> Self:
-        from rlzoo.custom.calling.row_graph import RowGraph
+        from rlzoo.custom.calling.batched_graph import BatchedGraph
 
         for reading in self.readings:
             if reading.untraceable:
@@ -203,8 +206,8 @@ class PlainModel(Model):
                 continue
             names = [*(leaf.key("obs") for leaf in self.obs_leaves), *self._previous_action()]
             taken = {name: inputs[name] for name in names}
-            row = [{name: x[:1].clone() for name, x in part.items()} for part in (taken, state)]
-            graph = twin.graphs[number] = RowGraph(self.module, reading, self.spaces, *row)
+            single = [{name: x[:1].clone() for name, x in part.items()} for part in (taken, state)]
+            graph = twin.graphs[number] = BatchedGraph(self.module, reading, self.spaces, *single)
             got, wanted = (
                 graph.run(self.module, taken, state),
                 reading.run(self.module, self.spaces, taken, state),
@@ -248,8 +251,8 @@ def _way_to_export(reading: Reading) -> str:
 
 
 def _require_same_bounds(model: Any, weights: Inputs, prefix: str, *_: Any) -> None:
-    """The scale and shift of its actions were read once, from tensors that must then stay."""
-    for name in model.readings[0].stretch.buffers:
+    """Refuse weights that change the buffers from which the action's scale and shift were read."""
+    for name in model.readings[0].transform.buffers:
         own = reduce(getattr, name.split("."), model.module)
         given = weights.get(f"{prefix}module.{name}")
         if given is not None and not same(own, given.to(own.dtype)):

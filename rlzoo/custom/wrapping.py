@@ -12,6 +12,7 @@ from torch.nn.parameter import is_lazy
 
 from rlzoo.contract.model import Model
 from rlzoo.contract.ports import CHUNK
+from rlzoo.custom.calling.attributes import set_attributes
 from rlzoo.custom.calling.holder import as_module
 from rlzoo.custom.constructing.factory import Construction, constructions
 from rlzoo.custom.constructing.usage import parameters_of
@@ -20,8 +21,7 @@ from rlzoo.custom.filled_values import FilledValues, takes_a_side_for_channels
 from rlzoo.custom.importing.isolation import generators_restored
 from rlzoo.custom.importing.reference import import_factory
 from rlzoo.custom.plain import PlainModel
-from rlzoo.custom.probing.subject import require_ordinary
-from rlzoo.custom.trained_attributes import set_attributes
+from rlzoo.custom.probing.prober import require_ordinary
 from rlzoo.errors import MissingError, RlzooError, is_interrupt
 from rlzoo.guard.scope import guard, reporting
 from rlzoo.spaces.parse import SpaceLike, read_space
@@ -43,11 +43,7 @@ def wrap(
     returns: str | Sequence[str] | None = None,
     options: Mapping[str, Any] | None = None,
 ) -> Model:
-    """An existing network as a Model that shares its weights, and leaves it as it is.
-
-    `call` names the method or submodule that acts, and `returns` the role of each of its results.
-    `options` are the others under `call.`, such as {"call.pixel_scale": 1}.
-    """
+    """Read an existing network as a Model. `rlzoo.wrap` describes the arguments."""
     flags = {f"{_CALL}method": call, f"{_CALL}returns": returns}
     given = {key: value for key, value in flags.items() if value is not None} | dict(options or {})
     if unknown := [key for key in given if not key.startswith(_CALL)]:
@@ -105,7 +101,7 @@ def from_factory(
     filled = FilledValues(model, built.call, {**own, **attributes})
     if model.acts and (defaults := filled.inner_sizes(rebuild)):
         return from_factory(reference, name, *spaces, {**options, **defaults}, attributes, saved)
-    filled.doubt(rebuild)
+    filled.add_questions(rebuild)
     return model
 
 
@@ -188,7 +184,7 @@ def as_model(
     act_space: Space[Any],
     calling: Mapping[str, Any] | None = None,
 ) -> Model:
-    """The network as a Model that has run once, so that its faults show when it is built."""
+    """Make the network a Model and run it once, so that its faults show when it is built."""
     if not isinstance(network, Model):
         plain = PlainModel(as_module(network, name), name, obs_space, act_space)
         plain.read({key.removeprefix(_CALL): x for key, x in (calling or {}).items()})
@@ -202,7 +198,7 @@ def as_model(
     if not isinstance(result, tuple) or [isinstance(r, Mapping) for r in result] != [True, True]:
         raise RlzooError(
             f"{name}.forward must return (outputs, state), two dicts of tensors; a model without "
-            "memory returns {} as its state."
+            "a hidden state returns {} as its state."
         )
     network.acts = network.acts and not result[0].keys().isdisjoint(("logits", "mean", "q", CHUNK))
     if network.acts:

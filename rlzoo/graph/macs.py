@@ -50,8 +50,8 @@ def _multi_head(call: Call) -> int:
     if call.name == "native_multi_head_attention":
         keys = key.shape[1]
     else:
-        extra = (call.arg(7, "bias_k") is not None) + bool(call.arg(9, "add_zero_attn"))
-        keys = key.shape[0] + extra
+        extra_keys = [call.arg(7, "bias_k") is not None, bool(call.arg(9, "add_zero_attn"))]
+        keys = key.shape[0] + extra_keys.count(True)
     projections = (2 * query.numel() + key.numel() + value.numel()) * query.shape[-1]
     return int(projections + 2 * query.numel() * keys)
 

@@ -13,7 +13,7 @@ T = TypeVar("T", bound=Hashable)
 #: A layer's name, and a number that tells this call of it from others.
 LayerVisit = tuple[str, int]
 #: A file and the number of a line in it.
-Line = tuple[str, int]
+SourceLine = tuple[str, int]
 _NO_VALUE = torch.empty(0, device="cpu")
 
 
@@ -31,7 +31,7 @@ class CallSite(NamedTuple):
 
     function: str
     #: The lines of the calls that led to it, the innermost first.
-    lines: tuple[Line, ...]
+    lines: tuple[SourceLine, ...]
     #: How often those lines have called it so far.
     visit: int
 

@@ -1,4 +1,4 @@
-"""Telling the user what their code was kept from doing, and stopping it."""
+"""Stopping a user's code, and telling them what it was kept from doing."""
 
 import os
 import sys
@@ -42,7 +42,7 @@ def _print(message: str) -> None:
 class _Listener:
     tell: Callable[[str], None] = _print
     #: The first message for each line. One that empties a folder would give one for each file.
-    told: dict[tuple[str, str], str] = field(default_factory=dict)
+    said: dict[tuple[str, str], str] = field(default_factory=dict)
 
 
 _blocks: ContextVar[tuple[_Block, ...]] = ContextVar("blocks", default=())
@@ -96,7 +96,7 @@ def stop(caller: Caller, action: str, way_out: str = "") -> NoReturn:
 
 def _say(caller: Caller, message: str) -> str:
     listener, key = _listeners[-1], (caller.file, caller.place)
-    if key not in listener.told:
-        listener.told[key] = message
+    if key not in listener.said:
+        listener.said[key] = message
         listener.tell(message)
-    return listener.told[key]
+    return listener.said[key]

@@ -27,7 +27,7 @@ def caller_now() -> Caller | None:
 
 
 def protected(given: object) -> tuple[Caller, Path] | None:
-    """Who is about to change which file of the user's; None if the change may go ahead."""
+    """The user's line and their file that it would change. None if it may go ahead."""
     if (caller := caller_now()) and (path := shadows.as_path(given)):
         return (caller, path) if shadows.is_protected(path, caller) else None
     return None
@@ -158,7 +158,7 @@ def _give_name(verb: str, real: Function, /, src: Any, dst: Any, *args: Any, **n
 
 
 def _own_line() -> Caller | None:
-    """The user's line, if it makes this call itself. What a library registers is its own affair."""
+    """The user's line, if it makes this call itself and not through a library."""
     caller = caller_now()
     return caller if caller and not caller.modules else None
 

@@ -15,29 +15,24 @@ from rlzoo.contract.actions import ActionLayout, ActionUnits, LogitGroup
 from rlzoo.contract.ports import CHUNK
 from rlzoo.errors import RebuildError, RlzooError, shorten
 from rlzoo.graph.operations import KEEP_ORDER
-from rlzoo.onnx_model.graph import (
-    Array,
-    OnnxGraph,
-    attribute,
-    input_name,
-    input_names,
-)
-from rlzoo.onnx_model.inputs import Slot
+from rlzoo.onnx_model.graph import OnnxGraph, attribute, input_name, input_names
+from rlzoo.onnx_model.inputs import BatchedValue
 from rlzoo.onnx_model.names import is_mask, output_role
 from rlzoo.onnx_model.roles import Roles, sampling_ops, weights_behind
 from rlzoo.questions import Question
 from rlzoo.spaces.describe import describe
+from rlzoo.torch_tools.tensors import Array
 
-# The logit of a choice that the graph did not make: out of any sample's reach, and not masked.
+# The logit of an action that the graph did not choose: out of any sample's reach, and not masked.
 _NOT_CHOSEN = -1e4
 _SB3_SQUASHED = re.compile(r"(^|\.)(latent_pi|mu)\.\d")
 
 
 @dataclass(frozen=True)
-class Source:
+class OutputPart:
     """A value of the graph that is, or that `convert` turns into, part of an output."""
 
-    slot: Slot
+    slot: BatchedValue
     width: int
     convert: Callable[[Array], Array] | None = None
 
@@ -49,10 +44,10 @@ class Source:
 
 
 @dataclass
-class Acting:
+class ActionOutputs:
     act_space: Space[Any]
     #: The parts of each output of the model, side by side.
-    outputs: dict[str, list[Source]]
+    outputs: dict[str, list[OutputPart]]
     units: ActionUnits = "action"
     notes: list[str] = field(default_factory=list)
     questions: list[Question] = field(default_factory=list)
@@ -62,26 +57,26 @@ class Acting:
 class _Scores:
     """What an ArgMax or a Multinomial chooses by."""
 
-    slot: Slot
+    slot: BatchedValue
     choices: int
     are_logits: bool
 
 
 class ActionReader:
     def __init__(
-        self, graph: OnnxGraph, slot: Callable[[str], Slot], given: Space[Any] | None
+        self, graph: OnnxGraph, slot: Callable[[str], BatchedValue], given: Space[Any] | None
     ) -> None:
         self._graph, self._slot, self._given = graph, slot, given
         self._layout = None if given is None else ActionLayout(given)
-        self._means: list[Source] = []
-        self._scores: list[Source] = []
+        self._means: list[OutputPart] = []
+        self._scores: list[OutputPart] = []
         self._choices: list[int] = []
         self._greedy = False
-        self._others: dict[str, list[Source]] = {}
+        self._others: dict[str, list[OutputPart]] = {}
         self._notes: list[str] = []
         self._questions: list[Question] = []
 
-    def read(self, roles: Roles, rescale: bool | None) -> Acting:
+    def read(self, roles: Roles, rescale: bool | None) -> ActionOutputs:
         for name, role in roles.items():
             self._take(self._slot(name), role)
         if chunks := [self._slot(name) for name, role in roles.items() if role == CHUNK]:
@@ -98,43 +93,43 @@ class ActionReader:
             )
         units = self._units(layout, rescale)
         if spread := self._others.pop("log_std", None):
-            # After a tanh or a draw, the action is no longer the mean that the std belongs to.
+            # After a tanh or sampling, the action is no longer the mean that the std belongs to.
             plain = not any(map(self._is_squashed, self._means))
             plain &= not sampling_ops(self._graph, [source.slot.name for source in self._means])
             if plain and sum(source.width for source in spread) == layout.means:
                 outputs["log_std"] = spread
         outputs = {name: sources for name, sources in outputs.items() if sources} | self._others
-        return Acting(space, outputs, units, self._notes, self._questions)
+        return ActionOutputs(space, outputs, units, self._notes, self._questions)
 
-    def _take(self, slot: Slot, role: str) -> None:
-        whole = Source(slot, slot.size)
+    def _take(self, slot: BatchedValue, role: str) -> None:
+        whole = OutputPart(slot, slot.size)
         if role == "action":
             self._take_action(slot)
         elif role == "mean":
             self._means.append(whole)
         elif role == "dist":
             half = slot.size // 2
-            self._means.append(Source(slot, half, partial(_columns, slice(half))))
-            self._others["log_std"] = [Source(slot, half, partial(_columns, slice(half, None)))]
+            self._means.append(OutputPart(slot, half, partial(_columns, slice(half))))
+            self._others["log_std"] = [OutputPart(slot, half, partial(_columns, slice(half, None)))]
         elif role in ("logits", "probs", "q"):
-            self._scores.append(Source(slot, slot.size, _log if role == "probs" else None))
+            self._scores.append(OutputPart(slot, slot.size, _log if role == "probs" else None))
             self._greedy = role == "q"
         elif role in ("log_std", "std"):
-            self._others["log_std"] = [Source(slot, slot.size, _log if role == "std" else None)]
+            self._others["log_std"] = [OutputPart(slot, slot.size, _log if role == "std" else None)]
         elif role == "value" and slot.size == 1:
             self._others.setdefault("value", [whole])
 
-    def _take_chunks(self, slots: list[Slot]) -> None:
-        """Those of rlzoo's own export, [actions, ...] for each leaf."""
+    def _take_chunks(self, slots: list[BatchedValue]) -> None:
+        """Take the chunks of rlzoo's own export: [actions, ...] for each part of the action."""
         length = slots[0].row[0]
         widths = [(slot, slot.size // length) for slot in slots]
-        self._means = [Source(slot, n, partial(_columns, slice(n))) for slot, n in widths]
+        self._means = [OutputPart(slot, n, partial(_columns, slice(n))) for slot, n in widths]
         self._others[CHUNK] = [
-            Source(slot, n, methodcaller("reshape", -1, length, n)) for slot, n in widths
+            OutputPart(slot, n, methodcaller("reshape", -1, length, n)) for slot, n in widths
         ]
 
-    def _take_action(self, slot: Slot) -> None:
-        """An output that may be the action itself, or scores that it is still to be chosen by."""
+    def _take_action(self, slot: BatchedValue) -> None:
+        """Take an output that is either the action itself or the scores that it is chosen by."""
         graph, layout = self._graph, self._layout
         parts = list(self._parts(slot.name))
         scores = [found for name in parts if (found := self._scores_behind(name))]
@@ -146,7 +141,8 @@ class ActionReader:
             self._take_scores(scores, slot.name)
         elif (logs or kinds == {"LogSoftmax"}) and (layout is None or layout.logits):
             self._take(slot, "probs" if kinds == {"Softmax"} else "logits")
-            self._choices += [self._slot(name).size for name in parts] * (len(parts) > 1)
+            if len(parts) > 1:
+                self._choices += [self._slot(name).size for name in parts]
         elif layout is None and slot.dtype.kind != "f":
             raise RebuildError(
                 f"its output {slot.name} holds whole numbers, and it does not say of what range. "
@@ -158,15 +154,13 @@ class ActionReader:
             self._take(slot, "logits")
         elif layout is None:
             self._take(slot, "mean")
-            unnamed = slot.size > 1 and not output_role(slot.name)
-            self._notes.append(
-                f"Its output {slot.name} is taken as the action itself. --act gives its bounds"
-                + f", or says that it holds the logits of choices: --act {slot.size}" * unnamed
-                + "."
-            )
+            note = f"Its output {slot.name} is taken as the action itself. --act gives its bounds"
+            if slot.size > 1 and not output_role(slot.name):
+                note += f", or says that it holds the logits of discrete actions: --act {slot.size}"
+            self._notes.append(f"{note}.")
         elif groups := self._groups_chosen_by(slot, layout):
             width = sum(group.width for group in groups)
-            self._scores.append(Source(slot, width, partial(_as_logits, groups)))
+            self._scores.append(OutputPart(slot, width, partial(_as_logits, groups)))
         elif layout.means:
             self._take(slot, "mean")
         elif kinds == {"Sigmoid"} and all(leaf.binary for leaf in layout.leaves):
@@ -180,7 +174,7 @@ class ActionReader:
             )
 
     def _take_scores(self, scores: list[_Scores], output: str) -> None:
-        self._scores += [Source(found.slot, found.slot.size) for found in scores]
+        self._scores += [OutputPart(found.slot, found.slot.size) for found in scores]
         self._choices += [s.choices for s in scores for _ in range(s.slot.size // s.choices)]
         self._greedy = not all(found.are_logits for found in scores)
         if self._greedy:
@@ -190,12 +184,12 @@ class ActionReader:
             )
         elif sampling_ops(self._graph, [output]):
             self._notes.append(
-                f"The graph only samples {output}. rlzoo reads the logits that it draws from, so "
+                f"The graph only samples {output}. rlzoo reads the logits that it samples from, so "
                 "a deterministic action is the likeliest one."
             )
 
     def _origin(self, value: str) -> str:
-        """Turning a single row or column leaves its order as it is, like reshaping it."""
+        """The value before any reshaping, which includes transposing a single row or column."""
         graph = self._graph
         while graph.op_type(value := graph.origin(value)) == "Transpose":
             if self._slot(value).size not in self._slot(value).shape:
@@ -230,7 +224,7 @@ class ActionReader:
             scores, are_logits = input_name(before, 0), True
         return _Scores(self._slot(scores), shape[axis], are_logits)
 
-    def _groups_chosen_by(self, slot: Slot, layout: ActionLayout) -> list[LogitGroup]:
+    def _groups_chosen_by(self, slot: BatchedValue, layout: ActionLayout) -> list[LogitGroup]:
         """The discrete entries that come next in the space, if this output holds their values."""
         own = [leaf for leaf in layout.leaves if leaf.key("action") == slot.name and leaf.path]
         if own:
@@ -253,7 +247,7 @@ class ActionReader:
             )
         return spaces.Dict(parts) if len(parts) > 1 else next(iter(parts.values()))
 
-    def _is_squashed(self, source: Source) -> bool:
+    def _is_squashed(self, source: OutputPart) -> bool:
         return self._graph.op_type(self._graph.origin(source.slot.name)) == "Tanh"
 
     def _units(self, layout: ActionLayout, rescale: bool | None) -> ActionUnits:
@@ -282,8 +276,8 @@ class ActionReader:
         return "action"
 
 
-def _sizes(source: Source) -> list[int]:
-    """[3, 4] scores are three choices of four."""
+def _sizes(source: OutputPart) -> list[int]:
+    """The number of options of each discrete action: [3, 4] scores are three actions of four."""
     row = source.slot.row
     return [row[-1]] * math.prod(row[:-1]) if row and row[-1] > 1 else [source.width]
 
@@ -297,7 +291,7 @@ def _columns(which: slice, values: Array) -> Array:
 
 
 def _as_logits(groups: list[LogitGroup], chosen: Array) -> Array:
-    """Logits that leave no choice but the one that the graph has made."""
+    """Logits that allow only the discrete action that the graph has chosen."""
     ends = np.cumsum([group.count for group in groups])
     parts = []
     for group, values in zip(groups, np.split(chosen, ends[:-1], 1), strict=True):

@@ -51,7 +51,8 @@ def read_model(path: Path) -> onnx.ModelProto:
 
 def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
     """The branches of an If, or the body of a Loop or Scan."""
-    return [g for a in node.attribute for g in (*[a.g] * a.HasField("g"), *a.graphs)]
+    single = [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+    return single + [graph for attribute in node.attribute for graph in attribute.graphs]
 
 
 def _require_room(size: int, path: Path) -> None:
@@ -95,7 +96,9 @@ def _tensors(message: Any) -> Iterator[onnx.TensorProto]:
         if kind is None or kind in ("ValueInfoProto", "TypeProto", "StringStringEntryProto"):
             continue
         held = getattr(message, field.name)
-        for part in [held] * message.HasField(field.name) if hasattr(held, "DESCRIPTOR") else held:
+        if hasattr(held, "DESCRIPTOR"):
+            held = [held] if message.HasField(field.name) else []
+        for part in held:
             yield from [part] if kind == "TensorProto" else _tensors(part)
 
 

@@ -23,9 +23,8 @@ from rlzoo.graph.operations import (
     READ_ONLY_FIRST_VALUES,
     SAMPLES,
 )
+from rlzoo.torch_tools.tensors import Arrays
 
-Array = np.ndarray[Any, Any]
-Arrays = dict[str, Array]
 Shape = tuple[int, ...]
 
 #: In an exported graph, Dropout passes its input on too.

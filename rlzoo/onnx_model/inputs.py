@@ -20,7 +20,7 @@ from rlzoo.onnx_model.graph import (
     input_name,
     input_names,
 )
-from rlzoo.onnx_model.shapes import Measured
+from rlzoo.onnx_model.shapes import ValueShapes
 from rlzoo.spaces.describe import describe
 from rlzoo.spaces.leaves import Leaf, leaves_of
 
@@ -29,7 +29,7 @@ _CELL_STATES = {"LSTM": {5: 1, 6: 2}, "GRU": {5: 1}, "RNN": {5: 1}}
 
 
 @dataclass(frozen=True)
-class Slot:
+class BatchedValue:
     """A value that goes in or comes out, with its shape in a call of the file's batch size."""
 
     name: str
@@ -60,7 +60,7 @@ def batch_size(graph: OnnxGraph) -> int:
 
 
 def sized(graph: OnnxGraph, obs_space: Space[Any] | None) -> list[TensorInfo]:
-    """The inputs with a number for each free size: the observation's if it has one, or else 1."""
+    """The inputs with each free size filled in, from the observation space or else as 1."""
     given = _leaves_for([t.name for t in graph.inputs], obs_space) if obs_space else {}
     found = []
     for info in graph.inputs:
@@ -77,12 +77,12 @@ def sized(graph: OnnxGraph, obs_space: Space[Any] | None) -> list[TensorInfo]:
     return found
 
 
-def slot(measured: Measured, name: str, batch: int, *, axis: int | None = None) -> Slot:
-    """Its batch axis is the first of that size, unless `axis` has that size too."""
+def slot(measured: ValueShapes, name: str, batch: int, *, axis: int | None = None) -> BatchedValue:
+    """Describe a value. Its batch axis is the first of that size, unless `axis` has it too."""
     shape = measured.shape(name) or ()
     places = [place for place, size in enumerate(shape) if size == batch]
     dtype = measured.values[name].dtype if name in measured.values else np.dtype(object)
-    return Slot(name, dtype, shape, axis if axis in places else next(iter(places), None))
+    return BatchedValue(name, dtype, shape, axis if axis in places else next(iter(places), None))
 
 
 def state_axis(info: TensorInfo) -> int:
@@ -92,12 +92,13 @@ def state_axis(info: TensorInfo) -> int:
 
 
 def state_pairs(
-    graph: OnnxGraph, measured: Measured, inputs: list[str], outputs: list[str], *, told: bool
+    graph: OnnxGraph, measured: ValueShapes, inputs: list[str], outputs: list[str], *, stated: bool
 ) -> tuple[dict[str, str], dict[str, str]]:
-    """Each input that one of these outputs is fed back to, and the pairs that only seem to be.
+    """Pair each input of the hidden state with the output that is fed back to it.
 
-    Names decide, and then the cell that reads and writes the two. Shapes and order decide only
-    once the user has `told` that the outputs are state.
+    Names decide, and then the cell that reads and writes the two. Shapes and order decide only if
+    the user has `stated` that the outputs are state. Returns those pairs, and the pairs that only
+    look alike.
     """
     pairs: dict[str, str] = {}
 
@@ -114,12 +115,12 @@ def state_pairs(
 
     take((a, b) for a, b in left() if a.startswith("state.") and b == f"next_{a}")
     # Neither `prev_action` and `action` nor `obs` and `next_obs` are state.
-    named = [(a, b) for a, b in left() if told or not names.output_role(b)]
+    named = [(a, b) for a, b in left() if stated or not names.output_role(b)]
     take((a, b) for a, b in named if names.stem(a) == names.stem(b) not in ("", "obs"))
     take(pair for pair in _through_cells(graph) if pair in left())
     # The first input is the observation, whatever its shape.
     alike = [(a, b) for a, b in left() if a != inputs[0]]
-    if told:
+    if stated:
         take(alike)
         return pairs, {}
     fed = {name: graph.downstream([name]) for name, _ in alike}
@@ -127,13 +128,13 @@ def state_pairs(
     return pairs, dict(alike) if len(outputs) - len(pairs) > 1 else {}
 
 
-def observation_space(slots: list[Slot]) -> Space[Any]:
+def observation_space(slots: list[BatchedValue]) -> Space[Any]:
     """One array, or a Dict by the inputs' names."""
     boxes = {found.name: _box(found) for found in slots}
     return spaces.Dict(dict(boxes)) if len(boxes) > 1 else next(iter(boxes.values()))
 
 
-def observed(slots: list[Slot], space: Space[Any]) -> dict[str, Leaf]:
+def observed(slots: list[BatchedValue], space: Space[Any]) -> dict[str, Leaf]:
     """The leaf that each input is fed from."""
     leaves = _leaves_for([found.name for found in slots], space)
     if all(s.name in leaves and _squeezed(leaves[s.name].shape) == _squeezed(s.row) for s in slots):
@@ -171,7 +172,7 @@ def _squeezed(shape: Shape) -> Shape:
     return tuple(size for size in shape if size != 1)
 
 
-def _box(found: Slot) -> spaces.Box:
+def _box(found: BatchedValue) -> spaces.Box:
     # [batch, time, features] is how a recurrent network takes one step.
     shape = found.row[1:] if len(found.row) == 2 and found.row[0] == 1 else found.row
     kind: Any = found.dtype.type

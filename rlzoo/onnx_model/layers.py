@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
+from functools import partial
 from itertools import takewhile
 
 import numpy as np
@@ -11,25 +12,33 @@ import torch
 from torch import nn
 
 from rlzoo.graph.declared import Bound, DeclaredGraph, DeclaredLayer, FilePort, Operation
-from rlzoo.onnx_model.frozen_state import has_frozen_state
 from rlzoo.onnx_model.graph import (
     MOVING,
-    Array,
+    OnnxGraph,
     attribute,
+    input_name,
+    input_names,
     output_names,
     source_names,
 )
 from rlzoo.onnx_model.inputs import slot
 from rlzoo.onnx_model.macs import PRODUCTS, count_macs, factors_of, is_known
-from rlzoo.onnx_model.parameters import Parameters
+from rlzoo.onnx_model.parameters import GraphParameters
+from rlzoo.onnx_model.shapes import ValueShapes
 from rlzoo.onnx_model.wiring import Wiring
+from rlzoo.torch_tools.tensors import Array
 
 _PARTS = re.compile(r"[./]")
 _ROLE_WORDS = {"_": "not used", "log_prob": "not used"}
+# The places of the inputs that hold each operator's state.
+_STATE_INPUTS = {
+    **dict.fromkeys(("RNN", "GRU"), (5,)),
+    **dict.fromkeys(("LSTM", "DynamicQuantizeLSTM"), (5, 6)),
+}
 
 
 def declare(
-    wiring: Wiring, parameters: Parameters, nodes: Sequence[ir.Node], taken: Collection[str]
+    wiring: Wiring, parameters: GraphParameters, nodes: Sequence[ir.Node], taken: Collection[str]
 ) -> tuple[dict[str, DeclaredLayer], DeclaredGraph]:
     """The layers, by names that are not `taken`, and the graph of these nodes.
 
@@ -85,7 +94,9 @@ def declare(
     )
 
 
-def _bounds(wiring: Wiring, parameters: Parameters, nodes: Sequence[ir.Node]) -> dict[str, Bound]:
+def _bounds(
+    wiring: Wiring, parameters: GraphParameters, nodes: Sequence[ir.Node]
+) -> dict[str, Bound]:
     # An operation that is not known may hold weights in any input, or in its attributes.
     all_known = all(map(is_known, nodes))
     bounds: dict[str, Bound] = {}
@@ -121,7 +132,8 @@ def _names(
     named = [path[:-1] for path in paths if path]
     shared = len(_shared_start(named)) if len(named) > 1 else 0
     # One word is kept before a bare number.
-    shared -= shared and any(path[shared].isdigit() for path in paths if path)
+    if shared and any(path[shared].isdigit() for path in paths if path):
+        shared -= 1
     counts: dict[str, int] = defaultdict(int)
     for node, path in zip(nodes, paths, strict=True):
         name = "/".join(path[shared:]) or _PARTS.sub("_", node.op_type.lower())
@@ -172,3 +184,52 @@ def _settings(node: ir.Node, wiring: Wiring) -> Iterator[str]:
         yield f"{data[1]} to {out[1]}"
     elif factors_of(node)[1] not in wiring.graph.varying:
         yield f"{data[-1]} to {out[-1]}"
+
+
+def has_frozen_state(node: ir.Node, graph: OnnxGraph, measured: ValueShapes) -> bool:
+    """Whether this takes a single recurrent step, from a state that no call can change."""
+    if node.op_type in _STATE_INPUTS:
+        shape = measured.shape(input_name(node, 0)) or ()
+        time_axis = attribute(node, "layout", 0)
+        # Over several steps it reads a history, which may well start from zeros.
+        one_step = shape[time_axis : time_axis + 1] == (1,)
+        states = map(partial(input_name, node), _STATE_INPUTS[node.op_type])
+        return one_step and not graph.varying.issuperset(states)
+    if node.op_type != "Add" or len(input_names(node)) != 2:
+        return False
+    orders = (input_names(node), input_names(node)[::-1])
+    frozen = any(_mixes_in_a_constant(graph, measured, *order) for order in orders)
+    return frozen and not _is_carried_on(graph, node)
+
+
+def _mixes_in_a_constant(graph: OnnxGraph, measured: ValueShapes, kept: str, new: str) -> bool:
+    """Whether `kept + new` is the update of a cell that is written out, with a constant as state.
+
+    An LSTM's is f * c + i * tanh(g). A GRU's is z * h + (1 - z) * n, or z * (h - n) + n.
+    """
+    factors = _inputs(graph, kept, "Mul")
+    others = [name for name in factors if graph.op_type(name) != "Sigmoid"]
+    if len(others) != 1 or not graph.varying.issuperset((kept, new)):
+        return False
+    if graph.op_type(new) == "Tanh":
+        state, *candidate = _inputs(graph, others[0], "Sub") or [""]
+        is_update = candidate == [new]
+    else:
+        state, gated = others[0], _inputs(graph, new, "Mul")
+        is_update = graph.varying.issuperset(gated) and "Tanh" in map(graph.op_type, gated)
+    return is_update and state not in graph.varying and measured.size(state) > 1
+
+
+def _is_carried_on(graph: OnnxGraph, update: ir.Node) -> bool:
+    """Whether a later step of the same call takes this one's result as its state."""
+    users = (user for name in output_names(update) for user in graph.users[name])
+    return any(
+        user.op_type == "Sub"
+        or (user.op_type == "Mul" and "Sigmoid" in map(graph.op_type, input_names(user)))
+        for user in users
+    )
+
+
+def _inputs(graph: OnnxGraph, value: str, kind: str) -> list[str]:
+    """What a value is made from, if an operation of this kind makes it."""
+    return input_names(graph.makers[value]) if graph.op_type(value) == kind else []

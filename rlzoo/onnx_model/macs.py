@@ -16,7 +16,7 @@ from rlzoo.onnx_model.graph import (
     input_names,
     output_names,
 )
-from rlzoo.onnx_model.shapes import Measured
+from rlzoo.onnx_model.shapes import ValueShapes
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,7 @@ def is_known(node: ir.Node) -> bool:
     return named and node.domain == "com.microsoft" and node.op_type != "Attention"
 
 
-def count_macs(graph: OnnxGraph, node: ir.Node, measured: Measured) -> int | None:
+def count_macs(graph: OnnxGraph, node: ir.Node, measured: ValueShapes) -> int | None:
     """0 for an operation without products; None for one that cannot be counted."""
     if not is_known(node) or node.op_type in _OTHER_PRODUCTS:
         return None

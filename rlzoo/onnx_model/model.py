@@ -14,32 +14,27 @@ from rlzoo.contract.actions import ActionLayout
 from rlzoo.contract.model import GIVEN_STATISTICS, Model
 from rlzoo.contract.ports import CHUNK, FEEDBACK, TARGET_RETURN, Ports, by_name, output
 from rlzoo.errors import RlzooError, shorten
-from rlzoo.onnx_model.graph import (
-    Array,
-    Arrays,
-)
 from rlzoo.onnx_model.inputs import slot as slot_of
 from rlzoo.onnx_model.layers import declare
-from rlzoo.onnx_model.parameters import Parameters
+from rlzoo.onnx_model.parameters import GraphParameters, graph_statistics
 from rlzoo.onnx_model.roles import sampling_ops
-from rlzoo.onnx_model.runner import Runner, agree
-from rlzoo.onnx_model.statistics import graph_statistics
+from rlzoo.onnx_model.runner import GraphRunner, agree
 from rlzoo.onnx_model.wiring import RESET, Wiring
 from rlzoo.spaces.leaves import MASK
 from rlzoo.torch_tools.copies import shallow_copy
 from rlzoo.torch_tools.statistics import MeanStd, held_statistics
-from rlzoo.torch_tools.tensors import Inputs, Tensors, torch_dtype
+from rlzoo.torch_tools.tensors import Array, Arrays, Inputs, Tensors, torch_dtype
 
 # A state entry of our own, for a graph that starts an episode from something other than zeros.
 _STARTED = "started"
 
 
-class Loaded:
+class SharedGraph:
     """What the copies of a model share."""
 
     def __init__(self, wiring: Wiring) -> None:
         self.wiring = wiring
-        self.parameters = Parameters(wiring.graph, wiring.measured)
+        self.parameters = GraphParameters(wiring.graph, wiring.measured)
 
     def __deepcopy__(self, memo: object) -> Self:
         return self
@@ -53,7 +48,7 @@ class OnnxModel(Model):
 
     loaded = exported = True
 
-    def __init__(self, name: str, file: Loaded, *, inference_only: bool = False) -> None:
+    def __init__(self, name: str, file: SharedGraph, *, inference_only: bool = False) -> None:
         wiring = file.wiring
         super().__init__(wiring.obs_space, wiring.acting.act_space)
         self.name, self._file = name, file
@@ -74,7 +69,7 @@ class OnnxModel(Model):
         self.implicit = bool(self.acting_noise) and not self.layout.logits
         actions = [name for name, role in wiring.roles.items() if role in ("action", "mean")]
         self.only_samples = bool(sampling_ops(wiring.graph, actions))
-        self.has_mode = not wiring.draws_itself
+        self.has_mode = not wiring.samples_itself
         self.resets_itself = RESET in wiring.feeds
         self.questions = (*wiring.questions, *wiring.acting.questions)
         self.assumptions = tuple(wiring.notes)
@@ -85,8 +80,8 @@ class OnnxModel(Model):
         results = [replace(s.slot, agents=1) for parts in self._outputs.values() for s in parts]
         results += [after for _, after in wiring.state.values()]
         given = [*wiring.feeds.values(), *(before for before, _ in wiring.state.values())]
-        self._runner = Runner(wiring.graph, given, results, wiring.batch)
-        self._inner: dict[tuple[str, ...], Runner] = {}
+        self._runner = GraphRunner(wiring.graph, given, results, wiring.batch)
+        self._inner: dict[tuple[str, ...], GraphRunner] = {}
         self._only_acts = inference_only or not self.acts
         nodes = wiring.graph.nodes
         if inference_only and self.acts:
@@ -174,7 +169,7 @@ class OnnxModel(Model):
             after[_STARTED] = np.ones_like(state[_STARTED])
         return after
 
-    def _runner_for(self, names: tuple[str, ...]) -> Runner:
+    def _runner_for(self, names: tuple[str, ...]) -> GraphRunner:
         """One that computes just these values of the graph."""
         if names not in self._inner:
             wiring = self._file.wiring
@@ -182,7 +177,7 @@ class OnnxModel(Model):
             if unknown := [name for name in names if name not in known]:
                 raise RlzooError(f"the shape of {shorten(unknown[0])} is not known.")
             slots = [slot_of(wiring.measured, name, wiring.batch) for name in names]
-            self._inner[names] = Runner(wiring.graph, self._runner.inputs, slots, wiring.batch)
+            self._inner[names] = GraphRunner(wiring.graph, self._runner.inputs, slots, wiring.batch)
         return self._inner[names]
 
     def inner_values(

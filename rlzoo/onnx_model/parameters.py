@@ -1,18 +1,18 @@
-"""Which of a graph's constants are trained parameters, and the operation that each belongs to.
+"""Which of a graph's constants are trained parameters, and which are a normaliser's statistics.
 
 A file does not mark them, so what is done with a constant decides, and then its name.
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
+import numpy as np
 import onnx_ir as ir
 
 from rlzoo.graph.operations import KEEP_ORDER
 from rlzoo.onnx_model.graph import (
     MOVING,
-    Array,
     OnnxGraph,
     input_name,
     input_names,
@@ -21,7 +21,9 @@ from rlzoo.onnx_model.graph import (
 )
 from rlzoo.onnx_model.macs import PRODUCTS, factors_of, is_known
 from rlzoo.onnx_model.names import output_role
-from rlzoo.onnx_model.shapes import Measured
+from rlzoo.onnx_model.shapes import ValueShapes
+from rlzoo.torch_tools.statistics import MeanStd
+from rlzoo.torch_tools.tensors import Array
 from rlzoo.vocabulary import MEAN, NORMALISER, says
 
 _NORMS = ("Layer", "Batch", "Group", "Instance", "RMS", "SimplifiedLayer")
@@ -37,10 +39,11 @@ _TRAINED = re.compile(
     r"(^|[./])(weight|bias|kernel|gamma|beta)(_[a-z]{2}(_l\d+)?)?(:0)?$"
     r"|(log_?std|log_?sigma|_param(eter)?|_token|_embed(ding)?s?)$|(^|\.)(sigma|std)$"
 )
+_BEFORE_LAYERS = {"Sub", "Add", "Mul", "Div", "Clip", "Min", "Max", "Concat", "Slice", "Split"}
 
 
-class Parameters:
-    def __init__(self, graph: OnnxGraph, measured: Measured) -> None:
+class GraphParameters:
+    def __init__(self, graph: OnnxGraph, measured: ValueShapes) -> None:
         self._graph, self._measured = graph, measured
         self._constants = graph.constants | _equal_copies(graph)
         products = [node for node in graph.nodes if node.op_type in PRODUCTS or not is_known(node)]
@@ -189,3 +192,36 @@ def _equal_copies(graph: OnnxGraph) -> dict[str, Array]:
         for name in output_names(node)
         if graph.model.producer_name == "pytorch" and "." in name and name not in results
     }
+
+
+def graph_statistics(graph: OnnxGraph, constant: Callable[[str], Array]) -> Iterator[MeanStd]:
+    """`constant` computes a value that does not depend on the inputs, as a flat array."""
+    raw = {info.name for info in graph.inputs}
+    for node in graph.nodes:
+        data = [name for name in source_names(node) if name in graph.varying]
+        if graph.is_nested(node) or not data or not raw.issuperset(data):
+            continue
+        if node.op_type in _BEFORE_LAYERS or graph.origin(output_names(node)[0]) in raw:
+            raw.update(output_names(node))
+        if node.op_type == "BatchNormalization":
+            yield MeanStd(constant(input_name(node, 3)), np.sqrt(constant(input_name(node, 4))))
+        elif node.op_type in ("Div", "Mul") and (factor := _fixed_operand(graph, node)):
+            scale = np.abs(constant(factor))
+            std = scale if node.op_type == "Div" else 1 / np.where(scale, scale, 1)
+            shifts = [sign * constant(name) for sign, name in _subtracted(graph, data[0])]
+            if all(shift.size in (1, std.size) or std.size == 1 for shift in shifts):
+                yield MeanStd(*np.broadcast_arrays(sum(shifts, np.zeros(1)), std))
+
+
+def _subtracted(graph: OnnxGraph, value: str) -> Iterator[tuple[int, str]]:
+    """The constants that were subtracted (1) or added (-1) just before this value."""
+    while (node := graph.makers.get(graph.origin(value))) and node.op_type in ("Sub", "Add"):
+        if not (shift := _fixed_operand(graph, node)):
+            return
+        yield (1 if node.op_type == "Sub" else -1), shift
+        value = next(name for name in input_names(node) if name != shift)
+
+
+def _fixed_operand(graph: OnnxGraph, node: ir.Node) -> str | None:
+    fixed = [name for name in input_names(node) if name not in graph.varying]
+    return fixed[0] if len(fixed) == 1 else None

@@ -11,7 +11,7 @@ from rlzoo.onnx_model.graph import (
     OnnxGraph,
     source_names,
 )
-from rlzoo.onnx_model.inputs import Slot
+from rlzoo.onnx_model.inputs import BatchedValue
 from rlzoo.vocabulary import CRITIC, LOG_STD, says
 
 Roles = dict[str, str]
@@ -24,7 +24,7 @@ _LAYER_ROLES = {"value": CRITIC | {"vf"}, "log_std": LOG_STD}
 _LOG_PROB_ENDS = ("ReduceSum", "GatherElements")
 
 
-def told_roles(graph: OnnxGraph, text: str) -> Roles:
+def stated_roles(graph: OnnxGraph, text: str) -> Roles:
     """From `--returns`: one role for each output, in the file's order."""
     roles = [choose("role", role, _ROLES) for role in text.split(",")]
     outputs = [info.name for info in graph.outputs]
@@ -35,11 +35,13 @@ def told_roles(graph: OnnxGraph, text: str) -> Roles:
         )
     if not set(roles) & set(DECIDING):
         raise RlzooError(f"--returns needs one of {', '.join(DECIDING)}, to act by.")
-    told = dict(zip(outputs, roles, strict=True))
-    return _only(told, _most_direct(told))
+    stated = dict(zip(outputs, roles, strict=True))
+    return _only(stated, _most_direct(stated))
 
 
-def read_roles(graph: OnnxGraph, outputs: list[Slot], known: Roles, width: int | None) -> Roles:
+def read_roles(
+    graph: OnnxGraph, outputs: list[BatchedValue], known: Roles, width: int | None
+) -> Roles:
     """The role of every output. `width` is that of the action space, if one was given."""
     roles = {}
     for found in outputs:
@@ -59,7 +61,7 @@ def read_roles(graph: OnnxGraph, outputs: list[Slot], known: Roles, width: int |
         # A state's value is one number, and `joint_values` are not.
         wide = [s for s in outputs if names.output_role(s.name) == "value" and s.size > 1]
         unknown += [found for found in wide if unknown and found.name not in known]
-        tests: list[Callable[[Slot], bool]] = [
+        tests: list[Callable[[BatchedValue], bool]] = [
             lambda found: True,
             lambda found: found.dtype.kind in "iu",
             lambda found: found.size == width,
@@ -82,8 +84,8 @@ def weights_behind(graph: OnnxGraph, value: str) -> list[str]:
     return [name for name in read if name in graph.constants and graph.constants[name].ndim > 1]
 
 
-def _by_computation(graph: OnnxGraph, outputs: list[Slot]) -> Iterator[tuple[str, str]]:
-    """SB3's recipe, for one, leaves its action, value and log-probability unnamed."""
+def _by_computation(graph: OnnxGraph, outputs: list[BatchedValue]) -> Iterator[tuple[str, str]]:
+    """The roles that follow from how outputs are computed. SB3's recipe leaves them unnamed."""
     for found in outputs if len(outputs) > 1 else ():
         last = (weights_behind(graph, found.name) or [""])[-1]
         role = next((role for role, words in _LAYER_ROLES.items() if says(last, words)), None)
@@ -94,7 +96,7 @@ def _by_computation(graph: OnnxGraph, outputs: list[Slot]) -> Iterator[tuple[str
             yield found.name, "log_prob"
 
 
-def _require_no_rival(outputs: list[Slot], roles: Roles) -> None:
+def _require_no_rival(outputs: list[BatchedValue], roles: Roles) -> None:
     """A name such as `latent_mean` only decides if no other output could be the action."""
     if estimates := list(filter(names.may_be_an_estimate, _most_direct(roles))):
         rivals = [
@@ -108,7 +110,7 @@ def _require_no_rival(outputs: list[Slot], roles: Roles) -> None:
 
 
 def _without_repeats(graph: OnnxGraph, roles: Roles) -> Roles:
-    """Of several outputs that say how to act, those to go by."""
+    """Keep one of several outputs that each say how to act."""
     chosen = _most_direct(roles)
     # ML-Agents gives each action sampled and not, and once gave it a third time as `action`.
     for sign in ("deterministic", "continuous_|discrete_"):
@@ -132,11 +134,13 @@ def _most_direct(roles: Roles) -> list[str]:
 
 
 def _only(roles: Roles, chosen: list[str]) -> Roles:
-    """With no other outputs deciding the action."""
+    """The roles, with every output that would decide the action ignored unless it is `chosen`."""
     return {n: "_" if role in DECIDING and n not in chosen else role for n, role in roles.items()}
 
 
-def _question(outputs: list[Slot], roles: Roles, unknown: list[Slot]) -> RebuildError:
+def _question(
+    outputs: list[BatchedValue], roles: Roles, unknown: list[BatchedValue]
+) -> RebuildError:
     likely = {found.name: roles.get(found.name, "_") for found in outputs}
     if likely[first := (unknown or outputs)[0].name] not in DECIDING:
         likely[first] = "action"

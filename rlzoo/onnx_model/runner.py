@@ -1,4 +1,4 @@
-"""Running a graph on any number of rows, whatever batch size it was exported with."""
+"""Running a graph on a batch of any size, whatever size it was exported with."""
 
 import copy
 from collections.abc import Mapping, Sequence
@@ -9,26 +9,26 @@ import numpy as np
 import torch
 
 from rlzoo.errors import RlzooError, first_line
-from rlzoo.onnx_model.graph import (
-    Array,
-    Arrays,
-    OnnxGraph,
-    TensorInfo,
-)
-from rlzoo.onnx_model.inputs import Slot
+from rlzoo.onnx_model.graph import OnnxGraph, TensorInfo
+from rlzoo.onnx_model.inputs import BatchedValue
 from rlzoo.onnx_model.names import is_mask
 from rlzoo.onnx_model.sessions import session
+from rlzoo.torch_tools.tensors import Array, Arrays
 from rlzoo.torch_tools.tolerance import Tolerance
 
 
-class Runner:
-    """Arrays come and go by the names of the graph's values, with the rows first.
+class GraphRunner:
+    """Takes and returns batch-first arrays, by the names of the graph's values.
 
     It never changes, so the copies of a model share it and its sessions.
     """
 
     def __init__(
-        self, graph: OnnxGraph, inputs: Sequence[Slot], outputs: Sequence[Slot], batch: int
+        self,
+        graph: OnnxGraph,
+        inputs: Sequence[BatchedValue],
+        outputs: Sequence[BatchedValue],
+        batch: int,
     ) -> None:
         self.graph, self.inputs, self.batch = graph, inputs, batch
         self.outputs = list({slot.name: slot for slot in outputs}.values())
@@ -48,14 +48,14 @@ class Runner:
         return self._in_turns(feeds, rows, threads)
 
     def in_one_call(self) -> Self:
-        """A runner that passes any number of rows at once, as the file's own user may."""
+        """A runner that passes the whole batch in one call, as the file's own user may."""
         runner = copy.copy(self)
         runner.takes_any_batch = True
         return runner
 
     @cached_property
     def takes_any_batch(self) -> bool:
-        """Whether a call on more rows gives what several calls do. Most fixed sizes are nominal."""
+        """Whether one call on a larger batch gives what several calls do, as it mostly does."""
         if any(slot.axis is None for slot in self.inputs):
             return False
         threads = torch.get_num_threads()
@@ -122,14 +122,14 @@ def agree(got: Arrays, wanted: Arrays) -> bool:
     return True
 
 
-def _packed(slot: Slot, value: Array, rows: int) -> Array:
+def _packed(slot: BatchedValue, value: Array, rows: int) -> Array:
     value = value.astype(slot.dtype, copy=False)
     if slot.axis is None or rows == 1:
         return value.reshape(slot.shape)
     return np.moveaxis(value.reshape(rows, *slot.row), 0, slot.axis)
 
 
-def _unpacked(slot: Slot, value: Array, rows: int) -> Array:
+def _unpacked(slot: BatchedValue, value: Array, rows: int) -> Array:
     """[rows, values]"""
     if rows == 1:
         return value.reshape(1, slot.size)

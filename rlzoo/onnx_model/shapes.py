@@ -2,6 +2,7 @@
 
 import math
 import threading
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -9,23 +10,23 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import onnx
 import onnxruntime
-from onnx import helper
+from onnx import TensorProto, helper
 
 from rlzoo import limits, memory
 from rlzoo.errors import RlzooError, first_line
-from rlzoo.onnx_model.graph import (
-    Arrays,
-    OnnxGraph,
-    Shape,
-    TensorInfo,
-    output_names,
-)
-from rlzoo.onnx_model.scans import PREFIX, expose_shapes, shapes_inside
+from rlzoo.onnx_model.files import subgraphs
+from rlzoo.onnx_model.graph import OnnxGraph, Shape, TensorInfo, output_names
 from rlzoo.onnx_model.sessions import session
+from rlzoo.torch_tools.tensors import Array, Arrays
+
+#: Sets the added outputs apart from the graph's own values.
+PREFIX = "rlzoo.shape_of:"
+# Before that opset, a Scan had a batch axis of its own.
+_FIRST_OPSET = 9
 
 
 @dataclass(frozen=True)
-class Measured:
+class ValueShapes:
     #: By the name of the value. Those in branches, and in loops other than a Scan, are missing.
     values: Mapping[str, TensorInfo]
     #: Why the call failed, if it did. Only the shapes that ONNX can infer are known then.
@@ -38,14 +39,17 @@ class Measured:
 
     def size(self, name: str) -> int:
         """0 if it is not known."""
-        return math.prod(self.shape(name) or ()) * (name in self.values)
+        return math.prod(self.shape(name) or ()) if name in self.values else 0
 
     def bytes(self, name: str) -> int:
         return self.size(name) and self.size(name) * self.values[name].dtype.itemsize
 
 
-def measure(graph: OnnxGraph, inputs: list[TensorInfo]) -> Measured:
-    """`inputs` have fixed sizes. Inference alone loses track of shapes that are computed."""
+def measure(graph: OnnxGraph, inputs: list[TensorInfo]) -> ValueShapes:
+    """Find the shapes by running the graph on `inputs`, which have fixed sizes.
+
+    Shape inference alone loses track of shapes that are computed.
+    """
     made = [
         name for node in graph.nodes if not graph.is_nested(node) for name in output_names(node)
     ]
@@ -53,7 +57,7 @@ def measure(graph: OnnxGraph, inputs: list[TensorInfo]) -> Measured:
     part = graph.part(inputs, made or [info.name for info in graph.outputs])
     known = {name: TensorInfo(name, x.dtype, x.shape) for name, x in graph.constants.items()}
     known |= {info.name: info for info in (*_inferred(part), *inputs)}
-    inferred = Measured(known)
+    inferred = ValueShapes(known)
     needed = sum(map(inferred.bytes, known.keys() - graph.constants.keys()))
     expose_shapes(part, graph)
     try:
@@ -64,7 +68,7 @@ def measure(graph: OnnxGraph, inputs: list[TensorInfo]) -> Measured:
     inside = shapes_inside(part, results)
     known |= {n: TensorInfo(n, x.dtype, x.shape) for n, x in results.items() if PREFIX not in n}
     known |= {info.name: info for info in inside}
-    return Measured(known, rounds={info.name: count for info, count in inside.items()})
+    return ValueShapes(known, rounds={info.name: count for info, count in inside.items()})
 
 
 def _inferred(part: onnx.ModelProto) -> Iterator[TensorInfo]:
@@ -95,3 +99,49 @@ def _call(part: onnx.ModelProto, inputs: list[TensorInfo]) -> Arrays:
         timer.cancel()
     named = zip((value.name for value in part.graph.output), results, strict=True)
     return {name: x for name, x in named if isinstance(x, np.ndarray)}
+
+
+def expose_shapes(part: onnx.ModelProto, graph: OnnxGraph) -> None:
+    """Give `part` an output of [rounds, axes] for each tensor in the body of each of its Scans."""
+    if any(not x.domain and x.version < _FIRST_OPSET for x in part.opset_import):
+        return
+    scans = [node for node in part.graph.node if node.op_type == "Scan" and not node.domain]
+    bodies = [(scan, body) for scan in scans for body in subgraphs(scan)]
+    # Two bodies may use one name, each for a value of its own.
+    uses = Counter(name for node in graph.nodes for name in output_names(node))
+    uses.update(value.name for _, body in bodies for value in body.input)
+    for scan, body in bodies:
+        names = [name for name in _tensors_in(body) if uses[name] == 1]
+        for name in names:
+            inner = f"{PREFIX}{name}/round"
+            body.node.append(helper.make_node("Shape", [name], [inner]))
+            body.output.append(helper.make_tensor_value_info(inner, TensorProto.INT64, None))
+            scan.output.append(PREFIX + name)
+            part.graph.output.add(name=PREFIX + name)
+        for setting in scan.attribute:
+            if setting.name in ("scan_output_axes", "scan_output_directions"):
+                setting.ints.extend([0] * len(names))
+
+
+def shapes_inside(part: onnx.ModelProto, results: Mapping[str, Array]) -> dict[TensorInfo, int]:
+    """The values whose shape is the same in every round, with the number of rounds.
+
+    They are taken for float32 where the file does not record their type.
+    """
+    bodies = (body for node in part.graph.node for body in subgraphs(node))
+    declared = (value for body in bodies for value in (*body.input, *body.value_info, *body.output))
+    kinds = {value.name: value.type.tensor_type.elem_type for value in declared}
+    found = {}
+    for output, rows in results.items():
+        if output.startswith(PREFIX) and len(rows) and (rows == rows[0]).all():
+            name = output.removeprefix(PREFIX)
+            dtype = helper.tensor_dtype_to_np_dtype(kinds.get(name) or TensorProto.FLOAT)
+            found[TensorInfo(name, dtype, tuple(rows[0].tolist()))] = len(rows)
+    return found
+
+
+def _tensors_in(body: onnx.GraphProto) -> Iterator[str]:
+    yield from (value.name for value in body.input)
+    for node in body.node:
+        if not (subgraphs(node) or "Sequence" in node.op_type or "Optional" in node.op_type):
+            yield from filter(None, node.output)

@@ -13,7 +13,7 @@ from rlzoo.contract.ports import CHUNK, FEEDBACK, TARGET_RETURN
 from rlzoo.errors import RebuildError, RlzooError, shorten
 from rlzoo.graph.operations import NORMAL_SAMPLES, SAMPLES
 from rlzoo.onnx_model import inputs, names
-from rlzoo.onnx_model.actions import Acting, ActionReader
+from rlzoo.onnx_model.actions import ActionOutputs, ActionReader
 from rlzoo.onnx_model.graph import (
     MOVING,
     OnnxGraph,
@@ -21,9 +21,9 @@ from rlzoo.onnx_model.graph import (
     input_names,
     output_names,
 )
-from rlzoo.onnx_model.inputs import Slot
-from rlzoo.onnx_model.roles import Roles, advice, read_roles, told_roles
-from rlzoo.onnx_model.shapes import Measured, measure
+from rlzoo.onnx_model.inputs import BatchedValue
+from rlzoo.onnx_model.roles import Roles, advice, read_roles, stated_roles
+from rlzoo.onnx_model.shapes import ValueShapes, measure
 from rlzoo.questions import Question
 from rlzoo.spaces.images import holds_pixels
 from rlzoo.spaces.leaves import MASK, leaves_of, size_of
@@ -47,15 +47,15 @@ class OnnxAnswers:
 @dataclass
 class Wiring:
     graph: OnnxGraph
-    measured: Measured
+    measured: ValueShapes
     #: How many observations the file takes in a call.
     batch: int
     obs_space: Space[Any]
-    acting: Acting
-    #: By the names of the model's inputs, with `reset`. Noise takes the place of a node that draws.
-    feeds: dict[str, Slot] = field(default_factory=dict)
+    acting: ActionOutputs
+    #: By the names of the model's inputs, with `reset`. Noise replaces a node that samples.
+    feeds: dict[str, BatchedValue] = field(default_factory=dict)
     #: Each state entry's input and output.
-    state: dict[str, tuple[Slot, Slot]] = field(default_factory=dict)
+    state: dict[str, tuple[BatchedValue, BatchedValue]] = field(default_factory=dict)
     #: Of the graph's outputs.
     roles: Roles = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
@@ -63,15 +63,15 @@ class Wiring:
     scales: dict[str, float] = field(default_factory=dict)
     questions: list[Question] = field(default_factory=list)
     #: Whether its actions depend on random numbers that rlzoo cannot supply.
-    draws_itself: bool = False
-    #: Why it cannot run, or what has to be told first.
+    samples_itself: bool = False
+    #: Why it cannot run, or what the user has to say first.
     obstacle: str = ""
     #: (N,) if its actions have an axis of N agents.
     agents: tuple[int, ...] = ()
 
 
 def own_spaces(graph: OnnxGraph) -> tuple[Space[Any] | None, Space[Any] | None]:
-    """Those that `rlzoo export` has recorded."""
+    """The spaces that `rlzoo export` has recorded in the file, if it wrote the file."""
     obs, act = (graph.metadata.get(f"rlzoo.{side}") for side in ("obs", "act"))
     return (read_space(obs, "obs"), read_space(act, "act")) if obs and act else (None, None)
 
@@ -85,12 +85,12 @@ def _own_agents(graph: OnnxGraph, obs_space: Space[Any] | None) -> tuple[int, ..
     raise RlzooError(f"it is for {shorten(text, 20)} agents, but its observation has no such axis.")
 
 
-def wire(graph: OnnxGraph, told: OnnxAnswers) -> Wiring:
+def wire(graph: OnnxGraph, stated: OnnxAnswers) -> Wiring:
     own_obs, own_act = own_spaces(graph)
-    obs_space = own_obs if told.obs_space is None else told.obs_space
+    obs_space = own_obs if stated.obs_space is None else stated.obs_space
     if obs_space is not None and (marks := graph.metadata.get("rlzoo.padding")):
         obs_space = with_marks(obs_space, marks)
-    act_space = own_act if told.act_space is None else told.act_space
+    act_space = own_act if stated.act_space is None else stated.act_space
     measured, batch = measure(graph, inputs.sized(graph, obs_space)), inputs.batch_size(graph)
     slot = partial(inputs.slot, measured, batch=batch)
     given = {info.name: slot(info.name) for info in graph.inputs}
@@ -108,9 +108,9 @@ def wire(graph: OnnxGraph, told: OnnxAnswers) -> Wiring:
         ]
         feeds |= {name: given.pop(name) for name in own}
 
-    roles = told_roles(graph, told.returns) if told.returns else {}
+    roles = stated_roles(graph, stated.returns) if stated.returns else {}
     fed_back = [name for name, role in roles.items() if role == "state"] if roles else outputs
-    pairs, unsure = inputs.state_pairs(graph, measured, list(given), fed_back, told=bool(roles))
+    pairs, unsure = inputs.state_pairs(graph, measured, list(given), fed_back, stated=bool(roles))
     if unpaired := [name for name in fed_back if roles and name not in pairs.values()]:
         raise RlzooError(f"--returns calls {unpaired[0]} state, but no input has its shape.")
     state = {}
@@ -126,17 +126,19 @@ def wire(graph: OnnxGraph, told: OnnxAnswers) -> Wiring:
     obs_space = inputs.observation_space(seen) if obs_space is None else obs_space
     leaves = inputs.observed(seen, obs_space)
     feeds |= {leaves[found.name].key("obs"): found for found in seen}
-    unread = Acting(act_space or spaces.Box(-np.inf, np.inf, (slot(outputs[0]).size or 1,)), {})
+    unread = ActionOutputs(
+        act_space or spaces.Box(-np.inf, np.inf, (slot(outputs[0]).size or 1,)), {}
+    )
     wiring = Wiring(graph, measured, batch, obs_space, unread, feeds, state)
     wiring.agents = _own_agents(graph, own_obs)
 
-    def one_agents(name: str) -> Slot:
+    def one_agents(name: str) -> BatchedValue:
         return replace(slot(name), agents=math.prod(wiring.agents))
 
     wiring.roles = roles or dict.fromkeys(pairs.values(), "state")
     floats = [found for found in seen if own_obs is None and found.dtype.kind == "f"]
     pixels = {leaves[f.name].key("obs"): f.name for f in floats if holds_pixels(leaves[f.name])}
-    _scale_pixels(wiring, pixels, told.pixel_scale)
+    _scale_pixels(wiring, pixels, stated.pixel_scale)
     try:
         _require_clear(wiring, unsure)
         if not roles:
@@ -146,7 +148,7 @@ def wire(graph: OnnxGraph, told: OnnxAnswers) -> Wiring:
             width = sum(size_of(leaf.space) for leaf in leaves_of(act_space)) if act_space else None
             wiring.roles = read_roles(graph, list(map(slot, outputs)), wiring.roles, width)
         # rlzoo's own exports bring their actions into the space themselves.
-        rescale = False if told.rescale is None and own_act is not None else told.rescale
+        rescale = False if stated.rescale is None and own_act is not None else stated.rescale
         wiring.acting = ActionReader(graph, one_agents, act_space).read(wiring.roles, rescale)
         _require_fitting_mask(wiring)
     except RebuildError as obstacle:
@@ -181,7 +183,8 @@ def _require_clear(wiring: Wiring, unsure: dict[str, str]) -> None:
     graph = wiring.graph
     if failure := wiring.measured.failure:
         free = any(isinstance(size, str) for t in graph.inputs for size in t.dims[1:])
-        raise RebuildError(f"{failure}." + " Its inputs have free sizes, which --obs gives." * free)
+        hint = " Its inputs have free sizes, which --obs gives." if free else ""
+        raise RebuildError(f"{failure}.{hint}")
     if unsure:
         likely = {t.name: wiring.roles.get(t.name, "_") for t in graph.outputs}
         likely[next(name for name, role in likely.items() if role == "_")] = "action"
@@ -199,13 +202,13 @@ def _require_fitting_mask(wiring: Wiring) -> None:
     choices *= math.prod(wiring.agents)
     if mask is not None and mask.size != choices:
         raise RebuildError(
-            f"its input {mask.name} has {mask.size} flags, but its action has {choices} choices. "
+            f"its input {mask.name} has {mask.size} flags, but the action has {choices} options. "
             "Give the action space with --act."
         )
 
 
 def _feed_noise(wiring: Wiring) -> None:
-    """Unit normal draws become inputs, so that zeros give the mode and a seed repeats a run."""
+    """Make unit normal samples inputs, so that zeros give the mode and a seed repeats a run."""
     graph, outputs = wiring.graph, wiring.acting.outputs
     values = [source.slot.name for sources in outputs.values() for source in sources]
     values += [after.name for _, after in wiring.state.values()]
@@ -218,13 +221,14 @@ def _feed_noise(wiring: Wiring) -> None:
             left.append(node.op_type)
     wiring.feeds |= {f"noise.{number}": found for number, found in enumerate(noise)}
     if left:
-        wiring.draws_itself = True
+        wiring.samples_itself = True
         wiring.notes.append(
-            f"The graph only samples: it draws random numbers itself ({left[0]}), so its actions "
-            "are never deterministic and no seed repeats them. Export it again without sampling."
+            f"The graph only samples: it makes its own random numbers ({left[0]}), so its "
+            "actions are never deterministic and no seed repeats them. Export it again without "
+            "sampling."
         )
     elif noise:
         wiring.notes.append(
-            "The graph only samples. rlzoo supplies the normal noise that it would draw, which is "
+            "The graph only samples. rlzoo supplies the normal noise that it would make, which is "
             "zero for a deterministic action."
         )

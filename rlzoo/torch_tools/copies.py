@@ -60,7 +60,7 @@ def copied(model: M, name: str, *, shared: bool = False, live: bool = False) -> 
 
 
 def _closures(module: nn.Module, parts: set[int]) -> Iterator[FunctionType]:
-    """Such as `lambda x: self.norm(x)`, which deepcopy would leave pointing at the original."""
+    """Functions such as `lambda x: self.norm(x)`, which deepcopy would leave on the original."""
     for value in vars(module).values():
         for held in value if isinstance(value, list | tuple) else [value]:
             cells = held.__closure__ if isinstance(held, FunctionType) else None

@@ -9,7 +9,7 @@ from torch import Tensor
 
 #: From the carried value, and this round's row of each table, to the next value of that shape.
 Body = Callable[..., Tensor]
-Runner = Callable[[Body, Tensor, Sequence[Tensor]], Tensor]
+LoopRunner = Callable[[Body, Tensor, Sequence[Tensor]], Tensor]
 
 
 def loop(body: Body, x: Tensor, *tables: Tensor) -> Tensor:
@@ -20,12 +20,12 @@ def loop(body: Body, x: Tensor, *tables: Tensor) -> Tensor:
 
 
 def first_round(body: Body, x: Tensor, tables: Sequence[Tensor]) -> Tensor:
-    """Enough to tell shapes and costs. The values are not the loop's."""
+    """Run only the first round. That gives the loop's shapes and costs, but not its values."""
     return body(x, *(table[0] for table in tables))
 
 
 @contextmanager
-def loops_run_by(runner: Runner) -> Iterator[None]:
+def loops_run_by(runner: LoopRunner) -> Iterator[None]:
     token = _runner.set(runner)
     try:
         yield
@@ -39,4 +39,4 @@ def _every_round(body: Body, x: Tensor, tables: Sequence[Tensor]) -> Tensor:
     return x
 
 
-_runner: ContextVar[Runner] = ContextVar("runner", default=_every_round)
+_runner: ContextVar[LoopRunner] = ContextVar("runner", default=_every_round)

@@ -22,7 +22,7 @@ Setting = Callable[[], AbstractContextManager[object]]
 
 
 def process_wide(setting: Setting) -> Setting:
-    """For a setting that all threads share: the first block to start makes it, the last undoes it.
+    """Share a setting between threads: the first block to start makes it, the last undoes it.
 
     Otherwise the second of two overlapping blocks would restore the first one's change for good.
     """
@@ -96,6 +96,7 @@ def running(name: str) -> Iterator[None]:
 
 @contextmanager
 def probing(module: nn.Module, name: str) -> Iterator[None]:
+    """Run the module in eval mode without gradients, and report any failure as `running` does."""
     # Distributions validate by reading values, and the meta device has none.
     lenient = without_validation() if float_reference(module).is_meta else nullcontext()
     with running(name), in_mode(module, training=False), torch.no_grad(), lenient, eagerly():

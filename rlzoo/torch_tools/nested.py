@@ -40,7 +40,7 @@ def tensors_in(result: Any, name: str = "") -> Tensors:
 
 
 def _all_categorical(parts: Sequence[Any]) -> bool:
-    """One for each entry of a MultiDiscrete action."""
+    """Whether they are the distributions of the entries of a MultiDiscrete action."""
     return bool(parts) and all(isinstance(p, torch.distributions.Categorical) for p in parts)
 
 

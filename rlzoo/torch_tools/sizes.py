@@ -14,7 +14,7 @@ from rlzoo.torch_tools.tensors import Inputs, Tensors
 
 @contextmanager
 def layer_widths(model: nn.Module, batch: int) -> Iterator[list[int]]:
-    """Collects how many values each layer gives for one row, in a call on this batch."""
+    """Collect how many values each layer gives for one batch element, in a call on this batch."""
     widths: list[int] = []
 
     def record(name: str, result: Any) -> None:
@@ -85,5 +85,5 @@ def packed_parameters(module: nn.Module) -> Tensors:
 
 
 def count_values(tensor: torch.Tensor) -> int:
-    """A lazy layer that was never called has no size yet."""
+    """The number of values. It is 0 for the parameter of a lazy layer that has not run."""
     return 0 if nn.parameter.is_lazy(tensor) else tensor.numel()

@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+Array = np.ndarray[Any, Any]
+Arrays = dict[str, Array]
 Tensors = dict[str, Tensor]
 Inputs = Mapping[str, Tensor]
 

@@ -94,10 +94,10 @@ FAULTS = [
     ("inputs-unchanged", Faulty(lambda x, s, r: (x, {"h": s["h"].mul_(0.5)}, r)), "given state"),
     ("module-unchanged", Faulty(after=keeping), "last_value"),
     ("module-unchanged", plain(nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 2))), "train mode"),
-    ("independent-rows", on_obs(lambda x: x - x.mean(0)), "other rows"),
+    ("independent-rows", on_obs(lambda x: x - x.mean(0)), "the other"),
     ("independent-rows", Faulty(after=lambda _, o: o | {"value": o["value"].squeeze()}), "alone"),
-    ("independent-rows", on_obs(lambda x: x.cumsum(0)), "in row 3 when only other rows"),
-    ("independent-rows", on_obs(lambda x: x.flip(0).cumsum(0).flip(0)), "in row 0"),
+    ("independent-rows", on_obs(lambda x: x.cumsum(0)), "in batch element 3 when only the others"),
+    ("independent-rows", on_obs(lambda x: x.flip(0).cumsum(0).flip(0)), "in batch element 0"),
     ("gradients", plain(Calls(lambda x, m=nn.Linear(4, 2): m(x))), "10 values"),  # noqa: B008
     ("causal", on_obs(lambda x: x + x.mean(1, keepdim=True)), "only steps from"),
     ("sequence-equals-steps", Faulty(lambda x, s, r: (x, {"h": s["h"] * 0}, r)), "step 1"),
@@ -105,7 +105,7 @@ FAULTS = [
     (
         "reset",
         Faulty(lambda x, s, r: (x, s, None if r is None else r.any(0).expand_as(r))),
-        "other rows",
+        "the other",
     ),
     (
         "gradients",

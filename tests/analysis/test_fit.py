@@ -9,7 +9,7 @@ from torch import nn
 import rlzoo
 from rlzoo.analysis.counting.costs import Costs
 from rlzoo.analysis.fit.search import Search
-from rlzoo.analysis.fit.widths import Widths
+from rlzoo.analysis.fit.widths import ScalableWidths
 from rlzoo.build import plan_model
 from rlzoo.catalog.options.values import parse_settings, set_flags
 from rlzoo.catalog.registry import load_catalog
@@ -182,7 +182,7 @@ def test_an_impossible_latency_names_the_quickest(cli):
 
 
 def test_a_noisy_cost_takes_few_trials():
-    widths = Widths({"w": 256}, {("w", ()): 256})
+    widths = ScalableWidths({"w": 256}, {("w", ()): 256})
     search = Search(widths, lambda options: 10 + options["w"] ** 2 / 1e4, 50, noisy=True)
     search.narrow_down()
     assert 47.5 <= search.best().cost <= 50 and len(search.trials) <= 5

@@ -4,8 +4,7 @@ import pytest
 from torch import nn
 
 import rlzoo
-from rlzoo.analysis.layer_settings import settings_of
-from rlzoo.analysis.outline import outline
+from rlzoo.analysis.outline import outline, settings_of
 from tests.support import Calls, plain
 
 

@@ -15,7 +15,7 @@ from rlzoo import memory
 from rlzoo.bench import conclusions, matmul_rate, plots, storage, timing
 from rlzoo.bench.environment import describe_environment
 from rlzoo.bench.results import Case, Run
-from rlzoo.bench.workloads import Subject, Workload
+from rlzoo.bench.workloads import CountedModel, Workload
 from tests.bench.rows import CASE, result
 from tests.support import close, write
 
@@ -124,7 +124,7 @@ def test_rounds_interleave_and_the_clock_is_read_around_each_call(monkeypatch):
     monkeypatch.setattr(timing, "prepare", prepare)
     monkeypatch.setattr(timing.time, "perf_counter", lambda: now[0])
     monkeypatch.setattr(timing, "matmul_gflops", lambda *_: 1.0)
-    subject = Subject(rlzoo.create_model("mlp"), 0, 0, 0)
+    subject = CountedModel(rlzoo.create_model("mlp"), 0, 0, 0)
     results, _ = timing.measure(
         {"m": subject}, [Case(**CASE | {"batch": b}) for b in (1, 2)], 0.2, lambda *_: None
     )
@@ -280,7 +280,7 @@ def test_a_long_sweep_frees_each_group_of_rows_and_keeps_a_model_together(monkey
     monkeypatch.setattr(timing, "matmul_gflops", lambda *_: 1.0)
     rows = {"a": 30, "b": 30, "c": 30, "d": 100}
     cases = [Case(**CASE | {"model": m, "batch": b + 1}) for m in rows for b in range(rows[m])]
-    subjects = dict.fromkeys(rows, Subject(rlzoo.create_model("mlp"), 0, 0, 0))
+    subjects = dict.fromkeys(rows, CountedModel(rlzoo.create_model("mlp"), 0, 0, 0))
     results, _ = timing.measure(subjects, cases, 1e-4, lambda *_: None)
     assert [r.key() for r in results if r.measured] == [case.key() for case in cases]
     assert {(60, "ab"), (30, "c"), (64, "d")} <= together and max(together)[0] == 64

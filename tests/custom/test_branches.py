@@ -253,7 +253,7 @@ def test_a_one_hot_sample_is_read_back_to_its_logits():
 )
 def test_a_draw_that_cannot_be_followed_is_refused(function):
     model = rlzoo.wrap(Calls(function, nn.Linear(4, 2)), "box:4", "box:2")
-    with pytest.raises(RlzooError, match="depends on a random draw"):
+    with pytest.raises(RlzooError, match="depends on a random sample"):
         rlzoo.Actor(model, deterministic=True)
 
 

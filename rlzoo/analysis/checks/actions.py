@@ -11,10 +11,12 @@ from rlzoo.analysis.checks.probe import (
     BATCH,
     LARGE,
     TIME,
+    Failure,
     Probe,
+    Skip,
     outputs_of,
+    position,
 )
-from rlzoo.analysis.checks.verdicts import Failure, Skip, position
 from rlzoo.contract.actions import ActionFeatures
 from rlzoo.contract.ports import CHUNK
 from rlzoo.data.probes import ProbeKind, Probes
@@ -23,7 +25,7 @@ from rlzoo.spaces.describe import describe
 from rlzoo.spaces.leaves import MASK, stated_bounds
 from rlzoo.torch_tools.tensors import Inputs, split, torch_dtype
 
-_DRAWS, _LONG = 25, 16
+_SAMPLES, _LONG = 25, 16
 _ROUNDING = 1e-6
 _LEAST_ENTROPY = 0.25
 
@@ -43,7 +45,7 @@ def actions_in_space(probe: Probe) -> str:
                 raise Failure(
                     f"{name} is {value[outside][0]} at {position(outside)}, outside the space"
                 )
-    return f"the mode and {_DRAWS} samples at each of {BATCH * TIME} steps"
+    return f"the mode and {_SAMPLES} samples at each of {BATCH * TIME} steps"
 
 
 def _own_actions_in_space(probe: Probe) -> str:
@@ -91,7 +93,7 @@ def masks_obeyed(probe: Probe) -> str:
             *place, choice = position(illegal)
             advice = "Apply self.layout.masked(logits, self.action_mask(inputs))"
             raise Failure(
-                f"{int(illegal.sum())} choices break `action_mask`, the first being entry {choice} "
+                f"{int(illegal.sum())} actions break `action_mask`, the first being entry {choice} "
                 f"at {place}. {'The file ignores it' if model.exported else advice}"
             )
     return "no illegal action under random masks"
@@ -130,7 +132,7 @@ def _actions(probe: Probe, inputs: Inputs) -> Iterator[Any]:
     dist = probe.model.distribution(outputs | {"exploration": torch.tensor(0.5)})
     yield dist.to_action(dist.mode())
     # A file's own action is its likeliest. Any sampling would be rlzoo's.
-    for _ in range(0 if probe.model.exported else _DRAWS):
+    for _ in range(0 if probe.model.exported else _SAMPLES):
         yield dist.to_action(dist.sample())
 
 

@@ -1,4 +1,4 @@
-"""Nothing leaks between rows, from later steps, or from one episode into the next."""
+"""Nothing leaks between batch elements, from later steps, or from one episode into the next."""
 
 from contextlib import nullcontext
 
@@ -7,18 +7,19 @@ from rlzoo.analysis.checks.probe import (
     MIDDLE,
     TIME,
     Probe,
+    Skip,
     copies,
+    elements,
     one_reset,
     outputs_of,
-    rows,
+    require_same,
     spliced,
     state_of,
     steps,
 )
-from rlzoo.analysis.checks.verdicts import Skip, require_same
 from rlzoo.contract.ports import FEEDBACK, with_role
 from rlzoo.custom.plain import PlainModel
-from rlzoo.custom.probing.subject import with_telling_weights
+from rlzoo.custom.probing.prober import with_nonzero_weights
 from rlzoo.nn.layers.statistics import has_batch_norm
 from rlzoo.torch_tools.tensors import Inputs
 
@@ -27,33 +28,38 @@ def independent_rows(probe: Probe) -> str:
     if (batched := probe.model.batched()) is None:
         raise Skip("it takes one observation at a time")
     probe.model = batched
-    # The first row and the last, since a leak may run in one direction only.
+    # The first element and the last, since a leak may run in one direction only.
     pairs = ((probe.inputs, probe.other), (probe.state, probe.fresh))
     last = BATCH - 1
     # A user's last layer often starts so small that it would hide a leak.
-    with with_telling_weights(batched) if isinstance(batched, PlainModel) else nullcontext():
-        _row_stands_alone(probe, 0, *(spliced(own, other, 1, 0) for own, other in pairs))
-        _row_stands_alone(probe, last, *(spliced(other, own, last, 0) for own, other in pairs))
-    mode = " (in eval mode: it trains on the batch's statistics)" * has_batch_norm(probe.model)
-    return f"a row gives the same alone and among any others{mode}"
+    with with_nonzero_weights(batched) if isinstance(batched, PlainModel) else nullcontext():
+        _element_stands_alone(probe, 0, *(spliced(own, other, 1, 0) for own, other in pairs))
+        _element_stands_alone(probe, last, *(spliced(other, own, last, 0) for own, other in pairs))
+    seen = "a batch element gives the same alone and among any others"
+    if has_batch_norm(probe.model):
+        return f"{seen} (in eval mode: it trains on the batch's statistics)"
+    return seen
 
 
-def _row_stands_alone(probe: Probe, number: int, inputs: Inputs, state: Inputs) -> None:
-    """`inputs` and `state` are the probe's in that row, and differ in the others."""
-    row, when = slice(number, number + 1), f"in row {number} when only other rows change"
-    wanted = rows(probe.run(probe.inputs), row)
-    require_same(rows(probe.run(inputs, state), row), wanted, when)
-    alone = probe.run(rows(probe.inputs, row), rows(probe.state, row))
-    require_same(alone, wanted, f"when row {number} is run alone")
+def _element_stands_alone(probe: Probe, number: int, inputs: Inputs, state: Inputs) -> None:
+    """`inputs` and `state` are the probe's own in that batch element, and differ in the others."""
+    element, when = (
+        slice(number, number + 1),
+        f"in batch element {number} when only the others change",
+    )
+    wanted = elements(probe.run(probe.inputs), element)
+    require_same(elements(probe.run(inputs, state), element), wanted, when)
+    alone = probe.run(elements(probe.inputs, element), elements(probe.state, element))
+    require_same(alone, wanted, f"when batch element {number} is run alone")
     if has_batch_norm(probe.model):
         return
     before = copies(dict(probe.model.named_buffers()))
     with probe.training():
-        wanted = rows(probe.run(probe.inputs), row)
+        wanted = elements(probe.run(probe.inputs), element)
     # That a call moves a buffer, as spectral norm does, is another check's business.
     probe.model.load_state_dict(before, strict=False)
     with probe.training():
-        require_same(rows(probe.run(inputs, state), row), wanted, f"{when}, in train mode")
+        require_same(elements(probe.run(inputs, state), element), wanted, f"{when}, in train mode")
 
 
 def causal(probe: Probe) -> str:
@@ -84,21 +90,25 @@ def sequence_equals_steps(probe: Probe) -> str:
 def reset_restarts(probe: Probe) -> str:
     feedback = with_role(probe.model.input_ports, *FEEDBACK)
     if not probe.fresh and not feedback:
-        raise Skip("the model has no memory")
+        raise Skip("the model has no hidden state")
     if probe.model.exported and not probe.model.resets_itself:
         raise Skip("the file takes no reset, so its caller must zero the hidden state")
     plain = probe.run(probe.inputs)
     for time in (0, MIDDLE):
         got = probe.run(probe.inputs, reset=one_reset(time))
-        when = f"when row 0 resets at step {time}"
+        when = f"when batch element 0 resets at step {time}"
         require_same(
-            rows(got, slice(1, None)), rows(plain, slice(1, None)), f"of the other rows {when}"
+            elements(got, slice(1, None)),
+            elements(plain, slice(1, None)),
+            f"of the other elements {when}",
         )
         rest = copies(steps(probe.inputs, slice(time, None)))
         for port in feedback:
             rest[port.name][:, 0] = 0
-        wanted = rows(probe.run(rest, probe.fresh), slice(0, 1))
+        wanted = elements(probe.run(rest, probe.fresh), slice(0, 1))
         require_same(
-            rows(steps(got, slice(time, None)), slice(0, 1)), wanted, f"from a fresh start {when}"
+            elements(steps(got, slice(time, None)), slice(0, 1)),
+            wanted,
+            f"from a fresh start {when}",
         )
-    return "a reset equals a fresh start and touches only its row"
+    return "a reset equals a fresh start and touches only its batch element"

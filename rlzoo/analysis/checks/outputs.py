@@ -9,12 +9,15 @@ from rlzoo.analysis.checks.probe import (
     MIDDLE,
     STATE,
     TIME,
+    Failure,
     Probe,
+    Skip,
     one_reset,
     outputs_of,
+    position,
+    require_same,
     steps,
 )
-from rlzoo.analysis.checks.verdicts import Failure, Skip, position, require_same
 from rlzoo.analysis.findings.weights import spoilt_weights, summed_up
 from rlzoo.contract.ports import CHUNK
 from rlzoo.runtime.devices import exact_float32, why_no_cuda

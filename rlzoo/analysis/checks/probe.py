@@ -1,4 +1,4 @@
-"""What a check works on: a private copy of a model, inputs for it, and ways to cut those up."""
+"""What the checks share: a private copy of a model, inputs for it, and how a check ends."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlzoo.analysis.checks.verdicts import Failure, Skip
 from rlzoo.contract.model import Model
 from rlzoo.spaces.leaves import Leaf, stated_bounds
 from rlzoo.torch_tools.copies import copied
 from rlzoo.torch_tools.tensors import Inputs, Tensors
+from rlzoo.torch_tools.tolerance import Tolerance, differences
 
 BATCH, TIME = 4, 6
 MIDDLE = TIME // 2
@@ -22,6 +22,10 @@ _DENOISING = 2
 LARGE = 1e6
 #: Sets the state's entries apart from the outputs, in the one dict that `Probe.run` returns.
 STATE = "state."
+# Relative to a tensor's largest value, taken to be at least `_LEAST_SIZE`.
+TOLERANCE, _LEAST_SIZE = 1e-4, 0.05
+#: The tolerance for what must not change at all.
+UNCHANGED = 1e-12
 
 
 class Probe:
@@ -92,7 +96,7 @@ class Probe:
 
     @contextmanager
     def training(self) -> Iterator[None]:
-        """Train mode, with the same random draws each time."""
+        """Train mode, with the same random numbers each time."""
         torch.default_generator.manual_seed(0)
         self.model.train()
         try:
@@ -113,7 +117,7 @@ def outputs_of(results: Inputs) -> Tensors:
     return {name: value for name, value in results.items() if not name.startswith(STATE)}
 
 
-def rows(tensors: Inputs, which: slice) -> Tensors:
+def elements(tensors: Inputs, which: slice) -> Tensors:
     return {name: value[which] for name, value in tensors.items()}
 
 
@@ -133,7 +137,7 @@ def spliced(first: Inputs, second: Inputs, at: int, axis: int) -> Tensors:
 
 
 def one_reset(time: int) -> Tensor:
-    """Row 0 begins a new episode at this step."""
+    """Reset flags in which batch element 0 begins a new episode at this step."""
     reset = torch.zeros(BATCH, TIME, dtype=torch.bool)
     reset[0, time] = True
     return reset
@@ -148,3 +152,36 @@ def _nearest(leaf: Leaf, values: Any) -> Tensor:
         np.where(np.isinf(high), np.maximum(large, low), high),
     )
     return torch.from_numpy(np.array(np.clip(values, low, high), leaf.dtype))
+
+
+class Failure(Exception):
+    """A property does not hold. The message says where and by how much."""
+
+
+class Mismatch(Failure):
+    """Two ways to compute a result disagree, which may yet be rounding."""
+
+
+class Skip(Exception):
+    """A property does not apply. The message says why."""
+
+
+class HoldsTrivially(Skip):
+    """A property holds, but rlzoo's own way of calling the code would make it hold anyway."""
+
+
+def require_same(got: Inputs, wanted: Inputs, when: str, tolerance: float = TOLERANCE) -> None:
+    """Fail on the entry that differs most, relative to its size."""
+    if (name := Tolerance(tolerance, _LEAST_SIZE).worst(got, wanted)) is None:
+        return
+    if name not in got or got[name].shape != wanted[name].shape:
+        found = f"has shape {tuple(got[name].shape)}" if name in got else "is missing"
+        raise Failure(f"{name} {found} instead of {tuple(wanted[name].shape)} {when}")
+    gap = differences(got[name], wanted[name])
+    message = f"{name} differs by {gap.max():.3g} at {position(gap == gap.max())} {when}"
+    raise Failure(message) if tolerance == UNCHANGED else Mismatch(message)
+
+
+def position(flags: Tensor) -> list[int]:
+    """The index of the first true entry."""
+    return flags.nonzero()[0].tolist()

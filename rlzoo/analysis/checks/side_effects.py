@@ -4,18 +4,20 @@ import torch
 from torch import nn
 
 from rlzoo.analysis.checks.probe import (
+    UNCHANGED,
+    Failure,
     Probe,
     copies,
     one_reset,
+    require_same,
 )
-from rlzoo.analysis.checks.verdicts import UNCHANGED, Failure, require_same
 from rlzoo.torch_tools.copies import attribute_tensors
 from rlzoo.torch_tools.tensors import Tensors
 
 
 def repeatable(probe: Probe) -> str:
     if probe.model.only_samples:
-        raise Failure("the file draws its actions at random. Export it without sampling")
+        raise Failure("the file samples its actions. Export it without sampling")
     first = probe.run(probe.inputs)
     probe.run(probe.other)
     require_same(probe.run(probe.inputs), first, "when the same call is repeated in eval mode")

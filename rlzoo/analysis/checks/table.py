@@ -5,17 +5,28 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
 import torch
 from torch import nn
 
 from rlzoo import memory
 from rlzoo.analysis.checks import actions, gradients, leaks, outputs, side_effects
-from rlzoo.analysis.checks.own_code import ensured_by_rlzoo
-from rlzoo.analysis.checks.probe import BATCH, TIME, Probe
-from rlzoo.analysis.checks.verdicts import Ensured, Failure, Mismatch, Skip
+from rlzoo.analysis.checks.probe import (
+    BATCH,
+    LARGE,
+    TIME,
+    Failure,
+    HoldsTrivially,
+    Mismatch,
+    Probe,
+    Skip,
+    outputs_of,
+)
 from rlzoo.analysis.counting.costs import Costs
 from rlzoo.blame import blame
 from rlzoo.contract.model import Model, require_model
+from rlzoo.custom.calling.observation_forms import ObservationForm
+from rlzoo.custom.plain import PlainModel
 from rlzoo.errors import RlzooError, TooLargeError, first_line, is_interrupt, is_out_of_memory
 from rlzoo.guard.scope import guard
 from rlzoo.torch_tools.copies import copied
@@ -39,6 +50,8 @@ PROPERTIES: dict[str, Callable[[Probe], str]] = {
     "not-saturated": actions.not_saturated,
     "cuda-agrees": outputs.cuda_agrees,
 }
+# In standard deviations.
+_FAR_SAMPLE = 5.0
 
 
 @dataclass(frozen=True)
@@ -49,7 +62,17 @@ class Check:
 
 
 def check_model(model: Model, *, raise_on_failure: bool = True) -> list[Check]:
-    """Test the contract on a copy of `model`. Failures raise one AssertionError, for pytest."""
+    """Test a copy of `model` for faults such as wrong shapes, leaks and missing gradients.
+
+    Any failures raise one AssertionError, so that a call of this function is a test for pytest.
+    With `raise_on_failure=False` they are only reported.
+
+    Returns one Check for each property, whose status is "pass", "fail" or "skip".
+
+    >>> checks = check_model(rlzoo.create_model("mlp", options={"encoder.hiddens": [8]}))
+    >>> checks[0].name, checks[0].status
+    ('shapes', 'pass')
+    """
     require_model(model)
     model.require_running()
     model.unadapted().require_answers()
@@ -100,13 +123,13 @@ def _require_room(model: Model) -> None:
 
 
 def _confirmed(name: str, model: Model) -> str:
-    """Large inputs can make float32's rounding look like a fault. A real one stays in float64."""
+    """Run a check, and again in float64 if it finds a mismatch, which may be float32's rounding."""
     try:
         return _seeded(name, model, double=False)
     except Mismatch as mismatch:
         try:
             return f"{_seeded(name, model, double=True)} (in float64; float32 rounds too much)"
-        except Ensured:
+        except HoldsTrivially:
             raise
         except Exception:
             raise mismatch from None
@@ -119,10 +142,61 @@ def _seeded(name: str, model: Model, *, double: bool) -> str:
         probe = Probe(model, double=double)
         seen = PROPERTIES[name](probe)
         if reason := ensured_by_rlzoo(name, probe):
-            raise Ensured(reason)
+            raise HoldsTrivially(reason)
         return seen
 
 
 def _raised_in_a_module(error: Exception) -> bool:
     frames = traceback.walk_tb(error.__traceback__)
     return any(isinstance(frame.f_locals.get("self"), nn.Module) for frame, _ in frames)
+
+
+def ensured_by_rlzoo(name: str, probe: Probe) -> str | None:
+    """What rlzoo does, if that is why this check found no fault."""
+    model = probe.model
+    if not isinstance(model, PlainModel):
+        return None
+    reading, call = model.readings[0], model.readings[0].call
+    match name:
+        case "repeatable" if reading.quiets_noise:
+            return "rlzoo replaces the noise inside the network by its mean"
+        case "inputs-unchanged" if call.slots or _gets_a_copy(probe, call.form):
+            return "rlzoo gives the code copies"
+        case "module-unchanged" if call.attributes or call.logs:
+            return "rlzoo puts back what the code keeps from a call"
+        case "causal" | "sequence-equals-steps" if model.state_ports or not call.batched:
+            return "rlzoo calls the code one step at a time"
+        case "reset":
+            return "rlzoo zeroes the hidden state itself"
+        case "masks":
+            return "rlzoo applies the mask itself"
+        case "actions-in-space" if _needs_a_clip(probe, model):
+            return "its own actions can leave the bounds, and rlzoo clips them"
+    return None
+
+
+def _gets_a_copy(probe: Probe, form: ObservationForm) -> bool:
+    model = probe.model
+    inputs = {name: x[:, 0] for name, x in probe.inputs.items()}
+    dtype = torch.float64 if probe.double else torch.float32
+    given = form.tensors(model.obs_leaves, inputs, dtype).items()
+    return form.numpy or any(x.data_ptr() != inputs[name].data_ptr() for name, x in given)
+
+
+def _needs_a_clip(probe: Probe, model: PlainModel) -> bool:
+    """Whether the code's own action leaves the space, on extreme observations or extreme noise."""
+    layout, transform = model.layout, model.readings[0].transform
+    if not layout.means:
+        return False
+    low, high = (np.concatenate([b.leaf.bounds[n].ravel() for b in layout.boxes]) for n in (0, 1))
+    for inputs in (probe.inputs, probe.inputs_at(-LARGE), probe.inputs_at(LARGE)):
+        outputs = outputs_of(probe.run(inputs))
+        distribution = model.distribution(outputs)
+        gumbel = torch.zeros(BATCH, TIME, layout.logits) if layout.logits else None
+        for noise in (-_FAR_SAMPLE, _FAR_SAMPLE) if "log_std" in outputs else (0.0,):
+            sample = distribution.sample_leaves(gumbel, torch.full_like(outputs["mean"], noise))
+            parts = [sample[box.leaf].reshape(BATCH * TIME, -1) for box in layout.boxes]
+            own = np.clip(torch.cat(parts, -1).double().numpy(), transform.low, transform.high)
+            if not np.allclose(own, own.clip(low, high), equal_nan=True):
+                return True
+    return False

@@ -1,13 +1,15 @@
 """A model's parameters, MACs and memory, and what a decision and an imagined step cost."""
 
+import math
 from contextlib import suppress
 from dataclasses import dataclass
+from fractions import Fraction
 
 import numpy as np
 import torch
 
 from rlzoo import memory
-from rlzoo.analysis.counting.trace import DRAWING, Trace, input_bytes, trace
+from rlzoo.analysis.counting.trace import RANDOM_INPUT_COPIES, Trace, input_bytes, trace
 from rlzoo.contract.model import Model
 from rlzoo.custom.plain import PlainModel
 from rlzoo.errors import RlzooError
@@ -28,7 +30,7 @@ _MOST_MACS, _LEAST_STEPS = 10**12, 32
 
 @dataclass(frozen=True)
 class Params:
-    """A shared tensor counts once."""
+    """Counts of parameters, in which a shared tensor counts once."""
 
     total: int
     trainable: int
@@ -37,7 +39,7 @@ class Params:
 
 @dataclass(frozen=True)
 class Macs:
-    """For one observation at one step, without biases."""
+    """Multiply-accumulates for one observation at one step, without biases."""
 
     total: int
     inference: int
@@ -109,7 +111,7 @@ class Costs:
 
     def pass_bytes(self, batch: int, seq: int) -> int:
         """About the most memory that a pass on random inputs takes."""
-        return batch * seq * (self.activation_bytes + DRAWING * self.input_bytes)
+        return batch * seq * (self.activation_bytes + RANDOM_INPUT_COPIES * self.input_bytes)
 
     def require_room(self, batch: int, seq: int) -> None:
         """Refuse a pass that cannot fit in memory, before anything is allocated for it."""
@@ -120,7 +122,9 @@ class Costs:
 
 def _bounds(trace: Trace, for_acting: set[Node]) -> dict[str, Bound]:
     uncounted = {node for node in trace.nodes if node.macs is None}
-    short = ["macs.total"] * bool(uncounted) + ["macs.inference"] * bool(uncounted & for_acting)
+    short = ["macs.total"] if uncounted else []
+    if uncounted & for_acting:
+        short.append("macs.inference")
     if trace.unregistered or _has_built_in_weights(trace):
         short += ["params.total", "params.inference", "memory.weights_bytes"]
     declared = trace.model.declared_graph
@@ -143,6 +147,8 @@ def _has_built_in_weights(trace: Trace) -> bool:
 
 @dataclass(frozen=True)
 class Decision:
+    """The cost of one decision, where that takes many passes or lasts for many steps."""
+
     macs: int
     #: The rounds of its loops, such as denoising steps; 1 without any.
     passes: int
@@ -153,7 +159,7 @@ class Decision:
 
 
 def decision_of(trace: Trace, for_acting: set[Node]) -> Decision | None:
-    """None for a model that acts by one pass at each step."""
+    """Returns None for a model that acts by one pass at each step."""
     model, nodes = trace.model, for_acting.intersection(trace.nodes)
     if not (model.acts and model.runs):
         return None
@@ -166,7 +172,7 @@ def decision_of(trace: Trace, for_acting: set[Node]) -> Decision | None:
     if type(model).next_state is not Model.next_state or not model.state_ports:
         nodes &= ancestors(trace.state_out.values())
     waiting = sum(node.macs or 0 for node in nodes)
-    return Decision(macs, passes, chunk, -(-(macs + (chunk - 1) * waiting) // chunk))
+    return Decision(macs, passes, chunk, math.ceil(Fraction(macs + (chunk - 1) * waiting, chunk)))
 
 
 def affordable_steps(usual: int, macs: int) -> int:
@@ -176,7 +182,7 @@ def affordable_steps(usual: int, macs: int) -> int:
 
 @dataclass(frozen=True)
 class ImaginedStep:
-    """For one latent and one action, with all that the step predicts."""
+    """The cost of one call of `imagine` on one latent and one action, with all that it predicts."""
 
     macs: int
     params: int

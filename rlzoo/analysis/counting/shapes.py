@@ -1,6 +1,7 @@
 """The shape of each layer's output, for a batch and a sequence of any size."""
 
 import itertools
+import math
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -29,9 +30,9 @@ _SPARE_CALLS_ON_META = 500
 
 
 def output_shapes(costs: Costs, batch: int, seq: int) -> Shapes:
-    """From a pass of that size if it is cheap, and otherwise without running all of it.
+    """Each layer's output shape, from a whole pass of that size only if that is cheap.
 
-    The shapes of our layers and torch's grow linearly, so small passes tell them. A user's code may
+    The shapes of our layers and torch's grow linearly, so small passes give them. A user's code may
     do anything at a larger size, so it gets a pass on the meta device, cut short if it loops.
     """
     if costs.model.declared_graph is not None:
@@ -43,7 +44,8 @@ def output_shapes(costs: Costs, batch: int, seq: int) -> Shapes:
     if seq <= (_MOST_STEPS_ON_META if costs.on_meta else _MOST_STEPS):
         with suppress(PassTooLarge):
             if costs.on_meta or costs.pass_bytes(batch, seq) <= SMALL_PASS:
-                limit = PassLimit(2 * SMALL_PASS, *[_most_calls(costs)] * costs.on_meta)
+                calls = _most_calls(costs) if costs.on_meta else math.inf
+                limit = PassLimit(2 * SMALL_PASS, calls)
                 return _run(costs.trace.model, batch, seq, limit)
     model = costs.model
     if all(type(m).__module__.startswith(("rlzoo.", "torch.nn.")) for m in model.modules()):
@@ -99,7 +101,7 @@ def _shape_of(result: Any) -> list[int]:
 
 
 def _extended(costs: Costs, batch: int, seq: int) -> Shapes:
-    """Each axis as a + b * batch + c * seq + d * batch * seq, if one more pass bears that out."""
+    """Extrapolate each axis as a + b*batch + c*seq + d*batch*seq, and check it by one more pass."""
     # A size of 1 is kept as it is, since layers often take another path for it.
     batches, seqs = ((2, 3) if size > 1 else (1,) for size in (batch, seq))
     trial = (4 if batch > 1 else 1, 5 if seq > 1 else 1)

@@ -21,8 +21,8 @@ from rlzoo.torch_tools.modes import probing, running, without_validation
 from rlzoo.torch_tools.tensors import Tensors, float_reference
 
 _WIDE_BATCH = 16
-#: Drawing random inputs takes about this many times their own memory.
-DRAWING = 4
+#: Making random inputs takes about this many times their own memory.
+RANDOM_INPUT_COPIES = 4
 
 
 @dataclass
@@ -40,10 +40,10 @@ class Trace(Graph):
 
 
 def trace(model: Model, *, every_path: bool = False) -> Trace:
-    """One observation at one step, in eval mode. A large pass starts over on the meta device.
+    """Record a pass of one observation at one step, in eval mode.
 
-    `every_path` runs a copy in train mode instead, on several rows, with a reset and with all the
-    model's noise inputs.
+    A large pass starts over on the meta device. With `every_path`, a copy runs in train mode
+    instead: on a batch, with a reset and with all the model's noise inputs.
     """
     if model.declared_graph is not None:
         graph = model.declared_graph.as_graph(model, model.input_ports)
@@ -74,8 +74,11 @@ def input_bytes(model: Model) -> int:
 
 
 def _trace(model: Model, every_path: bool, size: float) -> Trace:
-    rows = _WIDE_BATCH if every_path else 1
-    if not float_reference(model).is_meta and rows * DRAWING * input_bytes(model) > size:
+    batch = _WIDE_BATCH if every_path else 1
+    if (
+        not float_reference(model).is_meta
+        and batch * RANDOM_INPUT_COPIES * input_bytes(model) > size
+    ):
         raise PassTooLarge
     if every_path:
         # Train mode may change the buffers.
@@ -131,7 +134,7 @@ def _record(model: Model, every_path: bool, size: float, *, in_scripts: bool) ->
 def _sorted_out(
     model: Model, unknown: list[tuple[str, Tensor]]
 ) -> tuple[list[tuple[str, Tensor]], list[Tensor]]:
-    """The unregistered tensors and the unexplained ones, as a Trace has them."""
+    """Split the unknown tensors into a Trace's `unregistered` and `unexplained`."""
     attributes = (x for module in model.modules() for _, x in attribute_tensors(module))
     held = set(map(id, itertools.chain(attributes, model.buffers())))
     parameters = set(map(id, model.parameters()))

@@ -13,7 +13,7 @@ from rlzoo.graph.operations import (
 )
 
 #: Without its axes of size 1, and so without batch and time. None if it is not known.
-Shape = tuple[int, ...] | None
+BoxShape = tuple[int, ...] | None
 #: A block is a layer that calls other layers, drawn closed. An operation is a call outside any.
 #: A fork is the point where an arrow splits.
 Kind = Literal["input", "output", "state", "layer", "block", "operation", "fork"]
@@ -60,8 +60,8 @@ class Box:
     macs: int = 0
     uncounted: bool = False
     acting: bool = False
-    shape: Shape = None
-    sources: dict["Box", Shape] = field(default_factory=dict)
+    shape: BoxShape = None
+    sources: dict["Box", BoxShape] = field(default_factory=dict)
     frames: tuple[Frame, ...] = ()
     repeat: Repeat | None = None
 
@@ -99,7 +99,7 @@ class Diagram:
     #: Each comes after its sources, unless it is a state.
     boxes: list[Box]
 
-    def arrows(self) -> Iterator[tuple[Box, Box, Shape]]:
+    def arrows(self) -> Iterator[tuple[Box, Box, BoxShape]]:
         return ((source, box, shape) for box in self.boxes for source, shape in box.sources.items())
 
     def inside(self, frames: tuple[Frame, ...]) -> list[Box | Frame]:
@@ -109,7 +109,7 @@ class Diagram:
         return list(dict.fromkeys(box.part_at(depth) for box in held))
 
 
-def squeezed(shape: Sequence[int] | None) -> Shape:
+def squeezed(shape: Sequence[int] | None) -> BoxShape:
     return None if shape is None else tuple(size for size in shape if size != 1)
 
 
@@ -126,5 +126,5 @@ def common_frames(boxes: Sequence[Box]) -> tuple[Frame, ...]:
     return tuple(level[0] for level in levels if len(set(level)) == 1)
 
 
-def shape_words(shape: Shape) -> str:
+def shape_words(shape: BoxShape) -> str:
     return "" if shape is None else "×".join(map(str, shape)) or "1"

@@ -9,7 +9,7 @@ from rlzoo.analysis.counting.shapes import output_shapes
 from rlzoo.analysis.diagram.boxes import Box, Diagram
 from rlzoo.analysis.diagram.folding import folded
 from rlzoo.analysis.diagram.frames import merge_frames, with_forks
-from rlzoo.analysis.diagram.grouping import Calls
+from rlzoo.analysis.diagram.grouping import DrawnCalls
 from rlzoo.analysis.diagram.tidying import fused, pruned
 from rlzoo.analysis.summary import Summary
 from rlzoo.contract.model import Model
@@ -25,12 +25,12 @@ _BOUNDS = {"lower": "at least ", "upper": "at most ", "assumed": "perhaps ", Non
 def diagram(
     model: Model, summary: Summary, depth: int | None = None, unknown: Iterable[str] = ()
 ) -> Diagram:
-    """With `depth`, that many levels of the table and no folding. Without, what fits a page.
+    """Lay out the model's boxes: `depth` levels without folding, or else as many as fit a page.
 
     `unknown` is what the model's file does not say, and the picture may therefore lack.
     """
     costs = Costs(model)
-    calls = Calls(model, costs.trace, output_shapes(costs, 1, 1))
+    calls = DrawnCalls(model, costs.trace, output_shapes(costs, 1, 1))
     if not calls.outputs:
         why = model.obstacle or "a pass of it gives no output."
         raise RlzooError(f"{model.name} cannot be drawn, since it cannot be run: {why}")
@@ -51,14 +51,14 @@ def diagram(
     return Diagram(printable(shorten(title)), caption, boxes)
 
 
-def _tidy_boxes(calls: Calls, opened: set[LayerVisit], fold_loops: bool = True) -> list[Box]:
+def _tidy_boxes(calls: DrawnCalls, opened: set[LayerVisit], fold_loops: bool = True) -> list[Box]:
     boxes = pruned(calls.boxes(opened))
     # Loops fold first, or what follows one would join its last round and set that apart.
     return fused(folded(boxes, only_loops=True) if fold_loops else boxes)
 
 
-def _worth_opening(calls: Calls, needed: set[LayerVisit]) -> set[LayerVisit]:
-    """From the outside in, while the picture stays small. Equal blocks open together."""
+def _worth_opening(calls: DrawnCalls, needed: set[LayerVisit]) -> set[LayerVisit]:
+    """Open layers from the outside in while the picture stays small. Equal blocks open together."""
     parents = {inner: outer for path in calls.paths.values() for outer, inner in pairwise(path)}
     opened = set(needed)
     size, explained = len(folded(_tidy_boxes(calls, opened))), set()
@@ -83,7 +83,7 @@ def _worth_opening(calls: Calls, needed: set[LayerVisit]) -> set[LayerVisit]:
     return opened
 
 
-def _equal_blocks(calls: Calls) -> Iterable[list[LayerVisit]]:
+def _equal_blocks(calls: DrawnCalls) -> Iterable[list[LayerVisit]]:
     alike: dict[Hashable, list[LayerVisit]] = {}
     acting = {call for call in calls.blocks if not calls.acting.isdisjoint(calls.members[call])}
     acting_layers = {layer for layer, _ in acting}
@@ -97,7 +97,7 @@ def _equal_blocks(calls: Calls) -> Iterable[list[LayerVisit]]:
     return alike.values()
 
 
-def _does_nearly_all(call: LayerVisit, calls: Calls) -> bool:
+def _does_nearly_all(call: LayerVisit, calls: DrawnCalls) -> bool:
     own = calls.acting.intersection(calls.members[call])
     return sum(x.macs or 0 for x in own) > 0.9 * sum(x.macs or 0 for x in calls.acting)
 
@@ -112,13 +112,13 @@ def _is_one_formula(boxes: list[Box], name: str) -> bool:
     return len(loose) > 1 and not any(box.kind == "block" for box in inside)
 
 
-def _acts_in_part(call: LayerVisit, calls: Calls) -> bool:
-    """One box could not show which part of it acts."""
+def _acts_in_part(call: LayerVisit, calls: DrawnCalls) -> bool:
+    """Whether acting needs only a part of the layer, which one box could not show."""
     return len({node in calls.acting for node in calls.members[call] if node.macs != 0}) > 1
 
 
-def _share_out_parameters(boxes: list[Box], calls: Calls) -> int:
-    """Each goes to the first box that reads it, or else to its layer's. Returns their sum."""
+def _share_out_parameters(boxes: list[Box], calls: DrawnCalls) -> int:
+    """Give each parameter to the first box that reads it, or to its layer's. Returns the sum."""
     left = dict(calls.sizes)
     # A learned first state may come from layers that have boxes of their own.
     for box in sorted(boxes, key=lambda box: box.kind == "state"):

@@ -48,12 +48,13 @@ def _box(box: Box) -> str:
     fill, line = COLOURS[labels.family(box)]
     if box.kind == "fork":
         return f'shape=point width=0.05 color="{INK if box.acting else line}"'
-    style = ["filled", *["dashed"] * (not box.acting)]
+    style = ["filled"] if box.acting else ["filled", "dashed"]
     colours = f'fillcolor="{fill}" color="{line}"'
     if sign := labels.sign(box):
         size = "shape=circle fixedsize=true width=0.24 height=0.24 fontsize=12"
         return f'label="{sign}" {size} style="{",".join(style)}" {colours}'
-    style += ["rounded"] * (box.is_port or box.kind == "operation")
+    if box.is_port or box.kind == "operation":
+        style.append("rounded")
     outline = f"penwidth={1.6 if box.kind == 'block' or box.repeat else 1}"
     return f'label={_html(labels.box_label(box))} style="{",".join(style)}" {outline} {colours}'
 
@@ -61,13 +62,14 @@ def _box(box: Box) -> str:
 def _arrows(diagram: Diagram, ids: dict[Box, str]) -> Iterator[str]:
     users = users_of(diagram.boxes)
     for source, target, shape in diagram.arrows():
-        remembers = "state" in (source.kind, target.kind)
-        colour = COLOURS["memory"][1] if remembers else INK
+        is_state_arrow = "state" in (source.kind, target.kind)
+        colour = COLOURS["memory"][1] if is_state_arrow else INK
         style = f'color="{colour if target.acting else COLOURS["training"][1]}"'
-        memory = source if source.kind == "state" else target
-        if remembers and source in users[target] and len(users[memory]) > 1:
+        state_box = source if source.kind == "state" else target
+        if is_state_arrow and source in users[target] and len(users[state_box]) > 1:
             # With a loop for each of several layers, one line for each is enough.
-            yield from [f"{ids[source]} -> {ids[target]} [{style} dir=both]"] * (source is memory)
+            if source is state_box:
+                yield f"{ids[source]} -> {ids[target]} [{style} dir=both]"
             continue
         if target.kind == "state":
             # Drawn backwards, so that the loop does not upset the order from top to bottom.
@@ -78,7 +80,8 @@ def _arrows(diagram: Diagram, ids: dict[Box, str]) -> Iterator[str]:
         latest = source is max(target.sources, key=diagram.boxes.index)
         straight = latest and all(len(box.sources) > 1 for box in others)
         style += f" weight={1 if target.is_port else 8 if straight else 2}"
-        style += " arrowhead=none" * (target.kind == "fork")
+        if target.kind == "fork":
+            style += " arrowhead=none"
         if text := labels.arrow_label(source, target, shape):
             nested = straight and len(source.frames) > 1 and len(users[source]) == 1
             if nested and common_frames([source, target]) in (source.frames, target.frames):
@@ -98,7 +101,7 @@ def _beside_an_end(text: str, leaves: bool) -> str:
 
 
 def _ranks(diagram: Diagram, ids: dict[Box, str]) -> Iterator[str]:
-    """Inputs at the top, outputs at the bottom, and a memory beside its one layer."""
+    """Inputs at the top, outputs at the bottom, and a hidden state beside its one layer."""
     for kind, rank in (("input", "source"), ("output", "sink")):
         yield f"{{rank={rank} {' '.join(ids[box] for box in diagram.boxes if box.kind == kind)}}}"
     users = users_of(diagram.boxes)
@@ -109,11 +112,12 @@ def _ranks(diagram: Diagram, ids: dict[Box, str]) -> Iterator[str]:
 
 
 def _html(label: Label, small: int = 8, align: str = "center", bottom: int = 0) -> str:
-    first = [f"<b>{_text(label.title)}</b>"] * bool(label.title) + [_text(label.rest)]
+    first = [f"<b>{_text(label.title)}</b>" if label.title else "", _text(label.rest)]
     rows = ["&#160;&#160;".join(filter(None, first)), *map(_text, label.lines)]
     rows += [f'<font point-size="{small}" color="{FAINT}">{_text(x)}</font>' for x in label.small]
     cells = [f'<td align="{align}">{row}</td>' for row in rows if row]
-    cells += [f'<td height="{bottom}"></td>'] * bool(bottom or not cells)
+    if bottom or not cells:
+        cells.append(f'<td height="{bottom}"></td>')
     table = "".join(f"<tr>{cell}</tr>" for cell in cells)
     return f'<<table border="0" cellspacing="0" cellpadding="1">{table}</table>>'
 

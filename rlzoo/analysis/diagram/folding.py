@@ -12,7 +12,7 @@ Block = list[Box]
 
 
 def folded(boxes: list[Box], *, only_loops: bool = False) -> list[Box]:
-    """Short blocks first, so that a block may hold repeats. A loop repeats the same weights."""
+    """Fold repeats, the short blocks first, so that a block may hold repeats of its own."""
     inner = [box for box in boxes if not box.is_port]
     numbers: dict[Hashable, int] = {}
 

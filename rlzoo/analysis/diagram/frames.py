@@ -6,7 +6,7 @@ from rlzoo.analysis.diagram.boxes import Box, Frame, common_frames, users_of
 
 
 def merge_frames(boxes: list[Box]) -> None:
-    """No frame around a single box, and one frame where two would hold the same boxes."""
+    """Drop a frame around a single box, and join two frames that hold the same boxes."""
     sizes = Counter(frame for box in boxes if not box.is_port for frame in box.frames)
     for box in boxes:
         kept: list[Frame] = []
@@ -24,7 +24,7 @@ def merge_frames(boxes: list[Box]) -> None:
 
 
 def with_forks(boxes: list[Box]) -> list[Box]:
-    """An arrow to several boxes of a frame splits inside it: a skip belongs to each repeat."""
+    """Split an arrow to several boxes inside their frame, since a skip belongs to each repeat."""
     forks: dict[Box, list[Box]] = {}
     for source, users in users_of(boxes).items():
         entering: dict[object, list[Box]] = {}

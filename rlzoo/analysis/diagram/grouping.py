@@ -6,8 +6,8 @@ from collections.abc import Collection, Iterator
 from rlzoo.analysis.counting.layers import layer_rows
 from rlzoo.analysis.counting.shapes import Shapes
 from rlzoo.analysis.counting.trace import Trace
-from rlzoo.analysis.diagram.boxes import Box, Frame, Repeat, Shape, squeezed
-from rlzoo.analysis.outline import Row, outline
+from rlzoo.analysis.diagram.boxes import Box, BoxShape, Frame, Repeat, squeezed
+from rlzoo.analysis.outline import OutlineRow, outline
 from rlzoo.contract.model import Model
 from rlzoo.custom.plain import PlainModel
 from rlzoo.graph.nodes import LayerVisit, Loop, Node, ancestors
@@ -17,7 +17,7 @@ from rlzoo.torch_tools.sizes import count_values
 _SIZES = ("Shape", "Size")
 
 
-class Calls:
+class DrawnCalls:
     """The calls that are worth drawing, and the layers that each ran in."""
 
     def __init__(self, model: Model, trace: Trace, shapes: Shapes) -> None:
@@ -32,7 +32,7 @@ class Calls:
         self.nodes = [node for node in trace.nodes if node in live]
 
         #: The table's rows, and the name that each has there with those of the rows above it.
-        self.rows: dict[str, Row] = {}
+        self.rows: dict[str, OutlineRow] = {}
         self.names: dict[str, str] = {}
         # The user's network is the whole picture, and no part of it.
         self.root = "module" if isinstance(model, PlainModel) else ""
@@ -47,7 +47,7 @@ class Calls:
             # Its parts get a frame even if they are lists, as an actor and a critic often are.
             if self.root and parent == self.root and layer.name not in self.rows:
                 counts = layer.subtree_params, layer.subtree_macs
-                self.rows[layer.name] = Row(layer, 0, name, "", [], *counts, False, True)
+                self.rows[layer.name] = OutlineRow(layer, 0, name, "", [], *counts, False, True)
                 self.names[layer.name] = name
 
         self.paths = {node: self._path(node, n) for n, node in enumerate(self.nodes)}
@@ -102,7 +102,7 @@ class Calls:
             self._connect(trace.state_out[name], states[name], None, owners)
         return [*inputs.values(), *states.values(), *inner.values(), *outputs]
 
-    def _connect(self, node: Node, box: Box, shape: Shape, owners: dict[Node, Box]) -> None:
+    def _connect(self, node: Node, box: Box, shape: BoxShape, owners: dict[Node, Box]) -> None:
         """Through the nodes that stand for no call, such as a write to a part of a tensor."""
         waiting = [node]
         for node in waiting:
@@ -114,13 +114,13 @@ class Calls:
             else:
                 waiting += node.sources
 
-    def _reads(self, node: Node) -> Iterator[tuple[Node, Shape]]:
+    def _reads(self, node: Node) -> Iterator[tuple[Node, BoxShape]]:
         if node.source_shapes:
             yield from zip(node.sources, map(squeezed, node.source_shapes), strict=True)
         elif node.name not in _SIZES:
             yield from ((source, self._shape(source)) for source in node.sources)
 
-    def _shape(self, node: Node) -> Shape:
+    def _shape(self, node: Node) -> BoxShape:
         if node.call is None:
             return squeezed(self.shapes.get(node.layer)) if node.layer else None
         return None if node.call.out.is_nested else squeezed(node.call.out.shape)

@@ -8,9 +8,9 @@ from rlzoo.analysis.diagram.boxes import (
     ACTIVATION_CLASSES,
     SIGNS,
     Box,
+    BoxShape,
     Frame,
     Repeat,
-    Shape,
     shape_words,
 )
 from rlzoo.errors import shorten
@@ -56,14 +56,14 @@ class Label:
 
 
 def family(box: Box) -> str:
-    """Its key in COLOURS."""
+    """The box's key in COLOURS."""
     if not box.acting:
         return "training"
     if box.is_port:
         return "memory" if box.kind == "state" else "port"
     if not box.multiplies:
         return "other"
-    calls = " ".join([box.title.lower() * (box.kind == "layer"), *box.calls])
+    calls = " ".join([box.title.lower() if box.kind == "layer" else "", *box.calls])
     return next((name for name, sign in _FAMILIES.items() if re.search(sign, calls)), "dense")
 
 
@@ -74,7 +74,7 @@ def sign(box: Box) -> str:
 
 def box_label(box: Box) -> Label:
     costs = _costs(box)
-    name = _telling(_relative(box.name, box.frames, box.repeat))
+    name = _informative(_relative(box.name, box.frames, box.repeat))
     # The class of a plain row of layers says less than its name.
     by_name = bool(name) and box.title in _ROWS_OF_LAYERS and not box.repeat
     named = name and not by_name and (costs or box.kind == "block")
@@ -104,7 +104,7 @@ def _port_label(box: Box, small: tuple[str, ...]) -> Label:
     names = [_short(name) for name in (box.title, *box.after)]
     if not box.settings:
         return Label(names[0], small=small)
-    title = "memory" if box.kind == "state" else f"{len(names)} inputs"
+    title = "hidden state" if box.kind == "state" else f"{len(names)} inputs"
     if box.kind == "state" and box.frames:
         names = [name.removeprefix(f"{box.frames[0].name}.") for name in names]
     entries = [f"{name}: {shape}" for name, shape in zip(names, box.settings, strict=True)]
@@ -113,21 +113,21 @@ def _port_label(box: Box, small: tuple[str, ...]) -> Label:
 
 
 def frame_label(frame: Frame, around: tuple[Frame, ...]) -> Label:
-    """Narrow, so that it stays clear of the arrow into the frame."""
+    """A frame's label, kept narrow so that it stays clear of the arrow into the frame."""
     name = _relative(frame.name, around, frame.repeat)
     # `encoder Encoder` says one thing twice.
     kind = "" if frame.type.lower() == name.lower() else _short(frame.type)
-    if frame.repeat is None and kind and not _telling(name):
+    if frame.repeat is None and kind and not _informative(name):
         return Label(kind)
     if frame.repeat is None:
         return Label(name, small=(kind,) if kind else ())
     how = "side by side" if frame.repeat.side_by_side else "in a row"
-    small = [kind, _telling(name), "same weights" * frame.repeat.same_weights]
+    small = [kind, _informative(name), "same weights" if frame.repeat.same_weights else ""]
     return Label(f"×{frame.repeat.times}", how, small=tuple(filter(None, small)))
 
 
-def arrow_label(source: Box, target: Box, shape: Shape) -> str:
-    """A state's box has its shapes."""
+def arrow_label(source: Box, target: Box, shape: BoxShape) -> str:
+    """The shape to write on an arrow. A hidden state has its shapes in its own box."""
     if "state" in (source.kind, target.kind) or (source.kind == "input" and source.settings):
         return ""
     if target.kind == "output" and len(target.sources) == 1 and target.shape is not None:
@@ -136,16 +136,21 @@ def arrow_label(source: Box, target: Box, shape: Shape) -> str:
 
 
 def _costs(box: Box) -> list[str]:
-    shared = bool(box.weights) and not box.params
-    costs = [f"{count_text(box.params)} params"] * bool(box.params) + ["shared weights"] * shared
+    costs = []
+    if box.params:
+        costs.append(f"{count_text(box.params)} params")
+    elif box.weights:
+        costs.append("shared weights")
     if box.multiplies:
-        costs.append(f"{count_text(box.macs) * bool(box.macs)}{'+?' * box.uncounted} MACs")
+        macs = count_text(box.macs) if box.macs else ""
+        costs.append(f"{macs}+? MACs" if box.uncounted else f"{macs} MACs")
     repeats = [r for r in (box.repeat, *(frame.repeat for frame in box.frames)) if r]
     if costs and repeats:
         costs[-1] += " each"
-    if box.repeat:
-        costs += ["side by side"] * box.repeat.side_by_side
-        costs += ["same weights"] * box.repeat.same_weights
+    if box.repeat and box.repeat.side_by_side:
+        costs.append("side by side")
+    if box.repeat and box.repeat.same_weights:
+        costs.append("same weights")
     if box.kind == "operation" and box.weights:
         # Its own name, or that of its list and its place there.
         costs.insert(0, _short(re.sub(r"^.*\.(?!\d+(\.|$))", "", next(iter(box.weights)))))
@@ -153,7 +158,7 @@ def _costs(box: Box) -> list[str]:
 
 
 def _relative(name: str, frames: tuple[Frame, ...], repeat: Repeat | None) -> str:
-    """Without what the frames around it say already. A repeat is named from first to last."""
+    """The name without what its frames say already. A repeat is named from first to last."""
     outer = next((frame.name for frame in reversed(frames) if frame.name), "")
     short = _short(name.removeprefix(f"{outer}."))
     if name and repeat and repeat.last and repeat.last != name:
@@ -163,8 +168,8 @@ def _relative(name: str, frames: tuple[Frame, ...], repeat: Repeat | None) -> st
     return short
 
 
-def _telling(name: str) -> str:
-    """A bare place in a list tells nothing that the arrows do not."""
+def _informative(name: str) -> str:
+    """The name, unless it is a bare place in a list, which the arrows show already."""
     return "" if re.fullmatch(r"[\d.… ]*", name) else name
 
 

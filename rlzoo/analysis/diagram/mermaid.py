@@ -18,13 +18,15 @@ def mermaid_text(diagram: Diagram) -> str:
     lines = [*_contents(diagram, (), ids, itertools.count())]
     for source, target, shape in diagram.arrows():
         text = "next step" if target.kind == "state" else labels.arrow_label(source, target, shape)
-        arrow = ("-->" if target.acting else "-.->") + f'|"{text}"|' * bool(text)
+        arrow = "-->" if target.acting else "-.->"
+        if text:
+            arrow += f'|"{text}"|'
         lines.append(f"{ids[source]} {arrow} {ids[target]}")
     lines.append(f"caption[{_quoted(caption)}]")
     lines.append("style caption fill:none,stroke:none")
     for name in dict.fromkeys(map(labels.family, diagram.boxes)):
         fill, line = COLOURS[name]
-        dashes = ",stroke-dasharray:4 3" * (name == "training")
+        dashes = ",stroke-dasharray:4 3" if name == "training" else ""
         lines.append(f"classDef {name} fill:{fill},stroke:{line},color:{INK}{dashes}")
     return "\n".join(["flowchart TB", *(f"  {line}" for line in lines), ""])
 
@@ -54,7 +56,7 @@ def _box(box: Box) -> str:
 
 
 def _quoted(label: Label, joint: str = "<br/>") -> str:
-    first = [f"<b>{_text(label.title)}</b>"] * bool(label.title) + [_text(label.rest)]
+    first = [f"<b>{_text(label.title)}</b>" if label.title else "", _text(label.rest)]
     rows = [" ".join(filter(None, first)), *map(_text, label.lines)]
     # <small> would be printed as it stands wherever Mermaid draws its labels as SVG text.
     rows += map(_text, label.small)

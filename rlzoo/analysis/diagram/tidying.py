@@ -5,7 +5,7 @@ import math
 from rlzoo.analysis.diagram.boxes import (
     ACTIVATION_CLASSES,
     Box,
-    Shape,
+    BoxShape,
     common_frames,
     shape_words,
     users_of,
@@ -22,7 +22,7 @@ _MOST_PORTS_SIDE_BY_SIDE = 4
 
 
 def pruned(boxes: list[Box]) -> list[Box]:
-    return _without_taps(_without_moves(boxes))
+    return _without_feature_outputs(_without_moves(boxes))
 
 
 def fused(boxes: list[Box]) -> list[Box]:
@@ -69,14 +69,14 @@ def _bypass(box: Box, users: dict[Box, list[Box]]) -> None:
                 users[source].append(user)
 
 
-def _part(given: Shape, taken: Shape) -> Shape:
+def _part(given: BoxShape, taken: BoxShape) -> BoxShape:
     """An arrow shows what its source gives, unless only a part of that is taken."""
     if given is None or taken is None:
         return given
     return taken if math.prod(taken) < math.prod(given) else given
 
 
-def _without_taps(boxes: list[Box]) -> list[Box]:
+def _without_feature_outputs(boxes: list[Box]) -> list[Box]:
     """Leave out the outputs that only show features on their way to other layers."""
     users = users_of(boxes)
     goes_on: set[Box] = set()
@@ -152,7 +152,7 @@ def _with_formulas(boxes: list[Box]) -> list[Box]:
 
 
 def _with_ports_joined(boxes: list[Box]) -> list[Box]:
-    """One box for the state entries of one memory, and for many leaves that go the same way."""
+    """Use one box for the entries of one hidden state, and for many inputs that go the same way."""
     users = users_of(boxes)
     alike: dict[object, list[Box]] = {}
     for box in boxes:

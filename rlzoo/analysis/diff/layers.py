@@ -12,7 +12,7 @@ from torch import Tensor
 
 from rlzoo.analysis.counting.costs import Costs
 from rlzoo.analysis.counting.layers import layer_rows
-from rlzoo.analysis.layer_settings import class_name, settings_of
+from rlzoo.analysis.outline import class_name, settings_of
 from rlzoo.checkpoints.checkpoint import Checkpoint
 from rlzoo.contract.model import Model, require_model
 from rlzoo.torch_tools.modes import without_validation

@@ -1,5 +1,6 @@
-"""Activations that are missing, and those that should not be there."""
+"""Activations that are missing or misplaced, and norms that leave nothing of their input."""
 
+import math
 from collections.abc import Iterator
 
 from torch import nn
@@ -90,3 +91,14 @@ def _is_layer(node: Node) -> bool:
 def _is_linear(node: Node) -> bool:
     data = [source for source in node.sources if not source.weight()]
     return node.name in _LINEAR or (node.name in AFFINE and len(data) == 1)
+
+
+def norms_of_one_value(network: nn.Module) -> Iterator[Fault]:
+    for name, layer in network.named_modules():
+        if isinstance(layer, nn.LayerNorm | nn.RMSNorm) and math.prod(layer.normalized_shape) == 1:
+            left = "only its sign" if isinstance(layer, nn.RMSNorm) else "a constant"
+            yield (
+                name,
+                f"{name} normalises a single value, which leaves {left}. Widen the layer before "
+                "it, or remove the norm.",
+            )

@@ -15,7 +15,7 @@ from rlzoo.graph.operations import (
 
 Flags = np.ndarray[Any, np.dtype[np.bool_]]
 # For the rows and for the columns: which are needed.
-Need = tuple[Flags, Flags]
+PixelsNeeded = tuple[Flags, Flags]
 
 # A longer one belongs to no image, and its mask could be larger than memory.
 _LONGEST_SIDE = 2**26
@@ -32,7 +32,7 @@ class Window:
     dilation: int = 1
 
     def taps(self, outputs: Flags) -> Any:
-        """The input position of each tap of each needed output; those outside are padding."""
+        """The input positions that the kernel reads for the needed outputs, padding included."""
         starts = np.flatnonzero(outputs) * self.stride - self.before
         return (starts[:, None] + np.arange(self.kernel) * self.dilation).ravel()
 
@@ -61,13 +61,13 @@ def windows(call: Call) -> list[Window] | None:
     return list(map(Window, _pair(kernel), _pair(stride), _pair(padding), dilation))
 
 
-def everything(shape: Sequence[int]) -> Need:
+def everything(shape: Sequence[int]) -> PixelsNeeded:
     return np.ones(shape[-2], bool), np.ones(shape[-1], bool)
 
 
-def needs(nodes: list[Node]) -> dict[Node, Need]:
+def needs(nodes: list[Node]) -> dict[Node, PixelsNeeded]:
     """For each call that gives a map: which of its rows and columns later calls use."""
-    found: dict[Node, Need] = {}
+    found: dict[Node, PixelsNeeded] = {}
     for node in reversed(nodes):
         if node.call is not None and node.call.out.dim() in (3, 4):
             shape = node.call.out.shape
@@ -79,7 +79,7 @@ def needs(nodes: list[Node]) -> dict[Node, Need]:
     return found
 
 
-def input_need(node: Node, own: Need | None, shape: Sequence[int]) -> Need:
+def input_need(node: Node, own: PixelsNeeded | None, shape: Sequence[int]) -> PixelsNeeded:
     """What `node` needs of an input of this shape. When in doubt: everything."""
     if node.call is None or own is None:
         return everything(shape)

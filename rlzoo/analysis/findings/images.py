@@ -149,7 +149,9 @@ def _scrambles(node: Node, shape: tuple[int, ...]) -> bool:
     return _map_read_by(node)[-3:] == turned != shape == tuple(node.call.out.shape[-3:])
 
 
-def _pixels_read(conv: Node, path: list[Node], needs: dict[Node, coverage.Need]) -> coverage.Need:
+def _pixels_read(
+    conv: Node, path: list[Node], needs: dict[Node, coverage.PixelsNeeded]
+) -> coverage.PixelsNeeded:
     first = _with_padding(conv, path)
     # Whatever else uses the same map, such as a pool, reads it too.
     need = needs.get(path[-1 if first is conv else -2]) if len(path) > 1 else None

@@ -1,4 +1,4 @@
-"""A policy that computes something else in train mode than when it acts."""
+"""A policy that acts otherwise than it trains: by its mode, or for want of its hidden state."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -23,19 +23,19 @@ from rlzoo.torch_tools.hooks import watching
 from rlzoo.torch_tools.modes import probing, without_validation
 from rlzoo.torch_tools.nested import tensors_in
 
-_ROWS = 4
+_BATCH_SIZE = 4
 _EFFECT = (
     "so an update sees another policy than the one that acted, and PPO's first ratio is not 1."
 )
 _REMEDIES = {
     "drops values at random": "Remove the dropout, or keep the network in eval mode throughout.",
-    "draws its slopes at random": "Use a fixed activation.",
+    "samples its slopes at random": "Use a fixed activation.",
     "normalises by the batch": "Use a LayerNorm, or keep the network in eval mode throughout.",
 }
 
 
 def train_eval_gaps(costs: Costs) -> Iterator[Fault]:
-    """On the way to the action only, since dropout in a critic is often meant."""
+    """Look only on the way to the action, since dropout in a critic is often meant."""
     model = costs.model
     if not (model.acts and model.runs) or model.supervised or model.declared_graph is not None:
         return
@@ -44,12 +44,14 @@ def train_eval_gaps(costs: Costs) -> Iterator[Fault]:
         return
     deciding = [name for name, port in costs.trace.model.output_ports.items() if port.acting]
     built_in = model.recipe is not None and not model.recipe.runs_user_code
-    suspects = any(node.call and _oddity(node.call, assumed=True) for node in costs.trace.nodes)
+    suspects = any(
+        node.call and _train_mode_effect(node.call, assumed=True) for node in costs.trace.nodes
+    )
     faults: list[Fault] = []
     with suppress(RlzooError, RuntimeError, TypeError):
         if suspects:
             faults = list(_known_calls(trace(costs.trace.model, every_path=True), deciding))
-        small = not costs.on_meta and costs.pass_bytes(_ROWS, 1) < SMALL_PASS
+        small = not costs.on_meta and costs.pass_bytes(_BATCH_SIZE, 1) < SMALL_PASS
         if not (faults or built_in) and small and not _has_learned_noise(costs, deciding):
             faults = list(_own_code(model, deciding))
     yield from faults
@@ -59,15 +61,15 @@ def _known_calls(training: Trace, deciding: list[str]) -> Iterator[Fault]:
     needed = training.needed_for(deciding)
     found: dict[str, list[Node]] = {}
     for node in training.nodes:
-        if node in needed and node.call and (oddity := _oddity(node.call)):
-            found.setdefault(oddity, []).append(node)
-    for oddity, nodes in found.items():
+        if node in needed and node.call and (effect := _train_mode_effect(node.call)):
+            found.setdefault(effect, []).append(node)
+    for effect, nodes in found.items():
         more = len({node.layer for node in nodes}) - 1
-        others = f" So {'do' if more > 1 else 'does'} {more} more." * bool(more)
-        yield fault_at(nodes[0], f"{oddity} in train mode, {_EFFECT}{others} {_REMEDIES[oddity]}")
+        others = f" So {'do' if more > 1 else 'does'} {more} more." if more else ""
+        yield fault_at(nodes[0], f"{effect} in train mode, {_EFFECT}{others} {_REMEDIES[effect]}")
 
 
-def _oddity(call: Call, *, assumed: bool = False) -> str | None:
+def _train_mode_effect(call: Call, *, assumed: bool = False) -> str | None:
     """What a call does in train mode alone; with `assumed`, what it would do there."""
     drops, slopes, batch = _REMEDIES
     name = call.name
@@ -99,7 +101,7 @@ def _has_learned_noise(costs: Costs, deciding: list[str]) -> bool:
 
 
 def _own_code(model: Model, deciding: list[str]) -> Iterator[Fault]:
-    """Code that asks `self.training` shows only in its results."""
+    """Compare the results of both modes, which alone show code that reads `self.training`."""
     model = copied(model, model.name, shared=True)
     # Train mode first, so that both passes have the statistics that it leaves behind.
     (trained, in_training), (acted, in_eval) = _pass(model, True), _pass(model, False)
@@ -124,13 +126,26 @@ def _pass(model: Model, training: bool) -> tuple[dict[str, Tensor], dict[str, Te
     with probing(model, model.name), without_validation(), torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         with watching(model.train(training), leave=keep):
-            outputs, _ = model(model.example_inputs(_ROWS, 1), model.initial_state(_ROWS), None)
+            outputs, _ = model(
+                model.example_inputs(_BATCH_SIZE, 1), model.initial_state(_BATCH_SIZE), None
+            )
     return outputs, results
 
 
 def _differ(a: Tensor, b: Tensor) -> bool:
-    """By more than two kernels for the same layer do."""
+    """Whether they differ by more than two kernels for the same layer do."""
     if a.shape != b.shape or not a.is_floating_point() or not a.numel():
         return False
     tolerance = max(1e-3, 10 * torch.finfo(a.dtype).eps)
     return bool((a - b).abs().max() > tolerance * b.abs().max())
+
+
+def frozen_state(costs: Costs) -> Iterator[Fault]:
+    declared = costs.model.declared_graph
+    for layer in declared.frozen_cells if declared else ():
+        yield (
+            layer,
+            f"{layer} takes one recurrent step from a state that is a constant of the file, so the "
+            "policy forgets at every step what it was trained to remember. Export it again, with "
+            "the whole hidden state as inputs and the next state as outputs.",
+        )

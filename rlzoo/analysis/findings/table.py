@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 
 from rlzoo.analysis.counting.costs import Costs
-from rlzoo.analysis.findings import activations, counts, images, modes, norms, state, weights
+from rlzoo.analysis.findings import activations, counts, images, modes, weights
 from rlzoo.analysis.findings.finding import Fault, Finding
 
 FINDERS: dict[str, Callable[[Costs], Iterable[Fault]]] = {
@@ -11,9 +11,9 @@ FINDERS: dict[str, Callable[[Costs], Iterable[Fault]]] = {
     weights.NEGATIVE_STD: lambda costs: weights.negative_stds(costs.model),
     "linear-chain": activations.linear_chains,
     "activation-on-logits": activations.activation_on_logits,
-    "norm-of-one-value": lambda costs: norms.norms_of_one_value(costs.model),
+    "norm-of-one-value": lambda costs: activations.norms_of_one_value(costs.model),
     "train-eval-gap": modes.train_eval_gaps,
-    "frozen-state": state.frozen_state,
+    "frozen-state": modes.frozen_state,
     "unscaled-pixels": images.unscaled_pixels,
     "channel-axis": images.mistaken_channel_axis,
     "unread-pixels": images.unread_pixels,

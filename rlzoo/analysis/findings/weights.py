@@ -37,7 +37,11 @@ def negative_stds(network: nn.Module) -> Iterator[Fault]:
 
 
 def spoilt_weights(network: nn.Module, *, outputs_finite: bool) -> Iterator[Fault]:
-    """An infinity that is not trained may be a mask or a bound, so it is the last to be blamed."""
+    """Find weights that are not finite.
+
+    An infinity that is not trained may be a mask or a bound, so it is blamed only if nothing else
+    is.
+    """
     tensors = _readable(dict((*network.named_parameters(), *network.named_buffers())))
     bad = {name: tensors[name] for name in non_finite(tensors)}
     surely = {name: x for name, x in bad.items() if x.requires_grad or x.isnan().any()}
@@ -46,7 +50,7 @@ def spoilt_weights(network: nn.Module, *, outputs_finite: bool) -> Iterator[Faul
 
 
 def spoilt_tensors(tensors: Inputs) -> Iterator[Fault]:
-    """For a file that cannot run, so that no output tells whether an infinity is meant."""
+    """Find tensors that are not finite in a file that cannot run."""
     tensors = _readable(tensors)
     for name in non_finite(tensors):
         doubt = "" if tensors[name].isnan().any() else " In a mask or a bound, that may be meant."
@@ -55,9 +59,10 @@ def spoilt_tensors(tensors: Inputs) -> Iterator[Fault]:
 
 
 def summed_up(faults: Sequence[Fault]) -> str:
-    """One message, since a diverged run spoils most tensors at once."""
+    """Join the faults into one message, since a diverged run spoils most tensors at once."""
     others = [message.partition(" is ")[0] for _, message in faults[1:]]
-    return faults[0][1] + f" Not finite either: {shorten(', '.join(others), 400)}." * bool(others)
+    first = faults[0][1]
+    return f"{first} Not finite either: {shorten(', '.join(others), 400)}." if others else first
 
 
 def _readable(tensors: Inputs) -> Inputs:
@@ -73,7 +78,7 @@ def _readable(tensors: Inputs) -> Inputs:
 
 def _fault(name: str, tensor: Tensor) -> Fault:
     nans, infinities = int(tensor.isnan().sum()), int(tensor.isinf().sum())
-    kind = " or ".join(["NaN"] * bool(nans) + ["infinite"] * bool(infinities))
+    kind = " or ".join(word for word, count in (("NaN", nans), ("infinite", infinities)) if count)
     return (
         name.rpartition(".")[0],
         f"{name} is {kind} in {nans + infinities:,} of its {tensor.numel():,} values. If training "

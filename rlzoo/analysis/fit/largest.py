@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from rlzoo.analysis.counting.costs import Costs
-from rlzoo.analysis.fit.search import NEAR, Search, Trial
+from rlzoo.analysis.fit.search import NEAR, Candidate, Search
 from rlzoo.analysis.fit.template import Template, template_of
 from rlzoo.analysis.fit.widths import attempt, find_widths, spelt_out
 from rlzoo.bench.latency import Latency, measure_latency, usable_backend
@@ -69,10 +69,19 @@ def fit(
     backend: str | None = None,
     config: StrPath | None = None,
 ) -> Fit:
-    """The largest version of a model within one budget, with its widths kept in proportion.
+    """Find the largest version of a model within a budget, with its widths kept in proportion.
 
-    `name` is what `create_model` or `load` takes, or a Model from either. A count may be text such
-    as "1.5M"; `latency` is in seconds, or text such as "40us". `vary` names the options to scale.
+    `name` is what `create_model` or `load` takes, or a Model from either. The spaces, `options`,
+    `inference_only` and `config` are as in `create_model`. Give one budget: `params` or `macs`, as
+    a number or as text such as "1.5M"; or `latency`, in seconds or as text such as "40us", which is
+    measured on `backend`. `vary` names the options to scale, in place of all widths.
+
+    Returns a Fit with the version's counts, and the `options` that build it.
+
+    >>> found = fit("mlp", "4", "2", params="10k")
+    >>> 9_000 < found.params <= 10_000
+    True
+    >>> model = rlzoo.create_model("mlp", "4", "2", options=found.options)
     """
     budget, catalog = read_budget(params, macs, latency, backend), load_catalog(config)
     if not isinstance(name, Model) and str(name) not in catalog and user_path(name).exists():
@@ -169,7 +178,7 @@ def _record(
     model: Model,
     budget: Budget,
     meter: _Meter,
-    best: Trial,
+    best: Candidate,
     varied: dict[str, Any],
 ) -> Fit:
     entry, options = template.entry, {**template.options, **best.options}
@@ -197,7 +206,7 @@ def _record(
     )
 
 
-def _notes(budget: Budget, best: Trial, costs: Costs, meter: _Meter) -> Iterator[str]:
+def _notes(budget: Budget, best: Candidate, costs: Costs, meter: _Meter) -> Iterator[str]:
     if best.cost < NEAR * budget.most:
         why = "the next that was tried is over it" if budget.timed else "the next step is over it"
         if meter.failure:

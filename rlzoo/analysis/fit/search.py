@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rlzoo import limits
-from rlzoo.analysis.fit.widths import Numbers, Place, Widths
+from rlzoo.analysis.fit.widths import Numbers, ScalableWidths, WidthPosition
 
 #: The share of the budget that a result should reach.
 NEAR = 0.95
@@ -22,7 +22,7 @@ Cost = Callable[[dict[str, Any]], float | None]
 
 
 @dataclass(frozen=True)
-class Trial:
+class Candidate:
     scale: float
     numbers: Numbers
     options: dict[str, Any]
@@ -32,9 +32,11 @@ class Trial:
 class Search:
     """Versions are numbered by the size of their widest width, and cost more as that grows."""
 
-    def __init__(self, widths: Widths, cost: Cost, budget: float, *, noisy: bool = False) -> None:
+    def __init__(
+        self, widths: ScalableWidths, cost: Cost, budget: float, *, noisy: bool = False
+    ) -> None:
         self.widths, self.budget, self.noisy = widths, budget, noisy
-        self.trials: list[Trial] = []
+        self.trials: list[Candidate] = []
         self._cost = cost
         self._costs: dict[tuple[float, ...], float | None] = {}
         sizes = (x if isinstance(x, int) else _FACTOR_STEPS * x for x in widths.numbers.values())
@@ -42,7 +44,7 @@ class Search:
         #: What each option's widths must be multiples of. Looked for once a version has failed.
         self._grains: dict[str, int] | None = None
 
-    def best(self) -> Trial | None:
+    def best(self) -> Candidate | None:
         """The costliest version within the budget or, if costs are noisy, the widest."""
         within = [trial for trial in self.trials if trial.cost <= self.budget]
         return max(within, key=lambda t: (0 if self.noisy else t.cost, t.scale), default=None)
@@ -56,7 +58,7 @@ class Search:
         return len({t.cost for t in self.trials}) == 1 and max(scales) >= 4 * min(scales)
 
     def narrow_down(self, scale: float = 1.0) -> None:
-        """Among the versions in proportion, starting from this scale."""
+        """Search the versions whose widths are in proportion, starting from this scale."""
         low, high, size = 0, limits.WIDTH + 1, max(1, round(scale * self._start))
         points: list[tuple[int, float]] = []
         for _ in range(_MOST_NOISY_TRIALS if self.noisy else _MOST_TRIALS):
@@ -78,7 +80,7 @@ class Search:
         return None
 
     def _guess(self, points: list[tuple[int, float]], low: int, high: int) -> int:
-        """Where a power law through the last two trials meets the budget, or else halfway."""
+        """The size at which a power law through the last two meets the budget, or halfway."""
         longest = _LONGEST_NOISY_LEAP if self.noisy else _LONGEST_LEAP
         halfway = low * longest if high > limits.WIDTH else math.isqrt(low * high)
         if not points:
@@ -92,9 +94,9 @@ class Search:
         return guess if low <= guess <= high else halfway
 
     def top_up(self) -> None:
-        """Where narrow layers make coarse steps, widens one at a time, the most behind first."""
+        """Widen one layer at a time, the one furthest behind first, where steps are too coarse."""
         start = self.widths.numbers
-        refused: set[Place] = set()
+        refused: set[WidthPosition] = set()
         for _ in range(_MOST_TOP_UPS):
             if (best := self.best()) is None or self.is_near():
                 return
@@ -140,5 +142,5 @@ class Search:
         if key not in self._costs:
             self._costs[key] = cost = self._cost(options)
             if cost is not None:
-                self.trials.append(Trial(scale, numbers, options, cost))
+                self.trials.append(Candidate(scale, numbers, options, cost))
         return self._costs[key]

@@ -29,7 +29,7 @@ class Template:
         return plan_model(self.entry, self.obs_space, self.act_space, options, self.inference_only)
 
     def to_count(self, changed: Mapping[str, Any]) -> Model:
-        """Without weights, where that is possible."""
+        """Build the version for counting, without weights where that is possible."""
         plan = self.plan(changed)
         return plan.build(0, shapes_suffice=True) if plan.runs_user_code else plan.outline()
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from rlzoo.analysis.findings.norms import norms_of_one_value
+from rlzoo.analysis.findings.activations import norms_of_one_value
 from rlzoo.analysis.fit.template import Template
 from rlzoo.catalog.arguments import harmless
 from rlzoo.catalog.options.declaration import Widens
@@ -22,12 +22,12 @@ from rlzoo.custom.importing.reference import import_factory
 from rlzoo.errors import RlzooError, is_interrupt, nearest, shorten
 
 #: An option's key, and then the positions that lead to one number in its lists.
-Place = tuple[str, tuple[int, ...]]
-Numbers = dict[Place, float]
+WidthPosition = tuple[str, tuple[int, ...]]
+Numbers = dict[WidthPosition, float]
 
 
 @dataclass(frozen=True)
-class Widths:
+class ScalableWidths:
     """Options as they start, and the numbers in them that scale. Whole numbers stay whole."""
 
     options: dict[str, Any]
@@ -44,7 +44,7 @@ class Widths:
         return options
 
 
-def find_widths(template: Template, model: Model, vary: Sequence[str]) -> Widths:
+def find_widths(template: Template, model: Model, vary: Sequence[str]) -> ScalableWidths:
     """`model` is the template as it stands."""
     own, marks = _users_options(template, model), _marks(model)
     if vary:
@@ -65,8 +65,8 @@ def find_widths(template: Template, model: Model, vary: Sequence[str]) -> Widths
     return widths
 
 
-def spelt_out(widths: Widths, model: Model) -> Widths | None:
-    """With a factor replaced by the widths that it multiplies, which can then move one by one."""
+def spelt_out(widths: ScalableWidths, model: Model) -> ScalableWidths | None:
+    """Replace a factor by the widths that it multiplies, which can then move one by one."""
     assert model.recipe is not None
     values = model.recipe.options
     for factor in widths.options.keys() & (marks := _marks(model)):
@@ -75,7 +75,9 @@ def spelt_out(widths: Widths, model: Model) -> Widths | None:
                 rows = _widths({key: values[key]}, firsts=[key]).numbers
                 kept = {place: x for place, x in widths.numbers.items() if place[0] != factor}
                 scaled = {place: max(1, round(x * values[factor])) for place, x in rows.items()}
-                return Widths(widths.options | {factor: 1.0, key: values[key]}, kept | scaled)
+                return ScalableWidths(
+                    widths.options | {factor: 1.0, key: values[key]}, kept | scaled
+                )
     return None
 
 
@@ -107,7 +109,7 @@ def _multiplied(factor: str, mark: Widens) -> list[str]:
     return [group + dot + field for field in mark.multiplies]
 
 
-def _varied(model: Model, own: dict[str, Any], vary: Sequence[str]) -> Widths:
+def _varied(model: Model, own: dict[str, Any], vary: Sequence[str]) -> ScalableWidths:
     assert model.recipe is not None
     built_in = model.recipe.factory in FACTORIES
     known = {key: model.recipe.options[key] for key in model.options} | own
@@ -127,7 +129,7 @@ def _varied(model: Model, own: dict[str, Any], vary: Sequence[str]) -> Widths:
     return _widths({key: known[key] for key in keys}, firsts)
 
 
-def _widths(options: Mapping[str, Any], firsts: Sequence[str] = ()) -> Widths:
+def _widths(options: Mapping[str, Any], firsts: Sequence[str] = ()) -> ScalableWidths:
     """In the options named in `firsts`, only the first number of a row is a width."""
     numbers = {
         (key, path): number
@@ -135,7 +137,7 @@ def _widths(options: Mapping[str, Any], firsts: Sequence[str] = ()) -> Widths:
         for path, number in _numbers(value)
         if key not in firsts or not any(path[1:])
     }
-    return Widths({key: options[key] for key, _ in numbers}, numbers)
+    return ScalableWidths({key: options[key] for key, _ in numbers}, numbers)
 
 
 def _numbers(value: Any, path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, ...], float]]:

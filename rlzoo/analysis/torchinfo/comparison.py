@@ -8,7 +8,7 @@ import torchinfo
 
 from rlzoo.analysis.counting.costs import Costs
 from rlzoo.analysis.summary import Summary
-from rlzoo.analysis.torchinfo.differences import CAUSES, Term, mac_terms, parameter_terms
+from rlzoo.analysis.torchinfo.differences import CAUSES, DifferenceTerm, mac_terms, parameter_terms
 from rlzoo.analysis.torchinfo.running import run_torchinfo
 from rlzoo.contract.model import Model
 
@@ -32,7 +32,7 @@ class Totals:
 
 
 @dataclass(frozen=True)
-class Comparison:
+class TorchinfoComparison:
     version: str
     table: str
     params: Totals
@@ -40,7 +40,9 @@ class Comparison:
     macs: Totals
 
 
-def compare_with_torchinfo(model: Model, summary: Summary, depth: int | None = None) -> Comparison:
+def compare_with_torchinfo(
+    model: Model, summary: Summary, depth: int | None = None
+) -> TorchinfoComparison:
     """torchinfo's table for a pass of the summary's size, with its totals against the summary's."""
     model.require_torch("shown by torchinfo")
     costs, steps = Costs(model), summary.batch * summary.seq
@@ -50,7 +52,7 @@ def compare_with_torchinfo(model: Model, summary: Summary, depth: int | None = N
     not_shown = ("not-shown", "", costs.params.total - summary.params.total)
     in_params = [*parameter_terms(costs, rows), not_shown]
     in_macs = mac_terms(costs, steps, rows, nodes)
-    return Comparison(
+    return TorchinfoComparison(
         torchinfo.__version__,
         str(statistics),
         _totals(statistics.total_params, summary.params.total, in_params),
@@ -58,7 +60,7 @@ def compare_with_torchinfo(model: Model, summary: Summary, depth: int | None = N
     )
 
 
-def _totals(theirs: int, ours: int, terms: Iterable[Term]) -> Totals:
+def _totals(theirs: int, ours: int, terms: Iterable[DifferenceTerm]) -> Totals:
     amounts: dict[str, Counter[str]] = defaultdict(Counter)
     for cause, layer, amount in terms:
         amounts[cause][layer] += amount

@@ -18,7 +18,7 @@ from rlzoo.graph.nodes import Node
 from rlzoo.torch_tools.sizes import count_values
 
 #: A cause, a layer's name, and what that adds to torchinfo's total.
-Term = tuple[str, str, int]
+DifferenceTerm = tuple[str, str, int]
 
 CAUSES = {
     "target-networks": "torchinfo counts target networks, which are copies",
@@ -47,7 +47,7 @@ CAUSES = {
 }
 
 
-def parameter_terms(costs: Costs, rows: Sequence[LayerInfo]) -> Iterator[Term]:
+def parameter_terms(costs: Costs, rows: Sequence[LayerInfo]) -> Iterator[DifferenceTerm]:
     """From our count, by way of torch's list of parameters, to torchinfo's total."""
     model, counted = costs.trace.model, costs.model.counted_parameters()
     names = {module: name for name, module in model.named_modules()}
@@ -77,7 +77,7 @@ def parameter_terms(costs: Costs, rows: Sequence[LayerInfo]) -> Iterator[Term]:
 
 def mac_terms(
     costs: Costs, steps: int, rows: Sequence[LayerInfo], nodes: Sequence[Node]
-) -> Iterator[Term]:
+) -> Iterator[DifferenceTerm]:
     """From our MACs times `steps`, by way of the calls that the pass made, to torchinfo's total."""
     model = costs.trace.model
     ours: Counter[str] = Counter()

@@ -21,7 +21,7 @@ from rlzoo.checkpoints.containers.named_tensors import (
     without_optimiser,
 )
 from rlzoo.checkpoints.containers.reparametrised import without_masks
-from rlzoo.custom.trained_attributes import Value
+from rlzoo.custom.calling.attributes import AttributeValue
 from rlzoo.errors import RlzooError, first_line, shorten
 from rlzoo.files import read_bytes
 from rlzoo.torch_tools.tensors import Tensors
@@ -74,7 +74,7 @@ class Contents:
         return not (self.sorts_names or was_sorted)
 
     @cached_property
-    def values(self) -> dict[str, Value]:
+    def values(self) -> dict[str, AttributeValue]:
         """The tensors, and the arrays and numbers beside them."""
         return loose_values(self.tree) | self.tensors
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from rlzoo import limits
 from rlzoo.checkpoints.containers.pickled_values import as_array
 from rlzoo.checkpoints.containers.pickles import PickledObject
-from rlzoo.custom.trained_attributes import Value
+from rlzoo.custom.calling.attributes import AttributeValue
 from rlzoo.errors import RlzooError, shorten
 from rlzoo.torch_tools.tensors import Tensors
 from rlzoo.vocabulary import OPTIMISER_KEYS
@@ -88,15 +88,15 @@ def in_layer_order(tensors: Tensors) -> Tensors:
     return {name: tensors[name] for name in sorted(tensors, key=position)}
 
 
-def loose_values(content: Any) -> dict[str, Value]:
+def loose_values(content: Any) -> dict[str, AttributeValue]:
     """What dicts and objects hold besides layers: arrays, numbers and lists of numbers too.
 
     Scripts keep a normaliser's statistics in any of these forms.
     """
-    found: dict[str, Value] = {}
+    found: dict[str, AttributeValue] = {}
     waiting: list[tuple[tuple[str, ...], Any]] = [((), content)]
     # A pickle may name one value any number of times.
-    seen: dict[int, Value | None] = {id(content): None}
+    seen: dict[int, AttributeValue | None] = {id(content): None}
     for path, holder in waiting:
         entries = holder.items or holder.state if isinstance(holder, PickledObject) else holder
         if not isinstance(entries, dict) or is_optimiser(entries):
@@ -111,7 +111,7 @@ def loose_values(content: Any) -> dict[str, Value]:
     return found
 
 
-def _as_value(value: Any) -> Value | None:
+def _as_value(value: Any) -> AttributeValue | None:
     if isinstance(value, bool):
         return None
     # An array of objects, or a number that no tensor can hold, is nothing that a network reads.

@@ -36,7 +36,7 @@ class OnnxFile(Checkpoint):
         *,
         to_count: bool = False,
     ) -> Model:
-        from rlzoo.onnx_model.model import Loaded, OnnxModel
+        from rlzoo.onnx_model.model import OnnxModel, SharedGraph
         from rlzoo.onnx_model.wiring import PIXEL_SCALE, OnnxAnswers, wire
 
         options = flatten(options or {})
@@ -59,7 +59,7 @@ class OnnxFile(Checkpoint):
             scale,
         )
         try:
-            file = Loaded(wire(self.graph, answers))
+            file = SharedGraph(wire(self.graph, answers))
             model = OnnxModel(self.path.name, file, inference_only=inference_only)
         except RlzooError as error:
             raise type(error)(f"cannot use {self.path}: {error}") from error

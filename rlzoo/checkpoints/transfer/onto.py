@@ -158,7 +158,7 @@ def _copy(
     if isinstance(target, PlainModel):
         prefix = "module."
         # The bounds of its actions belong to its own space.
-        for buffer in target.readings[0].stretch.buffers if target.readings else ():
+        for buffer in target.readings[0].transform.buffers if target.readings else ():
             if not values.get(prefix + buffer, own[prefix + buffer]).equal(own[prefix + buffer]):
                 del values[prefix + buffer]
     if not values:

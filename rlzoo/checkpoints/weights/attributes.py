@@ -8,8 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rlzoo.custom.calling.attributes import is_statistic
-from rlzoo.custom.trained_attributes import Value, attribute, place_of
+from rlzoo.custom.calling.attributes import AttributeValue, attribute, is_statistic, place_of
 from rlzoo.vocabulary import words
 
 
@@ -20,7 +19,7 @@ class AttributeMatch(NamedTuple):
     attribute: str
 
 
-def matches(values: Mapping[str, Value], network: nn.Module) -> list[AttributeMatch]:
+def matches(values: Mapping[str, AttributeValue], network: nn.Module) -> list[AttributeMatch]:
     """The values whose names end in that of an attribute which the state dict does not cover."""
     own = network.state_dict(keep_vars=True)
     covered, ends = set(map(id, own.values())), {name.rpartition(".")[2] for name in own}
@@ -36,11 +35,11 @@ def matches(values: Mapping[str, Value], network: nn.Module) -> list[AttributeMa
 
 
 def trained_attributes(
-    values: Mapping[str, Value], network: nn.Module, places: Collection[str]
-) -> dict[str, Value]:
+    values: Mapping[str, AttributeValue], network: nn.Module, places: Collection[str]
+) -> dict[str, AttributeValue]:
     """By attribute, those that differ from what it holds. `places` are where the weights were."""
     found = matches(values, network)
-    chosen: dict[str, Value] = {}
+    chosen: dict[str, AttributeValue] = {}
     for match in sorted(found, key=lambda match: len(match.place)):
         start = f"{match.place}." if match.place else ""
         is_beside = any(f"{place}.".startswith(start) for place in places)
@@ -57,7 +56,7 @@ def _cuts(name: str) -> Iterator[tuple[str, str]]:
     return ((".".join(parts[:cut]), ".".join(parts[cut:])) for cut in range(len(parts)))
 
 
-def _changes(name: str, own: object, value: Value) -> bool:
+def _changes(name: str, own: object, value: AttributeValue) -> bool:
     """Whether the value fits the attribute, and is not there yet."""
     if own is None:
         return True

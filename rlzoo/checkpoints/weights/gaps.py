@@ -16,10 +16,9 @@ from rlzoo.checkpoints.statistics import is_observation_mean, stray_statistics
 from rlzoo.checkpoints.transfer.onto import Transfer
 from rlzoo.checkpoints.weights.sources import WeightSource, code_of, own_tensors
 from rlzoo.contract.model import Model
-from rlzoo.custom.calling.attributes import attributes, dotted, left_unchanged
+from rlzoo.custom.calling.attributes import AttributeValue, attributes, dotted, left_unchanged
 from rlzoo.custom.importing.isolation import generators_restored
 from rlzoo.custom.plain import PlainModel
-from rlzoo.custom.trained_attributes import Value
 from rlzoo.errors import RlzooError, shorten
 from rlzoo.questions import Question, missing_statistics
 from rlzoo.spaces.describe import describe
@@ -83,7 +82,7 @@ def _bypassed_statistics(model: Model) -> list[Question]:
     return []
 
 
-def _means(model: Model) -> dict[str, Value]:
+def _means(model: Model) -> dict[str, AttributeValue]:
     """The attributes and buffers that are named and sized as a mean of the observation."""
     network = code_of(model)
     values = {dotted(key): value for key, value in attributes(network).items()}
@@ -115,7 +114,7 @@ def other_action_bounds(trained: Space[Any] | None, model: Model) -> list[Questi
     return []
 
 
-def acts_through(model: Model, values: Iterable[Value]) -> bool:
+def acts_through(model: Model, values: Iterable[AttributeValue]) -> bool:
     """Whether other numbers in these tensors or arrays give another deterministic action."""
     if not model.runs:
         return False
@@ -137,7 +136,7 @@ def _decision(model: Model) -> Inputs:
 
 
 @contextmanager
-def _shaken(values: Iterable[Value]) -> Iterator[None]:
+def _shaken(values: Iterable[AttributeValue]) -> Iterator[None]:
     # These share their memory with the arrays.
     tensors = [x for x in map(torch.as_tensor, values) if x.is_floating_point()]
     kept = [tensor.detach().clone() for tensor in tensors]

@@ -38,8 +38,8 @@ from rlzoo.checkpoints.weights.sources import (
     source_of,
 )
 from rlzoo.contract.model import Model
-from rlzoo.custom.calling.holder import Holder
-from rlzoo.custom.trained_attributes import set_attributes
+from rlzoo.custom.calling.attributes import set_attributes
+from rlzoo.custom.calling.holder import ObjectAsModule
 from rlzoo.errors import RlzooError, shorten
 from rlzoo.models.policy.network import Policy
 from rlzoo.questions import NO_STATISTICS, Question, missing_statistics, without
@@ -180,7 +180,7 @@ def _find(source: WeightSource, model: Model) -> FoundWeights:
     trained = source.model and with_sides_of(model, source.model)
     if trained and (renaming := renaming_between(trained, model)):
         saved = {renaming.name(name): tensor for name, tensor in saved.items()}
-    is_object = isinstance(code_of(model), Holder)
+    is_object = isinstance(code_of(model), ObjectAsModule)
     return find_whole(saved, own, source.path, source.key, model.name, is_object=is_object)
 
 

@@ -22,8 +22,8 @@ from rlzoo.checkpoints.statistics import WHOLE, MeanVar, Statistics, in_front_of
 from rlzoo.checkpoints.transfer.onto import tensors_of
 from rlzoo.checkpoints.weights.search import find_whole, shares_names
 from rlzoo.contract.model import GIVEN_STATISTICS, Model
+from rlzoo.custom.calling.attributes import AttributeValue
 from rlzoo.custom.plain import PlainModel
-from rlzoo.custom.trained_attributes import Value
 from rlzoo.errors import RebuildError, RlzooError
 from rlzoo.files import user_path
 from rlzoo.questions import Question
@@ -40,7 +40,7 @@ class WeightSource:
     #: The network that they belong to, if it is known, and built as the target is.
     model: Model | None = None
     #: Its tensors, arrays and numbers, whether in a state dict or not.
-    values: Mapping[str, Value] = field(default_factory=dict)
+    values: Mapping[str, AttributeValue] = field(default_factory=dict)
     #: What it was trained to act in, if the file or its config says.
     act_space: Space[Any] | None = None
     #: What neither the file nor the target says.

@@ -20,7 +20,7 @@ from rlzoo.files import user_path
 
 if TYPE_CHECKING:
     from rlzoo.bench.results import Run
-    from rlzoo.bench.workloads import Subject
+    from rlzoo.bench.workloads import CountedModel
 
     Writer = Callable[[Run, Path], None]
 
@@ -97,21 +97,21 @@ def run(
     }
     given = {key: ",".join(values) for key, values in flags.items() if values}
     sweep = Sweep.parse(given, seq, context.catalog)
-    subjects, described = _subjects(context, names, spaces, source)
+    counted_models, described = _counted_models(context, names, spaces, source)
     cases = [
         case
-        for name, s in subjects.items()
+        for name, s in counted_models.items()
         for case in sweep.suited_to(s.model).cases(name, s.model)
     ]
     if not sweep.batches:
-        cases, notes = affordable(cases, subjects)
+        cases, notes = affordable(cases, counted_models)
         for note in notes:
             out.note(note)
     for note in filter(None, map(untested_note, dict.fromkeys(case.device for case in cases))):
         out.note(f"{note}.")
     with out.progress() as update, warnings.catch_warnings(record=True) as caught:
         results, interrupted = measure(
-            subjects,
+            counted_models,
             cases,
             seconds or defaults.seconds,
             lambda done, total, c: update(
@@ -123,15 +123,15 @@ def run(
     # Closing an environment may bring one more warning.
     context.cleanup.close()
     environment = describe_environment()
-    with_memory = [
-        n for n, s in subjects.items() if s.model.state_ports and not s.model.chunk_length
+    recurrent = [
+        n for n, s in counted_models.items() if s.model.state_ports and not s.model.chunk_length
     ]
     finished = Run(
         environment=environment,
         models=described,
         results=[result.capped() for result in results],
         notes=list(dict.fromkeys(out.told)),
-        warnings=[*conclusions.warn(results, with_memory), *_inexact(described)],
+        warnings=[*conclusions.warn(results, recurrent), *_inexact(described)],
         conclusions=conclusions.conclude(results, environment),
         interrupted=interrupted,
     )
@@ -174,14 +174,14 @@ def _expand(context: Context, models: list[str]) -> dict[str, bool]:
     return names
 
 
-def _subjects(
+def _counted_models(
     context: Context, names: dict[str, bool], spaces: Spaces, source: Source
-) -> "tuple[dict[str, Subject], dict[str, dict[str, Any]]]":
+) -> "tuple[dict[str, CountedModel], dict[str, dict[str, Any]]]":
     from rlzoo.analysis.counting.costs import Costs
-    from rlzoo.bench.workloads import Subject
+    from rlzoo.bench.workloads import CountedModel
     from rlzoo.torch_tools.tensors import non_finite
 
-    subjects, described = {}, {}
+    counted_models, described = {}, {}
     environment = Environment(context, spaces)
     for name, from_glob in names.items():
         try:
@@ -200,7 +200,7 @@ def _subjects(
         # Two checkpoints in different folders may have one file name.
         label = name if model.loaded else model.name
         size = costs.activation_bytes + 4 * costs.input_bytes
-        subjects[label] = Subject(
+        counted_models[label] = CountedModel(
             model, costs.macs.total, costs.macs.inference, size, costs.update_macs()
         )
         counts: dict[str, Any] = {
@@ -210,11 +210,11 @@ def _subjects(
         }
         counts |= {"decision": asdict(costs.decision)} if costs.decision else {}
         described[label] = identity(model) | counts | {"settings": request.source.settings or []}
-    if not subjects:
+    if not counted_models:
         raise RlzooError(
             "none of these models fits the spaces. `rlzoo list` with them shows which do."
         )
-    return subjects, described
+    return counted_models, described
 
 
 def _inexact(described: dict[str, dict[str, Any]]) -> Iterator[str]:

@@ -1,6 +1,6 @@
 """What `inspect --save` writes."""
 
-from rlzoo.analysis.outline import Row, outline
+from rlzoo.analysis.outline import OutlineRow, outline
 from rlzoo.analysis.summary import Summary
 from rlzoo.checkpoints.checkpoint import Checkpoint
 from rlzoo.cli.output import bound_text, shape_text
@@ -52,14 +52,14 @@ def tensor_table(checkpoint: Checkpoint) -> Table:
     )
 
 
-def _line(row: Row, timed: bool) -> Line:
+def _line(row: OutlineRow, timed: bool) -> Line:
     params, macs = (f"{count:,}" if count else "" for count in (row.params, row.macs))
     time = [duration_text(row.layer.time_s) if row.layer.time_s else ""] * timed
     described = [row.name, row.type, ", ".join(row.settings), shape_text(row.layer.output_shape)]
     return Line([*described, params, macs + "+?" * row.uncounted, *time], row.level)
 
 
-def _record(row: Row, timed: bool) -> list[object]:
+def _record(row: OutlineRow, timed: bool) -> list[object]:
     layer = row.layer
     # As in JSON, a row's own figures leave out those of the rows below it, so that they add up.
     own = (layer.params, layer.macs) if row.is_sum else (row.params, row.macs)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from rlzoo.analysis.counting.costs import Decision
 from rlzoo.analysis.findings.finding import Finding
-from rlzoo.analysis.outline import Row, outline
+from rlzoo.analysis.outline import OutlineRow, outline
 from rlzoo.analysis.summary import Summary
 from rlzoo.cli.output import Cell, Column, Output, bound_text, shape_text, share_text
 from rlzoo.contract.model import Model
@@ -74,7 +74,7 @@ def _decision(decision: Decision | None, bound: str) -> dict[str, str]:
     return facts
 
 
-def _show_layers(out: Output, summary: Summary, rows: list[Row]) -> None:
+def _show_layers(out: Output, summary: Summary, rows: list[OutlineRow]) -> None:
     """In a narrow terminal the share of the parameters goes first, and then settings wrap."""
     if not rows:
         return
@@ -106,7 +106,7 @@ def _show_layers(out: Output, summary: Summary, rows: list[Row]) -> None:
     out.table([Column("layer"), *columns], table)
 
 
-def _label(row: Row, width: int) -> list[str]:
+def _label(row: OutlineRow, width: int) -> list[str]:
     """The name, type and settings, broken only between two settings."""
     lines = ["  " * row.level + f"{row.name} {row.type}".rstrip()]
     for number, setting in enumerate(row.settings, 1):

@@ -1,13 +1,13 @@
 """What `inspect --torchinfo` prints."""
 
 from rlzoo.analysis.summary import Summary
-from rlzoo.analysis.torchinfo.comparison import Comparison, Totals
+from rlzoo.analysis.torchinfo.comparison import TorchinfoComparison, Totals
 from rlzoo.cli.output import Column, Output, bound_text
 
 _MOST_NAMED = 3
 
 
-def show_torchinfo(out: Output, comparison: Comparison, summary: Summary) -> None:
+def show_torchinfo(out: Output, comparison: TorchinfoComparison, summary: Summary) -> None:
     size = f"batch {summary.batch:,}"
     if summary.seq > 1:
         size += f" x {summary.seq:,} steps"

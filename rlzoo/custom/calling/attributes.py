@@ -1,23 +1,27 @@
-"""The values that a user's objects hold besides layers, and undoing what a call does to them."""
+"""The values that a user's objects hold besides layers: finding, setting and restoring them."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import gymnasium
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from rlzoo.custom.calling.holder import is_users, owner
+from rlzoo.errors import RlzooError, shorten
 from rlzoo.torch_tools.private import (
+    buffers_of,
+    children_of,
     version_of,
 )
 from rlzoo.vocabulary import LOG_STD, MEAN, NORMALISER, SPREAD, meaning, says
 
 #: The dotted path of an object, and the name of its attribute.
-Key = tuple[str, str]
+AttributeKey = tuple[str, str]
 
 _REGISTERS = frozenset(vars(nn.Module()))
 _NO_HELPERS = (nn.Module, type, FunctionType, MethodType, ModuleType, gymnasium.Env)
@@ -26,6 +30,9 @@ _LARGEST_KEPT, _LONGEST_KEPT = 1_000_000, 10_000
 _STATISTIC = (NORMALISER | MEAN | SPREAD | LOG_STD) | meaning(
     "norm mu count counter sum sumsq avg max min"
 )
+#: A number is an array without axes.
+AttributeValue = Tensor | np.ndarray[Any, Any]
+_SETTABLE = (Tensor, np.ndarray, np.number, float, int, list, type(None))
 
 
 def holder_at(network: nn.Module, path: str) -> Any:
@@ -36,8 +43,8 @@ def holder_at(network: nn.Module, path: str) -> Any:
     return owner(found)
 
 
-def attributes(network: nn.Module) -> dict[Key, Any]:
-    found: dict[Key, Any] = {}
+def attributes(network: nn.Module) -> dict[AttributeKey, Any]:
+    found: dict[AttributeKey, Any] = {}
     for path, holder in _holders(network):
         own = {name: value for name, value in vars(holder).items() if name not in _REGISTERS}
         own |= dict(holder.named_buffers(recurse=False)) if isinstance(holder, nn.Module) else {}
@@ -47,12 +54,12 @@ def attributes(network: nn.Module) -> dict[Key, Any]:
     return found
 
 
-def dotted(key: Key) -> str:
+def dotted(key: AttributeKey) -> str:
     return ".".join(filter(None, key))
 
 
-def is_statistic(key: Key) -> bool:
-    """Running statistics are written and read again too, but are no memory of an episode."""
+def is_statistic(key: AttributeKey) -> bool:
+    """Whether the attribute holds running statistics, which change too but are no hidden state."""
     return says(dotted(key), _STATISTIC)
 
 
@@ -70,10 +77,10 @@ def _holders(network: nn.Module) -> Iterator[tuple[str, Any]]:
 
 
 @contextmanager
-def left_unchanged(network: nn.Module) -> Iterator[list[Key]]:
-    """Undo what a call rebinds, adds, appends or overwrites. The list then names what that was."""
+def left_unchanged(network: nn.Module) -> Iterator[list[AttributeKey]]:
+    """Undo what the block does to attributes. Yields a list that then names the changed ones."""
     before = attributes(network)
-    changed: list[Key] = []
+    changed: list[AttributeKey] = []
     restorers = {key: _restorer(value) for key, value in before.items()}
     modes = [(m, m.training) for m in network.modules() if hasattr(m, "training")]
     try:
@@ -113,7 +120,10 @@ def _restorer(value: Any) -> Callable[[], bool]:
         return changed
 
     def long_list() -> bool:
-        return bool([value.pop() for _ in range(len(value) - kept)])
+        changed = len(value) > kept
+        while len(value) > kept:
+            value.pop()
+        return bool(changed)
 
     if isinstance(value, Tensor) and value.numel() < _LARGEST_KEPT and not value.is_inference():
         version, kept = version_of(value), value.clone()
@@ -126,3 +136,51 @@ def _restorer(value: Any) -> Callable[[], bool]:
         kept = list(value) if short else len(value)
         return short_list if short else long_list
     return lambda: False
+
+
+def place_of(network: object, name: str) -> dict[Any, Any] | None:
+    """The dict that holds this dotted attribute, if that is one that numbers can be put into."""
+    value: Any = network
+    holder = None
+    for key in name.split("."):
+        holder = next((own for own in _dicts(owner(value)) if key in own), None)
+        if holder is None:
+            return None
+        value = holder[key]
+    is_settable = isinstance(value, _SETTABLE) and not isinstance(value, bool | nn.Parameter)
+    return holder if is_settable else None
+
+
+def attribute(network: object, name: str) -> Any:
+    place = place_of(network, name)
+    assert place is not None
+    return place[name.rpartition(".")[2]]
+
+
+def set_attributes(network: object, values: Mapping[str, AttributeValue]) -> None:
+    """Each in the form that the attribute has: a tensor, an array, a list or a number."""
+    for name, value in values.items():
+        if (place := place_of(network, name)) is None:
+            raise RlzooError(f"the code has no attribute {shorten(name)} for its saved value.")
+        key = name.rpartition(".")[2]
+        place[key] = _like(place[key], value)
+
+
+def _dicts(value: Any) -> list[dict[Any, Any]]:
+    """Where an object keeps its attributes. Properties are left alone, since they run code."""
+    if isinstance(value, dict):
+        return [value]
+    if isinstance(value, nn.Module):
+        return [vars(value), buffers_of(value), children_of(value)]
+    return [] if callable(value) else [getattr(value, "__dict__", {})]
+
+
+def _like(own: Any, value: AttributeValue) -> Any:
+    if isinstance(own, Tensor | np.ndarray):
+        tensor, like = torch.as_tensor(value), torch.as_tensor(own)
+        tensor = tensor.reshape(like.shape) if tensor.numel() == like.numel() else tensor
+        tensor = tensor.to(like.device, like.dtype if like.is_floating_point() else None, copy=True)
+        return tensor if isinstance(own, Tensor) else tensor.numpy()
+    if isinstance(own, list) or not value.shape:
+        return value.tolist()
+    return value.clone() if isinstance(value, Tensor) else value.copy()

@@ -12,16 +12,16 @@ from gymnasium import Space
 from torch import Tensor, nn
 
 from rlzoo.contract.actions import ActionLayout
-from rlzoo.custom.calling.attributes import Key, holder_at
+from rlzoo.custom.calling.attributes import AttributeKey, holder_at
 from rlzoo.custom.calling.holder import owner
 from rlzoo.custom.calling.interception import Interceptor
-from rlzoo.custom.calling.observation_forms import Form
+from rlzoo.custom.calling.observation_forms import ObservationForm
 from rlzoo.spaces.leaves import Leaf
 from rlzoo.torch_tools.modes import guarded_step, without_validation
 from rlzoo.torch_tools.private import has_hooks
 from rlzoo.torch_tools.tensors import Inputs, Tensors, float_reference
 
-#: Tuples, lists and dicts as the code nests its memory, with a state entry's name for each tensor.
+#: Tuples, lists and dicts as the code nests its hidden state, with a name for each tensor.
 Nesting = Any
 _READ_AS_THEY_ARE = (
     torch.distributions.Categorical,
@@ -31,15 +31,18 @@ _READ_AS_THEY_ARE = (
 
 
 @dataclass(frozen=True)
-class Spaces:
+class ModelSpaces:
     obs_space: Space[Any]
     leaves: Sequence[Leaf]
     layout: ActionLayout
 
 
 @dataclass(frozen=True)
-class Slot:
-    """One tensor of the memory. `shape` is the code's own for a batch of one, which is `axis`."""
+class StateSlot:
+    """One tensor of the hidden state, in the code's own layout.
+
+    `shape` is for a batch of one, and `axis` is its batch axis.
+    """
 
     shape: tuple[int, ...]
     axis: int | None
@@ -49,7 +52,7 @@ class Slot:
         return tuple(size for axis, size in enumerate(self.shape) if axis != self.axis)
 
     def taken(self, entry: Tensor) -> Tensor:
-        """[B, *entry_shape] as the code takes it, in memory of its own."""
+        """Copy a [B, *entry_shape] state entry into the layout that the code takes."""
         x = entry[0] if self.axis is None else entry.movedim(0, self.axis)
         return x.clone(memory_format=torch.contiguous_format)
 
@@ -61,33 +64,38 @@ class Slot:
 
 
 @dataclass(frozen=True)
-class Argument:
-    """`value` is the constant itself, the Nesting of memory, or a number and a shape to fill."""
+class MethodArgument:
+    """What a further argument gets.
 
-    kind: Literal["constant", "memory", "filled", "action", "prev_action", "device"]
+    `value` is the constant, the Nesting of the hidden state, or a number and a shape to fill.
+    """
+
+    kind: Literal["constant", "state", "filled", "action", "prev_action", "device"]
     value: Any = None
 
 
 @dataclass(frozen=True)
-class Call:
+class MethodCall:
+    """How one method is called: the form of its observation, its arguments and its hidden state."""
+
     #: A method or a submodule, dotted from the user's network.
     path: str
-    form: Form = field(default_factory=Form)
-    #: Whether it takes many rows at once. If not, it is called once for each.
+    form: ObservationForm = field(default_factory=ObservationForm)
+    #: Whether it takes a batch. If not, it is called once for each batch element.
     batched: bool = False
     #: Those after the observation, by name.
-    arguments: Mapping[str, Argument] = field(default_factory=dict)
-    slots: Mapping[str, Slot] = field(default_factory=dict)
-    #: Memory that comes in one tuple with the observation.
+    arguments: Mapping[str, MethodArgument] = field(default_factory=dict)
+    slots: Mapping[str, StateSlot] = field(default_factory=dict)
+    #: Hidden state that comes in one tuple with the observation.
     packed: Nesting = None
-    #: Memory that is kept on an object, by module and attribute.
-    attributes: Mapping[Key, Nesting] = field(default_factory=dict)
+    #: Hidden state that is kept on an object, by module and attribute.
+    attributes: Mapping[AttributeKey, Nesting] = field(default_factory=dict)
     #: Lists that every call appends to, such as saved log-probabilities.
-    logs: tuple[Key, ...] = ()
+    logs: tuple[AttributeKey, ...] = ()
     #: Attributes that hold these values during the call, such as an epsilon of 0.
-    settings: Mapping[Key, Any] = field(default_factory=dict)
-    #: Whether it explores on the high draws of NumPy's or Python's generator, and not on the low.
-    explores_on_high_draws: bool = False
+    settings: Mapping[AttributeKey, Any] = field(default_factory=dict)
+    #: Whether it explores on high samples of NumPy's or Python's generator, and not on low ones.
+    explores_on_high_samples: bool = False
     #: Whether the method samples only while its own object is in train mode.
     samples_in_training: bool = False
     #: Whether to sample a distribution that it returns, to see what that does with its parameters.
@@ -103,34 +111,34 @@ class Call:
     def takes_previous_action(self) -> bool:
         return any(argument.kind == "prev_action" for argument in self.arguments.values())
 
-    def with_constant(self, name: str, value: Any) -> "Call":
-        return replace(self, arguments={**self.arguments, name: Argument("constant", value)})
+    def with_constant(self, name: str, value: Any) -> "MethodCall":
+        return replace(self, arguments={**self.arguments, name: MethodArgument("constant", value)})
 
-    def observations(self, network: nn.Module, spaces: Spaces, inputs: Inputs) -> Tensors:
+    def observations(self, network: nn.Module, spaces: ModelSpaces, inputs: Inputs) -> Tensors:
         return self.form.tensors(spaces.leaves, inputs, float_reference(network).dtype)
 
     def make(
         self,
         network: nn.Module,
-        spaces: Spaces,
+        spaces: ModelSpaces,
         inputs: Inputs,
         observations: Tensors,
         state: Inputs,
         interceptor: Interceptor | None,
-    ) -> tuple[Any, dict[Key, Any]]:
-        """The method's own result, and what its attributes of memory then hold."""
+    ) -> tuple[Any, dict[AttributeKey, Any]]:
+        """Call the method. Returns its result, and the hidden state that it left in attributes."""
         like = float_reference(network)
-        memory = {name: slot.taken(state[name].to(like.dtype)) for name, slot in self.slots.items()}
+        hidden = {name: slot.taken(state[name].to(like.dtype)) for name, slot in self.slots.items()}
         values: dict[str, Any] = observations
         if self.form.numpy:
             # While an export is traced there are no values, and the interceptor supplies them.
             traced = interceptor is not None and interceptor.given
             values = {n: _as_array(x, blank=bool(traced)) for n, x in observations.items()}
         first = self.form.nested(spaces.obs_space, spaces.leaves, values)
-        first = first if self.packed is None else (first, filled(self.packed, memory))
-        rows = inputs[spaces.leaves[0].key("obs")].shape[0]
+        first = first if self.packed is None else (first, filled(self.packed, hidden))
+        batch_size = inputs[spaces.leaves[0].key("obs")].shape[0]
         others = {
-            name: self._value(argument, spaces, inputs, memory, like, rows)
+            name: self._value(argument, spaces, inputs, hidden, like, batch_size)
             for name, argument in self.arguments.items()
         }
 
@@ -143,7 +151,7 @@ class Call:
             result = method(given, **others)
             return sampled(result) if self.samples_results else result
 
-        with guarded_step(), self._prepared(network, memory):
+        with guarded_step(), self._prepared(network, hidden):
             if interceptor is None:
                 result = call()
             else:
@@ -155,16 +163,18 @@ class Call:
 
     def _value(
         self,
-        argument: Argument,
-        spaces: Spaces,
+        argument: MethodArgument,
+        spaces: ModelSpaces,
         inputs: Inputs,
-        memory: Tensors,
+        hidden: Tensors,
         like: Tensor,
-        rows: int,
+        batch_size: int,
     ) -> Any:
-        leading = {"batch": (rows,), "nothing": (), "batch and time": (rows, 1)}[self.form.leading]
-        if argument.kind == "memory":
-            return filled(argument.value, memory)
+        leading = {"batch": (batch_size,), "nothing": (), "batch and time": (batch_size, 1)}[
+            self.form.leading
+        ]
+        if argument.kind == "state":
+            return filled(argument.value, hidden)
         if argument.kind == "filled":
             number, shape = argument.value
             return torch.full((*leading, *shape), number, device=like.device).to(
@@ -177,9 +187,9 @@ class Call:
         return like.device if argument.kind == "device" else argument.value
 
     @contextmanager
-    def _prepared(self, network: nn.Module, memory: Tensors) -> Iterator[None]:
-        """The user's objects hold this memory for the block, and are afterwards as they were."""
-        settings = {key: filled(nesting, memory) for key, nesting in self.attributes.items()}
+    def _prepared(self, network: nn.Module, hidden: Tensors) -> Iterator[None]:
+        """Set the hidden state and the settings on the user's objects, and undo that afterwards."""
+        settings = {key: filled(nesting, hidden) for key, nesting in self.attributes.items()}
         settings |= self.settings
         if self.samples_in_training:
             settings[self.path.rpartition(".")[0], "training"] = True
@@ -214,14 +224,14 @@ def filled(nesting: Nesting, tensors: Inputs) -> Any:
 
 
 def sampled(result: Any) -> Any:
-    """The result, with a sample in place of each distribution whose parameters do not say all."""
+    """Replace each distribution in the result by a sample, unless its parameters say everything."""
     if type(result) in (tuple, list):
         return type(result)(map(sampled, result))
     if type(result) is dict:
         return {key: sampled(value) for key, value in result.items()}
     inner = result.base_dist if isinstance(result, torch.distributions.Independent) else result
-    draws = callable(getattr(type(result), "sample", None))
-    return result.sample() if draws and not isinstance(inner, _READ_AS_THEY_ARE) else result
+    samples = callable(getattr(type(result), "sample", None))
+    return result.sample() if samples and not isinstance(inner, _READ_AS_THEY_ARE) else result
 
 
 def _as_array(x: Tensor, blank: bool) -> Any:

@@ -1,4 +1,4 @@
-"""Networks that are attributes of a plain object, and copies of networks."""
+"""Treating a plain object that holds networks as a module, and finding target networks."""
 
 import copy
 from typing import Any
@@ -14,8 +14,8 @@ from rlzoo.torch_tools.targets import target_networks
 _DEEPEST = 2
 
 
-class Holder(nn.Module):
-    """An agent that is no nn.Module, with the networks and parameters that it holds as parts."""
+class ObjectAsModule(nn.Module):
+    """An agent that is no nn.Module, with its networks and parameters registered as parts."""
 
     def __init__(self, agent: object, depth: int = 0) -> None:
         super().__init__()
@@ -27,15 +27,15 @@ class Holder(nn.Module):
                 # Not add_module, which refuses names such as `train` that a Module has itself.
                 self.add_module(f"{name}_" if hasattr(self, name) else name, part)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Holder":
+    def __deepcopy__(self, memo: dict[int, Any]) -> "ObjectAsModule":
         """The networks are copied; optimisers, replay buffers and environments are shared."""
         agent = copy.copy(self.held)
         for name, value in vars(self.held).items():
-            if isinstance(part := getattr(self, name, None), Holder):
+            if isinstance(part := getattr(self, name, None), ObjectAsModule):
                 setattr(agent, name, copy.deepcopy(part, memo).held)
             elif isinstance(part, nn.Module | nn.Parameter):
                 setattr(agent, name, copy.deepcopy(value, memo))
-        twin = memo[id(self)] = Holder(agent)
+        twin = memo[id(self)] = ObjectAsModule(agent)
         twin.training = self.training
         return twin
 
@@ -44,7 +44,7 @@ def as_module(network: object, name: str) -> nn.Module:
     if isinstance(network, nn.Module):
         # What torch.compile wrapped: the back ends compile for themselves.
         return uncompiled(network)
-    if next((holder := Holder(network)).parameters(), None) is None:
+    if next((holder := ObjectAsModule(network)).parameters(), None) is None:
         raise RlzooError(
             f"{name} is a {type(network).__name__}: not an nn.Module, an rlzoo.Model, or an "
             "object that holds networks in its attributes."
@@ -60,7 +60,7 @@ def _as_module(value: Any, depth: int) -> nn.Module | None:
     if isinstance(value, dict) and value and all(isinstance(v, nn.Module) for v in value.values()):
         return nn.ModuleDict({str(key).replace(".", "_"): part for key, part in value.items()})
     if depth < _DEEPEST and is_users(value) and hasattr(value, "__dict__") and not callable(value):
-        holder = Holder(value, depth + 1)
+        holder = ObjectAsModule(value, depth + 1)
         return holder if next(holder.children(), None) is not None else None
     return None
 
@@ -72,7 +72,7 @@ def is_users(value: object) -> bool:
 
 def owner(module: nn.Module) -> Any:
     """The object that has the user's methods and attributes."""
-    return module.held if isinstance(module, Holder) else module
+    return module.held if isinstance(module, ObjectAsModule) else module
 
 
 def idle_copies(network: nn.Module, used: set[str]) -> tuple[str, ...]:

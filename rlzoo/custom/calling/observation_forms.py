@@ -14,7 +14,7 @@ from rlzoo.spaces.leaves import Leaf, assemble
 from rlzoo.torch_tools.tensors import Inputs, Tensors, flatten_last
 
 
-class Fields(dict[Any, Any]):
+class AttributeDict(dict[Any, Any]):
     """A Dict observation, whose entries some code reads as attributes."""
 
     def __getattr__(self, name: str) -> Any:
@@ -24,7 +24,7 @@ class Fields(dict[Any, Any]):
 
 
 @dataclass(frozen=True)
-class Form:
+class ObservationForm:
     """By default a batch of tensors: discrete leaves as int64, and the rest as unscaled floats."""
 
     #: What comes before a leaf's own axes. The last two take one observation at a time.
@@ -32,7 +32,7 @@ class Form:
     numpy: bool = False
     #: Whether images have their channels moved to the other end, or get an axis for them.
     turned: bool = False
-    #: Whether each leaf is flattened, with choices as one-hot.
+    #: Whether each leaf is flattened, with discrete values as one-hot.
     flat: bool = False
     #: The key under which an observation that is no Dict comes in one.
     key: str | None = None
@@ -73,7 +73,7 @@ class Form:
         return ", ".join([kind, *(text for text, made in changes.items() if made)])
 
 
-def forms(leaves: Sequence[Leaf], key: str | None = None) -> Iterator[Form]:
+def forms(leaves: Sequence[Leaf], key: str | None = None) -> Iterator[ObservationForm]:
     """The forms that differ for these leaves, the usual one first. The code looks up `key`."""
     images = any(map(is_image, leaves))
     shapes: list[dict[str, Any]] = [{}, *([{"turned": True}] if images else [])]
@@ -85,7 +85,7 @@ def forms(leaves: Sequence[Leaf], key: str | None = None) -> Iterator[Form]:
         shapes += [shape | {"key": key} for shape in shapes if "key" not in shape]
     ways: list[dict[str, Any]] = [{}, {"leading": "nothing"}, {"leading": "batch and time"}]
     ways += [{"leading": "nothing", "numpy": True}, {"numpy": True}]
-    return (Form(**way, **shape) for way, shape in itertools.product(ways, shapes))
+    return (ObservationForm(**way, **shape) for way, shape in itertools.product(ways, shapes))
 
 
 def _turned(x: torch.Tensor, leaf: Leaf) -> torch.Tensor:
@@ -99,5 +99,5 @@ def _turned(x: torch.Tensor, leaf: Leaf) -> torch.Tensor:
 
 def _with_fields(value: Any) -> Any:
     if isinstance(value, dict):
-        return Fields({key: _with_fields(child) for key, child in value.items()})
+        return AttributeDict({key: _with_fields(child) for key, child in value.items()})
     return value

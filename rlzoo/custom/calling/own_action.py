@@ -1,4 +1,4 @@
-"""The action that a user's method itself returns, beside the one that rlzoo reads from it."""
+"""Comparing the action that a user's method returns with the one that rlzoo reads from it."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -55,25 +55,30 @@ def agrees(layout: ActionLayout, outputs: Inputs, own: Tensor | None, space: Act
     if not layout.logits:
         return torch.allclose(own.clamp(low, high), ours, _TOLERANCE, _TOLERANCE / 10, True)
     scores = scores_of(outputs)
-    if scores is None or not is_one_choice(layout) or not _are_choices(own, layout):
+    if (
+        scores is None
+        or not is_one_discrete_action(layout)
+        or not _are_discrete_actions(own, layout)
+    ):
         return torch.equal(own + low, ours)
-    # Two choices that tie within rounding are both right.
+    # Two actions that tie within rounding are both right.
     scores = scores.detach().cpu().double()
     return torch.allclose(scores.gather(1, own.long()), scores.amax(1, True), 0, 1e-6, True)
 
 
-def is_one_choice(layout: ActionLayout) -> bool:
+def is_one_discrete_action(layout: ActionLayout) -> bool:
     return not layout.means and layout.groups[0].choices == layout.logits
 
 
 def as_returned(read: Tensor | None, own: Tensor, layout: ActionLayout) -> Tensor | None:
-    """[B, ...] means or scores whose best action is `own`, with the gradients of those read.
+    """Make [B, ...] means or scores whose best action is `own`, with the gradients of `read`.
 
-    `read` is None if the method returned without computing them. None if `own` is no action.
+    `read` is None if the method returned without computing them. Returns None if `own` is no valid
+    action.
     """
     if layout.means:
         return own if read is None else own.to(read) + (read - read.detach()).reshape(own.shape)
-    if not _are_choices(own, layout):
+    if not _are_discrete_actions(own, layout):
         return None
     chosen = own == torch.arange(layout.logits, device=own.device)
     if read is None:
@@ -84,5 +89,5 @@ def as_returned(read: Tensor | None, own: Tensor, layout: ActionLayout) -> Tenso
     return torch.where(overruled, scores.gather(1, best) + 1, scores)
 
 
-def _are_choices(own: Tensor, layout: ActionLayout) -> bool:
+def _are_discrete_actions(own: Tensor, layout: ActionLayout) -> bool:
     return bool(((own >= 0) & (own < layout.logits)).all())

@@ -1,4 +1,4 @@
-"""What was learned about one method: where each output is, and how to fetch and shape it."""
+"""Where a user's method has each output, and how to fetch those and shape them for a Model."""
 
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from rlzoo.contract.actions import ActionLayout, ActionUnits
-from rlzoo.custom.calling.call import Call, Spaces
-from rlzoo.custom.calling.host_draws import greedy
+from rlzoo.custom.calling.call import MethodCall, ModelSpaces
+from rlzoo.custom.calling.host_sampling import greedy
 from rlzoo.custom.calling.interception import Interceptor
 from rlzoo.custom.calling.own_action import agrees, as_returned, returned
 from rlzoo.errors import RlzooError
@@ -22,7 +22,7 @@ from rlzoo.torch_tools.nested import tensors_in
 from rlzoo.torch_tools.tensors import Constant, Inputs, Tensors, join
 
 #: A key of the method's result, a tensor on the way to it, or a number written in its code.
-Source = str | TensorLocation | float
+OutputSource = str | TensorLocation | float
 #: Before a role, these mark a state entry, and an output that has no part in the contract.
 STATE, OTHER = "state:", "other:"
 #: The roles from which the deterministic action follows.
@@ -35,7 +35,7 @@ _TRIES = 10_000
 
 
 class Certainty(IntEnum):
-    """How much of the policy a method shows. The method that shows most is the one to act by."""
+    """How much of the policy a method shows. rlzoo acts through the method that shows most."""
 
     NONE = 0
     TENSORS = 1
@@ -45,8 +45,8 @@ class Certainty(IntEnum):
 
 
 @dataclass(frozen=True)
-class Stretch:
-    """What the code does to a sample: clip(shift + scale * x, low, high), after any tanh."""
+class ActionTransform:
+    """What the code does to a sample x: clip(shift + scale * x, low, high), after any tanh."""
 
     units: ActionUnits = "action"
     scale: Any = 1.0
@@ -84,11 +84,13 @@ class Branch:
 
 @dataclass(frozen=True)
 class Reading:
-    call: Call
+    """What trial calls have shown about one method, which is enough to run it as a Model."""
+
+    call: MethodCall
     #: By role. Several sources of one role are joined.
-    sources: Mapping[str, tuple[Source, ...]]
+    sources: Mapping[str, tuple[OutputSource, ...]]
     certainty: Certainty = Certainty.NONE
-    stretch: Stretch = Stretch()
+    transform: ActionTransform = ActionTransform()
     #: The returns that the atoms of `q_atoms` stand for.
     support: Constant | None = None
     #: The key of the action that the method itself returns.
@@ -152,21 +154,26 @@ class Reading:
     def run(
         self,
         network: nn.Module,
-        spaces: Spaces,
+        spaces: ModelSpaces,
         inputs: Inputs,
         state: Inputs,
         tracing: bool = False,
     ) -> tuple[Tensors, Tensors]:
-        """The outputs and the next state for [B, ...] inputs, in one call or one for each row."""
+        """Compute the outputs and the next state for [B, ...] inputs.
+
+        A method that takes no batch is called once for each batch element.
+        """
         if self.locations and torch.compiler.is_dynamo_compiling():
-            # Taps name lines of the user's code, which compiled code does not pass through.
+            # Locations name lines of the user's code, which compiled code does not pass through.
             return torch.compiler.disable(self.run)(network, spaces, inputs, state)  # type: ignore[no-any-return]
-        rows = inputs[spaces.leaves[0].key("obs")].shape[0]
-        if self.call.batched or rows == 1:
-            return self._once(network, spaces, inputs, state, rows, tracing)
+        batch_size = inputs[spaces.leaves[0].key("obs")].shape[0]
+        if self.call.batched or batch_size == 1:
+            return self._once(network, spaces, inputs, state, batch_size, tracing)
         each = [
-            self._once(network, spaces, _row(inputs, row), _row(state, row), 1, tracing)
-            for row in range(rows)
+            self._once(
+                network, spaces, _element(inputs, element), _element(state, element), 1, tracing
+            )
+            for element in range(batch_size)
         ]
         outputs, after = (
             {name: torch.cat([one[side][name] for one in each]) for name in each[0][side]}
@@ -177,10 +184,10 @@ class Reading:
     def _once(
         self,
         network: nn.Module,
-        spaces: Spaces,
+        spaces: ModelSpaces,
         inputs: Inputs,
         state: Inputs,
-        rows: int,
+        batch_size: int,
         tracing: bool,
     ) -> tuple[Tensors, Tensors]:
         call, locations = self.call, self.locations
@@ -188,7 +195,9 @@ class Reading:
         given = {location: observations[name] for location, name in self.entries.items() if tracing}
         like = next(iter(observations.values()))
         unread = {
-            n: like.new_zeros(rows, *s.entry_shape) for n, s in call.slots.items() if n not in state
+            n: like.new_zeros(batch_size, *s.entry_shape)
+            for n, s in call.slots.items()
+            if n not in state
         }
         branch = self.branch
         with greedy(call) if branch and self.explores else nullcontext():
@@ -217,7 +226,7 @@ class Reading:
         after = {
             name: call.slots[name].entry(tensors.pop(STATE + name)[0]) for name in self.state_names
         }
-        outputs = self._outputs(tensors, rows, spaces.layout)
+        outputs = self._outputs(tensors, batch_size, spaces.layout)
         if branch and branch.layout and not agrees(branch.layout, outputs, own, spaces.layout):
             raise self._another_way()
         return outputs, after
@@ -225,7 +234,7 @@ class Reading:
     def _followed(
         self, read: Tensor | None, own: Tensor | None, layout: ActionLayout, like: Tensor
     ) -> Tensor:
-        """For one observation: the means or scores that give the method's own action."""
+        """Make the means or scores that give the method's own action, for one observation."""
         if own is not None and own.numel() == (layout.means or 1):
             own = own.detach().reshape(1, -1).to(like.device, torch.float32)
             if (followed := as_returned(read, own, layout)) is not None:
@@ -240,23 +249,29 @@ class Reading:
         )
 
     def _outputs(
-        self, tensors: dict[str, list[Tensor]], rows: int, layout: ActionLayout
+        self, tensors: dict[str, list[Tensor]], batch_size: int, layout: ActionLayout
     ) -> Tensors:
-        """The contract's outputs, from tensors in their roles."""
+        """Turn the tensors of each role into the outputs of a Model."""
         outputs: Tensors = {}
         for role, parts in tensors.items():
             if role.startswith(OTHER):
                 x = parts[0]
-                outputs[role.removeprefix(OTHER)] = x if x.shape[:1] == (rows,) else x[None]
+                outputs[role.removeprefix(OTHER)] = x if x.shape[:1] == (batch_size,) else x[None]
             elif role in SPREADS:
                 log_std = SPREADS[role](parts[0])
                 log_std = log_std.reshape(-1, log_std.shape[-1] if log_std.dim() else 1)
-                outputs["log_std"] = log_std.expand(rows, layout.means)
+                outputs["log_std"] = log_std.expand(batch_size, layout.means)
             else:
-                outputs |= self._named(role, join([x.reshape(rows, -1) for x in parts]), layout)
-        stretch = self.stretch
-        if stretch.units != "squashed" and (np.any(stretch.scale != 1) or np.any(stretch.shift)):
-            scale, shift = (outputs["mean"].new_tensor(x) for x in (stretch.scale, stretch.shift))
+                outputs |= self._named(
+                    role, join([x.reshape(batch_size, -1) for x in parts]), layout
+                )
+        transform = self.transform
+        if transform.units != "squashed" and (
+            np.any(transform.scale != 1) or np.any(transform.shift)
+        ):
+            scale, shift = (
+                outputs["mean"].new_tensor(x) for x in (transform.scale, transform.shift)
+            )
             outputs["mean"] = shift + scale * outputs["mean"]
             if "log_std" in outputs:
                 outputs["log_std"] = outputs["log_std"] + scale.abs().log()
@@ -301,5 +316,5 @@ def _beta_moments(alpha: Tensor, beta: Tensor) -> Tensors:
     return {"mean": alpha / total, "log_std": 0.5 * log_variance}
 
 
-def _row(tensors: Inputs, row: int) -> Tensors:
-    return {name: x[row : row + 1] for name, x in tensors.items()}
+def _element(tensors: Inputs, element: int) -> Tensors:
+    return {name: x[element : element + 1] for name, x in tensors.items()}

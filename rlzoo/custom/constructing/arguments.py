@@ -3,18 +3,22 @@
 import dataclasses
 import inspect
 from collections.abc import Mapping
+from dataclasses import dataclass, field, is_dataclass
 from typing import Any
 
+import torch
+from gymnasium import Space
 from torch import nn
 
 from rlzoo.catalog.arguments import harmless, meaning, outranked
 from rlzoo.catalog.options.values import nest
-from rlzoo.custom.constructing.from_spaces import View, implied, used_as
-from rlzoo.custom.constructing.settings_object import Settings, Sources
-from rlzoo.custom.constructing.typed_values import as_typed
+from rlzoo.custom.constructing.from_spaces import SpaceView, implied, used_as
+from rlzoo.custom.constructing.settings_object import SettingsObject, SettingSources, as_typed
 from rlzoo.custom.constructing.usage import Usage, parameters_of, usage_of, usage_of_global
 from rlzoo.custom.importing.reference import Imported
+from rlzoo.custom.importing.stand_ins import Absent
 from rlzoo.errors import RlzooError, nearest, shorten
+from rlzoo.spaces.describe import describe
 
 REQUIRED: Any = inspect.Parameter.empty
 #: Among an argument's values: leave it to its default.
@@ -26,7 +30,7 @@ _ABOUT_AN_IMAGE = ("channels?", "height", "width")
 
 
 @dataclasses.dataclass(frozen=True)
-class Argument:
+class FactoryArgument:
     name: str
     usage: Usage
     default: Any = REQUIRED
@@ -49,11 +53,11 @@ class Argument:
         )
 
 
-def arguments_of(imported: Imported) -> list[Argument]:
+def arguments_of(imported: Imported) -> list[FactoryArgument]:
     factory, names = imported.factory, vars(imported.module)
     parameters = parameters_of(factory)
     found = [
-        Argument(name, usage_of(factory, name), p.default, _resolved(p.annotation, names))
+        FactoryArgument(name, usage_of(factory, name), p.default, _resolved(p.annotation, names))
         for name, p in parameters.items()
         if p.kind not in _VARIADIC
     ]
@@ -70,19 +74,19 @@ def arguments_of(imported: Imported) -> list[Argument]:
                 n: p for n, p in own.parts.items() if not p.assigned and not hasattr(factory, n)
             }
         found += [
-            Argument(name, part, REQUIRED if part.required else OMITTED)
+            FactoryArgument(name, part, REQUIRED if part.required else OMITTED)
             for name, part in parts.items()
             if name not in parameters
         ]
     for name in sorted(imported.unbound - {argument.name for argument in found}):
         usage = usage_of_global(imported.definitions, name)
         if usage.required or meaning(name) in ("device", "settings"):
-            found.append(Argument(name, usage, is_global=True))
+            found.append(FactoryArgument(name, usage, is_global=True))
     return found
 
 
 def command_lines(
-    imported: Imported, taken: list[str], options: Mapping[str, Any], view: View
+    imported: Imported, taken: list[str], options: Mapping[str, Any], view: SpaceView
 ) -> dict[str, dict[str, Any]]:
     """What to set on each command line that the script parses and that its class reads."""
     found = {}
@@ -95,8 +99,8 @@ def command_lines(
         for key in given.keys() - known:
             raise RlzooError(f"nothing reads {name}.{shorten(key)}.{nearest(key, known)}")
         # Scripts add the sizes of their environment later, in `main`.
-        told = {key: view.values(key, parts[key]) for key in parts if key not in keys}
-        if values := {key: each[0] for key, each in told.items() if each} | given:
+        from_spaces = {key: view.values(key, parts[key]) for key in parts if key not in keys}
+        if values := {key: each[0] for key, each in from_spaces.items() if each} | given:
             found[name] = values
     return found
 
@@ -110,8 +114,10 @@ def _resolved(annotation: Any, names: Mapping[str, Any]) -> Any:
     return annotation if issubclass(type(annotation), type) else None
 
 
-def values_for(argument: Argument, others: list[Argument], sources: Sources) -> list[Any]:
-    """Empty if only the user can say."""
+def values_for(
+    argument: FactoryArgument, others: list[FactoryArgument], sources: SettingSources
+) -> list[Any]:
+    """The values to try for an argument. The list is empty if only the user can say."""
     name, usage, default = argument.name, argument.usage, argument.default
     if name in sources.given:
         return as_typed(sources.given[name], name, usage, default, sources.names)
@@ -123,7 +129,7 @@ def values_for(argument: Argument, others: list[Argument], sources: Sources) -> 
             return _dataclass(argument, sources)
         if group is None and default is None:
             return [OMITTED]
-        settings = Settings(name, usage, sources)
+        settings = SettingsObject(name, usage, sources)
         if group and "keyed" in usage.kinds and usage.parts.keys() == group.keys():
             return [group, settings]
         return [settings, *([group] if group else [])]
@@ -134,23 +140,23 @@ def values_for(argument: Argument, others: list[Argument], sources: Sources) -> 
     if default is REQUIRED:
         is_other = outranked(name, required)
     else:
-        # Beside a required `num_inputs`, `state_size=256` is the width of a memory.
+        # Beside a required `num_inputs`, `state_size=256` is the width of a hidden state.
         repeats = meaning(name) in ("obs size", "act size") and meaning(name) in map(
             meaning, required
         )
         is_other = repeats or outranked(name, [other.name for other in others], optional=True)
-    told = [] if is_other else sources.view.values(name, usage)
+    from_spaces = [] if is_other else sources.view.values(name, usage)
     if meaning(name) == "device" and (argument.annotation is str or isinstance(default, str)):
-        told = [str(device) for device in told]
+        from_spaces = [str(device) for device in from_spaces]
     if default is REQUIRED:
-        return told or sources.harmless(name, usage)
+        return from_spaces or sources.harmless(name, usage)
     if _overrides_default(argument):
         sources.own_defaults[name] = default
-        return [*told[:2], OMITTED]
-    return [OMITTED, *(told if meaning(name) in _ABOUT_AN_IMAGE else [])]
+        return [*from_spaces[:2], OMITTED]
+    return [OMITTED, *(from_spaces if meaning(name) in _ABOUT_AN_IMAGE else [])]
 
 
-def _overrides_default(argument: Argument) -> bool:
+def _overrides_default(argument: FactoryArgument) -> bool:
     name, default = argument.name.lower(), argument.default
     if callable(default) or meaning(name) in _ABOUT_AN_IMAGE or name in ("act", "a", "low", "high"):
         return False
@@ -159,7 +165,7 @@ def _overrides_default(argument: Argument) -> bool:
     return not ("out" in name and isinstance(default, int) and default not in _ACTION_COUNTS)
 
 
-def _dataclass(argument: Argument, sources: Sources) -> list[Any]:
+def _dataclass(argument: FactoryArgument, sources: SettingSources) -> list[Any]:
     """The script's own class of settings, whose methods and defaults then apply."""
     kind, usage = argument.annotation, argument.usage
     fields = {field.name: field for field in dataclasses.fields(kind) if field.init}
@@ -191,3 +197,40 @@ def _dataclass(argument: Argument, sources: Sources) -> list[Any]:
         sources.read[f"{argument.name}.{name}"] = getattr(made, name)
         sources.from_script.append(f"{argument.name}.{name}")
     return [made]
+
+
+@dataclass(frozen=True)
+class FactoryCall:
+    keywords: dict[str, Any]
+    #: The two spaces, if they are passed by position.
+    spaces: tuple[Space[Any], ...] = ()
+    #: Variables to set in the script first.
+    globals: dict[str, Any] = field(default_factory=dict)
+    sources: SettingSources | None = None
+
+    def shown(self, name: str) -> str:
+        given = [*map(_text, self.spaces), *(f"{k}={_text(v)}" for k, v in self.keywords.items())]
+        read = self.sources.read if self.sources else {}
+        beside = {k: v for k, v in read.items() if not self.passes_dict(k.partition(".")[0])}
+        beside |= {
+            k: v for k, v in self.globals.items() if not isinstance(v, Absent | SettingsObject)
+        }
+        rest = ", ".join(f"{key}={_text(value)}" for key, value in beside.items())
+        return f"{name}({', '.join(given)})" + (f" with {rest}" if rest else "")
+
+    def values(self) -> dict[str, Any]:
+        """What it passes, by the key that --set would have."""
+        return (self.sources.read if self.sources else {}) | self.globals | self.keywords
+
+    def passes_dict(self, name: str) -> bool:
+        return type(self.keywords.get(name)) is dict
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, Space):
+        return shorten(describe(value))
+    if isinstance(value, torch.device):
+        return repr(str(value))
+    if inspect.isclass(value) or inspect.isroutine(value):
+        return str(value.__name__)
+    return f"<{type(value).__name__}>" if is_dataclass(value) else shorten(repr(value))

@@ -17,15 +17,15 @@ from rlzoo.catalog.options.values import flatten, nest
 from rlzoo.custom.constructing.arguments import (
     OMITTED,
     REQUIRED,
-    Argument,
+    FactoryArgument,
+    FactoryCall,
     arguments_of,
     command_lines,
     takes_any_keyword,
     values_for,
 )
-from rlzoo.custom.constructing.factory_call import FactoryCall
-from rlzoo.custom.constructing.from_spaces import View, implied, used_as
-from rlzoo.custom.constructing.settings_object import Sources, UnsetError, unset_error
+from rlzoo.custom.constructing.from_spaces import SpaceView, implied, used_as
+from rlzoo.custom.constructing.settings_object import SettingSources, UnsetError, unset_error
 from rlzoo.custom.constructing.usage import parameters_of, syntax_of
 from rlzoo.custom.importing.isolation import contained, reseeding_undone
 from rlzoo.custom.importing.reference import Imported, import_reference
@@ -56,7 +56,7 @@ def constructions(
     reference: str, options: Mapping[str, Any], obs_space: Space[Any], act_space: Space[Any]
 ) -> Iterator[Construction]:
     """The ways in which the factory constructs, the likeliest first. Raises if there is none."""
-    factory = _Factory(reference, options, View(obs_space, act_space))
+    factory = _Factory(reference, options, SpaceView(obs_space, act_space))
     errors: list[tuple[int, RlzooError]] = []
     built = False
     for call in factory.calls():
@@ -66,7 +66,8 @@ def constructions(
             construction = factory.construct(call)
         except RlzooError as error:
             misfit = isinstance(call, FactoryCall) and bool(call.spaces) and factory.doubts_spaces
-            errors.append((0 if isinstance(error, AbsentError | _Refusal) else 1 + misfit, error))
+            rank = 2 if misfit else 1
+            errors.append((0 if isinstance(error, AbsentError | _Refusal) else rank, error))
         else:
             built = True
             yield construction
@@ -79,7 +80,7 @@ class _Refusal(UnsetError):
 
 
 class _Factory:
-    def __init__(self, reference: str, options: Mapping[str, Any], view: View) -> None:
+    def __init__(self, reference: str, options: Mapping[str, Any], view: SpaceView) -> None:
         self.reference, self.view = reference, view
         self.name = reference.rpartition(":")[2]
         self.given = options
@@ -123,12 +124,17 @@ class _Factory:
             pass
         return True
 
-    def _by_name(self, spaces: list[Argument] | None = None) -> Iterator[FactoryCall | RlzooError]:
+    def _by_name(
+        self, spaces: list[FactoryArgument] | None = None
+    ) -> Iterator[FactoryCall | RlzooError]:
         """`spaces` are two arguments to take as the spaces, whatever they are called."""
         obs, act = self.view.obs_space, self.view.act_space
         views = [self.view]
         if has_image(obs):
-            views += [View(obs, act, channels_first=False), View(obs, act, False, flat=True)]
+            views += [
+                SpaceView(obs, act, channels_first=False),
+                SpaceView(obs, act, False, flat=True),
+            ]
         extra = {k: v for k, v in nest(self.options).items() if k not in self.names}
         file = getattr(self.imported.module, "__file__", None) or ""
         reads_settings = any(argument.is_settings for argument in self.arguments)
@@ -143,7 +149,7 @@ class _Factory:
             if spaces and self._binds_spaces()
         }
         for view in views:
-            sources = Sources(self.name, self.options, view, defaults, callables)
+            sources = SettingSources(self.name, self.options, view, defaults, callables)
             with running(self.name):
                 values = {a.name: values_for(a, self.arguments, sources) for a in self.arguments}
             for argument, space in zip(spaces or [], (view.obs, act), strict=False):
@@ -248,7 +254,7 @@ class _Factory:
         source = b"".join(Path(file).read_bytes() for file in files if Path(file).is_file())
         return [key for key in unread if not re.search(rf"\b{re.escape(key)}\b".encode(), source)]
 
-    def _unset(self, sources: Sources, error: UnsetError | None = None) -> RlzooError:
+    def _unset(self, sources: SettingSources, error: UnsetError | None = None) -> RlzooError:
         """One error for all that is missing, which also names a key that may be a slip for one."""
         message = str(error or unset_error(self.name, sources.unset))
         for key in self.options:
@@ -279,7 +285,7 @@ def _key(*values: Mapping[str, Any]) -> str:
     return repr([sorted(each.items()) for each in values])
 
 
-def _may_be_space(argument: Argument, side: str) -> bool:
+def _may_be_space(argument: FactoryArgument, side: str) -> bool:
     """Whether it is used as a space, or neither its name nor its default says otherwise."""
     meant, used = implied(argument.name, argument.usage), used_as(argument.usage)
     if used == "space":

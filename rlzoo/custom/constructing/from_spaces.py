@@ -1,4 +1,4 @@
-"""The values that two spaces tell, in the forms that constructors take."""
+"""The values that follow from two spaces, in the forms that constructors take."""
 
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -61,8 +61,8 @@ def used_as(usage: Usage) -> str | None:
 
 
 @dataclass(frozen=True)
-class View:
-    """One way to tell the spaces. Only images can be told in more than one."""
+class SpaceView:
+    """One way to describe the spaces to a constructor. Only images have more than one."""
 
     obs_space: Space[Any]
     act_space: Space[Any]
@@ -76,10 +76,14 @@ class View:
         if not form:
             return self._facts(side.rstrip("?"), usage)
         space = self.obs if side == "obs" else self.act_space
-        told = {"space": space, "size": self._size(space, usage), "shape": self._shape(side, usage)}
+        from_spaces = {
+            "space": space,
+            "size": self._size(space, usage),
+            "shape": self._shape(side, usage),
+        }
         if (used := used_as(usage)) == "space":
             return [space]
-        return [told[each] for each in dict.fromkeys(filter(None, (used, *_ORDER[form])))]
+        return [from_spaces[each] for each in dict.fromkeys(filter(None, (used, *_ORDER[form])))]
 
     @cached_property
     def obs(self) -> Space[Any]:

@@ -1,16 +1,21 @@
-"""The `args` or `config` that a constructor reads its settings from."""
+"""The `args` or `config` that a constructor reads, and what a value after --set stands for."""
 
+import inspect
+import re
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from gymnasium.spaces import Box
+from torch import nn
 
 from rlzoo.catalog.arguments import harmless, meaning, outranked
-from rlzoo.custom.constructing.from_spaces import View
-from rlzoo.custom.constructing.typed_values import as_typed
-from rlzoo.custom.constructing.usage import Usage
+from rlzoo.custom.constructing.from_spaces import BOUNDS, SpaceView
+from rlzoo.custom.constructing.usage import Usage, parameters_of
 from rlzoo.errors import MissingError
+
+_ACTIVATION = re.compile(r".*(activ|nonlin|act_f).*")
 
 
 class UnsetError(MissingError, AttributeError):
@@ -23,12 +28,12 @@ def unset_error(owner: str, keys: list[str]) -> UnsetError:
 
 
 @dataclass
-class Sources:
+class SettingSources:
     """Where the settings of one call come from, in this order, and which of them were used."""
 
     owner: str
     given: Mapping[str, Any]
-    view: View
+    view: SpaceView
     defaults: Mapping[str, Any]
     #: The script's classes, which a given text may name.
     names: Mapping[str, type]
@@ -52,9 +57,9 @@ class Sources:
                 if "called" in usage.kinds
                 else [value]
             )
-        if not outranked(name, others) and (told := self.view.values(name, usage)):
+        if not outranked(name, others) and (from_spaces := self.view.values(name, usage)):
             self.own_defaults[key] = self.defaults.get(name)
-            return told
+            return from_spaces
         if name in self.defaults:
             self.from_script.append(key)
             return [self.defaults[name]]
@@ -69,12 +74,12 @@ class Sources:
         return [] if "acting" in usage.kinds else harmless(name)
 
 
-class Settings:
+class SettingsObject:
     """Read by attribute or by key. What the source shows to be read is filled in at once."""
 
     __slots__ = ("__dict__", "_key", "_sources")
 
-    def __init__(self, key: str, usage: Usage, sources: Sources) -> None:
+    def __init__(self, key: str, usage: Usage, sources: SettingSources) -> None:
         self._key, self._sources = key, sources
         whole = self._given_names() if "whole" in usage.kinds else []
         for name in [*usage.parts, *whole]:
@@ -95,7 +100,7 @@ class Settings:
         if not given_inside and (found := sources.values(key, usage, others)):
             vars(self)[name] = sources.read[key] = found[0]
         elif given_inside or is_group:
-            vars(self)[name] = Settings(key, usage, sources)
+            vars(self)[name] = SettingsObject(key, usage, sources)
         return name in vars(self)
 
     def __getattr__(self, name: str) -> Any:
@@ -128,3 +133,69 @@ class Settings:
 
     def __repr__(self) -> str:
         return f"<{self._key}>"
+
+
+def as_typed(
+    value: Any, name: str, usage: Usage, default: Any, names: Mapping[str, Any]
+) -> list[Any]:
+    """What was typed, and what it stands for where the factory takes a class or a tuple."""
+    if isinstance(value, list):
+        forms = [tuple(value), value] if isinstance(default, tuple) else [value, tuple(value)]
+        # A bound for each entry of the action, as the spaces would tell it.
+        if meaning(name) in BOUNDS and all(isinstance(x, int | float) for x in value):
+            return [*forms, torch.tensor(value, dtype=torch.float32)]
+        return forms
+    if type(value) is int and (isinstance(default, tuple | list) or "sequence" in usage.kinds):
+        return [[value] if isinstance(default, list) else (value,), value]
+    if not isinstance(value, str) or isinstance(default, str):
+        return [value]
+    found = _callables(value, names)
+    if (
+        callable(default)
+        and default is not inspect.Parameter.empty
+        and not isinstance(default, type)
+    ):
+        found.sort(key=lambda each: isinstance(each, type))
+    wanted = (
+        "called" in usage.kinds
+        or "." in value
+        or (callable(default) and default is not inspect.Parameter.empty)
+    )
+    if wanted or _ACTIVATION.fullmatch(name):
+        return [*found, value] if wanted else [value, *found]
+    return [value, *found[:1]]
+
+
+def _callables(text: str, names: Mapping[str, Any]) -> list[Any]:
+    """What `Tanh`, `nn.Tanh`, `F.relu` or the name of a class in the script may stand for."""
+    *path, name = text.split(".")
+    if not path and inspect.isclass(own := names.get(name)):
+        return [own]
+    if ".".join(path) not in (
+        "",
+        "nn",
+        "torch.nn",
+        "F",
+        "nn.functional",
+        "torch.nn.functional",
+        "torch",
+    ):
+        return []
+    layers = [getattr(nn, each) for each in nn.modules.__all__ if each.lower() == name.lower()]
+    function = getattr(torch if path == ["torch"] else nn.functional, name.lower(), None)
+    functions = [function] if inspect.isroutine(function) else []
+    if path[-1:] not in ([], ["nn"]):
+        return functions
+    instances = [
+        layer()
+        for layer in layers
+        if layer.__name__ in nn.modules.activation.__all__ and not _needs_arguments(layer)
+    ]
+    return [*layers, *instances, *functions]
+
+
+def _needs_arguments(layer: type) -> bool:
+    return any(
+        p.default is inspect.Parameter.empty and p.kind is p.POSITIONAL_OR_KEYWORD
+        for p in parameters_of(layer).values()
+    )

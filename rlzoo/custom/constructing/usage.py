@@ -45,7 +45,7 @@ class Usage:
 
 
 def usage_of(factory: Any, name: str) -> Usage:
-    """Of the factory's parameter `name`. "self" gives the object's own attributes."""
+    """How the factory uses its parameter `name`. "self" stands for the object's own attributes."""
     tracer, usage = _Tracer(), Usage()
     for function in _methods(factory) if name == "self" else [_constructor(factory)]:
         tracer.follow(function, factory, name, usage)
@@ -53,7 +53,7 @@ def usage_of(factory: Any, name: str) -> Usage:
 
 
 def usage_of_global(definitions: Iterable[Any], name: str) -> Usage:
-    """Of a script's variable, in these functions and classes."""
+    """How these functions and classes use a variable of the script."""
     tracer, usage = _Tracer(), Usage()
     for owner in definitions:
         for function in _methods(owner) if inspect.isclass(owner) else [owner]:
@@ -63,7 +63,7 @@ def usage_of_global(definitions: Iterable[Any], name: str) -> Usage:
 
 
 def parameters_of(factory: Any) -> dict[str, inspect.Parameter]:
-    """With those of its base class, where it only hands on `*args` and `**kwargs`."""
+    """The factory's parameters, and its base class's if it hands on `*args` and `**kwargs`."""
     try:
         if inspect.isclass(factory) and (constructor := _constructor(factory)):
             return dict(list(inspect.signature(constructor).parameters.items())[1:])
@@ -117,7 +117,7 @@ def _parents(function: ast.AST) -> dict[ast.AST, ast.AST]:
 
 
 def syntax_of(file: str) -> ast.Module:
-    """Empty for a file that cannot be read."""
+    """Parse a file. The result is empty if it cannot be read."""
     with suppress(OSError, SyntaxError, ValueError):
         return _parsed(Path(file).read_bytes())
     return _parsed(b"")

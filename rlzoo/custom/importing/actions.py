@@ -23,7 +23,7 @@ _COPYING = {"copy", "deepcopy", "clone", "item", "tolist", "format"}
 
 
 @dataclass(frozen=True)
-class Call:
+class CallExpression:
     function: ast.expr
     #: By position or by keyword.
     arguments: dict[int | str | None, ast.expr]
@@ -37,8 +37,8 @@ class Call:
 
 
 @dataclass
-class Actions:
-    calls: list[Call] = field(default_factory=list)
+class CodeActions:
+    calls: list[CallExpression] = field(default_factory=list)
     #: The paths of the items and attributes that it assigns to.
     assigns: set[str] = field(default_factory=set)
     #: For each name that it binds, the paths that may lead to the same object.
@@ -54,7 +54,7 @@ class Actions:
 
 
 @lru_cache(4096)
-def actions(node: ast.AST, *, called: bool = False) -> Actions:
+def actions(node: ast.AST, *, called: bool = False) -> CodeActions:
     """Of running a statement; with `called`, of calling a function and those defined in it."""
     reader = _Reader(called)
     for part in [node.args, *node.body] if called and isinstance(node, FUNCTIONS) else [node]:
@@ -107,7 +107,7 @@ def _is_endless(node: ast.AST) -> bool:
 
 class _Reader:
     def __init__(self, called: bool) -> None:
-        self.called, self.found = called, Actions()
+        self.called, self.found = called, CodeActions()
         self.bound: set[str] = set()
         self.shared: set[str] = set()
         #: The variables of comprehensions.
@@ -135,10 +135,12 @@ class _Reader:
             case ast.Call():
                 given: dict[int | str | None, ast.expr] = dict(enumerate(node.args))
                 given.update((keyword.arg, keyword.value) for keyword in node.keywords)
-                found.calls.append(Call(node.func, given, dropped, looped))
+                found.calls.append(CallExpression(node.func, given, dropped, looped))
             case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
                 self.bound.add(node.name)
-                found.calls += [Call(each, {}, True, looped) for each in node.decorator_list]
+                found.calls += [
+                    CallExpression(each, {}, True, looped) for each in node.decorator_list
+                ]
             case ast.Name(id=name, ctx=ast.Store()) | ast.arg(arg=name):
                 self.bound.add(name)
             case ast.Attribute() | ast.Subscript() if not isinstance(node.ctx, ast.Load):

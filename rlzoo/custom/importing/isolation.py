@@ -74,12 +74,12 @@ def generators_restored() -> Iterator[None]:
 
 @contextmanager
 def reseeding_undone(*, may_seed: bool) -> Iterator[None]:
-    """Draws advance the generators as usual, but one that the block seeds is put back.
+    """Restore any generator that the block seeds. Sampling advances the others as usual.
 
     NumPy's and Python's keep no trace of being seeded, so they go back whenever it `may_seed`.
     """
     before = torch.get_rng_state()
-    # The state starts with the last seed, which draws do not read. Changing that shows even a
+    # The state starts with the last seed, which sampling does not read. Changing that shows even a
     # block that seeds with the very number that the process used.
     marked = before.clone()
     marked[6] ^= 1

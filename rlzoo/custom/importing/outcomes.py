@@ -9,9 +9,9 @@ from typing import Literal, NamedTuple
 from torch import nn
 
 from rlzoo.catalog.arguments import meaning
-from rlzoo.custom.importing.actions import EVERYTHING, Actions, Call, actions, objects
-from rlzoo.custom.importing.program import Program, Target, behind
-from rlzoo.custom.importing.source import Source, Unit
+from rlzoo.custom.importing.actions import EVERYTHING, CallExpression, CodeActions, actions, objects
+from rlzoo.custom.importing.program import UserProgram, VariablePath, behind
+from rlzoo.custom.importing.source import SourceFile, Unit
 from rlzoo.custom.importing.statements import (
     ANY_ITEM,
     CALLED,
@@ -34,16 +34,16 @@ _CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
 # An object of unknown class may have these from a library, whatever the user's methods do.
 _COMMON = {name for kind in (dict, list, set, nn.Module) for name in dir(kind)}
 
-How = Literal["changes", "may change", "runs"]
-Function = ast.FunctionDef | ast.AsyncFunctionDef
+ChangeKind = Literal["changes", "may change", "runs"]
+FunctionNode = ast.FunctionDef | ast.AsyncFunctionDef
 
 
 @dataclass
 class Outcome:
     #: What it does to the program's variables, and to installed packages.
-    targets: set[tuple[Target, How]] = field(default_factory=set)
+    targets: set[tuple[VariablePath, ChangeKind]] = field(default_factory=set)
     #: In a function, the same for the paths that start at its parameters.
-    parameters: set[tuple[str, How]] = field(default_factory=set)
+    parameters: set[tuple[str, ChangeKind]] = field(default_factory=set)
     #: The functions of installed packages that it calls.
     library: set[str] = field(default_factory=set)
     #: Whether it updates weights, plays episodes or never ends.
@@ -57,13 +57,13 @@ class Outcome:
         return any("seed" in last(path) and CALLED not in path for path in self.library)
 
     @property
-    def draws(self) -> bool:
+    def samples(self) -> bool:
         return any(_DRAWING.fullmatch(path) and "seed" not in last(path) for path in self.library)
 
 
 class Method(NamedTuple):
-    source: Source
-    function: Function
+    source: SourceFile
+    function: FunctionNode
     owner: ast.ClassDef | None = None
 
 
@@ -71,17 +71,17 @@ class Method(NamedTuple):
 class _Scope:
     """The code that is being read, and what has been found of it."""
 
-    source: Source
-    code: Actions
+    source: SourceFile
+    code: CodeActions
     parameters: list[str]
     owner: ast.ClassDef | None = None
     found: Outcome = field(default_factory=Outcome)
 
 
 class Outcomes:
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: UserProgram) -> None:
         self.program = program
-        self._known: dict[Unit | Function, Outcome] = {}
+        self._known: dict[Unit | FunctionNode, Outcome] = {}
         self._methods: dict[str, list[Method]] = {}
         for source in program.sources.values():
             for kind in (unit.statement for unit in source.units):
@@ -109,19 +109,23 @@ class Outcomes:
             self._read(function, _Scope(source, actions(function, called=True), names, owner))
         return self._known[function]
 
-    def _read(self, key: Unit | Function, scope: _Scope) -> Outcome:
+    def _read(self, key: Unit | FunctionNode, scope: _Scope) -> Outcome:
         found = self._known[key] = scope.found
         found.loops, found.trains = scope.code.loops, scope.code.endless
         self._affect(scope, scope.code.assigns, "changes")
-        found.targets |= {(Target(scope.source, name), "changes") for name in scope.code.rebinds}
+        found.targets |= {
+            (VariablePath(scope.source, name), "changes") for name in scope.code.rebinds
+        }
         for call in scope.code.calls:
             self._call(scope, call)
         return found
 
-    def _enlisting(self, source: Source, kind: ast.ClassDef) -> set[tuple[Target, How]]:
-        """What defining a class changes, since its bases or its metaclass may keep a registry."""
+    def _enlisting(
+        self, source: SourceFile, kind: ast.ClassDef
+    ) -> set[tuple[VariablePath, ChangeKind]]:
+        """What defining a class changes, since a base or a metaclass may keep a registry."""
         lineage = self._lineage(source, kind)
-        found: set[tuple[Target, How]] = set()
+        found: set[tuple[VariablePath, ChangeKind]] = set()
         hooks = _first_named(lineage[1:], "__init_subclass__")
         for where, each in lineage:
             for keyword in each.keywords:
@@ -130,15 +134,15 @@ class Outcomes:
         for hook in hooks:
             found |= self.of_calling(hook).targets
         if hooks or any(b"__subclasses__" in where.text for where in self.program.sources.values()):
-            found |= {(Target(where, each.name), "may change") for where, each in lineage[1:]}
+            found |= {(VariablePath(where, each.name), "may change") for where, each in lineage[1:]}
         return found
 
-    def _targets(self, scope: _Scope, paths: set[str]) -> set[Target]:
+    def _targets(self, scope: _Scope, paths: set[str]) -> set[VariablePath]:
         views = {name: scope.code.views.get(name, set()) for name in scope.code.local}
         shared = (path for path in behind(paths, views) if first(path) not in scope.code.local)
         return {target for path in shared for target in self.program.aliases(scope.source, path)}
 
-    def _affect(self, scope: _Scope, paths: set[str], how: How) -> None:
+    def _affect(self, scope: _Scope, paths: set[str], how: ChangeKind) -> None:
         own = behind(paths, scope.code.views)
         scope.found.parameters |= {(path, how) for path in own if first(path) in scope.parameters}
         for target in self._targets(scope, paths):
@@ -149,7 +153,7 @@ class Outcomes:
             if not returned:
                 scope.found.targets.add((target, how))
 
-    def _call(self, scope: _Scope, call: Call) -> None:
+    def _call(self, scope: _Scope, call: CallExpression) -> None:
         paths = objects(call.function)
         targets = self._targets(scope, paths)
         library = {target.path for target in targets if target.source is None}
@@ -186,7 +190,9 @@ class Outcomes:
                     ):
                         scope.found.trains |= call.dropped and self.of_calling(method).trains
 
-    def _enter(self, scope: _Scope, call: Call, method: Method, bound: set[str] | None) -> None:
+    def _enter(
+        self, scope: _Scope, call: CallExpression, method: Method, bound: set[str] | None
+    ) -> None:
         """Add what a call of the user's function does. `bound` is its `self`, if it has one."""
         inner, found = self.of_calling(method), scope.found
         found.targets |= inner.targets
@@ -211,7 +217,9 @@ class Outcomes:
             if rest.count(".") < 6:
                 self._affect(scope, {start + dot + rest for start in given.get(name, ())}, how)
 
-    def _foreign(self, scope: _Scope, call: Call, receivers: set[str], library: set[str]) -> None:
+    def _foreign(
+        self, scope: _Scope, call: CallExpression, receivers: set[str], library: set[str]
+    ) -> None:
         """Add what a call does whose source is not the user's, as far as its name tells."""
         name, found, given = call.name, scope.found, list(call.arguments.values())
         sets_mode = all(isinstance(x, ast.Constant) and isinstance(x.value, bool) for x in given)
@@ -241,7 +249,7 @@ class Outcomes:
             elif call.dropped or name in _CONVERTING:
                 self._affect(scope, paths, "may change")
 
-    def _callees(self, target: Target) -> Iterator[tuple[Method, bool]]:
+    def _callees(self, target: VariablePath) -> Iterator[tuple[Method, bool]]:
         """The user's functions behind a path that is called, and whether each gets a `self`."""
         if (source := target.source) is None:
             return
@@ -264,14 +272,16 @@ class Outcomes:
                     for method in _first_named(lineage, each):
                         yield method, "classmethod" in map(dotted, method.function.decorator_list)
 
-    def _is_of_known_class(self, target: Target) -> bool:
+    def _is_of_known_class(self, target: VariablePath) -> bool:
         """For the path of a method: whether its object is the user's class's, or a literal."""
         name, *rest = target.path.split(".")
         if target.source is None or target.source.definitions(name):
             return rest[:-1] == [CALLED]
         return name in target.source.binders and not target.source.views.get(name)
 
-    def _lineage(self, source: Source, kind: ast.ClassDef) -> list[tuple[Source, ast.ClassDef]]:
+    def _lineage(
+        self, source: SourceFile, kind: ast.ClassDef
+    ) -> list[tuple[SourceFile, ast.ClassDef]]:
         """A class, and then its bases among the user's own."""
         found = [(source, kind)]
         for where, each in found:
@@ -287,13 +297,13 @@ class Outcomes:
         return found
 
 
-def _methods_of(source: Source, kind: ast.stmt) -> list[Method]:
+def _methods_of(source: SourceFile, kind: ast.stmt) -> list[Method]:
     if not isinstance(kind, ast.ClassDef):
         return []
     return [Method(source, part, kind) for part in kind.body if isinstance(part, FUNCTIONS)]
 
 
-def _first_named(lineage: list[tuple[Source, ast.ClassDef]], name: str) -> list[Method]:
+def _first_named(lineage: list[tuple[SourceFile, ast.ClassDef]], name: str) -> list[Method]:
     methods = (method for source, kind in lineage for method in _methods_of(source, kind))
     return [method for method in methods if method.function.name == name][:1]
 

@@ -1,32 +1,43 @@
-"""A script and the files that it imports, read as one: what each name in them stands for."""
+"""A script and the files that it imports: what each name stands for, and its value after a run."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from contextlib import suppress
+from functools import reduce
 from pathlib import Path
-from typing import NamedTuple
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
 
 from rlzoo.custom.importing.actions import EVERYTHING, actions
 from rlzoo.custom.importing.neighbours import Neighbours, child, file_of
-from rlzoo.custom.importing.source import Import, Source, read_source
+from rlzoo.custom.importing.source import Import, SourceFile, read_source
+from rlzoo.custom.importing.stand_ins import Absent, Deferred
 from rlzoo.custom.importing.statements import ANY_ITEM, CALLED, FUNCTIONS, first
+from rlzoo.errors import RlzooError, first_line
+
+MISSING: Any = object()
+Namespaces = Callable[[SourceFile], MutableMapping[str, Any]]
 
 
-class Target(NamedTuple):
+class VariablePath(NamedTuple):
     """A path among the names of one file. Without a file, it starts at an installed package."""
 
-    source: Source | None
+    source: SourceFile | None
     path: str
 
     @property
-    def variable(self) -> "Target":
-        return Target(self.source, first(self.path))
+    def variable(self) -> "VariablePath":
+        return VariablePath(self.source, first(self.path))
 
 
-class Program:
+class UserProgram:
     def __init__(self, script: Path, neighbours: Neighbours) -> None:
         self.neighbours = neighbours
-        self.sources: dict[Path, Source] = {}
-        self._resolved: dict[Target, set[Target]] = {}
+        self.sources: dict[Path, SourceFile] = {}
+        self._resolved: dict[VariablePath, set[VariablePath]] = {}
         self._children: dict[tuple[Path, str], Path | None] = {}
         self._folders = len(neighbours.added)
         self.entry = self.add(script)
@@ -35,7 +46,7 @@ class Program:
         """Whether the script has put folders on sys.path since its files were looked for."""
         return len(self.neighbours.added) > self._folders
 
-    def add(self, file: Path) -> Source:
+    def add(self, file: Path) -> SourceFile:
         """Read a file, and all of the user's that it may import."""
         source = self.sources[file] = read_source(file)
         for imported in (each for group in source.imports.values() for each in group):
@@ -46,7 +57,7 @@ class Program:
                         self.add(other)
         return source
 
-    def _places(self, source: Source, imported: Import) -> Iterator[Path]:
+    def _places(self, source: SourceFile, imported: Import) -> Iterator[Path]:
         place, rest = self._start(source, imported, imported.module)
         for name in rest.split("."):
             if place is None:
@@ -56,7 +67,7 @@ class Program:
         if place is not None:
             yield place
 
-    def _start(self, source: Source, imported: Import, path: str) -> tuple[Path | None, str]:
+    def _start(self, source: SourceFile, imported: Import, path: str) -> tuple[Path | None, str]:
         """The place of the user's that an import starts from, and what is left of `path` there."""
         if imported.level:
             folders = source.path.parents
@@ -71,9 +82,9 @@ class Program:
             self._children[place, name] = child(place, name) if place.is_dir() else None
         return self._children[place, name]
 
-    def resolve(self, source: Source, path: str) -> set[Target]:
+    def resolve(self, source: SourceFile, path: str) -> set[VariablePath]:
         """The path in its own file, and in each file or package that it is imported from."""
-        start = Target(source, path)
+        start = VariablePath(source, path)
         if start not in self._resolved:
             found, pending = {start}, [start]
             while pending:
@@ -84,7 +95,7 @@ class Program:
             self._resolved[start] = found
         return self._resolved[start]
 
-    def _imported(self, target: Target) -> Iterator[Target]:
+    def _imported(self, target: VariablePath) -> Iterator[VariablePath]:
         if (source := target.source) is None:
             return
         name, dot, rest = target.path.partition(".")
@@ -96,21 +107,21 @@ class Program:
             if place is not None:
                 yield from self._within(place, inside)
             elif imported not in stars or name not in source.binders:
-                yield Target(None, path)
+                yield VariablePath(None, path)
 
-    def _within(self, place: Path, path: str) -> Iterator[Target]:
+    def _within(self, place: Path, path: str) -> Iterator[VariablePath]:
         name, _, rest = path.partition(".")
         if source := self.sources.get(file_of(place) or place):
             # A module that is used as a whole may be asked for any of its names.
             is_whole = name in ("", ANY_ITEM, "__dict__")
-            yield Target(source, EVERYTHING if is_whole else path)
+            yield VariablePath(source, EVERYTHING if is_whole else path)
         if inner := self._child(place, name):
             yield from self._within(inner, rest)
 
-    def aliases(self, source: Source, path: str) -> set[Target]:
+    def aliases(self, source: SourceFile, path: str) -> set[VariablePath]:
         """As `resolve`, and through assignments too: `sub.width` after `sub = cfg.net`."""
-        found: set[Target] = set()
-        pending = [(source, path, frozenset[Target]())]
+        found: set[VariablePath] = set()
+        pending = [(source, path, frozenset[VariablePath]())]
         while pending and len(found) < 200:
             where, path, passed = pending.pop()
             for target in self.resolve(where, path) - found:
@@ -123,7 +134,7 @@ class Program:
         return found
 
 
-def _viewed(source: Source, path: str) -> Iterator[str]:
+def _viewed(source: SourceFile, path: str) -> Iterator[str]:
     name, dot, rest = path.partition(".")
     yield from (view + dot + rest for view in source.views.get(name, ()))
     if first(rest) == CALLED:
@@ -136,7 +147,7 @@ def _viewed(source: Source, path: str) -> Iterator[str]:
 
 
 def behind(paths: set[str], views: dict[str, set[str]]) -> set[str]:
-    """The paths, and what they may be by way of these views."""
+    """The paths, and the other paths that may lead to the same objects through these aliases."""
     found, pending, passed = set(paths), sorted(paths), set[tuple[str, str]]()
     while pending:
         name, dot, rest = pending.pop().partition(".")
@@ -146,3 +157,57 @@ def behind(paths: set[str], views: dict[str, set[str]]) -> set[str]:
                 found.add(view + dot + rest)
                 pending.append(view + dot + rest)
     return found
+
+
+def weights_in(value: Any, depth: int = 2) -> list[torch.Tensor]:
+    """The parameters of a network, or of the networks that an object holds."""
+    if issubclass(type(value), nn.Module):
+        return list(value.parameters())
+    if issubclass(type(value), torch.Tensor):
+        return [value] if value.requires_grad else []
+    if not depth or issubclass(type(value), Absent | Deferred | type | ModuleType):
+        return []
+    if type(value) in (list, tuple, dict):
+        parts = list(value.values() if type(value) is dict else value)[:64]
+    else:
+        parts = list(getattr(value, "__dict__", {}).values())
+    return [weights for part in parts for weights in weights_in(part, depth - 1)]
+
+
+def _part(holder: Any, name: str) -> Any:
+    if holder is MISSING or issubclass(type(holder), Absent | Deferred):
+        return MISSING
+    if isinstance(holder, Mapping) and name in holder:
+        return holder[name]
+    return getattr(holder, name, MISSING)
+
+
+def value_at(target: VariablePath, namespaces: Namespaces) -> Any:
+    assert target.source is not None
+    name, *steps = target.path.split(".")
+    return reduce(_part, steps, namespaces(target.source).get(name, MISSING))
+
+
+def set_at(target: VariablePath, value: Any, namespaces: Namespaces) -> None:
+    assert target.source is not None
+    inside, _, name = target.path.rpartition(".")
+    holder = (
+        value_at(target._replace(path=inside), namespaces) if inside else namespaces(target.source)
+    )
+    if (before := value_at(target, namespaces)) is MISSING:
+        raise RlzooError(f"--set {target.path}: the script's {inside} has no {name}.")
+    try:
+        if isinstance(before, torch.Tensor):
+            value = before.new_tensor(value).expand_as(before).clone()
+        elif isinstance(before, np.ndarray):
+            value = np.broadcast_to(np.asarray(value, before.dtype), before.shape).copy()
+        elif isinstance(before, tuple):
+            value = tuple(value)
+        elif isinstance(before, int | float) and not isinstance(value, int | float):
+            raise TypeError(f"it is a number, and {value!r} is none")
+        if isinstance(holder, MutableMapping):
+            holder[name] = value
+        else:
+            setattr(holder, name, value)
+    except (TypeError, ValueError, RuntimeError, AttributeError) as error:
+        raise RlzooError(f"cannot set {target.path}: {first_line(error)}") from None

@@ -15,7 +15,7 @@ from rlzoo.custom.importing.actions import EVERYTHING
 from rlzoo.custom.importing.neighbours import child, file_of, usual_spec
 from rlzoo.custom.importing.pruning import Pruned
 from rlzoo.custom.importing.script import Script
-from rlzoo.custom.importing.source import Source
+from rlzoo.custom.importing.source import SourceFile
 from rlzoo.custom.importing.stand_ins import AsGym
 from rlzoo.guard.callers import PRIVATE
 from rlzoo.guard.scope import guard
@@ -37,7 +37,7 @@ class Project:
         #: By place.
         self.modules: dict[Path, ModuleType] = {}
         #: The files that ran, the script first.
-        self.scripts: dict[Source, Script] = {}
+        self.scripts: dict[SourceFile, Script] = {}
         self.finished = False
         # For each module, the files that ran for it: its own, and those that it imported.
         self._behind: dict[ModuleType, list[Script]] = {}
@@ -49,7 +49,7 @@ class Project:
             self.finished = True
             self.program.neighbours.follow_path()
 
-    def namespace(self, source: Source) -> dict[str, Any]:
+    def namespace(self, source: SourceFile) -> dict[str, Any]:
         return self.scripts[source].namespace if source in self.scripts else {}
 
     def _name(self, place: Path) -> str:
@@ -64,7 +64,7 @@ class Project:
             sys.modules[name].__path__ = [str(folder)]
         return sys.modules[name]
 
-    def _run(self, place: Path, source: Source, given: Mapping[str, Any]) -> ModuleType:
+    def _run(self, place: Path, source: SourceFile, given: Mapping[str, Any]) -> ModuleType:
         spec = spec_from_file_location(self._name(place), source.path)
         assert spec is not None
         module = self.modules[place] = sys.modules[spec.name] = module_from_spec(spec)
@@ -145,7 +145,7 @@ class Project:
             self.modules[place] = importlib.import_module(name)
         return self.modules[place]
 
-    def _planned(self, file: Path) -> Source:
+    def _planned(self, file: Path) -> SourceFile:
         if file not in self.program.sources:
             if not self.finished and self.program.is_outdated():
                 raise PathChanged

@@ -14,8 +14,8 @@ from dataclasses import dataclass, field
 
 from rlzoo.custom.importing.actions import EVERYTHING
 from rlzoo.custom.importing.outcomes import Outcomes
-from rlzoo.custom.importing.program import Program, Target
-from rlzoo.custom.importing.source import Source, Unit
+from rlzoo.custom.importing.program import UserProgram, VariablePath
+from rlzoo.custom.importing.source import SourceFile, Unit
 from rlzoo.custom.importing.statements import CALLED, IMPORTS, Effects, dotted, first, last
 
 #: Packages that report on a run, and change nothing in a network.
@@ -37,20 +37,20 @@ ALWAYS = math.inf
 
 
 @dataclass
-class Closure:
+class Dependencies:
     """The statements behind some names, in all the files of a program."""
 
-    program: Program
+    program: UserProgram
     #: Whether a statement may join, and what it then reads.
     admits: Callable[[Unit], bool]
     reading: Callable[[Unit], Effects]
     #: The statements that change each variable.
-    changers: dict[Target, list[Unit]]
+    changers: dict[VariablePath, list[Unit]]
     units: set[Unit] = field(default_factory=set)
     #: Each variable that is read, with the last place in its own file at which it is.
-    read_until: dict[Target, float] = field(default_factory=dict)
+    read_until: dict[VariablePath, float] = field(default_factory=dict)
 
-    def add(self, units: Iterable[Unit] = (), names: Iterable[Target] = ()) -> None:
+    def add(self, units: Iterable[Unit] = (), names: Iterable[VariablePath] = ()) -> None:
         pending = [*units]
         for source, path in names:
             assert source is not None
@@ -69,7 +69,7 @@ class Closure:
             for path in own.later | _spelt(unit):
                 pending += self._read(unit.source, path, ALWAYS)
 
-    def _read(self, source: Source, path: str, place: float) -> Iterator[Unit]:
+    def _read(self, source: SourceFile, path: str, place: float) -> Iterator[Unit]:
         for target in self.program.resolve(
             source, EVERYTHING if _DYNAMIC.fullmatch(path) else path
         ):
@@ -85,7 +85,7 @@ class Closure:
             yield from (unit for unit in home.binders.get(variable.path, ()) if unit.index < until)
             # An object may be held by another, so it matters what is done to it at any time.
             yield from self.changers.get(variable, ())
-            yield from self.changers.get(Target(home, EVERYTHING), ())
+            yield from self.changers.get(VariablePath(home, EVERYTHING), ())
 
 
 def _spelt(unit: Unit) -> set[str]:
@@ -100,10 +100,12 @@ def _spelt(unit: Unit) -> set[str]:
 class Pruned:
     """What to run of each file of a program, for these names in its script."""
 
-    def __init__(self, program: Program, wanted: Iterable[str]) -> None:
+    def __init__(self, program: UserProgram, wanted: Iterable[str]) -> None:
         self.program, self.outcomes = program, Outcomes(program)
-        self.changers: dict[Target, list[Unit]] = {}
-        self._closure = Closure(program, self.may_run, lambda unit: unit.effects, self.changers)
+        self.changers: dict[VariablePath, list[Unit]] = {}
+        self._closure = Dependencies(
+            program, self.may_run, lambda unit: unit.effects, self.changers
+        )
         #: The statements that run.
         self.kept = self._closure.units
         self._units: list[Unit] = []
@@ -113,7 +115,7 @@ class Pruned:
         blocks = (*unit.around, unit)
         return not unit.in_main and not any(self.outcomes.of(each).trains for each in blocks)
 
-    def extend(self, source: Source, wanted: Iterable[str]) -> None:
+    def extend(self, source: SourceFile, wanted: Iterable[str]) -> None:
         """Also keep what these names need. The program may have gained files."""
         known = {unit.source for unit in self._units}
         new = [other for other in self.program.sources.values() if other not in known]
@@ -121,19 +123,19 @@ class Pruned:
             self._units.append(unit)
             for variable in self.changed_by(unit):
                 self.changers.setdefault(variable, []).append(unit)
-        hooks = [Target(other, name) for other in new for name in ("__all__", "__getattr__")]
-        self._closure.add(names=[*hooks, *(Target(source, name) for name in wanted)])
+        hooks = [VariablePath(other, name) for other in new for name in ("__all__", "__getattr__")]
+        self._closure.add(names=[*hooks, *(VariablePath(source, name) for name in wanted)])
         while more := self._indirect():
             self._closure.add(more)
 
-    def changed_by(self, unit: Unit) -> set[Target]:
+    def changed_by(self, unit: Unit) -> set[VariablePath]:
         """The user's variables whose values it may change, other than by binding them itself."""
         found = self.outcomes.of(unit).targets
         return {target.variable for target, how in found if target.source and how != "runs"}
 
     def _indirect(self) -> list[Unit]:
         """The statements that the kept ones depend on through no variable."""
-        drawing = [unit for unit in self.kept if self.outcomes.of(unit).draws]
+        drawing = [unit for unit in self.kept if self.outcomes.of(unit).samples]
         seeded = any(self.outcomes.of(unit).seeds for unit in self._units if self.may_run(unit))
         found = []
         for unit in self._units:
@@ -141,10 +143,10 @@ class Pruned:
                 continue
             outcome = self.outcomes.of(unit)
             own = [other for other in drawing if other.source is unit.source]
-            # After a seed, each draw decides what the later ones get.
+            # After a seed, each sample decides what the later ones get.
             before_a_draw = any(other.index > unit.index for other in own)
             decides = outcome.seeds and (before_a_draw or len(own) < len(drawing))
-            decides = decides or (seeded and outcome.draws and before_a_draw)
+            decides = decides or (seeded and outcome.samples and before_a_draw)
             if decides or _always_runs(unit) or self._sets_up_a_library(unit):
                 found.append(unit)
         return found
@@ -163,7 +165,7 @@ class Pruned:
             if REPORTING.match(path) or _OF_THE_PROCESS.match(path):
                 continue
             is_basic = package in ("torch", "numpy", *sys.stdlib_module_names)
-            is_used = Target(None, package) in self._closure.read_until
+            is_used = VariablePath(None, package) in self._closure.read_until
             if path in assigned and (is_basic or is_used):
                 return True
             if is_used and not is_basic and _CONFIGURING.fullmatch(last(path)):
@@ -183,17 +185,17 @@ class Pruned:
                 return True
         return False
 
-    def needed(self, source: Source) -> set[str]:
+    def needed(self, source: SourceFile) -> set[str]:
         return {name for home, name in self._closure.read_until if home is source}
 
-    def unbound(self, source: Source) -> set[str]:
+    def unbound(self, source: SourceFile) -> set[str]:
         """Names that a file reads, and that no statement of it that runs binds."""
         bound = {name for unit in self.kept if unit.source is source for name in unit.effects.binds}
         read = {name for unit in source.units if not unit.in_main for name in unit.effects.reads}
         later = {name for name in source.imports if name not in source.binders}
         return {n for n in read - bound - later if n[:2] != "__" and not hasattr(builtins, n)}
 
-    def left_out(self, source: Source) -> list[Unit]:
+    def left_out(self, source: SourceFile) -> list[Unit]:
         return [unit for unit in source.units if unit not in self.kept and not unit.in_main]
 
 

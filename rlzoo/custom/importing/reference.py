@@ -1,6 +1,7 @@
 """Importing what `file.py:NAME` or `package.module:NAME` names."""
 
 import argparse
+import ast
 import importlib
 import inspect
 import sys
@@ -16,22 +17,28 @@ from torch import nn
 
 from rlzoo.blame import user_code
 from rlzoo.catalog.references import require_source
+from rlzoo.custom.importing.actions import actions
 from rlzoo.custom.importing.isolation import (
     contained,
     generators_restored,
     watched,
 )
-from rlzoo.custom.importing.loading import Loaded, is_plain, load
-from rlzoo.custom.importing.neighbours import own_files
+from rlzoo.custom.importing.neighbours import Neighbours, own_files
+from rlzoo.custom.importing.program import UserProgram, value_at, weights_in
+from rlzoo.custom.importing.projects import PathChanged, Project
+from rlzoo.custom.importing.pruning import Pruned
+from rlzoo.custom.importing.skipped_changes import SkippedChanges
 from rlzoo.custom.importing.stand_ins import Absent, AbsentError, reason_for
-from rlzoo.custom.importing.values import weights_in
+from rlzoo.custom.importing.statements import FUNCTIONS
 from rlzoo.errors import RlzooError, nearest
-from rlzoo.guard.scope import guard
+from rlzoo.guard.scope import guard, reporting
 from rlzoo.guard.shadows import drop_shadows
 from rlzoo.questions import Question
 
 # The default dtype that importing a module chose, by the module's name.
 _dtypes: dict[str, torch.dtype] = {}
+# The runs that may serve again, by their script and the values that they were given.
+_runs: dict[tuple[Path, str], list[Project]] = {}
 
 
 @dataclass(frozen=True)
@@ -56,6 +63,24 @@ class Imported:
     answered: frozenset[str] = frozenset()
     #: `named`, or for a network that is made already, a function that returns it.
     factory: Callable[..., Any] = object
+
+
+@dataclass(frozen=True)
+class LoadedScript:
+    project: Project
+    changes: SkippedChanges
+
+    @property
+    def module(self) -> ModuleType:
+        return self.project.modules[self.project.program.entry.path]
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        scripts = list(self.project.scripts.values())
+        notes = [note for script in scripts for note in script.notes]
+        if missing := sorted({package for script in scripts for package in script.missing}):
+            notes.insert(0, f"{scripts[0].path.name} was loaded without {', '.join(missing)}.")
+        return tuple(dict.fromkeys(notes))
 
 
 def import_factory(reference: str) -> Callable[..., Any]:
@@ -122,8 +147,8 @@ def _import(reference: str, given: Mapping[str, Any], options: Mapping[str, Any]
     return _described(imported, loaded, options) if loaded else imported
 
 
-def _described(imported: Imported, loaded: Loaded, options: Mapping[str, Any]) -> Imported:
-    project, pruned = loaded.project, loaded.doubts.pruned
+def _described(imported: Imported, loaded: LoadedScript, options: Mapping[str, Any]) -> Imported:
+    project, pruned = loaded.project, loaded.changes.pruned
     script, names = project.scripts[pruned.program.entry], vars(loaded.module)
     needed = pruned.needed(script.source)
     own = needed - script.imported
@@ -136,8 +161,8 @@ def _described(imported: Imported, loaded: Loaded, options: Mapping[str, Any]) -
         unbound=frozenset(pruned.unbound(script.source) & needed - names.keys() | lacking),
         parsed={name: list(vars(arguments)) for name, arguments in parsed.items()},
         definitions=tuple(value for name in sorted(own) if callable(value := names.get(name))),
-        questions=tuple(loaded.doubts.questions(project.namespace, options)),
-        answered=frozenset(loaded.doubts.keys(project.namespace, options)),
+        questions=tuple(loaded.changes.questions(project.namespace, options)),
+        answered=frozenset(loaded.changes.keys(project.namespace, options)),
     )
 
 
@@ -170,3 +195,88 @@ def _module_or_file(name: str, wanted: str) -> ModuleType | Path:
         raise RlzooError(
             f"there is no module {name!r}. Install its package, or name a file: file.py:factory"
         ) from error
+
+
+def load(
+    path: Path, wanted: str, given: Mapping[str, Any], options: Mapping[str, Any]
+) -> LoadedScript:
+    while True:
+        program = UserProgram(path, Neighbours(path))
+        # An option may name one of the script's classes, as in `--set activation=Swish`.
+        classes = [
+            value for value in options.values() if isinstance(value, str) and value.isidentifier()
+        ]
+        pruned = Pruned(program, [wanted, *classes])
+        _require_made(pruned, wanted)
+        try:
+            return _run(SkippedChanges(pruned, wanted), given, options)
+        except PathChanged:
+            continue
+
+
+def is_plain(files: list[Path], wanted: str) -> bool:
+    """Whether importing these files as Python would, the packages first, only defines things."""
+    program = UserProgram(files[-1], Neighbours(files[-1], lend=False))
+    for file in files[:-1]:
+        program.add(file)
+    sources = program.sources.values()
+    units = [unit for source in sources for unit in source.units if not unit.in_main]
+    if any(source.rewritten for source in sources) or not all(unit.is_idle for unit in units):
+        return False
+    pruned = Pruned(program, [wanted])
+    lacking = pruned.unbound(program.entry) & pruned.needed(program.entry)
+    return not lacking and not SkippedChanges(pruned, wanted).values
+
+
+def _run(
+    changes: SkippedChanges, given: Mapping[str, Any], options: Mapping[str, Any]
+) -> LoadedScript:
+    pruned = changes.pruned
+    answers = [change.answers(options) for change in changes.values]
+    runs = _runs.setdefault(
+        (pruned.program.entry.path, repr((given, list(filter(None, answers))))), []
+    )
+    project = next((run for run in runs if _serves(run, pruned)), None)
+    if project is not None and not _has_weights(project, changes):
+        return LoadedScript(project, changes)
+
+    def answer(project: Project, statement: ast.stmt) -> None:
+        changes.answer(statement, project.namespace, options)
+
+    project = Project(pruned, answer)
+    with reporting() as notes:
+        project.run(given)
+    # A network of the script's own gets other weights from each caller, and the files that stand
+    # in for those that it writes last only until the next import.
+    if not notes and not _has_weights(project, changes):
+        runs.append(project)
+    return LoadedScript(project, changes)
+
+
+def _serves(run: Project, pruned: Pruned) -> bool:
+    """Whether an earlier run was of the same files, and has run all that is needed now."""
+    if run.program.sources != pruned.program.sources:
+        return False
+    ran = (unit for unit in pruned.kept if unit.source in run.scripts)
+    return all(unit.statement in run.scripts[unit.source].chosen for unit in ran)
+
+
+def _has_weights(project: Project, changes: SkippedChanges) -> bool:
+    return any(weights_in(value_at(each, project.namespace)) for each in changes.variables())
+
+
+def _require_made(pruned: Pruned, wanted: str) -> None:
+    """Refuse a network that only training makes, or a function that returns one."""
+    entry, names = pruned.program.entry, {wanted}
+    for function in entry.definitions(wanted):
+        if isinstance(function, FUNCTIONS):
+            body = actions(function, called=True)
+            names |= body.returns - body.local - body.rebinds
+    for name in sorted(names):
+        makers = entry.binders.get(name, [])
+        if makers and not any(map(pruned.may_run, makers)):
+            why = "is under the main guard" if makers[0].in_main else "would train"
+            raise AbsentError(
+                f"cannot load {wanted} from {entry.path}: line {makers[0].statement.lineno}, which "
+                f"makes {name}, {why}. Name its class, and give a network its --weights FILE."
+            )

@@ -14,7 +14,7 @@ import torch
 
 from rlzoo.blame import blame
 from rlzoo.custom.importing.pruning import REPORTING, Pruned
-from rlzoo.custom.importing.source import Source, Unit, only
+from rlzoo.custom.importing.source import SourceFile, Unit, only
 from rlzoo.custom.importing.stand_ins import Absent, AbsentError, Deferred, absent, defining
 from rlzoo.custom.importing.statements import BLOCKS, DEFINITIONS, IMPORTS, effects
 from rlzoo.errors import first_line, is_interrupt, shorten
@@ -32,7 +32,7 @@ class Script:
     """One run of a file, and what it had to do without."""
 
     def __init__(
-        self, source: Source, pruned: Pruned, namespaces: Callable[[Source], dict[str, Any]]
+        self, source: SourceFile, pruned: Pruned, namespaces: Callable[[SourceFile], dict[str, Any]]
     ) -> None:
         self.source, self.path, self.pruned = source, source.path, pruned
         self.namespaces = namespaces
@@ -165,9 +165,9 @@ class Script:
                 namespace[name], ModuleType | Absent | Deferred
             ):
                 namespace[name] = absent(name, reason)
-        told = reason.removeprefix("making it failed at ").splitlines()[0]
-        if not isinstance(statement, DEFINITIONS) and not any(told in note for note in self.notes):
-            self.notes.append(f"Line {statement.lineno} of {self.path.name} did not run: {told}")
+        cause = reason.removeprefix("making it failed at ").splitlines()[0]
+        if not isinstance(statement, DEFINITIONS) and not any(cause in note for note in self.notes):
+            self.notes.append(f"Line {statement.lineno} of {self.path.name} did not run: {cause}")
         return True
 
     def _store_absent(self, unit: Unit, reason: str) -> bool:
@@ -234,8 +234,8 @@ def _why(module: str, error: BaseException) -> tuple[str, str]:
     if isinstance(error, ModuleNotFoundError) and error.name:
         kind = "module" if "." in error.name else "package"
         return error.name, f"the {kind} {error.name} is not installed. Install it to go on."
-    told = first_line(error) if isinstance(error, ImportError) else blame(error)
-    return module, f"importing {module} fails: {told or first_line(error)}"
+    cause = first_line(error) if isinstance(error, ImportError) else blame(error)
+    return module, f"importing {module} fails: {cause or first_line(error)}"
 
 
 def _may_fail(units: list[Unit], changes_variables: bool) -> bool:

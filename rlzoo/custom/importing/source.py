@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from pathlib import Path
 
-from rlzoo.custom.importing.actions import Actions, actions
+from rlzoo.custom.importing.actions import CodeActions, actions
 from rlzoo.custom.importing.statements import (
     BLOCKS,
     DEFINITIONS,
@@ -35,7 +35,7 @@ _PARSING = re.compile(r".*\.parse_(known_|intermixed_)?args")
 class Unit:
     """A top-level statement, also one inside an `if`, a `with` or a `try`; or such a header."""
 
-    source: "Source"
+    source: "SourceFile"
     statement: ast.stmt
     #: Its place in the order of the file.
     index: int
@@ -67,7 +67,7 @@ class Unit:
         return found
 
     @property
-    def actions(self) -> Actions:
+    def actions(self) -> CodeActions:
         return actions(self.code)
 
     @cached_property
@@ -96,7 +96,7 @@ class Import:
 
 
 @dataclass(eq=False)
-class Source:
+class SourceFile:
     path: Path
     text: bytes
     body: list[ast.stmt] = field(default_factory=list)
@@ -131,13 +131,13 @@ class Source:
         return [statement for statement in statements if isinstance(statement, DEFINITIONS)]
 
 
-def read_source(path: Path) -> Source:
+def read_source(path: Path) -> SourceFile:
     return _parsed(path, path.read_bytes())
 
 
 @lru_cache(512)
-def _parsed(path: Path, text: bytes) -> Source:
-    source, tree = Source(path, text), ast.parse(text, path)
+def _parsed(path: Path, text: bytes) -> SourceFile:
+    source, tree = SourceFile(path, text), ast.parse(text, path)
     source.flags = compile(tree, path, "exec", dont_inherit=True).co_flags
     source.flags &= __future__.annotations.compiler_flag
     for node in list(ast.walk(tree)):
@@ -147,7 +147,7 @@ def _parsed(path: Path, text: bytes) -> Source:
     return source
 
 
-def _read_node(node: ast.AST, source: Source) -> None:
+def _read_node(node: ast.AST, source: SourceFile) -> None:
     match node:
         case ast.Import(names=names):
             for alias in names:
@@ -176,7 +176,7 @@ def _read_node(node: ast.AST, source: Source) -> None:
 
 
 def _add_units(
-    source: Source,
+    source: SourceFile,
     body: list[ast.stmt],
     around: tuple[Unit, ...],
     in_main: bool,

@@ -1,4 +1,4 @@
-"""Finding out, by trying, how one method of a user's network wants to be called."""
+"""Finding out by trial how one method of a user's network must be called."""
 
 import itertools
 from collections.abc import Iterator
@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 import torch
 
 from rlzoo.custom.calling.attributes import attributes
-from rlzoo.custom.calling.call import Argument, Call
-from rlzoo.custom.calling.observation_forms import Form, forms
-from rlzoo.custom.probing import memory
+from rlzoo.custom.calling.call import MethodArgument, MethodCall
+from rlzoo.custom.calling.observation_forms import ObservationForm, forms
+from rlzoo.custom.probing import hidden_state
+from rlzoo.custom.probing.prober import Prober, Trial, require_ordinary
 from rlzoo.custom.probing.recording import OBS, same
-from rlzoo.custom.probing.signatures import Parameters
-from rlzoo.custom.probing.subject import Subject, Trial, require_ordinary
+from rlzoo.custom.probing.signatures import MethodParameters
 from rlzoo.errors import MissingError, RlzooError
 from rlzoo.graph.calls import operands
 from rlzoo.graph.nodes import Node
@@ -24,12 +24,14 @@ _RAW_PIXEL = 32
 _CONVS = ("conv2d", "conv3d")
 
 
-class Unusable(RlzooError):
-    """A method runs or not, but rlzoo cannot supply what it needs."""
+class UnusableMethodError(RlzooError):
+    """rlzoo cannot supply what a method needs, or cannot use what it returns."""
 
 
 @dataclass(frozen=True)
-class Found:
+class WorkingCall:
+    """A trial that ran, with what had to be assumed for it."""
+
     trial: Trial
     #: The slots whose values matter. A network that is recurrent only by option ignores them.
     carried: tuple[str, ...] = ()
@@ -38,106 +40,112 @@ class Found:
 
 
 def find_call(
-    subject: Subject,
-    start: Call,
-    parameters: Parameters,
+    prober: Prober,
+    start: MethodCall,
+    parameters: MethodParameters,
     prefix: str = "",
     pixel_scale: float | None = None,
-) -> Found:
-    """`start` completed so that it runs. `prefix` goes before the names of memory in attributes."""
-    for name in parameters.optional if not parameters.memory else ():
-        if found := _with_optional_memory(subject, start, parameters, name, prefix, pixel_scale):
+) -> WorkingCall:
+    """Complete `start` so that it runs. `prefix` goes before the names of state in attributes."""
+    for name in parameters.optional if not parameters.state else ():
+        if found := _with_optional_state(prober, start, parameters, name, prefix, pixel_scale):
             return found
-    plain = start.path == "forward" and not parameters.memory and not subject.recurrent
-    if plain and (trial := subject.attempt(replace(start, batched=True))):
-        # The usual module. If it mixes the rows of a batch, that is a fault for `check` to show.
+    plain = start.path == "forward" and not parameters.state and not prober.recurrent
+    if plain and (trial := prober.attempt(replace(start, batched=True))):
+        # The usual module. If it mixes the batch elements, that is a fault for `check` to show.
         kept = (
-            memory.with_attributes(subject, subject.run(start), prefix) if trial.changed else start
+            hidden_state.with_attributes(prober, prober.run(start), prefix)
+            if trial.changed
+            else start
         )
-        if not kept.slots and any(len(n.value) == trial.rows for n in _with_axes(trial)):
-            return _scaled(subject, Found(_logging(trial)), pixel_scale)
-    trial = _first_that_runs(subject, start, parameters)
+        if not kept.slots and any(len(n.value) == trial.batch_size for n in _with_axes(trial)):
+            return _scaled(prober, WorkingCall(_logging(trial)), pixel_scale)
+    trial = _first_that_runs(prober, start, parameters)
     given = list(trial.call.slots)
-    carried = given if given and memory.depends_on(subject, trial.call, given) else []
-    call = memory.with_attributes(subject, trial, prefix)
+    carried = given if given and hidden_state.depends_on(prober, trial.call, given) else []
+    call = hidden_state.with_attributes(prober, trial, prefix)
     carried += list(call.slots)[len(given) :]
-    _require_zero_start(subject, trial.call, call, parameters)
-    trial = batched_trial(subject, call) or subject.run(call)
-    return _scaled(subject, Found(_logging(trial), tuple(carried)), pixel_scale)
+    _require_zero_start(prober, trial.call, call, parameters)
+    trial = batched_trial(prober, call) or prober.run(call)
+    return _scaled(prober, WorkingCall(_logging(trial), tuple(carried)), pixel_scale)
 
 
-def _with_optional_memory(
-    subject: Subject,
-    start: Call,
-    parameters: Parameters,
+def _with_optional_state(
+    prober: Prober,
+    start: MethodCall,
+    parameters: MethodParameters,
     name: str,
     prefix: str,
     pixel_scale: float | None,
-) -> Found | None:
-    """The call, if one of its results is the next value of this optional argument."""
-    taking = replace(parameters, memory={name: True})
+) -> WorkingCall | None:
+    """The call with this optional argument as its state, if a result is its next value."""
+    taking = replace(parameters, state={name: True})
     try:
-        found = find_call(subject, start, taking, prefix, pixel_scale)
+        found = find_call(prober, start, taking, prefix, pixel_scale)
     except RlzooError as error:
         require_ordinary(error)
         return None
     trial = found.trial
-    after = memory.next_memory(trial, None) or {}
+    after = hidden_state.next_state(trial, None) or {}
     keys = [key for key in after.values() if isinstance(key, str)]
     if name not in trial.call.arguments or not 0 < len(keys) < len(trial.tensors):
         return None
-    again = subject.run(trial.call, None, subject.memory(trial.call, trial.rows, seed=1))
+    again = prober.run(trial.call, None, prober.example_state(trial.call, trial.batch_size, seed=1))
     recurs = not any(same(trial.tensors[key].value, again.tensors[key].value) for key in keys)
     return found if recurs else None
 
 
-def _first_that_runs(subject: Subject, start: Call, parameters: Parameters) -> Trial:
+def _first_that_runs(prober: Prober, start: MethodCall, parameters: MethodParameters) -> Trial:
     if parameters.unknown and not (
-        subject.recurrent or "state" in str(subject.options.get("returns"))
+        prober.recurrent or "state" in str(prober.options.get("returns"))
     ):
         raise _needs(start, parameters.unknown)
     errors: list[RlzooError] = []
-    # The likeliest memories in every form, before the others in any.
+    # The likeliest hidden states in every form, before the others in any.
     calls = [
-        _with_memory(subject, replace(start, form=f), parameters)
-        for f in forms(subject.spaces.leaves, _key_looked_up(subject, start, parameters))
+        _with_state(prober, replace(start, form=f), parameters)
+        for f in forms(prober.spaces.leaves, _key_looked_up(prober, start, parameters))
     ]
     for count, of_one_form in itertools.product((2, None), calls):
         for call in itertools.islice(of_one_form, count):
             form = call.form
             try:
-                trial = subject.run(call)
+                trial = prober.run(call)
             except RlzooError as error:
                 require_ordinary(error)
                 if "raise NotImplementedError" in str(error):
-                    raise Unusable(
+                    raise UnusableMethodError(
                         f"{start.path} is not implemented. Name the method that acts with --call."
                     ) from None
                 errors.append(error)
                 continue
             if trial.recorder.entries and not form.numpy:
                 # It builds its own tensor from what it is given, so it was written for arrays.
-                trial = subject.attempt(replace(call, form=replace(form, numpy=True))) or trial
+                trial = prober.attempt(replace(call, form=replace(form, numpy=True))) or trial
             if not _softmax_over_the_batch(trial):
                 return trial
     if missing := [error for error in errors if isinstance(error, MissingError)]:
         raise missing[0]
-    needed = [name for name, optional in parameters.memory.items() if not optional]
-    if parameters.unknown and len(parameters.unknown) < len(parameters.memory):
+    needed = [name for name, optional in parameters.state.items() if not optional]
+    if parameters.unknown and len(parameters.unknown) < len(parameters.state):
         raise _needs(start, parameters.unknown)
-    if needed and not subject.recurrent:
+    if needed and not prober.recurrent:
         raise _needs(start, needed)
-    raise errors[0] if errors else Unusable(f"{start.path} takes a softmax across the batch.")
+    raise (
+        errors[0]
+        if errors
+        else UnusableMethodError(f"{start.path} takes a softmax across the batch.")
+    )
 
 
-def _key_looked_up(subject: Subject, start: Call, parameters: Parameters) -> str | None:
+def _key_looked_up(prober: Prober, start: MethodCall, parameters: MethodParameters) -> str | None:
     """The key that the code looks up, if it takes a lone observation in a dict."""
-    if subject.spaces.leaves[0].path:
+    if prober.spaces.leaves[0].path:
         return None
-    for name in (name for name, optional in parameters.memory.items() if not optional):
+    for name in (name for name, optional in parameters.state.items() if not optional):
         start = start.with_constant(name, None)
     try:
-        subject.run(replace(start, form=Form(key="")))
+        prober.run(replace(start, form=ObservationForm(key="")))
     except RlzooError as error:
         require_ordinary(error)
         if isinstance(cause := error.__cause__, KeyError):
@@ -145,36 +153,40 @@ def _key_looked_up(subject: Subject, start: Call, parameters: Parameters) -> str
     return None
 
 
-def _needs(call: Call, names: list[str]) -> Unusable:
+def _needs(call: MethodCall, names: list[str]) -> UnusableMethodError:
     flags = " ".join(f"--set call.{name}=VALUE" for name in names)
-    return Unusable(
+    return UnusableMethodError(
         f"{call.path} needs {', '.join(names)}, which no space tells. Add {flags} or, if that is "
-        "its memory, mark the next one as state in --returns."
+        "its hidden state, mark the next one as state in --returns."
     )
 
 
-def _with_memory(subject: Subject, call: Call, parameters: Parameters) -> Iterator[Call]:
-    if any(argument.kind == "memory" for argument in call.arguments.values()):
+def _with_state(
+    prober: Prober, call: MethodCall, parameters: MethodParameters
+) -> Iterator[MethodCall]:
+    if any(argument.kind == "state" for argument in call.arguments.values()):
         yield call
         return
-    names, optional = list(parameters.memory), all(parameters.memory.values())
-    without = subject.attempt(call) if optional else None
-    if names or (subject.recurrent and without is None and call.path == "forward"):
-        for example in memory.examples(subject, without and without.result):
-            if taking := memory.with_argument(call, names, example):
+    names, optional = list(parameters.state), all(parameters.state.values())
+    without = prober.attempt(call) if optional else None
+    if names or (prober.recurrent and without is None and call.path == "forward"):
+        for example in hidden_state.examples(prober, without and without.result):
+            if taking := hidden_state.with_argument(call, names, example):
                 if any(x.any() for x in operands(example) if not x.is_meta) and not without:
-                    raise Unusable(f"the memory of {call.path} does not start at zero.")
-                if not without or memory.depends_on(subject, taking, list(taking.slots)):
+                    raise UnusableMethodError(
+                        f"the hidden state of {call.path} does not start at zero."
+                    )
+                if not without or hidden_state.depends_on(prober, taking, list(taking.slots)):
                     yield from _flag_shapes(taking) if names else [call, taking]
     if optional:
         yield call
 
 
-def _flag_shapes(call: Call) -> Iterator[Call]:
+def _flag_shapes(call: MethodCall) -> Iterator[MethodCall]:
     """`done` and `masks` come as [B] or as [B, 1]."""
     yield call
     other = {
-        name: Argument("filled", (argument.value[0], () if argument.value[1] else (1,)))
+        name: MethodArgument("filled", (argument.value[0], () if argument.value[1] else (1,)))
         for name, argument in call.arguments.items()
         if argument.kind == "filled" and not isinstance(argument.value[0], bool)
     }
@@ -188,63 +200,72 @@ def _softmax_over_the_batch(trial: Trial) -> bool:
     return any(node.value.numel() > 1 and bool((node.value == 1).all()) for node in nodes)
 
 
-def _require_zero_start(subject: Subject, bare: Call, call: Call, parameters: Parameters) -> None:
-    """A reset gives the code zeros, so those must be what it starts from when given nothing."""
-    optional = [name for name, has_default in parameters.memory.items() if has_default]
+def _require_zero_start(
+    prober: Prober, bare: MethodCall, call: MethodCall, parameters: MethodParameters
+) -> None:
+    """Refuse code that does not start from zeros when given no state, since a reset gives zeros."""
+    optional = [name for name, has_default in parameters.state.items() if has_default]
     fresh = replace(bare, arguments={n: a for n, a in bare.arguments.items() if n not in optional})
-    held = attributes(subject.network)
+    held = attributes(prober.network)
     unset = [key for key in call.attributes if held.get(key, 0) is None]
     if not ((optional or unset) and call.slots):
         return
     kept = {key: nesting for key, nesting in call.attributes.items() if key not in unset}
     fresh = replace(fresh, slots=call.slots, attributes=kept)
-    zeros = subject.memory(call, 1, seed=None)
-    trials = subject.run(fresh, None, zeros), subject.run(call, None, zeros)
+    zeros = prober.example_state(call, 1, seed=None)
+    trials = prober.run(fresh, None, zeros), prober.run(call, None, zeros)
     if not all(map(same, trials[0].evidence(), trials[1].evidence())):
-        raise Unusable(
-            f"{call.path} starts from a memory of its own that is not zero. Subclass rlzoo.Model "
-            "to state it."
+        raise UnusableMethodError(
+            f"{call.path} starts from a hidden state of its own that is not zero. Subclass "
+            "rlzoo.Model to state it."
         )
 
 
-def batched_trial(subject: Subject, call: Call) -> Trial | None:
-    """A trial on many rows, if the code then gives what it gives for each row alone."""
+def batched_trial(prober: Prober, call: MethodCall) -> Trial | None:
+    """A trial on a batch, if each element then gets what it gets alone."""
     if call.form.leading == "nothing" or any(s.axis is None for s in call.slots.values()):
         return None
-    inputs, state = subject.inputs(subject.rows), subject.memory(call, subject.rows)
+    inputs, state = prober.inputs(prober.batch_size), prober.example_state(call, prober.batch_size)
     first = {name: replace(s, axis=0) for name, s in call.slots.items() if s.shape[:2] == (1, 1)}
     for slots in (call.slots, *([{**call.slots, **first}] if first else [])):
-        whole = subject.attempt(replace(call, slots=slots, batched=True), inputs, state)
-        if whole and all(_agrees(subject, whole, call, row) for row in (0, subject.rows - 1)):
+        whole = prober.attempt(replace(call, slots=slots, batched=True), inputs, state)
+        if whole and all(
+            _agrees(prober, whole, call, element) for element in (0, prober.batch_size - 1)
+        ):
             return whole
     return None
 
 
-def _agrees(subject: Subject, whole: Trial, call: Call, row: int) -> bool:
-    given = subject.inputs(subject.rows), subject.memory(call, subject.rows)
-    alone = subject.run(call, *({n: x[row : row + 1] for n, x in part.items()} for part in given))
-    # One choice for all the rows is an argmax over the whole batch.
+def _agrees(prober: Prober, whole: Trial, call: MethodCall, element: int) -> bool:
+    given = prober.inputs(prober.batch_size), prober.example_state(call, prober.batch_size)
+    alone = prober.run(
+        call, *({n: x[element : element + 1] for n, x in part.items()} for part in given)
+    )
+    # One discrete action for all the elements is an argmax over the whole batch.
     results = {key: node.value for key, node in whole.tensors.items() if OBS in node.origins}
-    choices = [x for x in (results | whole.numbers).values() if not x.is_floating_point()]
-    if choices and all(x.numel() == 1 for x in choices):
+    actions = [x for x in (results | whole.numbers).values() if not x.is_floating_point()]
+    if actions and all(x.numel() == 1 for x in actions):
         return False
     compared = 0
     for many, one in itertools.zip_longest(whole.evidence(), alone.evidence()):
         if many is None or one is None:
             return False
-        if many.numel() == whole.rows * one.numel():
-            axes = [axis for axis, size in enumerate(many.shape) if size == whole.rows]
-            rows = [many.reshape(whole.rows, -1)[row], *(many.select(axis, row) for axis in axes)]
-            if not any(same(found, one) for found in rows):
+        if many.numel() == whole.batch_size * one.numel():
+            axes = [axis for axis, size in enumerate(many.shape) if size == whole.batch_size]
+            elements = [
+                many.reshape(whole.batch_size, -1)[element],
+                *(many.select(axis, element) for axis in axes),
+            ]
+            if not any(same(found, one) for found in elements):
                 return False
             compared += 1
     return compared > 0
 
 
-def _scaled(subject: Subject, found: Found, scale: float | None) -> Found:
-    """With pixels in 0..1, where the code seems to expect that of its caller."""
-    call, scale = found.trial.call, subject.options.get("pixel_scale", scale)
-    images = list(filter(holds_pixels, subject.spaces.leaves))
+def _scaled(prober: Prober, found: WorkingCall, scale: float | None) -> WorkingCall:
+    """Scale pixels to 0..1 if the code seems to expect that of its caller."""
+    call, scale = found.trial.call, prober.options.get("pixel_scale", scale)
+    images = list(filter(holds_pixels, prober.spaces.leaves))
     if scale is None and images and _reads_raw_pixels(found.trial, *_CONVS, "linear"):
         about = "the factor on its pixels, which its code does not scale (1 leaves them 0..255)"
         found = replace(found, questions=(Question(about, "call.pixel_scale", (1, "1/255")),))
@@ -259,8 +280,8 @@ def _scaled(subject: Subject, found: Found, scale: float | None) -> Found:
             found = replace(found, assumptions=(note,))
     if scale in (None, 1):
         return found
-    form: Form = replace(call.form, pixel_scale=scale)
-    return replace(found, trial=subject.run(replace(call, form=form)))
+    form: ObservationForm = replace(call.form, pixel_scale=scale)
+    return replace(found, trial=prober.run(replace(call, form=form)))
 
 
 def _reads_raw_pixels(trial: Trial, *layers: str) -> bool:

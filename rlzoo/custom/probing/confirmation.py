@@ -1,4 +1,4 @@
-"""Holding a reading against the code itself, on other inputs and over several steps."""
+"""Checking a reading against the code itself, on other inputs and over several steps."""
 
 from dataclasses import replace
 
@@ -6,13 +6,13 @@ import numpy as np
 import torch
 
 from rlzoo.contract.action_distribution import scores_of
-from rlzoo.custom.calling.attributes import Key, attributes, dotted, is_statistic
-from rlzoo.custom.calling.host_draws import seeded
+from rlzoo.custom.calling.attributes import AttributeKey, attributes, dotted, is_statistic
+from rlzoo.custom.calling.host_sampling import seeded
 from rlzoo.custom.calling.interception import Interceptor
 from rlzoo.custom.calling.own_action import agrees, best_action, returned
 from rlzoo.custom.calling.reading import Certainty, Reading
+from rlzoo.custom.probing.prober import Prober, Trial, require_ordinary
 from rlzoo.custom.probing.recording import same
-from rlzoo.custom.probing.subject import Subject, Trial, require_ordinary
 from rlzoo.errors import RlzooError, shorten
 from rlzoo.graph.nodes import Node
 from rlzoo.torch_tools.tensors import Tensors
@@ -23,95 +23,103 @@ _FAR_TOLERANCE = 1e-2
 
 
 def policy_of(
-    subject: Subject, reading: Reading, inputs: Tensors, state: Tensors
+    prober: Prober, reading: Reading, inputs: Tensors, state: Tensors
 ) -> tuple[Tensors, torch.Tensor]:
     """The reading's outputs, and its deterministic action as [B, entries]."""
-    with subject.undisturbed(), seeded(reading.call):
+    with prober.undisturbed(), seeded(reading.call):
         outputs, _ = reading.run(
-            subject.network, subject.spaces, {n: x.clone() for n, x in inputs.items()}, state
+            prober.network, prober.spaces, {n: x.clone() for n, x in inputs.items()}, state
         )
-    layout = reading.stretch.layout(subject.spaces.layout)
-    return outputs, best_action(layout, outputs) if subject.has_values else torch.empty(0)
+    layout = reading.transform.layout(prober.spaces.layout)
+    return outputs, best_action(layout, outputs) if prober.has_values else torch.empty(0)
 
 
-def returns_as_read(subject: Subject, reading: Reading, trial: Trial, inputs: Tensors) -> bool:
+def returns_as_read(prober: Prober, reading: Reading, trial: Trial, inputs: Tensors) -> bool:
     """Whether the method, in this trial, returned the reading's deterministic action."""
     own = {key: node.value for key, node in trial.tensors.items()} | trial.numbers
     try:
-        outputs, _ = policy_of(subject, reading, inputs, dict(trial.state))
+        outputs, _ = policy_of(prober, reading, inputs, dict(trial.state))
     except RlzooError as error:
         require_ordinary(error)
         return False
-    space = subject.spaces.layout
-    return agrees(reading.stretch.layout(space), outputs, own.get(str(reading.action)), space)
+    space = prober.spaces.layout
+    return agrees(reading.transform.layout(space), outputs, own.get(str(reading.action)), space)
 
 
-def is_confirmed(subject: Subject, reading: Reading) -> bool:
+def is_confirmed(prober: Prober, reading: Reading) -> bool:
     """Whether on other inputs the reading's deterministic action is what the method returns."""
-    rows = subject.rows if reading.call.batched else 1
-    for seed in (1, 2, 3) if reading.action is not None and subject.has_values else ():
-        inputs = subject.inputs(rows, seed)
-        trial = subject.run(reading.call, inputs, subject.memory(reading.call, rows, seed))
-        if not returns_as_read(subject, reading, trial, inputs):
+    batch_size = prober.batch_size if reading.call.batched else 1
+    for seed in (1, 2, 3) if reading.action is not None and prober.has_values else ():
+        inputs = prober.inputs(batch_size, seed)
+        trial = prober.run(
+            reading.call, inputs, prober.example_state(reading.call, batch_size, seed)
+        )
+        if not returns_as_read(prober, reading, trial, inputs):
             return False
     return True
 
 
-def heeds_its_scores(subject: Subject, reading: Reading, scores: Node) -> bool:
-    """Whether other scores give another choice. One made at random may agree with them by luck."""
-    call, network, spaces = reading.call, subject.network, subject.spaces
+def follows_its_scores(prober: Prober, reading: Reading, scores: Node) -> bool:
+    """Whether other scores give another action. A random one may agree with them by luck."""
+    call, network, spaces = reading.call, prober.network, prober.spaces
     if scores.location is None or spaces.layout.logits < 2:
         return True
-    rows = subject.rows if call.batched else 1
+    batch_size = prober.batch_size if call.batched else 1
     rising = torch.arange(scores.value.numel()).to(scores.value)
     chosen = []
     for given in (rising, -rising):
-        inputs = {name: x.clone() for name, x in subject.inputs(rows).items()}
-        with subject.undisturbed(), seeded(call):
+        inputs = {name: x.clone() for name, x in prober.inputs(batch_size).items()}
+        with prober.undisturbed(), seeded(call):
             observations = call.observations(network, spaces, inputs)
-            state, swap = subject.memory(call, rows), Interceptor(given={scores.location: given})
+            state, swap = (
+                prober.example_state(call, batch_size),
+                Interceptor(given={scores.location: given}),
+            )
             result, _ = call.make(network, spaces, inputs, observations, state, swap)
         chosen.append(returned(result)[str(reading.action)])
     return not same(chosen[0], chosen[1])
 
 
-def varies_with_draws(subject: Subject, reading: Reading) -> bool:
-    """Whether the policy, or its next memory, changes with the state of the random generators."""
-    inputs, state = subject.inputs(subject.rows), subject.memory(reading.call, subject.rows)
+def varies_with_the_seed(prober: Prober, reading: Reading) -> bool:
+    """Whether the policy or its next hidden state depends on the random generators."""
+    inputs, state = (
+        prober.inputs(prober.batch_size),
+        prober.example_state(reading.call, prober.batch_size),
+    )
     computed = []
     for high in (False, True):
-        with subject.undisturbed(), seeded(replace(reading.call, explores_on_high_draws=high)):
+        with prober.undisturbed(), seeded(replace(reading.call, explores_on_high_samples=high)):
             torch.default_generator.manual_seed(int(high))
             copies = {name: x.clone() for name, x in inputs.items()}
-            outputs, after = reading.run(subject.network, subject.spaces, copies, state)
+            outputs, after = reading.run(prober.network, prober.spaces, copies, state)
         deciding = (scores_of(outputs), outputs.get("mean"), *after.values())
         computed.append([x for x in deciding if x is not None])
     return not all(same(a, b, 1e-6) for a, b in zip(*computed, strict=True))
 
 
-def act_alike(subject: Subject, first: Reading, second: Reading) -> bool:
+def act_alike(prober: Prober, first: Reading, second: Reading) -> bool:
     """Whether two readings give the same deterministic actions, on usual and on far inputs."""
     if bool(first.state_names) != bool(second.state_names):
         return False
-    # Two methods that keep their memory in other shapes can be compared only at the start.
+    # Two methods that keep their hidden state in other shapes can be compared only at the start.
     seed = 0 if first.call.slots == second.call.slots else None
 
-    def preferences(reading: Reading, inputs: Tensors, rows: int) -> torch.Tensor:
-        state = subject.memory(reading.call, rows, seed)
-        outputs, action = policy_of(subject, reading, inputs, state)
-        if (scores := scores_of(outputs)) is None or subject.spaces.layout.means:
+    def preferences(reading: Reading, inputs: Tensors, batch_size: int) -> torch.Tensor:
+        state = prober.example_state(reading.call, batch_size, seed)
+        outputs, action = policy_of(prober, reading, inputs, state)
+        if (scores := scores_of(outputs)) is None or prober.spaces.layout.means:
             return action
         # Few actions may tell two sets of scores apart, and a temperature changes no action.
         centred = scores.double() - scores.double().mean(-1, keepdim=True)
         return centred / centred.abs().max()
 
-    def alike(inputs: Tensors, rows: int, tolerance: float) -> bool:
-        a, b = (preferences(reading, inputs, rows) for reading in (first, second))
-        return not subject.has_values or torch.allclose(a, b, tolerance, tolerance, True)
+    def alike(inputs: Tensors, batch_size: int, tolerance: float) -> bool:
+        a, b = (preferences(reading, inputs, batch_size) for reading in (first, second))
+        return not prober.has_values or torch.allclose(a, b, tolerance, tolerance, True)
 
-    if not alike(subject.inputs(subject.rows), subject.rows, 1e-4):
+    if not alike(prober.inputs(prober.batch_size), prober.batch_size, 1e-4):
         return False
-    for inputs in subject.far_inputs() if subject.has_values else ():
+    for inputs in prober.far_inputs() if prober.has_values else ():
         try:
             if not alike(inputs, 1, _FAR_TOLERANCE):
                 return False
@@ -120,30 +128,30 @@ def act_alike(subject: Subject, first: Reading, second: Reading) -> bool:
     return True
 
 
-def may_part_later(subject: Subject, first: Reading, second: Reading) -> bool:
-    """Whether one has a step that trials need not show, such as a normaliser that is untrained."""
+def may_differ_later(prober: Prober, first: Reading, second: Reading) -> bool:
+    """Whether one has a step that trials may not show, such as an untrained normaliser."""
     if first.untraceable != second.untraceable or first.comparisons != second.comparisons:
         return True
     a, b = first.call.form, second.call.form
     if a.numpy != b.numpy:
         # What NumPy does leaves no trace, but statistics would be held in the observation's shape.
-        shapes = {leaf.shape for leaf in subject.spaces.leaves}
-        held = attributes(subject.network).values()
+        shapes = {leaf.shape for leaf in prober.spaces.leaves}
+        held = attributes(prober.network).values()
         if any(isinstance(x, np.ndarray) and x.shape in shapes for x in held):
             return True
     given_alike = (a.turned, a.flat, a.pixel_scale) == (b.turned, b.flat, b.pixel_scale)
     return given_alike and first.preparation != second.preparation
 
 
-def with_all_its_memory(subject: Subject, reading: Reading) -> Reading:
-    """The reading, if calls that follow one another give what each gives alone."""
-    steps = [subject.inputs(1, seed) for seed in range(_STEPS)]
-    state = subject.memory(reading.call, 1)
+def checked_over_steps(prober: Prober, reading: Reading) -> Reading:
+    """Refuse the reading if a call leaves something behind that changes the next one."""
+    steps = [prober.inputs(1, seed) for seed in range(_STEPS)]
+    state = prober.example_state(reading.call, 1)
     if reading.certainty == Certainty.NONE or any(x.is_meta for x in steps[0].values()):
         return reading
     try:
-        together, changed = _play(subject, reading, steps, state)
-        alone = (_play(subject, reading, [step], state)[0][0] for step in steps)
+        together, changed = _play(prober, reading, steps, state)
+        alone = (_play(prober, reading, [step], state)[0][0] for step in steps)
         if not changed or all(all(map(same, a, b)) for a, b in zip(together, alone, strict=True)):
             return reading
     except RlzooError as error:
@@ -159,15 +167,15 @@ def with_all_its_memory(subject: Subject, reading: Reading) -> Reading:
 
 
 def _play(
-    subject: Subject, reading: Reading, steps: list[Tensors], state: Tensors
-) -> tuple[list[list[torch.Tensor]], list[Key]]:
+    prober: Prober, reading: Reading, steps: list[Tensors], state: Tensors
+) -> tuple[list[list[torch.Tensor]], list[AttributeKey]]:
     """What each call computes from one and the same state, and the attributes that they change."""
-    call, network, spaces = replace(reading.call, logs=()), subject.network, subject.spaces
+    call, network, spaces = replace(reading.call, logs=()), prober.network, prober.spaces
     keys = {x for sources in reading.sources.values() for x in sources if isinstance(x, str)}
-    # A choice follows from its scores, but code may go on to smooth a continuous action.
+    # A discrete action follows from its scores, but code may go on to smooth a continuous action.
     keys |= {reading.action} if reading.action is not None and spaces.layout.means else set()
     computed = []
-    with subject.undisturbed() as changed:
+    with prober.undisturbed() as changed:
         for step in steps:
             inputs, locations = (
                 {name: x.clone() for name, x in step.items()},

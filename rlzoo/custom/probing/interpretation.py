@@ -10,16 +10,21 @@ import torch
 from rlzoo.custom.calling.attributes import attributes
 from rlzoo.custom.calling.holder import owner
 from rlzoo.custom.calling.reading import DECIDING, OTHER, SPREADS, STATE, Certainty, Reading
-from rlzoo.custom.probing import memory
+from rlzoo.custom.probing import hidden_state
 from rlzoo.custom.probing.bounds import beta_onto_bounds, ends_in_tanh
-from rlzoo.custom.probing.call_search import Found, Unusable
+from rlzoo.custom.probing.branches import checked_against_the_code, without_a_policy
+from rlzoo.custom.probing.call_search import UnusableMethodError, WorkingCall
+from rlzoo.custom.probing.prober import Prober, Trial
 from rlzoo.custom.probing.recording import MAY_KEEP_ORDER, OBS, RANDOM, before_reshaping, same
-from rlzoo.custom.probing.returned_actions import Policy, read_action
-from rlzoo.custom.probing.returned_tensors import Results, is_contract_name, is_position
+from rlzoo.custom.probing.returned_actions import PolicyTensors, read_action
+from rlzoo.custom.probing.returned_tensors import (
+    ResultRoles,
+    is_contract_name,
+    is_position,
+    stated_policy,
+    stated_roles,
+)
 from rlzoo.custom.probing.signatures import ACTING_METHOD, returned_names
-from rlzoo.custom.probing.stated import stated_policy, stated_roles
-from rlzoo.custom.probing.subject import Subject, Trial
-from rlzoo.custom.probing.verdict import held_to_the_code, without_a_policy
 from rlzoo.graph.nodes import Node, ancestors
 from rlzoo.graph.operations import (
     RECURRENT,
@@ -32,21 +37,25 @@ _Q_NETWORK = re.compile(r"DQN|Dueling|^Q(?![a-z])|Q_?[Nn]et|Rainbow")
 _Q_VARIABLE = re.compile(r"q(s|_?val\w*|_\w+)?", re.IGNORECASE)
 
 
-def read(subject: Subject, found: Found) -> Reading:
+def read(prober: Prober, found: WorkingCall) -> Reading:
     trial = found.trial
-    stated = stated_roles(subject, trial)
-    told = None if stated is None else [key for key, role in stated.items() if role == "state"]
-    after = memory.next_memory(trial, told or None)
-    if told and not trial.call.slots:
-        raise Unusable(
+    stated = stated_roles(prober, trial)
+    state_keys = (
+        None if stated is None else [key for key, role in stated.items() if role == "state"]
+    )
+    after = hidden_state.next_state(trial, state_keys or None)
+    if state_keys and not trial.call.slots:
+        raise UnusableMethodError(
             f"--returns calls a result state, but rlzoo finds no argument or attribute in which "
             f"{trial.call.path} takes that back."
         )
     if found.carried and after is None:
-        raise Unusable(f"{trial.call.path} takes a memory, but does not return the next one.")
+        raise UnusableMethodError(
+            f"{trial.call.path} takes a hidden state, but does not return the next one."
+        )
     keys = [key for key in (*trial.tensors, *trial.numbers) if key not in (after or {}).values()]
     policy = (
-        _guessed(subject, trial, keys) if stated is None else stated_policy(subject, trial, stated)
+        _guessed(prober, trial, keys) if stated is None else stated_policy(prober, trial, stated)
     )
     roles = dict(policy.roles)
     if (policy.action is not None or policy.one_hot) and "value" not in roles and stated is None:
@@ -56,27 +65,30 @@ def read(subject: Subject, found: Found) -> Reading:
     if policy.action is None and not policy.one_hot:
         roles |= _others(trial, keys or list(trial.tensors), roles)
     roles |= {STATE + name: [(after or {})[name]] for name in found.carried}
-    policy = beta_onto_bounds(subject, policy)
+    policy = beta_onto_bounds(prober, policy)
     reading = replace(
         with_sources(trial, roles),
         certainty=policy.certainty,
-        stretch=policy.stretch,
+        transform=policy.transform,
         action=policy.action,
-        ends_in_tanh=ends_in_tanh(subject, trial, policy),
+        ends_in_tanh=ends_in_tanh(prober, trial, policy),
         assumptions=(*found.assumptions, *policy.assumptions),
         questions=(*found.questions, *policy.questions),
         obstacle=policy.obstacle,
     )
-    reading = _with_support(subject, trial, roles, _forgetting(subject, found, reading))
+    reading = _with_support(prober, trial, roles, _note_dropped_state(prober, found, reading))
     if reading.obstacle or trial.call.takes_action or roles.keys().isdisjoint(DECIDING):
-        return without_a_policy(subject, trial, reading)
-    if not subject.has_values:
+        return without_a_policy(prober, trial, reading)
+    if not prober.has_values:
         return reading
-    return held_to_the_code(subject, trial, reading, roles, policy)
+    return checked_against_the_code(prober, trial, reading, roles, policy)
 
 
 def with_sources(trial: Trial, roles: dict[str, list[Any]]) -> Reading:
-    """Keys of the result where those will do, since the code can then run without interception."""
+    """Make a Reading of these roles.
+
+    It uses keys of the result where it can, since the code then runs without interception.
+    """
     recorder = trial.recorder
     parts = [part for found in roles.values() for part in found]
     nodes = {part: trial.tensors.get(part, part) for part in parts}
@@ -84,7 +96,7 @@ def with_sources(trial: Trial, roles: dict[str, list[Any]]) -> Reading:
     intercepts = any(isinstance(part, Node) for part in parts) or bool(entries)
     deciding = trial.nodes_of(roles, DECIDING)
     noisy = bool(trial.recorder.samples_behind(deciding))
-    # A uniform draw beside the policy decides whether to explore, and must be kept from it.
+    # A uniform sample beside the policy decides whether to explore, and must be kept from it.
     intercepts |= any(recorder.called(*UNIFORM_SAMPLES)) and bool(deciding) and not noisy
 
     def source(role: str, part: Any) -> Any:
@@ -105,7 +117,7 @@ def with_sources(trial: Trial, roles: dict[str, list[Any]]) -> Reading:
         comparisons=len(recorder.comparisons()),
         quiets_noise=noisy and intercepts,
         preparation=_preparation(trial),
-        explores=trial.draws_on_host,
+        explores=trial.samples_on_host,
     )
 
 
@@ -120,14 +132,14 @@ def _preparation(trial: Trial) -> tuple[str, ...]:
 def value_beside(
     trial: Trial, keys: list[str], roles: dict[str, list[Any]]
 ) -> dict[str, list[Any]]:
-    """One number for each row that is not computed from the policy, as its entropy is."""
+    """Find a state value: one number for each observation that is not computed from the policy."""
     parts = [trial.tensors.get(part, part) for found in roles.values() for part in found]
     policy = {before_reshaping(part) for part in parts if isinstance(part, Node)}
     arrays = [
         n for n in trial.recorder.exits if any(same(n.value, x) for x in trial.numbers.values())
     ]
     for node in (*(trial.tensors[key] for key in keys if key in trial.tensors), *arrays):
-        number = node.value.numel() == trial.rows and node.value.is_floating_point()
+        number = node.value.numel() == trial.batch_size and node.value.is_floating_point()
         learned = OBS in node.origins and node.origins & trial.recorder.parameters
         if (
             number
@@ -139,29 +151,31 @@ def value_beside(
     return {}
 
 
-def _guessed(subject: Subject, trial: Trial, keys: list[str]) -> Policy:
-    layout, path = subject.spaces.layout, trial.call.path
+def _guessed(prober: Prober, trial: Trial, keys: list[str]) -> PolicyTensors:
+    layout, path = prober.spaces.layout, trial.call.path
     named = any(not is_position(key) and key.rpartition(".")[2] != "action" for key in keys)
-    policy = read_action(subject, trial, keys)
+    policy = read_action(prober, trial, keys)
     if policy and not (named and policy.certainty < Certainty.SAMPLE):
         return policy
-    variables = returned_names(subject.network, path)
-    results = Results(trial, layout, keys, variables)
+    variables = returned_names(prober.network, path)
+    results = ResultRoles(trial, layout, keys, variables)
     policy = results.policy()
     (key, *_) = policy.roles.get("policy", [None])
     if key is not None and RANDOM in trial.tensors[key].origins and path != "forward":
-        return Policy({}, Certainty.NONE, obstacle="it samples in a way that rlzoo cannot read")
+        return PolicyTensors(
+            {}, Certainty.NONE, obstacle="it samples in a way that rlzoo cannot read"
+        )
     if key is not None and key not in results.sure:
-        network = type(owner(subject.network)).__name__
+        network = type(owner(prober.network)).__name__
         if not layout.means and (
             _Q_NETWORK.search(network) or _Q_VARIABLE.fullmatch(variables.get(key, ""))
         ):
             policy.roles["q"] = policy.roles.pop("policy")
     if list(policy.roles) == ["policy"] and not layout.logits and ACTING_METHOD.fullmatch(path):
         return replace(policy, certainty=Certainty.ACTION)
-    doubt, ways = _rival_roles(results)
+    ambiguity, ways = _rival_roles(results)
     guessed = results.guessed()
-    if not (doubt or guessed):
+    if not (ambiguity or guessed):
         return policy
     order = ", ".join(f"[{key}] {results.roles[key]}" for key in guessed or results.roles)
     note = (
@@ -169,30 +183,30 @@ def _guessed(subject: Subject, trial: Trial, keys: list[str]) -> Policy:
         f"{order}. --returns overrides."
     )
     policy = replace(policy, assumptions=(note,))
-    if not doubt and any("." in key for key in results.roles):
+    if not ambiguity and any("." in key for key in results.roles):
         # --returns has no way to name a part of a result.
         return policy
-    doubt = doubt or "some of its results have the same shape"
+    ambiguity = ambiguity or "some of its results have the same shape"
     ways = ways or [_as_stated(results, {}), "ROLE,..."]
-    question = Question(f"what each result of {path} is ({doubt})", "returns", tuple(ways))
+    question = Question(f"what each result of {path} is ({ambiguity})", "returns", tuple(ways))
     return replace(policy, questions=(question,))
 
 
-def _rival_roles(results: Results) -> tuple[str, list[str]]:
-    """Where two readings would act differently and nothing decides: the doubt, and each answer."""
+def _rival_roles(results: ResultRoles) -> tuple[str, list[str]]:
+    """Describe two readings that would act differently, and give the --returns for each."""
     guessed, rivals = results.guessed(), results.rivals()
     if len(guessed) == 2 and "log_std" not in results.roles.values():
-        doubt = "two of its results may be a mean with a log-std, or with a value"
+        ambiguity = "two of its results may be a mean with a log-std, or with a value"
         ways = [dict(zip(guessed, ("mean", role), strict=True)) for role in ("log_std", "value")]
     elif len(rivals) > 1:
-        doubt = f"{len(rivals)} of its results have the shape of the actions' scores"
+        ambiguity = f"{len(rivals)} of its results have the shape of the actions' scores"
         ways = [dict.fromkeys(rivals, "_") | {key: "logits"} for key in rivals[:2]]
     else:
         return "", []
-    return doubt, [_as_stated(results, way) for way in ways]
+    return ambiguity, [_as_stated(results, way) for way in ways]
 
 
-def _as_stated(results: Results, changes: dict[str, str]) -> str:
+def _as_stated(results: ResultRoles, changes: dict[str, str]) -> str:
     """The roles of the results, with these changes, as --returns takes them."""
     keys = results.trial.tensors
     tops = dict.fromkeys((key.partition(".")[0] for key in keys), "_")
@@ -203,17 +217,16 @@ def _as_stated(results: Results, changes: dict[str, str]) -> str:
 
 
 def _others(trial: Trial, keys: list[str], roles: dict[str, list[Any]]) -> dict[str, list[Any]]:
-    """The results with no role that still have a row for each observation."""
+    """The results that have no role, but an entry for each observation."""
     taken = [part for found in roles.values() for part in found]
-    rows = (trial.rows,)
     left = [
         key
         for key in keys
         if key in trial.tensors
         and key not in taken
         and (
-            trial.tensors[key].value.shape[:1] == rows
-            or (rows == (1,) and OBS in trial.tensors[key].origins)
+            trial.tensors[key].value.shape[:1] == (trial.batch_size,)
+            or (trial.batch_size == 1 and OBS in trial.tensors[key].origins)
         )
     ]
     decided = bool(roles.keys() - {"value", "log_std", "std"})
@@ -225,15 +238,17 @@ def _others(trial: Trial, keys: list[str], roles: dict[str, list[Any]]) -> dict[
 
 
 def _with_support(
-    subject: Subject, trial: Trial, roles: dict[str, list[Any]], reading: Reading
+    prober: Prober, trial: Trial, roles: dict[str, list[Any]], reading: Reading
 ) -> Reading:
     (part, *_) = roles.get("q_atoms") or roles.get("atom_logits") or [None]
     if part is None:
         return reading
     atoms = (
-        trial.tensors.get(part, part).value.numel() // trial.rows // subject.spaces.layout.logits
+        trial.tensors.get(part, part).value.numel()
+        // trial.batch_size
+        // prober.spaces.layout.logits
     )
-    for held in attributes(subject.network).values():
+    for held in attributes(prober.network).values():
         if isinstance(held, torch.Tensor) and held.numel() == atoms and not held.is_meta:
             steps = held.flatten().diff()
             if (steps > 0).all() and same(steps, steps.mean().expand_as(steps), 1e-3):
@@ -245,16 +260,16 @@ def _with_support(
     return replace(reading, support=Constant(np.arange(atoms))).assuming(note)
 
 
-def _forgetting(subject: Subject, found: Found, reading: Reading) -> Reading:
+def _note_dropped_state(prober: Prober, found: WorkingCall, reading: Reading) -> Reading:
     trial, path = found.trial, found.trial.call.path
     layers = list(trial.recorder.called(*RECURRENT))
-    one_step = any(x.sources[0].value.shape[:-1].numel() == trial.rows for x in layers)
+    one_step = any(x.sources[0].value.shape[:-1].numel() == trial.batch_size for x in layers)
     cells = sum(x.location is not None and x.location.position == 0 for x in layers)
     if found.carried or not one_step or cells > 2:
         return reading
     fact = f"{path} runs a recurrent layer for one step, but neither takes nor keeps its state"
-    question = Question(f"whether it acts without memory ({fact})", "call", (path, "METHOD"))
+    question = Question(f"whether it acts without hidden state ({fact})", "call", (path, "METHOD"))
     return reading.assuming(
-        f"{fact}, so it has no memory. If another method does, name it with --call.",
-        None if subject.options.get("method") == path else question,
+        f"{fact}, so it has no hidden state. If another method does, name it with --call.",
+        None if prober.options.get("method") == path else question,
     )

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from rlzoo.custom.calling.host_draws import seeded
+from rlzoo.custom.calling.host_sampling import seeded
 from rlzoo.custom.calling.interception import Interceptor
 from rlzoo.custom.calling.own_action import returned
-from rlzoo.custom.calling.reading import Stretch
+from rlzoo.custom.calling.reading import ActionTransform
+from rlzoo.custom.probing.prober import Prober, Trial, require_ordinary
 from rlzoo.custom.probing.recording import same
-from rlzoo.custom.probing.subject import Subject, Trial, require_ordinary
 from rlzoo.errors import RlzooError
 from rlzoo.graph.nodes import Node
 
@@ -15,7 +15,9 @@ _NEAR, _FAR = 1 / 16, 1000.0
 _BETWEEN = (-2.0, -0.75, 0.5, 1.5)
 
 
-def numpy_steps(subject: Subject, trial: Trial, key: str) -> tuple[Node, Stretch | None] | None:
+def numpy_steps(
+    prober: Prober, trial: Trial, key: str
+) -> tuple[Node, ActionTransform | None] | None:
     """The tensor that this array of the result comes from, and the steps that lie between.
 
     The steps are None if they left this action as it was, but change others in an unknown way.
@@ -24,44 +26,44 @@ def numpy_steps(subject: Subject, trial: Trial, key: str) -> tuple[Node, Stretch
     exits = [node for node in trial.recorder.exits if node.value.numel() == array.numel()]
     equal = [node for node in exits if same(node.value, array)]
     for node in (equal or exits)[:2]:
-        if stretch := measured_steps(subject, trial, key, node):
-            return node, stretch
+        if transform := measured_steps(prober, trial, key, node):
+            return node, transform
     return (equal[0], None) if equal else None
 
 
-def measured_steps(subject: Subject, trial: Trial, key: str, node: Node) -> Stretch | None:
+def measured_steps(prober: Prober, trial: Trial, key: str, node: Node) -> ActionTransform | None:
     """Puts known values in the tensor's place, and fits a scale, a shift, a tanh and a clip."""
     try:
-        return _fitted(subject, trial, key, node)
+        return _fitted(prober, trial, key, node)
     except RlzooError as error:
         require_ordinary(error)
         return None
 
 
-def _fitted(subject: Subject, trial: Trial, key: str, node: Node) -> Stretch | None:
-    network, spaces, call = subject.network, subject.spaces, trial.call
+def _fitted(prober: Prober, trial: Trial, key: str, node: Node) -> ActionTransform | None:
+    network, spaces, call = prober.network, prober.spaces, trial.call
     if (location := node.location) is None:
         return None
 
-    def action(value: float | np.ndarray, other_draws: bool = False) -> np.ndarray:
-        inputs = {name: x.clone() for name, x in subject.inputs(trial.rows).items()}
-        values = np.broadcast_to(value, (trial.rows, spaces.layout.means))
+    def action(value: float | np.ndarray, other_seed: bool = False) -> np.ndarray:
+        inputs = {name: x.clone() for name, x in prober.inputs(trial.batch_size).items()}
+        values = np.broadcast_to(value, (trial.batch_size, spaces.layout.means))
         given = Interceptor(given={location: node.value.new_tensor(values.copy())})
-        with subject.undisturbed(), seeded(call, other_draws):
+        with prober.undisturbed(), seeded(call, other_seed):
             observations = call.observations(network, spaces, inputs)
             result, _ = call.make(network, spaces, inputs, observations, trial.state, given)
-        first = returned(result)[key].detach().reshape(trial.rows, -1)[0]
+        first = returned(result)[key].detach().reshape(trial.batch_size, -1)[0]
         return first.double().cpu().numpy()
 
     shift = action(0.0)
-    if trial.draws_on_host and not np.array_equal(shift, action(0.0, other_draws=True)):
+    if trial.samples_on_host and not np.array_equal(shift, action(0.0, other_seed=True)):
         return None
     rise, ends = action(_NEAR) - shift, (action(-_FAR), action(_FAR))
     given = np.outer(_BETWEEN, np.ones(spaces.layout.means))
     # Entries that differ show a step that mixes them, such as a limit on the action's length.
     given = np.vstack([given, np.resize((3.0, _NEAR), spaces.layout.means)])
     seen = np.array([action(values) for values in given])
-    for stretch, f in ((Stretch(), np.positive), (Stretch("squashed"), np.tanh)):
+    for transform, f in ((ActionTransform(), np.positive), (ActionTransform("squashed"), np.tanh)):
         scale = rise / f(_NEAR)
         free = shift + scale * f(-_FAR), shift + scale * f(_FAR)
         low, high = np.minimum(*ends), np.maximum(*ends)
@@ -73,7 +75,7 @@ def _fitted(subject: Subject, trial: Trial, key: str, node: Node) -> Stretch | N
             inside = (seen[2] > low) & (seen[2] < high)
             scale = np.where(inside, (seen[2] - shift) / f(_BETWEEN[2]), scale)
             scale, shift, low, high = map(_rounded, (scale, shift, low, high))
-            return Stretch(stretch.units, scale, shift, low, high)
+            return ActionTransform(transform.units, scale, shift, low, high)
     return None
 
 

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 
 from rlzoo.contract.actions import ActionLayout
-from rlzoo.custom.calling.reading import Certainty, Stretch
+from rlzoo.custom.calling.reading import ActionTransform, Certainty
 from rlzoo.custom.probing.measured_steps import measured_steps, numpy_steps
+from rlzoo.custom.probing.prober import Prober, Trial
 from rlzoo.custom.probing.recording import MAY_KEEP_ORDER, OBS, RANDOM, before_reshaping, same
-from rlzoo.custom.probing.subject import Subject, Trial
 from rlzoo.graph.nodes import Node, ancestors
 from rlzoo.graph.operations import (
     ADDS,
@@ -24,52 +24,54 @@ from rlzoo.questions import Question
 
 
 @dataclass(frozen=True)
-class Policy:
+class PolicyTensors:
     """The tensors that decide the action, by role: nodes, keys of the result, or numbers."""
 
     roles: dict[str, list[Any]]
     certainty: Certainty
     #: The key of the action in the result.
     action: str | None = None
-    stretch: Stretch = field(default_factory=Stretch)
+    transform: ActionTransform = field(default_factory=ActionTransform)
     assumptions: tuple[str, ...] = ()
     questions: tuple[Question, ...] = ()
     obstacle: str = ""
     #: Whether NumPy may go on to change the action in a way that could not be measured.
     unmeasured: bool = False
-    #: Whether it returns its choice as a one-hot vector.
+    #: Whether it returns its discrete action as a one-hot vector.
     one_hot: bool = False
 
 
-def read_action(subject: Subject, trial: Trial, keys: list[str]) -> Policy | None:
+def read_action(prober: Prober, trial: Trial, keys: list[str]) -> PolicyTensors | None:
     """The policy behind an action among these keys of the result, if one is an action."""
-    layout = subject.spaces.layout
+    layout = prober.spaces.layout
     if layout.logits and layout.means:
         return None
     if layout.logits:
-        return _choice(trial, layout, keys) or _one_hot_choice(trial, layout, keys)
-    size = trial.rows * layout.means
-    found: list[Policy] = []
+        return _discrete_action(trial, layout, keys) or _one_hot_action(trial, layout, keys)
+    size = trial.batch_size * layout.means
+    found: list[PolicyTensors] = []
     for key in keys:
         node = trial.tensors.get(key)
-        later: Stretch | None = Stretch()
+        later: ActionTransform | None = ActionTransform()
         if node is None and trial.numbers[key].numel() == size:
-            node, later = numpy_steps(subject, trial, key) or (None, later)
+            node, later = numpy_steps(prober, trial, key) or (None, later)
         if node is None or node.value.numel() != size or not node.value.is_floating_point():
             continue
         if RANDOM in node.origins:
             policy = _sample(node, trial, layout)
-            if policy is None and not found and subject.has_values:
-                policy, later = _measured_sample(subject, trial, key, node), Stretch()
+            if policy is None and not found and prober.has_values:
+                policy, later = _measured_sample(prober, trial, key, node), ActionTransform()
         else:
-            policy = Policy({"mean": [node]}, Certainty.ACTION) if key in trial.numbers else None
-        if policy and (stretch := followed_by(policy.stretch, later or Stretch())):
-            found.append(replace(policy, action=key, stretch=stretch, unmeasured=later is None))
+            policy = (
+                PolicyTensors({"mean": [node]}, Certainty.ACTION) if key in trial.numbers else None
+            )
+        if policy and (transform := followed_by(policy.transform, later or ActionTransform())):
+            found.append(replace(policy, action=key, transform=transform, unmeasured=later is None))
     # The sample before its tanh is sometimes returned as well.
-    return max(found, key=lambda p: (p.certainty, p.stretch.units == "squashed"), default=None)
+    return max(found, key=lambda p: (p.certainty, p.transform.units == "squashed"), default=None)
 
 
-def followed_by(first: Stretch, later: Stretch) -> Stretch | None:
+def followed_by(first: ActionTransform, later: ActionTransform) -> ActionTransform | None:
     start = _squashed(first) if later.units == "squashed" else first
     if start is None:
         return None
@@ -77,50 +79,56 @@ def followed_by(first: Stretch, later: Stretch) -> Stretch | None:
     return replace(s, low=np.fmax(s.low, later.low), high=np.fmin(s.high, later.high))
 
 
-def _choice(trial: Trial, layout: ActionLayout, keys: list[str]) -> Policy | None:
-    recorder, size = trial.recorder, trial.rows * layout.logits
-    entries = trial.rows * sum(group.count for group in layout.groups)
+def _discrete_action(trial: Trial, layout: ActionLayout, keys: list[str]) -> PolicyTensors | None:
+    recorder, size = trial.recorder, trial.batch_size * layout.logits
+    entries = trial.batch_size * sum(group.count for group in layout.groups)
     values = {key: node.value for key, node in trial.tensors.items()} | trial.numbers
-    draws = list(recorder.called("multinomial", "bernoulli"))
+    samples = list(recorder.called("multinomial", "bernoulli"))
     whole = [
         key
         for key in keys
         if values[key].numel() == entries
-        and (not values[key].is_floating_point() or any(same(values[key], d.value) for d in draws))
+        and (
+            not values[key].is_floating_point() or any(same(values[key], d.value) for d in samples)
+        )
     ]
     if not whole:
         return None
-    if draws and sum(draw.sources[0].value.numel() for draw in draws) == size:
-        return Policy(_chances_of(draws), Certainty.SAMPLE, whole[0])
+    if samples and sum(sample.sources[0].value.numel() for sample in samples) == size:
+        return PolicyTensors(_probabilities_of(samples), Certainty.SAMPLE, whole[0])
     # The best of some scores, found by torch or, once they are an array, by NumPy.
     compared = [node.sources[0] for node in recorder.called("argmax", "max")] + recorder.exits
     for scores in (node for node in compared if node.value.numel() == size):
         if logits_of_gumbel := _before_gumbel_noise(scores):
-            return Policy({"logits": [logits_of_gumbel]}, Certainty.SAMPLE, whole[0])
+            return PolicyTensors({"logits": [logits_of_gumbel]}, Certainty.SAMPLE, whole[0])
         raw = _before_softmax(scores)
-        if raw and trial.draws_on_host and scores in recorder.exits:
-            # NumPy draws the choice, so it need not be the likeliest one.
-            return Policy({"logits": [raw]}, Certainty.SAMPLE)
-        return Policy({"logits": [raw]} if raw else {"q": [scores]}, Certainty.ACTION, whole[0])
+        if raw and trial.samples_on_host and scores in recorder.exits:
+            # NumPy samples the action, so it need not be the likeliest one.
+            return PolicyTensors({"logits": [raw]}, Certainty.SAMPLE)
+        return PolicyTensors(
+            {"logits": [raw]} if raw else {"q": [scores]}, Certainty.ACTION, whole[0]
+        )
     return None
 
 
-def _one_hot_choice(trial: Trial, layout: ActionLayout, keys: list[str]) -> Policy | None:
+def _one_hot_action(trial: Trial, layout: ActionLayout, keys: list[str]) -> PolicyTensors | None:
     """The policy behind a sample that is returned as a one-hot vector."""
-    for draw in trial.recorder.called("multinomial"):
-        chosen = draw.value.reshape(-1, 1) == torch.arange(layout.logits, device=draw.value.device)
+    for sample in trial.recorder.called("multinomial"):
+        chosen = sample.value.reshape(-1, 1) == torch.arange(
+            layout.logits, device=sample.value.device
+        )
         for node in (trial.tensors[key] for key in keys if key in trial.tensors):
-            fits = draw.sources[0].value.numel() == trial.rows * layout.logits
-            if fits and draw in ancestors([node]) and same(node.value, chosen):
-                return Policy(_chances_of([draw]), Certainty.SAMPLE, one_hot=True)
+            fits = sample.sources[0].value.numel() == trial.batch_size * layout.logits
+            if fits and sample in ancestors([node]) and same(node.value, chosen):
+                return PolicyTensors(_probabilities_of([sample]), Certainty.SAMPLE, one_hot=True)
     return None
 
 
-def _chances_of(draws: list[Node]) -> dict[str, list[Any]]:
-    chances = [draw.sources[0] for draw in draws]
-    logits = [_before_softmax(node) for node in chances]
-    role = "switch_probs" if draws[0].name == "bernoulli" else "probs"
-    return {"logits": logits} if all(logits) else {role: chances}
+def _probabilities_of(samples: list[Node]) -> dict[str, list[Any]]:
+    probabilities = [sample.sources[0] for sample in samples]
+    logits = [_before_softmax(node) for node in probabilities]
+    role = "switch_probs" if samples[0].name == "bernoulli" else "probs"
+    return {"logits": logits} if all(logits) else {role: probabilities}
 
 
 def _before_gumbel_noise(scores: Node) -> Node | None:
@@ -135,57 +143,59 @@ def _before_gumbel_noise(scores: Node) -> Node | None:
     )
 
 
-def _before_softmax(chances: Node) -> Node | None:
-    """The logits, which keep the precision that a small probability loses."""
-    node = before_reshaping(chances)
+def _before_softmax(probabilities: Node) -> Node | None:
+    """The logits behind these probabilities. They keep the precision that a small one loses."""
+    node = before_reshaping(probabilities)
     if node.name in DIVIDES and node.sources[-1].name == "sum":
         node = before_reshaping(node.sources[0])
     if node.name not in ("softmax", "sigmoid"):
         return None
-    logits = node.sources[0].value.reshape(chances.value.shape)
+    logits = node.sources[0].value.reshape(probabilities.value.shape)
     rebuilt = logits.softmax(-1) if node.name == "softmax" else logits.sigmoid()
-    return node.sources[0] if same(rebuilt, chances.value) else None
+    return node.sources[0] if same(rebuilt, probabilities.value) else None
 
 
-def _sample(action: Node, trial: Trial, layout: ActionLayout) -> Policy | None:
-    """Follow an action back, through steps that treat each entry alone, to its draw."""
+def _sample(action: Node, trial: Trial, layout: ActionLayout) -> PolicyTensors | None:
+    """Follow an action back to the random sample, through steps that treat each entry alone."""
     steps: list[Node] = []
     node = action
-    while (roles := _drawn_from(node)) is None:
-        drawn = [source for source in node.sources if RANDOM in source.origins]
-        if len(drawn) == 2 and node.name in ADDS and not drawn[0].value.is_meta:
+    while (roles := _sampled_from(node)) is None:
+        random_nodes = [source for source in node.sources if RANDOM in source.origins]
+        if len(random_nodes) == 2 and node.name in ADDS and not random_nodes[0].value.is_meta:
             # x - x.detach() + y is y, with the gradient of x.
-            drawn = [source for source in drawn if source.value.any()]
+            random_nodes = [source for source in random_nodes if source.value.any()]
         else:
             steps.append(node)
-        if len(drawn) != 1:
+        if len(random_nodes) != 1:
             return None
-        node = drawn[0]
-    stretch = Stretch("beta" if "beta_pairs" in roles else "action")
+        node = random_nodes[0]
+    transform = ActionTransform("beta" if "beta_pairs" in roles else "action")
     for step in reversed(steps):
-        if (stretched := _after(step, stretch, trial, layout)) is None:
+        if (transformed := _after(step, transform, trial, layout)) is None:
             return None
-        stretch = stretched
+        transform = transformed
     if any(map(_is_correlated, trial.recorder.called("linalg_cholesky"))):
-        return Policy({}, Certainty.NONE, obstacle="its actions have a full covariance matrix")
-    return Policy(roles, Certainty.SAMPLE, stretch=stretch)
+        return PolicyTensors(
+            {}, Certainty.NONE, obstacle="its actions have a full covariance matrix"
+        )
+    return PolicyTensors(roles, Certainty.SAMPLE, transform=transform)
 
 
-def _measured_sample(subject: Subject, trial: Trial, key: str, action: Node) -> Policy | None:
-    """A normal sample whose later steps amount to a stretch, as x / max(1, |x|) does."""
+def _measured_sample(prober: Prober, trial: Trial, key: str, action: Node) -> PolicyTensors | None:
+    """A normal sample whose later steps amount to an ActionTransform, as x / max(1, |x|) does."""
     before = ancestors([action])
-    drawn = (node for node in trial.recorder.nodes if node in before and _drawn_from(node))
-    sample = next(drawn, None)
+    random_nodes = (node for node in trial.recorder.nodes if node in before and _sampled_from(node))
+    sample = next(random_nodes, None)
     if sample is None or sample.value.numel() != action.value.numel():
         return None
-    policy, fixed = _sample(sample, trial, subject.spaces.layout), action.origins - sample.origins
-    if policy is None or policy.stretch.units != "action" or fixed & trial.recorder.learned:
+    policy, fixed = _sample(sample, trial, prober.spaces.layout), action.origins - sample.origins
+    if policy is None or policy.transform.units != "action" or fixed & trial.recorder.learned:
         return None
-    stretch = measured_steps(subject, trial, key, sample)
-    return replace(policy, stretch=replace(stretch, buffers=fixed)) if stretch else None
+    transform = measured_steps(prober, trial, key, sample)
+    return replace(policy, transform=replace(transform, buffers=fixed)) if transform else None
 
 
-def _drawn_from(node: Node) -> dict[str, list[Any]] | None:
+def _sampled_from(node: Node) -> dict[str, list[Any]] | None:
     """The distribution's parameters, if this node is a sample of it."""
     if node.name == "normal" and len(node.sources) > 0 and OBS in node.origins:
         return {"mean": [node.arg(0, "mean")], "std": [_spread(node.arg(1, "std"))]}
@@ -239,8 +249,10 @@ def _is_correlated(factor: Node) -> bool:
     return not same(matrix, matrix.diagonal(0, -2, -1).diag_embed())
 
 
-def _after(step: Node, s: Stretch, trial: Trial, layout: ActionLayout) -> Stretch | None:
-    """The stretch so far, followed by this step; None if that is no longer a stretch."""
+def _after(
+    step: Node, s: ActionTransform, trial: Trial, layout: ActionLayout
+) -> ActionTransform | None:
+    """Extend the transform by this step. Returns None if the result is no ActionTransform."""
     if step.name in MAY_KEEP_ORDER and before_reshaping(step) is not step:
         return s
     if step.name == "tanh":
@@ -266,16 +278,16 @@ def _after(step: Node, s: Stretch, trial: Trial, layout: ActionLayout) -> Stretc
     return None
 
 
-def _squashed(s: Stretch) -> Stretch | None:
+def _squashed(s: ActionTransform) -> ActionTransform | None:
     untouched = s.units == "action" and np.all(s.scale == 1) and not np.any(s.shift)
     return replace(s, units="squashed") if untouched and np.all(np.isinf(s.low)) else None
 
 
-def _plus(s: Stretch, term: Any) -> Stretch:
+def _plus(s: ActionTransform, term: Any) -> ActionTransform:
     return replace(s, shift=s.shift + term, low=s.low + term, high=s.high + term)
 
 
-def _times(s: Stretch, factor: Any) -> Stretch:
+def _times(s: ActionTransform, factor: Any) -> ActionTransform:
     with np.errstate(invalid="ignore"):
         ends = s.low * factor, s.high * factor
     return replace(

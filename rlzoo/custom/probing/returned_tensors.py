@@ -1,12 +1,16 @@
-"""Reading the tensors that a method returns: by their keys, their making, and their shape."""
+"""The roles of the tensors that a method returns: by --returns, key, computation or shape."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
 from rlzoo.contract.actions import ActionLayout
-from rlzoo.custom.calling.reading import Certainty, Stretch
+from rlzoo.custom.calling.reading import ActionTransform, Certainty
+from rlzoo.custom.probing.call_search import UnusableMethodError
+from rlzoo.custom.probing.prober import Prober, Trial
 from rlzoo.custom.probing.recording import OBS, before_reshaping, same
-from rlzoo.custom.probing.returned_actions import Policy
-from rlzoo.custom.probing.subject import Trial
+from rlzoo.custom.probing.returned_actions import PolicyTensors, read_action
+from rlzoo.errors import choose
 from rlzoo.graph.nodes import Node
 from rlzoo.graph.operations import (
     ADDS,
@@ -45,9 +49,13 @@ _POLICY_WORDS = (ACTOR | LOGITS | PROBABILITIES | LOG_PROB) | meaning("adv advan
 _OTHER_WORDS = (CRITIC | ACTION_VALUE) | meaning("feat feature hidden embed embedding latent")
 _POSITIVE = ("softplus", "exp")
 _POLICY = ("policy", "probs", "switch_probs", "q", "mean", "beta", "q_atoms", "atom_logits")
+ROLES = (
+    *("logits", "probs", "q", "q_atoms", "mean", "log_std", "std", "action", "log_prob", "value"),
+    *("dist", "state", "_"),
+)
 
 
-class Results:
+class ResultRoles:
     """Gives each key of a trial's result its role, the surest signs first."""
 
     def __init__(
@@ -57,18 +65,20 @@ class Results:
         self.nodes = {key: trial.tensors[key] for key in keys if key in trial.tensors}
         self.roles: dict[str, str] = {}
         self._by_key()
-        self._by_making()
+        self._by_computation()
         self.sure = set(self.roles)
         self._free_keys = self._free()
         self._by_shape()
 
-    def policy(self) -> Policy:
+    def policy(self) -> PolicyTensors:
         roles: dict[str, list[str]] = {}
         for key, role in self.roles.items():
             roles.setdefault(role, []).append(key)
         sure = any(self.roles[key] in _POLICY for key in self.sure)
-        stretch = Stretch("beta" if "beta" in roles else "action")
-        return Policy(roles, Certainty.DISTRIBUTION if sure else Certainty.TENSORS, None, stretch)
+        transform = ActionTransform("beta" if "beta" in roles else "action")
+        return PolicyTensors(
+            roles, Certainty.DISTRIBUTION if sure else Certainty.TENSORS, None, transform
+        )
 
     def guessed(self) -> list[str]:
         """The keys whose order alone decided what they are, although others have their shape."""
@@ -76,17 +86,17 @@ class Results:
         return guessed if len({self._shape(key) for key in guessed}) < len(guessed) else []
 
     def rivals(self) -> list[str]:
-        """The unlike results that may each be the scores of discrete actions, by all signs."""
+        """The different results that could each be the scores of the discrete actions."""
         if self.layout.means or any(self.roles[key] in _POLICY for key in self.sure):
             return []
         keys = [key for key in self._free_keys if self._fits(key, "q")]
         named = [key for key in keys if says(self._name(key), _POLICY_WORDS)]
         keys = named or [key for key in keys if not says(self._name(key), _OTHER_WORDS)] or keys
-        best = [self.nodes[key].value.reshape(self.trial.rows, -1) for key in keys]
+        best = [self.nodes[key].value.reshape(self.trial.batch_size, -1) for key in keys]
         return keys[:1] if all(same(x, best[0]) for x in best) else keys
 
     def _name(self, key: str) -> str:
-        """Of its variable or, if it is returned without one, of its last layer."""
+        """The name of the result's variable or, if it has none, of its last layer."""
         return self.variables.get(key) or _last_layer(self.nodes[key], self.trial)
 
     def _by_key(self) -> None:
@@ -98,7 +108,7 @@ class Results:
             if role and fits and role not in self.roles.values():
                 self.roles[key] = role
 
-    def _by_making(self) -> None:
+    def _by_computation(self) -> None:
         free, layout = self._free(), self.layout
         if self._has_policy():
             return
@@ -114,7 +124,7 @@ class Results:
             elif (
                 node.name.endswith("softmax")
                 and len(shape) > 2
-                and (shape[:-2].numel(), shape[-2]) == (self.trial.rows, layout.logits)
+                and (shape[:-2].numel(), shape[-2]) == (self.trial.batch_size, layout.logits)
             ):
                 self.roles[key] = "q_atoms" if node.name == "softmax" else "atom_logits"
             if self._has_policy():
@@ -167,25 +177,29 @@ class Results:
         return [key for key in free if self.nodes[key].value.is_floating_point()]
 
     def _shape(self, key: str) -> tuple[int, ...]:
-        """Code for one observation may give a row with any number of axes of length 1."""
+        """The result's shape, as [batch, values] for code that takes one observation at a time."""
         node, call = self.nodes[key], self.trial.call
         if call.batched and call.form.leading == "batch":
             return tuple(node.value.shape)
-        rows = self.trial.rows
-        return (rows, node.value.numel() // rows) if OBS in node.origins else (node.value.numel(),)
+        batch_size = self.trial.batch_size
+        return (
+            (batch_size, node.value.numel() // batch_size)
+            if OBS in node.origins
+            else (node.value.numel(),)
+        )
 
     def _fits(self, key: str, role: str) -> bool:
-        rows, logits, means = self.trial.rows, self.layout.logits, self.layout.means
-        discrete = [] if means else [(rows, logits)]
-        spread = [(rows, means), (1, means), (means,)]
+        batch_size, logits, means = self.trial.batch_size, self.layout.logits, self.layout.means
+        discrete = [] if means else [(batch_size, logits)]
+        spread = [(batch_size, means), (1, means), (means,)]
         shapes: dict[str, Sequence[tuple[int, ...]]] = {
-            "policy": [(rows, logits + n * means) for n in (0, 1, 2)],
+            "policy": [(batch_size, logits + n * means) for n in (0, 1, 2)],
             "q": discrete,
             "probs": discrete if all(group.choices for group in self.layout.groups) else [],
-            "mean": [(rows, means)],
+            "mean": [(batch_size, means)],
             "log_std": spread,
             "std": spread,
-            "value": [(rows,), (rows, 1)] if rows > 1 else [(1, 1)],
+            "value": [(batch_size,), (batch_size, 1)] if batch_size > 1 else [(1, 1)],
         }
         return self._shape(key) in shapes[role]
 
@@ -199,7 +213,7 @@ def is_contract_name(key: str) -> bool:
 
 
 def _sums_to_one(node: Node, layout: ActionLayout) -> bool:
-    """For each entry of the action, as a softmax across the batch does not."""
+    """Whether it sums to 1 over each discrete action, which a softmax across the batch does not."""
     total = node.value.reshape(-1, layout.logits).sum(-1)
     return same(total, total.new_full(total.shape, sum(group.count for group in layout.groups)))
 
@@ -231,3 +245,59 @@ def _last_layer(node: Node, trial: Trial) -> str:
         node = node.sources[0]
     weights = (s for s in (node, *node.sources) if s.call is None)
     return next((name for s in weights for name in s.origins & trial.recorder.parameters), "")
+
+
+def stated_roles(prober: Prober, trial: Trial) -> dict[str, str] | None:
+    """The role that --returns gives to each key of the result."""
+    if (given := prober.options.get("returns")) is None:
+        return None
+    words = given.split(",") if isinstance(given, str) else given
+    roles = [choose("role", str(word), ROLES) for word in words]
+    result = trial.result
+    result = result._asdict() if hasattr(result, "_asdict") else result
+    tops = [""]
+    if isinstance(result, dict | tuple) or (isinstance(result, list) and len(result) == len(roles)):
+        tops = list(map(str, result if isinstance(result, dict) else range(len(result))))
+    if len(tops) != len(roles):
+        raise UnusableMethodError(
+            f"--returns names {len(roles)} results, but {trial.call.path} gives {len(tops)}."
+        )
+    return {
+        key: role
+        for top, role in zip(tops, roles, strict=True)
+        for key in (*trial.tensors, *trial.numbers)
+        if not top or key == top or key.startswith(f"{top}.")
+    }
+
+
+def stated_policy(prober: Prober, trial: Trial, stated: dict[str, str]) -> PolicyTensors:
+    layout = prober.spaces.layout
+    deciding = [key for key, role in stated.items() if role in ("action", "dist")]
+    direct = {key: role for key, role in stated.items() if role in ROLES[:7] or role == "value"}
+    policy = PolicyTensors({}, Certainty.SAMPLE)
+    if deciding and set(direct.values()) <= {"value"}:
+        policy = (
+            read_action(prober, trial, deciding)
+            or ResultRoles(trial, layout, deciding, {}).policy()
+        )
+    for key, role in direct.items():
+        exits = (n for n in trial.recorder.exits if same(n.value, trial.numbers[key]))
+        part = key if key in trial.tensors else next(exits, None)
+        if part is None:
+            raise UnusableMethodError(
+                f"result {key or 0} of {trial.call.path} is not one that torch computed."
+            )
+        node: Any = trial.tensors.get(key, part)
+        width, extra = divmod(node.value.numel(), trial.batch_size)
+        if role == "q_atoms" and before_reshaping(node).name != "softmax":
+            role = "atom_logits"
+        elif role == "q" and layout.logits and width > layout.logits:
+            role = "q_quantiles"
+        wanted = {"mean": layout.means, "value": 1} | dict.fromkeys(ROLES[:3], layout.logits)
+        if role in wanted and (extra or width != wanted[role]):
+            raise UnusableMethodError(
+                f"--returns calls result {key or 0} {role}, which needs {wanted[role]} values for "
+                f"each observation, but it is {tuple(node.value.shape)} for {trial.batch_size}."
+            )
+        policy.roles.setdefault(role, []).append(part)
+    return replace(policy, certainty=Certainty.SAMPLE)

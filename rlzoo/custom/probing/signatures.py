@@ -9,8 +9,8 @@ from typing import Any
 
 from torch import nn
 
-from rlzoo.custom.calling.call import Argument, resolve
-from rlzoo.custom.probing.subject import Subject
+from rlzoo.custom.calling.call import MethodArgument, resolve
+from rlzoo.custom.probing.prober import Prober
 from rlzoo.vocabulary import (
     ACTION,
     CELL_STATE,
@@ -45,15 +45,15 @@ _LATE = 10**9
 
 
 @dataclass(frozen=True)
-class Parameters:
+class MethodParameters:
     """The parameters of a method after its first."""
 
-    known: dict[str, Argument]
+    known: dict[str, MethodArgument]
     #: Those that choose between sampling and the best action, with the value that samples.
     switches: dict[str, bool]
-    #: Those that may be memory, and whether each has a default.
-    memory: dict[str, bool]
-    #: The others whose default is None. Only what the code does with them shows a memory.
+    #: Those that may be hidden state, and whether each has a default.
+    state: dict[str, bool]
+    #: The others whose default is None. Only what the code does with them shows a hidden state.
     optional: list[str]
     #: Those that seem to set the amount of exploration and get 0, with their default or None.
     noise: dict[str, Any] = field(default_factory=dict)
@@ -64,19 +64,19 @@ class Parameters:
 
     @property
     def unknown(self) -> list[str]:
-        """Those that must be given, and whose names do not say that they are memory."""
-        required = [name for name, optional in self.memory.items() if not optional]
+        """Those that must be given, and whose names do not say that they are hidden state."""
+        required = [name for name, optional in self.state.items() if not optional]
         return [name for name in required if not _is_hidden_state(name)]
 
-    def arguments(self, exploring: bool) -> dict[str, Argument]:
+    def arguments(self, exploring: bool) -> dict[str, MethodArgument]:
         switches = self.switches.items()
-        return self.known | {n: Argument("constant", on == exploring) for n, on in switches}
+        return self.known | {n: MethodArgument("constant", on == exploring) for n, on in switches}
 
 
-def parameters_of(subject: Subject, path: str) -> Parameters:
-    found = Parameters({}, {}, {}, [])
+def parameters_of(prober: Prober, path: str) -> MethodParameters:
+    found = MethodParameters({}, {}, {}, [])
     try:
-        _, *declared = inspect.signature(function_at(subject.network, path)).parameters.values()
+        _, *declared = inspect.signature(function_at(prober.network, path)).parameters.values()
     except (ValueError, TypeError):
         return found
     for parameter in declared:
@@ -84,8 +84,8 @@ def parameters_of(subject: Subject, path: str) -> Parameters:
         required = default is parameter.empty
         if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
             continue
-        if name in subject.options:
-            found.known[name] = Argument("constant", subject.options[name])
+        if name in prober.options:
+            found.known[name] = MethodArgument("constant", prober.options[name])
             continue
         starts_at_zero = _is_number(default) and default == 0 and default is not False
         if _counts_steps(name) and (required or starts_at_zero):
@@ -99,30 +99,30 @@ def parameters_of(subject: Subject, path: str) -> Parameters:
         elif (required or isinstance(default, bool)) and _means_sampling(name):
             found.switches[name] = True
         elif _is_noise(name) and (required or (_is_number(default) and default >= 0.01)):
-            found.known[name] = Argument("constant", 0.0)
+            found.known[name] = MethodArgument("constant", 0.0)
             found.noise[name] = None if required else default
-        elif required and (argument := _required(name, subject)):
+        elif required and (argument := _required(name, prober)):
             found.known[name] = argument
         elif required or (default is None and _is_hidden_state(name)):
-            found.memory[name] = not required
+            found.state[name] = not required
         elif default is None and name != "a" and not says(name, _NOT_STATE):
             found.optional.append(name)
     return found
 
 
-def _required(name: str, subject: Subject) -> Argument | None:
+def _required(name: str, prober: Prober) -> MethodArgument | None:
     if says_only(name, _ACTION):
-        return Argument("action")
+        return MethodArgument("action")
     if _counts_steps(name):
-        return Argument("constant", _LATE)
+        return MethodArgument("constant", _LATE)
     # rlzoo clears the hidden state itself, so the code always learns that the episode goes on.
     if says_only(name, EPISODE_END, _SWITCH):
-        return Argument("filled", (0.0, ()))
+        return MethodArgument("filled", (0.0, ()))
     if says_only(name, MASK | EPISODE_GOES_ON):
-        return Argument("filled", (1.0, (1,)))
+        return MethodArgument("filled", (1.0, (1,)))
     if says_only(name, MASK, ACTION) or opens_with(name, meaning("avail available legal")):
-        return Argument("filled", (True, (subject.spaces.layout.logits,)))
-    return Argument("device") if name.lower() == "device" else None
+        return MethodArgument("filled", (True, (prober.spaces.layout.logits,)))
+    return MethodArgument("device") if name.lower() == "device" else None
 
 
 def _means_greedy(name: str) -> bool:

@@ -14,26 +14,26 @@ import numpy as np
 from torch import Tensor
 
 from rlzoo.blame import is_users_file
-from rlzoo.custom.calling.call import Call
-from rlzoo.custom.calling.host_draws import seeded
+from rlzoo.custom.calling.call import MethodCall
+from rlzoo.custom.calling.host_sampling import seeded
 from rlzoo.custom.calling.interception import Interceptor
 from rlzoo.custom.importing.isolation import generators_restored
-from rlzoo.custom.probing.subject import Subject, require_ordinary
+from rlzoo.custom.probing.prober import Prober, require_ordinary
 from rlzoo.errors import RlzooError, shorten
-from rlzoo.graph.nodes import Line
+from rlzoo.graph.nodes import SourceLine
 from rlzoo.torch_tools.tensors import Inputs
 
 # Of a comparison in a loop, the first rounds tell enough.
 _MOST_ROUNDS = 8
 
 
-class Watched:
+class PythonTrace:
     def __init__(self) -> None:
         self.functions: set[CodeType] = set()
         #: The user's lines, in the order in which they ran.
-        self.lines: list[Line] = []
+        self.lines: list[SourceLine] = []
         #: What each side of each comparison was outside torch, every time that its line ran.
-        self.compared: dict[tuple[Line, int], list[bytes]] = {}
+        self.compared: dict[tuple[SourceLine, int], list[bytes]] = {}
 
     def enter(self, frame: FrameType, event: str, _: Any) -> Any:
         self.functions.add(frame.f_code)
@@ -49,13 +49,13 @@ class Watched:
         return self._step
 
 
-def watched(subject: Subject, call: Call, inputs: Inputs | None = None) -> Watched:
+def watched(prober: Prober, call: MethodCall, inputs: Inputs | None = None) -> PythonTrace:
     """A call on one observation, as far as it gets."""
-    copies = {name: x.clone() for name, x in (inputs or subject.inputs(1)).items()}
-    network, spaces, state = subject.network, subject.spaces, subject.memory(call, 1)
-    seen, tracer = Watched(), sys.gettrace()
+    copies = {name: x.clone() for name, x in (inputs or prober.inputs(1)).items()}
+    network, spaces, state = prober.network, prober.spaces, prober.example_state(call, 1)
+    seen, tracer = PythonTrace(), sys.gettrace()
     try:
-        with subject.undisturbed(), seeded(call):
+        with prober.undisturbed(), seeded(call):
             observations = call.observations(network, spaces, copies)
             sys.settrace(seen.enter)
             try:
@@ -67,12 +67,12 @@ def watched(subject: Subject, call: Call, inputs: Inputs | None = None) -> Watch
     return seen
 
 
-def can_branch(line: Line) -> bool:
+def can_branch(line: SourceLine) -> bool:
     """Whether it is the user's, and does more than refuse bad values."""
     return _is_users(line[0]) and line[1] not in _source(line[0]).refusing
 
 
-def shown(line: Line) -> str:
+def shown(line: SourceLine) -> str:
     code = shorten(linecache.getline(*line).strip(), 60)
     return f"{Path(line[0]).name}, line {line[1]}" + (f" ({code})" if code else "")
 

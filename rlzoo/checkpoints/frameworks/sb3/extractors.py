@@ -24,7 +24,7 @@ from rlzoo.checkpoints.answers import LoadFlags, named_code
 from rlzoo.checkpoints.containers.pickled_values import as_setting, describe_class
 from rlzoo.checkpoints.containers.pickles import PickledName, as_dict
 from rlzoo.checkpoints.translation import Translation, UnclaimedTensors
-from rlzoo.custom.sb3_extractor import TORCH_CLASS
+from rlzoo.custom.encoder import TORCH_CLASS
 from rlzoo.errors import RebuildError, RlzooError, shorten
 from rlzoo.spaces.images import holds_pixels
 from rlzoo.spaces.leaves import Leaf, leaves_of, size_of

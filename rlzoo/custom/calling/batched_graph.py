@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from rlzoo.custom.calling.call import Spaces
+from rlzoo.custom.calling.call import ModelSpaces
 from rlzoo.custom.calling.reading import Reading
 from rlzoo.errors import RlzooError
 from rlzoo.graph.calls import operands
@@ -26,12 +26,12 @@ _ON_LAST_AXES = (
     *("_to_copy", "clone", "alias", "detach", "full_like", "constant_pad_nd", "where"),
     *("native_layer_norm", "embedding", "copy"),
 )
-# These have a batch axis of their own, which the rows join.
+# These have a batch axis of their own, which ours is merged into.
 _WITH_BATCH = ("convolution", "batch_norm", "pool", "upsample", "reflection_pad", "replication_pad")
 
 
-class _OneRow(nn.Module):
-    def __init__(self, network: nn.Module, reading: Reading, spaces: Spaces) -> None:
+class _OneElement(nn.Module):
+    def __init__(self, network: nn.Module, reading: Reading, spaces: ModelSpaces) -> None:
         super().__init__()
         self.network, self.reading, self.spaces = network, reading, spaces
 
@@ -39,15 +39,20 @@ class _OneRow(nn.Module):
         return self.reading.run(self.network, self.spaces, inputs, state, tracing=True)
 
 
-class RowGraph:
+class BatchedGraph:
     def __init__(
-        self, network: nn.Module, reading: Reading, spaces: Spaces, inputs: Inputs, state: Inputs
+        self,
+        network: nn.Module,
+        reading: Reading,
+        spaces: ModelSpaces,
+        inputs: Inputs,
+        state: Inputs,
     ) -> None:
-        """`inputs` and `state` are examples of a single row."""
-        row = _OneRow(network, reading, spaces)
+        """`inputs` and `state` are examples with a batch of one."""
+        element = _OneElement(network, reading, spaces)
         self.inputs, self.state = list(inputs), list(state)
         self.results = [list(part) for part in reading.run(network, spaces, inputs, state)]
-        program = torch.export.export(row, (dict(inputs), dict(state))).run_decompositions()
+        program = torch.export.export(element, (dict(inputs), dict(state))).run_decompositions()
         self.module = program.graph_module
         self.module.graph.eliminate_dead_code()
         self.takes = program.graph_signature.input_specs
@@ -55,15 +60,15 @@ class RowGraph:
             spec.kind.name == "USER_OUTPUT" for spec in program.graph_signature.output_specs
         ]
         # A parameter of a plain object is taken for a constant, but must stay the live tensor.
-        names = {p.data_ptr(): name for name, p in row.named_parameters()}
+        names = {p.data_ptr(): name for name, p in element.named_parameters()}
         self.constants: dict[Any, Any] = dict(program.constants)
         self.live = {key: names.get(x.data_ptr(), key) for key, x in self.constants.items()}
 
     def run(self, network: nn.Module, inputs: Inputs, state: Inputs) -> tuple[Tensors, Tensors]:
         given = [inputs[name] for name in self.inputs] + [state[name] for name in self.state]
-        rows = iter(x.unsqueeze(1) for x in given)
+        elements = iter(x.unsqueeze(1) for x in given)
         values = [
-            next(rows) if spec.target is None else self._held(network, spec.target)
+            next(elements) if spec.target is None else self._held(network, spec.target)
             for spec in self.takes
         ]
         batched = _Batched(
@@ -84,30 +89,30 @@ class RowGraph:
 class _Batched(fx.Interpreter):
     """Runs a graph of core ATen operations with one more leading axis on all that varies."""
 
-    def __init__(self, module: fx.GraphModule, varying_inputs: list[bool], rows: int) -> None:
+    def __init__(self, module: fx.GraphModule, varying_inputs: list[bool], batch_size: int) -> None:
         super().__init__(module)
-        self.rows, self.extra_traceback = rows, False
+        self.batch_size, self.extra_traceback = batch_size, False
         inputs = module.graph.find_nodes(op="placeholder")
         self.varying = {node for node, varies in zip(inputs, varying_inputs, strict=True) if varies}
 
     def run_node(self, node: fx.Node) -> Any:
         if node.op == "output":
-            return fx.map_arg(node.args[0], self._with_rows)
+            return fx.map_arg(node.args[0], self._with_batch_axis)
         if "_assert" in str(node.target):
             return None
         if self.varying.isdisjoint(node.all_input_nodes) or node.target is operator.getitem:
             result = super().run_node(node)
         else:
-            result = self._on_rows(node)
+            result = self._on_batch(node)
         if not self.varying.isdisjoint(node.all_input_nodes):
             self.varying.add(node)
         return result
 
-    def _with_rows(self, node: fx.Node) -> Tensor:
+    def _with_batch_axis(self, node: fx.Node) -> Tensor:
         x: Tensor = self.env[node]
-        return x if node in self.varying else x.expand(self.rows, *x.shape)
+        return x if node in self.varying else x.expand(self.batch_size, *x.shape)
 
-    def _on_rows(self, node: fx.Node) -> Any:
+    def _on_batch(self, node: fx.Node) -> Any:
         op: Any = node.target
         name, shape = op.overloadpacket.__name__, operands(node.meta["val"])[0].shape
         args, kwargs = self.fetch_args_kwargs_from_env(node)
@@ -140,7 +145,7 @@ class _Batched(fx.Interpreter):
                 f"{op.overloadpacket.__name__} cannot be exported in code that takes one "
                 "observation at a time. Name a part that takes a batch, with --call."
             )
-        positional = fx.map_arg(node.args, self._with_rows)
+        positional = fx.map_arg(node.args, self._with_batch_axis)
         given = (
             dict(zip((argument.name for argument in declared), positional, strict=False)) | kwargs
         )
@@ -159,7 +164,7 @@ class _Batched(fx.Interpreter):
         return op(*values[: len(values) - len(named)], **named)
 
     def _aligned(self, argument: Any, rank: int) -> Any:
-        """With axes of length 1 after the rows, so that it broadcasts as its single row did."""
+        """Insert axes of length 1 behind the batch axis, to broadcast as one element did."""
         x: Any = self.env[argument]
         missing = rank + 1 - x.dim() if argument in self.varying else 0
         return x[(slice(None), *[None] * missing)] if missing > 0 else x

@@ -13,9 +13,9 @@ from torch import Tensor, nn
 
 from rlzoo import memory
 from rlzoo.contract.model import Model
-from rlzoo.custom.calling.attributes import Key, attributes, left_unchanged
-from rlzoo.custom.calling.call import Call, Spaces
-from rlzoo.custom.calling.host_draws import seeded
+from rlzoo.custom.calling.attributes import AttributeKey, attributes, left_unchanged
+from rlzoo.custom.calling.call import MethodCall, ModelSpaces
+from rlzoo.custom.calling.host_sampling import seeded
 from rlzoo.custom.calling.interception import Interceptor
 from rlzoo.custom.calling.own_action import numbers_in
 from rlzoo.custom.importing.isolation import generators_restored
@@ -30,7 +30,7 @@ from rlzoo.torch_tools.nested import tensors_in
 from rlzoo.torch_tools.tensors import Inputs, Tensors, float_reference
 
 # Unlike any usual width, so that a batch axis can be told from the others.
-_ROWS = 7
+_BATCH_SIZE = 7
 # Past any limit that code is likely to put on an observation.
 _FAR = 1e4
 _SMALLER = "Make it or its spaces smaller. `rlzoo inspect` works at any size."
@@ -38,9 +38,11 @@ _SMALLER = "Make it or its spaces smaller. `rlzoo inspect` works at any size."
 
 @dataclass(frozen=True)
 class Trial:
-    call: Call
-    rows: int
-    #: The memory that it was given.
+    """One recorded call of a user's method."""
+
+    call: MethodCall
+    batch_size: int
+    #: The hidden state that it was given.
     state: Inputs
     recorder: TrialRecorder
     result: Any
@@ -49,11 +51,11 @@ class Trial:
     #: Its NumPy arrays and numbers, in the same way.
     numbers: Tensors
     #: The attributes in which it left other tensors, with what they held before and after.
-    changed: dict[Key, tuple[Any, Any]]
+    changed: dict[AttributeKey, tuple[Any, Any]]
     #: The lists that it appended to.
-    grown: tuple[Key, ...]
+    grown: tuple[AttributeKey, ...]
     #: Whether it drew from NumPy's or Python's generator.
-    draws_on_host: bool
+    samples_on_host: bool
 
     def nodes_of(self, roles: Mapping[str, list[Any]], wanted: Collection[str]) -> list[Node]:
         """The tensors in the wanted roles, whether those hold nodes or keys of the result."""
@@ -61,22 +63,22 @@ class Trial:
         return [node for part in parts if isinstance(node := self.tensors.get(part, part), Node)]
 
     def evidence(self) -> list[Tensor]:
-        """All that shows what the call computed, beyond the one choice that it may return."""
-        draws = [node.sources[0] for node in self.recorder.called("multinomial", "argmax")]
-        return [node.value for node in (*self.tensors.values(), *self.recorder.exits, *draws)]
+        """The tensors that show what the call computed, as a discrete action does not."""
+        samples = [node.sources[0] for node in self.recorder.called("multinomial", "argmax")]
+        return [node.value for node in (*self.tensors.values(), *self.recorder.exits, *samples)]
 
 
-class Subject:
-    """A user's network on its spaces, while rlzoo finds out how to use it."""
+class Prober:
+    """Makes trial calls of a user's network, on made-up observations from its spaces."""
 
     def __init__(self, network: nn.Module, model: Model, options: Mapping[str, Any]) -> None:
         self.network, self.model = network, model
         self.name = model.name
-        self.spaces = Spaces(model.obs_space, model.obs_leaves, model.layout)
+        self.spaces = ModelSpaces(model.obs_space, model.obs_leaves, model.layout)
         #: The options `call.*`, without that prefix.
         self.options = options
         # A free log-std as long as the batch would pass for the value.
-        self.rows = _ROWS + (model.layout.means == _ROWS)
+        self.batch_size = _BATCH_SIZE + 1 if model.layout.means == _BATCH_SIZE else _BATCH_SIZE
         self.recurrent = [
             m for m in network.modules() if isinstance(m, nn.RNNBase | nn.RNNCellBase)
         ]
@@ -85,14 +87,16 @@ class Subject:
         self._sampler = Model(model.obs_space, model.act_space)
         self._sampler.reads, self._sampler.module = ("action", "prev_action"), network
 
-    def inputs(self, rows: int, seed: int = 0) -> Tensors:
-        if (rows, seed) in self._inputs:
-            return self._inputs[rows, seed]
+    def inputs(self, batch_size: int, seed: int = 0) -> Tensors:
+        if (batch_size, seed) in self._inputs:
+            return self._inputs[batch_size, seed]
         if self.has_values:
-            values = rows * sum(leaf.size for leaf in self.spaces.leaves)
+            values = batch_size * sum(leaf.size for leaf in self.spaces.leaves)
             memory.require(32 * values, f"a trial call of {self.name}", _SMALLER, self._room)
-        inputs = self._sampler.example_inputs(rows, 1, seed=seed)
-        return self._inputs.setdefault((rows, seed), {name: x[:, 0] for name, x in inputs.items()})
+        inputs = self._sampler.example_inputs(batch_size, 1, seed=seed)
+        return self._inputs.setdefault(
+            (batch_size, seed), {name: x[:, 0] for name, x in inputs.items()}
+        )
 
     def far_inputs(self) -> list[Tensors]:
         """Single observations with each entry at zero, and far out on either side."""
@@ -111,19 +115,21 @@ class Subject:
     def has_values(self) -> bool:
         return not float_reference(self.network).is_meta
 
-    def memory(self, call: Call, rows: int, seed: int | None = 0) -> Tensors:
-        """Random entries for the call's slots; without a seed, zeros."""
+    def example_state(self, call: MethodCall, batch_size: int, seed: int | None = 0) -> Tensors:
+        """A random hidden state for the call. Without a seed, it is all zeros."""
         rng, like = np.random.default_rng(seed), float_reference(self.network)
-        shapes = {name: (rows, *slot.entry_shape) for name, slot in call.slots.items()}
+        shapes = {name: (batch_size, *slot.entry_shape) for name, slot in call.slots.items()}
         scale = 0 if seed is None else 0.5
         return {n: like.new_tensor(scale * rng.uniform(-1, 1, s)) for n, s in shapes.items()}
 
-    def run(self, call: Call, inputs: Inputs | None = None, state: Inputs | None = None) -> Trial:
+    def run(
+        self, call: MethodCall, inputs: Inputs | None = None, state: Inputs | None = None
+    ) -> Trial:
         """Record one call. Whatever the user's code raises becomes an RlzooError with its line."""
-        inputs = self.inputs(self.rows if call.batched else 1) if inputs is None else inputs
-        rows = len(next(iter(inputs.values())))
-        state = self.memory(call, rows) if state is None else state
-        with self.undisturbed(), self._within_memory(), seeded(call) as has_drawn:
+        inputs = self.inputs(self.batch_size if call.batched else 1) if inputs is None else inputs
+        batch_size = len(next(iter(inputs.values())))
+        state = self.example_state(call, batch_size) if state is None else state
+        with self.undisturbed(), self._within_memory(), seeded(call) as has_sampled:
             before = attributes(self.network)
             lengths = {key: len(value) for key, value in before.items() if isinstance(value, list)}
             copies = {name: x.clone() for name, x in inputs.items()}
@@ -137,7 +143,7 @@ class Subject:
             tensors = interceptor.call(lambda: tensors_in(result))
             after = attributes(self.network) | kept
             grown = tuple(key for key, n in lengths.items() if len(before[key]) > n)
-            drew = has_drawn()
+            sampled = has_sampled()
             changed = {
                 key: (before.get(key), value)
                 for key, value in after.items()
@@ -145,10 +151,12 @@ class Subject:
             }
         nodes = {key: recorder.node_of(tensor) for key, tensor in tensors.items()}
         numbers = numbers_in(result)
-        return Trial(call, rows, state, recorder, result, nodes, numbers, changed, grown, drew)
+        return Trial(
+            call, batch_size, state, recorder, result, nodes, numbers, changed, grown, sampled
+        )
 
     def attempt(
-        self, call: Call, inputs: Inputs | None = None, state: Inputs | None = None
+        self, call: MethodCall, inputs: Inputs | None = None, state: Inputs | None = None
     ) -> Trial | None:
         """`run`, or None if the code cannot be called so."""
         try:
@@ -168,8 +176,8 @@ class Subject:
             ) from None
 
     @contextlib.contextmanager
-    def undisturbed(self) -> Iterator[list[Key]]:
-        """Afterwards the list names the attributes that had to be put back."""
+    def undisturbed(self) -> Iterator[list[AttributeKey]]:
+        """Restore the network and the generators afterwards. Yields the attributes restored."""
         with (
             left_unchanged(self.network) as changed,
             probing(self.model, self.name),
@@ -181,10 +189,10 @@ class Subject:
 
 
 @contextlib.contextmanager
-def with_telling_weights(network: nn.Module) -> Iterator[None]:
-    """For the block, parameters that are all but zero hold values of a usual size.
+def with_nonzero_weights(network: nn.Module) -> Iterator[None]:
+    """Give parameters that are all but zero values of a usual size, for the block.
 
-    Behind a last layer that starts at zero, a tanh looks like no tanh and a memory like none.
+    Behind a last layer that starts at zero, neither a tanh nor a hidden state has any effect.
     """
     generator = torch.Generator().manual_seed(0)
     learned = [p for p in network.parameters() if p.requires_grad and not nn.parameter.is_lazy(p)]
@@ -202,6 +210,6 @@ def with_telling_weights(network: nn.Module) -> Iterator[None]:
 
 
 def require_ordinary(error: RlzooError) -> None:
-    """Let through what says nothing about the way in which the code was called."""
+    """Raise the error again unless it only shows that the code cannot be called in this way."""
     if isinstance(error, TooLargeError) or is_interrupt(error) or is_out_of_memory(error):
         raise error

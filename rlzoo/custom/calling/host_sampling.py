@@ -1,4 +1,4 @@
-"""Methods that explore with NumPy's or Python's generator, whose draws rlzoo cannot replace."""
+"""Methods that explore with NumPy's or Python's generator, whose samples rlzoo cannot replace."""
 
 import random
 from collections.abc import Callable, Iterator
@@ -10,29 +10,33 @@ import numpy as np
 from torch import nn
 
 from rlzoo.custom.calling.attributes import attributes
-from rlzoo.custom.calling.call import Call
+from rlzoo.custom.calling.call import MethodCall
 from rlzoo.custom.importing.isolation import generators_restored
 from rlzoo.vocabulary import EPSILON, EXPLORATION, NOISE, meaning, opens_with, says, says_only
 
-# Seeds after which the first draw of Python's, and of NumPy's, is within 0.001 of that end.
+# Seeds after which the first sample of Python's, and of NumPy's, is within 0.001 of that end.
 _HIGH, _LOW = (2172, 1989), (1514, 1146)
 _WITH_EPSILON = meaning("threshold rate greedy now t")
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 
 
 @contextmanager
-def seeded(call: Call, other_draws: bool = False) -> Iterator[Callable[[], bool]]:
-    """Seeds both generators so that the call is greedy. The function says whether it has drawn."""
-    python, numpy = _LOW if call.explores_on_high_draws else _HIGH
-    random.seed(python + other_draws)
-    np.random.seed(numpy + other_draws)
+def seeded(call: MethodCall, other_seed: bool = False) -> Iterator[Callable[[], bool]]:
+    """Seed both generators so that the call is greedy.
+
+    Yields a function that says whether either generator has been used since.
+    """
+    python, numpy = _LOW if call.explores_on_high_samples else _HIGH
+    offset = 1 if other_seed else 0
+    random.seed(python + offset)
+    np.random.seed(numpy + offset)
     start = _position()
     yield lambda: _position() != start
 
 
 @contextmanager
-def greedy(call: Call) -> Iterator[None]:
-    """For the block the call does not explore. Afterwards the generators are as they were."""
+def greedy(call: MethodCall) -> Iterator[None]:
+    """Keep the call from exploring, and restore the generators afterwards."""
     with generators_restored(), seeded(call):
         yield
 
@@ -46,8 +50,13 @@ def holds_generator(network: nn.Module) -> bool:
     return any(isinstance(value, _GENERATORS) for value in attributes(network).values())
 
 
-def without_exploration(network: nn.Module, call: Call, noise_too: bool) -> Iterator[Call]:
-    """The call with its object's epsilon and noise at 0; then for an epsilon that means greed."""
+def without_exploration(
+    network: nn.Module, call: MethodCall, noise_too: bool
+) -> Iterator[MethodCall]:
+    """The call with its object's epsilon and noise at 0, and then with an epsilon of 1.
+
+    In some code, epsilon is the chance of the greedy action.
+    """
     place = call.path.rpartition(".")[0]
     # An epsilon below 0.01 keeps a division from failing, or explores too seldom to matter.
     numbers = [
@@ -59,7 +68,9 @@ def without_exploration(network: nn.Module, call: Call, noise_too: bool) -> Iter
     quiet = {key: 0.0 for key in numbers if noise_too and _is_noise(key[1])}
     if epsilons or quiet:
         yield replace(call, settings=quiet | dict.fromkeys(epsilons, 0.0))
-    yield replace(call, settings=quiet | dict.fromkeys(epsilons, 1.0), explores_on_high_draws=True)
+    yield replace(
+        call, settings=quiet | dict.fromkeys(epsilons, 1.0), explores_on_high_samples=True
+    )
 
 
 def _is_epsilon(name: str) -> bool:

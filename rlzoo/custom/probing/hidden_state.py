@@ -1,4 +1,4 @@
-"""Finding the memory of a user's network: its shapes, where it goes in and where it comes out."""
+"""Finding a user's hidden state: its shapes, where it goes in and where it comes out."""
 
 import contextlib
 import itertools
@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from rlzoo.custom.calling.attributes import is_statistic
-from rlzoo.custom.calling.call import Argument, Call, Nesting, Slot
+from rlzoo.custom.calling.call import MethodArgument, MethodCall, Nesting, StateSlot
 from rlzoo.custom.calling.holder import owner
+from rlzoo.custom.probing.prober import Prober, Trial
 from rlzoo.custom.probing.recording import OBS, before_reshaping, same
-from rlzoo.custom.probing.subject import Subject, Trial
 from rlzoo.errors import RlzooError
 from rlzoo.graph.calls import operands
 from rlzoo.graph.nodes import Node
@@ -27,30 +27,30 @@ _MAKERS = ("init_hidden", "initial_state", "init_state", "get_initial_state", "z
 _SIZES = ("recurrent_hidden_state_size", "memory_size")
 
 
-def examples(subject: Subject, returned: Any) -> Iterator[Any]:
-    """Memories for a batch of one that the code may take, the likeliest first.
+def examples(prober: Prober, returned: Any) -> Iterator[Any]:
+    """Hidden states for a batch of one that the code may take, the likeliest first.
 
-    `returned` is what it gave when called without one, if it can be.
+    `returned` is the method's result when it is called without one, if it can be.
     """
     returned = list(returned.values()) if isinstance(returned, dict) else returned
     parts = returned if isinstance(returned, list | tuple) else [returned]
-    yield from (part for part in reversed(parts) if _is_memory(part))
-    network = owner(subject.network)
+    yield from (part for part in reversed(parts) if _is_state(part))
+    network = owner(prober.network)
     for name, given in itertools.product(_MAKERS, ((), (1,))):
         made = None
         if callable(getattr(network, name, None)):
-            with contextlib.suppress(RlzooError), subject.undisturbed():
+            with contextlib.suppress(RlzooError), prober.undisturbed():
                 made = getattr(network, name)(*given)
-        if _is_memory(made):
+        if _is_state(made):
             yield made
     for name in _SIZES:
         if isinstance(size := getattr(network, name, None), int):
             yield torch.zeros(1, size)
-    for layer in subject.recurrent:
+    for layer in prober.recurrent:
         yield from _of_layer(layer)
-    if len(subject.recurrent) > 1:
-        yield tuple(next(_of_layer(layer)) for layer in subject.recurrent)
-    dense = [layer for layer in subject.network.modules() if isinstance(layer, nn.Linear)]
+    if len(prober.recurrent) > 1:
+        yield tuple(next(_of_layer(layer)) for layer in prober.recurrent)
+    dense = [layer for layer in prober.network.modules() if isinstance(layer, nn.Linear)]
     yield from (torch.zeros(1, width) for width in dict.fromkeys(m.out_features for m in dense))
 
 
@@ -65,46 +65,49 @@ def _of_layer(layer: Any) -> Iterator[Any]:
             yield torch.zeros(shape)
 
 
-def _is_memory(value: Any) -> bool:
+def _is_state(value: Any) -> bool:
     if type(value) is dict:
-        return _is_memory(list(value.values()))
+        return _is_state(list(value.values()))
     if type(value) in (tuple, list):
-        return bool(value) and all(map(_is_memory, value))
+        return bool(value) and all(map(_is_state, value))
     return isinstance(value, Tensor) and value.is_floating_point() and value.dim() > 0
 
 
-def with_argument(call: Call, names: list[str], example: Any) -> Call | None:
-    """The call with memory like `example` in these parameters, or with none beside the first."""
+def with_argument(call: MethodCall, names: list[str], example: Any) -> MethodCall | None:
+    """The call with a state like `example` in these parameters.
+
+    Without `names`, the state goes into one tuple with the observation.
+    """
     nesting, slots = _slots(example, "", call)
     if len(names) > 1 and (isinstance(nesting, str | dict) or len(nesting) != len(names)):
         return None
     if not names:
         return replace(call, packed=nesting, slots=slots)
     parts = zip(names, nesting if len(names) > 1 else [nesting], strict=True)
-    given = {name: Argument("memory", part) for name, part in parts}
+    given = {name: MethodArgument("state", part) for name, part in parts}
     return replace(call, arguments={**call.arguments, **given}, slots=slots)
 
 
-def with_attributes(subject: Subject, trial: Trial, prefix: str) -> Call:
+def with_attributes(prober: Prober, trial: Trial, prefix: str) -> MethodCall:
     """The trial's call, carrying each attribute that it writes and that a later call reads."""
     call = trial.call
     for key, (before, after) in trial.changed.items():
         nodes = [trial.recorder.node_of(tensor) for tensor in operands(after)]
         starts_empty = not any(x.is_meta or x.any() for x in operands(before))
-        if not _is_memory(after) or not all(OBS in node.origins for node in nodes):
+        if not _is_state(after) or not all(OBS in node.origins for node in nodes):
             continue
         if all(map(_from_recurrent_layer, nodes)) or (starts_empty and not is_statistic(key)):
             nesting, slots = _slots(after, prefix, call)
             wider = replace(call, slots=slots, attributes={**call.attributes, key: nesting})
-            if depends_on(subject, wider, list(slots)[len(call.slots) :]):
+            if depends_on(prober, wider, list(slots)[len(call.slots) :]):
                 call = wider
     return call
 
 
-def depends_on(subject: Subject, call: Call, names: list[str]) -> bool:
-    """Whether these entries of the memory change what the call makes of an observation."""
-    state, other = subject.memory(call, 1), subject.memory(call, 1, seed=1)
-    trials = [subject.attempt(call, None, s) for s in (state, state | {n: other[n] for n in names})]
+def depends_on(prober: Prober, call: MethodCall, names: list[str]) -> bool:
+    """Whether these entries of the hidden state change what the call computes."""
+    state, other = prober.example_state(call, 1), prober.example_state(call, 1, seed=1)
+    trials = [prober.attempt(call, None, s) for s in (state, state | {n: other[n] for n in names})]
     if trials[0] is None or trials[1] is None:
         return False
     if any(x.is_meta for x in state.values()):
@@ -116,10 +119,11 @@ def depends_on(subject: Subject, call: Call, names: list[str]) -> bool:
     )
 
 
-def next_memory(trial: Trial, stated: list[str] | None) -> dict[str, Node | str] | None:
-    """For each slot, the node or the key of the result that holds its next value.
+def next_state(trial: Trial, stated: list[str] | None) -> dict[str, Node | str] | None:
+    """For each entry of the hidden state, the node or the result's key that has its next value.
 
-    `stated` are the keys that --returns calls state. None if the memory does not come back.
+    `stated` are the keys that --returns calls state. Returns None if the method does not give the
+    state back.
     """
     call = trial.call
     found: dict[str, Node | str] = {}
@@ -128,7 +132,7 @@ def next_memory(trial: Trial, stated: list[str] | None) -> dict[str, Node | str]
         found |= zip(_names(nesting), map(trial.recorder.node_of, tensors), strict=True)
     if not (names := [name for name in call.slots if name not in found]):
         return found
-    sizes = [trial.rows * torch.Size(call.slots[name].shape).numel() for name in names]
+    sizes = [trial.batch_size * torch.Size(call.slots[name].shape).numel() for name in names]
     keys = list(trial.tensors) if stated is None else stated
     # Results need not come in the order of the arguments.
     paired = {n: k for n in names for k in keys if _follows(trial.tensors[k], trial.state[n])}
@@ -136,7 +140,7 @@ def next_memory(trial: Trial, stated: list[str] | None) -> dict[str, Node | str]
         return found | paired
     runs = [keys[start : start + len(names)] for start in range(len(keys))]
     fitting = [run for run in runs if [trial.tensors[key].value.numel() for key in run] == sizes]
-    # A memory may be as wide as the logits. What a recurrent layer gave comes first, then the last.
+    # A state may be as wide as the logits. What a recurrent layer gave comes first, then the last.
     fitting.sort(key=lambda run: all(_from_recurrent_layer(trial.tensors[key]) for key in run))
     return found | dict(zip(names, fitting[-1], strict=True)) if fitting else None
 
@@ -149,16 +153,17 @@ def _from_recurrent_layer(node: Node) -> bool:
 
 
 def _follows(node: Node, before: Tensor) -> bool:
-    """Whether a recurrent layer gave this in the place in which it took that."""
+    """Whether a recurrent layer returned this node as the next value of the state `before`."""
     node = before_reshaping(node)
     if node.name not in RECURRENT or node.location is None or before.is_meta:
         return False
     # A cell gives (h, c), and a whole layer its outputs before them. Both take (x, h, c).
-    half = max(0, node.location.position - (not node.name.endswith("cell")))
+    position = node.location.position
+    half = position if node.name.endswith("cell") else max(0, position - 1)
     return node.value.numel() == before.numel() and same(node.sources[1 + half].value, before)
 
 
-def _slots(example: Any, prefix: str, call: Call) -> tuple[Nesting, dict[str, Slot]]:
+def _slots(example: Any, prefix: str, call: MethodCall) -> tuple[Nesting, dict[str, StateSlot]]:
     """How `example` is nested, and the call's slots with one more for each of its tensors."""
     slots = dict(call.slots)
 
@@ -171,7 +176,7 @@ def _slots(example: Any, prefix: str, call: Call) -> tuple[Nesting, dict[str, Sl
         names = (f"{prefix}{letter}{number or ''}" for number in itertools.count())
         name = next(name for name in names if name not in slots)
         axes = [axis for axis in ((1, 0) if value.dim() == 3 else (0,)) if value.shape[axis] == 1]
-        slots[name] = Slot(tuple(value.shape), axes[0] if axes and value.dim() > 1 else None)
+        slots[name] = StateSlot(tuple(value.shape), axes[0] if axes and value.dim() > 1 else None)
         return name
 
     return named(example, "h"), slots

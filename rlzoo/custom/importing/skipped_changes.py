@@ -17,9 +17,16 @@ import torch
 
 from rlzoo.catalog.arguments import harmless, meaning
 from rlzoo.custom.importing.outcomes import Method
-from rlzoo.custom.importing.program import Target
-from rlzoo.custom.importing.pruning import ALWAYS, Closure, Pruned
-from rlzoo.custom.importing.source import Source, Unit
+from rlzoo.custom.importing.program import (
+    MISSING,
+    Namespaces,
+    VariablePath,
+    set_at,
+    value_at,
+    weights_in,
+)
+from rlzoo.custom.importing.pruning import ALWAYS, Dependencies, Pruned
+from rlzoo.custom.importing.source import SourceFile, Unit
 from rlzoo.custom.importing.stand_ins import Absent, Deferred
 from rlzoo.custom.importing.statements import (
     ANY_ITEM,
@@ -31,7 +38,6 @@ from rlzoo.custom.importing.statements import (
     last,
     path_of,
 )
-from rlzoo.custom.importing.values import MISSING, Namespaces, set_at, value_at, weights_in
 from rlzoo.questions import Question
 from rlzoo.vocabulary import UPDATING, opens_with
 
@@ -40,9 +46,9 @@ INITIAL = "initial"
 
 
 @dataclass(frozen=True)
-class Doubt:
+class SkippedChange:
     #: The path of the value, which is also the key of its option.
-    target: Target
+    target: VariablePath
     #: The statement that would have changed it.
     unit: Unit
     #: Whether that assigns to the path, and does not change the object in some other way.
@@ -53,8 +59,8 @@ class Doubt:
         return {k: value for k, value in options.items() if f"{k}.".startswith(f"{key}.")}
 
 
-class Doubts:
-    """The doubts about the name `wanted` in a program's script."""
+class SkippedChanges:
+    """The skipped statements that would have changed what the name `wanted` depends on."""
 
     def __init__(self, pruned: Pruned, wanted: str) -> None:
         self.pruned, program = pruned, pruned.program
@@ -67,13 +73,15 @@ class Doubts:
         #: The attributes, keys and parameters that building and acting spell.
         self._words: set[str] = set()
         #: The variables that a method reads when the network is called.
-        self._in_methods: set[Target] = set()
-        self._live = Closure(program, pruned.kept.__contains__, self._deciding, pruned.changers)
-        self._live.add(names=[Target(program.entry, wanted)])
-        self.values = [doubt for unit in skipped for doubt in self._changed_by(unit)]
+        self._in_methods: set[VariablePath] = set()
+        self._live = Dependencies(
+            program, pruned.kept.__contains__, self._deciding, pruned.changers
+        )
+        self._live.add(names=[VariablePath(program.entry, wanted)])
+        self.values = [change for unit in skipped for change in self._changed_by(unit)]
         self._training = [unit for unit in skipped if pruned.outcomes.of(unit).trains]
 
-    def variables(self) -> list[Target]:
+    def variables(self) -> list[VariablePath]:
         return [variable for variable in self._live.read_until if variable.source]
 
     def _deciding(self, unit: Unit) -> Effects:
@@ -90,7 +98,7 @@ class Doubts:
         self._words |= _words(code)
         return effects(code, deciding=True)
 
-    def _acting_part(self, source: Source, kind: ast.ClassDef) -> list[ast.stmt]:
+    def _acting_part(self, source: SourceFile, kind: ast.ClassDef) -> list[ast.stmt]:
         others = [
             part
             for part in kind.body
@@ -104,7 +112,7 @@ class Doubts:
             body += [m for m in others if f"self.{m.name}" in paths and m not in body]
         return body
 
-    def _read_after(self, variable: Target, skipped: Unit) -> bool:
+    def _read_after(self, variable: VariablePath, skipped: Unit) -> bool:
         """Whether the network reads the value that a statement leaves in a variable."""
         until = self._live.read_until.get(variable, -1)
         if variable.source is not skipped.source:
@@ -116,7 +124,7 @@ class Doubts:
         )
         return until > skipped.index and not set_anew
 
-    def _changed_by(self, unit: Unit) -> Iterator[Doubt]:
+    def _changed_by(self, unit: Unit) -> Iterator[SkippedChange]:
         found = self.pruned.outcomes.of(unit).targets
         changed = {target for target, how in found if target.source and how == "changes"}
         # What a file has imported is changed where it comes from.
@@ -126,11 +134,14 @@ class Doubts:
             if t.source and ("." not in t.path or first(t.path) not in t.source.imports)
         }
         if not isinstance(unit.statement, ast.Import | ast.ImportFrom):
-            changed |= {Target(unit.source, name) for name in unit.effects.binds}
+            changed |= {VariablePath(unit.source, name) for name in unit.effects.binds}
         for target in sorted(changed, key=lambda target: target.path):
             steps = target.path.split(".")
             unknown = [n for n, step in enumerate(steps) if step in (CALLED, ANY_ITEM)]
-            end = unknown[0] - (steps[unknown[0]] == CALLED) if unknown else len(steps)
+            end = unknown[0] if unknown else len(steps)
+            if unknown and steps[end] == CALLED:
+                # The step before a call names a method, and no value.
+                end -= 1
             path = ".".join(steps[:end])
             if end > 1:
                 matters = target.variable in self._live.read_until and last(path) in self._words
@@ -141,47 +152,47 @@ class Doubts:
                 and not harmless(last(path))
                 and meaning(last(path)) not in ("device", "cuda")
             ):
-                yield Doubt(Target(target.source, path), unit, assigned=not unknown)
+                yield SkippedChange(VariablePath(target.source, path), unit, assigned=not unknown)
 
     def questions(self, namespaces: Namespaces, options: Mapping[str, Any]) -> list[Question]:
         """Those that `options` leave open, now that the kept statements have run."""
         found: dict[str, Question] = {}
-        for doubt in self._weights(namespaces):
-            found.setdefault(doubt.target.path, self._about_weights(doubt))
-        for doubt in self.values:
-            value, key = value_at(doubt.target, namespaces), doubt.target.path
-            has_weights = bool(weights_in(value_at(doubt.target.variable, namespaces)))
+        for change in self._weights(namespaces):
+            found.setdefault(change.target.path, self._about_weights(change))
+        for change in self.values:
+            value, key = value_at(change.target, namespaces), change.target.path
+            has_weights = bool(weights_in(value_at(change.target.variable, namespaces)))
             if weights_in(value):
-                found.setdefault(key, self._about_weights(doubt))
-            elif not (has_weights and doubt.unit in self._training) and _may_differ(doubt, value):
-                found.setdefault(key, _about_value(doubt, value))
+                found.setdefault(key, self._about_weights(change))
+            elif not (has_weights and change.unit in self._training) and _may_differ(change, value):
+                found.setdefault(key, _about_value(change, value))
         answered = {k for k in found if any(f"{other}.".startswith(f"{k}.") for other in options)}
         return [question for key, question in found.items() if key not in answered]
 
     def keys(self, namespaces: Namespaces, options: Mapping[str, Any]) -> set[str]:
-        """The options that answer a doubt."""
-        doubts = [d for d in self.values if value_at(d.target, namespaces) is not MISSING]
-        return {key for d in (*doubts, *self._weights(namespaces)) for key in d.answers(options)}
+        """The keys of the options that answer one of its questions."""
+        changes = [d for d in self.values if value_at(d.target, namespaces) is not MISSING]
+        return {key for d in (*changes, *self._weights(namespaces)) for key in d.answers(options)}
 
-    def _weights(self, namespaces: Namespaces) -> Iterator[Doubt]:
+    def _weights(self, namespaces: Namespaces) -> Iterator[SkippedChange]:
         """The variables that are read after a training statement which can reach their weights."""
         held = {
             v: weights for v in self.variables() if (weights := weights_in(value_at(v, namespaces)))
         }
         for unit in self._training if held else ():
-            reach = Closure(self.pruned.program, lambda _: True, lambda u: u.effects, {})
+            reach = Dependencies(self.pruned.program, lambda _: True, lambda u: u.effects, {})
             reach.add([unit])
             reached = (value_at(v, namespaces) for v in reach.read_until if v.source)
             trained = {id(x) for value in reached for x in weights_in(value) if x.requires_grad}
             for variable in sorted(held, key=lambda variable: variable.path):
                 is_trained = not trained.isdisjoint(map(id, held[variable]))
                 if is_trained and self._read_after(variable, unit):
-                    yield Doubt(variable, unit, assigned=False)
+                    yield SkippedChange(variable, unit, assigned=False)
 
-    def _about_weights(self, doubt: Doubt) -> Question:
-        key = doubt.target.path
-        about = f"the weights of {key}, which {_where(doubt.unit)} would set"
-        if doubt.target.variable in self._in_methods:
+    def _about_weights(self, change: SkippedChange) -> Question:
+        key = change.target.path
+        about = f"the weights of {key}, which {_where(change.unit)} would set"
+        if change.target.variable in self._in_methods:
             # They are in no state dict of the network, so --weights would not reach them.
             return Question(f"{about}; load them at the top of the script", key, (INITIAL,))
         return Question(
@@ -191,12 +202,12 @@ class Doubts:
     def answer(
         self, statement: ast.stmt, namespaces: Namespaces, options: Mapping[str, Any]
     ) -> None:
-        """Set what `options` give for the doubts in a top-level statement, in its place."""
-        for doubt in self.values if options else ():
-            if (*doubt.unit.around, doubt.unit)[0].statement is statement:
-                for key, value in doubt.answers(options).items():
-                    if value != INITIAL and value_at(doubt.target, namespaces) is not MISSING:
-                        set_at(doubt.target._replace(path=key), value, namespaces)
+        """Set the values that `options` give, at the place of the statement that was skipped."""
+        for change in self.values if options else ():
+            if (*change.unit.around, change.unit)[0].statement is statement:
+                for key, value in change.answers(options).items():
+                    if value != INITIAL and value_at(change.target, namespaces) is not MISSING:
+                        set_at(change.target._replace(path=key), value, namespaces)
 
 
 def _words(code: ast.AST) -> set[str]:
@@ -206,11 +217,11 @@ def _words(code: ast.AST) -> set[str]:
     return {text for text in fields if isinstance(text, str)}
 
 
-def _assigned(doubt: Doubt) -> Any:
+def _assigned(change: SkippedChange) -> Any:
     """The literal that the statement assigns, if it is that plain."""
-    match doubt.unit.statement:
+    match change.unit.statement:
         case ast.Assign(targets=[target], value=value) | ast.AnnAssign(target=target, value=value):
-            if value and last(path_of(target)) == last(doubt.target.path):
+            if value and last(path_of(target)) == last(change.target.path):
                 with suppress(ValueError, TypeError):
                     return ast.literal_eval(value)
     return MISSING
@@ -222,20 +233,20 @@ def _is_plain(value: Any) -> bool:
     return type(value) in (bool, int, float, str)
 
 
-def _may_differ(doubt: Doubt, value: Any) -> bool:
+def _may_differ(change: SkippedChange, value: Any) -> bool:
     # A command line has its defaults, and playing in an environment leaves its spaces alone.
     if value is MISSING or issubclass(type(value), Absent | Deferred | argparse.Namespace):
         return False
     if hasattr(type(value), "step") and hasattr(type(value), "reset"):
         return False
-    if not doubt.assigned and type(value) in (bool, int, float, str, tuple, type(None)):
+    if not change.assigned and type(value) in (bool, int, float, str, tuple, type(None)):
         return False
-    return not _is_plain(value) or value != _assigned(doubt)
+    return not _is_plain(value) or value != _assigned(change)
 
 
-def _about_value(doubt: Doubt, value: Any) -> Question:
-    key, later = doubt.target.path, _assigned(doubt)
-    about = f"the value of {key}, which {_where(doubt.unit)} would change"
+def _about_value(change: SkippedChange, value: Any) -> Question:
+    key, later = change.target.path, _assigned(change)
+    about = f"the value of {key}, which {_where(change.unit)} would change"
     question = Question(about, key, (later if _is_plain(later) else "VALUE", value))
     if _is_plain(value):
         return question
