@@ -40,7 +40,7 @@ from rlzoo.spaces.leaves import MASK, leaves_of
 from rlzoo.spaces.training_env import TrainingEnv
 from rlzoo.torch_tools.copies import shallow_copy
 from rlzoo.torch_tools.modes import probing
-from rlzoo.torch_tools.private import has_hooks
+from rlzoo.torch_tools.private import children_of, has_hooks
 from rlzoo.torch_tools.sizes import distinct_parameters
 from rlzoo.torch_tools.statistics import MeanStd, held_statistics
 from rlzoo.torch_tools.tensors import Inputs, Tensors, flatten_last, float_reference, join
@@ -268,7 +268,7 @@ class Model(nn.Module):
     @property
     def given_statistics(self) -> nn.Module | None:
         """The layer that --normalize, or statistics beside a checkpoint, put in front of it."""
-        return self._modules.get(GIVEN_STATISTICS)
+        return children_of(self).get(GIVEN_STATISTICS)
 
     def compute(
         self, inputs: Inputs, state: Inputs, reset: Tensor | None

@@ -29,6 +29,7 @@ from rlzoo.files import user_path
 from rlzoo.questions import Question
 from rlzoo.spaces.parse import read_space
 from rlzoo.torch_tools.copies import shallow_copy
+from rlzoo.torch_tools.private import children_of
 from rlzoo.torch_tools.tensors import Tensors
 
 
@@ -141,7 +142,7 @@ def _normaliser_of(checkpoint: Checkpoint) -> Statistics | None:
 def source_of(model: Model, path: Path) -> WeightSource:
     """The model's network, with any statistics that stand in front of it kept apart."""
     statistics, network = in_front_of(model), shallow_copy(model)
-    network._modules.pop(GIVEN_STATISTICS, None)
+    children_of(network).pop(GIVEN_STATISTICS, None)
     asked = [question for question in model.open_questions if question.key == "normalize"]
     return WeightSource(
         path, tensors_of(network), "", network, questions=asked, statistics=statistics
