@@ -49,6 +49,11 @@ class Definition(_Table):
     with_image: dict[str, Any] = {}
     without_image: dict[str, Any] = {}
 
+    def builds_as(self, other: "Definition") -> bool:
+        """Whether the two differ at most in the words that describe them."""
+        prose = {"summary", "matches"}
+        return self.model_dump(exclude=prose) == other.model_dump(exclude=prose)
+
     def calling(self) -> dict[str, str]:
         """`call` and `returns`, as options of a user's factory."""
         given = {"call.method": self.call, "call.returns": self.returns}

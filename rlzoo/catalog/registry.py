@@ -112,7 +112,7 @@ class Catalog:
 
     def _add(self, name: str, config: Config) -> None:
         first_name, first = self._sources.setdefault(fold(name), (name, config))
-        if first.models[first_name] != config.models[name]:
+        if not first.models[first_name].builds_as(config.models[name]):
             raise RlzooError(
                 f"{config.where('models', name)}: {name} is already defined differently "
                 f'({first.origin}). Give yours another name, with extends = "{first_name}".'

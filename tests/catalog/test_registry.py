@@ -209,3 +209,10 @@ def test_a_quoted_name_with_a_dot_is_not_blamed_for_another_key(tmp_path):
     text = '[models."a.options"]\nextends = "mlp"\n[models.a]\nextends = "mlp"\noptions = 3\n'
     with pytest.raises(RlzooError, match="line 5"):
         load_catalog(write(tmp_path, "zoo.toml", text))
+
+
+def test_a_copy_of_an_entry_may_describe_it_in_other_words(tmp_path):
+    """As a copy of an earlier release's zoo.toml does."""
+    text = (ROOT / "zoo.toml").read_text("utf-8")
+    (tmp_path / "zoo.toml").write_text(text.replace('matches = "', 'matches = "once: '), "utf-8")
+    assert list_models(config=tmp_path / "zoo.toml") == list_models(config=ROOT / "zoo.toml")
