@@ -71,6 +71,8 @@ class Checkpoint:
     normalize_given: bool = False
     #: Whether the file is a finished policy that other programs run, as TorchScript is.
     exported: bool = False
+    #: Whether such a file acts at random as it was saved, although its model does not.
+    only_samples: bool = False
     #: What its observations are standardised by, outside its network.
     statistics: Statistics | None = None
     #: Adds to the statistics of --normalize what its own library does with such statistics.
@@ -142,6 +144,7 @@ class Checkpoint:
             cause = "with these options, " if options else ""
             raise RlzooError(f"cannot load {self.path}: {cause}{error}.") from error
         model.loaded, model.assumptions, model.exported = True, tuple(self.notes), self.exported
+        model.only_samples = self.only_samples
         # A user's code is checked against its saved call, which settles the questions about it.
         model.questions = (*(() if translation.sample else model.questions), *self.questions)
         if self.normalize_given:

@@ -17,7 +17,7 @@ from rlzoo.torch_tools.tensors import Tensors
 
 def repeatable(probe: Probe) -> str:
     if probe.model.only_samples:
-        raise Failure("the file samples its actions. Export it without sampling")
+        raise Failure("the file acts at random. Export it in eval mode, without sampling")
     first = probe.run(probe.inputs)
     probe.run(probe.other)
     require_same(probe.run(probe.inputs), first, "when the same call is repeated in eval mode")

@@ -247,7 +247,8 @@ def _read(contents: Contents, flags: LoadFlags) -> Checkpoint:
         contents.path, f"TorchScript {archive.root.kind}", tensors, *count, exported=True
     )
     try:
-        form = recognise(*read_formula(archive))
+        result, writes, checkpoint.only_samples = read_formula(archive)
+        form = recognise(result, writes)
     except RebuildError as error:
         checkpoint.rebuild_error = str(error)
     except (LookupError, TypeError, ValueError, AttributeError, RuntimeError):

@@ -61,8 +61,11 @@ class _BoundMethod:
 OBSERVATION = Expression("observation")
 
 
-def read_formula(archive: ScriptArchive) -> tuple[Expression, list[Expression]]:
-    """What `forward` returns, and each `copy_` by which it changes a buffer."""
+def read_formula(archive: ScriptArchive) -> tuple[Expression, list[Expression], bool]:
+    """What `forward` returns, each `copy_` by which it changes a buffer, and whether it is random.
+
+    The first two are as in eval mode. It is random if it was saved in train mode with a dropout.
+    """
     reader = _FormulaReader(archive)
     result = reader.call(_BoundMethod(archive.root, "forward"), [OBSERVATION])
     if not isinstance(result, Expression):
@@ -78,7 +81,7 @@ def read_formula(archive: ScriptArchive) -> tuple[Expression, list[Expression]]:
     for term in reader.terms:
         if id(term) not in used and term.name != "item":
             raise unknown_code_error(f"also calls {term.name}")
-    return result, writes
+    return result, writes, reader.drops_out
 
 
 def unknown_code_error(what: str) -> RebuildError:
@@ -95,6 +98,7 @@ class _FormulaReader:
         #: The class of each method that is being read, the innermost last.
         self.classes: list[str] = []
         self.steps = 0
+        self.drops_out = self._in_train_mode = False
 
     def call(self, target: Any, args: list[Any]) -> Any:
         match target:
@@ -190,11 +194,16 @@ class _FormulaReader:
                 f"reads the attribute {name} of something that is no plain module"
             )
         # An export is often saved in train mode, and is then deployed after `eval()`.
-        return False if name == "training" else owner.state.get(name, _BoundMethod(owner, name))
+        if name == "training":
+            self._in_train_mode = owner.state.get(name) is True
+            return False
+        return owner.state.get(name, _BoundMethod(owner, name))
 
     def _operation(self, name: str, args: list[Any]) -> Any:
         if name in _TESTS and not any(isinstance(arg, Expression | Tensor) for arg in args):
             return _TESTS[name](*args)
+        if name.startswith("dropout") and self._in_train_mode and args[1]:
+            self.drops_out = True
         if name == "slice":
             _, _, start, end, step = [*args, *[None] * 5][:5]
             if not start and end in _TO_THE_END and step in (None, 1):
