@@ -7,7 +7,7 @@ clip, and they are never exactly at a bound.
 import math
 from collections.abc import Iterable, Iterator
 from functools import cached_property
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -17,21 +17,23 @@ from rlzoo.contract.ports import FEEDBACK, acting_leaves, with_role
 from rlzoo.data.stream import Chunk, ObservationStream
 from rlzoo.spaces.leaves import MASK, Leaf, PaddedLeaf, stated_bounds
 from rlzoo.torch_tools.modes import probing, without_validation
+from rlzoo.torch_tools.sizes import count_parameters
 from rlzoo.torch_tools.statistics import MeanStd
 from rlzoo.torch_tools.tensors import Tensors, float_reference
 
 #: spanning  random values that span the space
 #: typical   around the normaliser's mean; without one, near zero where the bounds are wide
 #: far       typical, but with a few entries far out, and beyond any clip
-#: bounds    each entry at one of its bounds
-ProbeKind = Literal["spanning", "typical", "far", "bounds"]
-_KINDS: tuple[ProbeKind, ...] = get_args(ProbeKind)
+#: bounds    each entry at one of its bounds, and some observations all zeros
+#: calm      typical, but ten times as close to the mean, where a policy holds its system
+ProbeKind = Literal["spanning", "typical", "far", "bounds", "calm"]
+_KINDS: tuple[ProbeKind, ...] = ("spanning", "typical", "far", "bounds")
 _RESET_CHANCE, _ILLEGAL_CHANCE = 0.1, 0.3
 
 # All in standard deviations: how far `far` goes without a clip, and where a clip is looked for.
 _USUAL_REACH = 10.0
 _LADDER = (4.0, 16.0, 64.0, 256.0, 1024.0)
-_FAR_SHARE = 0.05
+_FAR_SHARE, _ZERO_SHARE, _SINGLE_ENTRIES = 0.05, 0.15, 64
 # float32's rounding grows with the inputs. This is for each standard deviation that they go out.
 _ROUNDING = 1e-5
 
@@ -57,14 +59,16 @@ class Probes:
         if kind == "spanning":
             return inputs
         statistics = self._statistics[rng.integers(len(self._statistics))]
+        at_zero = rng.random((batch, time)) < _ZERO_SHARE
         for name, leaf in self._leaves.items():
             values = inputs[name].numpy()
             low, high = stated_bounds(leaf)
             if leaf.dtype.kind == "f":
-                values = self._near(values, leaf, statistics.get(name), kind == "far", rng)
+                values = self._near(values, leaf, statistics.get(name), kind, rng)
             if kind == "bounds":
                 bound = np.where(rng.random(values.shape, np.float32) < 0.5, low, high)
                 values = np.where(np.isfinite(bound), bound, values)
+                values[at_zero] = 0
             inputs[name] = _within(values, leaf)
         return inputs
 
@@ -75,12 +79,19 @@ class Probes:
         return _ROUNDING * _USUAL_REACH if kind == "bounds" else 0.0
 
     def _near(
-        self, spanning: Any, leaf: Leaf, given: MeanStd | None, far: bool, rng: np.random.Generator
+        self,
+        spanning: Any,
+        leaf: Leaf,
+        given: MeanStd | None,
+        kind: ProbeKind,
+        rng: np.random.Generator,
     ) -> Any:
         scores = rng.standard_normal(spanning.shape, np.float32)
         low, high = stated_bounds(leaf)
         replaced = given is not None or (low <= -_USUAL_REACH) & (high >= _USUAL_REACH)
-        if far:
+        if kind == "calm":
+            scores /= 10
+        if kind == "far":
             chosen = rng.random(scores.shape, np.float32) < max(1 / leaf.size, _FAR_SHARE)
             distance = 3 * (self._reach / 3) ** rng.random(scores.shape, np.float32)
             scores = np.where(chosen, np.copysign(distance, scores), scores)
@@ -94,25 +105,41 @@ class Probes:
         return max([_USUAL_REACH, *(2 * Probes(model)._clip() for model in policies)])
 
     def _clip(self) -> float:
-        """The least distance beyond which the outputs stop changing, as after a clip; else 0."""
+        """The furthest distance from which the outputs stop changing, as after a clip; else 0.
+
+        It goes out along two diagonals and, for a small network, along single entries.
+        """
         leaves = {name: leaf for name, leaf in self._leaves.items() if _has_room(leaf)}
         if not leaves:
             return 0.0
         model = self._reader.for_inference().in_fewer_steps(2)
-        device, rng, rungs = float_reference(model).device, np.random.default_rng(0), len(_LADDER)
-        inputs = {n: x.repeat_interleave(rungs, 0) for n, x in model.example_inputs(2, 1).items()}
-        for name, leaf in leaves.items():
+        rng, sizes = np.random.default_rng(0), [leaf.size for leaf in leaves.values()]
+        entries = rng.permutation(sum(sizes))[: _SINGLE_ENTRIES if is_small(model) else 0]
+        directions = np.zeros((2 + len(entries), 1, sum(sizes)))
+        directions[:2] = rng.choice([-1.0, 1.0], directions[:2].shape)
+        directions[2 + np.arange(len(entries)), 0, entries] = 1
+        ladder = np.array([0, *_LADDER])
+        rows, device = len(directions) * len(ladder), float_reference(model).device
+        inputs = {n: x.repeat_interleave(rows, 0) for n, x in model.example_inputs().items()}
+        parts = np.split(directions * ladder[:, None], np.cumsum(sizes), -1)
+        for (name, leaf), scores in zip(leaves.items(), parts, strict=False):
             mean, std = self._statistics[0].get(name, (0.0, 1.0))
-            signs = rng.choice([-1.0, 1.0], (2, 1, *leaf.shape))
-            scores = signs * np.reshape(_LADDER, (rungs, *[1] * len(leaf.shape)))
-            values = (mean + std * scores).reshape(2 * rungs, 1, *leaf.shape)
+            values = mean + std * scores.reshape(rows, 1, *leaf.shape)
             inputs[name] = _within(values, leaf).to(device)
         with probing(model, model.name), without_validation():
-            outputs, _ = model(inputs, model.initial_state(2 * rungs), None)
+            outputs, _ = model(inputs, model.initial_state(rows), None)
         deciding = [x for name, x in outputs.items() if model.output_ports[name].acting]
-        ladder = torch.cat([x.reshape(2, rungs, -1) for x in deciding], -1)
-        settled = torch.isclose(ladder[:, :-1], ladder[:, 1:], 1e-6, 1e-7).all(-1).all(0)
-        return next((rung for rung, flag in zip(_LADDER, settled, strict=False) if flag), 0.0)
+        found = torch.cat([x.reshape(len(directions), len(ladder), -1) for x in deciding], -1)
+        settled = torch.isclose(found[:, :-1], found[:, 1:], 1e-6, 1e-7).all(-1).cpu().numpy()
+        # The first rung at which each direction has settled, or 0 if it never does.
+        return float(ladder[settled.argmax(1)].max())
+
+
+def is_small(model: Model) -> bool:
+    """Whether a thousand steps of it take well under a second."""
+    values = sum(math.prod(port.shape) for port in with_role(model.input_ports, "obs"))
+    few = values <= 4096 and count_parameters(model) <= 2_000_000
+    return few and model.in_fewer_steps(10) is model
 
 
 def probe_stream(reader: Model, a: Model, b: Model, seed: int, total: int) -> ObservationStream:

@@ -115,11 +115,42 @@ def test_a_clip_of_raw_observations_and_the_bounds_are_reached(tmp_path):
     file = rlzoo.load(as_onnx(tmp_path, lambda x, f: f(x), layers))
     clipped = plain(Calls(lambda x, f: f(x.clamp(-100, 100)), layers), "3", act)
     assert rlzoo.diff(clipped, file).failure(1e-2)
+    limits = torch.tensor([torch.inf, 20, torch.inf])
+    partly = plain(Calls(lambda x, f: f(x.clamp(-limits, limits)), layers), "3", act)
+    assert rlzoo.diff(partly, file).failure(1e-2)
     # Only the bound itself shows this one, and no environment goes beyond it.
     nearly = plain(Calls(lambda x, f: f(x * (x < 1)), layers), "Box(-1, 1, (3,))", act)
     assert rlzoo.diff(nearly, file).failure(1e-2)
     harmless = plain(Calls(lambda x, f: f(x.clamp(-1, 1)), layers), "Box(-1, 1, (3,))", act)
     assert rlzoo.diff(harmless, file).failure(1e-5) is None
+
+
+def test_an_observation_of_zeros_is_tried(tmp_path):
+    def direction(eps):
+        return lambda x, f: f(x / (x.square().sum(-1, keepdim=True).sqrt() + eps))
+
+    model = plain(Calls(direction(1e-8), layers := body()), "3", "Box(-inf, inf, (2,))")
+    without_eps = rlzoo.load(as_onnx(tmp_path, direction(0), layers))
+    assert "not finite" in rlzoo.diff(model, without_eps).failure(1e-4)
+    rlzoo.export(model, tmp_path / "own.onnx")
+    assert rlzoo.diff(model, rlzoo.load(tmp_path / "own.onnx")).failure(1e-4) is None
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("training", [True, False])
+def test_torchscript_that_was_saved_with_its_dropout_on_is_random(tmp_path, training):
+    network = nn.Sequential(*body()[:2], nn.Dropout(), nn.Linear(16, 2))
+    torch.jit.script(network.train(training)).save(path := tmp_path / "policy.pt")
+    first, second = (torch.jit.load(path)(torch.ones(9, 3)) for _ in range(2))
+    assert torch.equal(first, second) != training
+    found = rlzoo.diff(plain(network, "3", "Box(-inf, inf, (2,))"), rlzoo.load(path))
+    assert bool(found.failure(1e-4)) == training == (verdicts(path)["repeatable"] == "fail")
+
+
+def test_every_note_is_in_the_json(cli, tmp_path):
+    ran = cli("export", "temperature", "-o", tmp_path / "a.safetensors", "--json")
+    said = [line.removeprefix("note: ") for line in ran.err.splitlines()]
+    assert said and set(said) <= set(ran.json["notes"])
 
 
 class Masking(nn.Module):

@@ -175,7 +175,7 @@ def why_incomparable(a: Model, b: Model) -> str | None:
         if model.only_samples and not model.adapts:
             return (
                 f"{model.name} draws its actions at random, so it is no deterministic policy. "
-                "Export it without sampling. --adapt compares its likeliest action."
+                "Export it in eval mode, without sampling. --adapt compares its likeliest action."
             )
     if a.layout.agents != b.layout.agents:
         ours, theirs = (f"{x.layout.agents[0]:,}" if x.layout.agents else "one" for x in (a, b))

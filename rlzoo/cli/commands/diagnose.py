@@ -94,7 +94,7 @@ def run(
             document["return"] = played.to_dict() if played else None
         # Closing the environment may bring one more warning.
         context.cleanup.close()
-        out.json({"models": documents, "notes": list(dict.fromkeys(out.told))})
+        out.json({"models": documents, "notes": []})
     elif len(found) == 1:
         if played := returns.get(found[0].model):
             facts[0]["return"] = return_text(played)
