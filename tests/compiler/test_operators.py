@@ -1,0 +1,146 @@
+"""What users' networks compute, as C under the sanitizers, against torch."""
+
+import numpy as np
+import pytest
+import torch
+
+from rlzoo.compiler.target import PORTABLE, Target
+from rlzoo.errors import RlzooError
+from rlzoo.runtime.onnx_exporter import onnx_program
+from rlzoo.runtime.tracing import quiet, simplify
+from tests.compiler.functions import FUNCTIONS, layers
+from tests.compiler.running import SANITIZERS, assert_same, compiled_outputs, runtime_outputs
+from tests.onnx_model.graphs import normal, parsed
+from tests.support import shaken
+
+
+class Group(torch.nn.Module):
+    def __init__(self, functions, parts=()):
+        super().__init__()
+        self.functions, self.parts = functions, torch.nn.ModuleList(parts)
+
+    def forward(self, values):
+        results = [function(values[0]) for function in self.functions]
+        results[: len(self.parts)] = (part(x) for part, x in zip(self.parts, results, strict=False))
+        return [(y[0] if isinstance(y, tuple) else y).float() for y in results]
+
+
+@pytest.mark.parametrize("group", [*FUNCTIONS, "layers"])
+def test_against_torch(tmp_path, group):
+    parts, functions = zip(*layers(), strict=True) if group == "layers" else ((), FUNCTIONS[group])
+    module, x = shaken(Group(functions, parts)).eval(), torch.randn(2, 4, 6, 6)
+    with quiet():
+        program = onnx_program(module, [x], False, 20, input_names=["x"], optimize=False)
+        simplify(program.model, fold_weights=True)
+    wanted = [y.detach().numpy() for y in module([x])]
+    for target in (PORTABLE, Target(8)):
+        flags = ("cc", "-O0", *SANITIZERS)
+        got = compiled_outputs(
+            tmp_path, program.model_proto, {"x": x.numpy()}, target, compiler=flags
+        )
+        assert_same(got, wanted)
+
+
+def test_what_other_exporters_write(tmp_path):
+    """An old opset, shapes computed in the graph, sequences, a loop and quantised weights."""
+    text = """other (float[2,6] x) => (float[2,3,2] a, float[2,2,6] b, float[2,6] c, float[2,4] d) {
+        rows = Gather(x_shape, zero)
+        x_shape = Shape(x)
+        shape = Concat<axis = 0>(rows, rest)
+        folded = Reshape(x, shape)
+        a = Softmax<axis = 1>(folded)
+        parts = SplitToSequence<axis = 1>(x)
+        last = SequenceAt(parts, minus_one)
+        scaled = Mul(x, last)
+        pair = SequenceConstruct(x, scaled)
+        b = ConcatFromSequence<axis = 1, new_axis = 1>(pair)
+        c = Scan<num_scan_inputs = 1, body = round (float[2,6] h, float[6] row) => (float[2,6] g) {
+            sum = Add(h, row)
+            g = Tanh(sum)
+        }>(x, table)
+        weight = DequantizeLinear(steps, scale)
+        d = MatMul(x, weight)
+    }"""
+    constants = {"zero": [0], "rest": [3, 2], "minus_one": -1, "table": normal(5, 6)}
+    constants |= {"steps": (30 * normal(6, 4)).astype(np.int8), "scale": np.float32(0.01)}
+    model, feeds = parsed(text, 11, **constants), {"x": normal(2, 6)}
+    nodes = list(model.graph.node)
+    model.graph.ClearField("node")
+    model.graph.node.extend([nodes[1], nodes[0], *nodes[2:]])
+    got = compiled_outputs(tmp_path, model, feeds, PORTABLE, compiler=("cc", *SANITIZERS))
+    assert_same(got, runtime_outputs(model, feeds))
+
+
+def test_wild_values_stay_in_memory_and_defined(tmp_path):
+    text = """wild (float[6] x) => (float[6] picked, int64[6] ratio) {
+        index = Cast<to = 7>(x)
+        picked = Gather(table, index)
+        ratio = Div(index, index)
+    }"""
+    x = np.float32([0, 2, -1, 1e30, np.nan, 77])
+    model = parsed(text, 20, table=np.float32([10, 20, 30]))
+    picked, ratio = compiled_outputs(
+        tmp_path, model, {"x": x}, PORTABLE, compiler=("cc", *SANITIZERS)
+    )
+    assert picked[[0, 1, 2, 5]].tolist() == [10, 30, 30, 30] and ratio[:3].tolist() == [0, 1, 1]
+
+
+@pytest.mark.parametrize("node", ["Det(x)", "RandomNormalLike(x)", "mine.Magic(x)"])
+def test_an_operator_with_no_c_is_named(tmp_path, node):
+    model = parsed(f"odd (float[2,2] x) => (float[] y) {{ y = {node} }}", 20)
+    with pytest.raises(RlzooError, match=f"no C for the operation {node[:-3]}"):
+        compiled_outputs(tmp_path, model, {"x": normal(2, 2)}, PORTABLE)
+
+
+CONVS = """convs (uint8[2,4,20,20] pixels) => (float[2,37] y) {
+    values = Cast<to = 1>(pixels)
+    first = Conv<strides = [2, 2], pads = [1, 1, 1, 1]>(values, w1)
+    features = Relu(first)
+    flat = Flatten(features)
+    y = MatMul(flat, w2)
+}"""
+
+
+@pytest.mark.parametrize(
+    ("dtype", "target", "kernel"),
+    [
+        ("int8", Target(8), "INT8"),
+        ("int8", Target(16, 32, dot_int8=True), "INT8"),
+        ("bfloat16", Target(16, 32, dot_bfloat16=True), "BFLOAT16"),
+    ],
+)
+def test_lower_precisions(tmp_path, dtype, target, kernel):
+    model = parsed(CONVS, 20, w1=normal(40, 4, 3, 3) / 1000, w2=normal(4000, 37) / 60)
+    feeds = {"pixels": np.random.default_rng(0).integers(0, 256, (2, 4, 20, 20), np.uint8)}
+    settings = {"compiler": ("cc", "-O1", *SANITIZERS), "dtype": dtype, "as_weights": True}
+    got = compiled_outputs(tmp_path, model, feeds, target, **settings)
+    assert_same(got, runtime_outputs(model, feeds), 2e-2 if dtype == "int8" else 1e-2)
+    assert (tmp_path / "main.c").read_text().count(f"&shape, {kernel},") == 2
+
+
+def test_a_wide_layer_after_a_relu_skips_its_zeros(tmp_path):
+    text = """wide (float[1,9] x) => (float[1,131] y) {
+        first = MatMul(x, w1)
+        features = Relu(first)
+        y = Gemm(features, w2, w3)
+    }"""
+    model = parsed(text, 20, w1=normal(9, 301), w2=normal(301, 131), w3=normal(131))
+    feeds, flags = {"x": normal(1, 9)}, ("cc", "-O1", *SANITIZERS)
+    got = compiled_outputs(tmp_path, model, feeds, Target(8), compiler=flags, as_weights=True)
+    assert_same(got, runtime_outputs(model, feeds))
+    assert "dense_skipping_zeros(301, 131" in (tmp_path / "main.c").read_text()
+
+
+@pytest.mark.parametrize("target", [PORTABLE, Target(8)])
+def test_int8_keeps_inputs_of_very_different_size(tmp_path, target):
+    sizes = np.float32([0.1, 0.1, 3000])
+    model = parsed(
+        "g (float[40,3] x) => (float[40,9] y) { y = MatMul(x, w) }",
+        20,
+        w=normal(3, 9) / sizes[:, None],
+    )
+    feeds = {"x": normal(40, 3) * sizes}
+    got = compiled_outputs(
+        tmp_path, model, feeds, target, dtype="int8", as_weights=not target.portable
+    )
+    assert_same(got, runtime_outputs(model, feeds), 1e-2)
