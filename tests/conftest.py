@@ -26,7 +26,7 @@ torch.set_num_threads(1)
 
 #: What the extras bring. A file of tests that imports a missing one is skipped.
 OPTIONAL = {
-    *("ale_py", "cv2", "emx_onnx_cgen", "matplotlib", "minigrid", "mpe2", "onnx", "onnx_ir"),
+    *("ale_py", "cv2", "matplotlib", "minigrid", "mpe2", "onnx", "onnx_ir"),
     *("onnxruntime", "onnxscript", "pettingzoo", "pygraphviz", "ray", "sb3_contrib"),
     *("stable_baselines3", "timm", "torchinfo", "tree"),
     *("imageio_ffmpeg", "joblib", "scipy"),

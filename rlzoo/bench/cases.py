@@ -14,11 +14,9 @@ from rlzoo.bench.workloads import CountedModel
 from rlzoo.catalog.registry import Catalog
 from rlzoo.contract.model import Model
 from rlzoo.errors import RlzooError, choose, shorten
-from rlzoo.runtime.backends.table import backend_name, candidates, specialists, why_only_acting
+from rlzoo.runtime.backends.table import backend_name, candidates, why_only_acting
 from rlzoo.runtime.devices import CPU, present_devices, resolve_device, thread_count
 from rlzoo.runtime.snapshot import dtype_name
-from rlzoo.runtime.step import Step
-from rlzoo.torch_tools.modes import in_mode
 
 T = TypeVar("T")
 
@@ -77,10 +75,7 @@ class Sweep:
                 self._threads(device, mode),
             )
             batches = self.batches or DEFAULT_BATCHES
-            rows = list(itertools.product(backends, threads, batches))
-            if mode == "act" and acts and 1 in batches and not self.backends:
-                rows += [(b, threads[0], 1) for b in _favourites(model, device, dtype)]
-            for backend, count, batch in rows:
+            for backend, count, batch in itertools.product(backends, threads, batches):
                 seq = 1 if mode == "act" else self.seq
                 yield Case(
                     model=name,
@@ -95,7 +90,7 @@ class Sweep:
 
     def _backends(self, device: str, mode: str, dtype: str, acts: bool) -> list[str]:
         if mode == "act":
-            return self.backends or candidates(torch.device(device), dtype)
+            return self.backends or candidates(torch.device(device), dtype)[::-1]
         # A pair that cannot work gets a row with its reason only if its mode was asked for.
         backends = self.backends or ["eager"]
         return [b for b in backends if self.modes or not acts or not why_only_acting(b, dtype)]
@@ -127,17 +122,6 @@ def affordable(
         + ". --batch measures those all the same."
         for name, least in left_out.items()
     ]
-
-
-def _favourites(model: Model, device: str, dtype: str) -> list[str]:
-    """What `auto` also tries at batch 1. It runs on one thread, and so gets one row."""
-    try:
-        with in_mode(model, training=False):
-            step = Step(model.for_inference(), sample=True, checked=True)
-            return list(specialists(step, 1, torch.device(device), dtype))
-    except RlzooError:
-        # The model's other rows give the reason.
-        return []
 
 
 def _items(text: str | None) -> list[str]:

@@ -48,7 +48,11 @@ class Output:
         self._messages = _Console(file=sys.stderr, highlight=False)
 
     def json(self, document: Mapping[str, Any]) -> None:
+        """Whatever was said on stderr as a note or a warning joins the document's own notes."""
+        notes = list(dict.fromkeys([*document.get("notes", ()), *self.told]))
         whole = _jsonable({"schema": 1, **document, **self.besides})
+        if notes:
+            whole["notes"] = notes
         self.raw(json.dumps(whole, indent=2) + "\n")
 
     def raw(self, text: str) -> None:

@@ -27,7 +27,7 @@ from rlzoo.runtime.buffers import Array, Arrays
 from rlzoo.runtime.carried import CarriedState
 from rlzoo.runtime.chunks import Chunks
 from rlzoo.runtime.devices import resolve_device, thread_count, torch_threads, untested_note
-from rlzoo.runtime.drift import MOST_CHANGED, Drift
+from rlzoo.runtime.drift import Drift, most_changed
 from rlzoo.runtime.levels import Level, checked_level
 from rlzoo.runtime.live import LiveWeights
 from rlzoo.runtime.noise import EpisodeNoise, Noise
@@ -122,7 +122,9 @@ class Actor:
         for doubt in stream.notes if stream else ():
             warnings.warn(doubt, stacklevel=2)
         _log.info("%s acts through %s (%s)", model.name, self.backend, self.backend_note)
-        if self.drift and (self.drift.overflows or self.drift.changed > MOST_CHANGED):
+        if self.drift and (
+            self.drift.overflows or self.drift.changed > most_changed(model, self.drift)
+        ):
             warnings.warn(f"In {self.dtype}, {model.name}'s {self.drift}.", stacklevel=2)
 
         self._known = weakref.WeakSet([model])

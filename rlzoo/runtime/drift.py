@@ -13,17 +13,14 @@ from rlzoo.contract.actions import NO_BOUND, ActionLayout
 from rlzoo.contract.model import Model
 from rlzoo.contract.ports import with_role
 from rlzoo.data.agreement import PolicyActions, deterministic_action, floored, score_groups
-from rlzoo.data.probes import Probes
+from rlzoo.data.probes import Probes, is_small
 from rlzoo.runtime.devices import CPU
 from rlzoo.runtime.snapshot import snapshot
 from rlzoo.runtime.step import POLICY, Step
 from rlzoo.torch_tools.placement import tensor_on
-from rlzoo.torch_tools.sizes import count_parameters
 from rlzoo.torch_tools.tensors import ILLEGAL, Inputs, Tensors, float_reference, split
 from rlzoo.torch_tools.tolerance import differences, magnitudes
 
-#: A policy that acts otherwise in more than this share of the steps is another policy.
-MOST_CHANGED = 0.1
 OVERFLOW = "they are not finite at the observation's bounds; scale it down with encoder.scale"
 # A discrete action differs if float32 scores it lower by this share of the usual gap between its
 # best and worst choice. A continuous one differs by half its spread, and this share of its range.
@@ -56,6 +53,14 @@ class Drift:
         if self.changed:
             moved += f", and it acts otherwise in {self.changed:.1%} of the steps"
         return f"{moved}, but {OVERFLOW}" if self.overflows else moved
+
+
+def most_changed(model: Model, drift: Drift) -> float:
+    """The share of the steps in which a policy may act otherwise, and still be the same policy.
+
+    A trained one meets closer decisions in its task than on made-up observations.
+    """
+    return 0.05 if model.loaded and not drift.observations else 0.1
 
 
 def drift_batch(model: Model, observed: Inputs | None = None) -> int:
@@ -96,12 +101,15 @@ def measure_drift(
     size = float(magnitudes(wanted).max())
     # Typical observations keep to usual sizes, however wide the space is.
     exact, rounded = (run(feeds | _farthest(model, feeds))[POLICY].isfinite() for run in runs)
+    # Made-up observations are of two kinds, and choices are closer in one than in the other.
+    kinds = zip(*(x.chunk(1 if observed else 2) for x in (wanted, got)), strict=True)
+    changed = max(_acts_otherwise(reference.model.layout, *pair).float().mean() for pair in kinds)
     return Drift(
         error,
         error / size if size else 0.0,
         bool((exact & ~rounded).any()),
         reference.observed_calls(1),
-        float(_acts_otherwise(reference.model.layout, wanted, got).float().mean()),
+        float(changed),
     )
 
 
@@ -119,9 +127,7 @@ def model_drift(model: Model, lowered: Model, observed: Inputs | None = None) ->
 
 def _rows_for(model: Model) -> int:
     """How many made-up observations to try: fewer where a step is slow."""
-    values = sum(math.prod(port.shape) for port in with_role(model.input_ports, "obs"))
-    small = values <= 4096 and count_parameters(model) <= 2_000_000
-    return _ROWS if small and model.in_fewer_steps(10) is model else _FEW_ROWS
+    return _ROWS if is_small(model) else _FEW_ROWS
 
 
 def _steps(step: Step, batch: int) -> Iterator[Tensors]:
@@ -130,10 +136,10 @@ def _steps(step: Step, batch: int) -> Iterator[Tensors]:
         yield from step.observed_examples(batch)
         return
     probes, rng = Probes(step.model), np.random.default_rng(0)
-    steps = min(max(_rows_for(step.model) // batch, 8 if step.state else 1), _SEQUENCE)
+    steps = min(max(_rows_for(step.model) // batch, 8 if step.state else 2), _SEQUENCE)
     blank = step.example(batch)
-    for _ in range(steps):
-        drawn = probes.draw("typical", batch, 1, rng)
+    for number in range(steps):
+        drawn = probes.draw("typical" if number < steps / 2 else "calm", batch, 1, rng)
         yield blank | {name: x[:, 0] for name, x in drawn.items() if name in blank}
 
 

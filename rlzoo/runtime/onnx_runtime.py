@@ -1,4 +1,4 @@
-"""ONNX Runtime's quantiser."""
+"""An ONNX graph in int8, for a file or for ONNX Runtime."""
 
 import contextlib
 import io
@@ -8,7 +8,8 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING
 
-from rlzoo.runtime.tracing import quiet
+from rlzoo.runtime.buffers import Array
+from rlzoo.runtime.tracing import quiet, simplify
 from rlzoo.torch_tools.tensors import Inputs
 
 if TYPE_CHECKING:
@@ -25,33 +26,60 @@ def has_convs(graph: "onnx.ModelProto") -> bool:
 
 
 def quantised(graph: "onnx.ModelProto", feeds: Iterable[Inputs] | None = None) -> "onnx.ModelProto":
-    """Weights as int8. Dense layers quantise their inputs as they come.
+    """Weights as int8, with a scale for each output. No row of a batch depends on another.
 
-    ONNX Runtime's conv of that kind is slower than its float one. So convs take the ranges that
-    `feeds` give them, and without those stay float.
+    Convs also compute in 8 bits, within the ranges that `feeds` give them. All else computes in
+    float32: ONNX Runtime would round a dense layer's inputs by one range for the whole batch.
     """
     import onnx
-    import onnxscript.optimizer
-    from onnxruntime import quantization
+    import onnx_ir as ir
 
     with quiet(), tempfile.TemporaryDirectory() as folder:
-        graph = onnxscript.optimizer.optimize(
-            graph, input_size_limit=2**31, output_size_limit=2**31
-        )
-        path = Path(folder, "int8.onnx")
+        model = ir.from_proto(graph)
+        simplify(model, fold_weights=True, input_size_limit=2**31, output_size_limit=2**31)
+        graph = ir.to_proto(model)
         if feeds is not None and has_convs(graph):
-            _quantise_convs(graph, feeds, path)
-            graph = onnx.load(path)
-        # The quantiser transposes weights and then trips over their recorded shapes.
-        del graph.graph.value_info[:]
-        quantization.quantize_dynamic(
-            graph,
-            path,
-            op_types_to_quantize=["MatMul"],
-            extra_options={"DefaultTensorType": onnx.TensorProto.FLOAT},
-            **_WEIGHTS,
-        )
-        return onnx.load(path)
+            _quantise_convs(graph, feeds, Path(folder, "int8.onnx"))
+            graph = onnx.load(Path(folder, "int8.onnx"))
+    return _with_int8_weights(graph)
+
+
+def _with_int8_weights(proto: "onnx.ModelProto") -> "onnx.ModelProto":
+    import onnx_ir as ir
+
+    from rlzoo.compiler.quantising import rounded_array
+
+    model = ir.from_proto(proto)
+    graph, restored = model.graph, dict[tuple[ir.Value, bool], ir.Value]()
+
+    def constant(name: str, array: Array) -> ir.Value:
+        value = ir.val(name, const_value=ir.tensor(array, name=name))
+        graph.register_initializer(value)
+        return value
+
+    for node in [node for node in graph if node.op_type in ("MatMul", "Gemm", "Conv")]:
+        weight = node.inputs[1]
+        if not (weight and weight.const_value and weight.dtype == ir.DataType.FLOAT):
+            continue
+        array = weight.const_value.numpy()
+        outputs_first = node.op_type == "Conv" or bool(node.attributes.get_int("transB"))
+        if array.ndim != 2 and node.op_type != "Conv":
+            continue
+        if (weight, outputs_first) not in restored:
+            name = f"{weight.name}.int8.{len(restored)}"
+            steps, *scales = rounded_array(array, outputs_first=outputs_first)
+            added = [ir.node("Cast", [constant(name, steps)], {"to": int(ir.DataType.FLOAT)})]
+            for number, scale in enumerate(scales):
+                factors = [added[-1].outputs[0], constant(f"{name}.scale{number}", scale)]
+                added.append(ir.node("Mul", factors))
+            for number, new in enumerate(added):
+                new.outputs[0].name = f"{name}.value{number}"
+            graph.insert_before(node, added)
+            restored[weight, outputs_first] = added[-1].outputs[0]
+        node.replace_input_with(1, restored[weight, outputs_first])
+        if not weight.uses():
+            graph.initializers.pop(str(weight.name), None)
+    return ir.to_proto(model)
 
 
 def _quantise_convs(graph: "onnx.ModelProto", feeds: Iterable[Inputs], path: Path) -> None:

@@ -1,8 +1,5 @@
 """The programs of one Actor: one for each way of calling it, built when it is first needed."""
 
-import time
-from collections.abc import Mapping
-
 import torch
 
 from rlzoo.contract.model import Model
@@ -10,7 +7,7 @@ from rlzoo.errors import RlzooError, is_interrupt, shorten
 from rlzoo.runtime.arguments import NanScreen
 from rlzoo.runtime.backends.in_torch import InTorch
 from rlzoo.runtime.backends.program import Program
-from rlzoo.runtime.backends.table import AUTO, BACKENDS, candidates, program_type, specialists
+from rlzoo.runtime.backends.table import AUTO, BACKENDS, candidates, program_type
 from rlzoo.runtime.buffers import Arrays, Buffers
 from rlzoo.runtime.devices import torch_threads
 from rlzoo.runtime.drift import Drift, measure_drift
@@ -20,8 +17,6 @@ from rlzoo.torch_tools.tensors import Inputs, Tensors
 
 #: Whether a call samples, records, and has a mask.
 Variant = tuple[bool, bool, bool]
-
-_ROUNDS, _ROUND_SECONDS, _SLOW_CALL = 5, 0.01, 0.5
 
 
 class Programs:
@@ -52,34 +47,30 @@ class Programs:
         self._fallbacks: list[str] = []
 
     def choose(self, backend: str, sample: bool) -> tuple[str, str]:
-        """The back end to use, which for auto is the fastest, and the reason."""
+        """The back end to use, and the reason."""
         variant = (sample, False, False)
         if backend != AUTO:
             self._backend, self._built[variant] = backend, self._build(backend, variant)
             return backend, "as requested"
-        buffers = self.buffers
-        first, *usual = candidates(buffers.device, self._dtype, self._model)
-        usual = [name for name in usual if BACKENDS[name].reads_live or not self._live]
-        programs, notes = {first: self._build(first, variant)}, []
-        with torch_threads(self._threads), torch.inference_mode(False):
-            special = specialists(self._step(variant), buffers.batch, buffers.device, self._dtype)
-        for name in (*special, *usual):
+        names = candidates(self.buffers.device, self._dtype, self._model)
+        names = [name for name in names if BACKENDS[name].reads_live or not self._live] or names
+        notes: list[str] = []
+        while len(names) > 1:
+            self._backend, *names = names
             try:
-                programs[name] = self._build(name, variant)
+                with torch_threads(self._threads), torch.inference_mode(False):
+                    reason = BACKENDS[self._backend].declines(
+                        self._step(variant), self.buffers.batch
+                    )
+                if reason is None:
+                    self._built[variant] = self._build(self._backend, variant)
+                    self._fallbacks = names
+                    return self._backend, ", ".join([*notes, "the fastest for this network"])
+                notes.append(f"{self._backend} is passed over: {reason}")
             except RlzooError as error:
                 _pass_on_interrupt(error)
-                notes.append(f"{name} is unusable: {shorten(error, 200)}")
-            if name in programs and special.get(name) == "best":
-                break
-        self._backend = first
-        if len(programs) > 1:
-            with buffers.trial({}):
-                seconds = _race(programs)
-            self._backend = min(seconds, key=seconds.__getitem__)
-            notes[:0] = [f"{name} took {1e6 * taken:,.0f} µs" for name, taken in seconds.items()]
-        if self._backend in special:
-            self._fallbacks = [*usual, first]
-        self._built[variant] = programs[self._backend]
+                notes.append(f"{self._backend} is unusable: {shorten(error, 200)}")
+        self._backend, self._built[variant] = names[0], self._build(names[0], variant)
         return self._backend, ", ".join(notes) or "the only candidate"
 
     def built(self, variant: Variant) -> Program | None:
@@ -175,18 +166,3 @@ class Programs:
 def _pass_on_interrupt(error: RlzooError) -> None:
     if is_interrupt(error):
         raise KeyboardInterrupt from None
-
-
-def _race(programs: Mapping[str, Program]) -> dict[str, float]:
-    """Seconds per call of each, from a few interleaved rounds."""
-    best = dict.fromkeys(programs, float("inf"))
-    for _ in range(_ROUNDS):
-        for name, program in programs.items():
-            calls, start = 0, time.perf_counter()
-            while (elapsed := time.perf_counter() - start) < _ROUND_SECONDS or not calls:
-                program.run()
-                calls += 1
-            best[name] = min(best[name], elapsed / calls)
-        if min(best.values()) > _SLOW_CALL:
-            break
-    return best

@@ -92,12 +92,12 @@ def to_onnx(
             opset,
             input_names=list(feeds),
             output_names=outputs,
-            optimize=portable,
+            optimize=False,
         )
         _reserve_port_names(program.model.graph)
         if not portable:
             _name_listed_weights(program.model.graph, step)
-            _simplify_around_weights(program.model)
+        simplify(program.model, fold_weights=portable)
         _restore_constants(program.model.graph)
         graph: onnx.ModelProto = program.model_proto
     for node in graph.graph.node:
@@ -163,23 +163,45 @@ def _name_listed_weights(graph: Any, step: Step) -> None:
                 graph.register_initializer(value)
 
 
-def _simplify_around_weights(model: Any) -> None:
-    """The optimiser would fold weights and merge equal ones, so it sees them as inputs."""
+def simplify(model: Any, *, fold_weights: bool, **limits: Any) -> None:
+    """onnxscript's optimiser on an onnx-ir model, kept from what it would get wrong.
+
+    It takes `x + 1e-8` and `x * 0.99999` for x. It also folds weights and merges equal ones, after
+    which they cannot be replaced. So it sees all those constants as inputs.
+    """
+    import onnx_ir.passes.common
     import onnxscript.optimizer
 
     graph = model.graph
-    weights = [
-        (v, v.const_value) for n, v in graph.initializers.items() if n.startswith(WEIGHT_PREFIX)
-    ]
-    for value, _ in weights:
-        del graph.initializers[value.name]
-        value.const_value = None
-        graph.inputs.append(value)
-    onnxscript.optimizer.optimize(model)
-    for value, tensor in weights:
+
+    def hide(values: list[Any]) -> list[tuple[Any, Any]]:
+        hidden = [(value, value.const_value) for value in values]
+        for value in values:
+            del graph.initializers[value.name]
+            value.const_value = None
+            graph.inputs.append(value)
+        return hidden
+
+    weights = [v for name, v in graph.initializers.items() if name.startswith(WEIGHT_PREFIX)]
+    hidden = [] if fold_weights else hide(weights)
+    onnx_ir.passes.common.InlinePass()(model)
+    onnxscript.optimizer.fold_constants(model, onnx_shape_inference=True, **limits)
+    onnx_ir.passes.common.LiftConstantsToInitializersPass(True, size_limit=0)(model)
+    hidden += hide([value for value in graph.initializers.values() if _nearly_neutral(value)])
+    onnxscript.optimizer.optimize(model, **limits)
+    for value, tensor in hidden:
         graph.inputs.remove(value)
         value.const_value = tensor
-        graph.register_initializer(value)
+        if value.uses():
+            graph.register_initializer(value)
+
+
+def _nearly_neutral(value: Any) -> bool:
+    """Whether it is one number that is close to 0 or 1, but is neither."""
+    if value.const_value.size != 1 or not value.const_value.dtype.is_floating_point():
+        return False
+    number = float(value.const_value.numpy().item())
+    return 0 < abs(number) < 1e-7 or 0 < abs(number - 1) < 1e-4
 
 
 @contextlib.contextmanager

@@ -73,7 +73,7 @@ def test_a_seed_repeats_whatever_auto_chooses():
     actors = [Actor(model, backend=b, seed=s) for b, s in (("auto", 1), ("eager", 1), ("eager", 2))]
     auto, same, other = ([actor(OBS).item() for _ in range(50)] for actor in actors)
     assert auto == same != other
-    assert "eager took" in actors[0].backend_note and "native took" in actors[0].backend_note
+    assert actors[0].backend == "native"
 
 
 def test_the_weights_are_a_snapshot_until_loaded_and_nothing_is_exported_again(monkeypatch):

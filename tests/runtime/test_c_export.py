@@ -15,9 +15,8 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 import rlzoo
 from rlzoo import RlzooError
-from rlzoo.runtime.c import kernels
-from rlzoo.runtime.c.compiler import why_nothing_compiles
-from rlzoo.runtime.export import c_source
+from rlzoo.compiler import operators, pipeline
+from rlzoo.runtime.c.toolchain import why_nothing_compiles
 from tests.support import (
     MODELS,
     ROOT,
@@ -144,6 +143,25 @@ def test_memory_masks_and_odd_names(tmp_path):
         run(tmp_path, "./main")
 
 
+def test_int8_takes_a_quarter_has_no_double_and_keeps_unlike_inputs(tmp_path):
+    """Weights as training leaves them, for inputs of ±0.1 beside one of 0..3000."""
+    obs = "Box([-0.1, -0.1, 0], [0.1, 0.1, 3000], (3,), float64)"
+    model = lively("td3", obs, "Box(-1, 1, (2,), float64)")
+    next(model.parameters()).data *= torch.tensor([10, 10, 1 / 1500])
+    whole = rlzoo.export(model, tmp_path / "whole.c")
+    told = rlzoo.export(model, tmp_path / "small.c", dtype="int8")
+    assert 0.25 < told.flash_bytes / whole.flash_bytes < 0.27 and told.drift.changed == 0
+    assert "double" in (tmp_path / "whole.h").read_text()
+    assert all("double" not in (tmp_path / f"small.{end}").read_text() for end in "ch")
+    run(tmp_path, "cc", *STRICT, "-Wdouble-promotion", "-fsyntax-only", "small.c")
+    step, state = functions(tmp_path / "small.c", "small")[1], np.zeros(told.ram_bytes, np.uint8)
+    rows, got = observations(model, 64, 0), np.zeros((64, 2), np.float32)
+    for row, action in zip(np.float32(rows), got, strict=True):
+        step(state, row, action)
+    wanted = rlzoo.Actor(model, num_envs=64, backend="eager", deterministic=True)(rows)
+    assert (np.abs(got - wanted).mean(0) < 0.05 * wanted.std(0)).all()
+
+
 def test_what_has_no_c_is_named_and_leaves_nothing(tmp_path):
     with pytest.raises(RlzooError, match="operation NonZero"):
         rlzoo.export(plain(Calls(lambda x: x[:, :2] + x.nonzero().sum())), tmp_path / "a.c")
@@ -171,7 +189,7 @@ def test_an_output_may_be_called_what_c_or_the_file_reserves(tmp_path):
 
 
 def test_large_weights_are_strings_with_the_same_bits(tmp_path, monkeypatch):
-    monkeypatch.setattr(c_source, "_MOST_AS_NUMBERS", 0)
+    monkeypatch.setattr(pipeline, "_MOST_AS_NUMBERS", 0)
     # Every byte, before a digit that could lengthen its escape, and a trigraph.
     content = b"".join(bytes([n, 0x37, n, 0x3F]) for n in range(256)) + b"??/?"
     layer = torch.nn.Linear(1, 257, bias=False)
@@ -185,8 +203,7 @@ def test_large_weights_are_strings_with_the_same_bits(tmp_path, monkeypatch):
 
 
 def test_wrong_code_never_takes_the_name(tmp_path, monkeypatch):
-    generated = kernels._generated
-    monkeypatch.setattr(kernels, "_generated", lambda m: generated(m).replace("tanhf(", "sinf("))
+    monkeypatch.setitem(operators.POINTWISE, "Tanh", "@sin({0})")
     with pytest.raises(RlzooError, match="differs from the model"):
         rlzoo.export(plain(Calls(lambda x: torch.tanh(x[:, :3])), act="box:3"), tmp_path / "a.c")
     assert not list(tmp_path.iterdir())

@@ -10,23 +10,34 @@ import rlzoo
 from tests.support import Calls, lively, plain
 
 
-def test_a_file_with_a_constant_action_is_not_written(cli, tmp_path):
+def test_int8_keeps_small_inputs_beside_a_large_one_and_its_rows_apart(tmp_path):
     model = lively("td3", "3", "box:1", options={"encoder.hiddens": [32]})
-    first = next(m for m in model.modules() if isinstance(m, torch.nn.Linear))
-    # As training leaves it: the action follows the small inputs, beside one of 0..3000.
-    first.weight.data *= torch.tensor([20, 20, 1e-5])
+    # As training leaves it: the action follows the small inputs, and one of 0..3000.
+    next(model.parameters()).data *= torch.tensor([20, 20, 1e-3])
     rows = np.random.default_rng(0).uniform([-0.1, -0.1, 0], [0.1, 0.1, 3000], (256, 3))
-    np.save(tmp_path / "rows.npy", rows)
+    assert rlzoo.export(model, tmp_path / "a.onnx", dtype="int8", data=rows).drift.changed == 0
+    session, rows = onnxruntime.InferenceSession(tmp_path / "a.onnx"), np.float32(rows)
+    got = session.run(None, {"obs": rows})[0]
+    wanted = rlzoo.Actor(model, num_envs=256, backend="eager", deterministic=True)(rows)
+    assert np.abs(got - wanted).mean() < 0.05 * wanted.std()
+    np.testing.assert_allclose(session.run(None, {"obs": rows[:1]})[0], got[:1], atol=1e-6)
+
+
+def test_a_file_with_a_constant_action_is_not_written(cli, tmp_path):
+    # The action is a small difference between two units, whose weights round to the same.
+    model = rlzoo.create_model("td3", "2", "box:1", options={"head.hiddens": [2]})
+    weights = [[[1, 0.502], [1, 0.5]], [9, 9], [[200, -200]], [0]]
+    for parameter, values in zip(model.parameters(), weights, strict=False):
+        parameter.data = torch.tensor(values, dtype=torch.float32)
     rlzoo.save(model, trained := tmp_path / "trained.safetensors")
     path = tmp_path / "small.onnx"
-    command = ("export", trained, "-o", path, "--dtype", "int8", "--data", tmp_path / "rows.npy")
+    command = ("export", trained, "-o", path, "--dtype", "int8")
     refused = cli(*command, status=1).err
-    assert "the limit is 10%" in refused and "--allow-drift" in refused and not path.exists()
+    assert "the limit is 5%" in refused and "--allow-drift" in refused and not path.exists()
 
     assert cli(*command, "--allow-drift", "--json").json["drift"]["changed"] > 0.3
-    got = onnxruntime.InferenceSession(path).run(None, {"obs": np.float32(rows)})[0]
-    wanted = rlzoo.Actor(model, num_envs=256, backend="eager", deterministic=True)(rows)
-    assert got.std() < 0.1 * wanted.std()
+    got = onnxruntime.InferenceSession(path).run(None, {"obs": np.float32([[0, -2], [1, 2]])})[0]
+    assert np.abs(got).max() < 1e-3
     assert "no effect" in cli(*command[:3], tmp_path / "a.pt", "--allow-drift", status=2).err
 
 

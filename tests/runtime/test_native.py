@@ -14,8 +14,7 @@ from torch.nn import functional
 import rlzoo
 from rlzoo import Actor, RlzooError
 from rlzoo.runtime.actor import acting_program
-from rlzoo.runtime.backends.native import Native
-from rlzoo.runtime.c import cache, native
+from rlzoo.runtime.c import cache, library
 from rlzoo.runtime.c.fingerprint import fingerprint
 from rlzoo.runtime.step import Step
 from rlzoo.spaces.parse import read_space
@@ -84,8 +83,10 @@ def test_its_own_functions_are_accurate_and_nothing_hides_nan():
     def function(x):
         x, nan = x[:, 1:], x[:, :1].sqrt()
         hiding = [nan.relu(), nan.clamp(0, 1), nan.tanh(), nan.exp(), nan.sigmoid(), nan.erf()]
+        hiding += [nan.log(), functional.softplus(nan), nan.sign() * nan]
         hiding.append(torch.cat([nan, x[:, :2]], 1).amax(1, True))
         numbers = [x.tanh(), x.sigmoid(), x.erf(), x.clamp(max=88.6875).exp(), functional.elu(x)]
+        numbers += [x.abs().clamp(min=1e-37).log(), functional.softplus(x)]
         return [*numbers, torch.cat(hiding, 1).isnan().float()]
 
     sizes = torch.cat([torch.logspace(-30, 38, 400), torch.linspace(0, 100, 3000)])
@@ -96,13 +97,12 @@ def test_its_own_functions_are_accurate_and_nothing_hides_nan():
     program.buffers.tensors["obs"].copy_(obs)
     # Without the exponentials' sum, which overflows, the step would be trusted.
     program.run()
-    array, start = program.built.outputs["next_state.shown"]
-    got = program._work[list(program.built.work).index(array)][start : start + model.width]
+    got = program.loaded.outputs["next_state.shown"][0]
     wanted = model.results(obs.double())[0]
     relative = 4 * 2 * len(sizes)
     np.testing.assert_allclose(got[:relative], wanted[:relative], rtol=1e-6, atol=2e-38)
     np.testing.assert_allclose(got[relative:], wanted[relative:], rtol=1e-6, atol=2e-7)
-    assert got[-7:].tolist() == [1] * 7
+    assert got[-10:].tolist() == [1] * 10
 
 
 @pytest.mark.parametrize("backend", ["native", "onnx"])
@@ -148,7 +148,8 @@ def builds(entry, monkeypatch):
     """Counts the builds, and spares their time."""
     monkeypatch.setenv("RLZOO_CACHE_DIR", str(entry.parent.parent))
     built, made = cache.read(entry.name), []
-    monkeypatch.setattr(native, "build", lambda *_: made.append(1) or built)
+    monkeypatch.setattr(library, "compile_step", lambda *_: None)
+    monkeypatch.setattr(library, "build", lambda *_: made.append(1) or built)
     return made
 
 
@@ -165,8 +166,8 @@ def test_small_numbers_are_not_flushed_to_zero(entry):
 def test_a_second_process_loads_no_exporter_and_runs_no_compiler(entry):
     code = (
         f"import sys, rlzoo; model = rlzoo.create_model('mlp', '4', 'box:2', options={SMALL})\n"
-        "assert 'native took' in rlzoo.Actor(model).backend_note\n"
-        "assert not {'onnx', 'onnxruntime', 'emx_onnx_cgen', 'torch._dynamo'} & sys.modules.keys()"
+        "assert rlzoo.Actor(model).backend == 'native'\n"
+        "assert not {'onnx', 'onnxruntime', 'onnx_ir', 'torch._dynamo'} & sys.modules.keys()"
     )
     settings = {"RLZOO_CACHE_DIR": str(entry.parent.parent), "CC": "false"}
     subprocess.run([sys.executable, "-c", code], env=os.environ | settings, check=True)
@@ -229,34 +230,69 @@ def test_the_key_follows_what_is_computed():
     assert digest(lambda x, layer: layer(torch.from_numpy(x.numpy().clip(max=50)))) is None
 
 
-@pytest.mark.parametrize(
-    ("name", "batch", "prospect"),
-    [("lstm", 1, "best"), ("mlp", 8, "fair"), ("mlp", 256, "poor"), ("vision", 1, "poor")],
-)
-def test_where_auto_tries_it(name, batch, prospect):
-    assert Native.prospect(Step(lively(name).for_inference()), batch) == prospect
+@pytest.mark.parametrize(("batch", "threads"), [(37, 1), (131, 3)])
+def test_blocks_and_threads_cover_every_row_once(monkeypatch, batch, threads):
+    monkeypatch.setattr("rlzoo.runtime.backends.native._WORK_FOR_A_THREAD", 1)
+    monkeypatch.setattr("rlzoo.runtime.backends.native._BLOCKS", (8,))
+    model = lively("lstm", "4", "box:2", options={"encoder.hiddens": [8], "core.size": 8})
+    ours, eager = (
+        Actor(model, num_envs=batch, backend=name, threads=threads, seed=0)
+        for name in ("native", "eager")
+    )
+    assert acting_program(ours).loaded._table[1] == threads
+    for obs in np.random.default_rng(0).normal(size=(3, batch, 4)):
+        np.testing.assert_allclose(ours(obs), eager(obs), atol=1e-5)
+    before, obs[-1, 0] = ours.state, np.nan
+    with pytest.raises(RlzooError, match="NaN"):
+        ours(obs)
+    np.testing.assert_equal(ours.state, before)
+
+
+def test_a_network_that_mixes_its_rows_is_not_cut_into_blocks(monkeypatch):
+    monkeypatch.setattr("rlzoo.runtime.backends.native._BLOCKS", (4,))
+    model, obs = Shown(3, lambda x: [x.softmax(0)]), torch.randn(9, 3)
+    (actor := Actor(model, num_envs=9, backend="native"))(obs)
+    np.testing.assert_allclose(actor.state["shown"], obs.softmax(0), atol=1e-6)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "bfloat16"])
+def test_lower_precisions_follow_new_weights_and_keep_rows_apart(dtype):
+    model = lively("nature-cnn", "36x36x4", "box:3")
+    actor = Actor(model, num_envs=2, dtype=dtype, deterministic=True)
+    actor.load_weights(shaken(model))
+    obs = np.random.default_rng(0).integers(0, 256, (2, 36, 36, 4), np.uint8) // 9
+    got, wanted = actor(obs), Actor(model, num_envs=2, backend="eager", deterministic=True)(obs)
+    assert (
+        actor.backend == "native" and 0 < np.abs(got - wanted).max() < 0.05 * np.abs(wanted).max()
+    )
+    obs[1] = 255
+    assert (actor(obs)[0] == got[0]).all()
 
 
 def test_a_compiler_that_fails_costs_no_export(monkeypatch, tmp_path):
     monkeypatch.setenv("RLZOO_CACHE_DIR", str(tmp_path))
     monkeypatch.setenv("CC", "false")
-    monkeypatch.setattr(native, "step_graph", None)
+    monkeypatch.setattr(library, "compile_step", None)
     with pytest.raises(RlzooError, match="false failed"):
         Actor(small(), backend="native")
 
 
-def test_auto_does_without_it(builds, monkeypatch):
-    def refuse(*_):
+def test_auto_does_without_it_and_remembers_why(monkeypatch, tmp_path):
+    tries = []
+
+    def refuse(*_, **__):
+        tries.append(1)
         raise RlzooError("there is no C for that.")
 
-    monkeypatch.setattr(
-        "rlzoo.runtime.programs._race", lambda found: dict.fromkeys([*found][::-1], 1)
-    )
-    monkeypatch.setattr("rlzoo.runtime.backends.onnx.to_onnx", lambda *_, **__: refuse())
-    monkeypatch.setattr(native, "build", refuse)
+    monkeypatch.setenv("RLZOO_CACHE_DIR", str(tmp_path))
     actor = acts_as_eager(small(), "auto")
+    monkeypatch.setattr("rlzoo.runtime.backends.onnx.to_onnx", refuse)
+    monkeypatch.setattr(library, "compile_step", refuse)
     assert actor.backend == "native" and np.isfinite(actor.step(OBS).value).all()
-    assert "native is unusable: there is no C" in Actor(lively("sac")).backend_note
+    for exports in (2, 1):
+        tries.clear()
+        assert "native is unusable: there is no C" in Actor(lively("sac")).backend_note
+        assert len(tries) == exports
     monkeypatch.setenv("CC", "no-such-compiler")
     assert Actor(small()).backend_note.startswith("onnx is unusable")
     with pytest.raises(RlzooError, match="no C compiler"):
@@ -265,14 +301,14 @@ def test_auto_does_without_it(builds, monkeypatch):
 
 def test_new_code_is_checked_on_other_weights(monkeypatch, tmp_path):
     """The fault lies in a product with a weight that is all zeros when the code is built."""
-    compile_c = native.build_library
+    compile_c = library.build_library
 
     def miscompile(source, flags):
-        assert "acc += a_val * b_val" in source
-        return compile_c(source.replace("acc += a_val * b_val", "acc -= a_val * b_val"), flags)
+        assert "total = total + " in source
+        return compile_c(source.replace("total = total + ", "total = total - "), flags)
 
     monkeypatch.setenv("RLZOO_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(native, "build_library", miscompile)
+    monkeypatch.setattr(library, "build_library", miscompile)
     layer = torch.nn.Linear(4, 2)
     torch.nn.init.zeros_(layer.weight)
     with pytest.raises(rlzoo.RlzooError, match="the compiled code differs"):

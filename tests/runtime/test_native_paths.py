@@ -6,16 +6,17 @@ import torch
 from torch import nn
 
 from rlzoo import Actor, RlzooError
-from rlzoo.runtime.c import native
+from rlzoo.runtime.c.toolchain import this_cpu
 from tests.runtime.test_native import OBS, Shown, small
 from tests.support import shaken
 
 
-@pytest.mark.parametrize(("rows", "vectors"), [(5, "this CPU's"), (13, "the plainest")])
-def test_products_whose_sizes_fill_no_whole_tile(rows, vectors, monkeypatch, tmp_path):
-    if vectors == "the plainest":
-        monkeypatch.setattr(native, "_THIS_CPU", {})
-        monkeypatch.setenv("RLZOO_CACHE_DIR", str(tmp_path))
+@pytest.mark.parametrize(("rows", "vectors"), [(5, "native"), (13, "x86-64"), (7, "haswell")])
+def test_products_whose_sizes_fill_no_whole_tile(rows, vectors, monkeypatch):
+    if vectors != "native" and torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
+        pytest.skip("it needs a CPU with AVX2")
+    monkeypatch.setenv("RLZOO_MARCH", vectors)
+    assert vectors == "native" or this_cpu().lanes == {"x86-64": 4, "haswell": 8}[vectors]
 
     def function(x, *layers):
         scaled = torch.addmm(layers[0].bias, x, layers[0].weight.T, alpha=2)

@@ -255,7 +255,7 @@ def test_int8_covers_convs_and_its_drift_is_that_of_the_file_on_those_observatio
     model, env = lively("nature-cnn", "36x36x2", "3"), Squares()
     asked = {"dtype": "int8", "outputs": "logits", "batch": 1, "opset": 13}
     written = rlzoo.export(model, path := tmp_path / "a.onnx", env=env, **asked)
-    large = [t for t in suits_tensorrt(path).initializer if len(t.dims) > 1 and t.dims[0] > 1]
+    large = [t for t in suits_tensorrt(path).initializer if sum(n > 1 for n in t.dims) > 1]
     # The third conv covers its input, and so is a matrix product.
     assert sorted(len(t.dims) for t in large) == [2, 2, 2, 4, 4]
     assert {t.data_type for t in large} == {TensorProto.INT8}
@@ -269,7 +269,7 @@ def test_int8_covers_convs_and_its_drift_is_that_of_the_file_on_those_observatio
 def test_an_actor_in_int8_copes_with_images_that_it_was_not_calibrated_on():
     model, env = lively("nature-cnn", "36x36x2", "box:3"), Squares()
     images = np.stack([env.reset()[0] for _ in range(32)])
-    actor = rlzoo.Actor(model, num_envs=32, dtype="int8", deterministic=True)
+    actor = rlzoo.Actor(model, num_envs=32, backend="onnx", dtype="int8", deterministic=True)
     assert "made-up images" in actor.backend_note
     for _ in range(2):
         wanted = model({"obs": torch.from_numpy(images)[:, None]})[0]["mean"][:, 0].detach()

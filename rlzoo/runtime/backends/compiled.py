@@ -15,7 +15,6 @@ from rlzoo.runtime.step import Step
 class Compiled(InTorch):
     devices = ("cpu", "cuda")
     # Its first call takes too long.
-    tried_by_auto = False
     only_acts = False
     memory_witnesses = ("allocator",)
 

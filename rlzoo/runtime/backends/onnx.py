@@ -24,7 +24,7 @@ _IN_USE, _ADDED = "mem_bytes_requested_in_use", "mem_requested_in_use_delta"
 # On a fixed batch it makes each dense layer over tokens a Gemm, which costs a transformer a tenth.
 _SLOWER = ("MatMulAddFusion",)
 _MADE_UP = "its convs are calibrated on made-up images; pass real ones as data="
-_FLOAT_CONVS = "its convs stay float32; to calibrate them, pass observations as data="
+_FLOAT_CONVS = "its convs compute in float32; to calibrate them, pass observations as data="
 
 
 class Onnx(Program):

@@ -12,8 +12,6 @@ from rlzoo.runtime.step import Step
 #: Who can see a call's allocations: the program's `peak_bytes`, an accelerator's allocator, or
 #: torch's dispatcher.
 MemoryWitness = Literal["program", "allocator", "dispatcher"]
-#: How a back end is likely to do on one Step. Beside the "best", `auto` builds only its fallback.
-Prospect = Literal["poor", "fair", "best"]
 
 
 class Program(ABC):
@@ -25,8 +23,6 @@ class Program(ABC):
     #: The extra that it needs, if any, and the modules which that installs.
     extra: ClassVar[str] = ""
     modules: ClassVar[tuple[str, ...]] = ()
-    #: If not, `auto` tries it only where its `prospect` is not poor.
-    tried_by_auto: ClassVar[bool] = True
     #: Whether it can run a `live` Step, whose tensors it must then read anew in each run.
     reads_live: ClassVar[bool] = False
     #: False if it also has `whole_model`.
@@ -52,8 +48,9 @@ class Program(ABC):
         return None
 
     @staticmethod
-    def prospect(step: Step, batch: int) -> Prospect:
-        return "poor"
+    def declines(step: Step, batch: int) -> str | None:
+        """Why `auto` should pass it over for this Step, if it should."""
+        return None
 
     @abstractmethod
     def run(self) -> tuple[Arrays, bool]:

@@ -10,11 +10,9 @@ from rlzoo.runtime.backends.eager import Eager
 from rlzoo.runtime.backends.native import Native
 from rlzoo.runtime.backends.onnx import Onnx
 from rlzoo.runtime.backends.own_graph import OwnGraph
-from rlzoo.runtime.backends.program import Program, Prospect
-from rlzoo.runtime.step import Step
+from rlzoo.runtime.backends.program import Program
 
 AUTO = "auto"
-#: The first that suits is the one that `auto` falls back on.
 BACKENDS: dict[str, type[Program]] = {
     "eager": Eager,
     "onnx": Onnx,
@@ -22,6 +20,8 @@ BACKENDS: dict[str, type[Program]] = {
     "compile": Compiled,
     "cudagraph": CudaGraph,
 }
+# `auto` takes the first that works. It times none, since a busy machine would sway that.
+_FASTEST_FIRST = ("cudagraph", "native", "onnx", "eager")
 #: The back ends of a model that declares its graph. The first is the one that `auto` takes.
 _FOR_GRAPHS: dict[str, type[Program]] = {"onnx": OwnGraph, "eager": Eager}
 
@@ -37,25 +37,17 @@ def backend_name(name: str) -> str:
 
 
 def candidates(device: torch.device, dtype: str, model: Model | None = None) -> list[str]:
-    """What `auto` tries. If none can run, the one that is best placed to say why."""
+    """What `auto` tries, in order. If none can run, the one that is best placed to say why."""
     if model is not None and model.declared_graph is not None:
         return list(_FOR_GRAPHS)[:1]
-    able = [name for name in _with_dtype(dtype) if BACKENDS[name].tried_by_auto]
-    usable = [n for n in able if _runs_on(BACKENDS[n], device) and installed(*BACKENDS[n].modules)]
-    return usable or able[:1]
-
-
-def specialists(step: Step, batch: int, device: torch.device, dtype: str) -> dict[str, Prospect]:
-    """What `auto` tries for this Step besides the candidates."""
-    if step.model.declared_graph is not None:
-        return {}
-    prospects = {
-        name: backend.prospect(step, batch)
-        for name in _with_dtype(dtype)
+    able = [name for name in _FASTEST_FIRST if dtype in BACKENDS[name].dtypes]
+    usable = [
+        name
+        for name in able
         if _runs_on(backend := BACKENDS[name], device)
         if installed(*backend.modules) and not backend.lacks()
-    }
-    return {name: prospect for name, prospect in prospects.items() if prospect != "poor"}
+    ]
+    return usable or able[-1:]
 
 
 def require_usable(name: str, device: torch.device, dtype: str) -> None:

@@ -1,18 +1,22 @@
 """Compiled steps in the user's cache folder. One that cannot be read or kept is built anew."""
 
+import functools
 import hashlib
 import json
 import os
 import platform
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
 
 import torch
 
+from rlzoo import compiler
 from rlzoo.errors import RlzooError
 from rlzoo.files import atomic_write, read_bytes, user_path
+from rlzoo.runtime.c.toolchain import flags_for_this_cpu
 from rlzoo.version import __version__
 
 _LARGEST = 2**28
@@ -20,17 +24,19 @@ _LARGEST = 2**28
 
 @dataclass(frozen=True)
 class Built:
-    """A library, and what its table of addresses holds: `inputs`, `weights`, then `work`."""
+    """A library and what its table of addresses holds, or why the Step has no C."""
 
-    library: bytes
-    inputs: list[str]
-    weights: list[str]
-    #: The dtype and length of each work array.
-    work: dict[str, tuple[str, int]]
-    #: The work array that holds each output, and where it starts.
-    outputs: dict[str, tuple[str, int]]
-    #: Whether anything must be computed again when the weights change.
-    derives: bool
+    library: bytes = b""
+    #: The number of addresses.
+    arrays: int = 0
+    weights: Sequence[str] = ()
+    outputs: Sequence[str] = ()
+    #: The dtype and length of each array of packed weights, and of each thread's work arrays.
+    derived: Sequence[tuple[str, int]] = ()
+    work: Sequence[tuple[str, int]] = ()
+    #: Where each of the Step's checks lies in the float32 work array.
+    checks: Mapping[str, int] = field(default_factory=dict)
+    failure: str = ""
 
 
 def folder() -> Path:
@@ -40,16 +46,20 @@ def folder() -> Path:
     return user_path(root) / "native"
 
 
-def key_for(fingerprint: str) -> str:
+def key_for(fingerprint: str, dtype: str, live: bool) -> str:
     """Also of the CPU, since machines may share a home, and of all that writes the C."""
-    tools = [
-        __version__,
-        torch.__version__,
-        *map(metadata.version, ("onnxscript", "emx-onnx-cgen")),
-    ]
-    own = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.*"))]
     system = [platform.system(), platform.machine(), platform.libc_ver(), _cpu()]
-    return hashlib.sha256(repr([fingerprint, tools, own, system]).encode()).hexdigest()[:40]
+    parts = [fingerprint, dtype, live, _tools(), system, flags_for_this_cpu()]
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:40]
+
+
+@functools.cache
+def _tools() -> list[str]:
+    folders = (Path(__file__).parent, Path(compiler.__file__).parent)
+    files = sorted(path for folder in folders for path in folder.rglob("*.[hp]*"))
+    code = b"".join(path.read_bytes() for path in files if path.suffix in (".h", ".py"))
+    versions = [__version__, torch.__version__, metadata.version("onnxscript")]
+    return [*versions, hashlib.sha256(code).hexdigest()]
 
 
 def read(key: str) -> Built | None:

@@ -31,7 +31,6 @@ class Fingerprint:
     digest: str | None
     #: About how many multiplications and other operations on one value a call takes.
     work: int
-    has_convs: bool
     #: The tensors that it reads from plain attributes, which compiled code holds as constants.
     attributes: list[str]
     results: Tensors
@@ -43,7 +42,7 @@ class _Operations(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.lines: list[str] = []
-        self.work, self.has_convs = 0, False
+        self.work = 0
         #: The ids of the tensors that are neither given, nor weights, nor results.
         self.constants: set[int] = set()
         # It holds each tensor, or a later one could take its id.
@@ -84,7 +83,8 @@ class _Operations(TorchDispatchMode):
                 self.work += 0 if func.is_view else x.numel() * depth
             if "rnn" in name:
                 self.work += math.prod(args[0].shape[:-1]) * (args[1].numel() + args[2].numel())
-            self.has_convs |= "convolution" in name
+            if "convolution" in name:
+                self.work += result.numel() * args[1][0].numel()
         return result
 
 
@@ -113,4 +113,4 @@ def fingerprint(step: Step, feeds: Inputs) -> Fingerprint:
         record = "\n".join([ports, *operations.lines, operations.text(results)])
     digest = None if exits.taken else hashlib.sha256(record.encode()).hexdigest()
     read = [name for name, x in held.items() if id(x) in operations.constants]
-    return Fingerprint(digest, operations.work, operations.has_convs, read, results)
+    return Fingerprint(digest, operations.work, read, results)

@@ -1,6 +1,5 @@
 """What a user of an exported C file sees: its names, its state, and its header."""
 
-import json
 import re
 import textwrap
 import unicodedata
@@ -9,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from rlzoo.compiler.c_text import c_type, quoted
 from rlzoo.errors import RlzooError, shorten
 from rlzoo.runtime.buffers import Array, Arrays
-from rlzoo.runtime.c.routine import c_type
 from rlzoo.runtime.step import RESET, Step
 from rlzoo.spaces.describe import describe
 
@@ -142,11 +141,6 @@ class Interface:
     def _macro(port: CPort, ports: list[CPort]) -> str:
         alike = [other for other in ports if other.identifier.upper() == port.identifier.upper()]
         return port.identifier.upper() if len(alike) == 1 else port.identifier
-
-
-def quoted(text: str) -> str:
-    """In ASCII on one line, with nothing that ends or starts a comment, and no trigraph."""
-    return re.sub(r"(?<=\*)(?=/)|(?<=/)(?=\*)|(?<=\?)(?=\?)", r"\\", json.dumps(text))
 
 
 def _identifier(text: str) -> str:

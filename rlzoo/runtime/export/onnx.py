@@ -4,20 +4,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import numpy as np
 import torch
 
-from rlzoo.contract.actions import Bounds
 from rlzoo.contract.model import Model
 from rlzoo.contract.ports import TARGET_RETURN
 from rlzoo.errors import RlzooError, first_line, require_extra
 from rlzoo.onnx_model.sessions import session
 from rlzoo.runtime import tracing
-from rlzoo.runtime.drift import Drift, drift_batch, measure_drift, model_drift
+from rlzoo.runtime.drift import Drift, drift_batch, model_drift
 from rlzoo.runtime.export.file_step import FileStep
 from rlzoo.runtime.export.format import NOTHING_WRITTEN, Format, Written
 from rlzoo.runtime.export.options import LEAST_OPSET, Options
-from rlzoo.runtime.export.policy import Runner, exported_step, narrowed, verified
+from rlzoo.runtime.export.policy import Runner, exported_step, file_drift, narrowed, verified
 from rlzoo.runtime.onnx_exporter import USUAL_OPSET
 from rlzoo.runtime.onnx_runtime import has_convs, quantised
 from rlzoo.runtime.step import POLICY
@@ -28,14 +26,12 @@ from rlzoo.torch_tools.tensors import Inputs, Tensors
 if TYPE_CHECKING:
     import onnx
 
-_FLOAT_CONVS = "its convs stay float32; to calibrate them for int8, add --env or --data"
+_FLOAT_CONVS = "its convs have int8 weights but compute in float32; --env or --data calibrates them"
 
 
 def _write(model: Model, path: Path, options: Options) -> Written:
     require_extra("onnx", "ONNX", *tracing.ONNX_MODULES)
-    opset, step = _opset(options), exported_step(model, options)
-    for box in step.model.layout.boxes:
-        _keep_within_float32(box)
+    opset, step = _opset(options), exported_step(model, options, narrow=True)
     int8 = options.dtype == "int8"
     # To measure the drift of the very graph that is written, it gives the policy until then.
     traced = FileStep(step.model, options, expose=True) if int8 else step
@@ -83,16 +79,6 @@ def _runs(opset: int) -> bool:
     return True
 
 
-def _keep_within_float32(box: Bounds) -> None:
-    """A bound that float32 lacks moves inwards, so that a clipped action stays in its space."""
-    low, high = (bound.on(torch.empty(0)).numpy() for bound in (box.low, box.high))
-    with np.errstate(over="ignore"):
-        least, most = low.astype(np.float32), high.astype(np.float32)
-    least = np.where(least < low, np.nextafter(least, np.float32(np.inf)), least)
-    most = np.where(most > high, np.nextafter(most, np.float32(-np.inf)), most)
-    box.narrow(np.where(least <= most, least, low), np.where(least <= most, most, high))
-
-
 def _exported(step: FileStep, opset: int) -> "onnx.ModelProto":
     import onnx_ir as ir
 
@@ -121,13 +107,7 @@ def _in_int8(
     batch, exposed = step.options.batch or drift_batch(model, step.observed), step.names[POLICY]
     feeds = (narrowed(step.outward(rows)) for rows in step.observed_examples(batch))
     graph = quantised(graph, feeds if step.observed else None)
-    run, rest = _runner(graph.SerializeToString()), step.example(batch)
-
-    def lowered(feeds: Inputs) -> Tensors:
-        results = run(step.outward({name: feeds.get(name, x) for name, x in rest.items()}))
-        return {name: results[step.names[name]] for name in step.results}
-
-    drift = measure_drift(model, batch, lowered, observed=step.observed)
+    drift = file_drift(model, step, _runner(graph.SerializeToString()))
     outputs = graph.graph.output
     del outputs[[port.name for port in outputs].index(exposed)]
     return graph, drift

@@ -28,6 +28,11 @@ class Options:
     #: Real observations, [rows, ...] by input, to use in place of random ones.
     observed: Inputs = field(default_factory=dict)
 
+    @property
+    def without_double(self) -> bool:
+        """Whether C must do without float64, which a microcontroller computes in software."""
+        return self.dtype == "int8"
+
     def __post_init__(self) -> None:
         opset = self.opset
         if opset is not None and (not isinstance(opset, Integral) or opset < LEAST_OPSET):

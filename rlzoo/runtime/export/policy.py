@@ -7,14 +7,14 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from rlzoo.contract.actions import ActionLayout
+from rlzoo.contract.actions import ActionLayout, Bounds
 from rlzoo.contract.model import Model
 from rlzoo.contract.ports import CHUNK
 from rlzoo.data.agreement import PolicyActions, floored
 from rlzoo.data.probes import ProbeKind, Probes
 from rlzoo.errors import DriftError, RlzooError, first_line
 from rlzoo.runtime.devices import CPU
-from rlzoo.runtime.drift import MOST_CHANGED, Drift
+from rlzoo.runtime.drift import Drift, drift_batch, measure_drift, most_changed
 from rlzoo.runtime.export.file_step import FileStep, require_outputs
 from rlzoo.runtime.export.format import NOTHING_WRITTEN, Written
 from rlzoo.runtime.export.options import Options
@@ -39,7 +39,8 @@ _FURTHER: dict[ProbeKind, str] = {
 }
 
 
-def exported_step(model: Model, options: Options) -> FileStep:
+def exported_step(model: Model, options: Options, *, narrow: bool = False) -> FileStep:
+    """A `narrow` file has float32 where the model has float64."""
     whole = snapshot(model, CPU, options.dtype)
     lean = whole.for_inference()
     lean.require_policy()
@@ -48,7 +49,19 @@ def exported_step(model: Model, options: Options) -> FileStep:
         raise RlzooError(f"a mask needs discrete actions, and {model.name} has none.")
     held = whole if VALUE in options.outputs else lean
     require_finite_weights(model, held, NOTHING_WRITTEN)
+    for box in held.layout.boxes if narrow else ():
+        _keep_within_float32(box)
     return FileStep(held, options)
+
+
+def _keep_within_float32(box: Bounds) -> None:
+    """A bound that float32 lacks moves inwards, so that a clipped action stays in its space."""
+    low, high = (bound.on(torch.empty(0)).numpy() for bound in (box.low, box.high))
+    with np.errstate(over="ignore"):
+        least, most = low.astype(np.float32), high.astype(np.float32)
+    least = np.where(least < low, np.nextafter(least, np.float32(np.inf)), least)
+    most = np.where(most > high, np.nextafter(most, np.float32(-np.inf)), most)
+    box.narrow(np.where(least <= most, least, low), np.where(least <= most, most, high))
 
 
 def narrowed(tensors: Inputs) -> Tensors:
@@ -94,11 +107,23 @@ def verified(
     return Written(step.outward(feeds), step.outward(wanted), check.worst, measured)
 
 
+def file_drift(model: Model, step: FileStep, run: Runner) -> Drift:
+    """Of a file with float32 ports, for a Step that exposes its policy."""
+    batch = step.options.batch or drift_batch(model, step.observed)
+    usual = step.example(batch)
+
+    def lowered(feeds: Inputs) -> Tensors:
+        results = run(step.outward(narrowed({n: feeds.get(n, x) for n, x in usual.items()})))
+        return {name: results[step.names[name]] for name in step.results}
+
+    return measure_drift(model, batch, lowered, observed=step.observed)
+
+
 def require_same_policy(model: Model, drift: Drift | None, options: Options) -> None:
-    if drift and drift.changed > MOST_CHANGED and not options.allow_drift:
+    if drift and drift.changed > (limit := most_changed(model, drift)) and not options.allow_drift:
         raise _drifts(
             f"{model.name} acts otherwise in {drift.changed:.0%} of the steps, and the limit is "
-            f"{MOST_CHANGED:.0%}. Its outputs move by up to {drift.max_abs:.2g}.",
+            f"{limit:.0%}. Its outputs move by up to {drift.max_abs:.2g}.",
             options,
         )
 

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import os
+import platform
 import shlex
 import shutil
 import subprocess
@@ -10,13 +11,20 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from rlzoo.compiler.target import Target
 from rlzoo.errors import RlzooError, shorten
 from rlzoo.runtime.tracing import ONNX_MODULES
 
-C_MODULES = (*ONNX_MODULES, "emx_onnx_cgen", "platformdirs")
+C_MODULES = (*ONNX_MODULES, "platformdirs")
 NO_COMPILER = "there is no C compiler (cc, gcc or clang on the PATH, or the one that CC names)"
 # With any of these, GCC links code that makes the whole process flush small numbers to zero.
 _FAST_MATH = ("-ffast-math", "-Ofast", "-funsafe-math-optimizations", "-mdaz-ftz")
+#: For code with vectors. Unlike -ffast-math, these keep NaN and infinities, and reorder only the
+#: sums that the code marks. GCC 12 scrambles a layer norm if it may reorder all.
+VECTOR_FLAGS = (
+    *("-O2", "-fopenmp-simd", "-ffp-contract=fast", "-fno-trapping-math", "-fno-math-errno"),
+    "-fwrapv",
+)
 
 
 def find_compiler() -> list[str] | None:
@@ -31,18 +39,36 @@ def find_compiler() -> list[str] | None:
     return None
 
 
+def flags_for_this_cpu() -> list[str]:
+    """RLZOO_MARCH, such as haswell, names another CPU whose instructions this one has."""
+    cpu, machine = os.environ.get("RLZOO_MARCH") or "native", platform.machine().lower()
+    if machine in ("x86_64", "amd64"):
+        return [*VECTOR_FLAGS, f"-march={cpu}", "-mprefer-vector-width=512"]
+    return [*VECTOR_FLAGS, f"-mcpu={cpu}"] if machine in ("arm64", "aarch64") else [*VECTOR_FLAGS]
+
+
+def this_cpu() -> Target:
+    """What the compiler may use with `flags_for_this_cpu`."""
+    lines = _compiled("", [*flags_for_this_cpu(), "-dM", "-E"]).decode().splitlines()
+    return Target.from_macros({line.split()[1] for line in lines})
+
+
 def build_library(source: str, flags: Sequence[str], headers: Mapping[str, str] = {}) -> bytes:
     """The content of a shared library."""
+    return _compiled(source, [*flags, "-shared", "-fPIC", "-lm"], headers)
+
+
+def _compiled(source: str, flags: Sequence[str], headers: Mapping[str, str] = {}) -> bytes:
     if (compiler := find_compiler()) is None:
         raise RlzooError(f"{NO_COMPILER}.")
-    command = [*compiler, "-std=c99", *flags, "-shared", "-fPIC", "step.c", "-o", "step.so", "-lm"]
+    command = [*compiler, "-std=c99", "step.c", "-o", "result", *flags]
     try:
         with tempfile.TemporaryDirectory(prefix="rlzoo-") as folder:
             for name, text in {**headers, "step.c": source}.items():
                 Path(folder, name).write_text(text, "utf-8")
             ran = subprocess.run(command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True)
             if not ran.returncode:
-                return Path(folder, "step.so").read_bytes()
+                return Path(folder, "result").read_bytes()
     except OSError as error:
         raise RlzooError(f"{compiler[0]} built nothing: {error.strerror}.") from error
     lines = ran.stderr.decode(errors="replace").splitlines() or [f"status {ran.returncode}"]
