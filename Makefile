@@ -4,10 +4,11 @@ BIN := $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 INSTALL := $(BIN)/python -m pip install --quiet -c constraints.txt
 PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal
 ORACLES := $(patsubst tests/oracles/%.txt,$(VENV)/oracles/%/.installed,$(wildcard tests/oracles/*.txt))
+SLOW_ORACLES := $(patsubst tests/oracles/%.txt,$(VENV)/oracles/%/.installed,$(wildcard tests/oracles/slow/*.txt))
 CUDA_TESTS = $(shell grep -rl --include='test_*.py' 'mark\.cuda' tests | sort)
 ARGS ?= bench lstm --device cuda
 
-.PHONY: demo test test-all test-gpu simcuda lint benchmarks models-table oracles
+.PHONY: demo test test-all test-gpu simcuda lint benchmarks models-table oracles slow-oracles
 
 demo: $(VENV)/.all
 	$(BIN)/rlzoo list
@@ -19,8 +20,8 @@ demo: $(VENV)/.all
 test: $(VENV)/.dev oracles
 	$(PYTEST)
 
-# Also compiles every model.
-test-all: $(VENV)/.dev oracles
+# Also compiles every model, and compares with the slow libraries.
+test-all: $(VENV)/.dev oracles slow-oracles
 	$(PYTEST) --exhaustive
 
 # With $(PYTHON) and the torch that it has: nothing is installed, and no network is needed.
@@ -52,6 +53,9 @@ models-table: $(VENV)/.all
 
 # Libraries that the tests compare with. Their pins clash with ours and with each other's.
 oracles: $(ORACLES)
+
+# Those that are slow to install or to import. Only tests marked `exhaustive` use them.
+slow-oracles: $(SLOW_ORACLES)
 
 $(VENV)/oracles/%/.installed: tests/oracles/%.txt | $(VENV)/pyvenv.cfg
 	rm -rf $(@D)

@@ -1,4 +1,7 @@
-"""Other RL libraries, each installed apart from NAME.txt in this folder by `make oracles`."""
+"""Other RL libraries, each installed apart from NAME.txt in this folder by `make oracles`.
+
+`make slow-oracles` installs those in slow/, which go by "slow/NAME" and serve `exhaustive` tests.
+"""
 
 import sys
 from contextlib import contextmanager
@@ -12,7 +15,7 @@ def oracle(name):
     """Makes that folder importable, and forgets its modules after, so that versions take turns."""
     folder = Path(sys.prefix, "oracles", name)
     if not (folder / ".installed").exists():
-        pytest.skip("it needs `make oracles`")
+        pytest.skip(f"it needs `make {'slow-oracles' if '/' in name else 'oracles'}`")
     sys.path.insert(0, str(folder))
     try:
         yield
