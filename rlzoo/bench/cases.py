@@ -1,6 +1,7 @@
 """From the lists on a command line to the cases of a sweep."""
 
 import itertools
+import math
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -22,6 +23,7 @@ T = TypeVar("T")
 
 DEFAULT_BATCHES = (1, 32, 256)
 _MOST_FLOPS = 10**12
+_LEAST_RATE = 0.1
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,7 @@ class Sweep:
     threads: list[int]
     batches: list[int]
     seq: int
+    rate_hz: float | None = None
 
     @classmethod
     def parse(cls, flags: Mapping[str, str], seq: int | None, catalog: Catalog) -> "Sweep":
@@ -54,6 +57,14 @@ class Sweep:
             "--seq", (catalog.bench.seq or 1) if seq is None else seq, limits.SEQUENCE
         )
         return cls(devices, modes, backends, dtypes, sorted(threads), sorted(batches), steps)
+
+    def at_rate(self, rate_hz: float) -> "Sweep":
+        """The same sweep with its calls paced as in a control loop."""
+        if not _LEAST_RATE <= rate_hz < math.inf:
+            raise RlzooError(f"--rate takes calls a second, from {_LEAST_RATE} up, not {rate_hz}.")
+        if self.modes != ["act"]:
+            raise RlzooError("--rate times acting alone. Leave out --mode.")
+        return replace(self, rate_hz=rate_hz)
 
     def suited_to(self, model: Model) -> "Sweep":
         """The sweep with defaults that leave out what an ONNX graph cannot do."""
@@ -86,6 +97,7 @@ class Sweep:
                     threads=count,
                     batch=batch,
                     seq=seq,
+                    rate_hz=self.rate_hz,
                 )
 
     def _backends(self, device: str, mode: str, dtype: str, acts: bool) -> list[str]:

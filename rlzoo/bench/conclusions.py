@@ -44,12 +44,13 @@ def conclude(results: Sequence[Result], environment: dict[str, Any]) -> list[str
     sentences: list[str] = []
     compared = False
     for model in dict.fromkeys(result.model for result in measured):
-        sentences += _fastest([result for result in measured if result.model == model])
+        own = [result for result in measured if result.model == model]
+        sentences += _deadlines(own) if own[0].rate_hz else _fastest(own)
         for mode, doing in _DOING.items():
             if found := crossover(measured, model, mode):
                 compared = True
                 sentences.append(f"{model}: for {doing}, {found.gpu} {_verdict(found)}.")
-    if measured and not compared:
+    if measured and not compared and not measured[0].rate_hz:
         gpu, reason = _gpu(measured), environment.get("no_cuda_reason")
         if reason and not gpu:
             sentences.append(f"There is no GPU to compare with: {reason}.")
@@ -64,7 +65,9 @@ def conclude(results: Sequence[Result], environment: dict[str, Any]) -> list[str
 def warn(results: Sequence[Result], recurrent: Collection[str] = ()) -> list[str]:
     """Warn of figures that may mislead. `recurrent` names the models with a hidden state."""
     measured, sentences = [result for result in results if result.measured], []
-    if wide := [r for r in measured if (r.iqr_s or 0) > _WIDE_SPREAD * _seconds(r)]:
+    # After a pause, a wide spread is the machine's true behaviour.
+    unpaced = [result for result in measured if not result.rate_hz]
+    if wide := [r for r in unpaced if (r.iqr_s or 0) > _WIDE_SPREAD * _seconds(r)]:
         sentences.append(
             f"The spread is wide (IQR above {_WIDE_SPREAD:.0%} of the median) in {len(wide)} of "
             f"{len(results)} rows. Close whatever else uses the machine, or raise --seconds."
@@ -120,6 +123,24 @@ def _fastest(results: list[Result]) -> Iterator[str]:
             error = ratio * math.hypot(*((r.iqr_s or 0) / 2 / _seconds(r) for r in (best, rival)))
             sentence += f", {ratio:.2f} ± {error:.2f} times as fast as {_way(rival)}"
         yield sentence + "."
+
+
+def _deadlines(results: list[Result]) -> Iterator[str]:
+    """How the way with the lowest p99 does, at the smallest batch size."""
+    # Not by the missed deadlines: a few of those are the machine's chance.
+    best = min(results, key=lambda r: (r.batch, r.p99_s))
+    assert best.rate_hz and best.max_s and best.back_to_back_s
+    period, which = 1 / best.rate_hz, " does best. It" if len(results) > 1 else ""
+    sentence = (
+        f"{best.model}: at {best.rate_hz:,g} Hz, {_way(best)}{which} takes "
+        f"{duration_text(_seconds(best))} a call ({duration_text(best.back_to_back_s)} back to "
+        f"back) and at worst {duration_text(best.max_s)}, of the {duration_text(period)} that it "
+        f"has. It missed {format(best.missed, ',') if best.missed else 'none'} of "
+        f"{counted(best.calls, 'deadline')}"
+    )
+    if best.missed and best.max_s < period:
+        sentence += ", since the system woke it late"
+    yield sentence + "."
 
 
 def _way(result: Result) -> str:

@@ -29,11 +29,14 @@ class Case(_Record):
     threads: int
     batch: int
     seq: int
+    #: The calls a second of a control loop. Without it, each call follows the last at once.
+    rate_hz: float | None = None
 
     def title(self) -> str:
         """The heading of the rows that differ only in back end, threads and batch."""
         steps = f", {self.seq:,} steps" if self.seq > 1 else ""
-        return f"{self.model}: {self.mode} on {self.device}, {self.dtype}{steps}"
+        rate = f", at {self.rate_hz:,g} Hz" if self.rate_hz else ""
+        return f"{self.model}: {self.mode} on {self.device}, {self.dtype}{steps}{rate}"
 
     def key(self, *without: str) -> tuple[Any, ...]:
         """What tells this case from the others, apart from some fields."""
@@ -47,6 +50,8 @@ class Result(Case):
     median_s: _Seconds | None = None
     iqr_s: _Seconds | None = None
     p99_s: _Seconds | None = None
+    p999_s: _Seconds | None = None
+    max_s: _Seconds | None = None
     calls: int = 0
     samples_per_s: float | None = None
     setup_s: _Seconds | None = None
@@ -62,6 +67,9 @@ class Result(Case):
     #: the mean time of those.
     chunk: int | None = None
     step_s: _Seconds | None = None
+    #: At a rate: the calls that ended after their period, and the median of calls with no pause.
+    missed: int | None = None
+    back_to_back_s: _Seconds | None = None
 
     @property
     def measured(self) -> bool:

@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import math
 import time
 import warnings
 from array import array
@@ -24,6 +25,8 @@ from rlzoo.runtime.snapshot import DTYPES
 ROUNDS = 10
 _SECONDS_IN_ALL, _MOST_PER_CASE, _LEAST_PER_CASE = 12.0, 1.0, 0.2
 _QUICK_CALL = 0.01
+# At a rate, a row mostly waits. It also runs back to back, for this share of its time.
+_SECONDS_AT_A_RATE, _BACK_TO_BACK_SHARE = 2.0, 0.1
 _MOST_PLAYED = 16
 # Each case holds a copy of its model, and a CUDA graph holds one of the 96 streams that torch has.
 _MOST_ALIVE = 64
@@ -49,6 +52,9 @@ class _Timer:
         self.times = array("d")
         #: Of the steps that only play a chunk out.
         self.played = array("d")
+        #: At a rate: the calls with no pause between them, and the count of missed deadlines.
+        self.back_to_back = array("d")
+        self.missed = 0
         self.setup_s: float | None = None
         self.peak: int | None = None
 
@@ -87,32 +93,51 @@ class _Timer:
             )
 
     def round(self) -> None:
-        spent = len(self.times) >= LEAST_CALLS and sum(self.times) >= self.seconds
-        if self.workload is None or spent:
+        times, rate_hz, seconds = self.times, self.case.rate_hz, self.seconds / ROUNDS
+        used = max(sum(times), len(times) / rate_hz if rate_hz else 0)
+        if self.workload is None or (len(times) >= LEAST_CALLS and used >= self.seconds):
             return
-        call, times, clock = self.workload.call, self.times, time.perf_counter
+        call, clock = self.workload.call, time.perf_counter
         with self._guarded(), self._settings(), without_collection():
             # The other cases have emptied the caches since its last round.
             if not times or times[-1] < _QUICK_CALL:
                 call()
-            now = clock()
-            end = now + self.seconds / ROUNDS
-            while now < end:
-                start = clock()
-                call()
-                now = clock()
-                times.append(now - start)
+            if rate_hz:
+                _time_back_to_back(call, _BACK_TO_BACK_SHARE * seconds, self.back_to_back)
+                self._time_at_rate(call, seconds, 1 / rate_hz)
+            else:
+                _time_back_to_back(call, seconds, times)
             if play := self.workload.play:
                 for _ in range(min(self.counted_model.model.chunk_length - 1, _MOST_PLAYED)):
                     start = clock()
                     play()
                     self.played.append(clock() - start)
 
+    def _time_at_rate(self, call: Callable[[], object], seconds: float, period: float) -> None:
+        """Call at each tick of a fixed clock. A call must end before the next tick."""
+        clock = time.perf_counter
+        origin, tick = clock(), 1
+        while True:
+            # Asleep, as a control loop is, the core slows down and loses what its caches held.
+            time.sleep(max(origin + tick * period - clock(), 0))
+            start = clock()
+            call()
+            end = clock()
+            self.times.append(end - start)
+            # The ticks that a late call overran are dropped, so that it counts once.
+            following = max(math.ceil((end - origin) / period), tick + 1)
+            if following > tick + 1:
+                self.missed += 1
+            tick = following
+            if tick * period > seconds:
+                return
+
     def result(self, rates: Sequence[_Rates]) -> Result:
         case = self.case
         if self.failure or self.workload is None or not self.times:
             return Result(**dict(case), status=self.failure or "interrupted before it was measured")
-        low, median, high, p99 = map(float, np.percentile(self.times, [25, 50, 75, 99]))
+        percentiles = np.percentile(self.times, [25, 50, 75, 99, 99.9])
+        low, median, high, p99, p999 = map(float, percentiles)
         gflops = self.workload.flops / median / 1e9
         best = max(taken.get(self._rate_key) or 0 for taken in rates)
         rate = best if self._has_rate(self.workload) else None
@@ -128,7 +153,11 @@ class _Timer:
             median_s=median,
             iqr_s=high - low,
             p99_s=p99 if case.mode == "act" else None,
+            p999_s=p999,
+            max_s=max(self.times),
             calls=len(self.times),
+            missed=self.missed if case.rate_hz else None,
+            back_to_back_s=float(np.median(self.back_to_back)) if case.rate_hz else None,
             samples_per_s=case.batch * case.seq / median,
             setup_s=self.setup_s,
             peak_bytes=self.peak,
@@ -171,6 +200,17 @@ class _Timer:
                 torch.accelerator.empty_cache()
 
 
+def _time_back_to_back(call: Callable[[], object], seconds: float, times: "array[float]") -> None:
+    clock = time.perf_counter
+    now = clock()
+    end = now + seconds
+    while now < end:
+        start = clock()
+        call()
+        now = clock()
+        times.append(now - start)
+
+
 def measure(
     counted_models: Mapping[str, CountedModel],
     cases: Sequence[Case],
@@ -178,6 +218,8 @@ def measure(
     progress: Progress,
 ) -> tuple[list[Result], bool]:
     """A result for each case, and whether Ctrl-C cut the run short. `seconds` is for each case."""
+    if seconds is None and cases[0].rate_hz:
+        seconds = _SECONDS_AT_A_RATE
     seconds = seconds or min(max(_SECONDS_IN_ALL / len(cases), _LEAST_PER_CASE), _MOST_PER_CASE)
     steps = itertools.count()
     results: list[Result] = []

@@ -59,6 +59,10 @@ def run(
     seconds: Annotated[
         float | None, Option(metavar="S", min=0.001, max=3600, help="Time to spend on each row.")
     ] = None,
+    rate: Annotated[
+        float | None,
+        Option(metavar="HZ", help="Act at this control rate, and count the missed deadlines."),
+    ] = None,
     save: Annotated[
         list[Path] | None,
         Option(metavar="FILE", parser=user_path, help="Write .json, .csv or .md."),
@@ -96,7 +100,12 @@ def run(
         "batch": batch,
     }
     given = {key: ",".join(values) for key, values in flags.items() if values}
+    if rate is not None:
+        # In place of those of zoo.toml, which are for measuring throughput.
+        given = {"mode": "act", "batch": "1"} | given
     sweep = Sweep.parse(given, seq, context.catalog)
+    if rate is not None:
+        sweep = sweep.at_rate(rate)
     counted_models, described = _counted_models(context, names, spaces, source)
     cases = [
         case

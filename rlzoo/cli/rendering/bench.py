@@ -56,9 +56,26 @@ def _show_steps(out: Output, results: list[Result]) -> None:
     out.table([Column("back end"), *(Column(header, right=True) for header in headers)], rows)
 
 
-def _table(out: Output, results: list[Result]) -> None:
-    first = results[0]
-    out.heading(first.title())
+def _show_deadlines(out: Output, results: list[Result]) -> None:
+    headers = ("thr", "batch", "back to back", "median", "p99", "p99.9", "worst", "missed")
+    rows: list[list[Cell]] = [
+        [
+            r.backend + (f":{r.chosen_backend}" if r.chosen_backend else ""),
+            str(r.threads),
+            f"{r.batch:,}",
+            duration_text(r.back_to_back_s or 0),
+            (duration_text(r.median_s or 0), "bold"),
+            *(duration_text(seconds or 0) for seconds in (r.p99_s, r.p999_s, r.max_s)),
+            (f"{r.missed:,}/{r.calls:,}", "yellow" if r.missed else ""),
+        ]
+        for r in results
+        if r.measured
+    ]
+    if rows:
+        out.table([Column("back end"), *(Column(header, right=True) for header in headers)], rows)
+
+
+def _show_speeds(out: Output, results: list[Result]) -> None:
     rows: list[list[Cell]] = []
     for r in results:
         if r.measured and r.median_s:
@@ -81,6 +98,15 @@ def _table(out: Output, results: list[Result]) -> None:
     filled = [number for number in range(len(columns)) if any(row[number] for row in rows)]
     if rows:
         out.table([columns[n] for n in filled], [[row[n] for n in filled] for row in rows])
+
+
+def _table(out: Output, results: list[Result]) -> None:
+    first = results[0]
+    out.heading(first.title())
+    if first.rate_hz:
+        _show_deadlines(out, results)
+    else:
+        _show_speeds(out, results)
     for (way, status), failed in itertools.groupby(results, lambda r: (r.backend, r.status)):
         if status != "ok":
             batches = ", ".join(f"{batch:,}" for batch in sorted({r.batch for r in failed}))
