@@ -14,6 +14,7 @@ from rlzoo.contract.model import Model
 from rlzoo.errors import RlzooError, require_extra
 from rlzoo.runtime.c.toolchain import C_MODULES, build_library, load_library, why_nothing_compiles
 from rlzoo.runtime.drift import Drift
+from rlzoo.runtime.export.cortex_m.building import flash_bytes
 from rlzoo.runtime.export.file_step import FileStep
 from rlzoo.runtime.export.format import NOTHING_WRITTEN, Format, Written
 from rlzoo.runtime.export.options import Options
@@ -79,6 +80,14 @@ def _write(model: Model, path: Path, options: Options) -> Written:
             "unchecked": unchecked,
         },
     )
+
+
+def flash_bytes_of(model: Model, options: Options) -> int:
+    """The constants and code of the file that would be written, as `flash_bytes` counts them."""
+    require_extra("c", "C", *C_MODULES)
+    step = exported_step(model, options, narrow=options.without_double)
+    files = _files(step, Path("policy.h"), "only its size is wanted")
+    return flash_bytes(files.source.text, {"policy.h": files.header})
 
 
 def _files(step: FileStep, header: Path, unchecked: str | None) -> _Files:
