@@ -14,6 +14,8 @@ from rlzoo import limits
 from rlzoo.errors import RlzooError
 
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+# With the order of bytes spelt out, so that no second byte-order mark is written.
+_WRITTEN_ENCODINGS = ("utf_8", "utf_16_le", "utf_16_be", "utf_32_le", "utf_32_be", "cp1252")
 
 
 def user_path(path: str | os.PathLike[str]) -> Path:
@@ -48,7 +50,11 @@ def require_file(path: Path, limit: int) -> None:
 
 def read_text(path: Path, limit: int) -> str:
     """A file in UTF-8, UTF-16, UTF-32 or Windows-1252, with any line ends, as text with `\\n`."""
-    readings = from_bytes(read_bytes(path, limit), cp_isolation=_ENCODINGS, threshold=math.inf)
+    return _with_plain_line_ends(_decoded(read_bytes(path, limit), path))
+
+
+def _decoded(data: bytes, path: Path) -> str:
+    readings = from_bytes(data, cp_isolation=_ENCODINGS, threshold=math.inf)
     # The library ranks them as prose, and would take a few Chinese words in UTF-8 for Windows-1252.
     text = max(
         readings,
@@ -57,7 +63,40 @@ def read_text(path: Path, limit: int) -> str:
     )
     if text is None:
         raise RlzooError(f"{path} is not text that rlzoo can decode. Save it as UTF-8.")
-    return str(text).lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
+    return str(text).lstrip("\ufeff")
+
+
+def _with_plain_line_ends(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
+
+
+@contextmanager
+def appending(path: Path, added: str, limit: int) -> Iterator[str]:
+    """Add a paragraph to a text file, in the file's own encoding and line ends.
+
+    Yields the whole text as `read_text` will give it. The file, which need not exist, changes only
+    if the block ends without error. What its encoding lacks is written as an escape like `\\u4e2d`.
+    """
+    before = read_bytes(path, limit) if path.exists() else b""
+    text = _decoded(before, path)
+    encoding = next(
+        name
+        for name in _WRITTEN_ENCODINGS
+        if before.decode(name, "replace").lstrip("\ufeff") == text
+    )
+    if old := _with_plain_line_ends(text):
+        added = ("\n" if old.endswith("\n") else "\n\n") + added
+    line_end = next((end for end in ("\r\n", "\n", "\r") if end in text), "\n")
+    encoded = added.replace("\n", line_end).encode(encoding, "backslashreplace")
+    # DOS's end-of-file mark stays last.
+    cut = len(before) - len(text[len(text.rstrip("\x1a")) :].encode(encoding))
+    after = before[:cut] + encoded + before[cut:]
+    limits.within(len(after), limit, f"the size of {path} in bytes")
+    yield _with_plain_line_ends(_decoded(after, path))
+    with atomic_write(path) as scratch:
+        scratch.write_bytes(after)
+        if path.exists() and path.read_bytes() != before:
+            raise RlzooError(f"{path} has changed meanwhile, and is left as it is. Try again.")
 
 
 def require_writable(path: Path) -> None:

@@ -98,7 +98,10 @@ class Config:
 
 
 def read_config(path: Path, origin: str) -> Config:
-    text = read_text(path, limits.CONFIG_BYTES)
+    return parse_config(read_text(path, limits.CONFIG_BYTES), path, origin)
+
+
+def parse_config(text: str, path: Path, origin: str) -> Config:
     config = Config(origin, {}, path=path, text=text)
     try:
         document = _Document.model_validate(_parse(path, text))

@@ -204,13 +204,17 @@ def _built_in() -> Config:
 
 def load_catalog(config: StrPath | None = None) -> Catalog:
     """The built-in entries, the plugins', and those of `config` or the nearest zoo.toml upward."""
-    configs = [_built_in(), *plugin_configs()]
     if config is None:
         candidates = (folder / "zoo.toml" for folder in (Path.cwd(), *Path.cwd().parents))
         config = next((path for path in candidates if os.path.isfile(path)), None)  # noqa: PTH113
-    if config is not None and Path(config) != configs[0].path:
-        configs.append(read_config(user_path(config), str(config)))
-    return Catalog(configs)
+    if config is None or Path(config) == _built_in().path:
+        return catalog_with()
+    return catalog_with(read_config(user_path(config), str(config)))
+
+
+def catalog_with(*own: Config) -> Catalog:
+    """The built-in entries and the plugins', with those of a user's file."""
+    return Catalog([_built_in(), *plugin_configs(), *own])
 
 
 def list_models(pattern: str | None = None, *, config: StrPath | None = None) -> list[str]:
