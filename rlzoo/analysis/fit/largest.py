@@ -1,20 +1,20 @@
 """What `rlzoo fit` finds: a version of a model, and how to get it again."""
 
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from rlzoo.analysis.counting.costs import Costs
+from rlzoo.analysis.fit.entries import NewEntry
 from rlzoo.analysis.fit.search import NEAR, Candidate, Search
 from rlzoo.analysis.fit.template import Template, template_of
-from rlzoo.analysis.fit.widths import attempt, find_widths, spelt_out
+from rlzoo.analysis.fit.widths import attempt, differing, find_widths, spelt_out
 from rlzoo.bench.latency import Latency, measure_latency, usable_backend
 from rlzoo.build import build_or_advise
 from rlzoo.catalog.budgets import Budget, read_budget
 from rlzoo.catalog.options.factories import FACTORIES
 from rlzoo.catalog.options.settings import canonical
-from rlzoo.catalog.options.values import flatten, set_flags, toml_entry
+from rlzoo.catalog.options.values import flatten, set_flags
 from rlzoo.catalog.registry import Catalog, StrPath, load_catalog
 from rlzoo.checkpoints.load import load
 from rlzoo.contract.model import Model
@@ -35,6 +35,7 @@ class Fit:
     inference_only: bool
     #: {"params": N}, {"macs": N} or {"latency_s": seconds}.
     budget: dict[str, float]
+    #: Only those that differ from the model's own.
     options: dict[str, Any]
     #: The options that were scaled, as they started, and by about which factor.
     varied: dict[str, Any]
@@ -183,13 +184,13 @@ def _record(
 ) -> Fit:
     entry, options = template.entry, {**template.options, **best.options}
     costs, latency = Costs(template.to_count(options)), meter.latencies.get(repr(best.options))
-    spaces = {"obs": describe(model.obs_space), "act": describe(model.act_space)}
-    source = {"extends": entry.name} if entry.lineage else {"factory": entry.factory}
-    name = re.sub(r"\W+", "-", entry.name.rpartition(":")[2]).strip("-").lower() + "-fit"
+    options = differing(template, options, varied)
+    obs, act = describe(model.obs_space), describe(model.act_space)
+    new = NewEntry(entry, obs, act, options)
     return Fit(
         entry.name,
-        spaces["obs"],
-        spaces["act"],
+        obs,
+        act,
         template.inference_only,
         {budget.figure: budget.most},
         options,
@@ -201,7 +202,7 @@ def _record(
         latency.seconds if latency else None,
         latency.backend if latency else None,
         set_flags(options),
-        toml_entry(name, source | spaces, options),
+        new.text(next(new.names())),
         list(_notes(budget, best, costs, meter)),
     )
 

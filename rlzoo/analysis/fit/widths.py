@@ -1,8 +1,8 @@
 """The numbers that fit changes: declared widths, a user's own, or those that --vary names."""
 
 import copy
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import nn
@@ -95,6 +95,29 @@ def attempt(template: Template, model: Model, changed: Mapping[str, Any]) -> Mod
             return RlzooError(f"{layer} would normalise a single value, and so lose it.")
     as_good = version.runs >= model.runs and version.acts >= model.acts
     return version if as_good else RlzooError(version.obstacle)
+
+
+def differing(
+    template: Template, options: Mapping[str, Any], scaled: Collection[str]
+) -> dict[str, Any]:
+    """The options, less those without which the entry builds the very same network."""
+    bare = replace(template, options={})
+
+    def outcome(model: Model) -> tuple[Any, ...]:
+        assert model.recipe is not None
+        # Of a user's defaults only the widths count, since only those show in the shapes. rlzoo may
+        # fill in another value for a default such as `max_action`.
+        widths = {key: x for key, x in _users_options(bare, model).items() if key in scaled}
+        return widths | model.options, widths | dict(model.recipe.options), _weight_shapes(model)
+
+    whole = bare.to_count(options)
+    kept, wanted = dict(options), outcome(whole)
+    for key in options:
+        rest = {other: value for other, value in kept.items() if other != key}
+        version = attempt(bare, whole, rest)
+        if not isinstance(version, RlzooError) and outcome(version) == wanted:
+            kept = rest
+    return kept
 
 
 def _marks(model: Model) -> dict[str, Widens]:
