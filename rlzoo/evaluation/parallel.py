@@ -1,17 +1,19 @@
 """Sharing episodes among processes, through joblib."""
 
 import io
+import json
 import marshal
 import math
 import os
 import pickle
 import sys
+import tempfile
 import threading
 import uuid
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 from types import CodeType
 from typing import Any
@@ -62,12 +64,35 @@ def play_in_parallel(
     except ValueError:
         # Some back ends give their results only at the end.
         parallel = joblib.Parallel(jobs, batch_size=1)
-    # joblib warns of the tasks that an error or Ctrl-C leaves undone.
-    with warnings.catch_warnings():
+    waiting = set(seeds)
+
+    def report_once(result: EpisodeResult) -> None:
+        if result.seed in waiting:
+            waiting.remove(result.seed)
+            report(result)
+
+    with (
+        tempfile.TemporaryDirectory(prefix="rlzoo-", ignore_cleanup_errors=True) as folder,
+        warnings.catch_warnings(),
+    ):
+        # joblib warns of the tasks that an error or Ctrl-C leaves undone.
         warnings.filterwarnings("ignore", module="joblib")
-        for results in parallel(joblib.delayed(_play)(shipment, part, wrapper) for part in parts):
-            for result in results:
-                report(result)
+        tasks = (joblib.delayed(_play)(shipment, part, wrapper, folder) for part in parts)
+        try:
+            for results in parallel(tasks):
+                for result in results:
+                    report_once(result)
+        finally:
+            if waiting:
+                for result in _logged_episodes(folder):
+                    report_once(result)
+
+
+def _logged_episodes(folder: str) -> Iterator[EpisodeResult]:
+    for log in Path(folder).iterdir():
+        # A worker may have been ended in the middle of its last line.
+        *lines, _ = log.read_bytes().split(b"\n")
+        yield from (EpisodeResult(*json.loads(line)) for line in lines)
 
 
 def _ship(player: Player) -> _Shipment:
@@ -100,12 +125,20 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def _play(
-    shipment: _Shipment, seeds: list[int], wrapper: EpisodeWrapper | None
+    shipment: _Shipment, seeds: list[int], wrapper: EpisodeWrapper | None, folder: str
 ) -> list[EpisodeResult]:
+    """Each episode is also logged in `folder`, since Ctrl-C ends a task without its result."""
     if getattr(_worker, "key", None) != shipment.key:
         _worker.player, _worker.key = _unpack(shipment), shipment.key
     results: list[EpisodeResult] = []
-    _worker.player.play(seeds, results.append, wrapper)
+
+    def finish(result: EpisodeResult) -> None:
+        results.append(result)
+        # A worker on another machine has no such folder.
+        with suppress(OSError), Path(folder, f"{seeds[0]}.jsonl").open("ab") as log:
+            log.write(f"{json.dumps(astuple(result))}\n".encode())
+
+    _worker.player.play(seeds, finish, wrapper)
     return results
 
 

@@ -4,6 +4,7 @@ import csv
 import shutil
 
 import imageio_ffmpeg
+import joblib
 import numpy as np
 import pytest
 import torch
@@ -110,6 +111,14 @@ def test_ctrl_c_reports_the_complete_episodes_and_passes_no_gate(cli):
     shown = cli("eval", "sb3-mlp", *DRIFT, *flags, status=130).json
     assert shown["models"][0]["seeds"] == [0, 4, 8]
     assert shown["interrupted"] and shown["passed"] is False
+
+
+def test_ctrl_c_keeps_the_complete_episodes_of_a_task_that_it_cuts_short(cli):
+    flags = ("--env-arg", "fault=ctrl-c", "--episodes", 9, "--backend", "eager", "--json")
+    alone = cli("eval", "sb3-mlp", *DRIFT, *flags, status=130).json["models"][0]
+    with joblib.parallel_config("sequential"):
+        shared = cli("eval", "sb3-mlp", *DRIFT, *flags, "--jobs", 2, status=130).json["models"][0]
+    assert shared["seeds"] == [0, 4, 8] and shared["returns"] == alone["returns"]
 
 
 @pytest.mark.parametrize(
