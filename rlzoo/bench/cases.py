@@ -27,7 +27,7 @@ _LEAST_RATE = 0.1
 
 
 @dataclass(frozen=True)
-class Sweep:
+class BenchSweep:
     """An empty list stands for the default, which may depend on the device and the mode."""
 
     devices: list[str]
@@ -40,7 +40,7 @@ class Sweep:
     rate_hz: float | None = None
 
     @classmethod
-    def parse(cls, flags: Mapping[str, str], seq: int | None, catalog: Catalog) -> "Sweep":
+    def parse(cls, flags: Mapping[str, str], seq: int | None, catalog: Catalog) -> "BenchSweep":
         """Read comma-separated values by flag name. `[bench]` supplies those not given."""
         lists: list[Any] = []
         for name, read in _READERS.items():
@@ -58,7 +58,7 @@ class Sweep:
         )
         return cls(devices, modes, backends, dtypes, sorted(threads), sorted(batches), steps)
 
-    def at_rate(self, rate_hz: float) -> "Sweep":
+    def at_rate(self, rate_hz: float) -> "BenchSweep":
         """The same sweep with its calls paced as in a control loop."""
         if not _LEAST_RATE <= rate_hz < math.inf:
             raise RlzooError(f"--rate takes calls a second, from {_LEAST_RATE} up, not {rate_hz}.")
@@ -66,7 +66,7 @@ class Sweep:
             raise RlzooError("--rate times acting alone. Leave out --mode.")
         return replace(self, rate_hz=rate_hz)
 
-    def suited_to(self, model: Model) -> "Sweep":
+    def suited_to(self, model: Model) -> "BenchSweep":
         """The sweep with defaults that leave out what an ONNX graph cannot do."""
         if model.declared_graph is None:
             return self

@@ -244,7 +244,10 @@ class PlainModel(Model):
 
 def _way_to_export(reading: Reading) -> str:
     if reading.prepares_in_numpy:
-        return "If it normalises, give --call PART --normalize FILE. Or use eager or .safetensors."
+        return (
+            "If that step normalises, name the network behind it with --call PART, and give the "
+            "statistics with --normalize FILE. Otherwise use eager or .safetensors."
+        )
     return (
         "Use eager or .safetensors, write it in torch (torch.where), or --call a part without it."
     )

@@ -12,7 +12,7 @@ from rlzoo.torch_tools.private import operator_name, view_base
 
 
 @dataclass
-class Call:
+class TorchCall:
     """A torch function that has run, with its arguments and the tensors that it returned."""
 
     function: Any
@@ -25,7 +25,7 @@ class Call:
     results: list[Tensor]
 
     @classmethod
-    def of(cls, function: Any, args: Any, kwargs: dict[str, Any], result: Any) -> "Call":
+    def of(cls, function: Any, args: Any, kwargs: dict[str, Any], result: Any) -> "TorchCall":
         name, from_torch = identify(function)
         name, args = as_in_python(name, tuple(args))
         results = [args[0]] if name == "setitem" else operands(result)
@@ -51,7 +51,7 @@ class Call:
             return operands([self.args[:1], self.kwargs])
         return operands([self.args, self.kwargs])
 
-    def for_each_result(self) -> list["Call"]:
+    def for_each_result(self) -> list["TorchCall"]:
         """The same call once for each result, as if that were its only one."""
         if self.name == "broadcast_tensors" and len(self.args) == len(self.results):
             # Each result comes from one argument, as a Normal's mean does not come from its std.

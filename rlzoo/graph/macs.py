@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
-from rlzoo.graph.calls import Call
+from rlzoo.graph.calls import TorchCall
 from rlzoo.graph.operations import CONVS
 
 
@@ -14,12 +14,12 @@ def _rows(x: Tensor) -> int:
     return math.prod(x.shape[:-1])
 
 
-def _product(position: int, name: str) -> Callable[[Call], int]:
+def _product(position: int, name: str) -> Callable[[TorchCall], int]:
     """Each output value sums over the last axis of this argument."""
     return lambda call: call.out.numel() * math.prod(call.arg(position, name).shape[-1:])
 
 
-def _conv(call: Call) -> int:
+def _conv(call: TorchCall) -> int:
     transposed = "transpose" in call.name or (
         call.name == "convolution" and call.arg(6, "transposed")
     )
@@ -28,24 +28,24 @@ def _conv(call: Call) -> int:
     return values * math.prod(call.arg(1, "weight").shape[1:])
 
 
-def _recurrent(call: Call) -> int:
+def _recurrent(call: TorchCall) -> int:
     """Every weight matrix, of every layer and direction, meets every row of the input once."""
     given = (*call.args, *call.kwargs.values())
     weights = next(arg for arg in reversed(given) if isinstance(arg, list | tuple))
     return _rows(call.arg(0, "input")) * sum(w.numel() for w in weights if w.dim() == 2)
 
 
-def _cell(call: Call) -> int:
+def _cell(call: TorchCall) -> int:
     weights: int = call.arg(2, "w_ih").numel() + call.arg(3, "w_hh").numel()
     return _rows(call.arg(0, "input")) * weights
 
 
-def _attention(call: Call) -> int:
+def _attention(call: TorchCall) -> int:
     query, keys = call.arg(0, "query"), call.arg(1, "key").shape[-2]
     return int(_rows(call.out) * keys * (query.shape[-1] + call.out.shape[-1]))
 
 
-def _multi_head(call: Call) -> int:
+def _multi_head(call: TorchCall) -> int:
     query, key, value = call.arg(0, "query"), call.arg(1, "key"), call.arg(2, "value")
     if call.name == "native_multi_head_attention":
         keys = key.shape[1]
@@ -56,7 +56,7 @@ def _multi_head(call: Call) -> int:
     return int(projections + 2 * query.numel() * keys)
 
 
-def _encoder_layer(call: Call) -> int:
+def _encoder_layer(call: TorchCall) -> int:
     x = call.arg(0, "src")
     weights = sum(
         arg.numel() for arg in call.args[1:19] if isinstance(arg, Tensor) and arg.dim() == 2
@@ -64,12 +64,12 @@ def _encoder_layer(call: Call) -> int:
     return int(_rows(x) * weights + 2 * x.numel() * x.shape[1])
 
 
-def _tensordot(call: Call) -> int:
+def _tensordot(call: TorchCall) -> int:
     # |a| |b| = |out| k², where k is the size that is summed over.
     return math.isqrt(call.arg(0, "a").numel() * call.arg(1, "b").numel() * call.out.numel())
 
 
-def _einsum(call: Call) -> int | None:
+def _einsum(call: TorchCall) -> int | None:
     equation, *operands = call.args
     if not isinstance(equation, str):
         return None
@@ -77,7 +77,7 @@ def _einsum(call: Call) -> int | None:
     return einsum_macs(equation, [x.shape for x in operands])
 
 
-_COUNTERS: dict[str, Callable[[Call], int | None]] = {
+_COUNTERS: dict[str, Callable[[TorchCall], int | None]] = {
     **dict.fromkeys(
         ("linear", "matmul", "mm", "bmm", "mv", "dot", "vdot", "inner"), _product(0, "input")
     ),
@@ -117,7 +117,7 @@ _OTHER_PRODUCTS = re.compile(
 )
 
 
-def count_macs(call: Call) -> int | None:
+def count_macs(call: TorchCall) -> int | None:
     """Returns 0 for a call without products, and None for one that cannot be counted."""
     if call.name in _COUNTERS and (call.from_torch or "::" in call.name):
         return _COUNTERS[call.name](call)

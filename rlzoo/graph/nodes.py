@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
-from rlzoo.graph.calls import Call
+from rlzoo.graph.calls import TorchCall
 
 T = TypeVar("T", bound=Hashable)
 #: A layer's name, and a number that tells this call of it from others.
@@ -52,7 +52,7 @@ class Node:
     name: str
     layer: str = ""
     #: None for a source, and in a graph that torch does not compute.
-    call: Call | None = None
+    call: TorchCall | None = None
     sources: list["Node"] = field(default_factory=list)
     #: The tensor that a source is, or the first result of a call.
     value: Tensor = _NO_VALUE

@@ -1,6 +1,6 @@
 """What each operation does, by name.
 
-Lower-case names are torch's, as `Call.name` has them. Capitalised ones are ONNX's.
+Lower-case names are torch's, as `TorchCall.name` has them. Capitalised ones are ONNX's.
 """
 
 

@@ -13,11 +13,11 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from rlzoo.graph.calls import Call, operands
+from rlzoo.graph.calls import TorchCall, operands
 from rlzoo.graph.macs import count_macs
 from rlzoo.graph.nodes import LayerVisit, Loop, Node
 from rlzoo.torch_tools.hooks import watching
-from rlzoo.torch_tools.loops import Body, first_round, loops_run_by
+from rlzoo.torch_tools.loops import LoopBody, first_round, loops_run_by
 from rlzoo.torch_tools.private import DispatchMode, is_inside_vmap, view_base
 from rlzoo.torch_tools.tensors import Inputs
 
@@ -87,7 +87,7 @@ class Recorder(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
-        call = Call.of(func, args, kwargs, result)
+        call = TorchCall.of(func, args, kwargs, result)
         if call.name in ("numpy", "array"):
             # NumPy may go on to multiply, which makes the counts a lower bound.
             call = replace(call, results=[args[0]])
@@ -98,7 +98,7 @@ class Recorder(TorchFunctionMode):
             self.record(call)
         return result
 
-    def record(self, call: Call) -> Node:
+    def record(self, call: TorchCall) -> Node:
         """Add the call's node, with its costs."""
         read = [x for x in call.tensors_read() if self.node_of(x)]
         node = self.add_call(call)
@@ -117,7 +117,7 @@ class Recorder(TorchFunctionMode):
             source.users.append(node)
         return node
 
-    def add_call(self, call: Call) -> Node:
+    def add_call(self, call: TorchCall) -> Node:
         """Add the call's node, and make it the source of its results."""
         node = self.new_node(call)
         written = operands([call.args, call.kwargs]) if call.in_place else []
@@ -130,7 +130,7 @@ class Recorder(TorchFunctionMode):
         self.nodes.append(node)
         return node
 
-    def new_node(self, call: Call) -> Node:
+    def new_node(self, call: TorchCall) -> Node:
         sources = [node for x in call.tensors_read() if (node := self.node_of(x))]
         return Node(call.name, self.layer, call, sources, call.out, within=self._running)
 
@@ -140,7 +140,7 @@ class Recorder(TorchFunctionMode):
     def _leave_layer(self, layer: str, result: Any) -> None:
         self._running = self._running[:-1]
 
-    def _run_loop(self, body: Body, x: Tensor, tables: Sequence[Tensor]) -> Tensor:
+    def _run_loop(self, body: LoopBody, x: Tensor, tables: Sequence[Tensor]) -> Tensor:
         outer = self._loop
         self._loop = Loop(len(tables[0]) * (outer.rounds if outer else 1), self._running)
         try:

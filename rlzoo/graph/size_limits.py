@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from rlzoo import limits
 from rlzoo.errors import is_out_of_memory
-from rlzoo.graph.calls import Call, as_in_python, identify, operands
+from rlzoo.graph.calls import TorchCall, as_in_python, identify, operands
 from rlzoo.graph.operations import AFFINE
 
 #: Passes up to this size run on real tensors, since the meta device doubles the start-up time.
@@ -47,7 +47,7 @@ class PassLimit(TorchFunctionMode):
         elif func in (Tensor.unbind, torch.unbind) and given[0].numel() and self.calls < math.inf:
             return _alike_slices(*args, **kwargs)
         result = func(*args, **kwargs)
-        call = Call.of(func, args, kwargs, result)
+        call = TorchCall.of(func, args, kwargs, result)
         if call.results:
             self.calls -= 1
         self._spend(0 if any(x.is_meta for x in call.results) else call.new_bytes())

@@ -23,7 +23,6 @@ from rlzoo.guard.scope import guard
 from rlzoo.runtime.arguments import Arguments
 from rlzoo.runtime.backends import table as backends
 from rlzoo.runtime.backends.program import Program
-from rlzoo.runtime.buffers import Array, Arrays
 from rlzoo.runtime.carried import CarriedState
 from rlzoo.runtime.chunks import Chunks
 from rlzoo.runtime.devices import resolve_device, thread_count, torch_threads, untested_note
@@ -37,6 +36,7 @@ from rlzoo.runtime.shortcut import Shortcut, shortcut_to
 from rlzoo.runtime.snapshot import dtype_name, require_finite_weights, snapshot
 from rlzoo.runtime.step import EXPLORATION, LOG_PROB, VALUE, exploration_of
 from rlzoo.spaces.leaves import assemble
+from rlzoo.torch_tools.tensors import Array, Arrays
 
 _log = logging.getLogger("rlzoo")
 

@@ -8,10 +8,11 @@ import torch
 from rlzoo.contract.model import Model
 from rlzoo.contract.ports import Port, with_role
 from rlzoo.errors import NonFiniteError, RlzooError
-from rlzoo.runtime.buffers import Array, Arrays, Buffers
+from rlzoo.runtime.buffers import Buffers
 from rlzoo.runtime.step import RESET, value_inputs
 from rlzoo.spaces.leaves import PaddedLeaf
 from rlzoo.spaces.padding import padded_batch
+from rlzoo.torch_tools.tensors import Array, Arrays
 
 STATE_KEPT = "The Actor's state is as it was."
 

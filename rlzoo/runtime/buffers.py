@@ -3,9 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
-import numpy as np
 import torch
 
 from rlzoo import memory
@@ -14,9 +12,6 @@ from rlzoo.runtime.step import Step
 from rlzoo.torch_tools.loops import first_round, loops_run_by
 from rlzoo.torch_tools.sizes import layer_widths, weight_bytes
 from rlzoo.torch_tools.tensors import Inputs, float_reference
-
-Array = np.ndarray[Any, Any]
-Arrays = dict[str, Array]
 
 
 class Buffers:

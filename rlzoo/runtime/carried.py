@@ -10,9 +10,9 @@ from rlzoo.contract.model import Model
 from rlzoo.contract.ports import with_role
 from rlzoo.errors import RlzooError
 from rlzoo.runtime.arguments import STATE_KEPT, conformed
-from rlzoo.runtime.buffers import Array, Arrays, Buffers
+from rlzoo.runtime.buffers import Buffers
 from rlzoo.runtime.chunks import LEFT, Chunks
-from rlzoo.torch_tools.tensors import non_finite
+from rlzoo.torch_tools.tensors import Array, Arrays, non_finite
 
 
 class CarriedState:

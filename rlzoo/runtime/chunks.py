@@ -8,7 +8,7 @@ from rlzoo.contract.model import Model
 from rlzoo.contract.ports import CHUNK
 from rlzoo.errors import RlzooError
 from rlzoo.runtime.arguments import STATE_KEPT
-from rlzoo.runtime.buffers import Array, Arrays
+from rlzoo.torch_tools.tensors import Array, Arrays
 
 #: The entry of an Actor's state that counts the actions still to be played.
 LEFT = "actions_left"

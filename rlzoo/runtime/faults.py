@@ -14,10 +14,10 @@ from rlzoo.data.agreement import PolicyActions
 from rlzoo.errors import NonFiniteError, RlzooError
 from rlzoo.runtime.arguments import STATE_KEPT
 from rlzoo.runtime.backends.in_torch import InTorch
-from rlzoo.runtime.buffers import Arrays, Buffers
+from rlzoo.runtime.buffers import Buffers
 from rlzoo.runtime.snapshot import float_weights
 from rlzoo.runtime.step import LOG_PROB, POLICY, VALUE, Step
-from rlzoo.torch_tools.tensors import ILLEGAL, Inputs, Tensors, non_finite, split
+from rlzoo.torch_tools.tensors import ILLEGAL, Arrays, Inputs, Tensors, non_finite, split
 
 # Its square is beyond float32.
 _HUGE = 2e19

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from rlzoo.errors import RlzooError, shorten
-from rlzoo.runtime.buffers import Array
+from rlzoo.torch_tools.tensors import Array
 
 Level = float | Array
 

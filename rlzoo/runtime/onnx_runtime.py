@@ -8,9 +8,8 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING
 
-from rlzoo.runtime.buffers import Array
 from rlzoo.runtime.tracing import quiet, simplify
-from rlzoo.torch_tools.tensors import Inputs
+from rlzoo.torch_tools.tensors import Array, Inputs
 
 if TYPE_CHECKING:
     import onnx

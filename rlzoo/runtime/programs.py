@@ -8,12 +8,12 @@ from rlzoo.runtime.arguments import NanScreen
 from rlzoo.runtime.backends.in_torch import InTorch
 from rlzoo.runtime.backends.program import Program
 from rlzoo.runtime.backends.table import AUTO, BACKENDS, candidates, program_type
-from rlzoo.runtime.buffers import Arrays, Buffers
+from rlzoo.runtime.buffers import Buffers
 from rlzoo.runtime.devices import torch_threads
 from rlzoo.runtime.drift import Drift, measure_drift
 from rlzoo.runtime.faults import blame_inputs, run_with_care
 from rlzoo.runtime.step import POLICY, VALUE, Step, Waiting
-from rlzoo.torch_tools.tensors import Inputs, Tensors
+from rlzoo.torch_tools.tensors import Arrays, Inputs, Tensors
 
 #: Whether a call samples, records, and has a mask.
 Variant = tuple[bool, bool, bool]

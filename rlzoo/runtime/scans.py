@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from rlzoo.torch_tools.loops import Body
+from rlzoo.torch_tools.loops import LoopBody
 
 if TYPE_CHECKING:
     import onnx
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 _DOMAIN = "rlzoo"
 
 
-def marked_round(body: Body, x: Tensor, tables: Sequence[Tensor]) -> Tensor:
+def marked_round(body: LoopBody, x: Tensor, tables: Sequence[Tensor]) -> Tensor:
     carried, *rows = torch.onnx.ops.symbolic_multi_out(
         f"{_DOMAIN}::Enter",
         [x, *tables],

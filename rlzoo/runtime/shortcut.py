@@ -10,8 +10,8 @@ import numpy as np
 
 from rlzoo.runtime.arguments import Arguments
 from rlzoo.runtime.backends.program import Program
-from rlzoo.runtime.buffers import Array
 from rlzoo.runtime.noise import Noise
+from rlzoo.torch_tools.tensors import Array
 
 #: Gives the action, or None with nothing moved: the whole way then checks and explains.
 Shortcut = Callable[[Any], Array | None]

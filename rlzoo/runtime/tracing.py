@@ -213,6 +213,8 @@ def _tracing(step: Step, what: str) -> Iterator[None]:
         cause: BaseException = error
         while cause.__cause__ is not None:
             cause = cause.__cause__
+        if isinstance(cause, RlzooError):
+            raise RlzooError(f"{what} failed for {step.model.name}: {cause}") from error
         said = f"{type(cause).__name__}: {cause}"
         advice = [text for signs, text in _ADVICE.items() if any(s in said for s in signs)]
         failure = f"{what} failed for {step.model.name}: {blame(cause) or first_line(cause)}"

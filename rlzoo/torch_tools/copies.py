@@ -50,7 +50,7 @@ def copied(model: M, name: str, *, shared: bool = False, live: bool = False) -> 
     memo |= {key: _with_own_cells(f) for key, f in functions.items()}
     try:
         twin = copy.deepcopy(model, memo)
-    except (RuntimeError, TypeError) as error:
+    except (RuntimeError, TypeError, KeyError) as error:
         raise RlzooError(f"{name} cannot be copied: {first_line(error)}") from error
     for key in functions:
         for cell in memo[key].__closure__:

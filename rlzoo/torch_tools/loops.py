@@ -8,18 +8,18 @@ import torch
 from torch import Tensor
 
 #: From the carried value, and this round's row of each table, to the next value of that shape.
-Body = Callable[..., Tensor]
-LoopRunner = Callable[[Body, Tensor, Sequence[Tensor]], Tensor]
+LoopBody = Callable[..., Tensor]
+LoopRunner = Callable[[LoopBody, Tensor, Sequence[Tensor]], Tensor]
 
 
-def loop(body: Body, x: Tensor, *tables: Tensor) -> Tensor:
+def loop(body: LoopBody, x: Tensor, *tables: Tensor) -> Tensor:
     """`x = body(x, *rows)` for each row of the tables, which lead with the same axis of rounds."""
     if torch.compiler.is_dynamo_compiling() or tables[0].shape[0] == 1:
         return _every_round(body, x, tables)
     return _runner.get()(body, x, tables)
 
 
-def first_round(body: Body, x: Tensor, tables: Sequence[Tensor]) -> Tensor:
+def first_round(body: LoopBody, x: Tensor, tables: Sequence[Tensor]) -> Tensor:
     """Run only the first round. That gives the loop's shapes and costs, but not its values."""
     return body(x, *(table[0] for table in tables))
 
@@ -33,7 +33,7 @@ def loops_run_by(runner: LoopRunner) -> Iterator[None]:
         _runner.reset(token)
 
 
-def _every_round(body: Body, x: Tensor, tables: Sequence[Tensor]) -> Tensor:
+def _every_round(body: LoopBody, x: Tensor, tables: Sequence[Tensor]) -> Tensor:
     for number in range(tables[0].shape[0]):
         x = body(x, *(table[number] for table in tables))
     return x

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from rlzoo.graph.calls import Call
+from rlzoo.graph.calls import TorchCall
 from rlzoo.graph.nodes import Node
 from rlzoo.graph.operations import (
     RESHAPES,
@@ -40,7 +40,7 @@ class Window:
         return np.isin(np.arange(size), self.taps(outputs))
 
 
-def windows(call: Call) -> list[Window] | None:
+def windows(call: TorchCall) -> list[Window] | None:
     """The row and column windows of a 2-D conv, pool or zero padding."""
     if call.name == "conv2d":
         kernel = tuple(call.arg(1, "weight").shape[2:])

@@ -12,7 +12,7 @@ from rlzoo.analysis.counting.trace import Trace, trace
 from rlzoo.analysis.findings.finding import Fault, fault_at
 from rlzoo.contract.model import Model
 from rlzoo.errors import RlzooError
-from rlzoo.graph.calls import Call
+from rlzoo.graph.calls import TorchCall
 from rlzoo.graph.nodes import Node
 from rlzoo.graph.operations import (
     RECURRENT,
@@ -69,7 +69,7 @@ def _known_calls(training: Trace, deciding: list[str]) -> Iterator[Fault]:
         yield fault_at(nodes[0], f"{effect} in train mode, {_EFFECT}{others} {_REMEDIES[effect]}")
 
 
-def _train_mode_effect(call: Call, *, assumed: bool = False) -> str | None:
+def _train_mode_effect(call: TorchCall, *, assumed: bool = False) -> str | None:
     """What a call does in train mode alone; with `assumed`, what it would do there."""
     drops, slopes, batch = _REMEDIES
     name = call.name

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from rlzoo.analysis.health.activations import Activations, axis_after, by_unit, unit_axis
 from rlzoo.contract.model import Model
-from rlzoo.graph.calls import Call
+from rlzoo.graph.calls import TorchCall
 from rlzoo.graph.nodes import Node, ancestors
 from rlzoo.graph.operations import (
     AFFINE,
@@ -96,7 +96,7 @@ class FeatureRecorder(Recorder):
             self.add_source(tensor, Node("data"))
         return self._known[id(tensor)][1]
 
-    def record(self, call: Call) -> Node:
+    def record(self, call: TorchCall) -> Node:
         node = super().record(call)
         if not self._observed.isdisjoint(node.sources):
             self._observed.add(node)

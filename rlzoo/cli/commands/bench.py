@@ -86,7 +86,7 @@ def run(
         files.append((path, plots.save_plot))
     names = _expand(context, models)
 
-    from rlzoo.bench.cases import Sweep, affordable
+    from rlzoo.bench.cases import BenchSweep, affordable
     from rlzoo.bench.environment import describe_environment
     from rlzoo.bench.timing import measure
     from rlzoo.runtime.devices import untested_note
@@ -103,7 +103,7 @@ def run(
     if rate is not None:
         # In place of those of zoo.toml, which are for measuring throughput.
         given = {"mode": "act", "batch": "1"} | given
-    sweep = Sweep.parse(given, seq, context.catalog)
+    sweep = BenchSweep.parse(given, seq, context.catalog)
     if rate is not None:
         sweep = sweep.at_rate(rate)
     counted_models, described = _counted_models(context, names, spaces, source)

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from rlzoo.graph.calls import Call, function_name, operands
+from rlzoo.graph.calls import TorchCall, function_name, operands
 from rlzoo.graph.nodes import CallSite, TensorLocation
 from rlzoo.torch_tools.private import is_module_call
 
@@ -68,7 +68,7 @@ class Interceptor(TorchFunctionMode):
         wanted: Collection[TensorLocation] = (),
         given: Mapping[TensorLocation, Tensor] | None = None,
         stop: bool = False,
-        observer: Callable[[Call, CallSite], None] | None = None,
+        observer: Callable[[TorchCall, CallSite], None] | None = None,
     ) -> None:
         super().__init__()
         self.wanted, self.given, self.stop = set(wanted), given or {}, stop
@@ -97,7 +97,7 @@ class Interceptor(TorchFunctionMode):
         if self._observer:
             site = self._call_site(name)
             result = self._run(name, func, args, kwargs)
-            self._observer(Call.of(func, args, kwargs, result), site)
+            self._observer(TorchCall.of(func, args, kwargs, result), site)
             return result
         # Not from inside a layer: export would lose track of which layers are running.
         has_all = self.stop and len(self.captured) == len(self.wanted)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rlzoo.graph.calls import Call, operands
+from rlzoo.graph.calls import TorchCall, operands
 from rlzoo.graph.nodes import CallSite, Node, TensorLocation, reachable
 from rlzoo.graph.operations import (
     KEEP_ORDER,
@@ -67,7 +67,7 @@ class TrialRecorder(Recorder):
         node = self.node_of(tensor)
         return bool(node.call or node.sources)
 
-    def observe(self, call: Call, site: CallSite) -> None:
+    def observe(self, call: TorchCall, site: CallSite) -> None:
         given = operands([call.args, call.kwargs])
         if call.name in TRUTH_TESTS and any(OBS in self.node_of(x).origins for x in given):
             self.decisions.append(site)
@@ -88,7 +88,7 @@ class TrialRecorder(Recorder):
             if not given:
                 node.origins |= self._as_entry(node.value, node.location)
 
-    def new_node(self, call: Call) -> Node:
+    def new_node(self, call: TorchCall) -> Node:
         node = super().new_node(call)
         node.origins = _origins(node.sources)
         if call.name in SAMPLES:

@@ -7,9 +7,10 @@ import torch
 
 from rlzoo.errors import RlzooError, first_line
 from rlzoo.runtime.backends.in_torch import InTorch
-from rlzoo.runtime.buffers import Arrays, Buffers
+from rlzoo.runtime.buffers import Buffers
 from rlzoo.runtime.step import Step
 from rlzoo.torch_tools.modes import without_validation
+from rlzoo.torch_tools.tensors import Arrays
 
 # torch hands out the streams of each priority in turn, from a pool of 32. Other code mostly takes
 # those of priority 0.

@@ -4,8 +4,9 @@ import numpy as np
 
 from rlzoo.runtime.backends import tuning
 from rlzoo.runtime.backends.in_torch import InTorch
-from rlzoo.runtime.buffers import Arrays, Buffers
+from rlzoo.runtime.buffers import Buffers
 from rlzoo.runtime.step import RESET, Step
+from rlzoo.torch_tools.tensors import Arrays
 
 
 class Eager(InTorch):

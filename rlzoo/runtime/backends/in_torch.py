@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from rlzoo.runtime.backends.program import Program
-from rlzoo.runtime.buffers import Arrays, Buffers
+from rlzoo.runtime.buffers import Buffers
 from rlzoo.runtime.devices import torch_threads
 from rlzoo.runtime.step import Step
-from rlzoo.torch_tools.tensors import Inputs, Tensors
+from rlzoo.torch_tools.tensors import Arrays, Inputs, Tensors
 
 
 class InTorch(Program):

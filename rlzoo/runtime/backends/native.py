@@ -9,7 +9,7 @@ from torch import Tensor
 from rlzoo.errors import RlzooError, is_interrupt
 from rlzoo.progress import working
 from rlzoo.runtime.backends.program import Program
-from rlzoo.runtime.buffers import Array, Arrays, Buffers
+from rlzoo.runtime.buffers import Buffers
 from rlzoo.runtime.c import cache
 from rlzoo.runtime.c.fingerprint import Fingerprint, fingerprint
 from rlzoo.runtime.c.loaded import Loaded
@@ -18,7 +18,7 @@ from rlzoo.runtime.snapshot import named_weights
 from rlzoo.runtime.step import Step
 from rlzoo.torch_tools.copies import copied, shallow_copy
 from rlzoo.torch_tools.sizes import weight_bytes
-from rlzoo.torch_tools.tensors import Inputs, Tensors
+from rlzoo.torch_tools.tensors import Array, Arrays, Inputs, Tensors
 
 # The operations that make it worth starting a thread.
 _WORK_FOR_A_THREAD = 2_000_000

@@ -13,12 +13,13 @@ from rlzoo.errors import RlzooError, first_line
 from rlzoo.onnx_model.sessions import session
 from rlzoo.runtime.backends import tuning
 from rlzoo.runtime.backends.program import Program
-from rlzoo.runtime.buffers import Arrays, Buffers
+from rlzoo.runtime.buffers import Buffers
 from rlzoo.runtime.onnx_runtime import has_convs, quantised
 from rlzoo.runtime.snapshot import named_weights
 from rlzoo.runtime.step import Step
 from rlzoo.runtime.tracing import ONNX_MODULES, WEIGHT_PREFIX, to_onnx
 from rlzoo.torch_tools.copies import shallow_copy
+from rlzoo.torch_tools.tensors import Arrays
 
 _IN_USE, _ADDED = "mem_bytes_requested_in_use", "mem_requested_in_use_delta"
 # On a fixed batch it makes each dense layer over tokens a Gemm, which costs a transformer a tenth.

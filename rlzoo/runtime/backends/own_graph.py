@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, cast
 import numpy as np
 
 from rlzoo.runtime.backends.in_torch import InTorch
-from rlzoo.runtime.buffers import Arrays, Buffers
+from rlzoo.runtime.buffers import Buffers
 from rlzoo.runtime.step import EXPLORATION, GUMBEL, NORMAL, RESET, Step
 from rlzoo.spaces.leaves import MASK
+from rlzoo.torch_tools.tensors import Arrays
 
 if TYPE_CHECKING:
     from rlzoo.onnx_model.model import OnnxModel

@@ -6,8 +6,9 @@ from typing import Any, ClassVar, Literal
 
 from torch import nn
 
-from rlzoo.runtime.buffers import Array, Arrays, Buffers
+from rlzoo.runtime.buffers import Buffers
 from rlzoo.runtime.step import Step
+from rlzoo.torch_tools.tensors import Array, Arrays
 
 #: Who can see a call's allocations: the program's `peak_bytes`, an accelerator's allocator, or
 #: torch's dispatcher.

@@ -1,27 +1,24 @@
 """What a Step computes, from one call of it. That takes milliseconds, and an export seconds."""
 
 import hashlib
-import math
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from rlzoo.graph.calls import TorchCall, identify
+from rlzoo.graph.macs import count_macs
+from rlzoo.graph.operations import TO_HOST, TRUTH_TESTS
 from rlzoo.runtime.snapshot import named_weights
 from rlzoo.runtime.step import Step
 from rlzoo.torch_tools.copies import attribute_tensors
 from rlzoo.torch_tools.modes import eagerly, running, without_validation
+from rlzoo.torch_tools.private import DispatchMode, without_function_modes
 from rlzoo.torch_tools.tensors import Inputs, Tensors
 
-_LEAVING_TORCH = {
-    *("numpy", "tolist", "item", "equal", "allclose", "is_nonzero"),
-    *("__array__", "__bool__", "__float__", "__int__", "__index__", "__dlpack__"),
-}
-# For each product, the argument whose last axis is summed over.
-_PRODUCTS = {"mm": 0, "bmm": 0, "mv": 0, "addmm": 1, "baddbmm": 1, "addmv": 1}
+_LEAVING_TORCH = TO_HOST | TRUTH_TESTS
 
 
 @dataclass(frozen=True)
@@ -36,22 +33,19 @@ class Fingerprint:
     results: Tensors
 
 
-class _Operations(TorchDispatchMode):
+class _Operations(DispatchMode):
     """Writes down each operation, with a tensor as its origin or, failing that, as its content."""
 
+    supports_higher_order_operators = False
+
     def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.lines: list[str] = []
         self.work = 0
         #: The ids of the tensors that are neither given, nor weights, nor results.
         self.constants: set[int] = set()
         # It holds each tensor, or a later one could take its id.
         self._labels: dict[int, tuple[Tensor, str]] = {}
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        """torch's hook for a mode that need not import torch._dynamo, which takes a second."""
-        return False
 
     def label(self, x: Tensor, origin: str) -> None:
         # A weight may have several names, and an operation may change a tensor in place.
@@ -72,19 +66,14 @@ class _Operations(TorchDispatchMode):
         return self._labels[id(value)][1]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with torch._C.DisableTorchFunction():
+        with without_function_modes():
             self.lines.append(f"{func}{self.text([args, kwargs])}")
             result = func(*args, **kwargs or {})
-            name, parts = func.__name__.partition(".")[0], result
-            parts = parts if isinstance(parts, list | tuple) else [parts]
-            for number, x in enumerate(part for part in parts if isinstance(part, Tensor)):
+            call = TorchCall.of(func, args, kwargs or {}, result)
+            for number, x in enumerate(call.results):
                 self.label(x, f"{len(self.lines)}.{number}")
-                depth = args[_PRODUCTS[name]].shape[-1] if name in _PRODUCTS else 1
-                self.work += 0 if func.is_view else x.numel() * depth
-            if "rnn" in name:
-                self.work += math.prod(args[0].shape[:-1]) * (args[1].numel() + args[2].numel())
-            if "convolution" in name:
-                self.work += result.numel() * args[1][0].numel()
+            if call.results and not func.is_view:
+                self.work += count_macs(call) or sum(x.numel() for x in call.results)
         return result
 
 
@@ -92,7 +81,7 @@ class _Exits(TorchFunctionMode):
     taken = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.taken |= getattr(func, "__name__", "") in _LEAVING_TORCH
+        self.taken |= identify(func)[0] in _LEAVING_TORCH
         return func(*args, **kwargs or {})
 
 

@@ -10,9 +10,9 @@ import numpy as np
 
 from rlzoo.compiler.c_text import c_type, quoted
 from rlzoo.errors import RlzooError, shorten
-from rlzoo.runtime.buffers import Array, Arrays
 from rlzoo.runtime.step import RESET, Step
 from rlzoo.spaces.describe import describe
+from rlzoo.torch_tools.tensors import Array, Arrays
 
 RUNNING, WORK = "running", "work_"
 _USUAL_OUTPUTS = ("logits", "probs", "q", "mean", "log_std", "std", "value", "features")
