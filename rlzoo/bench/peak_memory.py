@@ -11,9 +11,7 @@ from rlzoo.bench.workloads import Workload
 from rlzoo.runtime.backends.program import MemoryWitness
 from rlzoo.runtime.backends.table import BACKENDS
 from rlzoo.torch_tools.nested import tensors_in
-from rlzoo.torch_tools.private import (
-    DispatchMode,
-)
+from rlzoo.torch_tools.private import DispatchMode
 
 
 class _LiveBytes(DispatchMode):

@@ -14,13 +14,7 @@ from rlzoo.errors import shorten
 from rlzoo.guard import shadows
 from rlzoo.guard.callers import imported_files, is_users, module_of, stack
 from rlzoo.guard.reports import stop
-from rlzoo.guard.substitutes import (
-    WRITING,
-    caller_now,
-    protected,
-    shown,
-    starts_program,
-)
+from rlzoo.guard.substitutes import WRITING, caller_now, protected, shown, starts_program
 
 
 def audit(event: str, args: tuple[Any, ...]) -> None:

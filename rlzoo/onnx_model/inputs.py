@@ -12,14 +12,7 @@ from gymnasium import Space, spaces
 from rlzoo import limits
 from rlzoo.errors import RlzooError, shorten
 from rlzoo.onnx_model import names
-from rlzoo.onnx_model.graph import (
-    MOVING,
-    OnnxGraph,
-    Shape,
-    TensorInfo,
-    input_name,
-    input_names,
-)
+from rlzoo.onnx_model.graph import MOVING, OnnxGraph, Shape, TensorInfo, input_name, input_names
 from rlzoo.onnx_model.shapes import ValueShapes
 from rlzoo.spaces.describe import describe
 from rlzoo.spaces.leaves import Leaf, leaves_of

@@ -6,11 +6,7 @@ from collections.abc import Callable, Iterator
 from rlzoo.errors import RebuildError, RlzooError, choose, shorten
 from rlzoo.graph.operations import SAMPLES
 from rlzoo.onnx_model import names
-from rlzoo.onnx_model.graph import (
-    MOVING,
-    OnnxGraph,
-    source_names,
-)
+from rlzoo.onnx_model.graph import MOVING, OnnxGraph, source_names
 from rlzoo.onnx_model.inputs import BatchedValue
 from rlzoo.vocabulary import CRITIC, LOG_STD, says
 

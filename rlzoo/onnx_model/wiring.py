@@ -14,13 +14,7 @@ from rlzoo.errors import RebuildError, RlzooError, shorten
 from rlzoo.graph.operations import NORMAL_SAMPLES, SAMPLES
 from rlzoo.onnx_model import inputs, names
 from rlzoo.onnx_model.actions import ActionOutputs, ActionReader
-from rlzoo.onnx_model.graph import (
-    MOVING,
-    OnnxGraph,
-    attribute,
-    input_names,
-    output_names,
-)
+from rlzoo.onnx_model.graph import MOVING, OnnxGraph, attribute, input_names, output_names
 from rlzoo.onnx_model.inputs import BatchedValue
 from rlzoo.onnx_model.roles import Roles, advice, read_roles, stated_roles
 from rlzoo.onnx_model.shapes import ValueShapes, measure

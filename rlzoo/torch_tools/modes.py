@@ -12,10 +12,7 @@ from torch.distributions import Distribution
 from rlzoo.blame import user_code
 from rlzoo.errors import RlzooError, first_line
 from rlzoo.guard.scope import guard
-from rlzoo.torch_tools.private import (
-    distributions_validate,
-    dynamo_is_imported,
-)
+from rlzoo.torch_tools.private import distributions_validate, dynamo_is_imported
 from rlzoo.torch_tools.tensors import float_reference
 
 Setting = Callable[[], AbstractContextManager[object]]

@@ -2,15 +2,7 @@
 
 import torch
 
-from rlzoo.analysis.checks.probe import (
-    BATCH,
-    MIDDLE,
-    Failure,
-    Probe,
-    Skip,
-    copies,
-    one_reset,
-)
+from rlzoo.analysis.checks.probe import BATCH, MIDDLE, Failure, Probe, Skip, copies, one_reset
 from rlzoo.analysis.counting.trace import trace
 from rlzoo.contract.groups import lies_in
 from rlzoo.errors import first_line, is_out_of_memory

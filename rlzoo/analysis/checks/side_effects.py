@@ -3,14 +3,7 @@
 import torch
 from torch import nn
 
-from rlzoo.analysis.checks.probe import (
-    UNCHANGED,
-    Failure,
-    Probe,
-    copies,
-    one_reset,
-    require_same,
-)
+from rlzoo.analysis.checks.probe import UNCHANGED, Failure, Probe, copies, one_reset, require_same
 from rlzoo.torch_tools.copies import attribute_tensors
 from rlzoo.torch_tools.tensors import Tensors
 

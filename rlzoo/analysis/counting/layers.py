@@ -43,11 +43,7 @@ class Layer:
 
 
 def layer_rows(
-    model: Model,
-    trace: Trace,
-    shapes: Shapes,
-    depth: int | None,
-    times: Mapping[str, float],
+    model: Model, trace: Trace, shapes: Shapes, depth: int | None, times: Mapping[str, float]
 ) -> list[Layer]:
     modules = {n: m for n, m in model.named_modules() if not lies_in(n, model.target_networks)}
     params: Counter[str] = Counter()

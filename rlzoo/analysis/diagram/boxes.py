@@ -6,11 +6,7 @@ from typing import Literal
 
 from torch import nn
 
-from rlzoo.graph.operations import (
-    ADDS,
-    JOINS,
-    MULTIPLIES,
-)
+from rlzoo.graph.operations import ADDS, JOINS, MULTIPLIES
 
 #: Without its axes of size 1, and so without batch and time. None if it is not known.
 BoxShape = tuple[int, ...] | None

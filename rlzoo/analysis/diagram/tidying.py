@@ -10,10 +10,7 @@ from rlzoo.analysis.diagram.boxes import (
     shape_words,
     users_of,
 )
-from rlzoo.graph.operations import (
-    JOINS,
-    MOVES,
-)
+from rlzoo.graph.operations import JOINS, MOVES
 
 # A box has the names of its calls in lower case.
 _MOVES = {name.lower() for name in MOVES | JOINS}

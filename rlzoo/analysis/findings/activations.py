@@ -8,13 +8,7 @@ from torch import nn
 from rlzoo.analysis.counting.costs import Costs
 from rlzoo.analysis.findings.finding import Fault, fault_at, name_of
 from rlzoo.graph.nodes import Node
-from rlzoo.graph.operations import (
-    ACTIVATIONS,
-    AFFINE,
-    CONVS,
-    JOINS,
-    MOVES,
-)
+from rlzoo.graph.operations import ACTIVATIONS, AFFINE, CONVS, JOINS, MOVES
 
 _LAYERS = CONVS | {"linear", "addmm", "matmul", "mm"}
 _LINEAR = {

@@ -8,10 +8,7 @@ import numpy as np
 
 from rlzoo.graph.calls import TorchCall
 from rlzoo.graph.nodes import Node
-from rlzoo.graph.operations import (
-    RESHAPES,
-    TRANSPOSES,
-)
+from rlzoo.graph.operations import RESHAPES, TRANSPOSES
 
 Flags = np.ndarray[Any, np.dtype[np.bool_]]
 # For the rows and for the columns: which are needed.

@@ -14,9 +14,7 @@ from rlzoo.contract.model import Model
 from rlzoo.errors import RlzooError
 from rlzoo.graph.calls import TorchCall
 from rlzoo.graph.nodes import Node
-from rlzoo.graph.operations import (
-    RECURRENT,
-)
+from rlzoo.graph.operations import RECURRENT
 from rlzoo.graph.size_limits import SMALL_PASS
 from rlzoo.torch_tools.copies import copied
 from rlzoo.torch_tools.hooks import watching

@@ -6,13 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from rlzoo.graph.nodes import Node
-from rlzoo.graph.operations import (
-    ACTIVATIONS,
-    AFFINE,
-    KEEP_ORDER,
-    MULTIPLIES,
-    TRANSPOSES,
-)
+from rlzoo.graph.operations import ACTIVATIONS, AFFINE, KEEP_ORDER, MULTIPLIES, TRANSPOSES
 
 _STRIDED = TRANSPOSES | {"getitem", "select"}
 _RESHAPED = KEEP_ORDER | {"expand"}

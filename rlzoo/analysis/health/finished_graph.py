@@ -11,10 +11,7 @@ from rlzoo.analysis.health.recording import LayerCall
 from rlzoo.contract.model import Model
 from rlzoo.graph.declared import DeclaredGraph, Operation
 from rlzoo.graph.nodes import reachable
-from rlzoo.graph.operations import (
-    ACTIVATIONS,
-    KEEP_ORDER,
-)
+from rlzoo.graph.operations import ACTIVATIONS, KEEP_ORDER
 from rlzoo.torch_tools.tensors import Tensors
 
 _CELLS = ("LSTM", "GRU")

@@ -16,14 +16,7 @@ from rlzoo.analysis.health.recording import FeatureRecorder
 from rlzoo.analysis.health.report import Outlier
 from rlzoo.contract.ports import Ports, with_role
 from rlzoo.graph.nodes import Node
-from rlzoo.graph.operations import (
-    ADDS,
-    CLIPS,
-    DIVIDES,
-    JOINS,
-    KEEP_ORDER,
-    MULTIPLIES,
-)
+from rlzoo.graph.operations import ADDS, CLIPS, DIVIDES, JOINS, KEEP_ORDER, MULTIPLIES
 
 #: In standard deviations.
 FAR = 5.0

@@ -15,15 +15,7 @@ from rlzoo.analysis.health.activations import Activations, axis_after, by_unit, 
 from rlzoo.contract.model import Model
 from rlzoo.graph.calls import TorchCall
 from rlzoo.graph.nodes import Node, ancestors
-from rlzoo.graph.operations import (
-    AFFINE,
-    DIVIDES,
-    JOINS,
-    MOVES,
-    MULTIPLIES,
-    RECURRENT,
-    SUBTRACTS,
-)
+from rlzoo.graph.operations import AFFINE, DIVIDES, JOINS, MOVES, MULTIPLIES, RECURRENT, SUBTRACTS
 from rlzoo.graph.recorder import Recorder
 from rlzoo.torch_tools.copies import attribute_tensors
 from rlzoo.torch_tools.private import is_inside_vmap

@@ -13,11 +13,7 @@ from torch import Tensor, nn
 
 from rlzoo.custom.calling.holder import is_users, owner
 from rlzoo.errors import RlzooError, shorten
-from rlzoo.torch_tools.private import (
-    buffers_of,
-    children_of,
-    version_of,
-)
+from rlzoo.torch_tools.private import buffers_of, children_of, version_of
 from rlzoo.vocabulary import LOG_STD, MEAN, NORMALISER, SPREAD, meaning, says
 
 #: The dotted path of an object, and the name of its attribute.

@@ -15,9 +15,7 @@ from rlzoo.custom.calling.call import ModelSpaces
 from rlzoo.custom.calling.reading import Reading
 from rlzoo.errors import RlzooError
 from rlzoo.graph.calls import operands
-from rlzoo.graph.operations import (
-    RESHAPES,
-)
+from rlzoo.graph.operations import RESHAPES
 from rlzoo.torch_tools.private import schema_of
 from rlzoo.torch_tools.tensors import Inputs, Tensors
 

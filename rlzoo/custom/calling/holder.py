@@ -6,9 +6,7 @@ from typing import Any
 from torch import nn
 
 from rlzoo.errors import RlzooError
-from rlzoo.torch_tools.private import (
-    uncompiled,
-)
+from rlzoo.torch_tools.private import uncompiled
 from rlzoo.torch_tools.targets import target_networks
 
 _DEEPEST = 2

@@ -34,9 +34,7 @@ from rlzoo.errors import RlzooError, nearest, shorten
 from rlzoo.questions import Question
 from rlzoo.spaces.images import has_image
 from rlzoo.torch_tools.modes import running
-from rlzoo.torch_tools.private import (
-    uncompiled,
-)
+from rlzoo.torch_tools.private import uncompiled
 
 # For each view of the spaces. A wrong call usually fails in its first line.
 _MOST_CALLS = 8

@@ -22,9 +22,7 @@ from rlzoo.custom.probing.returned_actions import PolicyTensors
 from rlzoo.custom.probing.signatures import ACTING_METHOD, function_at
 from rlzoo.custom.probing.watching import can_branch, shown, watched
 from rlzoo.graph.nodes import CallSite, Node, SourceLine, ancestors
-from rlzoo.graph.operations import (
-    UNIFORM_SAMPLES,
-)
+from rlzoo.graph.operations import UNIFORM_SAMPLES
 
 #: The option under `call.` that, if false, acts as if no branch were ever taken.
 FOLLOW_BRANCHES = "follow_branches"

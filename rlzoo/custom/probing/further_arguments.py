@@ -15,9 +15,7 @@ from rlzoo.custom.probing.prober import Prober, require_ordinary
 from rlzoo.custom.probing.recording import same
 from rlzoo.custom.probing.signatures import MethodParameters
 from rlzoo.errors import RlzooError
-from rlzoo.graph.operations import (
-    UNIFORM_SAMPLES,
-)
+from rlzoo.graph.operations import UNIFORM_SAMPLES
 from rlzoo.questions import Question
 
 _EARLY_STEPS = (1, 50)

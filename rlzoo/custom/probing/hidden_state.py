@@ -17,11 +17,7 @@ from rlzoo.custom.probing.recording import OBS, before_reshaping, same
 from rlzoo.errors import RlzooError
 from rlzoo.graph.calls import operands
 from rlzoo.graph.nodes import Node
-from rlzoo.graph.operations import (
-    JOINS,
-    RECURRENT,
-    TRANSPOSES,
-)
+from rlzoo.graph.operations import JOINS, RECURRENT, TRANSPOSES
 
 _MAKERS = ("init_hidden", "initial_state", "init_state", "get_initial_state", "zero_state")
 _SIZES = ("recurrent_hidden_state_size", "memory_size")

@@ -26,10 +26,7 @@ from rlzoo.custom.probing.returned_tensors import (
 )
 from rlzoo.custom.probing.signatures import ACTING_METHOD, returned_names
 from rlzoo.graph.nodes import Node, ancestors
-from rlzoo.graph.operations import (
-    RECURRENT,
-    UNIFORM_SAMPLES,
-)
+from rlzoo.graph.operations import RECURRENT, UNIFORM_SAMPLES
 from rlzoo.questions import Question
 from rlzoo.torch_tools.tensors import Constant
 

@@ -12,14 +12,7 @@ from rlzoo.custom.probing.measured_steps import measured_steps, numpy_steps
 from rlzoo.custom.probing.prober import Prober, Trial
 from rlzoo.custom.probing.recording import MAY_KEEP_ORDER, OBS, RANDOM, before_reshaping, same
 from rlzoo.graph.nodes import Node, ancestors
-from rlzoo.graph.operations import (
-    ADDS,
-    CLIPS,
-    DIVIDES,
-    MULTIPLIES,
-    NORMAL_SAMPLES,
-    SUBTRACTS,
-)
+from rlzoo.graph.operations import ADDS, CLIPS, DIVIDES, MULTIPLIES, NORMAL_SAMPLES, SUBTRACTS
 from rlzoo.questions import Question
 
 

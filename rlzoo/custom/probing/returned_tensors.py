@@ -12,13 +12,7 @@ from rlzoo.custom.probing.recording import OBS, before_reshaping, same
 from rlzoo.custom.probing.returned_actions import PolicyTensors, read_action
 from rlzoo.errors import choose
 from rlzoo.graph.nodes import Node
-from rlzoo.graph.operations import (
-    ADDS,
-    CLIPS,
-    MULTIPLIES,
-    REPEATS,
-    SUBTRACTS,
-)
+from rlzoo.graph.operations import ADDS, CLIPS, MULTIPLIES, REPEATS, SUBTRACTS
 from rlzoo.vocabulary import (
     ACTION_VALUE,
     ACTOR,
