@@ -57,6 +57,16 @@ STEP = meaning("step timestep frame episode")
 #: What a method's name starts with that trains, saves or loads, and so does not act.
 UPDATING = meaning("update learn train save load optimize optimise store")
 
+# The columns of a log
+CLOCK = STEP | meaning(
+    "t time timestamp stamp date datetime clock elapsed sec second nsec nanosec tick index idx seq "
+    "row sample iter iteration"
+)
+#: What else the name of such a column may say: its unit, and whose clock it is.
+CLOCK_QUALIFIERS = meaning(
+    "s m n u ms us ns id no number count header field sim wall ros unix epoch utc global log"
+)
+
 # Statistics
 MEAN = meaning("mean")
 STD = meaning("std stddev")

@@ -20,6 +20,13 @@ def complete_model(incomplete: str) -> list[str]:
     return []
 
 
+def chosen_columns(columns: list[str] | None, data: str | None) -> str | None:
+    """The values of every --columns as one text."""
+    if columns and data is None:
+        raise RlzooError("--columns has no effect without --data.")
+    return ",".join(columns) if columns else None
+
+
 MODEL_HELP = (
     "A catalogue name, file.py:factory, package.module:factory or a checkpoint, with any options "
     'of its own: "mlp(shared=false)".'
@@ -34,7 +41,15 @@ Data = Annotated[
     Option(
         "--data",
         metavar="DATA",
-        help='Observations: a .npy file, an .npz file, or numbers such as "[0.1, 0.5]".',
+        help='Observations: a .csv, .tsv, .json, .npy or .npz file, or numbers: "[0.1, 0.5]".',
+    ),
+]
+DataColumns = Annotated[
+    list[str] | None,
+    Option(
+        "--columns",
+        metavar="NAME,FIRST..LAST,...",
+        help="The columns of --data that are the observation, by name or by position from 0.",
     ),
 ]
 Deterministic = Annotated[

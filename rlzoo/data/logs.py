@@ -5,6 +5,7 @@ from collections.abc import Collection
 
 import numpy as np
 
+from rlzoo.contract.ports import TARGET_RETURN
 from rlzoo.data.sources import NamedArrays
 from rlzoo.errors import RlzooError, fold
 from rlzoo.spaces.leaves import MASK
@@ -25,6 +26,15 @@ _ENDS = (
 # SB3's replay buffer sets `dones` on an episode's last step, and CleanRL's rollouts on its first.
 _START_OR_END = ("done", "dones")
 _MASK_OR_END = ("mask", "masks")
+#: The number of the episode that each step belongs to.
+_EPISODES = ("episode", "episode_id", "episode_index")
+
+
+def is_logged_beside(name: str) -> bool:
+    """Whether this names something that a log holds beside its observations."""
+    groups = (_SYNONYMS, *_SYNONYMS.values(), *_OWN.values(), _ENDS, _START_OR_END, _MASK_OR_END)
+    known = (*(name for group in groups for name in group), "next_obs", TARGET_RETURN)
+    return fold(name) in map(fold, known)
 
 
 def with_input_names(
@@ -50,6 +60,8 @@ def with_input_names(
     if recurrent and "reset" not in named:
         if ends := among(_ENDS):
             named["reset"] = lambda: _starts_after({name: found[name]() for name in ends}, leading)
+        elif numbers := among(_EPISODES):
+            named["reset"] = lambda: _starts_of(numbers[0], found[numbers[0]](), leading)
         elif unclear := among(_START_OR_END):
             raise RlzooError(
                 f"the data's {unclear[0]} decides where the hidden state is reset, but libraries "
@@ -74,8 +86,16 @@ def _one_step_later(values: np.ndarray, time_axis: int) -> np.ndarray:
 
 
 def _starts_after(ends: dict[str, np.ndarray], leading: tuple[int, ...]) -> np.ndarray:
-    for name, flags in ends.items():
-        if flags.size != math.prod(leading):
-            raise RlzooError(f"{name} has shape {flags.shape}, but the observations {leading}.")
-    ended = np.any([flags.reshape(leading) for flags in ends.values()], axis=0)
+    ended = np.any([_by_step(name, flags, leading) for name, flags in ends.items()], axis=0)
     return _one_step_later(ended, len(leading) - 1)
+
+
+def _starts_of(name: str, episodes: np.ndarray, leading: tuple[int, ...]) -> np.ndarray:
+    episodes = _by_step(name, episodes, leading)
+    return np.asarray(episodes != _one_step_later(episodes, len(leading) - 1))
+
+
+def _by_step(name: str, values: np.ndarray, leading: tuple[int, ...]) -> np.ndarray:
+    if values.size != math.prod(leading):
+        raise RlzooError(f"{name} has shape {values.shape}, but the observations {leading}.")
+    return values.reshape(leading)

@@ -13,9 +13,11 @@ from gymnasium import spaces
 from rlzoo import memory
 from rlzoo.contract.model import Model
 from rlzoo.contract.ports import Port, acting_leaves
+from rlzoo.data.columns import Columns, table_arrays
 from rlzoo.data.logs import with_input_names
-from rlzoo.data.sources import NamedArrays, StoredArray, as_array, open_arrays
+from rlzoo.data.sources import NamedArrays, StoredArray, as_array, observation_keys, open_arrays
 from rlzoo.data.stream import Chunk, ObservationStream, is_recurrent
+from rlzoo.data.tables import Table
 from rlzoo.errors import RlzooError, shorten
 from rlzoo.spaces.describe import describe
 from rlzoo.spaces.leaves import Leaf, PaddedLeaf
@@ -24,31 +26,41 @@ _RESET = Port("reset", "mask", dtype=torch.bool)
 
 
 def read_observations(
-    model: Model, source: Any, reset: Any = None, *, allow_nan: bool = False
+    model: Model,
+    source: Any,
+    reset: Any = None,
+    *,
+    columns: Columns | None = None,
+    allow_nan: bool = False,
 ) -> ObservationStream:
     """The observations in `source`, with whichever of the model's other inputs it holds.
 
     `source` is a path, typed numbers, an array or tensor, or a dict of those. Arrays hold one
     observation, [N] consecutive ones, or [B, T] sequences. `reset` marks where episodes start, in
-    place of any such array in `source`. NaN and infinity raise, unless `allow_nan`.
+    place of any such array in `source`. `columns` chooses the observation's among those of a table.
+    NaN and infinity raise, unless `allow_nan`.
     """
     ports = {name: port for name, port in model.input_ports.items() if port.role != "noise"}
     acting = acting_leaves(ports)
     critics = [leaf for name in model.critic_inputs if (leaf := ports[name].leaf)]
-    found = open_arrays(source, [*acting, *critics])
+    found = open_arrays(source, acting, critics, as_table=columns is not None)
+    notes: list[str] = []
+    flat = isinstance(found, Table)
+    if isinstance(found, Table):
+        found, notes = table_arrays(found, acting, critics, columns)
     names = _observation_names(found, acting, critics)
-    columns = {key: _Column(ports[key], found[name]) for key, name in names.items()}
-    leading = _common_leading(columns)
+    given = {key: _Input(ports[key], found[name], flat) for key, name in names.items()}
+    leading = _common_leading(given)
 
     if reset is not None:
         found = {**found, "reset": partial(as_array, "reset", reset)}
     found = with_input_names(found, [*ports, "reset"], leading, recurrent=is_recurrent(model))
     for key, port in (ports | {"reset": _RESET}).items():
         if port.role != "obs" and key in found and key not in names.values():
-            columns[key] = _Column(port, found[key])
-    _common_leading(columns)
+            given[key] = _Input(port, found[key], flat)
+    _common_leading(given)
 
-    total, notes = math.prod(leading), []
+    total = math.prod(leading)
     if is_recurrent(model) and leading[1:] == (1,) and total > 1:
         notes.append(
             f"The data is read as {total:,} sequences of one step each. If the first axis is "
@@ -57,9 +69,9 @@ def read_observations(
 
     def chunks(rows: int) -> Iterator[Chunk]:
         outside: Counter[str] = Counter()
-        for blocks in zip(*(x.blocks(rows, allow_nan) for x in columns.values()), strict=True):
-            arrays = {key: array for key, (array, _) in zip(columns, blocks, strict=True)}
-            outside.update({key: columns[key].count_outside(arrays[key]) for key in names})
+        for blocks in zip(*(x.blocks(rows, allow_nan) for x in given.values()), strict=True):
+            arrays = {key: array for key, (array, _) in zip(given, blocks, strict=True)}
+            outside.update({key: given[key].count_outside(arrays[key]) for key in names})
             inputs = {key: torch.from_numpy(array) for key, array in arrays.items()}
             some, first = blocks[0]
             starts = inputs.pop("reset", torch.zeros(some.shape[:2], dtype=torch.bool))
@@ -67,7 +79,7 @@ def read_observations(
             yield Chunk(inputs, starts, first)
         # Environments do give such values, but they may also show that units were mixed up.
         for key, count in (+outside).items():
-            space = shorten(describe(columns[key].leaf.space))
+            space = shorten(describe(given[key].leaf.space))
             notes.append(f"{key} lies outside {space} in {count:,} of {total:,} rows.")
 
     return ObservationStream(total, chunks, notes)
@@ -84,7 +96,7 @@ def _observation_names(
     leaves = [*acting, *filter(name_of, critics)]
     others = []
     if len(leaves) == 1:
-        others = list(found) if len(found) == 1 else ["obs", "observations"]
+        others = list(found) if len(found) == 1 else observation_keys(leaves[0], alone=True)
     if missing := [leaf.name or "obs" for leaf in leaves if name_of(leaf, *others) is None]:
         raise RlzooError(
             f"the data has no array called {shorten(', '.join(missing), 200)}; it has "
@@ -94,18 +106,21 @@ def _observation_names(
     return {leaf.key("obs"): str(name_of(leaf, *others)) for leaf in leaves}
 
 
-def _common_leading(columns: Mapping[str, "_Column"]) -> tuple[int, ...]:
-    shapes = {key: column.leading for key, column in columns.items()}
+def _common_leading(given: Mapping[str, "_Input"]) -> tuple[int, ...]:
+    shapes = {key: values.leading for key, values in given.items()}
     if len(set(shapes.values())) > 1:
         shown = ", ".join(f"{key} has {'x'.join(map(str, shape))}" for key, shape in shapes.items())
         raise RlzooError(f"the arrays must have as many rows each, but {shorten(shown, 300)}.")
     return next(iter(shapes.values()))
 
 
-class _Column:
-    """The values of one input. A file of [N] rows is read block by block, and never held whole."""
+class _Input:
+    """The values of one input. A file of [N] rows is read block by block, and never held whole.
 
-    def __init__(self, port: Port, read: Callable[..., np.ndarray]) -> None:
+    With `flat` they come from a table, where each row holds the entries side by side.
+    """
+
+    def __init__(self, port: Port, read: Callable[..., np.ndarray], flat: bool) -> None:
         self.name, self.leaf = port.name, port.leaf or _leaf_for(port)
         self._values: StoredArray | np.ndarray
         #: (N,) or (B, T).
@@ -114,7 +129,10 @@ class _Column:
         if isinstance(read, StoredArray) and shape and shape[1:] == port.shape:
             self._values, self.leading = read, shape[:1]
         else:
-            self._values = _with_leading_axes(read(), port)
+            values = read()
+            if flat and values.shape[1:] == (math.prod(port.shape),):
+                values = values.reshape(len(values), *port.shape)
+            self._values = _with_leading_axes(values, port)
             self.leading = self._values.shape[: self._values.ndim - len(port.shape)]
         if 0 in self.leading:
             raise RlzooError(f"the data for {self.name} has no rows.")

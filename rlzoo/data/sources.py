@@ -18,6 +18,8 @@ from numpy.lib import format as npy
 
 from rlzoo import limits, memory
 from rlzoo.catalog.options.values import literal, parse_expression
+from rlzoo.data.records import JSON_SUFFIXES, by_key, depth, dotted, read_json, table_of
+from rlzoo.data.tables import TABLE_SUFFIXES, Table, read_table
 from rlzoo.errors import RlzooError, first_line, shorten
 from rlzoo.files import require_file, user_path
 from rlzoo.spaces.leaves import Leaf, PaddedLeaf
@@ -27,7 +29,8 @@ from rlzoo.spaces.ragged import PRESENT, PaddedText, WrongElementError
 #: without a name is called `obs`. With `as_given=True` it may return text, or ragged lists.
 NamedArrays = Mapping[str, Callable[..., np.ndarray]]
 
-_FORMS = '--data takes a .npy file, an .npz file, or numbers such as "[0.1, 0.5]".'
+_SUFFIXES = (".npy", ".npz", *TABLE_SUFFIXES, *JSON_SUFFIXES)
+_FORMS = '--data takes a .csv, .tsv, .json, .npy or .npz file, or numbers such as "[0.1, 0.5]".'
 # An array is held as it was read, in its leaf's dtype, and briefly as flags for the checks.
 _COPIES = 4
 
@@ -35,24 +38,40 @@ _COPIES = 4
 def is_typed(source: str) -> bool:
     """Whether `source` is the numbers themselves, and no path."""
     like_numbers = re.fullmatch(r"(?s)\s*([\[({].*|[-+.,\s\deE]*)", source)
-    return bool(like_numbers) and not source.lower().endswith((".npy", ".npz"))
+    return bool(like_numbers) and not source.lower().endswith(_SUFFIXES)
 
 
-def open_arrays(source: Any, leaves: Sequence[Leaf]) -> NamedArrays:
+def observation_keys(leaf: Leaf, *, alone: bool) -> list[str]:
+    """The names that a leaf may have in the data. One that is `alone` is the whole observation."""
+    keys = [leaf.key("obs"), leaf.name] if leaf.name else []
+    return [*keys, "obs", "observations", "observation"] if alone else keys
+
+
+def open_arrays(
+    source: Any, acting: Sequence[Leaf], critics: Sequence[Leaf], *, as_table: bool = False
+) -> NamedArrays | Table:
     """The arrays of a path, of typed numbers or of Python values, for an observation's leaves.
 
+    A log whose columns are still to be chosen comes as a table, and with `as_table` anything does.
     Nothing is evaluated or unpickled.
     """
+    leaves, name = [*acting, *critics], "the data"
+    found: NamedArrays | Table
     if isinstance(source, str) and is_typed(source):
         found = _from_values(_parse(source), [])
     elif isinstance(source, str | os.PathLike):
-        found = _from_file(user_path(source))
+        found, name = _from_file(user_path(source), acting, leaves), str(source)
+    elif as_table and hasattr(source, "iloc"):
+        # A DataFrame of pandas, whose names np.asarray would drop.
+        found = _from_values(source.to_dict("list"), [])
     else:
         found = _from_values(source, leaves)
-    return _with_padded(found, leaves)
+    if isinstance(found, Table):
+        return found
+    return table_of(name, found) if as_table else _with_padded(found, leaves)
 
 
-def _from_file(path: Path) -> NamedArrays:
+def _from_file(path: Path, acting: Sequence[Leaf], leaves: Sequence[Leaf]) -> NamedArrays | Table:
     require_file(path, 2**63)
     with _reading(path), path.open("rb") as file:
         start = file.read(len(npy.MAGIC_PREFIX))
@@ -62,7 +81,33 @@ def _from_file(path: Path) -> NamedArrays:
             members = [name for name in zipfile.ZipFile(file).namelist() if name.endswith(".npy")]
             if members:
                 return {name[:-4]: StoredArray(path, name) for name in members}
+            raise RlzooError(f"{path} is an archive that holds no arrays of np.savez. {_FORMS}")
+    if path.suffix.lower() in TABLE_SUFFIXES:
+        return read_table(path)
+    if path.suffix.lower() in JSON_SUFFIXES:
+        return _from_json(path, acting, leaves)
     raise RlzooError(f"{path} holds no arrays of np.save or np.savez. {_FORMS}")
+
+
+def _from_json(path: Path, acting: Sequence[Leaf], leaves: Sequence[Leaf]) -> NamedArrays | Table:
+    """Arrays if the file names the observation, or holds one array that is no table."""
+
+    def names_all(found: NamedArrays) -> bool:
+        padded = _with_padded(found, leaves)
+        keys = (observation_keys(leaf, alone=len(acting) == 1) for leaf in acting)
+        return all(not padded.keys().isdisjoint(own) for own in keys)
+
+    values = read_json(path)
+    if isinstance(values, dict) and names_all(found := _from_values(values, leaves)):
+        return found
+    if steps := by_key(values):
+        found = {**_from_values(steps, []), **_picked(values, leaves)}
+        return found if names_all(found) else table_of(str(path), found)
+    found = _from_values(values, [])
+    is_vector = len(acting) == 1 and len(acting[0].shape) == 1
+    if len(found) > 1 or (is_vector and depth(next(iter(found.values()))(as_given=True)) == 2):
+        return table_of(str(path), found)
+    return found
 
 
 def _parse(text: str) -> Any:
@@ -82,7 +127,13 @@ def _parse(text: str) -> Any:
 
 def _from_values(values: Any, leaves: Sequence[Leaf]) -> NamedArrays:
     """Values by name, nested as the space is, or in a list with one whole observation each."""
-    named = dict(_dotted(values)) if isinstance(values, Mapping) else {}
+    named = dict(dotted(values)) if isinstance(values, Mapping) else {}
+    found = {**_readers(named), **_picked(values, leaves)}
+    return found or _readers({"obs": values})
+
+
+def _picked(values: Any, leaves: Sequence[Leaf]) -> NamedArrays:
+    named = {}
     obs = values.get("obs", values) if isinstance(values, Mapping) else values
     is_list = isinstance(obs, list) and obs and isinstance(obs[0], Mapping | tuple)
     for leaf in leaves if isinstance(obs, Mapping | tuple | list) else ():
@@ -93,16 +144,11 @@ def _from_values(values: Any, leaves: Sequence[Leaf]) -> NamedArrays:
                 picked = [part.pick(one) for one in obs] if is_list else part.pick(obs)
                 if not isinstance(picked, Mapping):
                     named[part.name] = picked
-    return {name: partial(as_array, name, x) for name, x in (named or {"obs": values}).items()}
+    return _readers(named)
 
 
-def _dotted(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    limits.within(prefix.count("."), limits.SPACE_DEPTH, "the nesting of the data")
-    for key, value in values.items():
-        if isinstance(value, Mapping):
-            yield from _dotted(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value
+def _readers(named: Mapping[str, Any]) -> NamedArrays:
+    return {name: partial(as_array, name, x) for name, x in named.items()}
 
 
 def as_array(name: str, value: Any, as_given: bool = False) -> Any:

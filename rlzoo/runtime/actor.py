@@ -17,6 +17,7 @@ from rlzoo import limits
 from rlzoo.contract.action_distribution import no_density
 from rlzoo.contract.model import Model
 from rlzoo.contract.ports import TARGET_RETURN
+from rlzoo.data.columns import Columns, require_data
 from rlzoo.data.reading import read_observations
 from rlzoo.errors import RlzooError, shorten
 from rlzoo.guard.scope import guard
@@ -60,8 +61,8 @@ class Actor:
     `backend` is auto, eager, onnx, native, compile or cudagraph. Afterwards `actor.backend` names
     the one in use and `actor.backend_note` says why. Threads that share an Actor take turns.
     With `live` it reads the model's own tensors, and so always acts on its current weights.
-    `data` holds real observations, on which a lower `dtype` is calibrated and its drift measured.
-    docs/actor.md has the details.
+    `data` holds real observations, on which a lower `dtype` is calibrated and its drift measured,
+    and `columns` chooses among those of a table. docs/actor.md has the details.
     """
 
     def __init__(
@@ -77,6 +78,7 @@ class Actor:
         seed: int | None = None,
         live: bool = False,
         data: Any = None,
+        columns: Columns | None = None,
     ) -> None:
         self.num_envs = limits.count("num_envs", num_envs, limits.BATCH)
         self.threads = None if threads is None else thread_count(threads)
@@ -89,6 +91,7 @@ class Actor:
         self.live = bool(live)
         if live:
             backends.require_live(backend)
+        require_data(columns, data)
         if data is not None and self.dtype == "float32":
             raise RlzooError("data has no effect in float32: it calibrates a lower dtype.")
         self._lock = threading.RLock()
@@ -107,7 +110,7 @@ class Actor:
                     "Let it sample, or export it again without the draw."
                 )
             require_finite_weights(model, own.for_inference(), "The model cannot act.")
-            stream = None if data is None else read_observations(own, data)
+            stream = None if data is None else read_observations(own, data, columns=columns)
             observed = stream.rows() if stream else {}
             self._programs = programs = Programs(
                 own, self.num_envs, self.threads, self.dtype, live=self.live, observed=observed

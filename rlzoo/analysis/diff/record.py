@@ -13,6 +13,7 @@ from rlzoo.catalog.options.settings import resolve
 from rlzoo.catalog.options.values import plain
 from rlzoo.contract.model import Model, require_model
 from rlzoo.contract.ports import acting_leaves
+from rlzoo.data.columns import Columns, require_data
 from rlzoo.data.probes import probe_stream
 from rlzoo.data.reading import read_observations
 from rlzoo.data.stream import ObservationStream, is_recurrent
@@ -82,6 +83,7 @@ def diff(
     observations: Any = None,
     *,
     reset: Any = None,
+    columns: Columns | None = None,
     seed: int = 0,
     adapt: bool = False,
 ) -> Diff:
@@ -92,6 +94,7 @@ def diff(
         observations: A path, an array or a dict of arrays, with [N] or [B, T] observations.
             Without them, the models act on made-up sequences with resets.
         reset: Where episodes start, with the same leading axes.
+        columns: The observation's columns in a table, as --columns takes them.
         seed: The seed of the made-up sequences.
         adapt: Judge an exported file with the clip, scale and mask that rlzoo adds, and not by its
             own outputs.
@@ -105,12 +108,15 @@ def diff(
     """
     if observations is None and reset is not None:
         raise RlzooError("reset has no effect without observations.")
+    require_data(columns, observations)
     for model in (a, b):
         require_model(model)
         judged(model, adapt).require_answers()
     observe = None
     if observations is not None:
-        observe = partial(read_observations, source=observations, reset=reset, allow_nan=True)
+        observe = partial(
+            read_observations, source=observations, reset=reset, columns=columns, allow_nan=True
+        )
     return diff_sides(side_of(a), side_of(b), observe, seed, adapt=adapt)
 
 

@@ -17,6 +17,7 @@ from rlzoo.analysis.health.units import WIDEST, effective_rank, weight_norm
 from rlzoo.build import Plan
 from rlzoo.contract.model import Model, require_model
 from rlzoo.custom.importing.isolation import generators_restored
+from rlzoo.data.columns import Columns
 from rlzoo.data.reading import read_observations
 from rlzoo.data.stream import ObservationStream, Stepper
 from rlzoo.errors import RlzooError, shorten
@@ -33,7 +34,9 @@ _MOST_MACS, _DENOISING = 10**9, 4
 ProgressCallback = Callable[[int, int, str], None]
 
 
-def diagnose(model: Model, observations: Any, *, reset: Any = None) -> Diagnosis:
+def diagnose(
+    model: Model, observations: Any, *, reset: Any = None, columns: Columns | None = None
+) -> Diagnosis:
     """Measure the health of a model's layers, policy and inputs on real observations.
 
     Args:
@@ -41,6 +44,7 @@ def diagnose(model: Model, observations: Any, *, reset: Any = None) -> Diagnosis
         observations: A path, an array or a dict of arrays, with [N] or [B, T] observations. A
             recurrent model takes [N] as consecutive steps.
         reset: Where episodes start, with the same leading axes.
+        columns: The observation's columns in a table, as --columns takes them.
 
     Returns:
         A record with `findings`, `scalars()` for a logger, and `to_dict()`.
@@ -53,7 +57,7 @@ def diagnose(model: Model, observations: Any, *, reset: Any = None) -> Diagnosis
     model.require_running()
     model.require_answers()
     with _undisturbed(model):
-        stream = read_observations(model, observations, reset, allow_nan=True)
+        stream = read_observations(model, observations, reset, columns=columns, allow_nan=True)
     return examine(model, stream).diagnosis
 
 

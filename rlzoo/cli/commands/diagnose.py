@@ -8,7 +8,17 @@ from typer import Argument, Option
 
 from rlzoo.cli.command import Context
 from rlzoo.cli.environment import Environment
-from rlzoo.cli.flags import MODEL_HELP, Data, Deterministic, Seed, Source, Spaces, complete_model
+from rlzoo.cli.flags import (
+    MODEL_HELP,
+    Data,
+    DataColumns,
+    Deterministic,
+    Seed,
+    Source,
+    Spaces,
+    chosen_columns,
+    complete_model,
+)
 from rlzoo.cli.request import Request, identity
 from rlzoo.errors import RlzooError
 from rlzoo.files import user_path
@@ -35,6 +45,7 @@ def run(
     spaces: Spaces,
     source: Source,
     data: Data = None,
+    columns: DataColumns = None,
     steps: Annotated[
         int | None,
         Option(metavar="N", min=1, help=f"Steps to act in --env; up to {STEPS:,} unless given."),
@@ -47,6 +58,7 @@ def run(
     ] = None,
 ) -> None:
     """Find out why a trained policy does badly, from real observations."""
+    chosen = chosen_columns(columns, data)
     if data is None and spaces.env is None:
         raise RlzooError(
             "diagnose needs real observations. Add --env ID to act in, or --data FILE."
@@ -71,7 +83,10 @@ def run(
         model.require_running()
         greedy = model.evaluated_by_mode if deterministic is None else deterministic
         if data is not None:
-            stream, origin = read_observations(model, data, allow_nan=True), "--data"
+            stream, origin = (
+                read_observations(model, data, columns=chosen, allow_nan=True),
+                "--data",
+            )
         else:
             env = _suited(model, environment)
             stream = own_play(model, env, steps or _usual_steps(model), seed, greedy)

@@ -6,7 +6,16 @@ from typer import Argument, Option
 
 from rlzoo.cli.command import Context
 from rlzoo.cli.environment import Environment
-from rlzoo.cli.flags import MODEL_HELP, Data, Seed, Source, Spaces, complete_model
+from rlzoo.cli.flags import (
+    MODEL_HELP,
+    Data,
+    DataColumns,
+    Seed,
+    Source,
+    Spaces,
+    chosen_columns,
+    complete_model,
+)
 from rlzoo.cli.request import warn_of_assumptions
 from rlzoo.cli.status import FAILED
 from rlzoo.errors import RlzooError
@@ -36,6 +45,7 @@ def run(
     spaces: Spaces,
     source: Source,
     data: Data = None,
+    columns: DataColumns = None,
     steps: Annotated[
         int | None,
         Option(metavar="N", min=1, help=f"Steps to play in --env. Default: up to {_STEPS}."),
@@ -43,6 +53,7 @@ def run(
     seed: Seed = 0,
 ) -> int:
     """Compare two models: their options, layers, costs, weights and actions."""
+    chosen = chosen_columns(columns, data)
     if fail_above is not None and not fail_above >= 0:
         raise RlzooError(f"--fail-above takes a number from 0 up, not {fail_above}.")
     if steps and (spaces.env is None or data is not None):
@@ -72,7 +83,7 @@ def run(
 
     def observe(reader: "Model") -> "ObservationStream":
         if data is not None:
-            return read_observations(reader, data, allow_nan=True)
+            return read_observations(reader, data, columns=chosen, allow_nan=True)
         if (env := environment.wrapped) is None or not suits(reader, env):
             raise RlzooError(f"--obs or --act does not match {spaces.env}, so it cannot be played.")
         return own_play(reader, env, played, seed, False)

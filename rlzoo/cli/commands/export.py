@@ -8,7 +8,7 @@ from typer import Option
 
 from rlzoo.cli.command import Context
 from rlzoo.cli.environment import Environment
-from rlzoo.cli.flags import Data, ModelName, Seed, Source, Spaces
+from rlzoo.cli.flags import Data, DataColumns, ModelName, Seed, Source, Spaces, chosen_columns
 from rlzoo.cli.output import Column, shape_text
 from rlzoo.cli.request import Request, identity, warn_of_assumptions
 from rlzoo.errors import RlzooError
@@ -50,6 +50,7 @@ def run(
         int | None, Option(metavar="N", help="Fix the batch size, which is otherwise free.")
     ] = None,
     data: Data = None,
+    columns: DataColumns = None,
     allow_drift: Annotated[
         bool, Option("--allow-drift", help="Write a lower precision although it acts differently.")
     ] = False,
@@ -57,6 +58,7 @@ def run(
     seed: Seed = 0,
 ) -> None:
     """Write the deterministic one-step policy, or the weights, as one checked file."""
+    chosen = chosen_columns(columns, data)
     from rlzoo.data.reading import read_observations
     from rlzoo.envs.rollout import suits
     from rlzoo.runtime.export.options import Options, new_names, output_names
@@ -79,7 +81,7 @@ def run(
     warn_of_assumptions(context, built)
     env = environment.wrapped
     if data is not None:
-        stream = read_observations(built, data)
+        stream = read_observations(built, data, columns=chosen)
         options = replace(options, observed=stream.rows())
         for note in stream.notes:
             out.warn(note)

@@ -7,7 +7,18 @@ from typer import Option
 
 from rlzoo.cli.command import Context
 from rlzoo.cli.environment import Environment
-from rlzoo.cli.flags import Batch, Data, Deterministic, ModelName, Seed, Seq, Source, Spaces
+from rlzoo.cli.flags import (
+    Batch,
+    Data,
+    DataColumns,
+    Deterministic,
+    ModelName,
+    Seed,
+    Seq,
+    Source,
+    Spaces,
+    chosen_columns,
+)
 from rlzoo.cli.request import Request, identity, warn_of_assumptions
 from rlzoo.cli.status import FAILED
 from rlzoo.errors import NonFiniteError, RlzooError
@@ -20,6 +31,7 @@ def run(
     spaces: Spaces,
     source: Source,
     data: Data = None,
+    columns: DataColumns = None,
     batch: Batch = 1,
     seq: Seq = 1,
     device: Annotated[
@@ -39,6 +51,7 @@ def run(
     ] = None,
 ) -> int:
     """Run a model on random input, an environment's observations or your own, and let it act."""
+    chosen = chosen_columns(columns, data)
     if steps and spaces.env is None:
         raise RlzooError("--steps needs an environment to act in. Add --env ID.")
     if backend and not steps:
@@ -78,7 +91,7 @@ def run(
 
     extra: dict[str, Any] = {}
     if data is not None:
-        stream = read_observations(built, data)
+        stream = read_observations(built, data, columns=chosen)
         given = stream.whole()
         if target_return is not None and TARGET_RETURN in given.inputs and not steps:
             raise RlzooError("--target-return has no effect: --data has its own target_return.")

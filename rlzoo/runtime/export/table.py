@@ -9,6 +9,7 @@ from typing import Any
 
 from rlzoo.catalog.registry import StrPath
 from rlzoo.contract.model import Model, require_model
+from rlzoo.data.columns import Columns, require_data
 from rlzoo.data.reading import read_observations
 from rlzoo.errors import RlzooError
 from rlzoo.files import already_exists, atomic_write, require_writable, user_path
@@ -75,6 +76,7 @@ def export(
     rename: Mapping[str, str] | Iterable[str] | None = None,
     batch: int | None = None,
     data: Any = None,
+    columns: Columns | None = None,
     env: Any = None,
     allow_drift: bool = False,
 ) -> Export:
@@ -84,6 +86,7 @@ def export(
     The file takes its name only after it has been reloaded and checked.
     """
     path = user_path(path)
+    require_data(columns, data)
     options = Options(
         dtype_name(dtype), mask, opset, output_names(outputs), new_names(rename), batch, allow_drift
     )
@@ -92,7 +95,7 @@ def export(
     model.require_answers()
     check_destination(path, options, force)
     if data is not None:
-        stream = read_observations(model, data)
+        stream = read_observations(model, data, columns=columns)
         options = replace(options, observed=stream.rows())
         for note in stream.notes:
             warnings.warn(note, stacklevel=2)

@@ -1,0 +1,100 @@
+"""Logs as nested values, from JSON or from Python, and such values as a table."""
+
+import json
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rlzoo import limits, memory
+from rlzoo.data.tables import Table, log_text
+from rlzoo.errors import RlzooError, shorten
+
+JSON_SUFFIXES = (".json", ".jsonl")
+
+
+def read_json(path: Path) -> Any:
+    """The file's value. That of a .jsonl file is the list of the values on its lines."""
+    text = log_text(path)
+    by_lines = path.suffix.lower() == ".jsonl"
+    values = []
+    for line, part in enumerate(text.split("\n") if by_lines else [text]):
+        try:
+            if part.strip():
+                values.append(json.loads(part))
+        except json.JSONDecodeError as error:
+            hint = " With a value on each line, name it .jsonl." if "Extra" in error.msg else ""
+            raise RlzooError(
+                f"{path}, line {line + error.lineno:,}: not valid JSON: {error.msg}.{hint}"
+            ) from None
+        except (RecursionError, ValueError):
+            raise RlzooError(f"{path}: a value is too deeply nested or too long.") from None
+    if not values:
+        raise RlzooError(f"{path} has no rows.")
+    return values if by_lines else values[0]
+
+
+def by_key(values: Any) -> dict[str, list[Any]]:
+    """The values of each key over the steps, where the steps are records. Otherwise nothing."""
+    if isinstance(values, dict):
+        parts = list(values.values())
+        # pandas saves each column as a dict by row.
+        if all(isinstance(x, dict) and "0" in x and x.keys() == parts[0].keys() for x in parts):
+            return {name: [x[row] for row in parts[0]] for name, x in values.items()}
+        # The steps may stand beside a description of the run.
+        lists = [x for x in parts if isinstance(x, list) and x and isinstance(x[0], dict)]
+        values = lists[0] if len(lists) == 1 else None
+    if not isinstance(values, list) or not all(isinstance(step, dict) for step in values):
+        return {}
+    steps = [dict(dotted(step)) for step in values]
+    names = dict.fromkeys(name for step in steps for name in step)
+    limits.within(len(names), limits.LOG_COLUMNS, "the number of keys in the data")
+    memory.require(8 * len(names) * len(steps), "the data", "Give every step the same keys.")
+    return {name: [step.get(name) for step in steps] for name in names}
+
+
+def depth(value: Any) -> int:
+    """The number of axes, going by the first entry of each."""
+    axes = 0
+    while isinstance(value, list | tuple) and value:
+        axes, value = axes + 1, value[0]
+    return axes + int(getattr(value, "ndim", 0))
+
+
+def table_of(source: str, found: Mapping[str, Callable[..., Any]]) -> Table:
+    """Each [N] array as a column, and each [N, k] array as k columns. Others are left out."""
+    arrays = {name: read(as_given=True) for name, read in found.items()}
+    arrays = {name: x for name, x in arrays.items() if depth(x) in (1, 2)}
+    if not arrays:
+        raise RlzooError(f"{source} holds no rows of numbers to take columns from.")
+    rows, has_header = max(map(len, arrays.values())), list(found) != ["obs"]
+    names: list[str] = []
+    columns: list[Any] = []
+    for name, array in arrays.items():
+        if len(array) < rows:
+            continue
+        if depth(array) == 1:
+            names.append(name)
+            columns.append(array)
+            continue
+        width = len(array[0])
+        limits.within(len(names) + width, limits.LOG_COLUMNS, f"the number of columns in {source}")
+        for number, row in enumerate(array):
+            if not depth(row) or len(row) != width:
+                raise RlzooError(
+                    f"{source}, row {number}: {shorten(name)} is {shorten(row, 60)}, but the first "
+                    f"row has {width:,} values."
+                )
+        names += [f"{name}[{n}]" if has_header else str(n) for n in range(width)]
+        columns += list(array.T) if isinstance(array, np.ndarray) else zip(*array, strict=True)
+    return Table(source, names, columns, has_header)
+
+
+def dotted(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    limits.within(prefix.count("."), limits.SPACE_DEPTH, "the nesting of the data")
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            yield from dotted(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
