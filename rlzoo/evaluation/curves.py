@@ -1,11 +1,14 @@
 """Telling when several checkpoints are the course of one run."""
 
 import re
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from rlzoo.text import printable
+
+_COUNTS_RUNS = r"(?:seed|run|trial)[\W_]?"
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,7 @@ def curve_steps(
     Hopper-v3_2/Hopper-v3.zip, tells runs apart, unless the folder is called a checkpoint.
     """
     series = name_series(names)
-    counts_runs = re.search(r"(?i)(seed|run|trial)[\W_]?\*", series.pattern) or (
+    counts_runs = re.search(rf"(?i){_COUNTS_RUNS}\*", series.pattern) or (
         re.search(r"\*.*[/\\]", series.pattern)
         and not re.search(r"(?i)(checkpoint|ckpt|step|iter|epoch)\w?\*", series.pattern)
     )
@@ -60,6 +63,26 @@ def curve_steps(
     if numbers is None or len(set(numbers)) < 2:
         return None
     return dict(zip(names, numbers, strict=True))
+
+
+def runs_of(recorded: Mapping[str, int | None]) -> list[dict[str, int]]:
+    """The runs among these checkpoints, each as `curve_steps` gives it. The rest stand alone.
+
+    `recorded` has the steps that each one's file records, if any.
+    """
+    if steps := curve_steps(list(recorded), list(recorded.values()), one_folder=False):
+        return [steps]
+    alike: dict[str, list[str]] = defaultdict(list)
+    for name in recorded:
+        stem = name.removesuffix(Path(name).suffix)
+        numbers = re.finditer(rf"(?i)({_COUNTS_RUNS})?[0-9]+", stem)
+        if step := next((number for number in reversed(list(numbers)) if not number[1]), None):
+            alike[f"{stem[: step.start()]}*{stem[step.end() :]}"].append(name)
+    found = (
+        curve_steps(names, [recorded[name] for name in names], one_folder=False)
+        for names in alike.values()
+    )
+    return [steps for steps in found if steps]
 
 
 def short_names(names: Sequence[str]) -> dict[str, str]:

@@ -1,4 +1,5 @@
 import json
+import re
 import tracemalloc
 
 import gymnasium
@@ -133,3 +134,28 @@ def test_every_note_and_warning_is_in_the_json(cli):
     ran = cli("diagnose", "sb3-mlp", *flags, *twice)
     printed = [line.partition(": ")[2] for line in ran.err.splitlines()]
     assert len(printed) == 2 and ran.json["notes"] == printed
+
+
+@pytest.mark.parametrize(
+    ("names", "joined"),
+    [
+        (["a_100", "a_20", "a_3"], [3]),
+        (["seed_1", "seed_2"], []),
+        (["ppo", "dqn"], []),
+        (["a_20_seed1", "a_20_seed2", "final", "a_3_seed1", "a_3_seed2"], [2, 2]),
+        (["wide_1", "wide_2"], []),
+    ],
+)
+def test_the_plot_joins_points_only_along_one_run(cli, tmp_path, names, joined):
+    files = [tmp_path / f"{name}.safetensors" for name in names]
+    for file in files:
+        options = {"encoder.hiddens": [9 if file.stem == "wide_2" else 8]}
+        rlzoo.save(rlzoo.create_model("mlp", options=options), file)
+    np.save(tmp_path / "obs.npy", np.random.default_rng(0).normal(size=(8, 4)))
+    cli("diagnose", *files, "--data", tmp_path / "obs.npy", "--plot", tmp_path / "a.svg")
+    # The first line in the ink of the policy's panels is the entropy's.
+    line = re.search(
+        r'<path d="([^"]*)" clip-path="[^"]*" style="fill: none; stroke: #333333;',
+        (tmp_path / "a.svg").read_text("utf-8"),
+    )
+    assert [1 + part.count("L") for part in line[1].split("M") if "L" in part] == joined

@@ -1,14 +1,16 @@
-"""The trend of a run as a picture: a panel for each figure, and a line for each layer."""
+"""Diagnoses as a picture: a panel for each figure, and a line for each layer along each run."""
 
 import math
 import textwrap
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from rlzoo.analysis.health.report import Diagnosis, Trend, trend_of
 from rlzoo.errors import shorten
+from rlzoo.evaluation.curves import name_series, runs_of
 from rlzoo.evaluation.plots import STYLE
 from rlzoo.files import atomic_write
 from rlzoo.text import printable
@@ -33,13 +35,42 @@ _INK, _ALARM = "0.2", "#c1121f"
 _RING = "has a finding"
 
 
-def save_plot(diagnoses: Sequence[Diagnosis], path: Path) -> None:
+@dataclass(frozen=True)
+class _Course(Trend):
+    """The diagnoses run by run. It has `steps` only if all of them are of one run."""
+
+    #: The positions of those that are of another run than the one before them.
+    breaks: list[int]
+
+
+def _course(diagnoses: Sequence[Diagnosis], trained: Mapping[str, int | None]) -> _Course:
+    networks: dict[tuple[Any, ...], dict[str, int | None]] = {}
+    for diagnosis in (x for x in diagnoses if x.model in trained):
+        layers = tuple((layer.name, layer.units) for layer in diagnosis.layers)
+        networks.setdefault(layers, {})[diagnosis.model] = trained[diagnosis.model]
+    runs = [run for alike in networks.values() for run in runs_of(alike)]
+    by_name = {diagnosis.model: diagnosis for diagnosis in trend_of(diagnoses).diagnoses}
+    names: list[str] = []
+    starts = []
+    for name in (name for name in by_name if name not in names):
+        run = next((run for run in runs if name in run), {name: 0})
+        starts.append(len(names))
+        names += sorted(run, key=run.__getitem__)
+    series = name_series(names)
+    steps = [runs[0][name] for name in names] if runs and len(starts) == 1 else None
+    return _Course([by_name[n] for n in names], series.labels, steps, series.pattern, starts[1:])
+
+
+def save_plot(
+    diagnoses: Sequence[Diagnosis], trained: Mapping[str, int | None], path: Path
+) -> None:
+    """`trained` names the models that come from training, with the steps that each one records."""
     import matplotlib
     from matplotlib.figure import Figure
     from matplotlib.layout_engine import ConstrainedLayoutEngine
     from matplotlib.lines import Line2D
 
-    trend = trend_of(diagnoses)
+    trend = _course(diagnoses, trained)
     scalars = [diagnosis.scalars() for diagnosis in trend.diagnoses]
     layers = _layers_to_draw(trend)
     figures = [
@@ -71,7 +102,7 @@ def save_plot(diagnoses: Sequence[Diagnosis], path: Path) -> None:
                 _draw_findings(axes, trend)
             _scale(axes, trend, figure)
             if number > len(figures) - columns:
-                axes.set_xlabel("checkpoint", color="0.4")
+                axes.set_xlabel("checkpoint" if trend.steps else "model", color="0.4")
         picture.suptitle("\n".join(title), x=0.005, ha="left", fontweight="bold", fontsize=10)
         if lines:
             names = [_legend_text(name) for name in layers if name in lines]
@@ -117,11 +148,19 @@ def _places(trend: Trend) -> list[int]:
     return trend.steps or list(range(len(trend.labels)))
 
 
+def _along_runs(trend: _Course, values: Sequence[float]) -> list[float]:
+    """The values with a NaN between two runs, at which matplotlib lifts the pen."""
+    parted = list(values)
+    for position in reversed(trend.breaks):
+        parted.insert(position, math.nan)
+    return parted
+
+
 def _series(trend: Trend, key: str) -> list[float]:
     return [diagnosis.scalars().get(key, math.nan) for diagnosis in trend.diagnoses]
 
 
-def _draw_layers(axes: Any, trend: Trend, figure: str, layers: list[str]) -> dict[str, Any]:
+def _draw_layers(axes: Any, trend: _Course, figure: str, layers: list[str]) -> dict[str, Any]:
     title, code = _LAYER_PANELS[figure]
     axes.set_title(title)
     lines = {}
@@ -130,7 +169,8 @@ def _draw_layers(axes: Any, trend: Trend, figure: str, layers: list[str]) -> dic
         style = "o-" if number < 10 else "s--"
         # Red is kept for findings.
         colour = ("C0", "C1", "C2", "C4", "C9", "C5", "C6", "C8", "C7", "navy")[number % 10]
-        (lines[name],) = axes.plot(_places(trend), values, style, color=colour, linewidth=1.4)
+        points = (_along_runs(trend, x) for x in (_places(trend), values))
+        (lines[name],) = axes.plot(*points, style, color=colour, linewidth=1.4)
         # Earlier layers are larger, so that they show behind later ones with the same value.
         lines[name].set_markersize(6 - 3 * number / max(len(layers) - 1, 1))
         for place, value, diagnosis in zip(_places(trend), values, trend.diagnoses, strict=True):
@@ -139,12 +179,19 @@ def _draw_layers(axes: Any, trend: Trend, figure: str, layers: list[str]) -> dic
     return lines
 
 
-def _draw_policy(axes: Any, trend: Trend, key: str) -> None:
+def _draw_policy(axes: Any, trend: _Course, key: str) -> None:
     axes.set_title(_POLICY_PANELS[key])
-    axes.plot(_places(trend), _series(trend, key), "o-", color=_INK, linewidth=1.4)
+    places = _along_runs(trend, _places(trend))
+    axes.plot(places, _along_runs(trend, _series(trend, key)), "o-", color=_INK, linewidth=1.4)
+    if key == "policy/entropy":
+        # With zero on the axis, a change in the sixth digit does not look like a trend.
+        axes.axhline(0, color="0.8", linewidth=0.6)
     if key == "value/mean":
-        ends = (_series(trend, f"value/{end}") for end in ("min", "max"))
-        axes.fill_between(_places(trend), *ends, color=_INK, alpha=0.15, linewidth=0)
+        ends = [_along_runs(trend, _series(trend, f"value/{end}")) for end in ("min", "max")]
+        axes.fill_between(places, *ends, color=_INK, alpha=0.15, linewidth=0)
+        if not trend.steps:
+            # A model that stands alone has no band.
+            axes.vlines(places, *ends, color=_INK, alpha=0.3)
 
 
 def _draw_findings(axes: Any, trend: Trend) -> None:

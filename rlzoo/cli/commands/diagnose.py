@@ -77,7 +77,7 @@ def run(
     from rlzoo.runtime.playing import own_play
 
     out, environment = context.out, Environment(context, spaces)
-    found, facts, returns = [], [], {}
+    found, facts, returns, trained = [], [], {}, {}
     for name in models:
         model = Request(context, name, source).model(environment, seed=seed)
         model.require_running()
@@ -96,6 +96,8 @@ def run(
             diagnosis = examine(model, stream, update).diagnosis
         # The checkpoints of a run often differ in their folder alone.
         found.append(replace(diagnosis, model=name) if len(models) > 1 else diagnosis)
+        if model.loaded:
+            trained[found[-1].model] = model.training_env.run.steps
         count = counted(stream.total, "observation")
         facts.append(identity(model) | {"input": f"{count} from {origin}"})
         if data is None:
@@ -121,7 +123,7 @@ def run(
             out.facts({key: facts[0][key] for key in shared})
         show_trend(out, found, {name: result.mean for name, result in returns.items()})
     if plot:
-        plots.save_plot(found, plot)
+        plots.save_plot(found, trained, plot)
         out.message(f"Drew {plot}.")
 
 
