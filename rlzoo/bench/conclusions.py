@@ -1,10 +1,10 @@
 """What a run's numbers mean, in plain sentences."""
 
-import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from rlzoo.bench.ranking import ranking, seconds_of, time_ratio
 from rlzoo.bench.results import Result
 from rlzoo.text import counted, duration_text
 
@@ -28,8 +28,8 @@ def crossover(results: Sequence[Result], model: str, mode: str) -> Crossover | N
     # Float32 against a lower precision would compare more than the devices.
     own = [r for r in own if r.dtype == "float32"] or own
     best: dict[bool, dict[int, float]] = {False: {}, True: {}}
-    for result in sorted(own, key=_seconds, reverse=True):
-        best[result.device != "cpu"][result.batch] = _seconds(result)
+    for result in sorted(own, key=seconds_of, reverse=True):
+        best[result.device != "cpu"][result.batch] = seconds_of(result)
     batches = sorted(best[False].keys() & best[True].keys())
     first = None
     for batch in reversed(batches):
@@ -42,10 +42,14 @@ def crossover(results: Sequence[Result], model: str, mode: str) -> Crossover | N
 def conclude(results: Sequence[Result], environment: dict[str, Any]) -> list[str]:
     measured = [result for result in results if result.measured]
     sentences: list[str] = []
-    compared = False
+    compared, ranked = False, {rank.model for rank in ranking(measured)}
     for model in dict.fromkeys(result.model for result in measured):
         own = [result for result in measured if result.model == model]
-        sentences += _deadlines(own) if own[0].rate_hz else _fastest(own)
+        if own[0].rate_hz:
+            sentences += _deadlines(own)
+        # With one way to run it, the ranking says all.
+        elif model not in ranked or len(set(map(_way, own))) > 1:
+            sentences += _fastest(own)
         for mode, doing in _DOING.items():
             if found := crossover(measured, model, mode):
                 compared = True
@@ -59,7 +63,7 @@ def conclude(results: Sequence[Result], environment: dict[str, Any]) -> list[str
             sentences.append(
                 f"CPU and {gpu} were not both measured; --device cpu,{gpu.lower()} compares them."
             )
-    return sentences
+    return [*sentences, *_winner(measured)]
 
 
 def warn(results: Sequence[Result], recurrent: Collection[str] = ()) -> list[str]:
@@ -67,7 +71,7 @@ def warn(results: Sequence[Result], recurrent: Collection[str] = ()) -> list[str
     measured, sentences = [result for result in results if result.measured], []
     # After a pause, a wide spread is the machine's true behaviour.
     unpaced = [result for result in measured if not result.rate_hz]
-    if wide := [r for r in unpaced if (r.iqr_s or 0) > _WIDE_SPREAD * _seconds(r)]:
+    if wide := [r for r in unpaced if (r.iqr_s or 0) > _WIDE_SPREAD * seconds_of(r)]:
         sentences.append(
             f"The spread is wide (IQR above {_WIDE_SPREAD:.0%} of the median) in {len(wide)} of "
             f"{len(results)} rows. Close whatever else uses the machine, or raise --seconds."
@@ -93,8 +97,16 @@ def _gpu(results: Sequence[Result]) -> str:
     return next((r.device.partition(":")[0].upper() for r in results if r.device != "cpu"), "")
 
 
-def _seconds(result: Result) -> float:
-    return result.median_s or 0.0
+def _winner(results: Sequence[Result]) -> Iterator[str]:
+    """Which of several models is fastest, in the first case in which they were ranked."""
+    if not (ranks := ranking(results)):
+        return
+    first, second = ranks[:2]
+    sentence = f"For {_DOING[first.mode]} at batch {first.batch:,} on {first.device}, {first.model}"
+    if second.ratio - second.ratio_error <= 1:
+        yield f"{sentence} and {second.model} are the fastest, and too close to tell apart."
+    else:
+        yield f"{sentence} is the fastest: {second.ratio_text()} times as fast as {second.model}."
 
 
 def _verdict(found: Crossover) -> str:
@@ -110,17 +122,16 @@ def _fastest(results: list[Result]) -> Iterator[str]:
     own = [result for result in results if result.mode == mode]
     batches = sorted({result.batch for result in own})
     for batch in dict.fromkeys((batches[0], batches[-1])):
-        best, *others = sorted((result for result in own if result.batch == batch), key=_seconds)
+        best, *others = sorted((result for result in own if result.batch == batch), key=seconds_of)
         sentence = (
             f"{best.model}: {_DOING[mode]} at batch {batch:,} is "
-            f"fastest with {_way(best)}, at {duration_text(_seconds(best))} a call"
+            f"fastest with {_way(best)}, at {duration_text(seconds_of(best))} a call"
         )
         if best.step_s:
             sentence += f" ({duration_text(best.step_s)} a step, in chunks of {best.chunk:,})"
         if others:
             rival = next((other for other in others if other.backend != best.backend), others[0])
-            ratio = _seconds(rival) / _seconds(best)
-            error = ratio * math.hypot(*((r.iqr_s or 0) / 2 / _seconds(r) for r in (best, rival)))
+            ratio, error = time_ratio(rival, best)
             sentence += f", {ratio:.2f} ± {error:.2f} times as fast as {_way(rival)}"
         yield sentence + "."
 
@@ -133,7 +144,7 @@ def _deadlines(results: list[Result]) -> Iterator[str]:
     period, which = 1 / best.rate_hz, " does best. It" if len(results) > 1 else ""
     sentence = (
         f"{best.model}: at {best.rate_hz:,g} Hz, {_way(best)}{which} takes "
-        f"{duration_text(_seconds(best))} a call ({duration_text(best.back_to_back_s)} back to "
+        f"{duration_text(seconds_of(best))} a call ({duration_text(best.back_to_back_s)} back to "
         f"back) and at worst {duration_text(best.max_s)}, of the {duration_text(period)} that it "
         f"has. It missed {format(best.missed, ',') if best.missed else 'none'} of "
         f"{counted(best.calls, 'deadline')}"

@@ -34,9 +34,12 @@ class Case(_Record):
 
     def title(self) -> str:
         """The heading of the rows that differ only in back end, threads and batch."""
+        return f"{self.model}: {self.conditions()}"
+
+    def conditions(self) -> str:
         steps = f", {self.seq:,} steps" if self.seq > 1 else ""
         rate = f", at {self.rate_hz:,g} Hz" if self.rate_hz else ""
-        return f"{self.model}: {self.mode} on {self.device}, {self.dtype}{steps}{rate}"
+        return f"{self.mode} on {self.device}, {self.dtype}{steps}{rate}"
 
     def key(self, *without: str) -> tuple[Any, ...]:
         """What tells this case from the others, apart from some fields."""
@@ -84,11 +87,28 @@ class Result(Case):
         return self.model_copy(update={"matmul_share": 1.0}) if self.beats_matmul else self
 
 
+class Rank(Case):
+    """A model's fastest way in one case, against those of the other models."""
+
+    rank: int
+    median_s: _Seconds
+    #: Its median over that of the fastest model.
+    ratio: float
+    ratio_error: float
+
+    def ratio_text(self) -> str:
+        if self.rank == 1:
+            return "1"
+        digits = 2 if self.ratio < 10 else 1 if self.ratio < 100 else 0
+        return f"{self.ratio:,.{digits}f} ± {self.ratio_error:,.{digits}f}"
+
+
 class Run(_Record):
     environment: dict[str, Any] = {}
     #: The spaces, options and counts of each model, by name.
     models: dict[str, dict[str, Any]] = {}
     results: list[Result]
+    ranking: list[Rank] = []
     #: The notes and warnings that were printed while the run was set up and measured.
     notes: list[str] = []
     warnings: list[str] = []

@@ -1,4 +1,4 @@
-"""Saving a run as JSON, CSV or Markdown, and reading the JSON back."""
+"""Saving a run as JSON, CSV, Markdown or LaTeX, and reading the JSON back."""
 
 import csv
 import io
@@ -9,11 +9,12 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from rlzoo import limits
+from rlzoo import limits, tables
 from rlzoo.bench.results import OK, SCHEMA, Result, Run
+from rlzoo.bench.table import run_table
 from rlzoo.errors import RlzooError, shorten
 from rlzoo.files import atomic_write, read_text, require_writable
-from rlzoo.text import csv_cell, markdown_cell
+from rlzoo.text import csv_cell
 
 _WAY_OUT = "compare reads the files of `rlzoo bench --save FILE.json`."
 
@@ -103,19 +104,9 @@ def _csv(run: Run) -> str:
     return text.getvalue()
 
 
-def _markdown(run: Run) -> str:
-    cell = markdown_cell
-    names = [n for n in Result.model_fields if any(getattr(r, n) is not None for r in run.results)]
-    rows = [
-        names,
-        ["---"] * len(names),
-        *([cell(getattr(r, n)) for n in names] for r in run.results),
-    ]
-    lines = ["| " + " | ".join(row) + " |" for row in rows]
-    sentences = (*run.notes, *run.warnings, *run.conclusions)
-    lines += ["", *(f"- {cell(sentence)}" for sentence in sentences), ""]
-    facts = (f"{key} {cell(value)}" for key, value in run.environment.items() if value)
-    return "\n".join([*lines, f"Measured with: {'; '.join(facts)}.", ""])
-
-
-_WRITERS: dict[str, Callable[[Run], str]] = {".json": _json, ".csv": _csv, ".md": _markdown}
+_WRITERS: dict[str, Callable[[Run], str]] = {
+    ".json": _json,
+    ".csv": _csv,
+    ".md": lambda run: tables.markdown(run_table(run)),
+    ".tex": lambda run: tables.latex(run_table(run)),
+}

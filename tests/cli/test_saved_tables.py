@@ -2,11 +2,13 @@
 
 import csv
 import re
+from dataclasses import replace
 
 import pytest
 import torch
 
-from rlzoo.text import count_text, latex_cell
+from rlzoo.tables import Line, Table, latex, markdown
+from rlzoo.text import count_text, latex_cell, markdown_cell
 
 ODD = "=1+1|[a]_b_&50%$\\x"
 
@@ -29,9 +31,11 @@ def test_layers_add_up_to_the_totals(cli, tmp_path, flags):
         ]
     if flags:
         assert max(int(row["level"]) for row in layers) == int(flags[1]) - 1
-    for file, mark, bars in ((files[1], "|", 7), (files[2], " & ", 5)):
+    # No row of the first level has settings.
+    columns = 5 if flags == ("--depth", "1") else 6 + ("--time" in flags)
+    for file, mark, bars in ((files[1], "|", columns + 1), (files[2], " & ", columns - 1)):
         lines = [line for line in file.read_text("utf-8").splitlines() if mark in line]
-        assert {line.count(mark) for line in lines} == {bars + ("--time" in flags)}
+        assert {line.count(mark) for line in lines} == {bars}
         assert f"{shown['params']['total']:,}" in lines[-2]
 
 
@@ -61,3 +65,15 @@ def test_figures_and_ligatures():
     counts = (0, 999, 1000, 4112, 999_499, 999_500, 2_500_000_000)
     assert list(map(count_text, counts)) == ["0", "999", "1k", "4.11k", "999k", "1M", "2.5G"]
     assert latex_cell("a---b\n\nc") == "a-{}-{}-b c"
+
+
+def test_what_rows_share_moves_to_the_caption_and_empty_columns_go():
+    lines = [Line([name, ODD, "", "7", "1"]) for name in "ab"]
+    table = Table(["name", "env", "none", "mean", "count"], ["mean"], lines, compared=["mean"])
+    table = replace(table, totals=[Line(["all", "", "", "", "2"])], notes=["# x", "1. y"])
+    rows, caption, *notes = markdown(table).removesuffix("\n").split("\n\n")
+    assert rows.splitlines()[::2] == ["| name | mean | count |", "| a | 7 | 1 |", "| all |  | 2 |"]
+    assert caption == f"env: {markdown_cell(ODD)}." and notes == [r"\# x", r"1\. y"]
+    assert "a & 7 & 1 \\\\" in latex(table) and latex_cell(ODD) in latex(table).splitlines()[-1]
+    alone = markdown(replace(table, lines=lines[:1]))
+    assert alone.startswith("| name | env | mean | count |")

@@ -65,14 +65,14 @@ def run(
     ] = None,
     save: Annotated[
         list[Path] | None,
-        Option(metavar="FILE", parser=user_path, help="Write .json, .csv or .md."),
+        Option(metavar="FILE", parser=user_path, help="Write .json, .csv, .md or .tex."),
     ] = None,
     plot: Annotated[
         list[Path] | None, Option(metavar="FILE", parser=user_path, help="Draw .png or .svg.")
     ] = None,
 ) -> int:
     """Time acting, forward passes and training, on the CPU and on a GPU."""
-    from rlzoo.bench import conclusions, plots, storage
+    from rlzoo.bench import conclusions, plots, ranking, storage
     from rlzoo.bench.results import Run
     from rlzoo.cli.rendering.bench import show_run
 
@@ -139,8 +139,13 @@ def run(
         environment=environment,
         models=described,
         results=[result.capped() for result in results],
+        ranking=ranking.ranking(results),
         notes=list(dict.fromkeys(out.told)),
-        warnings=[*conclusions.warn(results, recurrent), *_inexact(described)],
+        warnings=[
+            *conclusions.warn(results, recurrent),
+            *_inexact(described),
+            *ranking.unlike_work(results, described),
+        ],
         conclusions=conclusions.conclude(results, environment),
         interrupted=interrupted,
     )

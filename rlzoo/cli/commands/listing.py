@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
+from rlzoo import tables
 from rlzoo.cli import saved_tables
 from rlzoo.cli.command import Context
 from rlzoo.cli.environment import Environment
@@ -63,7 +64,7 @@ def run(
         left_out = {"unfit": unfit, "over_budget": over, "notes": environment.notes}
         out.json({"models": rows, **read, **(left_out if counted else {})})
     elif markdown:
-        out.raw(saved_tables.markdown(model_table(rows, read, unfit)))
+        out.raw(tables.markdown(model_table(rows, read, unfit)))
     else:
         show_models(out, rows, read, unfit, over, by_family=ranker.key is None)
 

@@ -2,7 +2,7 @@
 
 import itertools
 
-from rlzoo.bench.results import Result, Run
+from rlzoo.bench.results import Rank, Result, Run
 from rlzoo.cli.output import Cell, Column, Output
 from rlzoo.text import duration_text, size_text
 
@@ -31,12 +31,33 @@ def show_run(out: Output, finished: Run) -> None:
         out.facts({key: finished.models[name][key] for key in ("model", "obs", "act")})
         for _, rows in itertools.groupby(results, lambda r: (r.device, r.mode, r.dtype)):
             _table(out, list(rows))
+    _show_ranking(out, finished.ranking)
     for text, style in [
         *((w, "yellow") for w in finished.warnings),
         *((c, "") for c in finished.conclusions),
     ]:
         out.line()
         out.paragraph(text, style=style)
+
+
+def _show_ranking(out: Output, ranking: list[Rank]) -> None:
+    columns = [Column("batch", right=True), Column("model"), Column("back end")]
+    columns += [Column(header, right=True) for header in ("thr", "median", "ratio")]
+    for conditions in dict.fromkeys(rank.conditions() for rank in ranking):
+        out.heading(f"Ranking: {conditions}")
+        rows: list[list[Cell]] = [
+            [
+                f"{rank.batch:,}" if rank.rank == 1 else "",
+                (rank.model, "bold" if rank.rank == 1 else ""),
+                rank.backend,
+                str(rank.threads),
+                duration_text(rank.median_s),
+                rank.ratio_text(),
+            ]
+            for rank in ranking
+            if rank.conditions() == conditions
+        ]
+        out.table(columns, rows)
 
 
 def _show_steps(out: Output, results: list[Result]) -> None:

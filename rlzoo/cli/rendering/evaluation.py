@@ -4,11 +4,12 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from rlzoo.cli.output import Column, Output
-from rlzoo.cli.saved_tables import Line, Table, save_table
+from rlzoo.cli.saved_tables import save_table
 from rlzoo.evaluation.episodes import EpisodeResult
 from rlzoo.evaluation.perturbations import Perturbation, perturbation_text
 from rlzoo.evaluation.report import Report, return_format
 from rlzoo.evaluation.results import Evaluation
+from rlzoo.tables import Line, Table
 from rlzoo.text import counted
 
 _TEXT_COLUMNS = ("model", "perturbation")
@@ -61,14 +62,15 @@ def save_results(out: Output, report: Report, paths: Sequence[Path]) -> None:
         for result in report.results
         for episode in result.episodes
     ]
-    caption = "; ".join(f"{name}: {text}" for name, text in _facts(report).items())
     table = Table(
         list(cells),
         [name for name in cells if name not in _TEXT_COLUMNS],
         [Line(row) for row in zip(*cells.values(), strict=True)],
         _CSV_FIELDS,
         records,
-        notes=[caption, *report.remarks(), *report.verdict()],
+        notes=[*report.remarks(), *report.verdict()],
+        caption=_facts(report),
+        compared=("mean",),
     )
     save_table(out, table, paths)
 

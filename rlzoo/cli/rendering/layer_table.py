@@ -4,8 +4,8 @@ from rlzoo.analysis.outline import OutlineRow, outline
 from rlzoo.analysis.summary import Summary
 from rlzoo.checkpoints.checkpoint import Checkpoint
 from rlzoo.cli.output import bound_text, shape_text
-from rlzoo.cli.saved_tables import Line, Table
 from rlzoo.contract.model import Model
+from rlzoo.tables import Line, Table
 from rlzoo.text import duration_text
 
 _FIELDS = ("name", "level", "type", "settings", "output_shape")

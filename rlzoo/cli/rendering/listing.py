@@ -6,7 +6,7 @@ from typing import Any
 from rlzoo.catalog.registry import BUILT_IN
 from rlzoo.cli.output import Cell, Column, Output, bound_text
 from rlzoo.cli.ranking import LATENCY
-from rlzoo.cli.saved_tables import Line, Table
+from rlzoo.tables import Line, Table
 from rlzoo.text import duration_text
 
 Row = dict[str, Any]
@@ -70,7 +70,7 @@ def model_table(rows: list[Row], read: dict[str, str], unfit: list[Row]) -> Tabl
         records.append([bounds if key == "bounds" else row[key] for key in fields])
     headers = ["Model", "Family", "Obs; act" if read else "Default obs; act", *figures, "Matches"]
     notes = [f"These do not fit: {', '.join(row['name'] for row in unfit)}."] * bool(unfit)
-    return Table(headers, figures, lines, fields, records, notes=notes)
+    return Table(headers, figures, lines, fields, records, notes=notes, compared=("Parameters",))
 
 
 def _figure(row: Row, key: str) -> str:
