@@ -86,6 +86,8 @@ class Checkpoint:
     opens_unanswered: bool = False
     #: For a user's own code: trained values of its plain attributes.
     attributes: dict[str, Any] = field(default_factory=dict)
+    #: Whether no library is known to have written it, so that its layers are read by their names.
+    is_bare: bool = False
     #: Whether `--returns` may say what its outputs are.
     takes_returns: ClassVar[bool] = False
 
@@ -108,6 +110,13 @@ class Checkpoint:
         """Whether it may have open questions, or networks that the model leaves out."""
         is_partial = self.translation is not None and self.translation.partial
         return bool(self.rebuild or self.questions or is_partial)
+
+    def as_weights(self) -> "Checkpoint":
+        """For a user's own code, which says more of a bare state dict than its names can."""
+        if not self.is_bare:
+            return self
+        unread = Checkpoint(self.path, self.source, self.tensors, self.params, self.count_note)
+        return replace(unread, statistics=self.statistics, normalize_given=self.normalize_given)
 
     def knows(self, key: str) -> bool:
         """Whether no question is open about this flag or option."""

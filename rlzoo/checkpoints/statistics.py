@@ -277,8 +277,9 @@ def is_observation_mean(
 ) -> bool:
     """By its name and size. A batch norm's is that of a layer's inputs, whatever those are."""
     shape, module = values[name].shape, name.rpartition(".")[0]
+    is_batch_norm = any(f"{module}.{own}" in values for own in ("num_batches_tracked", "weight"))
     # skrl's reader knows whether that scaler is the actor's.
-    is_other = f"{module}.num_batches_tracked" in values or module.endswith("state_preprocessor")
+    is_other = is_batch_norm or module.endswith("state_preprocessor")
     fits = len(shape) > 0 and math.prod(shape) in sizes
     return fits and _names_observation_mean(name) and not is_other
 

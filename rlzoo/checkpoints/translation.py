@@ -35,6 +35,8 @@ class Translation:
     inference_only: bool = False
     #: Whether the file holds networks that the model leaves out.
     partial: bool = False
+    #: How many of the actor's parameters are those of batch norms that were folded away.
+    folded: int = 0
     #: One call from before it was saved, for a user's own code.
     sample: Tensors = field(default_factory=dict)
     #: Whether its options leave out how a user's code was read.

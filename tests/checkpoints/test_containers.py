@@ -132,7 +132,7 @@ def test_a_flattened_optimiser_does_not_count_and_module_chooses_an_agent(tmp_pa
     content = {name: named("network", net) for name, net in nets.items()}
     path = written(tmp_path, "safetensors", content | {"optimizer": optimiser.state_dict()})
     assert read_checkpoint(path, LoadFlags()).params == 2 * count(nets["red"])
-    model = rlzoo.load(path, module="blue", options={"encoder.activation": "tanh"})
+    model = rlzoo.load(path, None, "3", module="blue", options={"encoder.activation": "tanh"})
     hold(model, steps(4), lambda x: nets["blue"](x).argmax(-1))
 
 

@@ -103,7 +103,7 @@ def test_tied_weights_count_once_and_statistics_not_at_all(tmp_path, cli):
     found = read(tmp_path, nn.Sequential(tied, nn.BatchNorm1d(4), tied).state_dict())
     assert "statistics" in found.count_note and "shared" in found.count_note
     assert cli("inspect", found.path, "--json").json["params"]["total"] == LAYER + 8
-    assert "bare state dict" in cli("export", found.path, "-o", tmp_path / "a.onnx", status=2).err
+    assert "--weights" in cli("export", found.path, "-o", tmp_path / "a.onnx", status=2).err
 
 
 def test_dicts_that_refer_to_themselves_or_multiply_are_refused(tmp_path):

@@ -6,26 +6,27 @@ from typing import Any, NamedTuple
 
 from gymnasium import Space, spaces
 
-from rlzoo.checkpoints.answers import Answers, box_text, has_other_bounds
+from rlzoo.checkpoints.answers import Answers
 from rlzoo.checkpoints.containers.contents import Contents
+from rlzoo.checkpoints.containers.pickled_modules import PickledModule
 from rlzoo.checkpoints.counting import ParameterCount, count_saved
 from rlzoo.checkpoints.frameworks.framework import state_dict_framework
 from rlzoo.checkpoints.policy.layer_reader import LayerReader
 from rlzoo.checkpoints.policy.layers import Conv, SavedLayer, stacked
 from rlzoo.checkpoints.policy.network import (
     NATURE,
-    RAW_MEAN,
     Network,
     SavedTower,
     atari_frames,
     with_strides,
 )
+from rlzoo.checkpoints.policy.outputs import with_unknown_outputs
 from rlzoo.errors import RebuildError
-from rlzoo.questions import Question
 from rlzoo.torch_tools.tensors import Tensors
 
 _BUFFERS = ("atoms", "action_scale", "action_bias")
 _CRITIC = ("fc1", "fc2", "fc3")
+_SUFFIX, _DQN_WIDTHS = ".cleanrl_model", [120, 84]
 
 
 def _ppo(weights: LayerReader, answers: Answers) -> Network:
@@ -34,28 +35,20 @@ def _ppo(weights: LayerReader, answers: Answers) -> Network:
     is_doubtful = next(iter(weights.left)).startswith("actor.") and not weights.has("network")
     trunk = weights.layers("network", "lstm")
     actor, critic = trunk + weights.layers("actor"), trunk + weights.layers("critic")
-    outputs = SavedTower.of(actor).last.outputs
-    if isinstance(answers.act, spaces.Box) or (outputs == 1 and answers.act is None):
-        network = _continuous(actor, answers)
-    else:
-        if is_doubtful and answers.act is None:
-            about = "whether its actions are discrete, or continuous (with a head.mean_activation)"
-            answers.ask(Question(about, "act", (f"discrete:{outputs}", box_text(outputs))))
-        network = _discrete(actor, answers, {})
+    network = _discrete_or_not(actor, answers, "stochastic", is_doubtful)
     network.critics, network.usual_activation = [critic], "relu" if trunk else "tanh"
     return network
 
 
-def _continuous(actor: list[SavedLayer], answers: Answers) -> Network:
-    """Other code that uses the names of a script for discrete actions. The file has no std."""
-    space = answers.box(SavedTower.of(actor).last.outputs, needs_bounds=True)
-    about = "the activation of its output, which is tanh in PPO-PyTorch"
-    last = answers.setting("head.mean_activation", about, "tanh", "none")
-    options = RAW_MEAN | {"head.mean_activation": last}
-    if last == "tanh" and has_other_bounds(space):
-        about = "whether the -1..1 of its tanh stands for the action's bounds"
-        options["head.rescale"] = answers.setting("head.rescale", about, False, True)
-    return _with_frames(actor, space, options)
+def _discrete_or_not(
+    actor: list[SavedLayer], answers: Answers, kind: str, is_doubtful: bool
+) -> Network:
+    """Other code has the names of a script for discrete actions, and may act otherwise."""
+    is_box = isinstance(answers.act, spaces.Box) or SavedTower.of(actor).last.outputs == 1
+    if not (is_doubtful or is_box):
+        return _discrete(actor, answers, {"head.kind": kind})
+    asked = with_unknown_outputs(actor, answers, scores=kind)
+    return _with_frames(actor, asked.act_space, asked.options)
 
 
 def _continuous_ppo(weights: LayerReader, answers: Answers) -> Network:
@@ -73,9 +66,7 @@ def _continuous_ppo(weights: LayerReader, answers: Answers) -> Network:
 
 def _dqn(weights: LayerReader, answers: Answers) -> Network:
     layers = weights.layers("network", "lstm", "q_func", norms=True)
-    if isinstance(answers.act, spaces.Box):
-        return _continuous(layers, answers)
-    return _discrete(layers, answers, {"head.kind": "q"})
+    return _discrete_or_not(layers, answers, "q", is_doubtful=False)
 
 
 def _c51(weights: LayerReader, answers: Answers) -> Network:
@@ -175,9 +166,28 @@ def _is_hand_written(contents: Contents, tensors: Tensors) -> bool:
     return len({first.shape[1:] for first in firsts if first is not None}) > 1
 
 
+def _is_other_chain(contents: Contents, tensors: Tensors) -> bool:
+    """Whether dense layers have only the commonest names, and not the form of a script's."""
+    parts = {name.partition(".")[0] for name in tensors}
+    weights = {name: x for name, x in tensors.items() if name.endswith(".weight")}
+    if parts not in ({"network"}, {"actor", "critic"}) or any(
+        x.dim() > 2 for x in weights.values()
+    ):
+        return False
+    if PickledModule(contents.tree):
+        # Its Sequentials say their activations.
+        return True
+    if contents.path.suffix == _SUFFIX:
+        return False
+    if "network" in parts:
+        return [len(x) for x in weights.values() if x.dim() == 2][:-1] != _DQN_WIDTHS
+    own = {name for name in weights if name.startswith("actor.")}
+    return own != {f"actor.{2 * place}.weight" for place in range(len(own))}
+
+
 def _script(contents: Contents) -> _TrainingScript | None:
     actor, *critics = _state_dicts(contents)
-    if _is_hand_written(contents, actor):
+    if _is_hand_written(contents, actor) or _is_other_chain(contents, actor):
         return None
     if not all(re.fullmatch(r"\w+(\.\d+)?(\.\w+)?", name) for name in actor):
         return None

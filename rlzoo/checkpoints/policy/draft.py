@@ -70,8 +70,8 @@ class PolicyDraft:
         if isinstance(layer, Recurrent):
             raise RebuildError("its recurrent layer stands in an unusual place")
         style = {"activation": self.activation(layer), "bias": layer.bias is not None}
-        norm = {"norm_eps": 1e-5, "norm_after": layer.norm_after} if layer.norm else {}
-        return style | {"norm": bool(layer.norm)} | norm
+        norm = {"norm_eps": layer.norm_eps, "norm_after": layer.norm_after}
+        return style | {"norm": bool(layer.norm)} | (norm if layer.norm else {})
 
     def activation(self, layer: Dense | Conv) -> str:
         if layer.activation == "none":

@@ -24,6 +24,11 @@ class LayerReader(UnclaimedTensors):
             raise RebuildError(f"it lacks the tensor {shorten(name)}")
         return self.left.pop(name)
 
+    def module(self, name: str) -> Tensors:
+        """The tensors of one module, without its children's. The root has the name ""."""
+        own = [key for key in self.left if key.rpartition(".")[0] == name]
+        return {key.rpartition(".")[2]: self.left.pop(key) for key in own}
+
     def dense(self, prefix: str) -> Dense:
         match self.layers(prefix):
             case [Dense() as layer]:

@@ -35,6 +35,9 @@ class Dense:
     #: The weight and bias of a layer norm, which comes before the activation unless `norm_after`.
     norm: Sequence[Tensor] = ()
     norm_after: bool = False
+    norm_eps: float = 1e-5
+    #: How many parameters of the file it stands for besides its own, as a folded batch norm's.
+    folded: int = 0
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -59,6 +62,7 @@ class Conv:
     padding: int | str = 0
     #: The weight and bias of a layer norm over the whole map, before the activation.
     norm: Sequence[Tensor] = ()
+    folded: int = 0
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -113,6 +117,13 @@ def tensors_of(layers: Sequence[SavedLayer]) -> list[Tensor]:
     return [tensor for layer in layers for tensor in layer.tensors]
 
 
+def folded_in(layers: Sequence[SavedLayer]) -> int:
+    """How many parameters of the file are folded into these layers."""
+    streams = [own for x in layers if isinstance(x, PerKey) for own in x.streams.values()]
+    own = sum(layer.folded for layer in layers if isinstance(layer, Dense | Conv))
+    return own + sum(map(folded_in, streams))
+
+
 def activated(layers: Sequence[SavedLayer], activation: str | None) -> list[SavedLayer]:
     """The layers with this activation after each dense and conv layer that names none."""
     return [
@@ -128,7 +139,7 @@ def stacked(*layers: SavedLayer) -> Dense:
     if not all(isinstance(layer, Dense) and not layer.norm for layer in layers):
         raise RebuildError("its outputs do not come from plain dense layers")
     weight, *bias = map(torch.cat, zip(*(layer.tensors for layer in layers), strict=True))
-    return Dense(weight, bias[0] if bias else None)
+    return Dense(weight, bias[0] if bias else None, folded=folded_in(layers))
 
 
 def are_equal(first: Sequence[Tensor], second: Sequence[Tensor]) -> bool:

@@ -11,7 +11,7 @@ from gymnasium import Space
 
 from rlzoo.checkpoints.answers import Answers
 from rlzoo.checkpoints.policy.draft import HiddenLayers, PolicyDraft, place_streams, take_activation
-from rlzoo.checkpoints.policy.layers import Dense, Recurrent, are_equal, tensors_of
+from rlzoo.checkpoints.policy.layers import Dense, Recurrent, are_equal, folded_in, tensors_of
 from rlzoo.checkpoints.policy.network import Network, SavedTower
 from rlzoo.checkpoints.policy.observations import MatchedObservation, ObservationMatcher, filters_of
 from rlzoo.checkpoints.translation import Translation
@@ -79,7 +79,9 @@ class _Placer:
             self._critics(critics, _common(actor, critics[0]) if shared else None)
         formula = network.options | ({} if critics else {"critic.kind": "none"})
         options = _PLAIN | self.draft.options | formula
-        return Translation(options, self.draft.parts, self.draft.named), self.observation.space
+        translation = Translation(options, self.draft.parts, self.draft.named)
+        translation.folded = folded_in(network.actor)
+        return translation, self.observation.space
 
     def _observation(self, critic: SavedTower | None) -> MatchedObservation:
         own = None

@@ -112,6 +112,7 @@ def _with_its_training(
     source: WeightSource, checkpoint: Checkpoint, target: nn.Module
 ) -> WeightSource:
     """Add the statistics and bounds of training, for a target that has its own code."""
+    checkpoint = checkpoint.as_weights()
     if checkpoint.rebuild is not None and isinstance(target, Model):
         with suppress(RlzooError):
             checkpoint.translate_with(Answers(checkpoint.path, None, target.act_space))

@@ -66,9 +66,8 @@ class TrainingRecord:
         file = weights if user_path(weights).exists() else weights.rpartition(":")[0] or weights
         # Loading the weights, or reading the statistics, reports what is wrong with either file.
         with suppress(RlzooError):
-            return cls(
-                normalize, read_checkpoint(file, LoadFlags(normalize=normalize, module=module))
-            )
+            checkpoint = read_checkpoint(file, LoadFlags(normalize=normalize, module=module))
+            return cls(normalize, checkpoint.as_weights())
         return cls(normalize)
 
     def for_loading(self, model: Model) -> StrPath | None:

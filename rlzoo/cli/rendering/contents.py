@@ -74,6 +74,14 @@ def contents_json(checkpoint: Checkpoint) -> dict[str, Any]:
 def as_in_file(summary: Summary, checkpoint: Checkpoint, inference_only: bool) -> Summary:
     """With the networks that the model leaves out counted, and nothing that is still open."""
     notes, params, bounds = list(summary.notes), summary.params, summary.bounds
+    if folded := checkpoint.translation.folded if checkpoint.translation else 0:
+        notes.append(f"Its actor's batch norms are folded into the layers: {folded:,} parameters.")
+        params = replace(
+            params,
+            total=params.total + folded,
+            trainable=params.trainable + folded,
+            inference=params.inference + folded,
+        )
     if not inference_only:
         if checkpoint.params < sum(tensor.numel() for tensor in checkpoint.tensors.values()):
             notes.append(checkpoint.count_note)

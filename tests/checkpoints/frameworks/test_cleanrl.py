@@ -166,7 +166,7 @@ def test_other_code_with_an_actor_and_a_critic_is_not_taken_for_ppo(tmp_path, ap
     parts = {name: part.state_dict() for name, part in agent.named_children()}
     torch.save(parts if apart else agent.state_dict(), path := tmp_path / "ddpg.pt")
     assert read_checkpoint(path, LoadFlags()).params == count(agent)
-    with pytest.raises(RlzooError, match="bare state dict"):
+    with pytest.raises(RlzooError, match="--act discrete:2 or"):
         rlzoo.load(path, options={"encoder.activation": "relu"})
 
 
@@ -177,6 +177,6 @@ def test_outputs_of_other_code_are_not_taken_for_choices_unasked(tmp_path):
     with pytest.raises(RlzooError, match="--act discrete:3"):
         rlzoo.load(path, options=options)
     close(rlzoo.load(path, None, "3", options=options)({"obs": x})[0]["logits"], agent.actor(x))
-    torch.save(module(network=mlp(nn.Tanh, 1)).state_dict(), path)
-    with pytest.raises(RlzooError, match="only one discrete action"):
+    torch.save(module(network=mlp(nn.Tanh, 3)).state_dict(), path)
+    with pytest.raises(RlzooError, match="--act discrete:3"):
         rlzoo.load(path, options=options)

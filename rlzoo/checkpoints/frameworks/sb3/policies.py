@@ -13,7 +13,7 @@ from rlzoo.checkpoints.answers import LoadFlags
 from rlzoo.checkpoints.checkpoint import Checkpoint
 from rlzoo.checkpoints.containers.pickled_values import as_setting, as_space
 from rlzoo.checkpoints.containers.pickles import as_dict
-from rlzoo.checkpoints.counting import count_saved
+from rlzoo.checkpoints.counting import ParameterCount, count_saved
 from rlzoo.checkpoints.frameworks.sb3.extractors import SavedPolicy
 from rlzoo.checkpoints.frameworks.sb3.translator import Translator
 from rlzoo.checkpoints.translation import Translation, stacked_layers, widths
@@ -230,10 +230,14 @@ def _layers(translator: Translator, theirs: str, group: str, ours: str) -> list[
 
 def counted_checkpoint(path: Path, source: str, tensors: Tensors, spaces: list[Any]) -> Checkpoint:
     """A checkpoint with its count, and its pickled observation and action spaces."""
-    buffers = {name for name in tensors if name.endswith(_BUFFERS)}
-    count = count_saved(tensors, targets=_targets(tensors), buffers=buffers)
     obs_space, act_space = map(as_space, spaces)
+    count = count_policy(tensors)
     return Checkpoint(path, source, tensors, *count, obs_space, act_space, library="sb3")
+
+
+def count_policy(tensors: Tensors) -> ParameterCount:
+    buffers = {name for name in tensors if name.endswith(_BUFFERS)}
+    return count_saved(tensors, targets=_targets(tensors), buffers=buffers)
 
 
 def translate(saved: SavedPolicy, checkpoint: Checkpoint, flags: LoadFlags) -> Translation:

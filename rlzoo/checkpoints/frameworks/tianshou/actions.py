@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from rlzoo.checkpoints.answers import Answers
-from rlzoo.checkpoints.frameworks.tianshou.nets import PickledModule
+from rlzoo.checkpoints.containers.pickled_modules import PickledModule
 from rlzoo.errors import RebuildError, choose
 
 _SQUASHING = ("SAC", "REDQ", "CQL")

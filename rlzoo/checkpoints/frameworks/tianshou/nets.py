@@ -2,103 +2,47 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
-from gymnasium import Space
 from torch import Tensor
 
-from rlzoo.checkpoints.containers.named_tensors import module_attributes
+from rlzoo.checkpoints.containers.pickled_modules import PickledModule
 from rlzoo.checkpoints.containers.pickled_values import (
-    as_activation,
-    as_setting,
-    as_space,
     describe_class,
 )
-from rlzoo.checkpoints.containers.pickles import PickledName, as_dict
 from rlzoo.checkpoints.policy.layer_reader import LayerReader
 from rlzoo.checkpoints.policy.layers import Dense, SavedLayer, activated
 from rlzoo.checkpoints.policy.network import NATURE, with_strides
 from rlzoo.errors import RebuildError
 
 _LAYERS = ("Linear", "NoisyLinear", "LayerNorm")
-_ARGUMENTS = {"LeakyReLU": "negative_slope", "ELU": "alpha", "CELU": "alpha"}
-# Any other has settings that would have to be read.
-_PLAIN = ("ReLU", "ReLU6", "Tanh", "Sigmoid", "SiLU", "Mish", "SELU", "GELU")
 
 
-@dataclass(frozen=True)
-class PickledModule:
-    """An nn.Module that was pickled whole. It is false where the file has no such object."""
+def require_standard(whole: PickledModule) -> None:
+    """Raise for a subclass, which may compute something else with the same layers."""
+    waiting, seen = [whole] if whole else [], set[int]()
+    for module in waiting:
+        if not module.is_from("tianshou.", "torch."):
+            name = describe_class(module.pickled.maker)
+            raise RebuildError(f"it holds {name}, which is not Tianshou's")
+        new = [child for child in module.children.values() if id(child.pickled) not in seen]
+        seen.update(id(child.pickled) for child in new)
+        waiting += new
 
-    pickled: Any = None
 
-    def __bool__(self) -> bool:
-        return bool(module_attributes(self.pickled))
-
-    @property
-    def kind(self) -> str:
-        return str(self.pickled.kind) if self else ""
-
-    @property
-    def children(self) -> dict[str, "PickledModule"]:
-        found = as_dict(module_attributes(self.pickled).get("_modules", {}))
-        return {
-            name: PickledModule(child) for name, child in found.items() if module_attributes(child)
-        }
-
-    def at(self, path: str) -> "PickledModule":
-        module = self
-        for name in filter(None, path.split(".")):
-            module = module.children.get(name, PickledModule())
-        return module
-
-    def get(self, *names: str) -> Any:
-        """The first of these attributes that it has, as versions name them differently."""
-        attributes = module_attributes(self.pickled)
-        return next((as_setting(attributes[name]) for name in names if name in attributes), None)
-
-    def space(self, name: str) -> Space[Any] | None:
-        found = module_attributes(self.pickled).get(name)
-        return None if found is None else as_space(found)
-
-    def require_standard(self) -> None:
-        """Raise for a subclass, which may compute something else with the same layers."""
-        waiting, seen = [self] if self else [], set[int]()
-        for module in waiting:
-            maker = module.pickled.maker
-            if not isinstance(maker, PickledName) or not maker.module.startswith(
-                ("tianshou.", "torch.")
-            ):
-                raise RebuildError(f"it holds {describe_class(maker)}, which is not Tianshou's")
-            new = [child for child in module.children.values() if id(child.pickled) not in seen]
-            seen.update(id(child.pickled) for child in new)
-            waiting += new
-
-    def activations(self) -> list[str]:
-        """For an nn.Sequential, that of each dense layer."""
-        found: list[str] = []
-        for child in self.children.values():
-            if child.kind == "LayerNorm" and (
-                child.get("eps"),
-                child.get("elementwise_affine"),
-            ) != (1e-5, True):
-                raise RebuildError("its layer norm has settings of its own")
-            if child.kind not in _LAYERS and found[-1:] == ["none"]:
-                found[-1] = child.as_activation()
-            elif child.kind not in _LAYERS:
-                raise RebuildError(f"it has a {child.kind} where no layer can have one")
-            elif child.kind != "LayerNorm":
-                found.append("none")
-        return found
-
-    def as_activation(self) -> str:
-        if self.kind in _ARGUMENTS:
-            return as_activation(f"{self.kind}({self.get(_ARGUMENTS[self.kind])})")
-        if self.kind not in _PLAIN or self.get("approximate") not in (None, "none"):
-            raise RebuildError(
-                f"its activation is {self.kind}, with settings that rlzoo does not read"
-            )
-        return as_activation(self.kind)
+def _activations(sequential: PickledModule) -> list[str]:
+    """That of each dense layer."""
+    found: list[str] = []
+    for child in sequential.children.values():
+        settings = child.get("eps"), child.get("elementwise_affine")
+        if child.kind == "LayerNorm" and settings != (1e-5, True):
+            raise RebuildError("its layer norm has settings of its own")
+        if child.kind not in _LAYERS and found[-1:] == ["none"]:
+            found[-1] = child.as_activation()
+        elif child.kind not in _LAYERS:
+            raise RebuildError(f"it has a {child.kind} where no layer can have one")
+        elif child.kind != "LayerNorm":
+            found.append("none")
+    return found
 
 
 @dataclass(frozen=True, eq=False)
@@ -139,7 +83,7 @@ class NetReader:
         if self.weights.has(f"{prefix}.model"):
             prefix += ".model"
         layers = self._noisy(prefix) or self.weights.layers(prefix, norms=True)
-        if stated := self.whole.at(prefix).activations():
+        if stated := _activations(self.whole.at(prefix)):
             return [activated([layer], own)[0] for layer, own in zip(layers, stated, strict=True)]
         return activated(layers, activation)
 

@@ -10,6 +10,7 @@ from gymnasium import spaces
 
 from rlzoo.checkpoints.answers import Answers
 from rlzoo.checkpoints.containers.contents import Contents
+from rlzoo.checkpoints.containers.pickled_modules import PickledModule
 from rlzoo.checkpoints.containers.pickled_values import as_array, as_setting
 from rlzoo.checkpoints.containers.pickles import as_dict
 from rlzoo.checkpoints.counting import ParameterCount, count_saved
@@ -18,8 +19,8 @@ from rlzoo.checkpoints.frameworks.tianshou.actions import ContinuousHead
 from rlzoo.checkpoints.frameworks.tianshou.nets import (
     NetReader,
     NoisyDense,
-    PickledModule,
     by_quantile,
+    require_standard,
 )
 from rlzoo.checkpoints.policy.draft import take_activation
 from rlzoo.checkpoints.policy.layer_reader import LayerReader
@@ -97,7 +98,7 @@ def _network(contents: Contents, answers: Answers) -> Network:
     policy = _policy(contents)
     assert policy is not None
     weights, prefix = LayerReader(policy.tensors), policy.actor
-    policy.whole.at(prefix).require_standard()
+    require_standard(policy.whole.at(prefix))
     nets = NetReader(weights, policy.whole, take_activation(answers))
     critics = _critics(nets, answers)
     if any(weights.has(prefix + part) for part in ("last", "mu")):

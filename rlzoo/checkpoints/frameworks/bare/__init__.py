@@ -1,0 +1,1 @@
+"""State dicts and whole modules of any other code, read as layers in a row."""
