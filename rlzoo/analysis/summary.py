@@ -16,6 +16,7 @@ from rlzoo.custom.plain import PlainModel
 from rlzoo.errors import RlzooError, first_line, shorten
 from rlzoo.graph.declared import Bound, FilePort
 from rlzoo.spaces.describe import describe
+from rlzoo.spaces.training_env import RobotTask
 from rlzoo.torch_tools.tensors import float_reference
 
 
@@ -51,6 +52,8 @@ class Summary:
     decision: Decision | None = None
     #: What must be answered before it acts, each with `about`, `key` and `flags`.
     questions: list[dict[str, str]] = field(default_factory=list)
+    #: What the code around it must still do on a robot.
+    robot: list[RobotTask] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -111,6 +114,7 @@ def summarize(
         imagined,
         costs.decision,
         [question.to_dict() for question in model.open_questions],
+        list(model.training_env.run.robot),
     )
 
 

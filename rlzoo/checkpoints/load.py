@@ -16,6 +16,7 @@ from rlzoo.checkpoints.containers.contents import Contents, reading
 from rlzoo.checkpoints.containers.table import open_contents
 from rlzoo.checkpoints.frameworks.framework import Framework
 from rlzoo.checkpoints.frameworks.table import BARE, FRAMEWORKS, framework_of
+from rlzoo.checkpoints.robot.run_folder import tasks_beside
 from rlzoo.checkpoints.statistics import second_set_error
 from rlzoo.checkpoints.statistics_files import read_statistics
 from rlzoo.contract.model import Model
@@ -163,6 +164,10 @@ def read_checkpoint(path: StrPath, flags: LoadFlags) -> Checkpoint:
             if getattr(flags, flag) is not None and flag not in framework.flags:
                 raise RlzooError(f"--{flag} has no effect on {path}: it is for {use}.")
         checkpoint = framework.read(contents, flags)
+        own, beside = checkpoint.run.robot, tasks_beside(path, is_export=framework.is_export)
+        # What rlzoo wrote into a file is of its own run, wherever the file lies.
+        if not any(task.source.endswith(".yaml") for task in own):
+            checkpoint.run = replace(checkpoint.run, robot=(*own, *beside))
     if flags.normalize is not None:
         checkpoint.normalize_given = True
         checkpoint.questions = without("normalize", checkpoint.questions)

@@ -23,6 +23,7 @@ from rlzoo.contract.recipe import Recipe
 from rlzoo.errors import RlzooError, choose
 from rlzoo.files import atomic_write, user_path
 from rlzoo.spaces.describe import describe
+from rlzoo.spaces.training_env import RobotTask
 from rlzoo.torch_tools.copies import copied
 from rlzoo.torch_tools.modes import probing
 from rlzoo.torch_tools.sizes import count_parameters, weight_bytes
@@ -68,6 +69,7 @@ class Header(BaseModel):
     statistics: StatisticsHeader | None = None
     normalize_given: bool = False
     presses_fire: bool = False
+    robot: tuple[RobotTask, ...] = ()
     #: Older releases wrote a file although its actions were in doubt, and listed the doubts here.
     warnings: list[str] = []
     #: The version of the rules by which a user's code was built and read.
@@ -149,6 +151,7 @@ def _header(model: Model) -> str:
         rules=RULES,
         normalize_given="normalize" in model.training_env.answered,
         presses_fire=model.training_env.presses_fire,
+        robot=model.training_env.run.robot,
     )
     fields = header.model_dump(exclude={"options", "warnings"}) | {"options": options}
     if given := in_front_of(model):

@@ -17,6 +17,18 @@ _MOST_WIDENING = 2.1
 # As a share of the wider range. Mapping -1..1 onto 0..1 moves the centre by a quarter.
 _MOST_SHIFT = 0.2
 _OWN_WRAPPER = "FILE.py:NAME"
+#: Where an ONNX file's metadata keeps the RobotTasks of its policy, as JSON.
+ROBOT_KEY = "rlzoo.robot"
+
+
+@dataclass(frozen=True)
+class RobotTask:
+    """Something that the environment did in training, and that a robot's code must do instead."""
+
+    task: str
+    values: dict[str, Any]
+    #: The file that says so.
+    source: str
 
 
 @dataclass(frozen=True)
@@ -33,6 +45,7 @@ class TrainingRun:
     steps: int | None = None
     #: The mean return of its last training episodes.
     mean_return: float | None = None
+    robot: tuple[RobotTask, ...] = ()
 
 
 @dataclass(frozen=True)

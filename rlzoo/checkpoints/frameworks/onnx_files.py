@@ -11,10 +11,12 @@ from rlzoo.checkpoints.checkpoint import Checkpoint
 from rlzoo.checkpoints.containers.contents import Contents, reading
 from rlzoo.checkpoints.containers.table import ONNX
 from rlzoo.checkpoints.frameworks.framework import Framework
+from rlzoo.checkpoints.robot.settings import tasks_in_metadata
 from rlzoo.checkpoints.statistics import put_in_front
 from rlzoo.contract.model import Model
 from rlzoo.errors import RlzooError, require_extra, shorten
 from rlzoo.spaces.parse import SpaceLike, read_space
+from rlzoo.spaces.training_env import TrainingRun
 
 if TYPE_CHECKING:
     from rlzoo.onnx_model.graph import OnnxGraph
@@ -88,7 +90,8 @@ def _read(contents: Contents, flags: LoadFlags) -> Checkpoint:
         f"{graph.model.producer_name or ''} {graph.model.producer_version or ''}", 40
     )
     source = f"an ONNX graph by {producer}" if producer else "an ONNX graph"
-    return OnnxFile(contents.path, source, {}, 0, "", *own_spaces(graph), graph=graph)
+    run = TrainingRun(robot=tuple(tasks_in_metadata(graph.metadata)))
+    return OnnxFile(contents.path, source, {}, 0, "", *own_spaces(graph), run=run, graph=graph)
 
 
 FRAMEWORK = Framework(

@@ -24,6 +24,7 @@ from rlzoo.contract.model import GIVEN_STATISTICS
 from rlzoo.errors import RlzooError, shorten
 from rlzoo.questions import missing_statistics
 from rlzoo.spaces.parse import read_space
+from rlzoo.spaces.training_env import TrainingRun
 from rlzoo.torch_tools.tensors import Tensors
 from rlzoo.version import __version__
 
@@ -48,6 +49,7 @@ def _read(contents: Contents, flags: LoadFlags) -> Checkpoint:
     checkpoint = Checkpoint(path, source, tensors, header.params, note, *spaces)
     checkpoint.normalize_given = header.normalize_given
     checkpoint.presses_fire = header.presses_fire
+    checkpoint.run = TrainingRun(robot=header.robot)
     if header.statistics:
         checkpoint.statistics = _take_statistics(header.statistics, tensors, path.name)
     if header.warnings:

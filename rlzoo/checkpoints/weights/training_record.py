@@ -96,6 +96,8 @@ class TrainingRecord:
             trained = file.training_env(file.obs_space)
             if partial or file.rebuild is not None:
                 trained = replace(trained, obs_space=None, act_space=None)
+            if partial:
+                trained = replace(trained, run=replace(trained.run, robot=()))
             model.training_env = trained
         if self.normalize is not None or statistics:
             model.questions = tuple(without("normalize", model.questions))

@@ -59,6 +59,7 @@ def run(
 ) -> None:
     """Write the deterministic one-step policy, or the weights, as one checked file."""
     chosen = chosen_columns(columns, data)
+    from rlzoo.cli.rendering.robot import show_robot_tasks
     from rlzoo.data.reading import read_observations
     from rlzoo.envs.rollout import suits
     from rlzoo.runtime.export.options import Options, new_names, output_names
@@ -140,6 +141,7 @@ def run(
         )
     if written.drift:
         out.paragraph(f"Against float32, {written.drift}.")
+    show_robot_tasks(out, written.robot)
 
 
 def _same_file(first: Path, second: Path) -> bool:

@@ -9,6 +9,7 @@ from rlzoo.analysis.summary import Summary
 from rlzoo.catalog.options.listing import OptionInfo
 from rlzoo.checkpoints.checkpoint import Checkpoint
 from rlzoo.cli.output import Column, Output, shape_text
+from rlzoo.cli.rendering.robot import show_robot_tasks
 from rlzoo.cli.rendering.summary import show_remarks
 from rlzoo.spaces.describe import describe
 
@@ -37,7 +38,7 @@ def show_contents(out: Output, checkpoint: Checkpoint) -> None:
             "macs": unknown,
         }
         document |= {"state": {}, "layers": [], "notes": notes, "findings": findings}
-        out.json(document | contents_json(checkpoint))
+        out.json(document | {"robot": checkpoint.run.robot} | contents_json(checkpoint))
         return
     known = {key: text for key, text in texts.items() if text}
     out.facts({"file": str(checkpoint.path), "from": checkpoint.source, **known})
@@ -46,6 +47,7 @@ def show_contents(out: Output, checkpoint: Checkpoint) -> None:
     out.table([Column("tensor"), Column("shape"), Column("values", right=True)], rows)
     out.line()
     out.facts({"parameters": f"{checkpoint.params:,}"})
+    show_robot_tasks(out, checkpoint.run.robot)
     show_remarks(out, notes, findings)
 
 

@@ -9,6 +9,7 @@ from rlzoo.analysis.findings.finding import Finding
 from rlzoo.analysis.outline import OutlineRow, outline
 from rlzoo.analysis.summary import Summary
 from rlzoo.cli.output import Cell, Column, Output, bound_text, shape_text, share_text
+from rlzoo.cli.rendering.robot import show_robot_tasks
 from rlzoo.contract.model import Model
 from rlzoo.text import duration_text, size_text
 
@@ -25,6 +26,7 @@ def show_summary(out: Output, model: Model, summary: Summary, depth: int | None)
     _show_layers(out, summary, outline(model, summary.layers, depth))
     out.line()
     out.facts(_totals(summary))
+    show_robot_tasks(out, summary.robot)
     show_remarks(out, summary.notes, summary.findings)
 
 

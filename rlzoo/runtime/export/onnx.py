@@ -1,5 +1,6 @@
 """The policy as an .onnx file."""
 
+import json
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -21,6 +22,7 @@ from rlzoo.runtime.onnx_runtime import has_convs, quantised
 from rlzoo.runtime.step import POLICY
 from rlzoo.spaces.describe import describe
 from rlzoo.spaces.padding import marks_of
+from rlzoo.spaces.training_env import ROBOT_KEY
 from rlzoo.torch_tools.tensors import Inputs, Tensors
 
 if TYPE_CHECKING:
@@ -141,6 +143,8 @@ def _finished(graph: "onnx.ModelProto", model: Model, opset: int) -> "onnx.Model
         graph.metadata_props.add(key="rlzoo.agents", value=str(count))
     if (marks := marks_of(model.obs_space)) != "{}":
         graph.metadata_props.add(key="rlzoo.padding", value=marks)
+    if tasks := model.training_env.run.robot:
+        graph.metadata_props.add(key=ROBOT_KEY, value=json.dumps(list(map(vars, tasks))))
     if TARGET_RETURN in model.input_ports:
         graph.metadata_props.add(key="rlzoo.target_return", value=repr(model.target_return))
     return graph

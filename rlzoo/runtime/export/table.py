@@ -24,6 +24,7 @@ from rlzoo.runtime.export.safetensors import SAFETENSORS
 from rlzoo.runtime.export.torchscript import TORCHSCRIPT
 from rlzoo.runtime.playing import played_rows
 from rlzoo.runtime.snapshot import dtype_name
+from rlzoo.spaces.training_env import RobotTask
 
 FORMATS = {
     ".onnx": ONNX,
@@ -62,6 +63,8 @@ class Export:
     #: The fixed size of the batch axis, if it is not free.
     batch: int | None = None
     notes: list[str] = field(default_factory=list)
+    #: What the code that calls the file on a robot must still do.
+    robot: list[RobotTask] = field(default_factory=list)
 
 
 def export(
@@ -119,7 +122,8 @@ def write(model: Model, path: Path, options: Options, force: bool) -> Export:
     found = written.max_error, written.drift
     batch = options.batch and int(options.batch)
     details: dict[str, Any] = written.details | {
-        "notes": [*written.details.get("notes", ()), *_advice(model, written)]
+        "notes": [*written.details.get("notes", ()), *_advice(model, written)],
+        "robot": list(model.training_env.run.robot),
     }
     return Export(str(path), options.dtype, size, *ports, *found, batch=batch, **details)
 
