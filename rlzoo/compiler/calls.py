@@ -76,11 +76,17 @@ def _dense(node: ir.Node, values: Values) -> Body:
         source, place = (
             _moved(name, counters, own) for name, own in zip(("x", "out"), strides, strict=True)
         )
+        kernel = attribute(node, "kernel")
+        scaling = {
+            "dense": "",
+            "dense_int8": f"{attribute(node, 'most')}, scale, ",
+            "dense_small": f"{given['scale']}, ",
+        }
         call = (
-            f"dense({source}, {runs}, {run_stride}, {depth[-1]}, weight, {given['scale']}, "
+            f"{kernel}({source}, {runs}, {run_stride}, {depth[-1]}, weight, {scaling[kernel]}"
             f"{given['bias']}, {place}, {width}, {relu});"
         )
-        needs = [("dense.h", c_type(dtype_of(weight)))]
+        needs = [(f"{kernel}.h", c_type(dtype_of(weight)))]
         return Body(loops(counters, rows, [call]), reads, {"out": out}, needs)
 
     def three(numbers: list[int], filler: int) -> str:

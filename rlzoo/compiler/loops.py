@@ -55,7 +55,7 @@ class Formula:
             source, result = dtype_of(inputs_of(node)[-1]), node.outputs[0]
             arguments = [name(value) for value in node.inputs]
             if node.op_type == "Cast":
-                define(result, _cast(arguments[0], source, dtype_of(result)))
+                define(result, _cast(arguments[0], source, dtype_of(result), target))
             else:
                 define(result, _apply(node.op_type, arguments, source, target))
         return lines, name(self.result)
@@ -147,7 +147,7 @@ def _apply(op_type: str, arguments: Sequence[str], dtype: np.dtype[Any], target:
     return re.sub(r"@(\w+)", function, text).format(*arguments)
 
 
-def _cast(x: str, source: np.dtype[Any], wanted: np.dtype[Any]) -> str:
+def _cast(x: str, source: np.dtype[Any], wanted: np.dtype[Any], target: Target) -> str:
     if wanted.kind == "b":
         return f"{x} != 0"
     if source.kind != "f" or wanted.kind == "f":
@@ -156,6 +156,11 @@ def _cast(x: str, source: np.dtype[Any], wanted: np.dtype[Any]) -> str:
     through = np.dtype(np.int32 if wanted.itemsize < 4 or wanted == np.int32 else np.int64)
     limit = literal(2.0 ** (8 * through.itemsize - 1), np.promote_types(source, np.float32))
     inside = f"(({x} >= -{limit}) & ({x} < {limit}))"
+    if target.portable and source == np.float32 and through == np.int64:
+        # In two halves, since libgcc's conversion goes through double.
+        high = f"(uint32_t)(fabsf({x}) / 4294967296.0f)"
+        size = f"((int64_t){high} << 32 | (uint32_t)(fabsf({x}) - {high} * 4294967296.0f))"
+        return f"({c_type(wanted)})(fabsf({x}) < {limit} ? ({x} < 0 ? -1 : 1) * {size} : INT64_MIN)"
     return f"({c_type(wanted)})({c_type(through)})({inside} ? {x} : -{limit})"
 
 

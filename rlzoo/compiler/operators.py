@@ -55,7 +55,10 @@ POINTWISE = {
     "ShiftLeft": "{0} << ({1} & (8 * sizeof {0} - 1))",
     "ShiftRight": "{0} >> ({1} & (8 * sizeof {0} - 1))",
     "ToBfloat16": "to_bfloat16({0})",
+    "RationalTanh": "rational_tanh({0})",
 }
+#: The file in kernels/ that a pointwise operator needs, if any.
+POINTWISE_KERNELS = {"RationalTanh": "rational_tanh.h"}
 #: Where whole numbers need other C. They have no NaN, and a division by zero would crash.
 POINTWISE_ON_INTEGERS = {
     "Div": "{1} ? {0} / {1} : 0",

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from rlzoo.compiler import quantising
+from rlzoo.compiler import plain_c, quantising
 from rlzoo.compiler.fusion import is_fixed
 from rlzoo.compiler.graph import (
     Builder,
@@ -22,13 +22,10 @@ from rlzoo.compiler.graph import (
     operands,
     rebuild,
     shape_of,
-    size_of,
 )
 from rlzoo.compiler.lowering.table import RULES
 from rlzoo.compiler.target import Target
 
-#: The outputs that the portable kernel computes together.
-PANEL = 8
 # Packing anew in each call pays from this many rows.
 _ROWS_TO_PACK = 4
 # Skipping the rows of zero inputs pays for a matrix this wide, and too large for the L1 cache.
@@ -42,14 +39,15 @@ _WINOGRAD_CHANNELS = 16
 
 def with_packed_weights(graph: ir.Graph, target: Target, dtype: str) -> ir.Graph:
     """`dtype` is float32, int8 or bfloat16."""
+    small = plain_c.is_small(graph)
 
     def rule(b: Builder, node: ir.Node) -> ir.Value | None:
         for value in inputs_of(node):
             # In order, so that these never have far to look back.
             is_fixed(value), quantising.follows_a_layer(value)
         if node.op_type != "Dense":
-            return None
-        result = _Layer(b, node, target).packed(dtype)
+            return plain_c.cheaper(b, node, small=small) if target.portable else None
+        result = _Layer(b, node, target, small).packed(dtype)
         result.meta["follows_a_layer"] = True
         return result
 
@@ -98,8 +96,8 @@ class Tile:
 
 
 class _Layer:
-    def __init__(self, b: Builder, node: ir.Node, target: Target) -> None:
-        self.b, self.node, self.target = b, node, target
+    def __init__(self, b: Builder, node: ir.Node, target: Target, small: bool) -> None:
+        self.b, self.node, self.target, self.small = b, node, target, small
         self.x, self.weight, self.bias, self.residual = operands(node, 4)
         self.depth_axes, self.relu = attribute(node, "depth_axes"), attribute(node, "relu")
         *self.batch, self.depth, self.width = shape_of(self.weight)
@@ -153,19 +151,12 @@ class _Layer:
         return b.op("Relu", y) if self.relu else y
 
     def _in_plain_c(self, rounded: quantising.Rounded | None) -> ir.Value:
-        """Whole panels as [panel, depth, PANEL], and then the other outputs as [output, depth]."""
-        b, whole = self.b, self.width // PANEL * PANEL
-        weight = b.cast(rounded.steps, np.int8) if rounded else self.weight
-        panels = b.reshape(b.narrow(weight, 1, 0, whole), [self.depth, whole // PANEL, PANEL])
-        parts = (
-            b.transpose(panels, [1, 0, 2]),
-            b.transpose(b.narrow(weight, 1, whole, self.width - whole), [1, 0]),
-        )
-        packed = b.op("Concat", *(b.reshape(part, [size_of(part)]) for part in parts), axis=0)
-        packed.doc_string = self.weight.doc_string
-        return self._node(
-            "Dense", self.x, packed, self.bias, None, rounded.scale if rounded else None
-        )
+        values = constant_of(self.b.cast(rounded.steps, np.int8) if rounded else self.weight)
+        assert values is not None
+        packed = plain_c.packed(values, small=self.small)
+        weight = self.b.constant(packed.weight, label=self.weight.doc_string or "")
+        inputs = [self.x, weight, self.bias, None, rounded.scale if rounded else None]
+        return self._node("Dense", *inputs, kernel=packed.kernel, most=packed.most)
 
     def _in_tiles(
         self, x: ir.Value, weight: ir.Value, scales: tuple[ir.Value, ...] = (), group: int = 1

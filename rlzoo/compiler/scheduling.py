@@ -23,7 +23,7 @@ from rlzoo.compiler.graph import (
     unsupported,
 )
 from rlzoo.compiler.lowering.arithmetic import reduced_axes
-from rlzoo.compiler.operators import POINTWISE, REDUCTIONS, VIEWS
+from rlzoo.compiler.operators import POINTWISE, POINTWISE_KERNELS, REDUCTIONS, VIEWS
 from rlzoo.compiler.planning import Call
 from rlzoo.compiler.target import Target
 from rlzoo.compiler.views import Buffer, View
@@ -228,7 +228,8 @@ class Schedule:
     def _loop(self, formula: loops.Formula, out: View, lines: list[str], last: str = "") -> None:
         words = dict.fromkeys(filter(None, [*(node.op_type for node in formula.nodes), last]))
         reads = {f"a{number}": view for number, view in enumerate(formula.arrays.values())}
-        self._call("_".join(list(words)[-3:]), Body(lines, reads, {"out": out}))
+        needs = [(POINTWISE_KERNELS[word], "") for word in words if word in POINTWISE_KERNELS]
+        self._call("_".join(list(words)[-3:]), Body(lines, reads, {"out": out}, needs))
 
     def _call(self, name: str, body: Body) -> None:
         parameters = [f"const {c_type(view.dtype)} *{n}" for n, view in body.reads.items()]

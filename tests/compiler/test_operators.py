@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from rlzoo.compiler import plain_c
 from rlzoo.compiler.target import PORTABLE, Target
 from rlzoo.errors import RlzooError
 from rlzoo.runtime.onnx_exporter import onnx_program
@@ -144,3 +145,55 @@ def test_int8_keeps_inputs_of_very_different_size(tmp_path, target):
         tmp_path, model, feeds, target, dtype="int8", as_weights=not target.portable
     )
     assert_same(got, runtime_outputs(model, feeds), 1e-2)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "depth", "kernel"),
+    [
+        ("float32", 70, "dense"),
+        ("int8", 70, "dense_int8"),
+        ("int8", 9000, "dense_small"),
+        ("int8", 3, "dense_small"),
+    ],
+)
+def test_each_plain_kernel_is_exact_on_whole_weights(tmp_path, dtype, depth, kernel):
+    """Weights of ±127 and inputs of the same signs give the largest sum that there can be."""
+    weight = 127 * np.sign(normal(depth, 13))
+    x = np.stack([*weight.T[-2:], *normal(3, depth), *np.zeros((3, depth), np.float32)])
+    x[-2:, 1] = np.nan, np.inf
+    text = f"g (float[8,{depth}] x) => (float[8,13] y) {{ y = Gemm(x, w, bias) }}"
+    bias = normal(13)
+    model, flags = parsed(text, 20, w=weight, bias=bias), ("cc", *SANITIZERS)
+    (got,) = compiled_outputs(tmp_path, model, {"x": x}, PORTABLE, compiler=flags, dtype=dtype)
+    assert f"static void {kernel}(" in (tmp_path / "main.c").read_text()
+    # A long float32 sum loses some of its last digit with each term.
+    rounding = max(1e-5, 1e-8 * depth)
+    for ours, row in zip(got[:-2], x[:-2], strict=True):
+        assert_same([ours], [np.float32(row.astype(float) @ weight + bias)], rounding)
+    assert not np.isfinite(got[-2:]).any()
+
+
+def test_the_rational_tanh_is_as_close_as_it_says(tmp_path, monkeypatch):
+    monkeypatch.setattr(plain_c, "_SMALL_NETWORK", -1)
+    x = np.float32([*np.geomspace(1e-30, 1, 500), *np.linspace(-12, 12, 5001), np.inf, np.nan])
+    model = parsed(f"g (float[{len(x)}] x) => (float[{len(x)}] y) {{ y = Tanh(x) }}", 20)
+    (got,) = compiled_outputs(tmp_path, model, {"x": x}, PORTABLE)
+    assert "tanhf" not in (tmp_path / "main.c").read_text()
+    np.testing.assert_allclose(got, np.tanh(x.astype(float)), rtol=5e-7)
+    assert np.nanmax(np.abs(got)) == got[-2] == 1
+
+
+def test_whole_numbers_are_exact_without_double(tmp_path):
+    text = """g (float[9] x, int64[9] base, int64[9] n) => (int64[9] whole, int64[9] power) {
+        whole = Cast<to = 7>(x)
+        power = Pow(base, n)
+    }"""
+    x = np.float32([0.9, -0.9, -7.5, 2**31, -(2**32), 2**32 - 256, 2**40 + 2**20, -9e18, 123456.7])
+    pairs = [(3, 39), (-3, 5), (2, 62), (0, 0), (0, 64), (-1, 1001), (1, -4), (-1, -3), (2, -1)]
+    feeds = dict(zip(("base", "n"), np.int64(pairs).T.copy(), strict=True))
+    whole, power = compiled_outputs(
+        tmp_path, parsed(text, 20), {"x": x} | feeds, PORTABLE, compiler=("cc", *SANITIZERS)
+    )
+    assert whole.tolist() == [int(value) for value in x]
+    assert power.tolist() == [int(base**n) for base, n in pairs]
+    assert "double" not in (tmp_path / "main.c").read_text()

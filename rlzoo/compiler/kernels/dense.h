@@ -1,19 +1,20 @@
 /*
- * One row of a dense layer or a conv: out = x * weight * scale + bias, and a ReLU if asked for.
+ * One row of a dense layer or a conv: out = x * weight + bias, and a ReLU if asked for.
  *
  * The input is `runs` runs of `length` values, `stride` apart: the lines of a conv's window. The
- * weights come in panels of 8 outputs, [input][8], so that 8 sums stay in registers. Any outputs
- * that are left over follow, each with its weights in a row. `scale` and `bias` may be NULL.
+ * weights come in panels of 8 outputs, [input][8], so that 8 sums stay in registers. The last panel
+ * may be narrower. Its spare sums read on into the next weights, or into zeros after the last,
+ * and are dropped. `bias` may be NULL.
  */
-static void dense(const float *x, int runs, int stride, int length, const ELEMENT *weight,
-                  const float *scale, const float *bias, float *out, int width, bool relu) {
-    int j = 0;
-    for (; j + 8 <= width; j += 8) {
+static void dense(const float *x, int runs, int stride, int length, const float *weight,
+                  const float *bias, float *out, int width, bool relu) {
+    for (int first = 0; first < width; first += 8) {
+        const int panel = width - first < 8 ? width - first : 8;
         float s0 = 0, s1 = 0, s2 = 0, s3 = 0, s4 = 0, s5 = 0, s6 = 0, s7 = 0;
         for (int run = 0; run < runs; ++run) {
-            const float *in = x + run * stride;
-            for (int k = 0; k < length; ++k, weight += 8) {
-                const float value = in[k];
+            const float *in = x + run * stride, *const end = in + length;
+            do {
+                const float value = *in++;
                 s0 += value * weight[0];
                 s1 += value * weight[1];
                 s2 += value * weight[2];
@@ -22,22 +23,13 @@ static void dense(const float *x, int runs, int stride, int length, const ELEMEN
                 s5 += value * weight[5];
                 s6 += value * weight[6];
                 s7 += value * weight[7];
-            }
+                weight += panel;
+            } while (in != end);
         }
-        float *sums = out + j;
-        sums[0] = s0, sums[1] = s1, sums[2] = s2, sums[3] = s3;
-        sums[4] = s4, sums[5] = s5, sums[6] = s6, sums[7] = s7;
-    }
-    for (; j < width; ++j) {
-        float sum = 0;
-        for (int run = 0; run < runs; ++run)
-            for (int k = 0; k < length; ++k) sum += x[run * stride + k] * *weight++;
-        out[j] = sum;
-    }
-    for (j = 0; j < width; ++j) {
-        float y = out[j];
-        if (scale) y *= scale[j];
-        if (bias) y += bias[j];
-        out[j] = relu && y < 0 ? 0 : y;
+        const float sums[8] = {s0, s1, s2, s3, s4, s5, s6, s7};
+        for (int j = 0; j < panel; ++j) {
+            const float y = bias ? sums[j] + bias[first + j] : sums[j];
+            out[first + j] = relu && y < 0 ? 0 : y;
+        }
     }
 }

@@ -56,10 +56,25 @@ def _pow(b: Builder, node: ir.Node) -> ir.Value | None:
             return functools.reduce(functools.partial(b.op, "Mul"), [x] * int(power))
         if power == 0.5:
             return b.op("Sqrt", x)
-    if dtype_of(x).kind != "f":
-        exact = b.op("Pow", b.cast(x, np.float64), b.cast(exponent, np.float64))
-        return b.cast(exact, dtype_of(x))
-    return None if exponent.dtype == x.dtype else b.op("Pow", x, b.cast(exponent, dtype_of(x)))
+    if dtype_of(x).kind == "f":
+        return None if exponent.dtype == x.dtype else b.op("Pow", x, b.cast(exponent, dtype_of(x)))
+    if dtype_of(exponent).kind == "f":
+        return b.cast(b.op("Pow", b.cast(x, dtype_of(exponent)), exponent), dtype_of(x))
+    return _whole_power(b, x, b.cast(exponent, np.int64))
+
+
+def _whole_power(b: Builder, x: ir.Value, exponent: ir.Value) -> ir.Value:
+    """By squaring, which is exact without float64. It is unsigned, so that an overflow wraps."""
+    # From 64 on only -1, 0 and 1 have a power that fits, and it depends on the parity alone.
+    parity = b.op("BitwiseAnd", exponent, 1)
+    bits = b.op("Min", b.op("Abs", exponent), b.op("Add", parity, 62))
+    square, result = b.cast(x, np.uint64), b.constant(1, np.uint64)
+    for bit in range(6):
+        is_clear = b.op("Equal", b.op("BitwiseAnd", bits, 2**bit), 0)
+        result = b.op("Where", is_clear, result, b.op("Mul", result, square))
+        square = b.op("Mul", square, square)
+    is_fraction = b.op("And", b.op("Less", exponent, 0), b.op("Greater", b.op("Abs", x), 1))
+    return b.op("Where", is_fraction, 0, b.cast(result, dtype_of(x)))
 
 
 def _mod(b: Builder, node: ir.Node) -> ir.Value | None:
