@@ -9,7 +9,7 @@ import onnx
 
 from rlzoo.compiler import c_text
 from rlzoo.compiler.fusion import with_epilogues
-from rlzoo.compiler.graph import consumers, dtype_of, unsupported
+from rlzoo.compiler.graph import Array, consumers, dtype_of, unsupported
 from rlzoo.compiler.layouts import with_transposes_cancelled
 from rlzoo.compiler.lowering.table import lowered
 from rlzoo.compiler.packing import with_packed_weights
@@ -47,7 +47,8 @@ class Compiled:
     outputs: dict[str, View]
     #: C that is true after a step unless an index was out of range, and was moved inside.
     in_range: str
-    constant_bytes: int
+    #: By their names in the C.
+    constants: dict[str, Array]
 
 
 def compile_graph(
@@ -107,7 +108,7 @@ def compile_graph(
         Routine(_statements(step), work),
         {port.name: view for port, view in zip(model.graph.output, schedule.outputs, strict=False)},
         f"*({schedule.outputs[-1].pointer})" if checks_indices else "true",
-        constant_bytes,
+        {name: array for name, (array, _) in constants.items()},
     )
 
 

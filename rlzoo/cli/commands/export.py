@@ -2,18 +2,22 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
 from rlzoo.cli.command import Context
 from rlzoo.cli.environment import Environment
 from rlzoo.cli.flags import Data, DataColumns, ModelName, Seed, Source, Spaces, chosen_columns
-from rlzoo.cli.output import Column, shape_text
+from rlzoo.cli.output import Column, Output, shape_text
 from rlzoo.cli.request import Request, identity, warn_of_assumptions
+from rlzoo.cli.status import FAILED
 from rlzoo.errors import RlzooError
 from rlzoo.files import user_path
 from rlzoo.text import size_text
+
+if TYPE_CHECKING:
+    from rlzoo.runtime.export.format import TargetReport
 
 
 def run(
@@ -54,14 +58,22 @@ def run(
     allow_drift: Annotated[
         bool, Option("--allow-drift", help="Write a lower precision although it acts differently.")
     ] = False,
+    self_test: Annotated[
+        bool, Option("--self-test", help="Add NAME_self_test() to a .c file, to call on the board.")
+    ] = False,
+    target: Annotated[
+        str | None,
+        Option(metavar="CPU", help="Run and measure a .c file in QEMU: cortex-m4 or cortex-m7."),
+    ] = None,
     force: Annotated[bool, Option("--force", help="Overwrite an existing file.")] = False,
     seed: Seed = 0,
-) -> None:
+) -> int:
     """Write the deterministic one-step policy, or the weights, as one checked file."""
     chosen = chosen_columns(columns, data)
     from rlzoo.cli.rendering.robot import show_robot_tasks
     from rlzoo.data.reading import read_observations
     from rlzoo.envs.rollout import suits
+    from rlzoo.runtime.export.cortex_m.building import target_name
     from rlzoo.runtime.export.options import Options, new_names, output_names
     from rlzoo.runtime.export.table import check_destination, write
     from rlzoo.runtime.playing import played_rows
@@ -76,6 +88,7 @@ def run(
     options = Options(
         dtype_name(dtype), mask, opset, output_names(outputs), new_names(rename), batch, allow_drift
     )
+    options = replace(options, self_test=self_test, target=target_name(target))
     check_destination(output, options, force)
     environment = Environment(context, spaces)
     built = request.model(environment, seed=seed)
@@ -98,9 +111,13 @@ def run(
         out.note("the weights are untrained; export a checkpoint, or add --weights FILE.")
     if written.unchecked:
         out.note(f"the file is unchecked: {written.unchecked}.")
+    report, status = written.target, 0
+    if report and not report.ran:
+        out.warn(f"the file did not run on the {report.name}: {report.obstacle}.")
+        status = FAILED
     if out.as_json:
         out.json(identity(built) | vars(written))
-        return
+        return status
     facts = {"file": f"{written.path} ({size_text(written.bytes)}, {written.dtype})"}
     if written.opset:
         facts["opset"] = f"{written.opset}, IR version {written.ir_version}"
@@ -124,7 +141,8 @@ def run(
         out.table([Column(""), Column("name"), Column("dtype"), Column("shape")], rows)
         out.line()
     if written.function:
-        out.paragraph(f"{written.function};")
+        for signature in filter(None, (written.function, written.self_test)):
+            out.paragraph(f"{signature};")
         out.line()
     if written.unchecked:
         out.paragraph("Unchecked: it was not compiled, and so not compared with eager.")
@@ -141,7 +159,31 @@ def run(
         )
     if written.drift:
         out.paragraph(f"Against float32, {written.drift}.")
+    if report:
+        _show_target(out, report)
     show_robot_tasks(out, written.robot)
+    return status
+
+
+def _show_target(out: Output, report: "TargetReport") -> None:
+    facts = {
+        "target": f"{report.name}, built at -std=c99 -O2",
+        "flash": f"{report.flash_bytes:,} bytes, and {report.library_bytes:,} from C's libraries",
+        "RAM": f"{report.ram_bytes:,} bytes",
+    }
+    if report.ran:
+        facts["stack"] = f"{report.stack_bytes:,} bytes"
+        facts["instructions"] = f"{report.instructions:,} for a step"
+    out.line()
+    out.facts(facts)
+    out.line()
+    if report.ran:
+        out.paragraph(
+            "The recorded steps gave the same results in QEMU. That is emulation, not a board, and "
+            "instructions are not cycles."
+        )
+    else:
+        out.paragraph("Not run: it is too large for the emulated board.")
 
 
 def _same_file(first: Path, second: Path) -> bool:

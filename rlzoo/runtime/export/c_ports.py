@@ -4,13 +4,15 @@ import re
 import textwrap
 import unicodedata
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from rlzoo.compiler.c_text import c_type, quoted
 from rlzoo.errors import RlzooError, shorten
-from rlzoo.runtime.step import RESET, Step
+from rlzoo.runtime.export.file_step import FileStep
+from rlzoo.runtime.step import RESET
 from rlzoo.spaces.describe import describe
 from rlzoo.torch_tools.tensors import Array, Arrays
 
@@ -23,6 +25,10 @@ _MEANINGS = {
     "mask": "true for each choice that is allowed",
     "noise": "unit normal noise",
 }
+_SELF_TEST = (
+    "Returns 0 if the policy works here, 1 if its constants are damaged, and 2 if a few recorded "
+    "steps give other results. It has a state of its own, in static memory."
+)
 
 
 @dataclass(frozen=True)
@@ -39,8 +45,9 @@ class CPort:
 
 
 class Interface:
-    def __init__(self, stem: str, step: Step, feeds: Arrays, results: Arrays) -> None:
-        name = _identifier(stem)
+    def __init__(self, header: Path, step: FileStep, feeds: Arrays, results: Arrays) -> None:
+        self.header_name, self.has_self_test = header.name, step.options.self_test
+        name = _identifier(header.stem)
         self.name = name if name[:1].isalpha() else f"policy_{name}".rstrip("_")
         self._model = model = step.model
         self._taken = {"state", RUNNING}
@@ -91,6 +98,15 @@ class Interface:
         parameters += [f"{port.type} *{port.identifier}" for port in self.outputs]
         return f"void {self.name}_step({', '.join(parameters)})"
 
+    @property
+    def self_test_signature(self) -> str:
+        return f"int {self.name}_self_test(void)"
+
+    @property
+    def functions(self) -> list[str]:
+        verbs = ["reset", "step", "self_test"] if self.has_self_test else ["reset", "step"]
+        return [f"{self.name}_{verb}" for verb in verbs]
+
     def header(self, state: np.dtype[Any], flash: int, unchecked: str | None) -> str:
         upper, ports = self.name.upper(), [*self.inputs, *self.outputs]
         about = [
@@ -132,10 +148,10 @@ class Interface:
             f"{_comment('Call this before the first step of each episode.')}\n"
             f"{self.reset_signature};",
             f"{_comment(*stepping)}\n{self.step_signature};",
-            "#ifdef __cplusplus\n}\n#endif",
-            "#endif\n",
         ]
-        return "\n\n".join(parts)
+        if self.has_self_test:
+            parts.append(f"{_comment(_SELF_TEST)}\n{self.self_test_signature};")
+        return "\n\n".join([*parts, "#ifdef __cplusplus\n}\n#endif", "#endif\n"])
 
     @staticmethod
     def _macro(port: CPort, ports: list[CPort]) -> str:

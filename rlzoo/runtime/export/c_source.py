@@ -1,6 +1,6 @@
 """The text of an exported C file."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -9,24 +9,48 @@ import onnx_ir as ir
 from rlzoo.compiler.c_text import function
 from rlzoo.compiler.pipeline import Compiled, compile_graph
 from rlzoo.compiler.target import PORTABLE
+from rlzoo.compiler.views import View
 from rlzoo.runtime.export.c_ports import RUNNING, WORK, Interface
 from rlzoo.runtime.export.file_step import FileStep
 from rlzoo.runtime.export.portable.dtypes import without_float64
 from rlzoo.runtime.step import RESET
 from rlzoo.runtime.tracing import to_onnx
-from rlzoo.torch_tools.tensors import Inputs
+from rlzoo.torch_tools.tensors import Arrays, Inputs
 
 
 @dataclass(frozen=True)
 class Source:
     text: str
     state: np.dtype[Any]
-    constant_bytes: int
+    #: By their names in the C.
+    constants: Arrays
+    #: Where a step leaves the `deciding_outputs` in the state.
+    deciding: dict[str, View]
+
+    @property
+    def constant_bytes(self) -> int:
+        return sum(array.nbytes for array in self.constants.values())
 
 
-def source(step: FileStep, feeds: Inputs, interface: Interface, header: str) -> Source:
+def deciding_outputs(step: FileStep) -> list[str]:
+    """What recorded steps compare besides the ports, since an argmax or a clip hides errors."""
+    if not step.options.records_steps or not any(n.startswith("action") for n in step.chosen):
+        return []
+    ports = step.model.output_ports
+    found = (name for name in ("logits", "q", "mean") if name in ports and ports[name].acting)
+    return [name for name in found if name not in step.chosen]
+
+
+def with_deciding_outputs(step: FileStep) -> FileStep:
+    if not (further := deciding_outputs(step)):
+        return step
+    options = replace(step.options, outputs=(*step.chosen, *further))
+    return FileStep(step.model, options, expose=step.expose)
+
+
+def source(step: FileStep, feeds: Inputs, interface: Interface) -> Source:
     """`feeds` is a batch of one, under the file's names."""
-    graph = to_onnx(step, feeds, portable=False, scans=True)
+    graph = to_onnx(with_deciding_outputs(step), feeds, portable=False, scans=True)
     if step.options.without_double:
         narrowed = ir.from_proto(graph)
         without_float64(narrowed)
@@ -41,12 +65,17 @@ def source(step: FileStep, feeds: Inputs, interface: Interface, header: str) -> 
         work_prefix=f"state->{WORK}",
     )
     parts = [
-        f'/* Written by rlzoo. */\n#include "{header}"',
+        f'/* Written by rlzoo. */\n#include "{interface.header_name}"',
         code.definitions,
         function(interface.reset_signature, ["memset(state, 0, sizeof *state);"]),
         function(interface.step_signature, _step(step, code, interface, pointers)),
     ]
-    return Source("\n\n".join(parts) + "\n", interface.state(code.step.work), code.constant_bytes)
+    return Source(
+        "\n\n".join(parts) + "\n",
+        interface.state(code.step.work),
+        code.constants,
+        {name: code.outputs[name] for name in deciding_outputs(step)},
+    )
 
 
 def _step(

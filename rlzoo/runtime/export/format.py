@@ -26,11 +26,30 @@ class Written:
 
 
 @dataclass(frozen=True)
+class TargetReport:
+    """A C file on an emulated microcontroller, built at -std=c99 -O2."""
+
+    name: str
+    #: The file's constants and code.
+    flash_bytes: int
+    #: The further flash for what it calls in libm, libc and libgcc.
+    library_bytes: int
+    #: One state, and any variables of the self-test.
+    ram_bytes: int
+    #: The most that one of the recorded steps took. None unless it `ran`.
+    stack_bytes: int | None = None
+    instructions: int | None = None
+    ran: bool = False
+    #: Why it did not run.
+    obstacle: str | None = None
+
+
+@dataclass(frozen=True)
 class Format:
     dtypes: tuple[str, ...]
     #: Its path is a scratch one.
     write: Callable[[Model, Path, Options], Written]
-    #: Which of the options opset, outputs, rename and batch it follows.
+    #: The options that it follows, of those that only some formats do.
     takes: tuple[str, ...] = ()
     #: The endings of the files that `write` puts beside that path, under the same name.
     beside: tuple[str, ...] = ()

@@ -27,11 +27,20 @@ class Options:
     allow_drift: bool = False
     #: Real observations, [rows, ...] by input, to use in place of random ones.
     observed: Inputs = field(default_factory=dict)
+    #: Whether C gets a function that checks it on the board.
+    self_test: bool = False
+    #: The microcontroller on whose emulation C is run and measured.
+    target: str | None = None
 
     @property
     def without_double(self) -> bool:
         """Whether C must do without float64, which a microcontroller computes in software."""
-        return self.dtype == "int8"
+        return self.dtype == "int8" or self.target is not None
+
+    @property
+    def records_steps(self) -> bool:
+        """Whether a board is to repeat some steps of the C."""
+        return self.self_test or self.target is not None
 
     def __post_init__(self) -> None:
         opset = self.opset

@@ -11,12 +11,13 @@ from rlzoo.catalog.registry import StrPath
 from rlzoo.contract.model import Model, require_model
 from rlzoo.data.columns import Columns, require_data
 from rlzoo.data.reading import read_observations
-from rlzoo.errors import RlzooError
+from rlzoo.errors import RlzooError, fold
 from rlzoo.files import already_exists, atomic_write, require_writable, user_path
 from rlzoo.guard.scope import guard
 from rlzoo.runtime.drift import Drift
 from rlzoo.runtime.export.c import C
-from rlzoo.runtime.export.format import Format, Written, described
+from rlzoo.runtime.export.cortex_m.building import require_tools, target_name
+from rlzoo.runtime.export.format import Format, TargetReport, Written, described
 from rlzoo.runtime.export.onnx import ONNX
 from rlzoo.runtime.export.options import Options, new_names, output_names
 from rlzoo.runtime.export.pt2 import PT2
@@ -55,6 +56,9 @@ class Export:
     function: str | None = None
     flash_bytes: int | None = None
     ram_bytes: int | None = None
+    #: For C, if asked for: the self-test's signature, and the run on an emulated board.
+    self_test: str | None = None
+    target: TargetReport | None = None
     #: For ONNX.
     opset: int | None = None
     ir_version: int | None = None
@@ -82,6 +86,8 @@ def export(
     columns: Columns | None = None,
     env: Any = None,
     allow_drift: bool = False,
+    self_test: bool = False,
+    target: str | None = None,
 ) -> Export:
     """Write `.onnx`, `.pt`, `.pt2`, `.safetensors`, or `.c` and `.h`.
 
@@ -93,6 +99,7 @@ def export(
     options = Options(
         dtype_name(dtype), mask, opset, output_names(outputs), new_names(rename), batch, allow_drift
     )
+    options = replace(options, self_test=self_test, target=target_name(target))
     require_model(model)
     model.require_torch("exported again")
     model.require_answers()
@@ -104,7 +111,10 @@ def export(
             warnings.warn(note, stacklevel=2)
     elif env is not None:
         options = replace(options, observed=played_rows(model, env))
-    return write(model, path, options, force)
+    written = write(model, path, options, force)
+    if (report := written.target) and not report.ran:
+        warnings.warn(f"{path} did not run on the {report.name}: {report.obstacle}.", stacklevel=2)
+    return written
 
 
 def write(model: Model, path: Path, options: Options, force: bool) -> Export:
@@ -151,11 +161,13 @@ def check_destination(path: Path, options: Options, force: bool) -> Format:
     for flag in dict.fromkeys(flag for known in FORMATS.values() for flag in known.takes):
         if getattr(options, flag) and flag not in FORMATS[suffix].takes:
             able = ", ".join(name for name, known in FORMATS.items() if flag in known.takes)
-            raise RlzooError(f"--{flag} has no effect on {suffix}. It is for {able}.")
+            raise RlzooError(f"--{fold(flag)} has no effect on {suffix}. It is for {able}.")
     if options.allow_drift and dtype == "float32":
         raise RlzooError("--allow-drift has no effect in float32. It is for a lower --dtype.")
     for file in (path, *map(path.with_suffix, FORMATS[suffix].beside)):
         _require_free(file, force)
+    if options.target:
+        require_tools(f"--target {options.target}", emulator=True)
     return FORMATS[suffix]
 
 

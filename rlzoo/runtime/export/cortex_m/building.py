@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from rlzoo.errors import RlzooError, shorten
+from rlzoo.errors import RlzooError, choose, shorten
 
 GCC, SIZE, QEMU = "arm-none-eabi-gcc", "arm-none-eabi-size", "qemu-system-arm"
 _PACKAGES = {GCC: "gcc-arm-none-eabi", SIZE: "binutils-arm-none-eabi", QEMU: "qemu-system-arm"}
@@ -32,6 +32,10 @@ CORES = {
     "cortex-m4": Core("cortex-m4", "fpv4-sp-d16", "mps2-an386"),
     "cortex-m7": Core("cortex-m7", "fpv5-d16", "mps2-an500"),
 }
+
+
+def target_name(given: str | None) -> str | None:
+    return None if given is None else choose("target", str(given), CORES)
 
 
 def require_tools(purpose: str, *, emulator: bool = False) -> None:
