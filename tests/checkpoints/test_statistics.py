@@ -17,7 +17,7 @@ from torch import nn
 
 import rlzoo
 from rlzoo import RlzooError
-from rlzoo.runtime.c.toolchain import find_compiler
+from rlzoo.toolchain import find_compiler
 from tests.support import SMALL, SpacesOnly, close, exported_action, lively, shaken, write
 
 OBS, ACT = Box(-np.inf, np.inf, (3,)), Box(-np.inf, np.inf, (2,))

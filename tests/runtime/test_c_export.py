@@ -16,7 +16,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 import rlzoo
 from rlzoo import RlzooError
 from rlzoo.compiler import operators, pipeline
-from rlzoo.runtime.c.toolchain import why_nothing_compiles
+from rlzoo.toolchain import why_nothing_compiles
 from tests.support import (
     MODELS,
     ROOT,

@@ -7,7 +7,7 @@ from torch import nn
 
 import rlzoo
 from rlzoo import Actor, RlzooError
-from rlzoo.runtime.c.toolchain import find_compiler
+from rlzoo.toolchain import find_compiler
 from tests.support import Calls, close, lively, observations, shaken
 
 NATIVE = pytest.param("native", marks=pytest.mark.skipif(not find_compiler(), reason="no compiler"))

@@ -13,9 +13,10 @@ from rlzoo.runtime.buffers import Buffers
 from rlzoo.runtime.c import cache
 from rlzoo.runtime.c.fingerprint import Fingerprint, fingerprint
 from rlzoo.runtime.c.loaded import Loaded
-from rlzoo.runtime.c.toolchain import C_MODULES, NO_COMPILER, find_compiler, why_nothing_compiles
+from rlzoo.runtime.c.toolchain import C_MODULES
 from rlzoo.runtime.snapshot import named_weights
 from rlzoo.runtime.step import Step
+from rlzoo.toolchain import NO_COMPILER, find_compiler, why_nothing_compiles
 from rlzoo.torch_tools.copies import copied, shallow_copy
 from rlzoo.torch_tools.sizes import weight_bytes
 from rlzoo.torch_tools.tensors import Array, Arrays, Inputs, Tensors

@@ -11,10 +11,11 @@ packs the weights. `rlzoo_step` gives 1 and advances the state if the checks hol
 from rlzoo.compiler.c_text import c_type, function, kernel
 from rlzoo.compiler.pipeline import Compiled, compile_graph
 from rlzoo.runtime.c import cache
-from rlzoo.runtime.c.toolchain import build_library, flags_for_this_cpu, this_cpu
+from rlzoo.runtime.c.toolchain import flags_for_this_cpu, this_cpu
 from rlzoo.runtime.snapshot import named_weights
 from rlzoo.runtime.step import Step
 from rlzoo.runtime.tracing import WEIGHT_PREFIX, to_onnx
+from rlzoo.toolchain import build_library
 from rlzoo.torch_tools.tensors import Inputs
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from rlzoo.runtime.c import cache
-from rlzoo.runtime.c.toolchain import load_library
+from rlzoo.toolchain import load_library
 from rlzoo.torch_tools.tensors import Inputs, Tensors
 
 

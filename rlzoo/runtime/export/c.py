@@ -15,7 +15,7 @@ from rlzoo import limits
 from rlzoo.contract.model import Model
 from rlzoo.errors import RlzooError, require_extra
 from rlzoo.progress import working
-from rlzoo.runtime.c.toolchain import C_MODULES, build_library, load_library, why_nothing_compiles
+from rlzoo.runtime.c.toolchain import C_MODULES
 from rlzoo.runtime.drift import Drift
 from rlzoo.runtime.export.c_recording import Recording, record
 from rlzoo.runtime.export.cortex_m.building import CORES, flash_bytes
@@ -24,6 +24,7 @@ from rlzoo.runtime.export.format import NOTHING_WRITTEN, Format, TargetReport, W
 from rlzoo.runtime.export.options import Options
 from rlzoo.runtime.export.policy import Runner, exported_step, file_drift, narrowed, verified
 from rlzoo.runtime.step import RESET
+from rlzoo.toolchain import build_library, load_library, why_nothing_compiles
 from rlzoo.torch_tools.sizes import weight_bytes
 from rlzoo.torch_tools.tensors import Arrays, Inputs, Tensors
 

@@ -1,14 +1,12 @@
 """Building C for a Cortex-M with arm-none-eabi-gcc, and the sizes of what it builds."""
 
 import shutil
-import subprocess
-import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from rlzoo.errors import RlzooError, choose, shorten
+from rlzoo.errors import RlzooError, choose
+from rlzoo.toolchain import folder_with, run_tool
 
 GCC, SIZE, QEMU = "arm-none-eabi-gcc", "arm-none-eabi-size", "qemu-system-arm"
 _PACKAGES = {GCC: "gcc-arm-none-eabi", SIZE: "binutils-arm-none-eabi", QEMU: "qemu-system-arm"}
@@ -67,25 +65,3 @@ def sizes_of(built: Path) -> tuple[int, int]:
     """The bytes of flash, and those of RAM, that an object file takes."""
     text, data, bss = map(int, run_tool([SIZE, built.name], built.parent).split()[6:9])
     return text + data, data + bss
-
-
-@contextmanager
-def folder_with(files: Mapping[str, str]) -> Iterator[Path]:
-    """A temporary folder with these texts, by name."""
-    with tempfile.TemporaryDirectory(prefix="rlzoo-") as folder:
-        for name, text in files.items():
-            Path(folder, name).write_text(text, "utf-8")
-        yield Path(folder)
-
-
-def run_tool(command: list[str], folder: Path | None = None) -> str:
-    """What the command prints."""
-    try:
-        ran = subprocess.run(command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True)
-    except OSError as error:
-        raise RlzooError(f"{command[0]} cannot be started: {error.strerror}.") from error
-    if ran.returncode:
-        lines = ran.stderr.decode(errors="replace").splitlines() or [f"status {ran.returncode}"]
-        cause = next((line for line in lines if "error" in line), lines[-1])
-        raise RlzooError(f"{command[0]} failed: {shorten(cause, 240)}")
-    return ran.stdout.decode(errors="replace")

@@ -13,9 +13,10 @@ from rlzoo.runtime.export.c_ports import Interface
 from rlzoo.runtime.export.c_recording import Recording
 from rlzoo.runtime.export.c_self_test import recorded_steps
 from rlzoo.runtime.export.c_source import Source
-from rlzoo.runtime.export.cortex_m.building import QEMU, Core, folder_with, run_tool, sizes_of
+from rlzoo.runtime.export.cortex_m.building import QEMU, Core, sizes_of
 from rlzoo.runtime.export.format import TargetReport
 from rlzoo.text import size_text
+from rlzoo.toolchain import folder_with, run_tool
 
 #: Each of the two boards has this much memory for code, and as much for data.
 _MEMORY = 4 * 2**20
