@@ -16,7 +16,7 @@ from rlzoo.nn.encoders.impala import ImpalaEncoder
 from rlzoo.nn.encoders.inputs import Pixels
 from rlzoo.nn.encoders.streams import CodeMap, SignalNorm, SignalStream
 from rlzoo.nn.layers.by_name import activation_layers, initialised
-from rlzoo.nn.layers.filters import Filter, IntPair, default_filters, padded, sizes_through
+from rlzoo.nn.layers.filters import Filter, IntPair, default_filters, padded, pooled, sizes_through
 from rlzoo.spaces.leaves import Leaf
 
 #: Builds the convs for an observation key, whose image has this shape.
@@ -38,7 +38,7 @@ def image_stream(
     else:
         pixels = inputs.pixels(leaf, layout)
     convs = make_convs(leaf, (pixels.layout.channels, layout.height, layout.width))
-    features = convs.shape[0] if options.flatten == "mean" else convs.width
+    features = convs.shape[0] if options.flatten in ("mean", "max") else convs.width
     dense = stack(features, options.for_dense_layers(hiddens=options.image_hiddens))
     return ImageStream(pixels, len(leaf.shape), convs, options.flatten, dense)
 
@@ -56,6 +56,8 @@ def plain_convs(
     sizes = zip(filters, sizes_through(filters, image[1:]), strict=False)
     geometry = [(conv.stride, conv.pads(size)) for conv, size in sizes]
     context.read_with(leaf, **{"stride and padding": geometry})
+    if any(conv.pool for conv in filters):
+        context.read_with(leaf, pooling=[conv.pool for conv in filters])
     style = _conv_style(options)
     style["norm"] = options.norm_over if options.norm else None
     if filters == NatureEncoder.FILTERS:
@@ -83,7 +85,7 @@ def filters_for(
     """The given filters, which must fit the image, or else the preset's, adapted to fit it."""
     name = leaf.key("obs")
     if options.filters is not None:
-        filters = padded(options.filters, options.padding)
+        filters = pooled(padded(options.filters, options.padding), options.pools)
     else:
         filters, derived = default_filters(options.preset, options.padding, size)
         context.decide("encoder.filters", [conv.row() for conv in filters])

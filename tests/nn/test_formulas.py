@@ -118,3 +118,18 @@ def test_a_norm_after_the_activation():
     model = lively("mlp", "3", options=options)
     linear, _, norm = model.encoder.dense
     close(outputs(model)["features"], norm(linear(X).tanh()))
+
+
+def test_max_pooling_after_a_conv_and_over_the_last_map():
+    encoder = {"filters": [[3, 3, 1, "valid"], [4, 2, 1, "valid"]], "pools": [[3, 2, 1], []]}
+    options = {"encoder": encoder | {"flatten": "max", "hiddens": [], "layout": "chw"}}
+    model, x = (
+        lively("vision", "Box(-1,1,(2,11,9))", "3", options=options),
+        torch.randn(4, 2, 11, 9),
+    )
+    first, second = (m for m in model.encoder.modules() if isinstance(m, torch.nn.Conv2d))
+    wanted = second(torch.max_pool2d(first(x).relu(), 3, 2, 1)).relu().amax((2, 3))
+    close(model.encoder({"obs": x}), wanted)
+    for pools, cause in [([[2, 2, 2], []], "half the kernel"), ([[]], "a row for each")]:
+        with pytest.raises(rlzoo.RlzooError, match=cause):
+            lively("vision", "9x9x2", "3", options={"encoder": encoder | {"pools": pools}})

@@ -33,6 +33,7 @@ from rlzoo.catalog.options.types import (
     InitOverride,
     KeyNames,
     Maybe,
+    Pools,
     Positive,
     Width,
     Widths,
@@ -96,8 +97,8 @@ class ImageOptions(EncoderOptions):
     width: Annotated[Positive, Widens(multiplies=("channels", "filters"))] = option(
         1.0, "Multiplies the conv channels.", needs=_IMAGE, changes="tensors"
     )
-    flatten: Word[Literal["hwc", "chw", "mean"]] = option(
-        "hwc", "Order in which the last map is flattened, or its spatial mean.", needs=_IMAGE
+    flatten: Word[Literal["hwc", "chw", "mean", "max"]] = option(
+        "hwc", "Order in which the last map is flattened, or its spatial mean or max.", needs=_IMAGE
     )
     image_hiddens: Widths = option(
         [], "Dense layers in each image's stream, before the join.", needs=_IMAGE
@@ -153,6 +154,12 @@ class ConvOptions(ImageOptions):
         None,
         "[channels, kernel, stride] for each conv, with an optional padding. Auto: the preset's.",
         needs=_IMAGE,
+        changes="per_key",
+    )
+    pools: Maybe[Pools] = option(
+        None,
+        "[kernel, stride, padding] of a max pooling after each conv's activation, or [] for none.",
+        needs=Need("an image and encoder.filters", lambda o, s: o.has_convs(s) and o.filters),
         changes="per_key",
     )
     preset: Word[Literal["rllib", "nature", "drq"]] = option(

@@ -77,6 +77,18 @@ def _is_filter(row: Any) -> bool:
     )
 
 
+def _pools(value: Any) -> Any:
+    for number, row in enumerate(value if isinstance(value, list) else (), 1):
+        is_whole = isinstance(row, list) and all(type(item) is int for item in row)
+        is_pool = is_whole and len(row) == 3 and 0 < min(row[:2]) <= max(row) <= limits.WIDTH
+        if row != [] and not (is_pool and 0 <= 2 * row[2] <= row[0]):
+            raise ValueError(
+                f"pool {number} must be [kernel, stride, padding], with a padding of at most half "
+                "the kernel, or [] for none."
+            )
+    return value
+
+
 def _names(value: Any) -> Any:
     if isinstance(value, bool) or value is None:
         return value
@@ -97,6 +109,7 @@ Word = Annotated[T, BeforeValidator(_word)]
 KindOrAuto = Annotated[T, BeforeValidator(_kind_or_auto)]
 KeyNames = Annotated[T, BeforeValidator(_names)]
 Filters = Annotated[list[list[Any]], BeforeValidator(_filters)]
+Pools = Annotated[list[list[int]], Field(max_length=limits.LAYERS), BeforeValidator(_pools)]
 Activation = Annotated[str, BeforeValidator(_call(ACTIVATIONS, "none"))]
 Init = Annotated[str, BeforeValidator(_call(INITIALISERS, "default"))]
 ActivationOverride = Annotated[str | None, _or_inherit(_call(ACTIVATIONS, "none"))]

@@ -95,6 +95,8 @@ def place_streams(
         draft.set("encoder.images", [leaf.name or "obs" for leaf, _ in images])
         draft.set("encoder.filters", [conv.row() for conv in filters])
         draft.options["encoder.kind"] = "conv"
+        if any(conv.pool for conv in filters):
+            draft.options["encoder.pools"] = [list(conv.pool) for conv in filters]
     for _, stream in images:
         for conv in stream.convs:
             draft.set(ACTIVATION, draft.activation(conv))

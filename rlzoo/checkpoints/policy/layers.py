@@ -62,6 +62,8 @@ class Conv:
     padding: int | str = 0
     #: The weight and bias of a layer norm over the whole map, before the activation.
     norm: Sequence[Tensor] = ()
+    #: The kernel, stride and padding of a max pooling after the activation.
+    pool: tuple[int, ...] = ()
     folded: int = 0
 
     @property

@@ -15,7 +15,7 @@ from rlzoo.checkpoints.answers import Answers
 from rlzoo.checkpoints.policy.layers import Conv
 from rlzoo.checkpoints.policy.network import InputBranch, Network, SavedTower
 from rlzoo.errors import RebuildError, RlzooError, shorten
-from rlzoo.nn.layers.filters import Filter, padded, sizes_through
+from rlzoo.nn.layers.filters import Filter, padded, pooled, sizes_through
 from rlzoo.questions import Question
 from rlzoo.spaces.describe import describe
 from rlzoo.spaces.images import could_be_image, layout_of
@@ -43,16 +43,17 @@ def filters_of(convs: Sequence[Conv], answers: Answers) -> list[Filter]:
         for c in convs
         for k in [list(c.weight.shape[2:])]
     ]
-    about = "[channels, kernel, stride, padding] of its convs"
+    about = "[channels, kernel, stride, padding] of its convs (encoder.pools adds any pooling)"
     found = rows if all(conv.stride for conv in convs) else None
     given = answers.setting("encoder.filters", about, rows, found=found, shapes=True)
     layer = {"encoder.kind": "conv", "encoder.filters": given}
-    checked = resolve(FACTORIES["policy"], [], layer).group("encoder", ConvOptions).filters
-    filters = padded(checked or rows, "valid")
+    layer["encoder.pools"] = answers.options.pop("encoder.pools", [list(c.pool) for c in convs])
+    checked = resolve(FACTORIES["policy"], [], layer).group("encoder", ConvOptions)
+    filters = padded(checked.filters or rows, "valid")
     shapes = [[(f.channels, f.kernel) for f in each] for each in (filters, padded(rows, "valid"))]
     if shapes[0] != shapes[1]:
         raise RlzooError(f"encoder.filters must have the channels and kernels of {rows}.")
-    return filters
+    return pooled(filters, checked.pools)
 
 
 def image_layout(side: SavedTower, answers: Answers, usual: str) -> str | None:
@@ -171,8 +172,8 @@ class ObservationMatcher:
         if len(sizes) <= len(self.filters):
             # The image is too small for the last conv.
             return 0
-        pooled = self.network.options.get("encoder.flatten") == "mean"
-        pixels = 1 if pooled else math.prod(sizes[-1])
+        is_pooled = self.network.options.get("encoder.flatten") in ("mean", "max")
+        pixels = 1 if is_pooled else math.prod(sizes[-1])
         return self.filters[-1].channels * pixels
 
     def _own_space(self) -> Space[Any]:

@@ -105,8 +105,14 @@ class _Placer:
 
     def _own_trunk(self) -> int:
         """How many hidden layers go to the encoder, where no other side has a say in it."""
-        own = any(stream.dense for stream in self.actor.streams.values())
-        return 0 if own else len(self.draft.alike(self.actor.hidden))
+        streams, alike = self.actor.streams.values(), self.draft.alike(self.actor.hidden)
+        # The encoder's convs and dense layers share its options for norms and biases.
+        forms = {
+            (bool(layer.norm), layer.bias is None)
+            for layer in (*alike, *(conv for stream in streams for conv in stream.convs))
+            if not isinstance(layer, Recurrent)
+        }
+        return 0 if any(stream.dense for stream in streams) or len(forms) > 1 else len(alike)
 
     def _trunk(self, layers: HiddenLayers) -> None:
         core = self.actor.core

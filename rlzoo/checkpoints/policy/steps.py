@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import count
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -51,7 +52,14 @@ class BatchNorm:
         return len(self.scale)
 
 
-Step = Dense | Conv | Activation | LayerNorm | BatchNorm
+@dataclass(frozen=True)
+class MaxPool:
+    kernel: int
+    stride: int
+    padding: int = 0
+
+
+Step = Dense | Conv | Activation | LayerNorm | BatchNorm | MaxPool
 
 
 def step_of(name: str, own: Tensors, eps: float = 1e-5) -> Step:
@@ -65,7 +73,7 @@ def step_of(name: str, own: Tensors, eps: float = 1e-5) -> Step:
     axes = own["weight"].dim() if "weight" in own and own["weight"].is_floating_point() else 0
     if not others and axes in (2, 4):
         return (Dense if axes == 2 else Conv)(own["weight"], own.get("bias"))
-    if not others and axes == 1 and "bias" in own:
+    if not others and axes in (1, 3) and "bias" in own:
         return LayerNorm(own["weight"], own["bias"], eps)
     raise RebuildError(f"its {shorten(name)} is no dense layer, conv or norm")
 
@@ -77,6 +85,8 @@ def pickled_steps(module: PickledModule, name: str, weights: LayerReader) -> lis
         if layer.is_from("torch.nn.") and layer.kind in _WITH_TENSORS:
             step = step_of(path, weights.module(path), layer.get("eps"))
             steps.append(_with_geometry(step, layer) if isinstance(step, Conv) else step)
+        elif layer.is_from("torch.nn.") and layer.kind == "MaxPool2d":
+            steps.append(_max_pool(layer))
         elif not (layer.is_from("torch.nn.") and layer.kind in _IDLE):
             steps.append(Activation(layer.as_activation()))
     return steps
@@ -113,6 +123,14 @@ def _with_geometry(conv: Conv, module: PickledModule) -> Conv:
     return replace(conv, stride=module.get("stride"), padding=padding)
 
 
+def _max_pool(module: PickledModule) -> MaxPool:
+    sizes = [set(np.ravel(module.get(name))) for name in ("kernel_size", "stride", "padding")]
+    is_plain = module.get("dilation") in (1, [1, 1]) and not module.get("ceil_mode")
+    if not is_plain or any(len(own) > 1 for own in sizes):
+        raise RebuildError("its max pooling is uneven, dilated or rounded up")
+    return MaxPool(*(int(own.pop()) for own in sizes))
+
+
 def as_layers(steps: Sequence[Step]) -> list[Dense | Conv]:
     """Each layer with the norm and the activation that follow it. Batch norms are folded in.
 
@@ -123,17 +141,23 @@ def as_layers(steps: Sequence[Step]) -> list[Dense | Conv]:
     for step in steps:
         last = layers[-1] if layers and waiting is None else None
         is_bare = last is not None and last.activation == "none"
+        is_pooled = isinstance(last, Conv) and bool(last.pool)
         match step:
             case Dense() | Conv():
                 layer = replace(step, activation="none")
-                layers.append(_after_batch_norm(layer, waiting) if waiting else layer)
+                is_map = bool(layers) and isinstance(layers[-1], Conv)
+                layers.append(_after_batch_norm(layer, waiting, is_map) if waiting else layer)
                 waiting = None
-            case Activation(name) if last and is_bare:
+            case Activation(name) if last and is_bare and (not is_pooled or _rises(name)):
                 layers[-1] = replace(last, activation=name)
-            case BatchNorm() if last and is_bare and not last.norm:
+            case BatchNorm() if last and is_bare and not (last.norm or is_pooled):
                 layers[-1] = _before_batch_norm(last, step)
             case BatchNorm() if waiting is None:
                 waiting = step
+            case MaxPool(kernel, stride, padding) if isinstance(last, Conv) and not is_pooled:
+                layers[-1] = replace(last, pool=(kernel, stride, padding))
+            case LayerNorm(eps=1e-5) if isinstance(last, Conv) and is_bare and not is_pooled:
+                layers[-1] = replace(last, norm=(step.weight, step.bias))
             case LayerNorm() if isinstance(last, Dense) and not last.norm:
                 norm = (step.weight, step.bias)
                 layers[-1] = replace(last, norm=norm, norm_after=not is_bare, norm_eps=step.eps)
@@ -144,6 +168,13 @@ def as_layers(steps: Sequence[Step]) -> list[Dense | Conv]:
     return layers
 
 
+def _rises(activation: str | None) -> bool:
+    """Whether it gives the same after a max pooling as before it."""
+    return activation in ("relu", "tanh", "sigmoid", "selu") or str(activation).startswith(
+        ("elu(", "leakyrelu(negative_slope=0.")
+    )
+
+
 def _before_batch_norm(layer: Dense | Conv, norm: BatchNorm) -> Dense | Conv:
     if norm.width != len(layer.weight):
         raise RebuildError("one of its batch norms is not as wide as the layer before it")
@@ -152,13 +183,17 @@ def _before_batch_norm(layer: Dense | Conv, norm: BatchNorm) -> Dense | Conv:
     return _folded(layer, weight, bias, norm)
 
 
-def _after_batch_norm(layer: Dense | Conv, norm: BatchNorm) -> Dense | Conv:
-    # A conv's padding would get the shift too.
-    if isinstance(layer, Conv) or norm.width != layer.inputs:
+def _after_batch_norm(layer: Dense | Conv, norm: BatchNorm, is_map: bool) -> Dense | Conv:
+    """`is_map` says that the norm's entries are channels, each of which has many inputs."""
+    inputs = layer.weight.shape[1]
+    fits = inputs % norm.width == 0 if is_map else inputs == norm.width
+    # Padding would get the shift too.
+    if not fits or (isinstance(layer, Conv) and (layer.padding or not layer.stride)):
         raise RebuildError("one of its batch norms stands beside no layer that can take it in")
-    shift = layer.weight.double() @ norm.shift
+    weight = layer.weight.reshape(len(layer.weight), norm.width, -1)
+    shift = (weight * norm.shift[:, None]).sum((1, 2))
     bias = shift if layer.bias is None else shift + layer.bias
-    return _folded(layer, layer.weight * norm.scale, bias, norm)
+    return _folded(layer, (weight * norm.scale[:, None]).reshape(layer.weight.shape), bias, norm)
 
 
 def _folded(layer: Dense | Conv, weight: Tensor, bias: Tensor, norm: BatchNorm) -> Dense | Conv:

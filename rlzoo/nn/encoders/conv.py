@@ -24,7 +24,7 @@ class ConvStyle(TypedDict, total=False):
 
 
 class ConvEncoder(ConvStack):
-    """A conv and an activation for each filter: [N, *image] -> [N, *shape]."""
+    """A conv, an activation and any pooling for each filter: [N, *image] -> [N, *shape]."""
 
     def __init__(
         self,
@@ -43,6 +43,9 @@ class ConvEncoder(ConvStack):
                     f"filter {conv}, which gets a map of {shape[1]}x{shape[2]}."
                 )
             layers += [*conv_layers(shape, conv, **style), *activation_layers(activation, axis=1)]
+            if conv.pool:
+                kernel, stride, padding = conv.pool
+                layers.append(nn.MaxPool2d(kernel, stride, padding))
             shape = (conv.channels, *size)
         super().__init__(layers, shape)
 
@@ -92,7 +95,7 @@ def conv_layers(
     layer = kind(channels, conv.channels, conv.kernel, conv.stride, inside, bias=bias)
     layers.append(initialised(layer, init, bias_init))
     if norm == "map":
-        layers.append(nn.LayerNorm([conv.channels, *conv.output(size)], norm_eps))
+        layers.append(nn.LayerNorm([conv.channels, *conv.convolved(size)], norm_eps))
     elif norm == "channels":
         layers.append(ChannelNorm(conv.channels, norm_eps))
     return layers

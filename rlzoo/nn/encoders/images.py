@@ -28,7 +28,7 @@ class ImageStream(FeatureModule):
         pixels: FeatureModule,
         axes: int,
         convs: ConvStack,
-        flatten: Literal["hwc", "chw", "mean"],
+        flatten: Literal["hwc", "chw", "mean", "max"],
         dense: Stack,
     ) -> None:
         super().__init__()
@@ -39,6 +39,8 @@ class ImageStream(FeatureModule):
         x = self.convs(self.pixels(image))
         if self.order == "mean":
             x = x.mean((2, 3))
+        elif self.order == "max":
+            x = x.amax((2, 3))
         else:
             x = (x.permute(0, 2, 3, 1) if self.order == "hwc" else x).flatten(1)
         if image.dim() != self.axes + 1:

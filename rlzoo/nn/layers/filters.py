@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from rlzoo.errors import RlzooError
+
 IntPair = tuple[int, int]
 
 # Each filter is (channels, kernel, stride).
@@ -26,6 +28,8 @@ class Filter:
     kernel: IntPair
     stride: IntPair
     padding: str | int
+    #: The kernel, stride and padding of a max pooling after its activation, if it has one.
+    pool: tuple[int, ...] = ()
 
     @classmethod
     def of(cls, row: Sequence[Any], padding: str | int) -> "Filter":
@@ -40,7 +44,15 @@ class Filter:
         return rows, columns
 
     def output(self, size: IntPair) -> IntPair:
-        """The size after this filter; below 1 where it does not fit."""
+        """The size after this filter and any pooling; below 1 where it does not fit."""
+        size = self.convolved(size)
+        if not self.pool or min(size) < 1:
+            return size
+        kernel, stride, padding = self.pool
+        return Filter.of((self.channels, kernel, stride), padding).convolved(size)
+
+    def convolved(self, size: IntPair) -> IntPair:
+        """The size before any pooling."""
         axes = zip(size, self.pads(size), self.kernel, self.stride, strict=True)
         height, width = ((n + sum(pad) - k) // s + 1 for n, pad, k, s in axes)
         return height, width
@@ -70,6 +82,17 @@ def padded(rows: Sequence[Sequence[Any]], padding: str) -> list[Filter]:
         Filter.of(row, row[3] if len(row) > 3 else pad)
         for row, pad in zip(rows, usual, strict=True)
     ]
+
+
+def pooled(filters: Sequence[Filter], pools: Sequence[Sequence[int]] | None) -> list[Filter]:
+    """The filters with one row of `encoder.pools` each."""
+    if pools is None:
+        return list(filters)
+    if len(pools) != len(filters):
+        raise RlzooError(
+            f"encoder.pools needs a row for each of the {len(filters)} filters, with [] for none."
+        )
+    return [replace(conv, pool=tuple(pool)) for conv, pool in zip(filters, pools, strict=True)]
 
 
 def sizes_through(filters: Sequence[Filter], size: IntPair) -> list[IntPair]:

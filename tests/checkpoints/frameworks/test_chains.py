@@ -318,7 +318,7 @@ def test_a_pickled_sequential_says_everything(cli, saved):
 
 def test_a_pickled_sequential_of_convs(saved):
     convs = [nn.Conv2d(2, 3, 3, 2, 1), nn.BatchNorm2d(3), nn.ELU(), nn.Conv2d(3, 4, 3, 1, "same")]
-    net = nn.Sequential(*convs, nn.ELU(), nn.Flatten(), nn.Linear(100, 3))
+    net = nn.Sequential(*convs, nn.MaxPool2d(2), nn.ELU(), nn.Flatten(), nn.Linear(16, 3))
     shake_statistics(shaken(net).eval())
     model = rlzoo.load(saved(net), "Box(0,1,(2,9,9))", "3", options={"encoder.scale": 1})
     close(first_outputs(model, obs := torch.rand(3, 2, 9, 9))["q"], net(obs).detach())

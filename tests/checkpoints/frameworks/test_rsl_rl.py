@@ -209,15 +209,23 @@ def test_sac_keeps_its_bounds_and_counts_no_target(versions, tmp_path, cli):
 
 
 @pytest.mark.parametrize(
-    ("version", "more"), [(3, {}), (4, {"global_pool": "avg"}), (6, {"padding": "zeros"})]
+    ("version", "more"),
+    [
+        (3, {}),
+        (3, {"norm": "batch", "max_pool": [True, False]}),
+        (4, {"global_pool": "avg"}),
+        (4, {"norm": ["none", "batch"], "max_pool": True, "global_pool": "max"}),
+        (6, {"padding": "zeros"}),
+        (6, {"padding": "zeros", "norm": "layer", "max_pool": True}),
+    ],
 )
-def test_convs_beside_a_vector(versions, tmp_path, version, more):
+def test_convs_beside_a_vector(versions, tmp_path, cli, version, more):
     cnn = {"output_channels": [3, 4], "kernel_size": [5, 3], "stride": [2, 1], "activation": "tanh"}
-    obs = {"policy": torch.randn(3, 5), "depth": torch.randn(3, 1, 12, 16)}
+    obs = {"policy": torch.randn(3, 5), "depth": torch.randn(3, 1, 18, 22)}
     groups = dict.fromkeys(("policy", "actor", "critic"), ("policy", "depth"))
     if version == 3:
         own = {"actor_hidden_dims": [8], "actor_obs_normalization": True}
-        own |= {"actor_cnn_cfg": cnn, "critic_cnn_cfg": cnn, "activation": "elu"}
+        own |= {"actor_cnn_cfg": cnn | more, "critic_cnn_cfg": cnn | more, "activation": "elu"}
         policy = lively(versions[3]["ActorCriticCNN"](obs, groups, 3, **own))
         content, config = {"model_state_dict": policy.state_dict()}, {"policy": own}
     else:
@@ -225,10 +233,28 @@ def test_convs_beside_a_vector(versions, tmp_path, version, more):
         policy = lively(versions[version]["CNNModel"](obs, groups, "actor", 3, **own))
         content, config = {"actor_state_dict": policy.state_dict()}, {"actor": own}
     path = save(tmp_path, content, config | {"obs_groups": groups})
-    model = rlzoo.load(path, "Dict(policy=5, depth=Box(-9,9,(1,12,16)))")
-    assert count(model) == count(policy)
+    model = rlzoo.load(path, space := "Dict(policy=5, depth=Box(-9,9,(1,18,22)))")
+    assert counted(cli, path, "--obs", space) == count(policy)
+    assert (count(model) == count(policy)) == ("batch" not in str(more))
     found = first_outputs(model, {f"obs.{key}": x for key, x in obs.items()})["mean"]
     close(found, getattr(policy, "act_inference", policy)(obs).detach())
+
+
+def test_convs_without_a_config_ask_how_their_last_map_is_pooled(versions, tmp_path):
+    cnn = {"output_channels": [3, 4], "kernel_size": 3, "norm": "batch", "global_pool": "max"}
+    obs = {"policy": torch.randn(3, 5), "depth": torch.randn(3, 1, 12, 16)}
+    own = {"hidden_dims": [8], "cnn_cfg": cnn | {"max_pool": [True, False]}}
+    policy = lively(versions[6]["CNNModel"](obs, {"actor": tuple(obs)}, "actor", 3, **own))
+    path = save(tmp_path, {"actor_state_dict": policy.state_dict()})
+    space = "Dict(policy=5, depth=Box(-9,9,(1,12,16)))"
+    options = ELU | {"encoder.filters": [[3, 3, 1], [4, 3, 1]]}
+    with pytest.raises(
+        RlzooError, match=r"flatten=mean or --set encoder\.flatten=max\n.*\[\[3,2,1\],\[\]\]"
+    ):
+        rlzoo.load(path, space, options=options)
+    model = rlzoo.load(path, space, options=options | {"encoder.flatten": "max"})
+    found = first_outputs(model, {f"obs.{key}": x for key, x in obs.items()})["mean"]
+    close(found, policy(obs).detach())
 
 
 def test_a_forks_own_layers_are_counted_and_not_run(versions, tmp_path, cli):

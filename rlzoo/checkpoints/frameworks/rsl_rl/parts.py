@@ -2,7 +2,7 @@
 
 import math
 import re
-from dataclasses import replace
+from dataclasses import astuple, replace
 from typing import Any
 
 import numpy as np
@@ -13,8 +13,11 @@ from rlzoo.checkpoints.frameworks.configs import RunConfig
 from rlzoo.checkpoints.policy.layer_reader import NO_ORDER, LayerReader
 from rlzoo.checkpoints.policy.layers import Conv, PerKey, SavedLayer
 from rlzoo.checkpoints.policy.network import RAW_MEAN, Network, SavedTower, log_std_limits
+from rlzoo.checkpoints.policy.steps import Activation, MaxPool, as_layers, step_of
 from rlzoo.errors import RebuildError, choose, shorten
+from rlzoo.questions import Question
 from rlzoo.spaces.leaves import leaves_of, size_of
+from rlzoo.vocabulary import last_part
 
 BOTH_SIDES = "model_state_dict."
 _STDS = {
@@ -31,8 +34,9 @@ _HEADS = {
 }
 SPELLINGS = {"lrelu": "leakyrelu", "crelu": "celu"}
 
-_PLAIN = {"dilation": (1,), "max_pool": (False,), "padding": ("none", "zeros")}
-_PLAIN |= {"global_pool": ("none", "avg")}
+_PLAIN = {"dilation": (1,), "padding": ("none", "zeros")}
+_GLOBAL_POOLS = {"none": "chw", "avg": "mean", "max": "max"}
+_POOL = MaxPool(3, 2, 1)
 
 
 def with_head(
@@ -167,38 +171,67 @@ def with_images(
         images.sort(key=groups.index)
     for name in images:
         own = replace(config, data=config.data.get(name, config.data)) if config else config
-        streams[name] = _convs(weights.layers(start + name), own, given.get(name))
-        pools.add(own.get("global_pool"))
-    if "avg" in pools and len(pools) > 1:
+        streams[name] = _convs(weights, start + name, own, given.get(name))
+        pools.add(_GLOBAL_POOLS[own.get("global_pool", "none")])
+    if len(pools) > 1:
         raise RebuildError("its images are pooled in different ways")
-    return PerKey(streams), {"encoder.flatten": "mean" if "avg" in pools else "chw"}
+    return PerKey(streams), {"encoder.flatten": pools.pop()} if config else {}
+
+
+def flattening(actor: SavedTower, answers: Answers) -> str:
+    """Without a config, only the observation's size shows that the last maps were pooled."""
+    streams = actor.streams.items()
+    channels = sum(len(stream.convs[-1].weight) for _, stream in streams if stream.convs)
+    sizes = {leaf.name: leaf.size for leaf in leaves_of(answers.obs)} if answers.obs else {}
+    vectors = sum(sizes.get(key, 0) for key, stream in streams if not stream.convs)
+    found = None if actor.inputs == channels + vectors else "chw"
+    about = "the global_pool of its convs, which is avg (mean) or max"
+    flatten = str(answers.setting("encoder.flatten", about, "mean", "max", found=found))
+    *pools, _ = (list(conv.pool) for conv in next(s.convs for _, s in streams if s.convs))
+    # A global max is the same either way.
+    if "encoder.pools" not in answers.options and flatten != "max" and (any(pools) or not found):
+        either = ([*pools, list(astuple(_POOL))], [*pools, []])
+        answers.ask(Question("whether a max_pool follows its last conv", "encoder.pools", either))
+    return flatten
 
 
 def _convs(
-    layers: list[SavedLayer], config: RunConfig, shape: tuple[int, ...] | None
+    weights: LayerReader, prefix: str, config: RunConfig, shape: tuple[int, ...] | None
 ) -> list[SavedLayer]:
-    if not config:
-        return layers
+    """Each conv has a norm or none, its activation, and a max pooling or none."""
+    names = {name.rpartition(".")[0] for name in weights.left if name.startswith(f"{prefix}.")}
+    places = sorted(int(last_part(name)) for name in names)
+    own = {n: step_of(f"{prefix}.{n}", weights.module(f"{prefix}.{n}")) for n in places}
+    starts = [place for place, step in own.items() if isinstance(step, Conv)]
 
     def setting(key: str, number: int, usual: Any) -> Any:
         value = config.get(key, usual)
         return value[number] if isinstance(value, list) else value
 
-    activation = config.activation(config.get("activation", "elu"), SPELLINGS)
-    sides, known = list((shape or ())[1:]), list[SavedLayer]()
-    for number, conv in enumerate(layers):
+    activation = config.activation(config.get("activation", "elu"), SPELLINGS) if config else None
+    sides, layers = list((shape or ())[1:]), list[SavedLayer]()
+    for number, start in enumerate(starts):
         for key, allowed in _PLAIN.items():
             if (value := setting(key, number, allowed[0])) not in allowed:
                 raise RebuildError(f"its convs have {key}={shorten(value)}, which rlzoo lacks")
-        if not isinstance(conv, Conv):
-            raise RebuildError("its CNN holds more than convs")
-        kernel, stride, padding = conv.weight.shape[-1], setting("stride", number, 1), 0
-        if config.get("padding") == "zeros":
-            # Enough to make the map `stride` times smaller, rounded down.
-            pads = {math.ceil((kernel - stride - side % stride) / 2) for side in sides or [0]}
-            if len(pads) > 1:
-                raise RebuildError("its convs pad rows and columns differently")
-            padding = pads.pop()
-        sides = [(side + 2 * padding - kernel) // stride + 1 for side in sides]
-        known.append(replace(conv, stride=stride, padding=padding, activation=activation))
-    return known
+        norm = [own.pop(start + 1)] if start + 1 in own else []
+        # The positions show a pooling, unless it follows the last conv.
+        has_room = start + len(norm) + 3 in starts
+        pool = [_POOL] if setting("max_pool", number, has_room) else []
+        [conv] = as_layers([own.pop(start), *norm, Activation(activation), *pool])
+        assert isinstance(conv, Conv)
+        if config:
+            kernel, stride, padding = conv.weight.shape[-1], setting("stride", number, 1), 0
+            if config.get("padding") == "zeros":
+                # Enough to make the map `stride` times smaller, rounded down.
+                pads = {math.ceil((kernel - stride - side % stride) / 2) for side in sides or [0]}
+                if len(pads) > 1:
+                    raise RebuildError("its convs pad rows and columns differently")
+                padding = pads.pop()
+            sides = [(side + 2 * padding - kernel) // stride + 1 for side in sides]
+            sides = [math.ceil(side / 2) for side in sides] if pool else sides
+            conv = replace(conv, stride=stride, padding=padding)
+        layers.append(conv)
+    if own:
+        raise RebuildError("its CNN holds more than convs and their norms")
+    return layers

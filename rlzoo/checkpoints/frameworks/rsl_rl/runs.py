@@ -13,11 +13,12 @@ from rlzoo.checkpoints.frameworks.rsl_rl.parts import (
     BOTH_SIDES,
     RANGE,
     SPELLINGS,
+    flattening,
     with_head,
     with_images,
 )
 from rlzoo.checkpoints.policy.layer_reader import LayerReader
-from rlzoo.checkpoints.policy.layers import Normaliser, SavedLayer, activated
+from rlzoo.checkpoints.policy.layers import Normaliser, PerKey, SavedLayer, activated
 from rlzoo.checkpoints.policy.network import BY_CONFIG, Network, SavedTower
 from rlzoo.checkpoints.policy.placement import optional_critic
 from rlzoo.errors import RebuildError
@@ -106,6 +107,8 @@ def _network(contents: Contents, answers: Answers) -> Network:
     config = find_config(contents.path, _CONFIGS, lambda c: _describes(c, keys, widths), answers)
     settings = _settings(config, keys.role)
     actor, options = _side(weights, keys, config, answers, contents.keeps_order)
+    if isinstance(actor[0], PerKey) and not options:
+        options = {"encoder.flatten": flattening(SavedTower.of(actor), answers)}
     intact, clip = _is_intact_version_3(contents), config.limit("clip_actions")
     network = with_head(weights, keys.own, actor, settings, answers, intact=intact, clip=clip)
     network.options, network.reads = network.options | options, _groups(config, keys.role)
