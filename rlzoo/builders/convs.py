@@ -44,7 +44,7 @@ def image_stream(
 
 
 def impala_convs(options: ImpalaOptions, leaf: Leaf, image: MapShape) -> ImpalaEncoder:
-    channels = [_widened(stage, options) for stage in options.channels]
+    channels = [widened(stage, options) for stage in options.channels]
     style = _conv_style(options)
     return ImpalaEncoder(image, channels, options.stage_blocks, options.activation, **style)
 
@@ -75,7 +75,7 @@ def _conv_style(options: ImageOptions) -> ConvStyle:
     )
 
 
-def _widened(channels: int, options: ImageOptions) -> int:
+def widened(channels: int, options: ImageOptions) -> int:
     return max(1, round(channels * options.width))
 
 
@@ -101,7 +101,7 @@ def filters_for(
             f"{name}: its kernel is larger than the map ({shorten(path)}).\n"
             "Use a smaller kernel or same padding, or encoder.filters=auto to have them derived."
         )
-    return [replace(conv, channels=_widened(conv.channels, options)) for conv in filters]
+    return [replace(conv, channels=widened(conv.channels, options)) for conv in filters]
 
 
 def signal_stream(leaf: Leaf, options: Conv1dOptions, inputs: InputLayers) -> SignalStream:
@@ -139,7 +139,7 @@ def _signal_convs(
     layers: list[nn.Module] = []
     geometry = []
     for number, row in enumerate(options.filters or _SIGNAL_FILTERS, 1):
-        width, kernel, stride = _widened(row[0], options), row[1], row[2]
+        width, kernel, stride = widened(row[0], options), row[1], row[2]
         padding = row[3] if len(row) > 3 else options.padding
         if options.filters is None and kernel > length:
             kernel = length

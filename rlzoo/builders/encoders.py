@@ -1,11 +1,12 @@
 """An encoder from its options: `encoder.kind` chooses the streams and the layers after them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 from torch import nn
 
 from rlzoo.builders.backbone import build_backbone
+from rlzoo.builders.cameras import Cameras
 from rlzoo.builders.context import BuildContext
 from rlzoo.builders.convs import MakeConvs, image_stream, impala_convs, plain_convs, signal_stream
 from rlzoo.builders.inputs import InputLayers, build_streams
@@ -20,6 +21,7 @@ from rlzoo.catalog.options.encoders import (
     ImageOptions,
     ImpalaOptions,
     MultiStreamOptions,
+    ResNetOptions,
     TimmOptions,
 )
 from rlzoo.errors import RlzooError, UnfitSpaceError, shorten
@@ -55,6 +57,9 @@ def built_in_encoder(options: Options, context: BuildContext) -> Encoder:
             # Its weights are the model's from here on, so building it again must fetch nothing.
             context.decide("encoder.pretrained", False)
             return image_encoder(partial(build_backbone, options, context), options, context)
+        case ResNetOptions():
+            inputs = InputLayers(options, context)
+            return _with_image_streams(Cameras(options, inputs).stream, options, inputs)
         case Conv1dOptions():
             return _conv1d_encoder(options, context)
     raise TypeError(f"no encoder takes {type(options).__name__}")
@@ -63,6 +68,13 @@ def built_in_encoder(options: Options, context: BuildContext) -> Encoder:
 def image_encoder(convs: MakeConvs, options: ImageOptions, context: BuildContext) -> Encoder:
     """These convs for each image, joined with the other keys, then dense layers."""
     inputs = InputLayers(options, context)
+    return _with_image_streams(lambda x: image_stream(x, convs, options, inputs), options, inputs)
+
+
+def _with_image_streams(
+    for_image: Callable[[Leaf], FeatureModule], options: ImageOptions, inputs: InputLayers
+) -> Encoder:
+    context = inputs.context
     if not inputs.images:
         if context.side and has_image(context.obs_space):
             raise RlzooError(f"{context.name} needs an image, but actor_reads leaves that out.")
@@ -76,8 +88,7 @@ def image_encoder(convs: MakeConvs, options: ImageOptions, context: BuildContext
         )
 
     def stream(leaf: Leaf) -> FeatureModule:
-        is_image = leaf in inputs.images
-        return image_stream(leaf, convs, options, inputs) if is_image else inputs.flat(leaf)
+        return for_image(leaf) if leaf in inputs.images else inputs.flat(leaf)
 
     return _with_dense_layers(build_streams(options, inputs, stream), options.for_dense_layers())
 

@@ -9,7 +9,7 @@ from rlzoo.catalog.options.declaration import ObservationKey
 from rlzoo.catalog.options.encoders import EncoderOptions
 from rlzoo.catalog.options.inputs import InputOptions
 from rlzoo.errors import RlzooError
-from rlzoo.nn.encoders.inputs import Embed, Flat, OneHot, Pixels, Values
+from rlzoo.nn.encoders.inputs import Colours, Embed, Flat, OneHot, Pixels, Values
 from rlzoo.nn.encoders.sets import DeepSet, SetStream, SetTransformer
 from rlzoo.nn.encoders.streams import Codes, TextStream
 from rlzoo.nn.layers.dense import FeatureModule
@@ -50,14 +50,19 @@ class InputLayers:
     def pixels(self, leaf: Leaf, layout: ImageLayout) -> Pixels:
         return Pixels(leaf, layout, *self._scaling(leaf), self._standardize(leaf))
 
-    def _standardize(self, leaf: Leaf) -> Standardize | None:
+    def colours(self, leaf: Leaf, layout: ImageLayout) -> Colours:
+        standardize = self._standardize(leaf, (layout.channels,))
+        # Pixels lie near 0, where float64 would only cost time.
+        return Colours(leaf, layout, *self._scaling(leaf), standardize and standardize.float())
+
+    def _standardize(self, leaf: Leaf, shape: tuple[int, ...] = ()) -> Standardize | None:
         if leaf not in self.standardised:
             return None
         self.context.note(
             f"{leaf.key('obs')} is standardised by running statistics, which change only "
             "through model.update_statistics."
         )
-        return build_standardize(leaf.shape, self.options)
+        return build_standardize(shape or leaf.shape, self.options)
 
     def _scaling(self, leaf: Leaf) -> tuple[float | None, float, float]:
         options, context, key = self.options, self.context, self.context.leaves[leaf]

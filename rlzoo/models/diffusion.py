@@ -17,7 +17,7 @@ from rlzoo.contract.ports import Port, output
 from rlzoo.models.imitation import TARGET, ChunkPolicy, training_noise, uniform
 from rlzoo.models.zoo_model import Stage, TrainingStage
 from rlzoo.nn.cores.windows import ObservationWindow
-from rlzoo.nn.layers.denoising import NoiseSchedule
+from rlzoo.nn.layers.denoising import NoiseSchedule, cosine_betas
 from rlzoo.torch_tools.copies import shallow_copy
 from rlzoo.torch_tools.tensors import Constant, Inputs, Tensors, at_least_float32, cast, join
 
@@ -32,8 +32,9 @@ class DiffusionPolicy(ChunkPolicy):
     acting_noise = (START, STEPS)
 
     def __init__(self, settings: Settings, context: BuildContext) -> None:
-        ActionLayout(context.act_space).require("bounded", context.name)
         chunk = settings.group("chunk", WindowedChunkOptions)
+        if chunk.radius is None:
+            ActionLayout(context.act_space).require("bounded", context.name)
         super().__init__(chunk, context, past=chunk.window - 1)
         self.schedule = _schedule(settings.group("diffusion", DiffusionOptions))
         self.encoder = build_encoder(settings.groups["encoder"], context)
@@ -52,14 +53,17 @@ class DiffusionPolicy(ChunkPolicy):
         return self.schedule.sample(lambda x, level: self.unet(x, level, observed), start, noise)
 
     def loss(self, observed: Tensor, inputs: Inputs) -> Tensors:
-        """The squared error in predicting the noise on a demonstrated chunk, at a random level."""
+        """The squared error in predicting a chunk's noise, or the chunk, at a random level."""
         target = self.scaled(cast(inputs[TARGET], at_least_float32(observed).dtype))
         added = training_noise(self, inputs, ADDED, target)
         share = uniform(training_noise(self, inputs, LEVEL, target[..., 0, 0]))
         level = (share * self.schedule.levels).long().clamp(max=self.schedule.levels - 1)
         predicted = self.unet(self.schedule.noised(target, added, level), level, observed)
-        loss = self.mean_error((predicted - added).square(), inputs)
-        return {"predicted_noise": predicted, "added_noise": added, "loss": loss}
+        if self.schedule.predicts_noise:
+            error, guess = predicted - added, {"predicted_noise": predicted}
+        else:
+            error, guess = predicted - target, {"predicted_chunk": self.unscaled(predicted)}
+        return guess | {"added_noise": added, "loss": self.mean_error(error.square(), inputs)}
 
     def compute_stages(
         self, stages: Collection[str], inputs: Inputs, state: Inputs, reset: Tensor | None
@@ -78,7 +82,8 @@ class DiffusionPolicy(ChunkPolicy):
         noise: dict[str, tuple[int, ...]] = {START: chunk}
         if self.schedule.sampler == "ddpm":
             noise[STEPS] = (self.schedule.steps, *chunk)
-        shapes = {"predicted_noise": chunk, "added_noise": chunk, "loss": ()}
+        guess = "predicted_noise" if self.schedule.predicts_noise else "predicted_chunk"
+        shapes = {guess: chunk, "added_noise": chunk, "loss": ()}
         losses = [output(name, *shape, acting=False) for name, shape in shapes.items()]
         return {
             "observe": Stage(reads=self.observation, state=state),
@@ -93,13 +98,13 @@ class DiffusionPolicy(ChunkPolicy):
         if self.schedule.steps <= most:
             return self
         twin = shallow_copy(self)
-        twin.schedule = NoiseSchedule(self.schedule.levels, most, self.schedule.sampler)
+        twin.schedule = self.schedule.in_steps(most)
         twin.settle_stages()
         return twin
 
 
 class UNet(nn.Module):
-    """[..., horizon, entries], a noise level, [..., observed] -> the noise in those actions."""
+    """[..., horizon, entries], a noise level, [..., observed] -> their noise or clean values."""
 
     def __init__(self, entries: int, observed: int, options: UNetOptions) -> None:
         super().__init__()
@@ -109,8 +114,8 @@ class UNet(nn.Module):
         self.down = nn.ModuleList(Down(*pair, *shared) for pair in pairwise(widths))
         self.middle = UNetLevel(widths[-1], widths[-1], *shared)
         self.up = nn.ModuleList(Up(*pair, *shared) for pair in pairwise(widths[::-1]))
-        last = nn.Conv1d(widths[0], entries, 1)
-        self.out = nn.Sequential(*_unit(widths[0], widths[0], options), last)
+        last, groups = nn.Conv1d(widths[0], entries, 1), options.out_groups or options.groups
+        self.out = nn.Sequential(*_unit(widths[0], widths[0], options.kernel, groups), last)
 
     def forward(self, actions: Tensor, level: Tensor, observed: Tensor) -> Tensor:
         condition, skips = self.condition(level, observed).flatten(0, -2), []
@@ -184,20 +189,25 @@ class FiLMBlock(nn.Module):
 
     def __init__(self, in_channels: int, width: int, condition: int, options: UNetOptions) -> None:
         super().__init__()
-        self.first = nn.Sequential(*_unit(in_channels, width, options))
-        self.film = nn.Linear(condition, 2 * width)
-        self.second = nn.Sequential(*_unit(width, width, options))
+        self.scales = options.film_scale
+        self.first = nn.Sequential(*_unit(in_channels, width, options.kernel, options.groups))
+        self.film = nn.Linear(condition, 2 * width if options.film_scale else width)
+        self.second = nn.Sequential(*_unit(width, width, options.kernel, options.groups))
         self.shortcut = None if in_channels == width else nn.Conv1d(in_channels, width, 1)
 
     def forward(self, x: Tensor, condition: Tensor) -> Tensor:
-        scale, shift = self.film(condition).unsqueeze(-1).chunk(2, 1)
-        y: Tensor = self.second(scale * self.first(x) + shift)
+        film = self.film(condition).unsqueeze(-1)
+        if self.scales:
+            scale, shift = film.chunk(2, 1)
+            y: Tensor = self.second(scale * self.first(x) + shift)
+        else:
+            y = self.second(self.first(x) + film)
         return y + (x if self.shortcut is None else self.shortcut(x))
 
 
-def _unit(in_channels: int, width: int, options: UNetOptions) -> list[nn.Module]:
-    conv = nn.Conv1d(in_channels, width, options.kernel, padding=options.kernel // 2)
-    return [conv, nn.GroupNorm(options.groups, width), nn.Mish()]
+def _unit(in_channels: int, width: int, kernel: int, groups: int) -> list[nn.Module]:
+    conv = nn.Conv1d(in_channels, width, kernel, padding=kernel // 2)
+    return [conv, nn.GroupNorm(groups, width), nn.Mish()]
 
 
 def _require_buildable(options: UNetOptions, horizon: int) -> None:
@@ -209,6 +219,11 @@ def _require_buildable(options: UNetOptions, horizon: int) -> None:
             "unet.channels",
             not any(width % groups for width in options.channels),
             f"be multiples of unet.groups={groups}",
+        ),
+        (
+            "unet.out_groups",
+            not any(width % (options.out_groups or 1) for width in options.channels[:1]),
+            "divide the first of unet.channels",
         ),
         ("unet.kernel", options.kernel % 2, "be odd"),
         ("unet.step_size", options.step_size % 2 == 0, "be even"),
@@ -232,4 +247,13 @@ def _schedule(options: DiffusionOptions) -> NoiseSchedule:
             "away at least one level.",
             "diffusion.steps",
         )
-    return NoiseSchedule(levels, steps, options.sampler or ("ddim" if steps < levels else "ddpm"))
+    start, end = options.beta_start, options.beta_end
+    match options.schedule:
+        case "cosine":
+            betas = cosine_betas(levels)
+        case "linear":
+            betas = np.linspace(start, end, levels)
+        case "scaled-linear":
+            betas = np.linspace(start**0.5, end**0.5, levels) ** 2
+    sampler = options.sampler or ("ddim" if steps < levels else "ddpm")
+    return NoiseSchedule(betas, steps, sampler, options.clip, options.predicts == "noise")

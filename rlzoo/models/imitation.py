@@ -10,9 +10,10 @@ from torch import Tensor
 from rlzoo.builders.context import BuildContext
 from rlzoo.catalog.options.families import ChunkOptions
 from rlzoo.catalog.options.settings import OptionError
+from rlzoo.contract.actions import ActionLayout
 from rlzoo.contract.ports import CHUNK, Port, Ports, by_name, output
 from rlzoo.models.zoo_model import ZooModel
-from rlzoo.torch_tools.tensors import Constant, Inputs, Tensors, cast, cleared, join
+from rlzoo.torch_tools.tensors import Constant, Inputs, Tensors, cast, cleared
 
 TARGET, PADDING = "target_chunk", "target_padding"
 
@@ -50,6 +51,9 @@ class ChunkPolicy(ZooModel):
         #: The shape of a predicted or demonstrated chunk, before it is cut to the played part.
         self.chunk_shape = (self.horizon, entries)
         self.chunk_ports = [output(CHUNK, len(self.played), entries), output("mean", entries)]
+        self.centre, self.radius = (
+            _for_each_entry(key, getattr(options, key), self.layout) for key in ("centre", "radius")
+        )
         bounds = [box.leaf.bounds for box in self.layout.boxes]
         with np.errstate(over="ignore"):
             self.low, self.high = (
@@ -63,7 +67,7 @@ class ChunkPolicy(ZooModel):
         return {CHUNK: chunk, "mean": chunk[..., 0, :]}
 
     def scaled(self, actions: Tensor) -> Tensor:
-        """The actions with the bounds of each finite Box mapped to -1 and 1."""
+        """The actions in the network's units, where by default a Box's bounds are -1 and 1."""
         centre, radius = self._centre_and_radius(actions)
         return (actions - centre) / radius
 
@@ -72,10 +76,7 @@ class ChunkPolicy(ZooModel):
         return centre + radius * scaled
 
     def _centre_and_radius(self, like: Tensor) -> tuple[Tensor, Tensor]:
-        boxes = self.layout.boxes
-        centre = join([box.centre.on(like).expand(box.leaf.size) for box in boxes])
-        radius = join([box.radius.on(like).expand(box.leaf.size) for box in boxes])
-        return cast(centre, like.dtype), cast(radius, like.dtype)
+        return cast(self.centre.on(like), like.dtype), cast(self.radius.on(like), like.dtype)
 
     def clipped(self, actions: Tensor) -> Tensor:
         return actions.clamp(*(cast(x.on(actions), actions.dtype) for x in (self.low, self.high)))
@@ -99,3 +100,17 @@ class ChunkPolicy(ZooModel):
             del inputs[PADDING]
             inputs[TARGET] = self.clipped(inputs[TARGET])
         return inputs
+
+
+def _for_each_entry(key: str, given: list[float] | None, layout: ActionLayout) -> Constant:
+    """The values of the option `centre` or `radius`, or else those of the Boxes' bounds."""
+    if given is None:
+        on_cpu = torch.empty(0, device="cpu")
+        parts = [getattr(box, key).on(on_cpu).expand(box.leaf.size) for box in layout.boxes]
+        return Constant(np.concatenate([part.numpy() for part in parts]))
+    if len(given) != layout.means:
+        raise OptionError(
+            f"chunk.{key} has {len(given):,} values, but the action has {layout.means:,} entries.",
+            f"chunk.{key}",
+        )
+    return Constant(given)

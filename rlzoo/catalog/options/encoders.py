@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import ConfigDict
+from pydantic import ConfigDict, Field
 
 from rlzoo.catalog.options.declaration import (
     Need,
@@ -27,7 +27,9 @@ from rlzoo.catalog.options.stacks import StackOptions
 from rlzoo.catalog.options.types import (
     Activation,
     ActivationOverride,
+    Count,
     Counts,
+    Depth,
     Filters,
     Init,
     InitOverride,
@@ -312,7 +314,19 @@ class Conv1dOptions(ImageOptions):
         return [f for f in arrays if f in signals or max(f.shape) == longest]
 
 
-class TimmOptions(ImageOptions):
+class BackboneOptions(ImageOptions):
+    """For a network whose convs are its own, so that the options of layers do not describe them."""
+
+    image_hiddens: Widths = option([], "Dense layers in each image's stream, before the join.")
+
+    def has_convs(self, scope: Scope) -> bool:
+        return False
+
+    def uses_dense_activation(self, scope: Scope) -> bool:
+        return self.has_joined_layers(scope) or bool(self.image_hiddens)
+
+
+class TimmOptions(BackboneOptions):
     """One of timm's networks for each image, joined with the other keys, then dense layers."""
 
     name: str = option("resnet18", "The network, such as resnet18.a1_in1k.")
@@ -328,14 +342,45 @@ class TimmOptions(ImageOptions):
     flatten: Word[Literal["hwc", "chw", "mean"]] = option(
         "mean", "The network's own pooling (mean), or the order in which its last map is flattened."
     )
-    image_hiddens: Widths = option([], "Dense layers in each image's stream, before the join.")
 
-    def has_convs(self, scope: Scope) -> bool:
-        """None that the options of layers describe."""
-        return False
 
-    def uses_dense_activation(self, scope: Scope) -> bool:
-        return self.has_joined_layers(scope) or bool(self.image_hiddens)
+_RowsAndColumns = Annotated[
+    list[Annotated[int, Field(ge=1, le=8192)]], Field(min_length=2, max_length=2)
+]
+
+
+class ResNetOptions(BackboneOptions):
+    """A ResNet for each camera, joined with the other keys, then dense layers."""
+
+    channels: Counts = option(
+        [64, 128, 256, 512], "Channels of each stage.", changes="tensors", min_length=1
+    )
+    stage_blocks: list[Depth] = option(
+        [2, 2, 2, 2], "Residual blocks in each stage; ResNet-34 has 3,4,6,3.", changes="tensors"
+    )
+    width: Annotated[Positive, Widens(multiplies=("channels",))] = option(
+        1.0, "Multiplies the conv channels.", changes="tensors"
+    )
+    conv_norm: Word[Literal["group", "batch", "frozen"]] = option(
+        "group",
+        "Group norms; batch norms that keep their statistics; or ones that train nothing.",
+        changes="tensors",
+    )
+    resize: Maybe[_RowsAndColumns] = option(None, "Rows and columns that an image is resized to.")
+    crop: Maybe[_RowsAndColumns] = option(None, "Rows and columns of the centre that is then kept.")
+    keypoints: Maybe[Count] = option(
+        None, "End in a spatial softmax with this many points.", changes="tensors"
+    )
+    flatten: Word[Literal["hwc", "chw", "mean"]] = option(
+        "mean",
+        "The spatial mean of the last map, or the order in which it is flattened.",
+        needs=Need("a map, and not encoder.keypoints", lambda o, s: not o.keypoints),
+    )
+    shared: bool = option(
+        False,
+        "Whether all images pass one network, up to the join.",
+        needs=Need("several images", lambda o, s: len(o.images_among(s.inputs)) > 1),
+    )
 
 
 ENCODERS: dict[str, type[Options]] = {
@@ -345,6 +390,7 @@ ENCODERS: dict[str, type[Options]] = {
     "multi-stream": MultiStreamOptions,
     "conv1d": Conv1dOptions,
     "timm": TimmOptions,
+    "resnet": ResNetOptions,
 }
 
 

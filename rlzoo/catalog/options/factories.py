@@ -110,7 +110,7 @@ FACTORIES = {
         {
             "": ModelOptions,
             "encoder": _ENCODER,
-            "chunk": families.ChunkOptions,
+            "chunk": families.EnsembledChunkOptions,
             "transformer": families.TransformerOptions,
             "style": families.StyleOptions,
         },

@@ -17,6 +17,7 @@ from rlzoo.catalog.options.inputs import (
 )
 from rlzoo.catalog.options.stacks import OutputOptions
 from rlzoo.catalog.options.types import (
+    Activation,
     Count,
     Depth,
     KeyNames,
@@ -235,13 +236,38 @@ class TransformerOptions(Options):
     encoder_layers: Depth = option(4, "Layers on the observation's tokens.", changes="tensors")
     decoder_layers: Depth = option(1, "Layers on the actions' tokens.", changes="tensors")
     dropout: float = option(0.1, "Dropout rate in train mode.", ge=0, lt=1, changes="training")
+    activation: Activation = option("relu", "Activation inside each feed-forward.")
+    pre_norm: bool = option(False, "Normalise the input of each branch, in place of the sum.")
+    cell_tokens: bool = option(
+        False,
+        "Give each cell of an image's last map a token, in place of one for the image.",
+        needs=Need("an image", lambda o, s: any(key.could_be_image for key in s.inputs)),
+    )
+
+
+_INFERRED = Need("style.inferred", lambda o, s: o.inferred)
 
 
 class StyleOptions(Options):
     size: Count = option(32, "Width of the latent style.", changes="tensors")
-    layers: Depth = option(4, "Layers of the style encoder.", changes="tensors")
+    layers: Depth = option(4, "Layers of the style encoder.", needs=_INFERRED, changes="tensors")
     kl_weight: float = option(
-        10.0, "Weight of the KL term in the loss.", ge=0, le=1e30, changes="training"
+        10.0,
+        "Weight of the KL term in the loss.",
+        needs=_INFERRED,
+        ge=0,
+        le=1e30,
+        changes="training",
+    )
+    inferred: bool = option(
+        True, "Whether training has a style encoder; if not, the style is zero.", changes="tensors"
+    )
+    reads: Maybe[KeyNames[Annotated[list[str], Field(max_length=1)]]] = option(
+        None,
+        "The observation key that it reads beside the actions, or [] for none. Auto: the one "
+        "called state, or else the first with the fewest axes.",
+        needs=_INFERRED,
+        changes="training",
     )
 
 
@@ -249,6 +275,20 @@ class ChunkOptions(Options):
     horizon: StepCount = option(100, "Actions that the network predicts.")
     played: Maybe[StepCount] = option(
         None, "Actions that are played before it runs again. Auto: all from the present on."
+    )
+    centre: Maybe[list[Real]] = option(
+        None, "For each entry, the action that an output of 0 stands for. Auto: by the bounds."
+    )
+    radius: Maybe[list[Positive]] = option(
+        None, "For each entry, what an output of 1 adds to that. Auto: by the bounds."
+    )
+
+
+class EnsembledChunkOptions(ChunkOptions):
+    ensemble: Maybe[Annotated[float, Field(ge=-10, le=10)]] = option(
+        None,
+        "Run at every step, and average the predictions for it with weights exp(-this * i), where "
+        "i is 0 for the oldest. The authors use 0.01.",
     )
 
 
@@ -263,18 +303,30 @@ class UNetOptions(Options):
     kernel: Count = option(5, "Length of the kernels; odd.", changes="tensors")
     groups: Count = option(8, "Groups of the norms; they must divide the channels.")
     step_size: Width = option(256, "Width of the noise level's embedding; even.", changes="tensors")
+    out_groups: Maybe[Count] = option(None, "Groups of the last norm. Auto: unet.groups.")
+    film_scale: bool = option(
+        True, "Whether the condition scales the features as well as shifts them.", changes="tensors"
+    )
+
+
+_BETAS = Need("a diffusion.schedule other than cosine", lambda o, s: o.schedule != "cosine")
 
 
 class DiffusionOptions(Options):
-    levels: StepCount = option(
-        100, "Noise levels of the squared-cosine schedule that it trains on."
-    )
+    levels: StepCount = option(100, "Noise levels of the schedule that it trains on.")
     steps: Maybe[StepCount] = option(
         None, "Denoising steps in a decision. Auto: one for each level."
     )
     sampler: Maybe[Word[Literal["ddpm", "ddim"]]] = option(
         None, "How it denoises. Auto: ddim if there are fewer steps than levels, else ddpm."
     )
+    schedule: Word[Literal["cosine", "linear", "scaled-linear"]] = option(
+        "cosine", "The squared cosine, or betas that rise linearly, or whose roots do."
+    )
+    beta_start: float = option(1e-4, "The first level's beta.", needs=_BETAS, ge=1e-8, lt=1)
+    beta_end: float = option(0.02, "The last level's beta.", needs=_BETAS, ge=1e-8, lt=1)
+    predicts: Word[Literal["noise", "actions"]] = option("noise", "What the U-Net gives.")
+    clip: Maybe[Positive] = option(1.0, "Each step clips its guess of the scaled chunk to this.")
 
 
 class FlowOptions(OutputOptions):

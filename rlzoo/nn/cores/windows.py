@@ -1,11 +1,14 @@
 """Cores whose hidden state is a window of the last few steps."""
 
+import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from rlzoo.torch_tools.tensors import Inputs, Tensors, cast, cleared, join
+
+_ONE_MORE = (0, 0, 0, 1)
 
 
 class ObservationWindow(nn.Module):
@@ -39,6 +42,40 @@ class ObservationWindow(nn.Module):
         window = torch.stack([lag[:, -1] for lag in lags[1:]], 1)
         after = {"window": window, "started": torch.ones_like(state["started"])}
         return join(lags).reshape(*x.shape[:-1], self.width), after
+
+
+class TemporalEnsemble(nn.Module):
+    """The mean of all predictions for this step, the i-th oldest weighted by exp(-decay * i).
+
+    [B, T, horizon, entries] or [B, horizon, entries] -> [..., 1, entries] (Zhao et al., 2023)
+
+    The hidden state has the mean so far for each coming step, and the share that this will keep
+    against the next prediction. Both start at zero.
+    """
+
+    def __init__(self, horizon: int, entries: int, decay: float) -> None:
+        super().__init__()
+        self.ratio = math.exp(-decay)
+        #: The shape of each entry of the hidden state, after the batch axis.
+        self.shapes = {"planned": (horizon - 1, entries), "planned_share": (horizon - 1, 1)}
+
+    def forward(
+        self, chunks: Tensor, state: Inputs, reset: Tensor | None
+    ) -> tuple[Tensor, Tensors]:
+        steps = chunks if chunks.dim() == 4 else chunks.unsqueeze(1)
+        resets = None if reset is None else reset.reshape(steps.shape[:2])
+        after, actions = {name: cast(state[name], chunks.dtype) for name in self.shapes}, []
+        for now in range(steps.shape[1]):
+            # The last step of the horizon has no earlier prediction.
+            planned, share = (
+                nn.functional.pad(cleared(x, None if resets is None else resets[:, now]), _ONE_MORE)
+                for x in after.values()
+            )
+            planned = share * planned + (1 - share) * steps[:, now]
+            share = 1 / (1 + (1 - share) * self.ratio)
+            actions.append(planned[:, :1])
+            after = {"planned": planned[:, 1:], "planned_share": share[:, 1:]}
+        return torch.stack(actions, 1) if chunks.dim() == 4 else actions[0], after
 
 
 class Trajectory(NamedTuple):

@@ -88,6 +88,16 @@ class Pixels(Values):
         return channels_last(x, self.layout)
 
 
+class Colours(Pixels):
+    """Pixels whose statistics have one value for each channel."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.read(self.channels_last(x)).permute(0, 3, 1, 2)
+
+    def observe(self, x: Tensor) -> None:
+        super().observe(self.channels_last(x))
+
+
 def channels_last(x: Tensor, layout: ImageLayout) -> Tensor:
     """[..., *shape] -> [N, height, width, channels]"""
     size = (layout.height, layout.width)

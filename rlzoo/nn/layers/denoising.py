@@ -8,20 +8,34 @@ import torch
 from torch import Tensor
 
 from rlzoo.torch_tools.loops import loop
-from rlzoo.torch_tools.tensors import Constant, cast
+from rlzoo.torch_tools.tensors import Array, Constant, cast
+
+
+def cosine_betas(levels: int) -> Array:
+    """The squared-cosine schedule (Nichol and Dhariwal, 2021)."""
+    curve = np.cos((np.arange(levels + 1) / levels + 0.008) / 1.008 * np.pi / 2) ** 2
+    return np.asarray(np.minimum(1 - curve[1:] / curve[:-1], 0.999))
 
 
 class NoiseSchedule:
-    """The squared-cosine schedule (Nichol and Dhariwal, 2021), for data in -1..1.
+    """The levels of noise, each of which replaces the share `betas[level]` of the variance.
 
     It samples as DDPM does (Ho et al., 2020), or as DDIM without noise (Song et al., 2021).
+    Each step clips its guess of the data to the size `clip`.
     """
 
-    def __init__(self, levels: int, steps: int, sampler: Literal["ddpm", "ddim"]) -> None:
-        self.levels, self.steps, self.sampler = levels, steps, sampler
-        curve = np.cos((np.arange(self.levels + 1) / self.levels + 0.008) / 1.008 * np.pi / 2) ** 2
+    def __init__(
+        self,
+        betas: Array,
+        steps: int,
+        sampler: Literal["ddpm", "ddim"],
+        clip: float | None = 1.0,
+        predicts_noise: bool = True,
+    ) -> None:
+        self.betas, self.levels, self.steps, self.sampler = betas, len(betas), steps, sampler
+        self.clip, self.predicts_noise = clip, predicts_noise
         # The share of the data's variance that is left at each level.
-        left = np.cumprod(np.maximum(curve[1:] / curve[:-1], 0.001))
+        left = np.cumprod(1 - betas)
         self._mix = Constant(np.sqrt(np.stack([left, 1 - left], 1)))
 
         visited = (np.arange(self.steps) * (self.levels // self.steps))[::-1]
@@ -37,6 +51,9 @@ class NoiseSchedule:
         columns = visited, np.sqrt(now), np.sqrt(1 - now), of_clean, of_rest, spread
         self._rounds = Constant(np.stack(columns, 1))
 
+    def in_steps(self, steps: int) -> "NoiseSchedule":
+        return NoiseSchedule(self.betas, steps, self.sampler, self.clip, self.predicts_noise)
+
     def noised(self, data: Tensor, noise: Tensor, level: Tensor) -> Tensor:
         """q(x_level | data). `data` and `noise` are [..., length, entries], and `level` [...]."""
         mix = cast(self._mix.on(data), data.dtype)[level][..., None, :]
@@ -45,15 +62,20 @@ class NoiseSchedule:
     def sample(
         self, predict: Callable[[Tensor, Tensor], Tensor], start: Tensor, noise: Tensor | None
     ) -> Tensor:
-        """Denoise `start`, with `predict(x, level)` as the noise in x. DDPM adds `noise[step]`."""
+        """Denoise `start`, where `predict(x, level)` gives x's noise or data. DDPM adds `noise`."""
 
         def step(x: Tensor, factors: Tensor, added: Tensor | None = None) -> Tensor:
             level, signal, sigma, of_clean, of_rest, spread = torch.unbind(factors)
             # Backward reaches only the last step, since it would have to keep every one.
             x = x.detach()
             predicted = predict(x, level)
-            clean = ((x - sigma * predicted) / signal).clamp(-1, 1)
-            x = of_clean * clean + of_rest * (x if self.sampler == "ddpm" else predicted)
+            if self.predicts_noise:
+                clean, noise = (x - sigma * predicted) / signal, predicted
+            else:
+                clean, noise = predicted, (x - signal * predicted) / sigma
+            if self.clip is not None:
+                clean = clean.clamp(-self.clip, self.clip)
+            x = of_clean * clean + of_rest * (x if self.sampler == "ddpm" else noise)
             return x if added is None else x + spread * added
 
         rounds = cast(self._rounds.on(start), start.dtype)
