@@ -4,6 +4,7 @@ from rlzoo.checkpoints.containers.contents import Contents
 from rlzoo.checkpoints.frameworks import cleanrl, onnx_files, sample_factory, spinning_up, zoo
 from rlzoo.checkpoints.frameworks.bare import chains
 from rlzoo.checkpoints.frameworks.framework import Framework
+from rlzoo.checkpoints.frameworks.lerobot import policies as lerobot
 from rlzoo.checkpoints.frameworks.rl_games import networks as rl_games
 from rlzoo.checkpoints.frameworks.rllib import folders as rllib
 from rlzoo.checkpoints.frameworks.rsl_rl import runs as rsl_rl
@@ -20,6 +21,7 @@ FRAMEWORKS = (
     torchscript.FRAMEWORK,
     sb3.FRAMEWORK,
     rllib.FRAMEWORK,
+    lerobot.FRAMEWORK,
     rsl_rl.FRAMEWORK,
     rl_games.FRAMEWORK,
     sample_factory.FRAMEWORK,

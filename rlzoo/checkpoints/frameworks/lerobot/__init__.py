@@ -1,0 +1,1 @@
+"""The folders in which LeRobot saves ACT and Diffusion Policy."""
