@@ -39,7 +39,8 @@ def test_a_variant_holds_no_layer_or_operation_of_its_own():
     for name in POLICIES:
         seen = of_variants if name in VARIANTS else of_others
         step = Step(create_model(name), sample=True, record=True)
-        seen.update(type(part).__name__ for part in step.modules())
+        # A class that only fills its base with layers adds no code to a trace.
+        seen.update(type(part).forward for part in step.modules())
         feeds = step.example(1)
         with torch.no_grad(), Operations():
             step(feeds)
