@@ -6,6 +6,7 @@ Each takes the real function first, and passes any call on that is not a guarded
 """
 
 import os
+import shutil
 import signal
 import threading
 import weakref
@@ -67,6 +68,19 @@ def _for_sqlite(given: Any) -> Any:
     return _for_updating(given) if is_file else given
 
 
+def _for_database(given: Any) -> Any:
+    """dbm adds suffixes to the path, and writes its files again when the object is freed."""
+    if (found := protected(given)) is None:
+        return given
+    path = found[1]
+    is_new, shadow = shadows.shadow_of(path) is None, Path(_for_updating(given))
+    with shadows.unwatched():
+        for suffix in (".db", ".dat", ".dir", ".pag") if is_new else ():
+            if (part := Path(f"{path}{suffix}")).is_file():
+                shutil.copyfile(part, f"{shadow}{suffix}")
+    return str(shadow)
+
+
 def _path_at(position: int, keyword: str, lead: Callable[[Any], Any]) -> Function:
     def call(real: Function, /, *args: Any, **named: Any) -> Any:
         if position < len(args):
@@ -95,6 +109,20 @@ def _hdf5(
 ) -> Any:
     path = _for_reading(name) if mode == "r" else _for_writing(name, keeps_content=mode != "w")
     return real(file, path, mode, *args, **named)
+
+
+def _mapped(real: Function, /, filename: Any, shared: Any = False, *args: Any, **named: Any) -> Any:
+    """What is written to a shared mapping goes into its file."""
+    path = _for_updating(filename) if shared else _for_reading(filename)
+    return real(path, shared, *args, **named)
+
+
+def _session(real: Function, session: Any, /, *args: Any, **named: Any) -> Any:
+    """ONNX Runtime writes the optimised model to a path that is one of the session's options."""
+    options = args[1] if len(args) > 1 else named.get("sess_options")
+    if path := getattr(options, "optimized_model_filepath", ""):
+        options.optimized_model_filepath = _for_writing(path)  # type: ignore[union-attr]
+    return real(session, *args, **named)
 
 
 # Changes that are skipped
@@ -223,6 +251,11 @@ SUBSTITUTES: dict[str, Function] = {
     "os:truncate": _path_at(0, "path", _for_updating),
     "logging:FileHandler.__init__": _path_at(1, "filename", _for_writing),
     "sqlite3:connect": _path_at(0, "database", _for_sqlite),
+    "shelve:DbfilenameShelf.__init__": _path_at(1, "filename", _for_database),
+    "dbm:open": _path_at(0, "file", _for_database),
+    "dbm.dumb:open": _path_at(0, "file", _for_database),
+    "numpy:savetxt": _path_at(0, "fname", _for_writing),
+    "torch:from_file": _mapped,
     "torch:save": _path_at(1, "f", _for_writing),
     "torch.serialization:save": _path_at(1, "f", _for_writing),
     "torch.jit:save": _path_at(1, "f", _for_writing),
@@ -230,6 +263,8 @@ SUBSTITUTES: dict[str, Function] = {
     "torch.jit:ScriptModule.save": _path_at(1, "f", _for_writing),
     "torch.jit:RecursiveScriptModule.save": _path_at(1, "f", _for_writing),
     "torch.jit:ScriptFunction.save": _path_at(1, "filename", _for_writing),
+    "torch.jit:RecursiveScriptModule._save_for_lite_interpreter": _path_at(1, "f", _for_writing),
+    "torch.autograd.profiler:profile.export_chrome_trace": _path_at(1, "path", _for_writing),
     "torch.export:save": _path_at(1, "f", _for_writing),
     "torch.package:PackageExporter.__init__": _path_at(1, "f", _for_writing),
     "safetensors.torch:save_file": _path_at(1, "filename", _for_writing),
@@ -237,6 +272,10 @@ SUBSTITUTES: dict[str, Function] = {
     "safetensors.numpy:save_file": _path_at(1, "filename", _for_writing),
     "safetensors.numpy:load_file": _path_at(0, "filename", _for_reading),
     "cv2:imwrite": _path_at(0, "filename", _for_writing),
+    "cv2:VideoWriter": _path_at(0, "filename", _for_writing),
+    "mujoco:mj_saveModel": _path_at(1, "filename", _for_writing),
+    "mujoco:mj_saveLastXML": _path_at(0, "filename", _for_writing),
+    "onnxruntime:InferenceSession.__init__": _session,
     "h5py:File.__init__": _hdf5,
     "pandas:DataFrame.to_parquet": _path_at(1, "path", _for_writing),
     "pyarrow.parquet:ParquetWriter.__init__": _path_at(1, "where", _for_writing),

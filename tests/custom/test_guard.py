@@ -1,8 +1,10 @@
 """A user's code changes no file while rlzoo imports it, constructs it or calls it."""
 
+import gc
 import inspect
 import operator
 import os
+import shelve
 import signal
 import subprocess
 import sys
@@ -80,6 +82,11 @@ CHANGES = [
     "np.ones(2).tofile('model.pt')",
     "np.memmap('model.pt', mode='r+')[0] = 0",
     "import cv2; cv2.imwrite('frame.png', np.zeros((2, 2), 'uint8'))",
+    "import cv2; cv2.VideoWriter('a.avi', cv2.VideoWriter.fourcc(*'MJPG'), 10, (16, 16))",
+    "np.savetxt('log.csv', np.ones(2))",
+    "torch.from_file('model.pt', shared=True, size=2).zero_()",
+    "with torch.profiler.profile() as p: pass\np.export_chrome_trace('log.csv')",
+    "import dbm; dbm.open('results', 'n')['a'] = 'b'",
     "t = threading.Thread(target=os.remove, args=['model.pt']); t.start(); t.join()",
 ]
 
@@ -90,7 +97,20 @@ def test_a_change_is_made_harmless_and_its_line_is_named(project, work):
     before = project.files()
     model = rlzoo.create_model("train.py:Net", "4", "2")
     assert project.files() == before and model.acts
-    assert "Thread" in work or any("train.py, line 5" in note for note in model.notes)
+    line = f"train.py, line {4 + len(work.splitlines())}"
+    assert "Thread" in work or any(line in note for note in model.notes)
+
+
+def test_a_shelf_is_read_and_stays_as_it_was_when_it_is_freed(project):
+    with shelve.open("results") as shelf:
+        shelf["returns"] = [1, 2]
+    work = "import shelve\nwork.db = shelve.open('results')\nwork.db['new'] = work.db['returns']"
+    project.write(script(work).replace("WIDTH)", "WIDTH); self.work = work"))
+    before, net = project.files(), rlzoo.create_model("train.py:Net", "4", "2").module
+    assert net.work.db["new"] == [1, 2]
+    del net.work.db
+    gc.collect()
+    assert project.files() == before
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
@@ -103,6 +123,23 @@ def test_torchscript_is_written_nowhere(project, made, work):
     before = project.files()
     rlzoo.create_model("train.py:Net", "4", "2")
     assert project.files() == before
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize(
+    "work",
+    [
+        "torch.jit.script(nn.ReLU())._save_for_lite_interpreter('model.pt')",
+        "import onnx.parser, onnxruntime as ort\n"
+        "text = '<ir_version: 8, opset_import: [\"\": 17]> g (float x) => (float y) {y = Abs(x)}'\n"
+        "options = ort.SessionOptions(); options.optimized_model_filepath = 'model.pt'\n"
+        "ort.InferenceSession(onnx.parser.parse_model(text).SerializeToString(), options)",
+    ],
+)
+def test_models_are_not_written_for_other_runtimes(project, work):
+    project.write(script(work))
+    before, model = project.files(), rlzoo.create_model("train.py:Net", "4", "2")
+    assert project.files() == before and "would write model.pt" in model.notes[-1]
 
 
 @pytest.mark.parametrize("when", WHEN)
