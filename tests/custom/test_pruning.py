@@ -234,6 +234,30 @@ def test_a_function_that_trains_is_stopped(project, cli):
     assert "line 8 would train" in cli("inspect", "train.py:make", status=2).err
 
 
+@pytest.mark.parametrize(
+    "update", ["torch.optim.SGD(self.parameters(), 0.1).step()", "self.bias.data -= self.bias.grad"]
+)
+@pytest.mark.parametrize("name", ["Trains", "make"])
+def test_a_constructor_that_trains_is_stopped(project, cli, name, update):
+    code = f"""
+        class Trains(Net):
+            def __init__(self):
+                super().__init__()
+                while True:
+                    self(torch.ones(4)).sum().backward(); {update}
+        def make(): return Trains()
+    """
+    project.write(HEAD, NET, code)
+    assert "line 12 " in cli("inspect", f"train.py:{name}", status=2).err
+
+
+def test_one_backward_pass_is_no_training(project):
+    project.write(
+        HEAD, NET, "def make():\n    Net()(torch.ones(4)).sum().backward()\n    return Net()"
+    )
+    assert rlzoo.create_model("train.py:make", "4", "2").acts
+
+
 def test_a_stopped_line_costs_only_the_setting_that_it_makes(project):
     top = "CFG = {'out': 3}\nCFG['commit'] = os.popen('git status').read()"
     project.write(HEAD, top, NET.replace("2)", "CFG['out'])"))

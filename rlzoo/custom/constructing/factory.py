@@ -207,7 +207,7 @@ class _Factory:
         try:
             with (
                 running(self.name),
-                contained(self.name, may_train=inspect.isclass(imported.factory)),
+                contained(self.name),
                 reseeding_undone(may_seed=imported.seeds),
             ):
                 torch.set_default_dtype(imported.dtype or torch.get_default_dtype())

@@ -6,18 +6,19 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, redirect_stderr, redirect_stdout
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.overrides import TorchFunctionMode
 
 from rlzoo.blame import is_installed
 from rlzoo.errors import shorten
 from rlzoo.guard.callers import guarded_caller
-from rlzoo.guard.reports import is_off, stop
+from rlzoo.guard.reports import SWITCH, is_off, stop
 from rlzoo.guard.scope import reporting
 
 #: Seconds after which a slow import says where it is, and between later reports.
@@ -35,7 +36,7 @@ _SETTINGS: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
 
 
 @contextmanager
-def contained(program: str, *, may_train: bool = True) -> Iterator[None]:
+def contained(program: str) -> Iterator[None]:
     """The block has an empty command line, prints on stderr, and leaves torch set as it was."""
     before = [read() for read, _ in _SETTINGS]
     argv, sys.argv = sys.argv, [program]
@@ -44,7 +45,7 @@ def contained(program: str, *, may_train: bool = True) -> Iterator[None]:
             redirect_stdout(sys.stderr),
             redirect_stderr(sys.stderr),
             reporting(),
-            nullcontext() if may_train else _without_training(),
+            without_training(),
         ):
             yield
     finally:
@@ -55,15 +56,34 @@ def contained(program: str, *, may_train: bool = True) -> Iterator[None]:
 
 
 @contextmanager
-def _without_training() -> Iterator[None]:
-    """Stop the user's code before an optimiser's first step."""
-
-    def refuse(*_: object) -> None:
-        if not is_off() and (caller := guarded_caller()):
-            stop(caller, "train", "Name the network's class, and give it --weights FILE.")
-
-    with register_optimizer_step_pre_hook(refuse):
+def without_training() -> Iterator[None]:
+    """Stop the user's code before an optimiser's first step, or when it takes gradients again."""
+    with register_optimizer_step_pre_hook(_refuse_training), _OneGradient():
         yield
+
+
+def _refuse_training(*_: object) -> None:
+    if not is_off() and (caller := guarded_caller()):
+        way_out = (
+            "Name a class or function that only builds the network, and give it --weights FILE. "
+            f"To let it train, set {SWITCH}=off in the environment."
+        )
+        stop(caller, "train", way_out)
+
+
+class _OneGradient(TorchFunctionMode):
+    """One backward pass may only test the network. A second is a loop that trains by hand."""
+
+    taken = False
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func in (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad):
+            if self.taken:
+                _refuse_training()
+            self.taken = True
+        return func(*args, **kwargs or {})
 
 
 @contextmanager

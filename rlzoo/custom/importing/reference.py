@@ -120,7 +120,7 @@ def _import(reference: str, given: Mapping[str, Any], options: Mapping[str, Any]
     drop_shadows()
     # A module is kept, so its own tensors need values even if this build has none.
     on_cpu = torch.device("cpu") if torch.get_default_device().type == "meta" else nullcontext()
-    with user_code(), contained(target, may_train=False), generators_restored(), watched(), on_cpu:
+    with user_code(), contained(target), generators_restored(), watched(), on_cpu:
         dtype = torch.get_default_dtype()
         found = (
             require_source(target) if target.endswith(".py") else _module_or_file(target, wanted)
