@@ -2,7 +2,8 @@
 
 That release recorded no choice that it had made in reading a user's code. It compared no other
 methods with the usual ones, took each further argument by its name, and followed no branch. It
-also gave a `factory(obs_space, act_space)` raw pixels, and read its `forward` by shapes alone.
+gave every plain `forward` a batch. It also gave a `factory(obs_space, act_space)` raw pixels, and
+read its `forward` by shapes alone.
 """
 
 from collections.abc import Iterator
@@ -16,6 +17,7 @@ from rlzoo.custom.calling.reading import Certainty, Reading
 from rlzoo.custom.plain import PlainModel
 from rlzoo.custom.probing.acting_method import gives_the_same_policy, usual_readings
 from rlzoo.custom.probing.branches import FOLLOW_BRANCHES
+from rlzoo.custom.probing.call_search import BATCHED
 from rlzoo.custom.probing.one_method import greedy_reading, has_method
 from rlzoo.custom.probing.prober import Prober, with_nonzero_weights
 from rlzoo.custom.probing.recording import same
@@ -42,12 +44,14 @@ def explicit_call_options(model: PlainModel, sample: Inputs) -> Options:
 
 
 def _candidates(model: PlainModel, sample: Inputs) -> Iterator[Options]:
-    prober = Prober(model.module, model, model.calling | {FOLLOW_BRANCHES: False})
+    prober = Prober(model.module, model, model.calling | {FOLLOW_BRANCHES: False, BATCHED: True})
     with with_nonzero_weights(model.module):
         readings = _likeliest_first(prober, model.took_spaces)
     for reading in readings:
         call, options = reading.call, _arguments(prober, reading.call) | model.calling
         options["method"] = call.path
+        if call.path == "forward" and call.batched and not model.readings[0].call.batched:
+            options[BATCHED] = True
         if reading.untraceable:
             options[FOLLOW_BRANCHES] = False
         for scale in dict.fromkeys((call.form.pixel_scale, 1)):

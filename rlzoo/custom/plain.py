@@ -16,6 +16,7 @@ from rlzoo.custom.calling.reading import Certainty, Reading
 from rlzoo.custom.description import describe_readings, why_it_cannot_act
 from rlzoo.custom.probing.acting_method import acting_reading
 from rlzoo.custom.probing.branches import FOLLOW_BRANCHES
+from rlzoo.custom.probing.call_search import BATCHED
 from rlzoo.custom.probing.critics import critic_readings, is_critic_name
 from rlzoo.custom.probing.one_method import batched_reading
 from rlzoo.custom.probing.prober import Prober, with_nonzero_weights
@@ -108,6 +109,8 @@ class PlainModel(Model):
             known.add("pixel_scale")
         if self.readings[0].ends_in_tanh:
             known.add("rescale")
+        if self.readings[0].call.path == "forward" and options.get(BATCHED) is True:
+            known.add(BATCHED)
         if self.readings[0].untraceable:
             known.add(FOLLOW_BRANCHES)
         if unknown := [key for key in options if key not in known]:

@@ -125,7 +125,7 @@ def test_steps_in_numpy_are_exported(tmp_path):
 def test_noise_that_cannot_be_turned_off_is_told():
     class Noisy(Agent):
         def act(self, state):
-            return 2 * self.out(state) + np.random.randn(3)
+            return 2 * self.out(state) + np.random.laplace(size=3)
 
     with pytest.warns(UserWarning, match="through net, and may differ from its own code: act"):
         rlzoo.wrap(Noisy(), "box:5", "box:3")

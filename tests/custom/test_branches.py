@@ -1,5 +1,6 @@
 """Code that branches on a value, or draws at random, against that code itself."""
 
+import math
 import random
 
 import numpy as np
@@ -96,7 +97,47 @@ class ClipsItsObservation(Agent):
         return self.out(np.clip(state, -8, 8))
 
 
+class HoldsAtItsGoal(Agent):
+    def select_action(self, state):
+        there = np.allclose(state[:2], (9, 1), atol=0.05)
+        return np.zeros(2) if there else self.out(state)
+
+
+class CloseAsATensor(Agent):
+    def select_action(self, state):
+        a = self(torch.as_tensor(state)).detach().numpy()
+        if math.isclose(state[0], 9):
+            a = 0 * a
+        return a
+
+
+class ByTruth(Agent):
+    def select_action(self, state):
+        a = self.out(state)
+        while not int(state[0] - 8.5):
+            return 0 * a
+        return a
+
+
+class Matches(Agent):
+    def select_action(self, state):
+        match int(state[0]):
+            case 7:
+                return -self.out(state)
+        return self.out(state)
+
+
+class ComparesByFunction(Agent):
+    def select_action(self, state):
+        return self.out(state) * np.greater(abs(state[0] - 9), 0.5)
+
+
 BRANCHING = {
+    HoldsAtItsGoal: "np.allclose",
+    CloseAsATensor: "math.isclose",
+    ByTruth: "while not int",
+    Matches: "match int",
+    ComparesByFunction: "np.greater",
     Stops: "if abs(state[0]) > 8:",
     InANarrowBand: "near = 7 < angle < 7.1",
     ReturnsEarly: "if any(x > 8 for x in state):",
@@ -173,6 +214,8 @@ def test_conditions_on_shapes_settings_and_bad_input_are_no_branches(tmp_path):
             assert np.abs(state).max() < 1e6
             if state.min() < -1e6:
                 raise ValueError(state)
+            if np.isnan(state).any():
+                print("The observation holds NaN.")
             if isinstance(state, np.ndarray) and len(state.shape) == 1 and state.size > 3:
                 self.calls += 1
             if self.rng.random() < self.epsilon or self.calls < 0:

@@ -11,6 +11,7 @@ from torch.distributions import Normal
 
 import rlzoo
 from rlzoo import RlzooError
+from rlzoo.analysis.checks.table import run_check
 from rlzoo.questions import UnansweredError
 from tests.support import Calls, close, count, exported_action, shaken, write
 
@@ -85,6 +86,108 @@ def test_one_that_does_so_unreadably_is_asked_about():
             return self.act(x).numpy().round()
 
     assert asked(rlzoo.wrap(Rounds(), "4", TORQUES)) == ["--call act or --call METHOD"]
+
+
+@pytest.mark.parametrize("name", ["inference", "compute_torque"])
+@pytest.mark.parametrize("in_numpy", [False, True])
+def test_a_method_of_any_name_that_changes_the_action_is_asked_about(name, in_numpy):
+    def finish(self, x):
+        action = 2 * self._inner(torch.as_tensor(x)).tanh()
+        return action.detach().numpy() if in_numpy else action
+
+    class Plain(nn.Linear):
+        def _inner(self, x):
+            return self(x)
+
+    network = type("Finishes", (Plain,), {name: finish})(4, 2)
+    model = rlzoo.wrap(network, "4", TORQUES)
+    if not (in_numpy and name == "inference"):
+        assert asked(model) == [f"--call {name} or --call forward"]
+        model = rlzoo.wrap(network, "4", TORQUES, call=name)
+    close(acted(model), 2 * network(OBS).tanh())
+
+
+def test_an_agents_method_around_its_actor_is_asked_about():
+    class Holds:
+        def __init__(self):
+            self.actor = L(4, 2)
+
+        def control(self, x):
+            return (3 * self.actor(x)).detach().numpy().round()
+
+    assert asked(rlzoo.wrap(Holds(), "4", TORQUES)) == ["--call control or --call actor.forward"]
+
+
+def test_other_callers_of_the_method_raise_no_question_and_do_not_train():
+    class Busy(nn.Linear):
+        def same(self, x):
+            return self(x).clamp(-2, 2)
+
+        def entropy(self, x):
+            return self(x).abs()
+
+        def score(self, x, action):
+            return self(x) - action
+
+        def improve(self, x):
+            self.weight.data += 1
+            self(x).sum().backward()
+            return self(x)
+
+    network = Busy(4, 2)
+    wanted = network(OBS).clamp(-2, 2)
+    close(acted(rlzoo.wrap(network, "4", TORQUES)), wanted)
+
+
+@pytest.mark.parametrize(
+    "finish",
+    [
+        lambda a: (1.5 * a[0] + np.random.normal(0, 0.1, 2)).clip(-2, 2),
+        lambda a: np.clip(1.5 * a[0], -2, 2),
+        lambda a: np.random.randn(2) if np.random.rand() < 0.3 else 1.5 * a[0] + np.random.randn(2),
+    ],
+)
+def test_noise_and_a_clip_in_numpy_raise_no_question(finish):
+    class Noisy(nn.Linear):
+        def select_action(self, state):
+            if len(state.shape) == 1:
+                state = state[None]
+            return finish(self(torch.as_tensor(state)).detach().numpy())
+
+    network = Noisy(4, 2)
+    close(acted(rlzoo.wrap(network, "4", TORQUES)), (1.5 * network(OBS)).clamp(-2, 2))
+
+
+def test_other_noise_in_numpy_is_not_taken_for_a_shift():
+    class Uniform(nn.Linear):
+        def select_action(self, state):
+            return self(torch.as_tensor(state)).detach().numpy() + np.random.uniform(-0.1, 0.1, 2)
+
+    assert asked(rlzoo.wrap(Uniform(4, 2), "4", TORQUES)) == ["--call forward or --call METHOD"]
+
+
+@pytest.mark.parametrize(
+    "prepare",
+    [
+        lambda x: (x - x.mean()) / (x.std() + 1e-8),
+        lambda x: x / x.abs().max(),
+        lambda x: x / x.norm(dim=0),
+        lambda x: x / (x.abs().max() / 20).clamp(min=1),
+    ],
+)
+def test_a_forward_for_one_observation_gets_one_at_a_time(prepare):
+    network = Calls(lambda x, layer: layer(prepare(x)), L(4, 2))
+    model, obs = rlzoo.wrap(network, "4", TORQUES), torch.cat([OBS, 50 * OBS[:1]])
+    close(acted(model, obs), torch.stack([network(x) for x in obs]).clamp(-2, 2))
+
+
+def test_such_a_forward_is_exported_for_each_observation_alone(tmp_path):
+    network = Calls(lambda x, layer: layer(x / (1 + x.norm())), L(4, 2))
+    model = rlzoo.wrap(network, "4", TORQUES)
+    got = exported_action(model, tmp_path / "a.pt2", obs=OBS)
+    close(got, torch.stack([network(x) for x in OBS]))
+    assert run_check("independent-rows", model).status == "fail"
+    close(acted(rlzoo.wrap(network, "4", TORQUES, options={"call.batched": True})), network(OBS))
 
 
 def test_exploration_in_a_method_of_its_own_gives_the_std():

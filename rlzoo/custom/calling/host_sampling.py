@@ -16,20 +16,39 @@ from rlzoo.vocabulary import EPSILON, EXPLORATION, NOISE, meaning, opens_with, s
 
 # Seeds after which the first sample of Python's, and of NumPy's, is within 0.001 of that end.
 _HIGH, _LOW = (2172, 1989), (1514, 1146)
+# Words that fill NumPy's generator, for a high and for a low first sample, in two versions. Each
+# row gives two uniform samples on the unit circle, which its polar method turns into normal samples
+# of all but zero.
+_QUIET = (
+    (
+        (0xF1833671, 0xD965D38E, 0x1435B1F8, 0xC6351EA3),
+        (0x77DED9CF, 0x3BCF2CEC, 0x3E22A565, 0xB25744A9),
+    ),
+    (
+        (0x726ACDD1, 0x4EE6F595, 0x1435B1F8, 0xC6351EA3),
+        (0xF437226F, 0xBC2E463E, 0x3E22A565, 0xB25744A9),
+    ),
+)
+_STATE_WORDS = 624
 _WITH_EPSILON = meaning("threshold rate greedy now t")
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 
 
 @contextmanager
-def seeded(call: MethodCall, other_seed: bool = False) -> Iterator[Callable[[], bool]]:
-    """Seed both generators so that the call is greedy.
+def seeded(
+    call: MethodCall, other_seed: bool = False, *, noisy: bool = False
+) -> Iterator[Callable[[], bool]]:
+    """Seed both generators so that the call is greedy. Unless `noisy`, NumPy's normal noise is 0.
 
     Yields a function that says whether either generator has been used since.
     """
     python, numpy = _LOW if call.explores_on_high_samples else _HIGH
-    offset = 1 if other_seed else 0
-    random.seed(python + offset)
-    np.random.seed(numpy + offset)
+    random.seed(python + other_seed)
+    if noisy:
+        np.random.seed(numpy + other_seed)
+    else:
+        words = np.array(_QUIET[call.explores_on_high_samples][other_seed], np.uint32)
+        np.random.set_state(("MT19937", np.resize(words, _STATE_WORDS), 0, 0, 0.0))
     start = _position()
     yield lambda: _position() != start
 

@@ -12,6 +12,7 @@ from rlzoo.custom.calling.holder import owner
 from rlzoo.custom.calling.reading import Certainty, Reading
 from rlzoo.custom.probing.bounds import tanh_onto_bounds
 from rlzoo.custom.probing.call_search import UnusableMethodError
+from rlzoo.custom.probing.callers import changing_callers
 from rlzoo.custom.probing.confirmation import act_alike, may_differ_later, policy_of
 from rlzoo.custom.probing.critics import is_critic_name
 from rlzoo.custom.probing.one_method import has_method, read_method
@@ -52,12 +53,22 @@ def acting_reading(prober: Prober) -> Reading:
         return replace(best, obstacle=best.obstacle or (str(ranked[0]) if ranked else ""))
     others = _other_methods(prober, best, readings, errors)
     best = among_rivals(prober, best, others)
+    callers = changing_callers(prober, best, [*readings, *others])
     chosen = next(r for r in (*readings, best) if _can_stand_for(prober, r, best))
     # A method that finishes the action may do more to it than the one that was read.
     unread = [r for r in others if _is_unread(r) and not r.explores and finishes(prober, r, best)]
     if best.certainty < Certainty.ACTION or "." in chosen.call.path:
         unread += [*filter(_is_unread, readings), *_failed(prober, errors)]
-    return tanh_onto_bounds(prober, _standing_in(prober, chosen, unread) if unread else chosen)
+    if unread:
+        chosen = _standing_in(prober, chosen, unread)
+    elif callers:
+        path = chosen.call.path
+        fact = f"{' and '.join(callers)} may go on to change the action of {path}"
+        chosen = chosen.assuming(
+            f"It acts through {path}, and {fact}. --call overrides.",
+            Question(f"which method acts ({fact})", "call", (*callers, path)),
+        )
+    return tanh_onto_bounds(prober, chosen)
 
 
 def usual_readings(

@@ -88,7 +88,8 @@ def varies_with_the_seed(prober: Prober, reading: Reading) -> bool:
     )
     computed = []
     for high in (False, True):
-        with prober.undisturbed(), seeded(replace(reading.call, explores_on_high_samples=high)):
+        call = replace(reading.call, explores_on_high_samples=high)
+        with prober.undisturbed(), seeded(call, noisy=True):
             torch.default_generator.manual_seed(int(high))
             copies = {name: x.clone() for name, x in inputs.items()}
             outputs, after = reading.run(prober.network, prober.spaces, copies, state)

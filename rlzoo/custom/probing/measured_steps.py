@@ -56,9 +56,12 @@ def _fitted(prober: Prober, trial: Trial, key: str, node: Node) -> ActionTransfo
         return first.double().cpu().numpy()
 
     shift = action(0.0)
-    if trial.samples_on_host and not np.array_equal(shift, action(0.0, other_seed=True)):
-        return None
     rise, ends = action(_NEAR) - shift, (action(-_FAR), action(_FAR))
+    if trial.samples_on_host:
+        # What is left of NumPy's normal noise is far smaller than this.
+        if not np.allclose(shift, action(0.0, other_seed=True), 0, 1e-7):
+            return None
+        shift = shift.round(7)
     given = np.outer(_BETWEEN, np.ones(spaces.layout.means))
     # Entries that differ show a step that mixes them, such as a limit on the action's length.
     given = np.vstack([given, np.resize((3.0, _NEAR), spaces.layout.means)])

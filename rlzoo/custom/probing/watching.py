@@ -2,13 +2,16 @@
 
 import ast
 import linecache
+import re
 import sys
 import warnings
+from collections import deque
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from types import CodeType, FrameType
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -18,6 +21,7 @@ from rlzoo.custom.calling.call import MethodCall
 from rlzoo.custom.calling.host_sampling import seeded
 from rlzoo.custom.calling.interception import Interceptor
 from rlzoo.custom.importing.isolation import generators_restored
+from rlzoo.custom.importing.statements import dotted, first, last
 from rlzoo.custom.probing.prober import Prober, require_ordinary
 from rlzoo.errors import RlzooError, shorten
 from rlzoo.graph.nodes import SourceLine
@@ -25,6 +29,13 @@ from rlzoo.torch_tools.tensors import Inputs
 
 # Of a comparison in a loop, the first rounds tell enough.
 _MOST_ROUNDS = 8
+# The functions of NumPy, math and Gymnasium's spaces that compare, as an operator does.
+_COMPARING = re.compile(
+    r"isclose|allclose|array_equ(al|iv)|(not_)?equal|(less|greater)(_equal)?|isin|contains"
+    r"|isnan|isinf|isfinite"
+)
+_REPORTING = re.compile(r"p?print|warn(ing)?|log|debug|info|error")
+_Kind = Literal["operand", "argument", "condition"]
 
 
 class PythonTrace:
@@ -77,19 +88,29 @@ def shown(line: SourceLine) -> str:
     return f"{Path(line[0]).name}, line {line[1]}" + (f" ({code})" if code else "")
 
 
-def _value(side: CodeType, frame: FrameType) -> bytes:
-    """Empty for a tensor, for what holds no numbers, and for what cannot be evaluated yet."""
+class _Side(NamedTuple):
+    """An expression on whose value the code decides."""
+
+    code: CodeType
+    kind: _Kind
+
+
+def _value(side: _Side, frame: FrameType) -> bytes:
+    """Empty for what holds no numbers, what cannot be evaluated yet, and what torch compares."""
     with suppress(Exception), generators_restored():
-        value = eval(side, {**frame.f_globals, **frame.f_locals})
-        if not isinstance(value, Tensor):
+        value = eval(side.code, {**frame.f_globals, **frame.f_locals})
+        if isinstance(value, Tensor):
+            value = value.tolist() if side.kind == "argument" else ()
+        # A list is true by its length.
+        if not (side.kind == "condition" and isinstance(value, list | tuple | deque)):
             return np.asarray(value, np.float64).tobytes()
     return b""
 
 
 class _Source(NamedTuple):
-    #: By line, the sides of the comparisons that start there.
-    sides: dict[int, list[CodeType]]
-    #: The lines of assertions, and of conditions under which it only raises.
+    #: By the line at which they start.
+    sides: dict[int, list[_Side]]
+    #: The lines of assertions, and of conditions under which it only raises or prints.
     refusing: set[int]
 
 
@@ -108,23 +129,53 @@ def _parsed(text: str) -> _Source:
     with suppress(SyntaxError, ValueError), warnings.catch_warnings(action="ignore"):
         # The walk meets a statement before the comparisons in it.
         for node in ast.walk(ast.parse(text)):
-            match node:
-                case ast.Assert(test=test) | ast.If(test=test, body=[*_, ast.Raise()], orelse=[]):
-                    found.refusing.update(range(node.lineno, (test.end_lineno or 0) + 1))
-                case ast.Compare() if node.lineno not in found.refusing:
-                    sides = map(ast.Expression, _compared_sides(node))
-                    compiled = (compile(side, "<comparison>", "eval") for side in sides)
-                    found.sides.setdefault(node.lineno, []).extend(compiled)
+            if isinstance(node, ast.Assert) or (isinstance(node, ast.If) and _only_reports(node)):
+                found.refusing.update(range(node.lineno, (node.test.end_lineno or 0) + 1))
+            for part, kind in _decided_by(node):
+                if part.lineno not in found.refusing and not isinstance(part, ast.Constant):
+                    code = compile(ast.Expression(part), "<comparison>", "eval")
+                    found.sides.setdefault(part.lineno, []).append(_Side(code, kind))
     return found
 
 
-def _compared_sides(node: ast.Compare) -> list[ast.expr]:
-    """Those whose values matter: neither side of `is`, and not the dict in `key in dict`."""
-    match node.ops[0]:
-        case ast.Is() | ast.IsNot():
-            sides = []
-        case ast.In() | ast.NotIn():
-            sides = [node.left]
-        case _:
-            sides = [node.left, *node.comparators]
-    return [side for side in sides if not isinstance(side, ast.Constant)]
+def _only_reports(branch: ast.If) -> bool:
+    def reports(statement: ast.stmt) -> bool:
+        match statement:
+            case ast.Expr(value=ast.Call(func=function)):
+                return bool(_REPORTING.fullmatch(last(dotted(function))))
+        return False
+
+    raises = isinstance(branch.body[-1], ast.Raise)
+    return not branch.orelse and (raises or all(map(reports, branch.body)))
+
+
+def _decided_by(node: ast.AST) -> Iterator[tuple[ast.expr, _Kind]]:
+    """The parts of this node whose values matter, and not only their truth."""
+    match node:
+        case ast.Compare(ops=[ast.Is() | ast.IsNot(), *_]):
+            pass
+        case ast.Compare(ops=[ast.In() | ast.NotIn(), *_], left=left):
+            # Not the dict in `key in dict`.
+            yield left, "operand"
+        case ast.Compare(left=left, comparators=others):
+            yield from ((side, "operand") for side in (left, *others))
+        case ast.Call(func=function, args=given) if _COMPARING.fullmatch(last(dotted(function))):
+            if first(dotted(function)) != "torch":
+                yield from ((x, "argument") for x in given if not isinstance(x, ast.Starred))
+        case (
+            ast.If(test=test)
+            | ast.While(test=test)
+            | ast.IfExp(test=test)
+            | ast.Match(subject=test)
+            | ast.UnaryOp(op=ast.Not(), operand=test)
+            | ast.Call(func=ast.Name(id="bool"), args=[test])
+        ):
+            yield from _conditions([test])
+        case ast.BoolOp(values=tests) | ast.comprehension(ifs=tests):
+            yield from _conditions(tests)
+
+
+def _conditions(tests: list[ast.expr]) -> Iterator[tuple[ast.expr, _Kind]]:
+    """Those that are not watched by their own parts."""
+    whole = (ast.Compare, ast.BoolOp, ast.UnaryOp, ast.Starred)
+    return ((test, "condition") for test in tests if not isinstance(test, whole))
