@@ -30,6 +30,7 @@ OPTIONAL = {
     *("onnxruntime", "onnxscript", "pettingzoo", "pygraphviz", "ray", "sb3_contrib"),
     *("stable_baselines3", "timm", "torchinfo", "tree"),
     *("imageio_ffmpeg", "joblib", "scipy"),
+    *("h5py", "msgpack", "tensorstore"),
 }
 
 

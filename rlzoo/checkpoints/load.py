@@ -12,6 +12,7 @@ from rlzoo import limits
 from rlzoo.catalog.registry import StrPath
 from rlzoo.checkpoints.answers import LoadFlags
 from rlzoo.checkpoints.checkpoint import Checkpoint
+from rlzoo.checkpoints.containers.array_stores import is_orbax
 from rlzoo.checkpoints.containers.contents import Contents, reading
 from rlzoo.checkpoints.containers.table import open_contents
 from rlzoo.checkpoints.frameworks.framework import Framework
@@ -135,6 +136,9 @@ def checkpoints_in(folder: Path) -> Iterator[Path]:
 
 def _is_known(path: Path) -> bool:
     with suppress(RlzooError), reading(path):
+        if is_orbax(path):
+            # Its own files are no checkpoints, and reading it says what is wrong with it.
+            return True
         contents = open_contents(path)
         return contents is not None and framework_of(contents) in FRAMEWORKS
     return False

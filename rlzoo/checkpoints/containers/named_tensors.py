@@ -12,15 +12,15 @@ import torch
 from torch import Tensor
 
 from rlzoo import limits
-from rlzoo.checkpoints.containers.pickled_values import as_array
-from rlzoo.checkpoints.containers.pickles import PickledObject
+from rlzoo.checkpoints.containers.pickled_values import JAX_ARRAYS, as_array
+from rlzoo.checkpoints.containers.pickles import PickledName, PickledObject
 from rlzoo.custom.calling.attributes import AttributeValue
 from rlzoo.errors import RlzooError, shorten
 from rlzoo.torch_tools.tensors import Tensors
 from rlzoo.vocabulary import OPTIMISER_KEYS
 
 _HOLDERS = (dict, list, PickledObject)
-_ARRAYS = ("_reconstruct", "_frombuffer")
+_ARRAYS = ("_reconstruct", "_frombuffer", *JAX_ARRAYS)
 _DEEPEST_VALUE = 4
 
 
@@ -45,7 +45,7 @@ def named_buffers(content: Any) -> set[str]:
 
 
 def arrays_as_tensors(content: Any) -> Any:
-    """A copy of nested dicts and lists, with a tensor for each NumPy array of numbers."""
+    """A copy of nested dicts and lists, with a tensor for each NumPy or JAX array of numbers."""
     # A pickle may name one value any number of times, and build many arrays on the same bytes.
     done: dict[int, Any] = {}
     size = 0
@@ -56,8 +56,8 @@ def arrays_as_tensors(content: Any) -> Any:
             return done.get(id(value))
         done[id(value)] = None
         result, is_array = value, isinstance(value, PickledObject) and value.kind in _ARRAYS
-        if isinstance(value, dict):
-            result = {key: convert(item, depth + 1) for key, item in value.items()}
+        if isinstance(fields := _pytree_fields(value) or value, dict):
+            result = {key: convert(item, depth + 1) for key, item in fields.items()}
         elif isinstance(value, list):
             result = [convert(item, depth + 1) for item in value]
         elif is_array and isinstance(array := _as_value(value), np.ndarray):
@@ -68,6 +68,17 @@ def arrays_as_tensors(content: Any) -> Any:
         return result
 
     return convert(content, 0)
+
+
+def _pytree_fields(value: Any) -> Any:
+    """The dict that a FrozenDict, a record of Brax's or a TrainState stands for, or None."""
+    if not isinstance(value, PickledObject):
+        return None
+    if value.kind == "FrozenDict":
+        return value.args[0] if value.args else value.state["_dict"]
+    is_train_state = isinstance(value.state, dict) and "params" in value.state
+    is_record = isinstance(value.maker, PickledName) and value.maker.module.startswith("brax.")
+    return value.state if is_train_state or is_record else None
 
 
 def without_optimiser(tensors: Tensors) -> Tensors:

@@ -18,6 +18,8 @@ from rlzoo.errors import RebuildError, shorten
 from rlzoo.spaces import primitives
 from rlzoo.spaces.leaves import leaves_of, size_of
 
+JAX_ARRAYS = ("_reconstruct_array", "reconstruct_device_array")
+
 
 def as_array(value: Any) -> np.ndarray[Any, Any]:
     """A NumPy array or scalar, a tensor, or a Python number."""
@@ -33,6 +35,9 @@ def as_array(value: Any) -> np.ndarray[Any, Any]:
     elif value.kind == "_reconstruct":
         _, shape, kind, fortran, data = value.state
         order = "F" if fortran else "C"
+    elif value.kind in JAX_ARRAYS:
+        # It has the call that makes a NumPy array, and that array's state.
+        return as_array(PickledObject(*value.args[:3]))
     else:
         raise TypeError("an array was expected")
     flat = np.frombuffer(as_bytes(data), _as_dtype(kind))

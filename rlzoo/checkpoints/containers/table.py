@@ -1,5 +1,6 @@
 """The containers that rlzoo opens, each known by its first bytes and not by its name."""
 
+import re
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
@@ -9,6 +10,7 @@ import safetensors
 import torch
 
 from rlzoo import limits
+from rlzoo.checkpoints.containers import array_stores
 from rlzoo.checkpoints.containers.contents import Contents, open_zip
 from rlzoo.checkpoints.containers.named_tensors import checked_tensors
 from rlzoo.checkpoints.containers.torch_files import (
@@ -24,8 +26,6 @@ from rlzoo.files import read_bytes, require_file
 ONNX = "ONNX"
 # Protobuf's tags: that of ONNX's version, which comes first, and of the fields that may follow.
 _ONNX_VERSION, _ONNX_NEXT = b"\x08", b"\x12\x1a\x22\x28\x32\x3a\x42"
-# The first key of the MessagePack map that CleanRL's JAX scripts write.
-_FLAX_KEYS = (b"\xa6params", b"\xa10", b"\xadmodel_weights")
 
 
 class Signature(NamedTuple):
@@ -42,6 +42,8 @@ class Container(NamedTuple):
 
 def open_contents(path: Path) -> Contents | None:
     """What a file or folder holds. Returns None for a file in no container that rlzoo knows."""
+    if array_stores.is_orbax(path):
+        return array_stores.read_orbax(path)
     if path.is_dir():
         files = sorted(child.name for child in path.iterdir() if child.is_file())
         return Contents(path, "folder", members=tuple(files))
@@ -70,11 +72,6 @@ def _refuse_by_name(first_bytes: bytes) -> None:
         raise RlzooError("it is empty.")
     if first_bytes == b"version https://":
         raise RlzooError("it is a Git LFS pointer, and not the file itself. Run `git lfs pull`.")
-    if b"\x81" <= first_bytes[:1] <= b"\x8f" and first_bytes[1:].startswith(_FLAX_KEYS):
-        raise RlzooError(
-            "it holds Flax's parameters, as CleanRL's JAX scripts save them, and rlzoo reads "
-            "no JAX network. Export it to ONNX."
-        )
 
 
 def _is_safetensors(signature: Signature) -> bool:
@@ -137,6 +134,20 @@ def _read_zip(path: Path) -> Contents:
         return Contents(path, "zip", members=tuple(archive.namelist()))
 
 
+def _is_hdf5(signature: Signature) -> bool:
+    return signature.first_bytes.startswith(b"\x89HDF\r\n\x1a\n")
+
+
+def _read_hdf5(path: Path) -> Contents:
+    return array_stores.read_hdf5(path, read_bytes(path, limits.CHECKPOINT_BYTES))
+
+
+def _is_msgpack(signature: Signature) -> bool:
+    """Such a file starts a map, whose first key is a short name."""
+    start = re.match(rb"(?s)(?:[\x81-\x8f]|\xde..)([\xa1-\xbf])(.*)", signature.first_bytes)
+    return bool(start and re.fullmatch(rb"[ -~]+", start[2][: start[1][0] - 0xA0]))
+
+
 def _is_onnx(signature: Signature) -> bool:
     start = signature.first_bytes
     return start[:1] == _ONNX_VERSION and start[1:2] < b"\x40" and start[2:3] in _ONNX_NEXT
@@ -149,6 +160,8 @@ CONTAINERS = (
     Container(_is_pickle, _read_pickle),
     Container(_is_npz, _read_npz),
     Container(_is_zip, _read_zip),
+    Container(_is_hdf5, _read_hdf5),
+    Container(_is_msgpack, array_stores.read_msgpack),
     # The onnx package is an extra, so the file's framework reads the graph.
     Container(_is_onnx, lambda path: Contents(path, ONNX)),
 )

@@ -1,6 +1,5 @@
 """Files as CleanRL's scripts save them. It is no package, so its formulas are written out here."""
 
-import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -151,13 +150,6 @@ def test_ddpg_td3_and_sac(tmp_path, heads, critics):
     for number, q in enumerate(qs):
         both = torch.cat([inputs["obs"], inputs["action"]], -1)
         close(outputs["q"][..., number], q.fc3(hidden(q, both))[..., 0])
-
-
-def test_flax_bytes_are_named(tmp_path):
-    path = tmp_path / "dqn_jax.cleanrl_model"
-    path.write_bytes(b"\x81\xa6params\x81\xa7Dense_0" + np.ones(4).tobytes())
-    with pytest.raises(RlzooError, match="Flax"):
-        rlzoo.load(path)
 
 
 @pytest.mark.parametrize("apart", [False, True])
