@@ -18,6 +18,7 @@ import rlzoo
 from rlzoo import RlzooError
 from rlzoo.checkpoints.answers import LoadFlags
 from rlzoo.checkpoints.load import read_checkpoint
+from tests.checkpoints.recorded.opening import cases_of, extracted, in_process  # noqa: F401
 from tests.support import ROOT, close
 
 RELEASED = ROOT / "tests/released/files"
@@ -262,3 +263,52 @@ def test_rllib_folders(tmp_path):
             for name, data in (files | changed).items():
                 (tmp_path / name).write_bytes(data)
             outcome(tmp_path)
+
+
+@pytest.mark.usefixtures("in_process")
+@pytest.mark.parametrize(
+    ("library", "name"),
+    [
+        ("brax", "ppo/000000000007"),
+        ("brax", "ppo_keys_pickle"),
+        ("flax", "c51.cleanrl_model"),
+        ("flax", "ppo_rnn.safetensors"),
+    ],
+)
+def test_files_of_jax(tmp_path, library, name):
+    pytest.importorskip("tensorstore")
+    rng, path = random.Random(name), extracted(library, name, tmp_path)
+    options = cases_of(library)[name.partition("/")[0]]["answers"].get("options")
+    assert outcome(path, None, options) is not None
+    files = sorted(x for x in path.rglob("*") if x.is_file()) or [path] * 2 * ROUNDS
+    for file in files:
+        data = file.read_bytes()
+        file.write_bytes(scratched(data, rng))
+        outcome(path, None, options)
+        file.write_bytes(data)
+
+
+def test_hdf5_files(tmp_path):
+    """In the process that reads them for users, since HDF5 itself may never return."""
+    pytest.importorskip("h5py")
+    rng, path = random.Random(0), extracted("keras", "dueling.h5", tmp_path)
+    data = path.read_bytes()
+    for _ in range(ROUNDS):
+        path.write_bytes(scratched(data, rng))
+        outcome(path)
+
+
+@pytest.mark.usefixtures("in_process")
+@pytest.mark.parametrize(
+    ("library", "name", "member"),
+    [("keras", "dueling.keras", "config.json"), ("sbx", "dqn/agent.zip", "data")],
+)
+def test_archives_of_keras_and_sbx(tmp_path, library, name, member):
+    pytest.importorskip("h5py")
+    rng, path = random.Random(name), extracted(library, name, tmp_path)
+    members = unzipped(path.read_bytes())
+    require_same_or_refused(path, zipped(members), rng)
+    for _ in range(2 * ROUNDS):
+        changed = json.dumps(rearranged(json.loads(members[member]), rng), skipkeys=True)
+        path.write_bytes(zipped(members | {member: changed}))
+        outcome(path)

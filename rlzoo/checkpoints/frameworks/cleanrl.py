@@ -26,7 +26,7 @@ from rlzoo.torch_tools.tensors import Tensors
 
 _BUFFERS = ("atoms", "action_scale", "action_bias")
 _CRITIC = ("fc1", "fc2", "fc3")
-_SUFFIX, _DQN_WIDTHS = ".cleanrl_model", [120, 84]
+SUFFIX, DQN_WIDTHS = ".cleanrl_model", [120, 84]
 
 
 def _ppo(weights: LayerReader, answers: Answers) -> Network:
@@ -177,10 +177,10 @@ def _is_other_chain(contents: Contents, tensors: Tensors) -> bool:
     if PickledModule(contents.tree):
         # Its Sequentials say their activations.
         return True
-    if contents.path.suffix == _SUFFIX:
+    if contents.path.suffix == SUFFIX:
         return False
     if "network" in parts:
-        return [len(x) for x in weights.values() if x.dim() == 2][:-1] != _DQN_WIDTHS
+        return [len(x) for x in weights.values() if x.dim() == 2][:-1] != DQN_WIDTHS
     own = {name for name in weights if name.startswith("actor.")}
     return own != {f"actor.{2 * place}.weight" for place in range(len(own))}
 

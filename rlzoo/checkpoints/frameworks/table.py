@@ -3,7 +3,10 @@
 from rlzoo.checkpoints.containers.contents import Contents
 from rlzoo.checkpoints.frameworks import cleanrl, onnx_files, sample_factory, spinning_up, zoo
 from rlzoo.checkpoints.frameworks.bare import chains
+from rlzoo.checkpoints.frameworks.flax import brax
+from rlzoo.checkpoints.frameworks.flax import scripts as flax
 from rlzoo.checkpoints.frameworks.framework import Framework
+from rlzoo.checkpoints.frameworks.keras import files as keras
 from rlzoo.checkpoints.frameworks.lerobot import policies as lerobot
 from rlzoo.checkpoints.frameworks.rl_games import networks as rl_games
 from rlzoo.checkpoints.frameworks.rllib import folders as rllib
@@ -20,8 +23,12 @@ FRAMEWORKS = (
     onnx_files.FRAMEWORK,
     torchscript.FRAMEWORK,
     sb3.FRAMEWORK,
+    sb3.SBX,
     rllib.FRAMEWORK,
     lerobot.FRAMEWORK,
+    keras.FRAMEWORK,
+    brax.FRAMEWORK,
+    flax.FRAMEWORK,
     rsl_rl.FRAMEWORK,
     rl_games.FRAMEWORK,
     sample_factory.FRAMEWORK,

@@ -77,7 +77,12 @@ def as_in_file(summary: Summary, checkpoint: Checkpoint, inference_only: bool) -
     """With the networks that the model leaves out counted, and nothing that is still open."""
     notes, params, bounds = list(summary.notes), summary.params, summary.bounds
     if folded := checkpoint.translation.folded if checkpoint.translation else 0:
-        notes.append(f"Its actor's batch norms are folded into the layers: {folded:,} parameters.")
+        if folded > 0:
+            notes.append(
+                f"Its actor's batch norms are folded into the layers: {folded:,} parameters."
+            )
+        else:
+            notes.append(f"The model has {-folded:,} biases that the file does without.")
         params = replace(
             params,
             total=params.total + folded,

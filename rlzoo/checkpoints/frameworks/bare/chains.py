@@ -225,7 +225,7 @@ def _alike(value: Sequence[SavedLayer], advantages: Sequence[SavedLayer]) -> boo
     return shapes[0] == shapes[1]
 
 
-def _network(contents: Contents, answers: Answers) -> Network:
+def chain_network(contents: Contents, answers: Answers) -> Network:
     try:
         return _Reader(contents, answers).network()
     except RebuildError as error:
@@ -246,7 +246,7 @@ def _read(contents: Contents, flags: LoadFlags) -> Checkpoint:
     if not contents.stored_tensors:
         raise RlzooError("it holds no state dict.")
     hint = f"Or {_OWN_CODE}."
-    layers = state_dict_framework(contents.container, bool, _network, count=_count, hint=hint)
+    layers = state_dict_framework(contents.container, bool, chain_network, count=_count, hint=hint)
     return replace(layers.read(contents, flags), tensors=contents.stored_tensors, is_bare=True)
 
 

@@ -23,6 +23,7 @@ from rlzoo.checkpoints.frameworks.sb3.extractors import SavedPolicy
 from rlzoo.checkpoints.frameworks.sb3.last_observations import LastStep, batch_of
 from rlzoo.checkpoints.frameworks.sb3.policies import counted_checkpoint, translate
 from rlzoo.checkpoints.frameworks.sb3.rl_zoo import zoo_run
+from rlzoo.checkpoints.frameworks.sb3.sbx import read_sbx
 from rlzoo.checkpoints.frameworks.sb3.vecnormalize import settle_statistics
 from rlzoo.checkpoints.translation import UnclaimedTensors
 from rlzoo.errors import RebuildError
@@ -53,6 +54,8 @@ _BY_PART = {
 }
 # An actor or a Q-network can be saved by itself. By one of its parts, its name in a policy.
 _OWNERS = {"mu": "actor", "q_net": "q_net", "quantile_net": "quantile_net"}
+# Its `data` holds the weights too.
+_SBX_BYTES = limits.CHECKPOINT_BYTES
 _OLD, _NEW = (1, 2), (2, 0)
 
 
@@ -98,7 +101,24 @@ def _read_archive(contents: Contents, flags: LoadFlags) -> Checkpoint:
             "HER joined its input before 1.1: give it observation and then desired_goal, in one "
             "array."
         )
-    run = zoo_run(path)
+    return _with_run(checkpoint, data, flags)
+
+
+def _is_sbx(contents: Contents) -> bool:
+    members = set(contents.members)
+    return {"data", _VERSION} <= members and b"sbx." in contents.read("data", _SBX_BYTES)
+
+
+def _read_sbx(contents: Contents, flags: LoadFlags) -> Checkpoint:
+    data = json.loads(contents.read("data", _SBX_BYTES))
+    policy, *spaces = (_entry(data, key) for key in ("policy", *_SPACES))
+    checkpoint = read_sbx(contents.path, policy, spaces, data.get("exploration_rate"))
+    return _with_run(checkpoint, data, flags)
+
+
+def _with_run(checkpoint: Checkpoint, data: dict[str, Any], flags: LoadFlags) -> Checkpoint:
+    """With what the archive and the files beside it say of its environment and statistics."""
+    run = zoo_run(checkpoint.path)
     checkpoint.presses_fire = run.presses_fire
     checkpoint.run = replace(run.environment(), steps=_steps(data), mean_return=_mean_return(data))
     # Also for a policy that cannot be rebuilt, as its weights may go into the user's own code.
@@ -193,3 +213,4 @@ def _family_by_tensors(arguments: dict[Any, Any], tensors: UnclaimedTensors) -> 
 
 
 FRAMEWORK = Framework("Stable-Baselines3", _recognises, _read, ("factory",))
+SBX = Framework("SBX", _is_sbx, _read_sbx)

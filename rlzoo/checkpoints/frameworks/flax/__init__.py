@@ -1,0 +1,1 @@
+"""Networks of Flax: Brax's, and those that CleanRL, purejaxrl and their kin lay out."""
