@@ -9,9 +9,10 @@ from typing import Any
 import torch
 
 from rlzoo.analysis.counting.costs import Costs
-from rlzoo.analysis.health.findings import FEWEST, Evidence, find
+from rlzoo.analysis.health.evidence import Evidence
+from rlzoo.analysis.health.findings import FEWEST, find
 from rlzoo.analysis.health.influence import Influences, memory_span, parts_of
-from rlzoo.analysis.health.report import Diagnosis, InputHealth, LayerHealth
+from rlzoo.analysis.health.report import Diagnosis, EntrySpread, InputHealth, LayerHealth
 from rlzoo.analysis.health.survey import Survey
 from rlzoo.analysis.health.units import WIDEST, effective_rank, weight_norm
 from rlzoo.build import Plan
@@ -109,17 +110,29 @@ def _conclude(survey: Survey, rows: int, progress: ProgressCallback) -> Evidence
     if actor.state_ports and response is not None:
         span = memory_span(actor, survey.run(), sample.inputs)
     layers = [units.health() for units in survey.layers.units.values()]
+    policy = replace(
+        survey.behaviour.health(span[0] if span else None),
+        action_change=survey.changes.mean_change(),
+        action_flips=survey.changes.most_flips(),
+    )
+    fits = survey.normalisers.fits()
+    spreads = [
+        EntrySpread(name, float(shift), float(spread))
+        for fit in fits
+        for name, shift, spread in zip(fit.names, fit.shift, fit.spread, strict=True)
+    ]
     diagnosis = Diagnosis(
         model.name,
         survey.seen,
         layers or list(_weights_alone(model)),
-        survey.behaviour.health(span[0] if span else None),
-        InputHealth(influences.leaves(), entries, survey.normalisers.outliers()),
+        policy,
+        InputHealth(influences.leaves(), entries, survey.normalisers.outliers(), spreads),
         bounds={"policy.memory_steps": "lower"} if span and span[1] else {},
     )
     seen = torch.cat([x.reshape(len(x), -1).cpu().double() for x in influences.others.values()], 1)
     variety = effective_rank((seen - seen.mean(0)).nan_to_num(0, 0, 0))
-    return Evidence(diagnosis, survey, response, variety, _starts_blind(model, survey.last_layer))
+    starts_blind = _starts_blind(model, survey.last_layer)
+    return Evidence(diagnosis, survey, response, variety, starts_blind, fits)
 
 
 def _starts_blind(model: Model, last_layer: str) -> bool:
@@ -158,6 +171,11 @@ def _notes(evidence: Evidence) -> Iterator[str]:
         yield f"{survey.last_layer} starts at zero, so no input moves the action before training."
     if survey.normalisers.unfitted:
         yield "The normaliser has no statistics yet, so no input is checked against it."
+    if diagnosis.observations >= FEWEST and any(fit.is_calm for fit in evidence.fits):
+        yield (
+            "Most entries vary far less than in training, so their units cannot be checked. Either "
+            "little moves in these observations, or all of them are scaled down."
+        )
     widest = max((units.count for units in survey.layers.units.values()), default=0)
     if diagnosis.observations < FEWEST:
         yield (

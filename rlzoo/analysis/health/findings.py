@@ -1,15 +1,17 @@
 """What looks wrong in a trained network. docs/diagnose.md has the margins of each threshold."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 
 from rlzoo.analysis.findings.finding import Fault, Finding
 from rlzoo.analysis.findings.weights import NON_FINITE, spoilt_weights, summed_up
-from rlzoo.analysis.health.normalisers import FAR
+from rlzoo.analysis.health.evidence import Evidence
+from rlzoo.analysis.health.input_findings import (
+    inputs_out_of_order,
+    inputs_out_of_range,
+    inputs_wrong_scale,
+)
 from rlzoo.analysis.health.policy import entry_name
-from rlzoo.analysis.health.report import Diagnosis, LayerHealth
-from rlzoo.analysis.health.survey import Survey
-from rlzoo.analysis.health.units import LayerStatistics
+from rlzoo.analysis.health.units import RANGES
 from rlzoo.errors import shorten
 from rlzoo.text import some_of
 
@@ -22,33 +24,14 @@ MOST_SATURATED, MOST_SATURATED_ELSEWHERE = 0.5, 0.75
 LEAST_RANK = 0.25
 ALWAYS = 0.99
 LEAST_RESPONSE = 1e-5
-MOST_FAR = 0.2
-# A narrower layer, such as a gate or a squashed action, is meant to be low in rank or to saturate.
-_NARROWEST = 8
-
-
-@dataclass(frozen=True)
-class Evidence:
-    """All that the findings are drawn from."""
-
-    diagnosis: Diagnosis
-    survey: Survey
-    #: How far another observation moves the outputs, against their size. None if all are the same.
-    response: float | None
-    #: The effective rank of the observations less their mean.
-    variety: int
-    #: Whether the layer that gives the action is made of zeros by design, and still is.
-    starts_blind: bool
-
-    @property
-    def hidden(self) -> list[tuple[LayerHealth, LayerStatistics]]:
-        """The layers whose units are judged."""
-        pairs = zip(self.diagnosis.layers, self.survey.layers.units.values(), strict=False)
-        return [
-            (layer, units)
-            for layer, units in pairs
-            if layer.hidden and layer.activation and units.samples and units.count >= _NARROWEST
-        ]
+#: Of the steps. Unrelated rows, as from a replay buffer, give up to the second share by chance.
+MOST_FLIPS, CHANCE_FLIPS = 0.5, 0.3
+#: The value's std, against its size.
+LEAST_VALUE_SPREAD, LEAST_SQUASHED_SPREAD = 1e-5, 1e-3
+#: A fresh policy has little influence too, so the limit grows with the evidence of training.
+LEAST_INFLUENCE, LEAST_LOADED_INFLUENCE, LEAST_TRAINED_INFLUENCE = 1e-5, 1e-4, 1e-2
+#: For each entry of a Box, in nats: that of a Gaussian with a std of 0.4.
+NOISY = 0.5
 
 
 def dormant_units(evidence: Evidence) -> Iterator[Fault]:
@@ -141,19 +124,74 @@ def ignores_observation(evidence: Evidence) -> Iterator[Fault]:
         )
 
 
-def inputs_out_of_range(evidence: Evidence) -> Iterator[Fault]:
-    outliers = [x for x in evidence.diagnosis.inputs.out_of_range or () if x.share >= MOST_FAR]
-    for layer in dict.fromkeys(outlier.layer for outlier in outliers):
-        shown = [
-            f"{x.name} in {x.share:.0%} of the observations (up to {x.deviations:.3g})"
-            for x in outliers
-            if x.layer == layer
-        ]
+def never_learned(evidence: Evidence) -> Iterator[Fault]:
+    survey, diagnosis = evidence.survey, evidence.diagnosis
+    behaviour, entropy = survey.behaviour, diagnosis.policy.entropy
+    influences = [leaf.influence for leaf in diagnosis.inputs.leaves if leaf.influence is not None]
+    is_blind = evidence.starts_blind or any(ignores_observation(evidence))
+    if entropy is None or not influences or is_blind or diagnosis.policy.memory_steps:
+        return
+    least = LEAST_LOADED_INFLUENCE if survey.model.loaded else LEAST_INFLUENCE
+    if (survey.model.training_env.run.steps or 0) >= 1000:
+        least = LEAST_TRAINED_INFLUENCE
+    uniform = sum(choices.uniform_entropy for choices in behaviour.choices) / behaviour.decisions
+    noise = NOISY * sum(limits.leaf.size for limits in behaviour.limits)
+    if max(influences) >= least or entropy < ALWAYS * uniform + noise or not uniform + noise:
+        return
+    sign = "It acts by its noise alone"
+    if not behaviour.limits:
+        sign = f"Its entropy of {entropy:.4g} is that of a uniform choice ({uniform:.4g})"
+    yield (
+        survey.last_layer,
+        f"{sign}, and another observation moves the action by only {max(influences):.2g}, so it "
+        "has learned nothing. Check that the optimiser holds the actor's weights, that the loss "
+        "reaches them, and that the entropy bonus does not outweigh the rewards.",
+    )
+
+
+def constant_value(evidence: Evidence) -> Iterator[Fault]:
+    value, survey = evidence.diagnosis.policy.value, evidence.survey
+    if value is None:
+        return
+    size = max(abs(value.mean), 0.01)
+    critic = [units for units in survey.layers.units.values() if units.ends_in_value]
+    squashing = [x for x in critic if not x.hidden and x.activation in RANGES]
+    shown = f"The value is {value.mean:.6g} ± {value.std:.2g} whatever is observed"
+    is_pinned = any((units.health().saturated or 0) >= ALWAYS for units in squashing)
+    is_unit = abs(size - 1) < LEAST_SQUASHED_SPREAD and value.std < LEAST_SQUASHED_SPREAD
+    # A fresh critic may start at zero, and a sound one gives a steady return by saturating.
+    saturates = any((units.health().saturated or 0) >= MOST_SATURATED for units in critic)
+    may_be_meant = saturates or not survey.model.loaded
+    if is_pinned or is_unit:
+        kind = squashing[-1].activation if squashing else "tanh or a clip"
         yield (
-            layer,
-            f"More than {FAR:g} standard deviations from the mean that {layer or 'the model'} was "
-            f"trained with: {_some(shown)}. Check the order and the units of the entries, and "
-            "that they are not normalised twice.",
+            critic[-1].name if critic else "",
+            f"{shown}, at the limit of a {kind}. It cannot reach the returns, and passes no "
+            "gradient. End the critic in a plain linear layer, or scale the rewards to fit.",
+        )
+    elif value.std <= LEAST_VALUE_SPREAD * size and not may_be_meant:
+        yield (
+            critic[-1].name if critic else "",
+            f"{shown}, so it cannot tell good states from bad. Check that the value loss reaches "
+            "the critic, and that its targets have the shape of its output.",
+        )
+
+
+def jittery_actions(evidence: Evidence) -> Iterator[Fault]:
+    jittery = []
+    for box in evidence.survey.changes.boxes:
+        most = max(MOST_FLIPS, CHANCE_FLIPS + 2.5 / box.triples**0.5)
+        for place in (box.flips >= most * box.triples).nonzero().flatten().tolist():
+            share, size = box.flips[place] / box.triples, box.flip_sizes[place] / box.flips[place]
+            jittery.append(
+                f"{box.name(place)} in {share:.0%} of the steps, by {size:.0%} of its range"
+            )
+    if jittery:
+        yield (
+            evidence.survey.last_layer,
+            f"The action jumps back and forth from step to step: {_some(jittery)}. That heats "
+            "motors and wears gears. Penalise the change of the action in training, or train with "
+            "the filter and the delay that the robot has.",
         )
 
 
@@ -178,11 +216,16 @@ def non_finite(evidence: Evidence) -> Iterator[Fault]:
 FINDERS: dict[str, Callable[[Evidence], Iterable[Fault]]] = {
     NON_FINITE: non_finite,
     "inputs-out-of-range": inputs_out_of_range,
+    "inputs-out-of-order": inputs_out_of_order,
+    "inputs-wrong-scale": inputs_wrong_scale,
     "dormant-units": dormant_units,
     "saturated-units": saturated_units,
     "rank-collapse": rank_collapse,
     "stuck-actions": stuck_actions,
     "ignores-observation": ignores_observation,
+    "never-learned": never_learned,
+    "constant-value": constant_value,
+    "jittery-actions": jittery_actions,
 }
 _NEED_FEW_OBSERVATIONS = (NON_FINITE, "inputs-out-of-range")
 

@@ -37,15 +37,16 @@ class FinishedGraph:
 
     def look(self, fetch: Fetch) -> tuple[list[LayerCall], list[NormaliserCall]]:
         names = [name for _, _, name in self._uses]
-        values = fetch([*names, *(name for found in self._normalisers for name in found[2:])])
+        values = fetch([*names, *(name for found in self._normalisers for name in found[3:])])
         uses = []
         for use, layer, name in self._uses:
             x = values[name].movedim(1, -1) if layer.kind.startswith("Conv") else values[name]
             uses.append(replace(use, features=x.reshape(-1, x.shape[-1] if x.dim() > 1 else 1)))
-        return uses, [
-            NormaliserCall(layer, (leaf,), values[mean], values[scale], values[scores])
-            for layer, leaf, mean, scale, scores in self._normalisers
-        ]
+        calls = []
+        for name, kind, leaf, mean, scale, scores in self._normalisers:
+            std = values[scale] if kind == "Div" else 1 / values[scale]
+            calls.append(NormaliserCall(name, (leaf,), values[mean], std, values[scores]))
+        return uses, calls
 
     def _find_uses(self) -> Iterator[tuple[LayerCall, Operation, str]]:
         outputs = self.graph.outputs
@@ -81,8 +82,8 @@ class FinishedGraph:
                 name = step.writes[0]
         return None, name
 
-    def _find_normalisers(self) -> Iterator[tuple[str, str, str, str, str]]:
-        """The layer, the input, and the values of the mean, the scale and the result."""
+    def _find_normalisers(self) -> Iterator[tuple[str, str, str, str, str, str]]:
+        """The layer, Div or Mul, the input, and the values of mean, scale and result."""
         raw = {value: name for name, value in self.graph.inputs.items()}
         centred: dict[str, tuple[str, str]] = {}
         for step in self.graph.operations:
@@ -93,7 +94,7 @@ class FinishedGraph:
             elif data in raw and step.kind == "Sub" and constant == step.reads[1]:
                 centred[step.writes[0]] = raw[data], constant
             elif data in centred and step.kind in ("Div", "Mul") and constant:
-                yield step.layer, *centred[data], constant, step.writes[0]
+                yield step.layer, step.kind, *centred[data], constant, step.writes[0]
 
     def _constant_of(self, step: Operation) -> str:
         constants = [name for name in step.reads if name not in self.varying]

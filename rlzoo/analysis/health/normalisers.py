@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rlzoo.analysis.health.input_fit import WIDE, InputFit
 from rlzoo.analysis.health.policy import entry_name
 from rlzoo.analysis.health.recording import FeatureRecorder
 from rlzoo.analysis.health.report import Outlier
@@ -20,6 +21,8 @@ from rlzoo.graph.operations import ADDS, CLIPS, DIVIDES, JOINS, KEEP_ORDER, MULT
 
 #: In standard deviations.
 FAR = 5.0
+# More entries than this are pixels, or the like, and are not compared one by one.
+_MOST_FITTED = 4096
 _KEEPS_ORDER = KEEP_ORDER | MULTIPLIES | DIVIDES | ADDS | CLIPS | JOINS - {"stack"} | {"expand"}
 
 
@@ -31,17 +34,24 @@ class NormaliserCall:
     #: The inputs that it takes side by side; none if that is not known.
     leaves: tuple[str, ...]
     mean: Tensor
-    #: The variance, the standard deviation or its inverse.
-    scale: Tensor
+    std: Tensor
     #: The inputs, in standard deviations from the mean.
     scores: Tensor
 
 
 @dataclass
 class _Tally:
+    """Each tensor has a value for each entry."""
+
+    call: NormaliserCall
     far: Tensor
     farthest: Tensor
+    outside: Tensor
+    #: Of the scores in the rows that are finite throughout.
+    sums: Tensor
+    squares: Tensor
     rows: int = 0
+    finite_rows: int = 0
 
 
 class Normalisers:
@@ -58,7 +68,7 @@ class Normalisers:
             # A Q critic scales its action in the same way.
             if leaves and self.shapes.keys().isdisjoint(leaves):
                 continue
-            if not mean.any() and ((call.scale - 1).abs() < 0.02).all():
+            if not mean.any() and ((call.std - 1).abs() < 0.02).all():
                 self.unfitted = True
                 continue
             width = sum(int(np.prod(self.shapes.get(leaf, 0))) for leaf in leaves)
@@ -70,14 +80,43 @@ class Normalisers:
                 if (axis := _channel_axis(mean)) is not None:
                     scores = scores.movedim(axis, -1)
             if scores.numel() and scores.numel() % width == 0:
-                self._count((call.layer, leaves, width), scores.reshape(-1, width))
+                self._count((call.layer, leaves, width), call, scores.reshape(-1, width))
 
-    def _count(self, key: tuple[str, tuple[str, ...], int], scores: Tensor) -> None:
-        size = scores.detach().cpu().float().abs().nan_to_num(0)
-        tally = self._tallies.setdefault(key, _Tally(*torch.zeros(2, key[2], dtype=torch.float64)))
+    def _count(
+        self, key: tuple[str, tuple[str, ...], int], call: NormaliserCall, scores: Tensor
+    ) -> None:
+        scores = scores.detach().cpu().float()
+        size = scores.abs().nan_to_num(0)
+        if key not in self._tallies:
+            self._tallies[key] = _Tally(call, *torch.zeros(5, key[2], dtype=torch.float64))
+        tally = self._tallies[key]
         tally.far += (size > FAR).sum(0)
         tally.farthest = tally.farthest.maximum(size.amax(0))
         tally.rows += len(size)
+        if key[2] <= _MOST_FITTED:
+            finite = scores[scores.isfinite().all(1)].double()
+            tally.outside += (finite.abs() > WIDE).sum(0)
+            tally.sums += finite.sum(0)
+            tally.squares += finite.square().sum(0)
+            tally.finite_rows += len(finite)
+
+    def fits(self) -> list[InputFit]:
+        """For each set of vectors with statistics of its own for every entry."""
+        found: dict[tuple[str, ...], InputFit] = {}
+        for (layer, leaves, width), tally in self._tallies.items():
+            call, rows = tally.call, tally.finite_rows
+            mean, std = (x.detach().cpu().double().flatten().numpy() for x in (call.mean, call.std))
+            is_image = any(len(self.shapes.get(leaf, ())) > 2 for leaf in leaves)
+            is_usable = np.isfinite([*mean, *std]).all() and (std > 0).all()
+            if not (rows and leaves and is_usable) or is_image or {len(mean), len(std)} != {width}:
+                continue
+            shift = tally.sums.numpy() / rows
+            spread = np.sqrt(np.maximum(tally.squares.numpy() / rows - shift**2, 0))
+            names = [self._entry(leaves, place) or "" for place in range(width)]
+            outside = tally.outside.numpy() / rows
+            fit = InputFit(layer, names, mean + shift * std, spread * std, mean, std, outside)
+            found.setdefault(leaves, fit)
+        return list(found.values())
 
     def outliers(self) -> list[Outlier] | None:
         """The most often far first. An entry that actor and critic both read is listed once."""
@@ -122,9 +161,11 @@ def recorded_normalisers(recorder: FeatureRecorder) -> Iterator[NormaliserCall]:
                 node.call.args[i] for i in ((0, 1, 2), (0, 3, 4))[len(node.call.args) > 7]
             )
             if mean is not None:
-                scores = (x.movedim(1, -1) - mean) * (var + 1e-5).rsqrt()
-                yield NormaliserCall(node.layer, leaves, mean, var, scores)
+                std = (var + 1e-5).sqrt()
+                yield NormaliserCall(node.layer, leaves, mean, std, (x.movedim(1, -1) - mean) / std)
         elif node in recorder.standardised:
-            yield NormaliserCall(node.layer, leaves, *recorder.standardised[node])
+            mean, scale, scores = recorder.standardised[node]
+            std = scale if node.name in DIVIDES else 1 / scale
+            yield NormaliserCall(node.layer, leaves, mean, std, scores)
         else:
             raw[node] = leaves if node.name in _KEEPS_ORDER or recorder.centres(node) else ()

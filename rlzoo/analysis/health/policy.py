@@ -57,6 +57,8 @@ class ActionCounts:
         #: The steps at which an entry had more than one legal action.
         self.free = torch.zeros(group.count, dtype=torch.int64)
         self.lead = RunningMoments()
+        #: The sum over the decisions of the entropy that a uniform choice would have.
+        self.uniform_entropy = 0.0
 
     def add(self, scores: Tensor, are_logits: bool) -> None:
         """`scores` are [decisions, entries, actions]."""
@@ -69,6 +71,7 @@ class ActionCounts:
         self.legal += legal.sum(0)
         self.certain += (best & (sure & free)[..., None]).sum(0)
         self.free += free.sum(0)
+        self.uniform_entropy += float(legal.sum(-1).clamp(min=1).log().sum())
         if not are_logits:
             self.lead.add(lead[free])
 

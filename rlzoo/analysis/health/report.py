@@ -39,6 +39,10 @@ class PolicyHealth:
     never_taken: list[str] | None = None
     value: ValueSummary | None = None
     memory_steps: int | None = None
+    #: From one step to the next, as a share of the range.
+    action_change: float | None = None
+    #: The share of the steps in which a Box entry jumps back, for the entry that does so most.
+    action_flips: float | None = None
 
 
 @dataclass(frozen=True)
@@ -64,12 +68,22 @@ class Outlier:
 
 
 @dataclass(frozen=True)
+class EntrySpread:
+    """An entry's mean and std over the observations, in the normaliser's standard deviations."""
+
+    name: str
+    shift: float
+    spread: float
+
+
+@dataclass(frozen=True)
 class InputHealth:
     leaves: list[InputInfluence]
     #: Those that move the action most come first.
     entries: list[InputInfluence]
     #: None without a normaliser that has statistics.
     out_of_range: list[Outlier] | None
+    spreads: list[EntrySpread] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -100,6 +114,8 @@ class Diagnosis:
             "policy/at_bounds": policy.at_bounds,
             "policy/never_taken": None if policy.never_taken is None else len(policy.never_taken),
             "policy/memory_steps": policy.memory_steps,
+            "policy/action_change": policy.action_change,
+            "policy/action_flips": policy.action_flips,
             **{
                 f"value/{name}": x
                 for name, x in (vars(policy.value) if policy.value else {}).items()

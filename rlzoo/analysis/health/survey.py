@@ -12,6 +12,7 @@ from rlzoo.analysis.health.influence import SampledSteps, observed
 from rlzoo.analysis.health.normalisers import Normalisers, recorded_normalisers
 from rlzoo.analysis.health.policy import PolicyStatistics
 from rlzoo.analysis.health.recording import FeatureRecorder, recording
+from rlzoo.analysis.health.smoothness import ActionChanges
 from rlzoo.analysis.health.units import LayerSurvey
 from rlzoo.contract.ports import with_role
 from rlzoo.data.agreement import deterministic_action
@@ -28,7 +29,7 @@ class Survey:
         self._stepper, model = stepper, stepper.model
         self.model, self._recurrent = model, is_recurrent(model)
         self.layers, self.behaviour = LayerSurvey(), PolicyStatistics(model)
-        self.normalisers = Normalisers(model.input_ports)
+        self.normalisers, self.changes = Normalisers(model.input_ports), ActionChanges()
         declared = model.declared_graph
         self._graph = FinishedGraph(model, declared) if declared else None
         self.seen = 0
@@ -58,6 +59,8 @@ class Survey:
             outputs[name] = scores.float().masked_fill(forbidden, torch.finfo(torch.float32).min)
         self.bad_outputs.update(non_finite(outputs))
         self.behaviour.add(outputs)
+        if self.model.acts:
+            self._note_changes(outputs, chunk)
 
     @property
     def last_layer(self) -> str:
@@ -82,6 +85,16 @@ class Survey:
             rows = inputs[port.name].flatten(0, 1)
             differs = (rows != self._first.setdefault(port.name, rows[0].clone())).any(0)
             self.varying[port.name] = differs | self.varying.get(port.name, False)
+
+    def _note_changes(self, outputs: Inputs, chunk: Chunk) -> None:
+        batch, time = chunk.reset.shape
+        action = deterministic_action(self.model.distribution(outputs))
+        if self._recurrent:
+            # Its rows come step after step, and those of other models sequence after sequence.
+            action = {
+                leaf: x.unflatten(0, (time, batch)).transpose(0, 1) for leaf, x in action.items()
+            }
+        self.changes.add(action, chunk)
 
     def _step(self, recorder: FeatureRecorder, call: Chunk) -> Inputs:
         model, stepper = self.model, self._stepper

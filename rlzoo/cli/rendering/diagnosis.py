@@ -93,6 +93,13 @@ def _policy(diagnosis: Diagnosis) -> dict[str, str]:
     if policy.never_taken is not None:
         unused = _some(policy.never_taken)
         facts["never taken"] = f"{unused} (as the mode)" if unused else "none"
+    if policy.action_change is not None:
+        facts["change"] = f"{_share(policy.action_change)} of the steps take another action"
+    if policy.action_flips is not None:
+        facts["change"] = (
+            f"{_share(policy.action_change)} of the range in a step; it flips back in "
+            f"{_share(policy.action_flips)} of the steps"
+        )
     if value := policy.value:
         mean, std, least, most = map(_number, vars(value).values())
         facts["value"] = f"{mean} ± {std}, from {least} to {most}"
@@ -106,12 +113,15 @@ def _inputs(diagnosis: Diagnosis) -> dict[str, str]:
     inputs = diagnosis.inputs
     leaves = sorted(inputs.leaves, key=lambda leaf: -(leaf.influence or 0))
     far = [f"{x.name} ({_share(x.share)})" for x in inputs.out_of_range or ()]
+    spreads = sorted((x for x in inputs.spreads if x.spread), key=lambda entry: entry.spread)
+    ends = [f"{_number(x.spread)} ({x.name})" for x in (*spreads[:1], *spreads[1:][-1:])]
     facts = {
         "leaves": _influences(leaves) if len(leaves) > 1 else "",
         "move it most": _influences(inputs.entries),
         "not at all": _some([entry.name for entry in inputs.entries if entry.ignored]) or "none",
         "never vary": _some([entry.name for entry in inputs.entries if entry.constant]),
         f"past {FAR:g} std": "" if inputs.out_of_range is None else _some(far) or "none",
+        "spread": f"{' to '.join(ends)} of that in training" if ends else "",
     }
     return {name: text for name, text in facts.items() if text}
 
