@@ -119,6 +119,13 @@ options = RELU | {"encoder.filters": [[3, 3, 2, "same"], [2, [2, 1], 1, 0]], "en
 told = {"asks": [*WEIGHTS["asks"], "encoder.filters", "encoder.scale", "obs"], "options": options}
 body = [*convs(), layers.Flatten(), *dense(3)]
 case("convs.weights.h5", body, (8, 6, 2), obs_space="Box(-9,9,(8,6,2))", **WEIGHTS | told)
+body = [layers.Conv2D(3, 3, activation="relu"), layers.MaxPooling2D(), layers.Conv2D(2, 2)]
+body += [layers.ReLU(), layers.Flatten(), *dense(3)]
+options = options | {"encoder.filters": [[3, 3, 1], [2, 2, 1]], "encoder.pools": [[2, 2, 0], []]}
+told = {"asks": [*told["asks"], "encoder.pools"], "options": options}
+case("max_pool.weights.h5", body, (9, 8, 2), obs_space="Box(-9,9,(9,8,2))", **WEIGHTS | told)
+body = [layers.Conv2D(3, 3), layers.MaxPooling2D(3, 2), layers.ReLU(), layers.GlobalMaxPooling2D()]
+case("max_pool.keras", [*body, *dense(3)], (9, 8, 2), **CHOICES)
 if recorder.is_live:
     names = "relu6 sigmoid elu selu celu silu swish mish softplus softsign hard_silu hard_tanh"
     for name in names.split():

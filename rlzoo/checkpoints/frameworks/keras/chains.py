@@ -10,7 +10,7 @@ from torch import Tensor
 from rlzoo.checkpoints.frameworks.keras.nodes import Node
 from rlzoo.checkpoints.frameworks.keras.weights import layer_of
 from rlzoo.checkpoints.policy.layers import Conv, Dense, Normaliser, SavedLayer
-from rlzoo.checkpoints.policy.steps import Activation, LayerNorm, Step, as_layers, step_of
+from rlzoo.checkpoints.policy.steps import Activation, LayerNorm, MaxPool, Step, as_layers, step_of
 from rlzoo.errors import RebuildError, shorten
 
 _IDLE = (
@@ -27,6 +27,7 @@ _FUNCTIONS = {name: name for name in _SAME_AS_TORCH.split()} | {
     "log_softmax": "logsoftmax",
     "leaky_relu": "leakyrelu(negative_slope=0.2)",
 }
+_GLOBAL_POOLS = {"GlobalAveragePooling2D": "mean", "GlobalMaxPooling2D": "max"}
 _LEAST_VARIANCE, _NO_EPS = 1e-14, 1e-30
 
 
@@ -104,6 +105,8 @@ def _add_layer(chain: Chain, node: Node) -> bool:
             chain.steps.append(layer_of(node.name, node.weights))
         case "Conv2D":
             chain.steps.append(_conv(chain, node))
+        case "MaxPooling2D":
+            chain.steps.append(_max_pool(chain, node))
         case "BatchNormalization":
             chain.steps.append(step_of(node.name, _norm_tensors(node), config["epsilon"]))
         case "LayerNormalization" if len(node.weights) == 2 and not config.get("rms_scaling"):
@@ -120,12 +123,24 @@ def _conv(chain: Chain, node: Node) -> Conv:
     is_plain = set(config.get("dilation_rate", [1])) == {1} and config.get("groups", 1) == 1
     if not isinstance(conv, Conv) or not is_plain:
         raise RebuildError(f"its {node} has a dilation or groups")
-    layout = "chw" if config.get("data_format") == "channels_first" else "hwc"
-    chain.options.setdefault("encoder.layout", layout)
+    chain.options.setdefault("encoder.layout", layout := _layout(config))
     if chain.options.setdefault("encoder.flatten", layout) != layout:
         raise RebuildError("its convs differ in where they take the channels")
     chain.is_flat = False
     return replace(conv, stride=list(config["strides"]), padding=config["padding"])
+
+
+def _max_pool(chain: Chain, node: Node) -> MaxPool:
+    config = node.config
+    kernel, stride = set(config["pool_size"]), set(config["strides"] or config["pool_size"])
+    is_plain = len(kernel) == len(stride) == 1 and config["padding"] == "valid"
+    if not is_plain or _layout(config) != chain.options.get("encoder.flatten"):
+        raise RebuildError(f"its {node} is padded, not square, or not after a conv")
+    return MaxPool(kernel.pop(), stride.pop(), 0)
+
+
+def _layout(config: dict[str, Any]) -> str:
+    return "chw" if config.get("data_format") == "channels_first" else "hwc"
 
 
 def _norm_tensors(node: Node) -> dict[str, Tensor]:
@@ -153,13 +168,12 @@ def _activation(kind: str, config: dict[str, Any]) -> str:
 
 def _add_reshaping(chain: Chain, node: Node) -> bool:
     config, order = node.config, chain.options.get("encoder.flatten")
-    is_first = config.get("data_format") == "channels_first"
     if node.kind == "Permute" and list(config["dims"]) == [2, 3, 1] and not chain.steps:
         chain.options |= {"encoder.layout": "chw", "encoder.flatten": "hwc"}
         return True
-    if node.kind == "GlobalAveragePooling2D" and order == ("chw" if is_first else "hwc"):
-        chain.options["encoder.flatten"] = "mean"
-    elif node.kind == "Flatten" and is_first and not chain.is_flat:
+    if node.kind in _GLOBAL_POOLS and order == _layout(config):
+        chain.options["encoder.flatten"] = _GLOBAL_POOLS[node.kind]
+    elif node.kind == "Flatten" and _layout(config) == "chw" and not chain.is_flat:
         # It moves the channels last before it flattens.
         chain.options["encoder.flatten"] = "hwc"
         if order != "chw":

@@ -1,6 +1,8 @@
 """A file of `save_weights`. It has the layers' names, which mostly show their classes."""
 
 import re
+from dataclasses import replace
+from itertools import pairwise
 
 from rlzoo.checkpoints.answers import Answers
 from rlzoo.checkpoints.frameworks.bare.blocks import Block, in_running_order, runs_in_a_row
@@ -16,6 +18,7 @@ from rlzoo.questions import Question
 
 # The names that Keras gives layers without weights, unless the user gives others.
 _IDLE = ".*input.*|flatten|.*dropout.*|gaussian_noise|permute|activation|(leaky_)?re_lu|elu|softmax"
+_POOLING = "max_pooling2d"
 _SCALING = r"tf\.math\.multiply|tf_op_layer_[Mm]ul"
 _JOINING = "lambda|add|subtract|tf[._].*"
 _WAY_OUT = "Save the whole model, with model.save"
@@ -26,7 +29,7 @@ def weights_network(weights: LayerWeights, keeps_order: bool, answers: Answers) 
         weights = _by_number(weights)
     names = list(weights)
     blocks = [Block(name, [layer_of(name, weights[name])]) for name in names if weights[name]]
-    others = [name for name in names if not weights[name] and not _is(_IDLE, name)]
+    others = [name for name in names if not weights[name] and not _is(f"{_IDLE}|{_POOLING}", name)]
     if value := _value_layer(blocks):
         blocks.remove(value)
     if not keeps_order:
@@ -36,6 +39,8 @@ def weights_network(weights: LayerWeights, keeps_order: bool, answers: Answers) 
     if not runs_in_a_row(blocks):
         raise RebuildError(f"its weights do not show how its layers are joined. {_WAY_OUT}")
     layers: list[SavedLayer] = [block.layers[0] for block in blocks]
+    if any(_is(_POOLING, name) for name in names):
+        layers = _with_pools(blocks, names, keeps_order, answers)
     after = names[names.index(blocks[-1].name) :] if keeps_order else names
     allowed = _JOINING if value else _SCALING
     if unknown := [name for name in others if name not in after or not _is(allowed, name)]:
@@ -81,6 +86,24 @@ def _value_layer(blocks: list[Block]) -> Block | None:
     if len(values) != 1 or (len(hidden) == 2 and hidden[0] == hidden[1]):
         raise RebuildError(f"its weights do not show how its two outputs branch off. {_WAY_OUT}")
     return values[0]
+
+
+def _with_pools(
+    blocks: list[Block], names: list[str], is_ordered: bool, answers: Answers
+) -> list[SavedLayer]:
+    """The usual 2x2 pooling stands in for the answer, after the convs that the names show."""
+    convs = [block.name for block in blocks if isinstance(block.layers[0], Conv)]
+    listed = [name for name in names if name in convs or _is(_POOLING, name)]
+    followed = [name for name, after in pairwise(listed) if after not in convs]
+    pooled = followed if is_ordered else convs[: len(listed) - len(convs)]
+    if not convs or len(set(pooled) & set(convs)) < len(listed) - len(convs):
+        raise RebuildError("one of its max poolings follows no conv")
+    pools = [[2, 2, 0] if name in pooled else [] for name in convs]
+    if "encoder.pools" not in answers.options:
+        about = "[kernel, stride, padding] of the max pooling after each conv"
+        answers.ask(Question(about, "encoder.pools", (pools,), shapes=True))
+    rows, layers = iter(pools), (block.layers[0] for block in blocks)
+    return [replace(x, pool=tuple(next(rows))) if isinstance(x, Conv) else x for x in layers]
 
 
 def _scaled(layers: list[SavedLayer], product: str, answers: Answers) -> Network:
