@@ -15,6 +15,7 @@ from rlzoo.analysis.health.input_fit import WIDE, InputFit
 from rlzoo.analysis.health.policy import entry_name
 from rlzoo.analysis.health.recording import FeatureRecorder
 from rlzoo.analysis.health.report import Outlier
+from rlzoo.contract.model import GIVEN_STATISTICS
 from rlzoo.contract.ports import Ports, with_role
 from rlzoo.graph.nodes import Node
 from rlzoo.graph.operations import ADDS, CLIPS, DIVIDES, JOINS, KEEP_ORDER, MULTIPLIES
@@ -63,7 +64,7 @@ class Normalisers:
         self.unfitted = False
 
     def add(self, calls: Iterable[NormaliserCall]) -> None:
-        for call in calls:
+        for call in map(self._over_all_frames, calls):
             leaves, mean, scores = call.leaves, call.mean, call.scores
             # A Q critic scales its action in the same way.
             if leaves and self.shapes.keys().isdisjoint(leaves):
@@ -81,6 +82,19 @@ class Normalisers:
                     scores = scores.movedim(axis, -1)
             if scores.numel() and scores.numel() % width == 0:
                 self._count((call.layer, leaves, width), call, scores.reshape(-1, width))
+
+    def _over_all_frames(self, call: NormaliserCall) -> NormaliserCall:
+        """Where one frame's statistics serve a stack of vectors, the call with them repeated."""
+        leaves = call.leaves or tuple(self.shapes)
+        shape = self.shapes.get(leaves[0], ()) if len(leaves) == 1 else ()
+        stack = call.scores.shape[-1 - call.mean.dim() :]
+        # Two axes may also be a set with padding, unless the statistics came from outside.
+        is_stack = len(shape) == 1 or (len(shape) == 2 and GIVEN_STATISTICS in call.layer)
+        is_frame = len(stack) > 1 and call.mean.shape == call.std.shape == stack[1:]
+        if not (is_stack and is_frame) or np.prod(shape) != np.prod(stack):
+            return call
+        mean, std = (x.flatten().repeat(stack[0]) for x in (call.mean, call.std))
+        return NormaliserCall(call.layer, leaves, mean, std, call.scores.flatten(-len(stack)))
 
     def _count(
         self, key: tuple[str, tuple[str, ...], int], call: NormaliserCall, scores: Tensor

@@ -96,6 +96,17 @@ def test_frames_flattened_by_time_where_training_flattened_them_by_term():
     assert "inputs-wrong-scale" not in found
 
 
+def test_a_stack_of_frames_that_share_their_statistics(tmp_path):
+    np.savez(tmp_path / "frame.npz", mean=MEAN, var=STD**2)
+    model = rlzoo.create_model("sb3-mlp", "Box(-inf, inf, (4, 8))", "2")
+    rlzoo.save(model, tmp_path / "m.safetensors")
+    model = rlzoo.load(tmp_path / "m.safetensors", normalize=tmp_path / "frame.npz")
+    stacks = np.stack([FRAMES[k : 200 + k] for k in range(4)], 1)
+    assert not findings(model, stacks)
+    found = findings(model, stacks.transpose(0, 2, 1).reshape(200, 4, 8))
+    assert "obs[0, 2]" in found["inputs-out-of-order"]
+
+
 def test_two_entries_that_traded_places_within_range():
     swapped = (FRAMES * [*[1] * 5, 0.3, 1, 1])[:, [0, 1, 2, 3, 4, 6, 5, 7]]
     found = findings(normalised(std=STD * [*[1] * 5, 0.3, 1, 1]), swapped)
