@@ -12,6 +12,7 @@ import torch
 from rlzoo import limits
 from rlzoo.bench.results import MODES, Case
 from rlzoo.bench.workloads import CountedModel
+from rlzoo.c_model.model import CModel
 from rlzoo.catalog.registry import Catalog
 from rlzoo.contract.model import Model
 from rlzoo.errors import RlzooError, choose, shorten
@@ -67,11 +68,14 @@ class BenchSweep:
         return replace(self, rate_hz=rate_hz)
 
     def suited_to(self, model: Model) -> "BenchSweep":
-        """The sweep with defaults that leave out what an ONNX graph cannot do."""
+        """The sweep with defaults that leave out what an ONNX graph or a .c file cannot do."""
         if model.declared_graph is None:
             return self
         modes, devices = self.modes or ["act"], self.devices or ["cpu"]
         usual = candidates(CPU, "float32", model) if modes == ["act"] else []
+        if usual and isinstance(model, CModel):
+            # On eager, most of the time would be the way to the file's own process.
+            usual = ["native"]
         return replace(self, devices=devices, modes=modes, backends=self.backends or usual)
 
     def cases(self, name: str, model: Model) -> Iterator[Case]:

@@ -47,9 +47,10 @@ def load(
     """Open a trained policy, from rlzoo's own file or from another library's checkpoint.
 
     `path` is a file, or a folder that holds one checkpoint. Nothing that it names is imported or
-    run. `obs_space` and `act_space` give the spaces of a file that names none; for any other they
-    must fit the saved ones. `options`, such as {"encoder.activation": "elu"}, give what the file
-    does not say. With `inference_only`, the parts that only training needs are left out.
+    run, but a path that ends in .c is code, which is compiled and run. `obs_space` and `act_space`
+    give the spaces of a file that names none; for any other they must fit the saved ones.
+    `options`, such as {"encoder.activation": "elu"}, give what the file does not say. With
+    `inference_only`, the parts that only training needs are left out.
     `normalize` is a file of observation statistics, or "none". `module` chooses one of several
     RLlib modules or agents. `factory` names your own code again, for a file saved from it.
 

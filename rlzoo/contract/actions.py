@@ -33,6 +33,8 @@ from rlzoo.torch_tools.tensors import (
 ActionUnits = Literal["action", "rescaled", "squashed", "beta"]
 #: The largest float32 is a common way to write "no bound".
 NO_BOUND = 1e30
+# The logit of an action that a file did not choose: out of any sample's reach, and not masked.
+_NOT_CHOSEN = -1e4
 
 
 @dataclass(frozen=True)
@@ -217,6 +219,19 @@ def _groups(leaf: Leaf, binary_pairs: bool) -> Iterator[LogitGroup]:
         yield from (
             LogitGroup(leaf, span.count, span.choices, span.start) for span in discrete_spans(leaf)
         )
+
+
+def only_chosen(groups: list[LogitGroup], chosen: Tensor, chooser: str) -> Tensor:
+    """[..., entries] discrete actions -> [..., logits] that allow just those."""
+    parts = []
+    for group, values in zip(groups, split(chosen, [g.count for g in groups]), strict=True):
+        hits = values[..., None] == torch.arange(group.start, group.start + (group.choices or 2))
+        if not torch.compiler.is_exporting() and not (known := hits.any(-1)).all():
+            value, space = values[~known][0].item(), describe(group.leaf.space)
+            raise RlzooError(f"{chooser} chose {value}, which is not in {space}.")
+        logits = torch.where(hits, 0.0, _NOT_CHOSEN)
+        parts.append(logits.flatten(-2) if group.choices else logits[..., 1] - logits[..., 0])
+    return join(parts)
 
 
 class ActionFeatures:

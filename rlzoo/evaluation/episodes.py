@@ -195,7 +195,8 @@ class Player:
         if backend_name(setup.backend) != AUTO:
             return make(backend=setup.backend)
         # The Actor's own `auto` chooses by timing, so two runs could round differently.
-        if self.batch > 1 and count_parameters(setup.model.for_inference()) <= _MOST_COMPILED:
+        is_small = count_parameters(setup.model.for_inference()) <= _MOST_COMPILED
+        if self.batch > 1 and is_small and setup.model.declared_graph is None:
             try:
                 return make(backend="native")
             except RlzooError as error:

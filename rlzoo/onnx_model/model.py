@@ -105,17 +105,7 @@ class OnnxModel(Model):
     def compute(
         self, inputs: Inputs, state: Inputs, reset: Tensor | None
     ) -> tuple[Tensors, Tensors]:
-        batch, time = next(iter(inputs.values())).shape[:2]
-        if not state and RESET not in self._file.wiring.feeds:
-            flat = {name: value.flatten(0, 1) for name, value in inputs.items()}
-            outputs, _ = self.one_step(flat, state, None)
-            return {name: x.unflatten(0, (batch, time)) for name, x in outputs.items()}, {}
-        steps = []
-        for now in range(time):
-            given = {name: value[:, now] for name, value in inputs.items()}
-            outputs, state = self.one_step(given, state, None if reset is None else reset[:, now])
-            steps.append(outputs)
-        return {name: torch.stack([x[name] for x in steps], 1) for name in steps[0]}, dict(state)
+        return self.step_by_step(inputs, state, reset)
 
     def one_step(
         self, inputs: Inputs, state: Inputs, reset: Tensor | None

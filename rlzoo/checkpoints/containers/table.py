@@ -23,7 +23,7 @@ from rlzoo.data.sources import StoredArray
 from rlzoo.errors import RlzooError
 from rlzoo.files import read_bytes, require_file
 
-ONNX = "ONNX"
+ONNX, C = "ONNX", "C"
 # Protobuf's tags: that of ONNX's version, which comes first, and of the fields that may follow.
 _ONNX_VERSION, _ONNX_NEXT = b"\x08", b"\x12\x1a\x22\x28\x32\x3a\x42"
 
@@ -48,6 +48,9 @@ def open_contents(path: Path) -> Contents | None:
         files = sorted(child.name for child in path.iterdir() if child.is_file())
         return Contents(path, "folder", members=tuple(files))
     signature = _signature(path)
+    # Only by its name, so that no file which passes for weights is ever run.
+    if path.suffix.lower() == ".c":
+        return Contents(path, C)
     for container in CONTAINERS:
         if container.recognises(signature):
             return container.read(path)

@@ -3,6 +3,7 @@
 from rlzoo.checkpoints.containers.contents import Contents
 from rlzoo.checkpoints.frameworks import cleanrl, onnx_files, sample_factory, spinning_up, zoo
 from rlzoo.checkpoints.frameworks.bare import chains
+from rlzoo.checkpoints.frameworks.c_files import C_FILE
 from rlzoo.checkpoints.frameworks.flax import brax
 from rlzoo.checkpoints.frameworks.flax import scripts as flax
 from rlzoo.checkpoints.frameworks.framework import Framework
@@ -43,4 +44,5 @@ _LOOSE = (sb3_weights.FRAMEWORK, BARE)
 
 
 def framework_of(contents: Contents) -> Framework | None:
-    return next((found for found in (*FRAMEWORKS, *_LOOSE) if found.recognises(contents)), None)
+    known = (C_FILE, *FRAMEWORKS, *_LOOSE)
+    return next((found for found in known if found.recognises(contents)), None)

@@ -2,6 +2,7 @@
 
 import torch
 
+from rlzoo.c_model.model import CModel
 from rlzoo.contract.model import Model
 from rlzoo.errors import RlzooError, choose, installed, require_extra
 from rlzoo.runtime.backends.compiled import Compiled
@@ -9,6 +10,7 @@ from rlzoo.runtime.backends.cuda_graph import CudaGraph
 from rlzoo.runtime.backends.eager import Eager
 from rlzoo.runtime.backends.native import Native
 from rlzoo.runtime.backends.onnx import Onnx
+from rlzoo.runtime.backends.own_code import OwnCode
 from rlzoo.runtime.backends.own_graph import OwnGraph
 from rlzoo.runtime.backends.program import Program
 
@@ -24,12 +26,20 @@ BACKENDS: dict[str, type[Program]] = {
 _FASTEST_FIRST = ("cudagraph", "native", "onnx", "eager")
 #: The back ends of a model that declares its graph. The first is the one that `auto` takes.
 _FOR_GRAPHS: dict[str, type[Program]] = {"onnx": OwnGraph, "eager": Eager}
+#: The same for a .c file, whose eager steps run in a process of its own.
+_FOR_C: dict[str, type[Program]] = {"eager": Eager, "native": OwnCode}
 
 
 def program_type(name: str, model: Model) -> type[Program]:
-    if name not in _FOR_GRAPHS:
+    if name not in (able := _backends_of(model)):
         model.require_torch(f"run by the {name} back end")
-    return (BACKENDS if model.declared_graph is None else _FOR_GRAPHS)[name]
+    return able[name]
+
+
+def _backends_of(model: Model) -> dict[str, type[Program]]:
+    if model.declared_graph is None:
+        return BACKENDS
+    return _FOR_C if isinstance(model, CModel) else _FOR_GRAPHS
 
 
 def backend_name(name: str) -> str:
@@ -39,7 +49,7 @@ def backend_name(name: str) -> str:
 def candidates(device: torch.device, dtype: str, model: Model | None = None) -> list[str]:
     """What `auto` tries, in order. If none can run, the one that is best placed to say why."""
     if model is not None and model.declared_graph is not None:
-        return list(_FOR_GRAPHS)[:1]
+        return list(_backends_of(model))[:1]
     able = [name for name in _FASTEST_FIRST if dtype in BACKENDS[name].dtypes]
     usable = [
         name

@@ -6,15 +6,18 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from rlzoo.c_model.record import Pointer, Record
 from rlzoo.compiler.c_text import function
 from rlzoo.compiler.pipeline import Compiled, compile_graph
 from rlzoo.compiler.target import PORTABLE
 from rlzoo.compiler.views import View
-from rlzoo.runtime.export.c_ports import RUNNING, WORK, Interface
+from rlzoo.runtime.export.c_ports import RUNNING, WORK, CPort, Interface
 from rlzoo.runtime.export.file_step import FileStep
 from rlzoo.runtime.export.portable.dtypes import without_float64
 from rlzoo.runtime.step import RESET
 from rlzoo.runtime.tracing import to_onnx
+from rlzoo.spaces.describe import describe
+from rlzoo.spaces.padding import marks_of
 from rlzoo.torch_tools.tensors import Arrays, Inputs
 
 
@@ -64,17 +67,44 @@ def source(step: FileStep, feeds: Inputs, interface: Interface) -> Source:
         dtype=step.options.dtype,
         work_prefix=f"state->{WORK}",
     )
+    state = interface.state(code.step.work)
     parts = [
         f'/* Written by rlzoo. */\n#include "{interface.header_name}"',
+        _record(step, interface, state).comment(),
         code.definitions,
         function(interface.reset_signature, ["memset(state, 0, sizeof *state);"]),
         function(interface.step_signature, _step(step, code, interface, pointers)),
     ]
     return Source(
         "\n\n".join(parts) + "\n",
-        interface.state(code.step.work),
+        state,
         code.constants,
         {name: code.outputs[name] for name in deciding_outputs(step)},
+    )
+
+
+def _record(step: FileStep, interface: Interface, state: np.dtype[Any]) -> Record:
+    """What lets the file be a MODEL."""
+    model = step.model
+
+    def listed(port: CPort) -> Pointer:
+        return Pointer(name=port.name, dtype=port.example.dtype.name, shape=port.example.shape)
+
+    return Record(
+        prefix=interface.name,
+        obs=describe(model.obs_space),
+        act=describe(model.act_space),
+        inputs=list(map(listed, interface.inputs)),
+        outputs=list(map(listed, interface.outputs)),
+        recurrent=interface.resets,
+        state_bytes=state.itemsize,
+        agents=next(iter(model.layout.agents), None),
+        padding=marks_of(model.obs_space),
+        target_return=model.target_return,
+        # Only SB3's policies have that option.
+        library="gymnasium" if model.options.get("either_layout") is None else "sb3",
+        presses_fire=model.training_env.presses_fire,
+        robot=model.training_env.run.robot,
     )
 
 
