@@ -41,7 +41,9 @@ def build_core(features: int, options: RecurrentOptions) -> Core:
                 core.add_forget_bias(options.forget_bias)
             return core
         case MinGRUOptions():
-            return MinGRUCore(*sizes, expansion=options.expansion, init=options.init)
+            return MinGRUCore(
+                *sizes, expansion=options.expansion, span=options.span, init=options.init
+            )
         case GTrXLOptions():
             return GTrXLCore(
                 *sizes,

@@ -103,3 +103,13 @@ def uncompiled(module: nn.Module) -> nn.Module:
 def is_module_call(frame: FrameType) -> bool:
     """Whether the frame is that of `nn.Module.__call__`."""
     return frame.f_globals is _MODULE_GLOBALS and frame.f_code.co_name == "_call_impl"
+
+
+def under_vmap() -> bool:
+    """Whether `torch.vmap`, or another transform of torch.func, runs this code."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def is_vmapped(tensor: Tensor) -> bool:
+    """Whether `torch.vmap` hides an axis of this tensor."""
+    return torch._C._functorch.is_batchedtensor(tensor)

@@ -51,10 +51,11 @@ def test_the_examples_of_the_contract_run(name):
 
 
 @pytest.mark.parametrize("name", blocks.__all__)
-def test_each_docstring_has_its_paper_and_an_example_that_runs(name):
+def test_each_docstring_has_its_paper_its_shapes_and_an_example_that_runs(name):
     block = getattr(blocks, name)
     run_example(block)
     assert re.search(r", (19|20)\d\d\)", block.__doc__)
+    assert re.search(r"\] -> .*\[", block.__doc__)
     assert f"`{name}" in (ROOT / "docs/blocks.md").read_text("utf-8")
 
 
@@ -67,6 +68,28 @@ def test_a_block_with_its_defaults_is_the_one_in_the_zoo(name):
     block.load_state_dict(theirs.state_dict())
     x = torch.randn(2, *numbers[0]) if "Encoder" in name else torch.randn(2, 3, 5)
     close(block(x), theirs(x))
+
+
+@pytest.mark.parametrize("kind", [blocks.LSTMCore, blocks.GRUCore])
+@pytest.mark.parametrize("bias", [True, False])
+def test_recurrent_cores_run_under_vmap(kind, bias):
+    core, x = kind(3, 4, 2, bias=bias), torch.randn(2, 3, 5, 3)
+    reset = torch.rand(2, 3, 5) < 0.3
+    got = torch.vmap(lambda x, reset: core(x, None, reset)[0])(x, reset)
+    close(got.flatten(0, 1), core(x.flatten(0, 1), None, reset.flatten(0, 1))[0])
+
+
+def test_a_mingru_remembers_across_zeros_only_with_a_span():
+    def kept(core):
+        """The share of a difference in the hidden state that is left after ten blank steps."""
+        _, state = core(
+            torch.zeros(2, 10, 3), {"h": torch.arange(2.0).view(2, 1, 1).expand(2, 1, 6)}
+        )
+        return state["h"][1, 0] - state["h"][0, 0]
+
+    close(kept(blocks.MinGRUCore(3, 6)), torch.full((6,), 0.5**10))
+    with_span = rlzoo.create_model("mingru", "3", options={"core.size": 6, "core.span": 64}).core
+    close(kept(with_span), (1 - 1 / torch.tensor([2, 4, 8, 16, 32, 64])) ** 10)
 
 
 def test_dreamer_is_an_rssm():

@@ -1,5 +1,9 @@
 """The options of each kind of core, the recurrent part of a network."""
 
+from typing import Annotated
+
+from pydantic import Field
+
 from rlzoo.catalog.options.declaration import Need, Options, option
 from rlzoo.catalog.options.types import Depth, Init, InitOverride, Maybe, Positive, Real, Width
 
@@ -55,6 +59,12 @@ class MinGRUOptions(RecurrentOptions):
     """A GRU whose gates ignore the hidden state, so that it runs in parallel over time."""
 
     expansion: Positive = option(1.0, "Inner width as a multiple of core.size.", changes="tensors")
+    span: Maybe[Annotated[int, Field(ge=2, le=100_000)]] = option(
+        None,
+        "Add biases that start by remembering up to so many steps. Without biases, an input of "
+        "zeros halves the hidden state.",
+        changes="tensors",
+    )
 
 
 class GTrXLOptions(RecurrentOptions):

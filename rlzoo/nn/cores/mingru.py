@@ -1,5 +1,7 @@
 """minGRU (Feng et al., 2024)."""
 
+import math
+
 import torch
 from torch import Tensor, nn
 
@@ -11,12 +13,17 @@ from rlzoo.torch_tools.tensors import Inputs, Tensors, cleared
 class MinGRULayer(nn.Module):
     """h = (1 - gate) * h + gate * candidate, where neither depends on h."""
 
-    def __init__(self, features: int, inner: int, size: int, init: str) -> None:
+    def __init__(self, features: int, inner: int, size: int, span: int | None, init: str) -> None:
         super().__init__()
-        self.candidate_and_gate = nn.Linear(features, 2 * inner, bias=False)
+        self.candidate_and_gate = nn.Linear(features, 2 * inner, bias=span is not None)
         self.out = nn.Linear(inner, size, bias=False) if inner != size else None
         for weight in self.parameters():
-            initialise(weight, init)
+            if weight.dim() == 2:
+                initialise(weight, init)
+        if span is not None:
+            # A unit remembers for about 1 / gate steps, so the gates start at many time scales.
+            spans = torch.logspace(1, math.log2(span), inner, base=2)
+            self.candidate_and_gate.bias.data[inner:] = -(spans - 1).log()
 
     def forward(self, x: Tensor, h: Tensor, reset: Tensor | None) -> tuple[Tensor, Tensor]:
         raw, logit = self.candidate_and_gate(x).chunk(2, -1)
@@ -35,6 +42,9 @@ class MinGRUCore(Core):
 
     [B, T, features] -> [B, T, size]. The hidden state is `h`, [B, layers, size * expansion].
 
+    It has no biases, so an input of zeros halves the hidden state whatever the weights are. `span`
+    adds them, set so that the units start by remembering from 2 to `span` steps.
+
     >>> core = MinGRUCore(16, 64)
     >>> y, state = core(torch.randn(4, 100, 16), reset=torch.rand(4, 100) < 0.1)
     >>> y.shape
@@ -48,6 +58,7 @@ class MinGRUCore(Core):
         layers: int = 1,
         *,
         expansion: float = 1.0,
+        span: int | None = None,
         init: str = "default",
     ) -> None:
         super().__init__()
@@ -55,7 +66,8 @@ class MinGRUCore(Core):
         self.width = size
         self.shapes = {"h": (layers, inner)}
         self.layers = nn.ModuleList(
-            MinGRULayer(size if layer else features, inner, size, init) for layer in range(layers)
+            MinGRULayer(size if layer else features, inner, size, span, init)
+            for layer in range(layers)
         )
 
     def step(self, x: Tensor, state: Inputs) -> tuple[Tensor, Tensors]:

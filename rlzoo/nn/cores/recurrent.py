@@ -5,9 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import linear
 
 from rlzoo.nn.cores.core import Core, stacked, unstacked
 from rlzoo.nn.layers.by_name import initialise
+from rlzoo.torch_tools.private import under_vmap
 from rlzoo.torch_tools.tensors import Inputs, Tensors, cleared
 
 # Past about this, the CPU kernel's workspace is too large for malloc to keep, and each call pays
@@ -53,13 +55,16 @@ class RecurrentCore(Core):
         after = []
         by_layer = zip(*[unstacked(state[name]) for name in self.names], strict=True)
         for cell, before in zip(self.cells, by_layer, strict=True):
-            after.append(cell(x, before) if len(before) > 1 else (cell(x, before[0]),))
+            if under_vmap():
+                after.append(self.plain_step(cell, x, *before))
+            else:
+                after.append(cell(x, before) if len(before) > 1 else (cell(x, before[0]),))
             x = after[-1][0]
         return x, self._state(after)
 
     def sequence(self, x: Tensor, state: Inputs, reset: Tensor | None) -> tuple[Tensor, Tensors]:
         # Laying out episodes reads `reset` on the host, which these cannot do.
-        if torch.compiler.is_compiling() or x.is_meta:
+        if torch.compiler.is_compiling() or x.is_meta or under_vmap():
             return self.step_by_step(x, state, reset)
         first = None if reset is None else reset[:, 0]
         by_layer = zip(*[unstacked(cleared(state[n], first)) for n in self.names], strict=True)
@@ -95,6 +100,10 @@ class RecurrentCore(Core):
 
     def control_weights(self, cell: Any) -> Tensor:
         """[gates * size, 2]: the input weights of a Timeline's reset and hold controls."""
+        raise NotImplementedError
+
+    def plain_step(self, cell: Any, x: Tensor, *before: Tensor) -> tuple[Tensor, ...]:
+        """What the cell computes, for `torch.vmap`, which has no rule for torch's own cells."""
         raise NotImplementedError
 
     def _state(self, layers: Sequence[Sequence[Tensor]]) -> Tensors:
@@ -144,6 +153,13 @@ class LSTMCore(RecurrentCore):
         gates[1, :, 1].fill_(SATURATED)
         return gates.flatten(0, 1)
 
+    def plain_step(self, cell: Any, x: Tensor, *before: Tensor) -> tuple[Tensor, ...]:
+        h, c = before
+        gates = linear(x, cell.weight_ih, cell.bias_ih) + linear(h, cell.weight_hh, cell.bias_hh)
+        enter, keep, candidate, show = gates.chunk(4, -1)
+        c = keep.sigmoid() * c + enter.sigmoid() * candidate.tanh()
+        return show.sigmoid() * c.tanh(), c
+
 
 class GRUCore(RecurrentCore):
     """A GRU that resets within a sequence (Cho et al., 2014).
@@ -167,6 +183,13 @@ class GRUCore(RecurrentCore):
         cancel = -cell.bias_ih[2 * self.width :] if cell.bias else closed.new_zeros(self.width)
         clear = torch.cat([closed, cancel])
         return torch.stack([clear, torch.zeros_like(clear)], 1)
+
+    def plain_step(self, cell: Any, x: Tensor, *before: Tensor) -> tuple[Tensor, ...]:
+        (h,) = before
+        x_read, x_keep, x_new = linear(x, cell.weight_ih, cell.bias_ih).chunk(3, -1)
+        h_read, h_keep, h_new = linear(h, cell.weight_hh, cell.bias_hh).chunk(3, -1)
+        candidate = (x_new + (x_read + h_read).sigmoid() * h_new).tanh()
+        return (candidate + (x_keep + h_keep).sigmoid() * (h - candidate),)
 
 
 def packed_for_cudnn(weights: list[Tensor]) -> list[Tensor]:

@@ -21,9 +21,10 @@ class RSSM(nn.Module):
         h = recurrence(previous h, previous z, previous action)
         z ~ posterior(embedding, h) after an observation, or z ~ prior(h) in imagination
 
-    `h` is [B, size], and `z` holds one-hots, [B, latents, classes]. The hidden state is those two
-    and `started`, which is 0 until an episode's first step. `noise` is unit normal and shaped as
-    `z`; it samples `z`, which is the mode without it.
+    [B, T, embedding], [B, T, actions] -> `h`, [B, T, size], and the one-hots `z` with their
+    `posterior` and `prior`, [B, T, latents, classes] each. The hidden state is the last `h` and
+    `z`, and `started`, which is 0 until an episode's first step. `noise` is unit normal and shaped
+    as `z`; it samples `z`, which is the mode without it.
 
     >>> rssm = RSSM(embedding=48, actions=6, size=64, latents=8, classes=16)
     >>> embedding, prev_action = torch.randn(4, 10, 48), torch.zeros(4, 10, 6)
