@@ -117,7 +117,7 @@ def save(model: Model, path: StrPath, *, dtype: str = "float32") -> None:
     for name, value in model.recipe.attributes.items() if model.recipe else ():
         kind = TENSOR_PREFIX if isinstance(value, torch.Tensor) else ARRAY_PREFIX
         tensors[kind + name] = torch.as_tensor(value).clone().contiguous()
-    metadata = {VERSION_KEY: str(FORMAT_VERSION), HEADER_KEY: _header(model)}
+    metadata = {VERSION_KEY: str(FORMAT_VERSION), HEADER_KEY: header_of(model)}
     with atomic_write(path) as scratch:
         scratch.write_bytes(safetensors.torch.save(tensors, metadata))
 
@@ -129,7 +129,8 @@ def _holds_user_code(model: Model) -> bool:
     return is_reference(recipe.options.get("encoder.kind"))
 
 
-def _header(model: Model) -> str:
+def header_of(model: Model) -> str:
+    """The JSON from which the model can be built again."""
     kind = type(model)
     # The options of a wrapped network say how it is called.
     calling = {key: value for key, value in model.options.items() if key.startswith("call.")}

@@ -119,7 +119,8 @@ def with_statistics_in_encoder(
 
     Returns None if the encoder has no place for them. They then go in front of the model.
     """
-    if not statistics.moments:
+    # Without parts it is a whole zoo model, whose actor and critic may read different keys.
+    if not statistics.moments or not translation.parts:
         return None
     leaves, options = leaves_of(plan.obs_space), dict(translation.options)
     parts = match_to_observation(statistics, leaves, leaves)

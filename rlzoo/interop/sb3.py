@@ -1,5 +1,9 @@
-"""Any zoo encoder as a Stable-Baselines3 features extractor. It needs the `sb3` extra."""
+"""Zoo networks as Stable-Baselines3 policies, and their encoders as features extractors.
 
+It needs the `sb3` extra. Archives name `ZooPolicy` and `ZooExtractor` by this module's path.
+"""
+
+import inspect
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -13,13 +17,21 @@ from rlzoo.catalog.options.settings import canonical
 from rlzoo.catalog.options.values import flatten
 from rlzoo.catalog.registry import load_catalog
 from rlzoo.checkpoints.frameworks.sb3.extractors import is_sb3_image
-from rlzoo.errors import RlzooError, require_extra
+from rlzoo.errors import RlzooError, choose, require_extra
 from rlzoo.nn.layers.statistics import keeps_statistics
 from rlzoo.spaces.leaves import Leaf, leaves_of
 
 require_extra("sb3", "rlzoo.interop.sb3", "stable_baselines3")
 
-from stable_baselines3.common.torch_layers import BaseFeaturesExtractor  # noqa: E402
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+
+from rlzoo.interop.sb3_policies.algorithms import ALGORITHMS, algorithms_for
+from rlzoo.interop.sb3_policies.base import ModelPolicy
+from rlzoo.interop.sb3_policies.network import Network, network_of, plan_for
+from rlzoo.interop.sb3_policies.off_policy import ContinuousPolicy, QPolicy
+from rlzoo.interop.sb3_policies.on_policy import OnPolicy
 
 #: What an option stands for, and those of its values that SB3's own policies have too.
 _BEYOND_SB3: dict[str, tuple[str, tuple[Any, ...]]] = {
@@ -33,6 +45,72 @@ _BEYOND_SB3: dict[str, tuple[str, tuple[Any, ...]]] = {
     "critic.bins": ("its critic's bins", (None, "none")),
     "encoder.normalize": ("the updates of its running statistics", (False,)),
 }
+
+
+def policy(name: str, options: Mapping[str, Any] | None = None) -> type["ZooPolicy"]:
+    """A class that SB3 takes in place of "MlpPolicy", and with which it trains a whole network.
+
+    `name` is a name of the catalogue or `file.py:factory`, and `options` change it as in
+    `create_model`. An algorithm that cannot train the network raises as it is constructed.
+
+    >>> agent = SAC(policy("simba", {"critic.hiddens": [64]}), "Pendulum-v1")
+    >>> agent.policy.model.name
+    'simba'
+    """
+    network = network_of(load_catalog().get(str(name)), options)
+    # SB3 pickles this class by value, so it holds plain data and no code.
+    return type("ZooPolicy", (ZooPolicy,), {"network": network, "__module__": __name__})
+
+
+class ZooPolicy(BasePolicy):
+    """The base of what `policy` returns. An instance also derives from its algorithm's policy."""
+
+    network: Network
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        if issubclass(cls, ModelPolicy):
+            return super().__new__(cls)
+        # SB3 does not tell a policy which algorithm builds it, and SAC and TQC, for one, pass the
+        # same arguments. The caller is that algorithm's `_setup_model`.
+        frame = inspect.currentframe()
+        caller = frame.f_back.f_locals.get("self") if frame and frame.f_back else None
+        name = kwargs.get("algorithm") or _algorithm(cls, caller, *args, **kwargs)
+        algorithm = choose("algorithm", name, ALGORITHMS)
+        attributes = {"algorithm": algorithm, "rollout_steps": getattr(caller, "n_steps", 0)}
+        bases = (cls, _policy_class(algorithm))
+        return super().__new__(type(cls.__name__, bases, attributes | {"__module__": __name__}))
+
+
+def _algorithm(
+    policy: type[ZooPolicy],
+    caller: object,
+    observation_space: Space[Any],
+    action_space: Space[Any],
+    *_: Any,
+    **__: Any,
+) -> str:
+    """The name of the calling algorithm. For another caller, the first that trains the network."""
+    if not isinstance(caller, BaseAlgorithm):
+        model = plan_for(policy.network, observation_space, action_space, "PPO").build(seed=0)
+        return next(iter(algorithms_for(model)), "PPO")
+    for base in type(caller).__mro__:
+        if base.__name__ in ALGORITHMS:
+            return base.__name__
+    raise RlzooError(
+        f"{type(caller).__name__} cannot train a zoo network. These can: {', '.join(ALGORITHMS)}.\n"
+        'If yours calls its policy as one of them does, pass policy_kwargs={"algorithm": NAME}.'
+    )
+
+
+def _policy_class(algorithm: str) -> type[ModelPolicy]:
+    if algorithm in ("RecurrentPPO", "MaskablePPO"):
+        # sb3-contrib is there for those who use it, and is no part of the extra.
+        from rlzoo.interop.sb3_policies.contrib import MaskablePolicy, RecurrentPolicy
+
+        return RecurrentPolicy if algorithm == "RecurrentPPO" else MaskablePolicy
+    if algorithm in ("PPO", "A2C"):
+        return OnPolicy
+    return QPolicy if algorithm in ("DQN", "QRDQN") else ContinuousPolicy
 
 
 class ZooExtractor(BaseFeaturesExtractor):
@@ -61,7 +139,7 @@ class ZooExtractor(BaseFeaturesExtractor):
         if policy.state_ports:
             warnings.warn(
                 f"SB3 takes only the encoder of {model}, without its recurrent core. "
-                "sb3-contrib's RecurrentPPO adds an LSTM after any extractor.",
+                f"RecurrentPPO(policy({model!r}), env) trains all of it.",
                 stacklevel=2,
             )
         if policy.options.get("critic_reads") not in (None, policy.options.get("actor_reads")):
@@ -111,8 +189,7 @@ def policy_kwargs(
         raise RlzooError(
             f"SB3 takes only the encoder of {model}, and would train its own stock layers in place "
             f"of the rest. That drops {', '.join(dropped)}.\n"
-            "Choose a model such as mlp, nature-cnn or impala, with any encoder.* options, or pass "
-            "encoder_only=True."
+            f"Train all of it with rlzoo.interop.sb3.policy({model!r}), or pass encoder_only=True."
         )
     return {
         "features_extractor_class": ZooExtractor,

@@ -108,5 +108,9 @@ class TrainingRecord:
 
     def _loads_statistics(self, model: Model) -> bool:
         """Whether an SB3 policy's go into the encoder of the model, along with the weights."""
-        is_sb3 = self.checkpoint is not None and self.checkpoint.library == "sb3"
+        file = self.checkpoint
+        # A whole zoo model that SB3 trained has no parts, and keeps them in front of it.
+        is_sb3 = bool(
+            file and file.library == "sb3" and file.translation and file.translation.parts
+        )
         return is_sb3 and bool(model.options.get("encoder.normalize"))

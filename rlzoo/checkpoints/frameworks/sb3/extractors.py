@@ -62,6 +62,12 @@ def is_sb3_image(leaf: Leaf) -> bool:
     return holds_pixels(leaf) and len(leaf.shape) == 3 and leaf.dtype == np.uint8
 
 
+def images_of_either_layout(space: Space[Any]) -> list[str]:
+    """The observation keys that SB3's `predict` takes channels first or last."""
+    images = (leaf for leaf in leaves_of(space) if is_sb3_image(leaf))
+    return [leaf.name or "obs" for leaf in images if leaf.shape[0] == min(leaf.shape)]
+
+
 class Extractor(Protocol):
     options: dict[str, Any]
     #: Where each of the encoder's features is among the extractor's, if they differ in order.

@@ -25,8 +25,10 @@ from rlzoo.checkpoints.frameworks.sb3.policies import counted_checkpoint, transl
 from rlzoo.checkpoints.frameworks.sb3.rl_zoo import zoo_run
 from rlzoo.checkpoints.frameworks.sb3.sbx import read_sbx
 from rlzoo.checkpoints.frameworks.sb3.vecnormalize import settle_statistics
+from rlzoo.checkpoints.frameworks.sb3.zoo_policies import is_zoo_policy, read_zoo_policy
 from rlzoo.checkpoints.translation import UnclaimedTensors
 from rlzoo.errors import RebuildError
+from rlzoo.torch_tools.tensors import Tensors
 
 _VERSION = "_stable_baselines3_version"
 _BY_MODULE = {
@@ -82,13 +84,24 @@ def _read_archive(contents: Contents, flags: LoadFlags) -> Checkpoint:
     path = contents.path
     data = json.loads(contents.read("data", limits.METADATA_BYTES))
     tensors = checked_tensors(read_torch_file(contents.read("policy.pth", limits.CHECKPOINT_BYTES)))
+    if is_zoo_policy(tensors):
+        checkpoint = read_zoo_policy(path, tensors, data, flags)
+    else:
+        checkpoint = _read_stock_policy(contents, data, tensors, flags)
+    return _with_run(checkpoint, data, flags)
+
+
+def _read_stock_policy(
+    contents: Contents, data: dict[str, Any], tensors: Tensors, flags: LoadFlags
+) -> Checkpoint:
+    """An archive's policy of one of SB3's own classes."""
     version = b"0.0"
     if _VERSION in contents.members:
         version = contents.read(_VERSION, limits.METADATA_BYTES)[:20]
     policy = _entry(data, "policy_class")
     source = f"SB3's {describe_class(policy).rpartition('.')[2]}"
     spaces = [_entry(data, key) for key in _SPACES]
-    checkpoint = counted_checkpoint(path, source, tensors, spaces)
+    checkpoint = counted_checkpoint(contents.path, source, tensors, spaces)
     try:
         arguments = as_dict(_entry(data, "policy_kwargs") or {})
         numbers = tuple(map(int, re.findall(rb"\d+", version)[:2]))
@@ -101,7 +114,7 @@ def _read_archive(contents: Contents, flags: LoadFlags) -> Checkpoint:
             "HER joined its input before 1.1: give it observation and then desired_goal, in one "
             "array."
         )
-    return _with_run(checkpoint, data, flags)
+    return checkpoint
 
 
 def _is_sbx(contents: Contents) -> bool:
@@ -181,6 +194,17 @@ def _entry(data: dict[str, Any], key: str) -> Any:
 
 def _read_policy_file(path: Path, content: dict[Any, Any], flags: LoadFlags) -> Checkpoint:
     arguments, tensors = dict(content["data"]), named_tensors(content["state_dict"])
+    if is_zoo_policy(tensors):
+        checkpoint = read_zoo_policy(path, tensors, {}, flags)
+    else:
+        checkpoint = _read_stock_policy_file(path, arguments, tensors, flags)
+    settle_statistics(checkpoint, LastStep(), zoo_run(path), flags.normalize is not None)
+    return checkpoint
+
+
+def _read_stock_policy_file(
+    path: Path, arguments: dict[Any, Any], tensors: Tensors, flags: LoadFlags
+) -> Checkpoint:
     checkpoint = counted_checkpoint(
         path, "SB3's policy.save", tensors, [arguments[key] for key in _SPACES]
     )
@@ -197,7 +221,6 @@ def _read_policy_file(path: Path, content: dict[Any, Any], flags: LoadFlags) -> 
         checkpoint.translation = translate(saved, checkpoint, flags)
     except RebuildError as error:
         checkpoint.rebuild_error = str(error)
-    settle_statistics(checkpoint, LastStep(), zoo_run(path), flags.normalize is not None)
     return checkpoint
 
 

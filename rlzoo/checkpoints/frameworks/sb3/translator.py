@@ -8,9 +8,13 @@ from torch import Tensor
 from rlzoo.checkpoints.answers import LoadFlags
 from rlzoo.checkpoints.checkpoint import Checkpoint
 from rlzoo.checkpoints.containers.pickled_values import as_activation
-from rlzoo.checkpoints.frameworks.sb3.extractors import SavedPolicy, extractor_of, is_sb3_image
+from rlzoo.checkpoints.frameworks.sb3.extractors import (
+    SavedPolicy,
+    extractor_of,
+    images_of_either_layout,
+)
 from rlzoo.checkpoints.translation import Translation, UnclaimedTensors, require_zero_based, widths
-from rlzoo.spaces.leaves import leaves_of, size_of
+from rlzoo.spaces.leaves import size_of
 
 
 class Translator:
@@ -25,11 +29,7 @@ class Translator:
         self.actions = size_of(act_space)
         self.unclaimed = UnclaimedTensors(saved.tensors)
         self.extractor = extractor_of(saved, obs_space, flags, self.notes)
-        turnable = [
-            leaf.name or "obs"
-            for leaf in leaves_of(obs_space)
-            if is_sb3_image(leaf) and leaf.shape[0] == min(leaf.shape)
-        ]
+        turnable = images_of_either_layout(obs_space)
         self.options: dict[str, Any] = {"mask": False, "either_layout": turnable}
         self.options |= self.extractor.options
         self.result = Translation(self.options)
