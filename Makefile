@@ -70,5 +70,5 @@ $(VENV)/.all: pyproject.toml constraints.txt | $(VENV)/pyvenv.cfg
 	touch $@
 
 $(VENV)/.dev: pyproject.toml constraints.txt | $(VENV)/pyvenv.cfg
-	$(INSTALL) -e ".[all,box2d,mujoco,orbax,timm,sb3,rllib,dev]"
+	$(INSTALL) -e ".[all,box2d,mujoco,orbax,timm,sb3,torchrl,rllib,dev]"
 	touch $@

@@ -28,7 +28,7 @@ torch.set_num_threads(1)
 OPTIONAL = {
     *("ale_py", "cv2", "matplotlib", "minigrid", "mpe2", "onnx", "onnx_ir"),
     *("onnxruntime", "onnxscript", "pettingzoo", "pygraphviz", "ray", "sb3_contrib"),
-    *("stable_baselines3", "timm", "torchinfo", "tree"),
+    *("stable_baselines3", "tensordict", "timm", "torchinfo", "torchrl", "tree"),
     *("imageio_ffmpeg", "joblib", "scipy"),
     *("h5py", "msgpack", "tensorstore"),
 }

@@ -1,1 +1,1 @@
-"""Adapters that let Stable-Baselines3 and RLlib train zoo models."""
+"""Adapters that let Stable-Baselines3, TorchRL and RLlib train zoo models."""
