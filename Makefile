@@ -59,7 +59,7 @@ slow-oracles: $(SLOW_ORACLES)
 
 $(VENV)/oracles/%/.installed: tests/oracles/%.txt | $(VENV)/pyvenv.cfg
 	rm -rf $(@D)
-	$(BIN)/python -m pip install --quiet --no-deps --no-compile --target $(@D) -r $<
+	$(BIN)/python -m pip install --quiet --no-deps --ignore-requires-python --no-compile --target $(@D) -r $<
 	touch $@
 
 $(VENV)/pyvenv.cfg:

@@ -17,10 +17,11 @@ def oracle(name):
     if not (folder / ".installed").exists():
         pytest.skip(f"it needs `make {'slow-oracles' if '/' in name else 'oracles'}`")
     sys.path.insert(0, str(folder))
+    before = {module.partition(".")[0] for module in sys.modules}
     try:
         yield
     finally:
         sys.path.remove(str(folder))
-        packages = {path.name for path in folder.iterdir()}
+        packages = {path.name for path in folder.iterdir()} - before
         for module in [m for m in sys.modules if m.partition(".")[0] in packages]:
             del sys.modules[module]
