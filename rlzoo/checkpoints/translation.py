@@ -35,7 +35,7 @@ class Translation:
     inference_only: bool = False
     #: Whether the file holds networks that the model leaves out.
     partial: bool = False
-    #: How many of the actor's parameters are those of batch norms that were folded away.
+    #: How many more parameters the file's actor has, such as those of batch norms that were folded.
     folded: int = 0
     #: One call from before it was saved, for a user's own code.
     sample: Tensors = field(default_factory=dict)

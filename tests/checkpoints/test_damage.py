@@ -96,6 +96,11 @@ def cleanrl_ddpg():
     return [actor, layers(("fc1", "fc2", "fc3"), 6, 5, 5, 1)]
 
 
+def bare_chain():
+    actor = named("fc1", nn.Linear(4, 5)) | named("bn", nn.BatchNorm1d(5)) | mlp("mu", 5, 5, 2)
+    return {"actor": actor | {"log_std": torch.zeros(2)}, "critic": mlp("net", 4, 5, 1)}
+
+
 #: What makes each file's content, and the action space and options that it needs.
 CONTENTS = [
     (rsl_rl, None, RELU),
@@ -106,6 +111,7 @@ CONTENTS = [
     (tianshou_c51, None, RELU),
     (cleanrl_c51, None, RELU),
     (cleanrl_ddpg, None, RELU),
+    (bare_chain, "box:2", RELU | {"head.mean_activation": "tanh", "encoder.norm_after": False}),
 ]
 
 

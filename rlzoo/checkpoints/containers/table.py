@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import safetensors
 import torch
 
@@ -26,6 +27,8 @@ from rlzoo.files import read_bytes, require_file
 ONNX, C = "ONNX", "C"
 # Protobuf's tags: that of ONNX's version, which comes first, and of the fields that may follow.
 _ONNX_VERSION, _ONNX_NEXT = b"\x08", b"\x12\x1a\x22\x28\x32\x3a\x42"
+#: How many values at the start of a file must look like weights for it to count as a dump.
+_DUMP_VALUES = 64
 
 
 class Signature(NamedTuple):
@@ -51,6 +54,7 @@ def open_contents(path: Path) -> Contents | None:
     # Only by its name, so that no file which passes for weights is ever run.
     if path.suffix.lower() == ".c":
         return Contents(path, C)
+    _refuse_without_header(path)
     for container in CONTAINERS:
         if container.recognises(signature):
             return container.read(path)
@@ -69,12 +73,28 @@ def _signature(path: Path) -> Signature:
         return Signature(first_bytes, tuple(archive.namelist()))
 
 
+def _refuse_without_header(path: Path) -> None:
+    """Raise for bare float32 values, whose first bytes may by chance be those of any container."""
+    sizes = np.abs(np.fromfile(path, "<f4", _DUMP_VALUES))
+    like_weights = (sizes == 0) | ((sizes > 1e-12) & (sizes < 1e3))
+    if len(sizes) == _DUMP_VALUES and sizes.any() and like_weights.all():
+        raise RlzooError(
+            "it is a headerless dump of float32 values, as PufferLib's weights and the data "
+            "of a TensorFlow checkpoint are, and says nothing of its layers. Give the "
+            "checkpoint that it was made from, or an ONNX export."
+        )
+
+
 def _refuse_by_name(first_bytes: bytes) -> None:
     """Raise for the kinds of file that rlzoo can name, but not read."""
     if not first_bytes:
         raise RlzooError("it is empty.")
     if first_bytes == b"version https://":
         raise RlzooError("it is a Git LFS pointer, and not the file itself. Run `git lfs pull`.")
+    if first_bytes[4:8] == b"TFL3":
+        raise RlzooError(
+            "it is a TensorFlow Lite model, which rlzoo does not read. Convert it to ONNX."
+        )
 
 
 def _is_safetensors(signature: Signature) -> bool:
@@ -107,7 +127,11 @@ def _is_pickle(signature: Signature) -> bool:
 
 
 def _read_pickle(path: Path) -> Contents:
-    return Contents(path, "pickle", read_plain_pickle(read_bytes(path, limits.CHECKPOINT_BYTES)))
+    tree = read_plain_pickle(read_bytes(path, limits.CHECKPOINT_BYTES))
+    if isinstance(tree, dict) and isinstance(tree.get("torch"), bytes):
+        # d3rlpy keeps a whole file of torch.save inside.
+        tree["torch"] = read_torch_file(tree["torch"])
+    return Contents(path, "pickle", tree)
 
 
 def _is_npz(signature: Signature) -> bool:

@@ -184,7 +184,10 @@ def _replace_all(content: Any, replace: Callable[[Any], Any], skip: Callable[[An
 
 
 def _is_tensor(value: PickledObject) -> bool:
-    return value.kind.startswith("_rebuild_") and value.maker.module.startswith("torch.")
+    """One on the meta device has no values. TensorDict saves such templates beside real ones."""
+    is_tensor = value.kind.startswith("_rebuild_") and value.maker.module.startswith("torch.")
+    inner = value.args[0] if is_tensor and value.kind.startswith("_rebuild_parameter") else value
+    return is_tensor and "_meta_" not in inner.kind
 
 
 def _storage_dtype(storage: PickledReference) -> torch.dtype:

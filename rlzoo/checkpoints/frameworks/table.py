@@ -1,9 +1,19 @@
 """The frameworks that rlzoo knows."""
 
 from rlzoo.checkpoints.containers.contents import Contents
-from rlzoo.checkpoints.frameworks import cleanrl, onnx_files, sample_factory, spinning_up, zoo
+from rlzoo.checkpoints.frameworks import (
+    cleanrl,
+    ml_agents,
+    onnx_files,
+    sample_factory,
+    spinning_up,
+    tdmpc2,
+    unread,
+    zoo,
+)
 from rlzoo.checkpoints.frameworks.bare import chains
 from rlzoo.checkpoints.frameworks.c_files import C_FILE
+from rlzoo.checkpoints.frameworks.d3rlpy import algorithms as d3rlpy
 from rlzoo.checkpoints.frameworks.flax import brax
 from rlzoo.checkpoints.frameworks.flax import scripts as flax
 from rlzoo.checkpoints.frameworks.framework import Framework
@@ -35,12 +45,15 @@ FRAMEWORKS = (
     sample_factory.FRAMEWORK,
     tianshou.FRAMEWORK,
     skrl.FRAMEWORK,
+    ml_agents.FRAMEWORK,
+    d3rlpy.FRAMEWORK,
+    tdmpc2.FRAMEWORK,
     spinning_up.FRAMEWORK,
     cleanrl.FRAMEWORK,
 )
 BARE = chains.FRAMEWORK
-#: For loose tensors, which lie beside many a checkpoint. The search of a folder passes over them.
-_LOOSE = (sb3_weights.FRAMEWORK, BARE)
+#: The search of a folder passes over these: loose tensors lie beside many a checkpoint.
+_LOOSE = (unread.STABLE_BASELINES, sb3_weights.FRAMEWORK, BARE)
 
 
 def framework_of(contents: Contents) -> Framework | None:

@@ -144,6 +144,15 @@ def stacked(*layers: SavedLayer) -> Dense:
     return Dense(weight, bias[0] if bias else None, folded=folded_in(layers))
 
 
+def by_quantile(layer: SavedLayer, quantiles: int) -> SavedLayer:
+    """A last layer whose rows go action by action, as the zoo's: quantile by quantile."""
+    assert isinstance(layer, Dense)
+    weight, *bias = (
+        x.unflatten(0, (-1, quantiles)).transpose(0, 1).flatten(0, 1) for x in layer.tensors
+    )
+    return replace(layer, weight=weight, bias=bias[0] if bias else None)
+
+
 def are_equal(first: Sequence[Tensor], second: Sequence[Tensor]) -> bool:
     """Whether one is the other or a copy of it, also where training has left NaN."""
     return len(first) == len(second) and all(

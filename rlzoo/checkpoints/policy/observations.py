@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from rlzoo.checkpoints.answers import Answers
 from rlzoo.checkpoints.policy.layers import Conv
 from rlzoo.checkpoints.policy.network import InputBranch, Network, SavedTower
 from rlzoo.errors import RebuildError, RlzooError, shorten
-from rlzoo.nn.layers.filters import Filter, padded, pooled, sizes_through
+from rlzoo.nn.layers.filters import Filter, IntPair, padded, pooled, sizes_through
 from rlzoo.questions import Question
 from rlzoo.spaces.describe import describe
 from rlzoo.spaces.images import could_be_image, layout_of
@@ -54,6 +55,21 @@ def filters_of(convs: Sequence[Conv], answers: Answers) -> list[Filter]:
     if shapes[0] != shapes[1]:
         raise RlzooError(f"encoder.filters must have the channels and kernels of {rows}.")
     return pooled(filters, checked.pools)
+
+
+def square_image(convs: Sequence[Conv], features: int) -> tuple[int, int, int]:
+    """The likeliest shape, channels first, of an image that these convs turn into `features`."""
+    filters = filters_of(convs, Answers(Path()))
+    side = next((n for n in _SIDES if _features(filters, (n, n)) == features), _SIDES[0])
+    return convs[0].weight.shape[1], side, side
+
+
+def _features(filters: list[Filter], size: IntPair, *, is_pooled: bool = False) -> int:
+    """The width of the last map, or 0 for an image that is too small for the last conv."""
+    sizes = sizes_through(filters, size)
+    if len(sizes) <= len(filters):
+        return 0
+    return filters[-1].channels * (1 if is_pooled else math.prod(sizes[-1]))
 
 
 def image_layout(side: SavedTower, answers: Answers, usual: str) -> str | None:
@@ -168,13 +184,8 @@ class ObservationMatcher:
         return width
 
     def _features(self, height: int, width: int) -> int:
-        sizes = sizes_through(self.filters, (height, width))
-        if len(sizes) <= len(self.filters):
-            # The image is too small for the last conv.
-            return 0
         is_pooled = self.network.options.get("encoder.flatten") in ("mean", "max")
-        pixels = 1 if is_pooled else math.prod(sizes[-1])
-        return self.filters[-1].channels * pixels
+        return _features(self.filters, (height, width), is_pooled=is_pooled)
 
     def _own_space(self) -> Space[Any]:
         streams = self.actor.streams

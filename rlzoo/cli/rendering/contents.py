@@ -82,7 +82,7 @@ def as_in_file(summary: Summary, checkpoint: Checkpoint, inference_only: bool) -
                 f"Its actor's batch norms are folded into the layers: {folded:,} parameters."
             )
         else:
-            notes.append(f"The model has {-folded:,} biases that the file does without.")
+            notes.append(f"The model has {-folded:,} parameters, all zeros, that the file lacks.")
         params = replace(
             params,
             total=params.total + folded,

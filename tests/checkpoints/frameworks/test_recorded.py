@@ -1,4 +1,4 @@
-"""Keras, Brax, Flax and SBX: each file asks what it must, and counts and acts as its library."""
+"""Files of the slow libraries: each asks what it must, and counts and acts as its library."""
 
 import json
 
@@ -28,7 +28,8 @@ def hold_case(path, case):
     is_dict = isinstance(given, dict)
     steps = [{k: x[t] for k, x in given.items()} if is_dict else given[t] for t in range(STEPS)]
     actor = rlzoo.Actor(model, num_envs=BATCH, backend="eager", deterministic=True)
-    actions = np.stack([actor(obs) for obs in steps])
+    actions = [actor(obs) for obs in steps]
+    actions = [np.column_stack([*x.values()]) if isinstance(x, dict) else x for x in actions]
     np.testing.assert_allclose(actions, wanted["action"], atol=1e-4, rtol=0)
     inputs = {f"obs.{k}": x for k, x in steps[0].items()} if is_dict else {"obs": steps[0]}
     inputs = {name: torch.from_numpy(x) for name, x in inputs.items() if name in model.input_ports}

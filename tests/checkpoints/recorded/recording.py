@@ -21,6 +21,7 @@ from tests.oracles import oracle
 
 HERE = Path(__file__).parent
 ORACLES = {"keras": "slow/keras", "brax": "slow/jax", "flax": "slow/jax", "sbx": "slow/jax"}
+ORACLES |= {"ml_agents": "slow/ml_agents", "d3rlpy": "slow/d3rlpy"}
 STEPS, BATCH = 3, 4
 
 

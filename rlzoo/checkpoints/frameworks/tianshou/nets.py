@@ -1,7 +1,7 @@
 """The layers of Tianshou's networks, and what a policy that was pickled whole says of them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from torch import Tensor
 
@@ -96,12 +96,3 @@ class NetReader:
             self.weights.take(f"{name}eps_p", f"{name}eps_q")
             layers.append(NoisyDense(weight, bias, stds=stds))
         return layers
-
-
-def by_quantile(layer: SavedLayer, quantiles: int) -> SavedLayer:
-    """Tianshou's last rows go action by action, and the zoo's quantile by quantile."""
-    assert isinstance(layer, Dense)
-    weight, *bias = (
-        x.unflatten(0, (-1, quantiles)).transpose(0, 1).flatten(0, 1) for x in layer.tensors
-    )
-    return replace(layer, weight=weight, bias=bias[0] if bias else None)

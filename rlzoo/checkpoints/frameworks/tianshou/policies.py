@@ -19,12 +19,19 @@ from rlzoo.checkpoints.frameworks.tianshou.actions import ContinuousHead
 from rlzoo.checkpoints.frameworks.tianshou.nets import (
     NetReader,
     NoisyDense,
-    by_quantile,
     require_standard,
 )
 from rlzoo.checkpoints.policy.draft import take_activation
 from rlzoo.checkpoints.policy.layer_reader import LayerReader
-from rlzoo.checkpoints.policy.layers import Conv, Dense, Normaliser, SavedLayer, are_equal, stacked
+from rlzoo.checkpoints.policy.layers import (
+    Conv,
+    Dense,
+    Normaliser,
+    SavedLayer,
+    are_equal,
+    by_quantile,
+    stacked,
+)
 from rlzoo.checkpoints.policy.network import Network, SavedTower, atari_frames
 from rlzoo.errors import RebuildError, shorten
 from rlzoo.questions import Question
