@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import accumulate
 from operator import methodcaller
 from typing import Any
 
@@ -17,8 +18,9 @@ from rlzoo.errors import RebuildError, RlzooError, shorten
 from rlzoo.graph.operations import KEEP_ORDER
 from rlzoo.onnx_model.graph import OnnxGraph, attribute, input_name, input_names
 from rlzoo.onnx_model.inputs import BatchedValue
+from rlzoo.onnx_model.mixed import LOGITS_FIRST, MEANS_FIRST, MIXED_ROLES, mixed_columns
 from rlzoo.onnx_model.names import is_mask, output_role
-from rlzoo.onnx_model.roles import Roles, sampling_ops, weights_behind
+from rlzoo.onnx_model.roles import DECIDING, Roles, advice, sampling_ops, weights_behind
 from rlzoo.questions import Question
 from rlzoo.spaces.describe import describe
 from rlzoo.torch_tools.tensors import Array
@@ -77,8 +79,11 @@ class ActionReader:
         self._questions: list[Question] = []
 
     def read(self, roles: Roles, rescale: bool | None) -> ActionOutputs:
+        is_alone = sum(role in DECIDING for role in roles.values()) == 1
         for name, role in roles.items():
-            self._take(self._slot(name), role)
+            may_mix = role in MIXED_ROLES or (role == "action" and is_alone)
+            if not (may_mix and self._take_mixed(self._slot(name), roles)):
+                self._take(self._slot(name), role)
         if chunks := [self._slot(name) for name, role in roles.items() if role == CHUNK]:
             self._take_chunks(chunks)
         space = self._own_space() if self._given is None else self._given
@@ -172,6 +177,77 @@ class ActionReader:
             self._notes.append(
                 f"Its output {slot.name} is taken as logits; --returns can name it q or probs."
             )
+
+    def _take_mixed(self, slot: BatchedValue, roles: Roles) -> bool:
+        """Take an output with continuous and discrete actions. Returns False for any other."""
+        graph, layout, stated = self._graph, self._layout, roles[slot.name] in MIXED_ROLES
+        is_mixed = layout is not None and bool(layout.means and layout.logits)
+        if stated and not is_mixed:
+            raise RebuildError(
+                f"its output {slot.name} mixes two kinds of action, and it does not say of which "
+                'sizes. Give the action space, as in --act "Tuple(box:2, discrete:3)".'
+            )
+        if layout is not None and not is_mixed:
+            return False
+        parts = list(self._parts(slot.name))
+        softmax = ("Softmax", "LogSoftmax") if is_mixed else ()
+        discrete = [x for x in parts if self._scores_behind(x) or graph.op_type(x) in softmax]
+        if 0 < len(discrete) < len(parts):
+            for name in parts:
+                if name in discrete:
+                    self._take_discrete_part(name)
+                else:
+                    self._take(self._slot(name), "mean")
+            return True
+        return layout is not None and self._take_columns(slot, parts, layout, roles)
+
+    def _take_discrete_part(self, name: str) -> None:
+        part, scores = self._slot(name), self._scores_behind(name)
+        if scores is None:
+            self._take(part, "probs" if self._graph.op_type(name) == "Softmax" else "logits")
+            self._choices += _sizes(self._scores[-1])
+        elif scores.are_logits:
+            self._take_scores([scores], name)
+        else:
+            # Q-values cannot stand beside means, so the graph's own choice is taken.
+            sizes = [scores.choices] * part.size
+            groups = ActionLayout(spaces.MultiDiscrete(sizes)).groups
+            self._scores.append(OutputPart(part, sum(sizes), partial(_as_logits, groups)))
+            self._choices += sizes
+
+    def _take_columns(
+        self, slot: BatchedValue, parts: list[str], layout: ActionLayout, roles: Roles
+    ) -> bool:
+        """Take plain numbers by their places, which the widths of two parts or a Tuple give."""
+        role = roles[slot.name] if roles[slot.name] in MIXED_ROLES else None
+        sizes = [self._slot(name).size for name in parts]
+        if not role and len(sizes) == 2 and sizes.count(layout.means) == 1:
+            role = MEANS_FIRST if sizes[0] == layout.means else LOGITS_FIRST
+        if (found := mixed_columns(layout, slot.size, role)) is None:
+            if roles[slot.name] in MIXED_ROLES:
+                space = shorten(describe(layout.space), 100)
+                raise RlzooError(f"the {slot.size} values of {slot.name} do not fit {space}.")
+            return False
+        if not role and not isinstance(layout.space, spaces.Tuple):
+            raise RebuildError(
+                f"it does not say which part of its output {slot.name} comes first: {MEANS_FIRST} "
+                f"or {LOGITS_FIRST}. {advice(roles | {slot.name: MEANS_FIRST})}"
+            )
+        if not role:
+            self._notes.append(
+                f"Its output {slot.name} is split in the order of the action's Tuple; --returns "
+                f"can name it {MEANS_FIRST} or {LOGITS_FIRST}."
+            )
+        # By its parts, so that a tanh on the means is seen.
+        for name, start, size in zip(parts, accumulate(sizes, initial=0), sizes, strict=False):
+            if own := [n - start for n in found.means if 0 <= n - start < size]:
+                self._means.append(OutputPart(self._slot(name), len(own), partial(_columns, own)))
+        if stds := found.log_stds:
+            self._others["log_std"] = [OutputPart(slot, len(stds), partial(_columns, stds))]
+        groups = layout.groups if found.are_chosen else None
+        convert = partial(_discrete_columns, found.discrete, groups)
+        self._scores.append(OutputPart(slot, layout.logits, convert))
+        return True
 
     def _take_scores(self, scores: list[_Scores], output: str) -> None:
         self._scores += [OutputPart(found.slot, found.slot.size) for found in scores]
@@ -286,8 +362,13 @@ def _log(values: Array) -> Array:
     return np.log(np.maximum(values.astype(np.float32), np.finfo(np.float32).tiny))
 
 
-def _columns(which: slice, values: Array) -> Array:
+def _columns(which: slice | list[int], values: Array) -> Array:
     return values[:, which]
+
+
+def _discrete_columns(which: list[int], groups: list[LogitGroup] | None, values: Array) -> Array:
+    """These columns as logits. With `groups`, they hold the actions that were chosen."""
+    return values[:, which] if groups is None else _as_logits(groups, values[:, which])
 
 
 def _as_logits(groups: list[LogitGroup], chosen: Array) -> Array:

@@ -45,7 +45,7 @@ class TensorInfo:
 
 class OnnxGraph:
     def __init__(self, proto: onnx.ModelProto) -> None:
-        self._proto = proto
+        self.proto = proto
         # onnx-ir has no sparse tensors. For counting, the values that they list will do.
         self._sparse = {tensor.values.name: tensor for tensor in proto.graph.sparse_initializer}
         proto.graph.initializer.extend(tensor.values for tensor in self._sparse.values())
@@ -76,7 +76,7 @@ class OnnxGraph:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Pickle would follow the chain of nodes until it runs out of stack.
-        return OnnxGraph, (self._proto,)
+        return OnnxGraph, (self.proto,)
 
     def upstream(
         self, values: Iterable[str], *, to_run: bool = False, given: Collection[str] = ()
@@ -122,7 +122,7 @@ class OnnxGraph:
         nodes = self.upstream(outputs, to_run=True, given=given)
         read = {*outputs, *(name for node in nodes for name in _needed_names(node))}
         read -= self._sparse.keys()
-        whole = self._proto
+        whole = self.proto
         # Before version 4, each initialiser had to be an input too.
         part = onnx.ModelProto(ir_version=max(whole.ir_version, 4), opset_import=whole.opset_import)
         graph = part.graph

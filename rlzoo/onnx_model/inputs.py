@@ -12,6 +12,7 @@ from gymnasium import Space, spaces
 from rlzoo import limits
 from rlzoo.errors import RlzooError, shorten
 from rlzoo.onnx_model import names
+from rlzoo.onnx_model.further_inputs import counter_name
 from rlzoo.onnx_model.graph import MOVING, OnnxGraph, Shape, TensorInfo, input_name, input_names
 from rlzoo.onnx_model.shapes import ValueShapes
 from rlzoo.spaces.describe import describe
@@ -106,6 +107,7 @@ def state_pairs(
             if before not in pairs and after not in pairs.values() and len(pairs) < len(inputs) - 1:
                 pairs[before] = after
 
+    take((a, b) for a, b in left() if b == counter_name(a))
     take((a, b) for a, b in left() if a.startswith("state.") and b == f"next_{a}")
     # Neither `prev_action` and `action` nor `obs` and `next_obs` are state.
     named = [(a, b) for a, b in left() if stated or not names.output_role(b)]
@@ -128,11 +130,18 @@ def observation_space(slots: list[BatchedValue]) -> Space[Any]:
 
 
 def observed(slots: list[BatchedValue], space: Space[Any]) -> dict[str, Leaf]:
-    """The leaf that each input is fed from."""
-    leaves = _leaves_for([found.name for found in slots], space)
-    if all(s.name in leaves and _squeezed(leaves[s.name].shape) == _squeezed(s.row) for s in slots):
-        return leaves
-    raise RlzooError(
+    """The leaf that each input is fed from. Some inputs may have none."""
+    shapes = {_squeezed(leaf.shape) for leaf in leaves_of(space)}
+    # A lone array goes to the first input that it fits.
+    rows = {found.name: _squeezed(found.row) for found in slots}
+    leaves = _leaves_for(sorted(rows, key=lambda name: rows[name] not in shapes), space)
+    if not leaves or any(_squeezed(leaf.shape) != rows[name] for name, leaf in leaves.items()):
+        raise misfit(slots, space)
+    return leaves
+
+
+def misfit(slots: list[BatchedValue], space: Space[Any]) -> RlzooError:
+    return RlzooError(
         f"it takes the observation {shorten(describe(observation_space(slots)), 200)}, not "
         f"{shorten(describe(space), 200)}.\nLeave the space out, or use the environment with the "
         "wrappers that it was trained with."

@@ -110,6 +110,7 @@ def _bounds(
 
 def _ports(wiring: Wiring) -> Iterator[FilePort]:
     roles = {found.name: name for name, found in wiring.feeds.items()}
+    roles |= {wiring.feeds[key].name: f"always {x:g}" for key, x in wiring.fixed.items()}
     roles |= {before.name: f"state {name}" for name, (before, _) in wiring.state.items()}
     for info in wiring.graph.inputs:
         role = roles.get(info.name, "not used")

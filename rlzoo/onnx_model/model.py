@@ -199,6 +199,7 @@ class OnnxModel(Model):
                 value = value * wiring.scales[name]
             # Without a mask every action is legal, and without noise the graph gives its mode.
             usual = self.target_return if name == TARGET_RETURN else name == MASK
+            usual = wiring.fixed.get(name, usual)
             feeds[slot.name] = np.full((rows, slot.size), usual) if value is None else value
         # A file with a `reset` input is meant to clear its own state.
         clears = reset is not None and reset.any() and (self.adapts or not self.resets_itself)

@@ -8,12 +8,13 @@ from rlzoo.graph.operations import SAMPLES
 from rlzoo.onnx_model import names
 from rlzoo.onnx_model.graph import MOVING, OnnxGraph, source_names
 from rlzoo.onnx_model.inputs import BatchedValue
+from rlzoo.onnx_model.mixed import MIXED_ROLES
 from rlzoo.vocabulary import CRITIC, LOG_STD, says
 
 Roles = dict[str, str]
 
 #: The roles that decide the action. Of those that a graph has, the first is used.
-DECIDING = ("action", "mean", "dist", "logits", "probs", "q")
+DECIDING = ("action", "mean", "dist", "logits", "probs", "q", *MIXED_ROLES)
 _ROLES = (*DECIDING, "log_std", "std", "log_prob", "value", "state", "_")
 _LAYER_ROLES = {"value": CRITIC | {"vf"}, "log_std": LOG_STD}
 # A sum over the action's entries, or the entry of the choice that was made.

@@ -12,8 +12,9 @@ from rlzoo.contract.actions import ActionLayout
 from rlzoo.contract.ports import CHUNK, FEEDBACK, TARGET_RETURN
 from rlzoo.errors import RebuildError, RlzooError, shorten
 from rlzoo.graph.operations import NORMAL_SAMPLES, SAMPLES
-from rlzoo.onnx_model import inputs, names
+from rlzoo.onnx_model import further_inputs, inputs, names
 from rlzoo.onnx_model.actions import ActionOutputs, ActionReader
+from rlzoo.onnx_model.further_inputs import FURTHER_INPUT, STEP, read_for, with_counters
 from rlzoo.onnx_model.graph import MOVING, OnnxGraph, attribute, input_names, output_names
 from rlzoo.onnx_model.inputs import BatchedValue
 from rlzoo.onnx_model.roles import Roles, advice, read_roles, stated_roles
@@ -36,6 +37,8 @@ class OnnxAnswers:
     returns: str | None = None
     rescale: bool | None = None
     pixel_scale: float | None = None
+    #: What goes into inputs of one value that the observation lacks: a number, or `STEP`.
+    further_input: float | str | None = None
 
 
 @dataclass
@@ -55,6 +58,8 @@ class Wiring:
     notes: list[str] = field(default_factory=list)
     #: What the pixels of some inputs are multiplied by, before the graph gets them.
     scales: dict[str, float] = field(default_factory=dict)
+    #: The number that each of the `feeds` always gets for which the model has no input.
+    fixed: dict[str, float] = field(default_factory=dict)
     questions: list[Question] = field(default_factory=list)
     #: Whether its actions depend on random numbers that rlzoo cannot supply.
     samples_itself: bool = False
@@ -117,9 +122,20 @@ def wire(graph: OnnxGraph, stated: OnnxAnswers) -> Wiring:
     if not seen:
         raise RlzooError("it has no input that an observation could go into.")
     feeds |= {found.name: found for found in given.values() if not found.size}
-    obs_space = inputs.observation_space(seen) if obs_space is None else obs_space
+    if obs_space is None:
+        arrays = [found for found in seen if found.size > 1 or stated.further_input is None]
+        obs_space = inputs.observation_space(arrays or seen)
     leaves = inputs.observed(seen, obs_space)
-    feeds |= {leaves[found.name].key("obs"): found for found in seen}
+    further = [found.name for found in seen if found.name not in leaves and found.size == 1]
+    if stated.further_input is not None and not further:
+        raise RlzooError(
+            f"{FURTHER_INPUT} has no effect: the observation lacks no input of one value."
+        )
+    if stated.further_input == STEP:
+        returns = stated.returns and ",".join([stated.returns, *["state"] * len(further)])
+        counted = replace(stated, returns=returns, further_input=None)
+        return wire(with_counters(graph, further), counted)
+    feeds |= {leaves[found.name].key("obs"): found for found in seen if found.name in leaves}
     unread = ActionOutputs(
         act_space or spaces.Box(-np.inf, np.inf, (slot(outputs[0]).size or 1,)), {}
     )
@@ -131,6 +147,7 @@ def wire(graph: OnnxGraph, stated: OnnxAnswers) -> Wiring:
 
     wiring.roles = roles or dict.fromkeys(pairs.values(), "state")
     floats = [found for found in seen if own_obs is None and found.dtype.kind == "f"]
+    floats = [found for found in floats if found.name in leaves]
     pixels = {leaves[f.name].key("obs"): f.name for f in floats if holds_pixels(leaves[f.name])}
     _scale_pixels(wiring, pixels, stated.pixel_scale)
     try:
@@ -149,8 +166,43 @@ def wire(graph: OnnxGraph, stated: OnnxAnswers) -> Wiring:
         wiring.obstacle = str(obstacle)
         return wiring
     wiring.notes += wiring.acting.notes
+    _feed_further(wiring, seen, stated.further_input)
     _feed_noise(wiring)
     return wiring
+
+
+def _feed_further(wiring: Wiring, seen: list[BatchedValue], number: float | str | None) -> None:
+    """Fill the inputs that the observation lacks, and those that no output of the model reads."""
+    outputs = {n: [part.slot.name for part in own] for n, own in wiring.acting.outputs.items()}
+    for_value = read_for(wiring.graph, outputs.pop("value", []))
+    states = [after.name for _, after in wiring.state.values()]
+    for_acting = read_for(wiring.graph, [*states, *(n for own in outputs.values() for n in own)])
+    keys = {found.name: key for key, found in wiring.feeds.items()}
+    if not any(found.name in for_acting for found in seen if found.name in keys):
+        # A model needs an observation, even if its graph ignores that.
+        for_acting |= keys.keys()
+    asked = []
+    for found in seen:
+        name, value = found.name, 0.0
+        if name in keys and name in for_acting | for_value:
+            continue
+        if name not in for_acting:
+            wiring.feeds.pop(keys.get(name, ""), None)
+            wiring.notes.append(
+                f"Its action does not depend on its input {name}, which gets zeros."
+            )
+            if name in for_value:
+                wiring.acting.outputs.pop("value", None)
+        elif found.size > 1:
+            raise inputs.misfit(seen, wiring.obs_space)
+        elif number is None:
+            asked.append(name)
+        else:
+            value = float(number)
+        wiring.feeds[key := f"fixed.{name}"] = found
+        wiring.fixed[key] = value
+    if asked:
+        wiring.questions.append(further_inputs.question(asked))
 
 
 def _scale_pixels(wiring: Wiring, pixels: dict[str, str], scale: float | None) -> None:

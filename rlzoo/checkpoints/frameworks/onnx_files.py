@@ -38,14 +38,16 @@ class OnnxFile(Checkpoint):
         *,
         to_count: bool = False,
     ) -> Model:
+        from rlzoo.onnx_model.further_inputs import FURTHER_INPUT, STEP
         from rlzoo.onnx_model.model import OnnxModel, SharedGraph
         from rlzoo.onnx_model.wiring import PIXEL_SCALE, OnnxAnswers, wire
 
         options = flatten(options or {})
-        if others := options.keys() - {_RETURNS, _RESCALE, PIXEL_SCALE}:
+        if others := options.keys() - {_RETURNS, _RESCALE, PIXEL_SCALE, FURTHER_INPUT}:
             raise RlzooError(
                 f"{shorten(min(others))} has no effect on {self.path}: an ONNX graph runs as it "
-                f"was exported. Its only options are {_RESCALE} and {PIXEL_SCALE}."
+                f"was exported. Its only options are {_RESCALE}, {PIXEL_SCALE} and "
+                f"{FURTHER_INPUT}."
             )
         returns, rescale = options.get(_RETURNS), options.get(_RESCALE)
         if not isinstance(rescale, bool | None):
@@ -53,12 +55,18 @@ class OnnxFile(Checkpoint):
         scale = options.get(PIXEL_SCALE)
         if scale is not None and not (isinstance(scale, int | float) and 0 < scale < math.inf):
             raise RlzooError(f"{PIXEL_SCALE} must be a number above 0, not {shorten(scale)}.")
+        further = options.get(FURTHER_INPUT)
+        if further not in (None, STEP) and not (
+            isinstance(further, int | float) and abs(further) < 1e30
+        ):
+            raise RlzooError(f"{FURTHER_INPUT} must be {STEP} or a number, not {shorten(further)}.")
         answers = OnnxAnswers(
             None if obs_space is None else read_space(obs_space, "obs"),
             None if act_space is None else read_space(act_space, "act"),
             ",".join(returns) if isinstance(returns, list | tuple) else returns,
             rescale,
             scale,
+            further,
         )
         try:
             file = SharedGraph(wire(self.graph, answers))
