@@ -30,7 +30,7 @@ OPTIONAL = {
     *("onnxruntime", "onnxscript", "pettingzoo", "pygraphviz", "ray", "sb3_contrib"),
     *("stable_baselines3", "tensordict", "timm", "torchinfo", "torchrl", "tree"),
     *("imageio_ffmpeg", "joblib", "scipy"),
-    *("h5py", "msgpack", "tensorstore"),
+    *("h5py", "huggingface_hub", "msgpack", "tensorstore"),
 }
 
 

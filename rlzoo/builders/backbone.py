@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from rlzoo.builders.context import BuildContext
 from rlzoo.catalog.options.encoders import TimmOptions
 from rlzoo.errors import RlzooError, first_line, nearest, require_extra, shorten
-from rlzoo.files import require_file, user_path
+from rlzoo.files import require_file
+from rlzoo.hub import local_file
 from rlzoo.nn.encoders.images import ConvStack, MapShape
 from rlzoo.spaces.leaves import Leaf
 from rlzoo.torch_tools.tensors import Constant, cast
@@ -85,7 +86,7 @@ def _network(options: TimmOptions, channels: int, size: tuple[int, int]) -> Any:
     fetches = bool(options.pretrained) and torch.get_default_device().type != "meta"
     given: dict[str, Any] = {"in_chans": channels, "num_classes": 0, "pretrained": fetches}
     if fetches and isinstance(options.pretrained, str):
-        path = user_path(options.pretrained)
+        path = local_file(options.pretrained, (".safetensors",))
         path = path / "model.safetensors" if path.is_dir() else path
         require_file(path, 2**63)
         if path.suffix != ".safetensors":

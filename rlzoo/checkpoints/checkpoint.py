@@ -88,6 +88,8 @@ class Checkpoint:
     attributes: dict[str, Any] = field(default_factory=dict)
     #: Whether no library is known to have written it, so that its layers are read by their names.
     is_bare: bool = False
+    #: A sentence on where it was fetched from, if it was.
+    origin: str = ""
     #: Whether `--returns` may say what its outputs are.
     takes_returns: ClassVar[bool] = False
 
@@ -162,6 +164,8 @@ class Checkpoint:
             put_in_front(model, in_front)
         elif self.statistics:
             add_assumption(model, self.statistics.note())
+        if self.origin:
+            add_assumption(model, self.origin)
         model.training_env = self.training_env(saved_obs)
         model.eval()
         if not options and (name := changed_output(model, translation.sample)):

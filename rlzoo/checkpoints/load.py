@@ -17,12 +17,14 @@ from rlzoo.checkpoints.containers.contents import Contents, reading
 from rlzoo.checkpoints.containers.table import open_contents
 from rlzoo.checkpoints.frameworks.framework import Framework
 from rlzoo.checkpoints.frameworks.table import BARE, FRAMEWORKS, framework_of
+from rlzoo.checkpoints.hub.fetching import fetch_checkpoint
 from rlzoo.checkpoints.robot.run_folder import tasks_beside
 from rlzoo.checkpoints.statistics import second_set_error
 from rlzoo.checkpoints.statistics_files import read_statistics
 from rlzoo.contract.model import Model
 from rlzoo.errors import RlzooError, shorten
 from rlzoo.files import user_path
+from rlzoo.hub import is_on_hub, place_of
 from rlzoo.questions import NO_STATISTICS, without
 from rlzoo.spaces.parse import SpaceLike, read_space
 
@@ -46,9 +48,10 @@ def load(
 ) -> Model:
     """Open a trained policy, from rlzoo's own file or from another library's checkpoint.
 
-    `path` is a file, or a folder that holds one checkpoint. Nothing that it names is imported or
-    run, but a path that ends in .c is code, which is compiled and run. `obs_space` and `act_space`
-    give the spaces of a file that names none; for any other they must fit the saved ones.
+    `path` is a file, a folder that holds one checkpoint, or hf://ORG/REPO[@REVISION][/FILE] on the
+    Hugging Face Hub. Nothing that it names is imported or run, but a local path that ends in .c is
+    code, which is compiled and run. `obs_space` and `act_space` give the spaces of a file that
+    names none; for any other they must fit the saved ones.
     `options`, such as {"encoder.activation": "elu"}, give what the file does not say. With
     `inference_only`, the parts that only training needs are left out.
     `normalize` is a file of observation statistics, or "none". `module` chooses one of several
@@ -81,6 +84,8 @@ def load(
 
 def find_checkpoint(path: StrPath) -> Path:
     """The checkpoint that a path stands for: the file itself, or the only one in a folder."""
+    if is_on_hub(path):
+        return fetch_checkpoint(path).path
     path = user_path(path)
     found: list[Path] = []
     if path.is_dir():
@@ -120,8 +125,8 @@ def checkpoints_in(folder: Path) -> Iterator[Path]:
             continue
         if is_candidate:
             # A link such as latest.pt and the file that it leads to are one checkpoint.
-            if not (path.is_symlink() and path.resolve() in candidates):
-                candidates[path.resolve()] = path
+            if not (path.is_symlink() and place_of(path) in candidates):
+                candidates[place_of(path)] = path
         elif path.is_dir() and depth <= _SEARCH_DEPTH:
             with suppress(PermissionError):
                 visible = (child for child in path.iterdir() if not child.name.startswith("."))
@@ -147,7 +152,10 @@ def _is_known(path: Path) -> bool:
 
 def open_checkpoint(path: StrPath) -> tuple[Contents, Framework]:
     """The contents of the checkpoint that a path stands for, and the framework that reads them."""
-    path = find_checkpoint(path)
+    return _opened(find_checkpoint(path))
+
+
+def _opened(path: Path) -> tuple[Contents, Framework]:
     with reading(path):
         contents = open_contents(path)
         framework = framework_of(contents) if contents else None
@@ -159,7 +167,9 @@ def open_checkpoint(path: StrPath) -> tuple[Contents, Framework]:
 
 def read_checkpoint(path: StrPath, flags: LoadFlags) -> Checkpoint:
     """Open a file or folder, and translate its network as far as the file allows."""
-    contents, framework = open_checkpoint(path)
+    fetched = fetch_checkpoint(path) if is_on_hub(path) else None
+    # A fetched folder is not searched, since the cache may hold other files in it, code too.
+    contents, framework = _opened(fetched.path) if fetched else open_checkpoint(path)
     path = contents.path
     with reading(path):
         if flags.module is not None and "module" in framework.flags and contents.tree is not None:
@@ -173,6 +183,9 @@ def read_checkpoint(path: StrPath, flags: LoadFlags) -> Checkpoint:
         # What rlzoo wrote into a file is of its own run, wherever the file lies.
         if not any(task.source.endswith(".yaml") for task in own):
             checkpoint.run = replace(checkpoint.run, robot=(*own, *beside))
+    if fetched:
+        checkpoint.origin = fetched.note
+        checkpoint.run = replace(checkpoint.run, env_id=checkpoint.run.env_id or fetched.env_id)
     if flags.normalize is not None:
         checkpoint.normalize_given = True
         checkpoint.questions = without("normalize", checkpoint.questions)

@@ -19,7 +19,8 @@ from rlzoo.checkpoints.containers.pickles import PickledName, PickledObject, as_
 from rlzoo.checkpoints.containers.table import open_contents
 from rlzoo.checkpoints.statistics import WHOLE, MeanVar, Statistics
 from rlzoo.errors import RlzooError, shorten
-from rlzoo.files import require_file, user_path
+from rlzoo.files import require_file
+from rlzoo.hub import local_file
 from rlzoo.vocabulary import REWARD, VARIANCE, meaning, says, says_only
 
 #: VecNormalize's default.
@@ -39,7 +40,7 @@ _MOMENT = re.compile(
 
 def read_statistics(file: StrPath) -> Statistics:
     """Read the statistics in a file. Raises for statistics that were never updated."""
-    path = user_path(file)
+    path = local_file(file, (".pkl", ".pickle", ".npz"))
     require_file(path, limits.METADATA_BYTES)
     with reading(path):
         contents = open_contents(path)

@@ -28,8 +28,8 @@ def chosen_columns(columns: list[str] | None, data: str | None) -> str | None:
 
 
 MODEL_HELP = (
-    "A catalogue name, file.py:factory, package.module:factory or a checkpoint, with any options "
-    'of its own: "mlp(shared=false)".'
+    "A catalogue name, file.py:factory, package.module:factory, a checkpoint or hf://ORG/REPO, "
+    'with any options of its own: "mlp(shared=false)".'
 )
 ModelName = Annotated[
     str, Argument(metavar="MODEL", help=MODEL_HELP, autocompletion=complete_model)

@@ -11,6 +11,7 @@ from rlzoo.cli.flags import Source
 from rlzoo.cli.own_options import with_own_options
 from rlzoo.cli.repeats import warn_if_repeated
 from rlzoo.errors import RlzooError
+from rlzoo.hub import is_on_hub
 
 if TYPE_CHECKING:
     from rlzoo.checkpoints.checkpoint import Checkpoint
@@ -35,6 +36,8 @@ class Request:
         from rlzoo.catalog.references import is_reference
 
         name = self.name
+        if is_on_hub(name):
+            return True
         on_disk = any(os.path.exists(name + suffix) for suffix in ("", ".zip"))  # noqa: PTH110
         is_code = is_reference(name) or name.endswith(".py")
         like_path = bool(Path(name).suffix) or Path(name).name != name

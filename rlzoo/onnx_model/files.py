@@ -12,6 +12,7 @@ import onnx.inliner
 from rlzoo import limits, memory
 from rlzoo.errors import RlzooError, shorten
 from rlzoo.files import read_bytes, require_file
+from rlzoo.hub import place_of
 
 # The parsed file, its weights as tensors, and what a session is given and keeps.
 _COPIES = 8
@@ -109,7 +110,7 @@ def _place(tensor: onnx.TensorProto, folder: Path) -> tuple[Path, int, int]:
     # It takes either slash, and knows drives.
     written = PureWindowsPath(name)
     file = folder.joinpath(*written.parts)
-    if written.anchor or ".." in written.parts or folder.resolve() not in file.resolve().parents:
+    if written.anchor or ".." in written.parts or folder.resolve() not in place_of(file).parents:
         raise RlzooError(
             f"its external data {shorten(name)!r} lies outside its folder, or is a link that "
             "leads out, and rlzoo reads nothing there. Save it again with its data beside it."

@@ -1,5 +1,6 @@
 """What is known of the environment that a policy was trained in, and where another differs."""
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
@@ -12,6 +13,8 @@ from rlzoo.spaces.describe import describe
 from rlzoo.spaces.images import holds_pixels
 from rlzoo.spaces.leaves import Leaf, leaves_of, stated_bounds
 
+#: An id that a file may name. Any other, such as package:ID, would have rlzoo import on its word.
+ENV_ID = re.compile(r"([\w-]+/)?[\w-]+-v\d+")
 # LunarLander-v3 doubled the bounds of v2, and its observations stayed as they were.
 _MOST_WIDENING = 2.1
 # As a share of the wider range. Mapping -1..1 onto 0..1 moves the centre by a quarter.

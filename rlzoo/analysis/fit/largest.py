@@ -20,6 +20,7 @@ from rlzoo.checkpoints.load import load
 from rlzoo.contract.model import Model
 from rlzoo.errors import RlzooError, is_interrupt, shorten
 from rlzoo.files import user_path
+from rlzoo.hub import is_on_hub
 from rlzoo.spaces.describe import describe
 from rlzoo.spaces.parse import SpaceLike
 from rlzoo.torch_tools.sizes import count_values
@@ -85,7 +86,9 @@ def fit(
     >>> model = rlzoo.create_model("mlp", "4", "2", options=found.options)
     """
     budget, catalog = read_budget(params, macs, latency, backend), load_catalog(config)
-    if not isinstance(name, Model) and str(name) not in catalog and user_path(name).exists():
+    if not isinstance(name, Model) and (
+        is_on_hub(name) or (str(name) not in catalog and user_path(name).exists())
+    ):
         name = load(name)
     own = flatten(options or {})
     if isinstance(name, Model):

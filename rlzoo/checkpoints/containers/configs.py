@@ -12,7 +12,11 @@ from rlzoo.files import read_text
 
 
 def read_config(path: Path) -> Any:
-    text = read_text(path, limits.CONFIG_BYTES)
+    return parse_config(read_text(path, limits.CONFIG_BYTES), path)
+
+
+def parse_config(text: str, path: Path) -> Any:
+    """JSON if `path`, which the text is from, is named so, and otherwise YAML."""
     try:
         if path.suffix.lower() == ".json":
             return json.loads(text)

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from rlzoo import limits
 from rlzoo.errors import RlzooError, shorten
+from rlzoo.hub import place_of
 
 
 def files_inside(folder: Path) -> list[Path]:
@@ -11,7 +12,7 @@ def files_inside(folder: Path) -> list[Path]:
     home, waiting = folder.resolve(), [folder]
     files, size = [], 0
     for path in waiting:
-        if not path.resolve().is_relative_to(home):
+        if not place_of(path).is_relative_to(home):
             raise RlzooError(
                 f"its {shorten(path.relative_to(folder))} is a link that leads out of the folder. "
                 "Copy the folder with the files that its links stand for, as `cp -rL` does."

@@ -11,7 +11,7 @@ from rlzoo.catalog.options.calls import ACTIVATIONS, parse_call
 from rlzoo.checkpoints.answers import UNUSED, Answers
 from rlzoo.checkpoints.containers.configs import read_config
 from rlzoo.errors import RebuildError, RlzooError, shorten
-from rlzoo.files import user_path
+from rlzoo.hub import local_file, place_of
 from rlzoo.questions import Question
 
 _MOST_FILES = 20
@@ -102,7 +102,8 @@ def find_config(
     elif (named := str(answers.options.pop(CONFIG))).lower() == "none":
         return RunConfig()
     else:
-        config = RunConfig(path := user_path(named), read_config(path))
+        path = local_file(named, (".json", ".yaml", ".yml"))
+        config = RunConfig(path, read_config(path))
         if not _fits(fits, config):
             raise RlzooError(f"{path} does not describe the network in {checkpoint}.")
     if not config:
@@ -114,8 +115,8 @@ def find_config(
 def _search(
     checkpoint: Path, patterns: Iterable[str], fits: Callable[[RunConfig], object], answers: Answers
 ) -> RunConfig:
-    # A link such as latest.pt has its config in its run's folder, and one in a cache beside itself.
-    homes = dict.fromkeys((checkpoint.resolve().parent, checkpoint.absolute().parent.resolve()))
+    # A link such as latest.pt has its config in its run's folder, or beside itself.
+    homes = dict.fromkeys((place_of(checkpoint).parent, checkpoint.absolute().parent.resolve()))
     seen: set[Path] = set()
     damaged = None
     for folder, pattern in product(homes, patterns):

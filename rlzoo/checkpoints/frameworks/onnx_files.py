@@ -12,7 +12,7 @@ from rlzoo.checkpoints.containers.contents import Contents, reading
 from rlzoo.checkpoints.containers.table import ONNX
 from rlzoo.checkpoints.frameworks.framework import Framework
 from rlzoo.checkpoints.robot.settings import tasks_in_metadata
-from rlzoo.checkpoints.statistics import put_in_front
+from rlzoo.checkpoints.statistics import add_assumption, put_in_front
 from rlzoo.contract.model import Model
 from rlzoo.errors import RlzooError, require_extra, shorten
 from rlzoo.spaces.parse import SpaceLike, read_space
@@ -81,6 +81,8 @@ class OnnxFile(Checkpoint):
             model.require_answers()
         model.options = dict(options)
         model.notes.insert(0, f"From {self.source}. ONNX Runtime runs it as it was exported.")
+        if self.origin:
+            add_assumption(model, self.origin)
         if self.statistics:
             put_in_front(model, self.statistics)
         model.training_env = self.training_env(self.obs_space)

@@ -8,6 +8,7 @@ from typing import Any
 from rlzoo.checkpoints.containers.configs import read_config
 from rlzoo.checkpoints.robot.settings import named_settings, plain
 from rlzoo.errors import RlzooError
+from rlzoo.hub import place_of
 from rlzoo.spaces.training_env import RobotTask
 
 Tasks = Iterator[tuple[str, dict[str, Any]]]
@@ -33,7 +34,7 @@ _CLIPS = ("clip_actions", "params.env.clip_actions", "params.env.clip_observatio
 
 def tasks_beside(checkpoint: Path, *, is_export: bool) -> list[RobotTask]:
     """What the config of the checkpoint's environment leaves to the robot, if there is one."""
-    homes = dict.fromkeys((checkpoint.resolve().parent, checkpoint.absolute().parent))
+    homes = dict.fromkeys((place_of(checkpoint).parent, checkpoint.absolute().parent))
     paths = (home / folder / name for home in homes for folder in _FOLDERS for name in _FILES)
     # Path.is_file would raise for a folder that may not be entered.
     path = next((path for path in paths if os.path.isfile(path)), None)  # noqa: PTH113

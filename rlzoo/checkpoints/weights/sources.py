@@ -26,6 +26,7 @@ from rlzoo.custom.calling.attributes import AttributeValue
 from rlzoo.custom.plain import PlainModel
 from rlzoo.errors import RebuildError, RlzooError
 from rlzoo.files import user_path
+from rlzoo.hub import is_on_hub
 from rlzoo.questions import Question
 from rlzoo.spaces.parse import read_space
 from rlzoo.torch_tools.copies import shallow_copy
@@ -57,9 +58,9 @@ def open_weights(
     weights: str, target: nn.Module, flags: LoadFlags, stated: Collection[str] | None
 ) -> WeightSource:
     """Open FILE or FILE:KEY. `stated` has the user's own options, or is None if all are."""
-    path, key = _split(weights)
+    file, key = split_key(weights)
     is_zoo_model = is_built_in(target)
-    contents, framework = open_checkpoint(path)
+    contents, framework = open_checkpoint(file)
     path = contents.path
     with reading(path):
         is_state_dict = flags.module is None and not framework.is_export
@@ -226,10 +227,11 @@ def _as_trained(target: Model, checkpoint: Checkpoint) -> Model | None:
     return model.eval()
 
 
-def _split(weights: str) -> tuple[Path, str]:
-    """Split FILE:KEY. A colon may also be part of the path, as after a Windows drive."""
+def split_key(weights: str) -> tuple[str, str]:
+    """Split FILE:KEY. A colon may also be part of the path, as after a Windows drive or `hf`."""
     file, colon, key = weights.rpartition(":")
     in_path = (len(file) == 1 and not Path(file).is_file()) or re.search(r"\\", key)
-    if not colon or in_path or user_path(weights).exists():
-        return user_path(weights), ""
-    return user_path(file), key
+    in_scheme = is_on_hub(weights) and not is_on_hub(file)
+    if not colon or in_path or in_scheme or user_path(weights).exists():
+        return weights, ""
+    return file, key

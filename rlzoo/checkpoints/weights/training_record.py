@@ -9,12 +9,12 @@ from rlzoo.catalog.registry import StrPath
 from rlzoo.checkpoints.answers import LoadFlags
 from rlzoo.checkpoints.checkpoint import Checkpoint
 from rlzoo.checkpoints.load import read_checkpoint
-from rlzoo.checkpoints.statistics import put_in_front
+from rlzoo.checkpoints.statistics import add_assumption, put_in_front
 from rlzoo.checkpoints.statistics_files import read_statistics
+from rlzoo.checkpoints.weights.sources import split_key
 from rlzoo.contract.model import Model
 from rlzoo.custom import wrapping
 from rlzoo.errors import RlzooError
-from rlzoo.files import user_path
 from rlzoo.questions import NO_STATISTICS, without
 from rlzoo.spaces.parse import SpaceLike
 from rlzoo.torch_tools.copies import shallow_copy
@@ -63,7 +63,7 @@ class TrainingRecord:
     def of(cls, weights: str | None, normalize: StrPath | None, module: str | None) -> Self:
         if weights is None:
             return cls(normalize)
-        file = weights if user_path(weights).exists() else weights.rpartition(":")[0] or weights
+        file, _ = split_key(weights)
         # Loading the weights, or reading the statistics, reports what is wrong with either file.
         with suppress(RlzooError):
             checkpoint = read_checkpoint(file, LoadFlags(normalize=normalize, module=module))
@@ -99,6 +99,8 @@ class TrainingRecord:
             if partial:
                 trained = replace(trained, run=replace(trained.run, robot=()))
             model.training_env = trained
+            if file.origin:
+                add_assumption(model, file.origin)
         if self.normalize is not None or statistics:
             model.questions = tuple(without("normalize", model.questions))
         elif file and all(question.key != "normalize" for question in model.questions):

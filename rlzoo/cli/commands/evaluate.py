@@ -198,7 +198,7 @@ def _environment(context: Context, spaces: Spaces, requests: list[Request]) -> E
     first = next((file for file in checkpoints if file and file.run.env_id), None)
     if spaces.env is None and first is None:
         raise RlzooError(
-            "eval needs an environment to play in, and no RL Zoo run names one. Add --env ID."
+            "eval needs an environment, and no RL Zoo run or model card names one. Add --env ID."
         )
     if spaces.env is None and first:
         spaces = replace(spaces, env=first.run.env_id)

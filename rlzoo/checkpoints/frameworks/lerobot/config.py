@@ -143,8 +143,8 @@ def read_policy_config(path: Path, kind: str, answers: Answers) -> tuple[PolicyC
     stated = data.pop("type", kind)
     if stated not in ("act", "diffusion"):
         raise RebuildError(
-            f"its policy is of the type {shorten(stated)}, and of LeRobot's, rlzoo has act and "
-            "diffusion"
+            f"its policy's type is {shorten(stated) or 'another'}, and of LeRobot's, rlzoo has act "
+            "and diffusion"
         )
     own = ACTConfig if stated == "act" else DiffusionConfig
     kept = {

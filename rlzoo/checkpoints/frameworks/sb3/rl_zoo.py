@@ -3,7 +3,7 @@
     Hopper-v3.zip, best_model.zip, rl_model_1000_steps.zip
     Hopper-v3/config.yml, args.yml, vecnormalize.pkl
 
-On the Hugging Face Hub, config.yml and vec_normalize.pkl lie beside a single archive.
+On the Hugging Face Hub, config.yml and vec_normalize.pkl lie beside ALGO-ENV.zip.
 """
 
 import re
@@ -13,14 +13,13 @@ from typing import Any
 
 from rlzoo.checkpoints.containers.configs import read_config
 from rlzoo.errors import RlzooError
-from rlzoo.spaces.training_env import TrainingRun
+from rlzoo.hub import place_of
+from rlzoo.spaces.training_env import ENV_ID, TrainingRun
 
 _CONFIG = "config.yml"
 # On the Hub, RL Zoo puts this zip of logs beside the archive.
 _METRICS = "train_eval_metrics.zip"
 _OF_THE_RUN = re.compile(r"best_model|rl_model_\d+_steps")
-# Anything else, such as package:ID, would have rlzoo import what a file names.
-_ENV_ID = re.compile(r"([\w-]+/)?[\w-]+-v\d+")
 # Gymnasium's wrappers that only change observations, actions or time.
 _GYMNASIUM_WRAPPERS = {
     *("TimeLimit", "ClipAction", "RescaleAction", "StickyAction", "DelayObservation"),
@@ -86,7 +85,7 @@ class ZooRun:
         given = next(filter(None, sources), None) or _read_mapping(self.folder / "env_kwargs.yml")
         arguments = given if isinstance(given, dict) else {}
         return TrainingRun(
-            env_id if _ENV_ID.fullmatch(env_id) else None,
+            env_id if ENV_ID.fullmatch(env_id) else None,
             {str(key): value for key, value in arguments.items() if key != "render_mode"},
             *self._wrappers(),
         )
@@ -140,7 +139,7 @@ def _call(name: str, arguments: dict[Any, Any]) -> str:
 def zoo_run(archive: Path) -> ZooRun:
     """The run that an archive belongs to. For a link, the run where it leads comes second."""
     run = _run_of(archive)
-    return _run_of(archive.resolve()) if archive.is_symlink() and not run.folder else run
+    return _run_of(place_of(archive)) if archive.is_symlink() and not run.folder else run
 
 
 def runs_beside(archive: Path) -> list[ZooRun]:
@@ -160,14 +159,21 @@ def _run_of(archive: Path) -> ZooRun:
         found = {file.parent for file in files}
         # A folder with archives of its own is another run.
         folders = [folder for folder in found if not any(folder.glob("*.zip"))]
-    if len(folders) == 1 and folders[0].is_dir():
+    # On the Hub, the folder of the archive's name holds the archive itself, unzipped.
+    if len(folders) == 1 and folders[0].is_dir() and not (folders[0] / "policy.pth").exists():
         config = _hyperparameters(folders[0])
         if config or (home / f"{folders[0].name}.zip").is_file():
             return ZooRun(folders[0], config)
     archives = [path for path in home.glob("*.zip") if path.name != _METRICS]
-    if archives == [archive] and (config := _hyperparameters(home)):
+    is_own = archives == [archive] or archive.name == _name_on_hub(home)
+    if is_own and (config := _hyperparameters(home)):
         return ZooRun(home, config)
     return ZooRun()
+
+
+def _name_on_hub(folder: Path) -> str:
+    args = _read_mapping(folder / "args.yml")
+    return f"{args.get('algo')}-{args.get('env')}.zip".replace("/", "-")
 
 
 def _hyperparameters(folder: Path) -> dict[Any, Any]:

@@ -25,6 +25,7 @@ from rlzoo.checkpoints.frameworks.sb3.rl_zoo import ZooRun, runs_beside
 from rlzoo.checkpoints.statistics import Statistics, match_to_observation, with_default_clip
 from rlzoo.checkpoints.statistics_files import SB3_CLIP, statistics_in
 from rlzoo.errors import RlzooError
+from rlzoo.hub import place_of
 from rlzoo.questions import NO_STATISTICS, Question, missing_statistics
 from rlzoo.spaces.leaves import leaves_of
 
@@ -177,9 +178,9 @@ def _candidate(
 
 def _paths_nearby(archive: Path, run: ZooRun, in_subfolders: bool) -> list[Path]:
     """The files that may hold statistics: beside the archive, and in the folder of its run."""
-    # A link such as latest.zip has them where it leads, and one in a cache beside itself.
+    # A link such as latest.zip has them where it leads, or beside itself.
     home = archive.parent
-    folders = [home, archive.resolve().parent, home / archive.stem, run.folder or home]
+    folders = [home, place_of(archive).parent, home / archive.stem, run.folder or home]
     paths = [_of_checkpoint_callback(archive)]
     paths += [path for folder in folders for path in sorted(folder.glob("*"))]
     if in_subfolders:
@@ -189,7 +190,7 @@ def _paths_nearby(archive: Path, run: ZooRun, in_subfolders: bool) -> list[Path]
         with suppress(OSError):
             is_small = path.suffix.lower() in _SUFFIXES and path.stat().st_size < _SMALL_BYTES
             if path.is_file() and (is_small or _is_vecnormalize(path)):
-                distinct.setdefault(path.resolve(), path)
+                distinct.setdefault(place_of(path), path)
     ranked = sorted(distinct.values(), key=lambda path: not _is_vecnormalize(path))
     return ranked[:_MOST_NEIGHBOURS]
 
