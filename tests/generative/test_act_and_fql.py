@@ -112,6 +112,11 @@ def test_act_works_in_units_of_each_finite_box():
         close(got[name], stretched(wanted[name]))
 
 
+def test_act_transfers_onto_a_longer_observation():
+    old, new = (lively("act", size, "box:2", options=SMALL["act"]) for size in ("3", "4"))
+    assert rlzoo.transfer(old, new).max_difference < 1e-5
+
+
 def test_acts_heads_must_divide_its_width():
     with pytest.raises(RlzooError, match="must divide"):
         create_model("act", options=SMALL["act"] | {"transformer.heads": 3})

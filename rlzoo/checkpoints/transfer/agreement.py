@@ -58,7 +58,8 @@ def _alike_inputs(source: Model, target: Model, renaming: Renaming) -> tuple[Ten
         source.example_inputs(_BATCH_SIZE, _STEPS),
         target.example_inputs(_BATCH_SIZE, _STEPS, seed=1),
     )
-    ports = {(str(p.role), p.leaf.name if p.leaf else ""): p for p in target.input_ports.values()}
+    given = (target.input_ports[name] for name in new)
+    ports = {(str(p.role), p.leaf.name if p.leaf else ""): p for p in given}
     for name, values in old.items():
         port = source.input_ports[name]
         unit = renaming.unit(LayerUnit(port.role, port.leaf.name if port.leaf else "", ()))
