@@ -4,9 +4,11 @@ import re
 import shlex
 from itertools import pairwise
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
+from gymnasium.wrappers.utils import RunningMeanStd
 from torch import nn
 from torch.nn import functional
 
@@ -276,6 +278,18 @@ def test_one_of_several_agents_is_chosen(saved):
 def test_statistics_in_the_file_are_asked_about(saved, name):
     tensors = Net(fc=(5, 2)).state_dict() | {key: torch.ones(5) for key in name.split()}
     assert asked(saved(tensors), None, UNIT, options=TANH) == {"normalize"}
+
+
+def test_so_are_arrays_and_objects_beside_the_weights(saved):
+    weights, mean = Net(fc=(5, 2)).state_dict(), np.zeros(5)
+    for content, keys in [
+        ([mean[:3], mean[:3], mean[3:], mean[3:], weights], {"normalize"}),
+        ([mlp(5, 4, 2), RunningMeanStd(shape=(5,))], {"normalize"}),
+        ({"model": weights, "low": mean, "high": mean}, {"normalize"}),
+        ([mlp(5, 4, 2), None, np.float64(3)], set()),
+        ({"model": weights, "scores": [0.5] * 9, "sizes": [8] * 5, "obs_dim": 5}, set()),
+    ]:
+        assert asked(saved(content), None, UNIT, options=TANH) == keys
 
 
 def test_the_users_own_class_is_asked_nothing_that_it_says_itself(cli, saved, tmp_path):

@@ -1,6 +1,7 @@
 """A bare state dict as a network: an actor's layers in a row, with any std and critics."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import takewhile
 
@@ -10,8 +11,9 @@ from torch import Tensor
 from rlzoo.checkpoints.answers import Answers, LoadFlags
 from rlzoo.checkpoints.checkpoint import Checkpoint
 from rlzoo.checkpoints.containers.contents import Contents
-from rlzoo.checkpoints.containers.named_tensors import named_buffers
+from rlzoo.checkpoints.containers.named_tensors import loose_values, named_buffers
 from rlzoo.checkpoints.containers.pickled_modules import PickledModule
+from rlzoo.checkpoints.containers.pickles import PickledObject
 from rlzoo.checkpoints.counting import ParameterCount, count_saved, statistics
 from rlzoo.checkpoints.frameworks.bare.blocks import (
     Block,
@@ -30,6 +32,7 @@ from rlzoo.checkpoints.policy.network import NATURE, Network, atari_frames, with
 from rlzoo.checkpoints.policy.outputs import with_unknown_outputs
 from rlzoo.checkpoints.policy.placement import optional_critic
 from rlzoo.checkpoints.policy.steps import as_layers, is_sequential
+from rlzoo.custom.calling.attributes import AttributeValue
 from rlzoo.errors import RebuildError, RlzooError, shorten
 from rlzoo.spaces.leaves import size_of
 from rlzoo.torch_tools.targets import target_networks
@@ -184,14 +187,17 @@ class _Reader:
             self.answers.setting(ACTIVATION, "the activation of its hidden layers", *usual)
 
     def _observe(self, network: Network, first: Dense | Conv) -> None:
-        inputs, home = first.weight.shape[1], self._home()
         others = {n: x for n, x in self.weights.left.items() if not self._is_critics(n)}
-        for name, tensor in (self.statistics | others).items():
-            if name in others and name.startswith(home) and last_part(name) != "log_alpha":
+        home = self._home()
+        for name in others:
+            if name.startswith(home) and last_part(name) != "log_alpha":
                 raise RebuildError(f"rlzoo has no place for its tensor {shorten(name)}")
-            fits = tensor.numel() == inputs > 1 or says(name, OBSERVATION - STORED)
-            if fits and not network.normalised:
-                network.normalised = f"the file holds {shorten(name)}"
+        values = loose_values(self.contents.tree).items()
+        arrays = {
+            name: x for name, x in values if not isinstance(x, Tensor) and x.dtype.kind == "f"
+        }
+        unused = self.statistics | others | arrays
+        network.normalised = _sign_of_statistics(self.contents, unused, first.weight.shape[1])
         network.flattens = isinstance(self.answers.obs, spaces.Discrete)
         if isinstance(first, Conv):
             network.obs_space = atari_frames(network.actor)
@@ -217,6 +223,22 @@ def _normalisers(tensors: Tensors) -> Tensors:
     weighted = {n.rpartition(".")[0] for n in tensors if last_part(n) == "weight"}
     names = (n for n in statistics(tensors) if n.rpartition(".")[0] not in tracked | weighted)
     return {name: tensors[name] for name in names}
+
+
+def _sign_of_statistics(
+    contents: Contents, unused: Mapping[str, AttributeValue], inputs: int
+) -> str:
+    """What the file holds beside its layers that may be observation statistics, if anything."""
+    for name, value in unused.items():
+        size = math.prod(value.shape)
+        if size > 1 and (size == inputs or says(name, OBSERVATION - STORED)):
+            return f"the file holds {shorten(name)}"
+    # Scripts also save a list of their statistics and their policy, which names neither.
+    for entry in contents.tree if isinstance(contents.tree, list) else ():
+        is_number = isinstance(entry, PickledObject) and entry.kind == "scalar"
+        if isinstance(entry, Tensor | PickledObject) and not (PickledModule(entry) or is_number):
+            return "the file lists other values beside its weights"
+    return ""
 
 
 def _alike(value: Sequence[SavedLayer], advantages: Sequence[SavedLayer]) -> bool:
