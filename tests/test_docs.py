@@ -12,6 +12,7 @@ import torch
 import rlzoo
 from rlzoo import limits
 from rlzoo.analysis.checks.table import PROPERTIES
+from rlzoo.analysis.checks.training.table import TRAINING_PROPERTIES
 from rlzoo.errors import installed
 from tests.support import ROOT
 
@@ -68,6 +69,9 @@ def test_every_limit_check_and_public_name_is_documented():
     stated = re.findall(r"\| ([\d,]+) \|", (ROOT / "docs/limits.md").read_text("utf-8"))
     # The table follows the order of limits.py, which ties each figure to its row.
     assert stated == [f"{value:,}" for name, value in vars(limits).items() if name.isupper()]
-    assert all(f"`{name}`" in (ROOT / "docs/checks.md").read_text("utf-8") for name in PROPERTIES)
+    assert all(
+        f"`{name}`" in (ROOT / "docs/checks.md").read_text("utf-8")
+        for name in (*PROPERTIES, *TRAINING_PROPERTIES)
+    )
     assert all(f"`{name}" in (ROOT / "docs/python.md").read_text("utf-8") for name in rlzoo.__all__)
     assert all(callable(getattr(rlzoo, name)) for name in rlzoo.__all__)

@@ -1,8 +1,10 @@
 """Running every check on a model. The zoo's own tests use this too."""
 
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -22,7 +24,15 @@ from rlzoo.analysis.checks.probe import (
     Skip,
     outputs_of,
 )
+from rlzoo.analysis.checks.training.table import (
+    FOUND,
+    TRAINING_PROPERTIES,
+    holds,
+    training_evidence,
+)
 from rlzoo.analysis.counting.costs import Costs
+from rlzoo.analysis.findings.finding import Finding
+from rlzoo.analysis.findings.table import find, is_surely_a_bug
 from rlzoo.blame import blame
 from rlzoo.contract.model import Model, require_model
 from rlzoo.custom.calling.observation_forms import ObservationForm
@@ -50,6 +60,7 @@ PROPERTIES: dict[str, Callable[[Probe], str]] = {
     "not-saturated": actions.not_saturated,
     "cuda-agrees": outputs.cuda_agrees,
 }
+FINDINGS = "findings"
 # In standard deviations.
 _FAR_SAMPLE = 5.0
 
@@ -67,17 +78,14 @@ def check_model(model: Model, *, raise_on_failure: bool = True) -> list[Check]:
     Any failures raise one AssertionError, so that a call of this function is a test for pytest.
     With `raise_on_failure=False` they are only reported.
 
-    Returns one Check for each property, whose status is "pass", "fail" or "skip".
+    Returns one Check for each property, whose status is "pass", "fail" or "skip". Code that gives a
+    log-probability also has those of its training path.
 
     >>> checks = check_model(rlzoo.create_model("mlp", options={"encoder.hiddens": [8]}))
     >>> checks[0].name, checks[0].status
     ('shapes', 'pass')
     """
-    require_model(model)
-    model.require_running()
-    model.unadapted().require_answers()
-    _require_room(model)
-    checks = [run_check(name, model) for name in PROPERTIES]
+    checks, _ = examine(model)
     failed = [f"{check.name}: {check.message}" for check in checks if check.status == "fail"]
     if failed and raise_on_failure:
         raise AssertionError(
@@ -86,24 +94,69 @@ def check_model(model: Model, *, raise_on_failure: bool = True) -> list[Check]:
     return checks
 
 
-def run_check(name: str, model: Model) -> Check:
+def examine(model: Model) -> tuple[list[Check], list[Finding]]:
+    """Every check, and the findings of `inspect`."""
+    require_model(model)
+    model.require_running()
+    model.unadapted().require_answers()
+    costs = _costs_if_it_fits(model)
+    checks = [*(run_check(name, model) for name in PROPERTIES), *training_checks(model)]
+    findings: list[Finding] = []
+
+    def no_sure_bug() -> str:
+        if costs is None:
+            raise Skip("a pass of the model fails")
+        with _isolated():
+            findings.extend(find(costs))
+        if bugs := [f"{x.code}: {x.message}" for x in findings if is_surely_a_bug(x, costs)]:
+            raise Failure(" ".join(bugs).rstrip("."))
+        codes = ", ".join(dict.fromkeys(finding.code for finding in findings))
+        return f"none that is surely a bug; see {codes}" if codes else "`inspect` has none"
+
+    return [*checks, _outcome(FINDINGS, no_sure_bug)], findings
+
+
+def training_checks(model: Model) -> list[Check]:
+    """The checks of the methods that give a log-probability. Without one, there are none."""
     try:
-        return Check(name, "pass", _confirmed(name, model))
+        with _isolated(), training_evidence(model) as evidence:
+            if evidence is None:
+                return []
+            names = TRAINING_PROPERTIES if evidence.scorers or evidence.samplers else [FOUND]
+            return [_outcome(name, partial(holds, name, evidence)) for name in names]
+    except Exception as error:
+        _require_ordinary(error)
+        return [Check(FOUND, "skip", f"rlzoo could not look for it: {first_line(error)}")]
+
+
+def run_check(name: str, model: Model) -> Check:
+    return _outcome(name, lambda: _confirmed(name, model))
+
+
+def _outcome(name: str, run: Callable[[], str]) -> Check:
+    try:
+        return Check(name, "pass", run())
     except Skip as skip:
         return Check(name, "skip", str(skip))
     except Failure as failure:
         return Check(name, "fail", str(failure))
     except Exception as error:
-        if is_interrupt(error):
-            raise KeyboardInterrupt from None
-        if isinstance(error, TooLargeError) or is_out_of_memory(error):
-            raise
+        _require_ordinary(error)
         if isinstance(error, RlzooError) or blame(error) or _raised_in_a_module(error):
             return Check(name, "fail", f"the model raised: {blame(error) or first_line(error)}")
         return Check(name, "skip", f"rlzoo could not run it on this model: {first_line(error)}")
 
 
-def _require_room(model: Model) -> None:
+def _require_ordinary(error: Exception) -> None:
+    if is_interrupt(error):
+        raise KeyboardInterrupt from None
+    if isinstance(error, TooLargeError) or is_out_of_memory(error):
+        raise error
+
+
+def _costs_if_it_fits(model: Model) -> Costs | None:
+    """Refuse a model that is too large to check. Returns None for one whose pass fails."""
+
     def require(size: int) -> None:
         memory.require(
             size, f"checking {model.name}", "Check a smaller version, or smaller spaces."
@@ -118,8 +171,9 @@ def _require_room(model: Model) -> None:
         raise
     except Exception:
         # The checks will say where it fails.
-        return
+        return None
     require(weights + costs.pass_bytes(BATCH, TIME))
+    return costs
 
 
 def _confirmed(name: str, model: Model) -> str:
@@ -135,10 +189,16 @@ def _confirmed(name: str, model: Model) -> str:
             raise mismatch from None
 
 
-def _seeded(name: str, model: Model, *, double: bool) -> str:
+@contextmanager
+def _isolated() -> Iterator[None]:
     # A distribution would refuse the NaN that `finite` is there to name.
     with guard, torch.random.fork_rng(devices=[]), eagerly(), without_validation():
         torch.default_generator.manual_seed(0)
+        yield
+
+
+def _seeded(name: str, model: Model, *, double: bool) -> str:
+    with _isolated():
         probe = Probe(model, double=double)
         seen = PROPERTIES[name](probe)
         if reason := ensured_by_rlzoo(name, probe):

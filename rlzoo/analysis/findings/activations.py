@@ -1,14 +1,24 @@
 """Activations that are missing or misplaced, and norms that leave nothing of their input."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from torch import nn
 
 from rlzoo.analysis.counting.costs import Costs
 from rlzoo.analysis.findings.finding import Fault, fault_at, name_of
+from rlzoo.custom.calling.reading import Certainty, Reading
 from rlzoo.graph.nodes import Node
-from rlzoo.graph.operations import ACTIVATIONS, AFFINE, CONVS, JOINS, MOVES
+from rlzoo.graph.operations import (
+    ACTIVATIONS,
+    AFFINE,
+    CLIPS,
+    CONVS,
+    DIVIDES,
+    JOINS,
+    MOVES,
+    MULTIPLIES,
+)
 
 _LAYERS = CONVS | {"linear", "addmm", "matmul", "mm"}
 _LINEAR = {
@@ -57,18 +67,73 @@ def linear_chains(costs: Costs) -> Iterator[Fault]:
 
 
 def activation_on_logits(costs: Costs) -> Iterator[Fault]:
-    outputs = costs.trace.outputs
-    name = "logits" if {"logits", "mean"} & outputs.keys() else "q"
-    node = outputs.get(name)
-    while node and node.sources and (_is_linear(node) or _keeps_logits(node)):
-        node = node.sources[-1 if node.name == "where" else 0]
-    if node and node.name in ACTIVATIONS | {"softmax"}:
-        what = "logits" if name == "logits" else "Q-values"
+    name, steps = _steps_before_scores(costs)
+    if not steps:
+        return
+    node, what = steps[-1], "logits" if name == "logits" else "Q-values"
+    if node.name == "log_softmax":
+        yield fault_at(
+            node,
+            "gives log-probabilities that are then taken for probabilities, so the policy takes "
+            "its worst action most often. Pass them as logits=.",
+        )
+    elif node.name == "softmax" and name == "logits":
+        yield fault_at(
+            node,
+            "applies softmax to the logits, so probabilities are passed as logits. No action can "
+            "then become more than 2.7 times as likely as another, and the policy stays close to "
+            "random. End in a plain dense layer, or pass them as probs=.",
+        )
+    else:
         yield fault_at(
             node,
             f"applies {node.name} to the {what}, which limits the values that they can take. "
             "End in a plain dense layer.",
         )
+
+
+def confines_the_policy(costs: Costs) -> bool:
+    """Whether that activation keeps a policy from ever being nearly sure of an action."""
+    name, steps = _steps_before_scores(costs)
+    if name != "logits" or not steps:
+        return False
+    readings: Sequence[Reading] = getattr(costs.model, "readings", ())
+    if readings and readings[0].certainty <= Certainty.TENSORS:
+        # Only their shape made them logits, and they may be meant as probabilities.
+        return False
+    # Scaled, as in 10 * tanh(x), it is a known way to clip logits.
+    is_bare = bool(readings) and not any(step.name in MULTIPLIES | DIVIDES for step in steps)
+    last = steps[-1].name
+    return last.endswith("softmax") or (is_bare and last in ("tanh", "sigmoid"))
+
+
+def _steps_before_scores(costs: Costs) -> tuple[str, list[Node]]:
+    """The output with the scores, and the calls from it back to an activation, if it has one."""
+    outputs = costs.trace.outputs
+    name = "logits" if {"logits", "mean"} & outputs.keys() else "q"
+    node, steps = outputs.get(name), []
+    while node and node.sources:
+        steps.append(node)
+        if node.name == "log":
+            # These are probabilities, and their softmax is the policy's own.
+            node = _before_normalising(node.sources[0])
+            if node.name != "softmax":
+                return name, [*steps, node] if node.name == "log_softmax" else []
+        elif not (_is_linear(node) or _keeps_logits(node)):
+            return name, steps if node.name in ACTIVATIONS | {"softmax"} else []
+        node = node.sources[-1 if node.name == "where" else 0]
+    return name, []
+
+
+def _before_normalising(probabilities: Node) -> Node:
+    node = probabilities
+    while node.sources and (node.name in MOVES | CLIPS or _divides_by_a_sum(node)):
+        node = node.sources[0]
+    return node
+
+
+def _divides_by_a_sum(node: Node) -> bool:
+    return node.name in DIVIDES and node.sources[-1].name == "sum"
 
 
 def _keeps_logits(node: Node) -> bool:

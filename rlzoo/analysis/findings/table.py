@@ -22,8 +22,19 @@ FINDERS: dict[str, Callable[[Costs], Iterable[Fault]]] = {
     "unregistered-parameters": counts.unregistered_parameters,
     "uncounted-operation": counts.uncounted_operations,
 }
+_SURE = (
+    *(weights.NON_FINITE, weights.NEGATIVE_STD),
+    *("norm-of-one-value", "frozen-state", "unregistered-parameters"),
+)
 
 
 def find(costs: Costs) -> list[Finding]:
     found = (Finding(code, *fault) for code, finder in FINDERS.items() for fault in finder(costs))
     return list(dict.fromkeys(found))
+
+
+def is_surely_a_bug(finding: Finding, costs: Costs) -> bool:
+    """Whether no one can have meant it. Published agents that learn have each of the others."""
+    if finding.code == "activation-on-logits":
+        return activations.confines_the_policy(costs)
+    return finding.code in _SURE

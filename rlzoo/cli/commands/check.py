@@ -17,12 +17,18 @@ def run(context: Context, *, model: ModelName, spaces: Spaces, source: Source) -
     built = Request(context, model, source).model(Environment(context, spaces))
     warn_of_assumptions(context, built)
 
-    from rlzoo.analysis.checks.table import check_model
+    from rlzoo.analysis.checks.table import examine
+    from rlzoo.analysis.checks.training.table import FOUND
+    from rlzoo.cli.rendering.summary import show_remarks
+    from rlzoo.custom.plain import PlainModel
 
-    out, checks = context.out, check_model(built, raise_on_failure=False)
+    out, (checks, findings) = context.out, examine(built)
+    is_own_policy = isinstance(built, PlainModel) and built.acts and built.has_log_prob
+    if is_own_policy and not any(check.name == FOUND for check in checks):
+        out.note("no method gives a log-probability, so how your loss computes it is not checked.")
     counts = Counter(check.status for check in checks)
     if out.as_json:
-        out.json({**identity(built), "checks": checks})
+        out.json({**identity(built), "checks": checks, "findings": findings})
     else:
         out.facts(identity(built))
         out.line()
@@ -30,6 +36,7 @@ def run(context: Context, *, model: ModelName, spaces: Spaces, source: Source) -
             [(c.status, _STYLES[c.status]), c.name, c.message] for c in checks
         ]
         out.table([Column(""), Column(""), Column("", wraps=True)], rows)
+        show_remarks(out, (), findings)
         out.line()
         out.line(
             f"Checks: {counts['pass']} pass, {counts['fail']} fail, {counts['skip']} do not apply."
