@@ -32,6 +32,10 @@ def label(value):
     return NAMES.get(value) if isinstance(value, str) else None
 
 
+def rare(*case):
+    return pytest.param(*case, marks=pytest.mark.exhaustive)
+
+
 def file_of(folder, source, old="", new=""):
     assert old in source
     return write(folder, "agent.py", agents.HEADER + source.replace(old, new))
@@ -88,24 +92,24 @@ def test_sound_agents_pass(tmp_path, source, old, new, passes):
         (ONE_METHOD, SCORE, f"{SCORE}.detach()", GRADIENT, "reaches no weight"),
         (ONE_METHOD, SCORE, f"{SCORE}.sum()", ROWS, "one value for each row"),
         (ONE_METHOD, SCORE, "policy.log_prob(action[:, None])", ROWS, "[13, 13]"),
-        (ONE_METHOD, SCORE, "policy.log_prob(action.flip(0))", OF_ACTION, "off by"),
-        (ONE_METHOD, SCORE, f"{SCORE}.exp()", OF_ACTION, "not to 1"),
-        (ONE_METHOD, SCORE, "policy.logits.max(-1).values", OF_ACTION, "the given action"),
+        rare(ONE_METHOD, SCORE, "policy.log_prob(action.flip(0))", OF_ACTION, "off by"),
+        rare(ONE_METHOD, SCORE, f"{SCORE}.exp()", OF_ACTION, "not to 1"),
+        rare(ONE_METHOD, SCORE, "policy.logits.max(-1).values", OF_ACTION, "the given action"),
         (ONE_METHOD, SCORE, f"{SCORE}[:, None]", OTHERS, "beside a log-probability"),
         (ONE_METHOD, "entropy()", "entropy().sum()", OTHERS, "their sum"),
-        (ONE_METHOD, "policy.entropy()", "-policy.entropy()", OTHERS, "negative"),
+        rare(ONE_METHOD, "policy.entropy()", "-policy.entropy()", OTHERS, "negative"),
         (ONE_METHOD, "critic(x)", "critic(x).T", OTHERS, "value of shape [1, 13]"),
-        (ONE_METHOD, "critic(x)", "critic(x).detach()", OTHERS, "critic never learns"),
+        rare(ONE_METHOD, "critic(x)", "critic(x).detach()", OTHERS, "critic never learns"),
         (ONE_METHOD, "actor(x)", "actor(nn.functional.dropout(x, 0.2))", AS_ACTED, "dropout"),
         (GAUSSIAN, f"{SCORE}.sum(1)", SCORE, ROWS, "not summed"),
-        (GAUSSIAN, f"{SCORE}.sum(1)", f"{SCORE}.mean(1)", OF_ACTION, "off by"),
-        (GAUSSIAN, f"{SCORE}.sum(1)", f"-{SCORE}.sum(1)", OF_ACTION, "wrong sign"),
+        rare(GAUSSIAN, f"{SCORE}.sum(1)", f"{SCORE}.mean(1)", OF_ACTION, "off by"),
+        rare(GAUSSIAN, f"{SCORE}.sum(1)", f"-{SCORE}.sum(1)", OF_ACTION, "wrong sign"),
         (GAUSSIAN, "entropy().sum(1)", "entropy()", OTHERS, "not summed"),
         (GAUSSIAN, "Normal(mean,", "Normal(mean.detach(),", GRADIENT, "actor.2.weight"),
-        (GAUSSIAN, "return action,", "return action.clamp(-1, 1),", AS_ACTED, "first ratio"),
+        rare(GAUSSIAN, "return action,", "return action.clamp(-1, 1),", AS_ACTED, "first ratio"),
         (GAUSSIAN, "return action,", "return action.tanh(),", SQUASH, "before that"),
         (TWO_METHODS, "actor(batch_obs)", "actor(batch_obs).mul(2)", AS_ACTED, "select_action"),
-        (TWO_METHODS, "log_softmax(-1)", "log_softmax(0)", OF_ACTION, "not to 1"),
+        rare(TWO_METHODS, "log_softmax(-1)", "log_softmax(0)", OF_ACTION, "not to 1"),
         (
             RECURRENT,
             "after = self.cell(x, hidden * masks)",
@@ -114,13 +118,13 @@ def test_sound_agents_pass(tmp_path, source, old, new, passes):
             "act",
         ),
         (SAC, CORRECTION, "", SQUASH, "pins the actions"),
-        (SAC, "- torch.log(1", "+ torch.log(1", OF_ACTION, "before its tanh"),
+        rare(SAC, "- torch.log(1", "+ torch.log(1", OF_ACTION, "before its tanh"),
         (SAC, "1 - y**2", "1 - (2 * y)**2", OF_ACTION, "scale the action after"),
         (SAC, "rsample", "sample", GRADIENT, "rsample()"),
         (SAC, "sum(1, keepdim=True)", "sum()", ROWS, "over the batch"),
-        (SAC, "sum(1, keepdim=True)", "sum(1).detach()", GRADIENT, "no gradient"),
+        rare(SAC, "sum(1, keepdim=True)", "sum(1).detach()", GRADIENT, "no gradient"),
         (DISTRIBUTION, " - (1 - action**2).log()", "", SQUASH, "pins the actions"),
-        (KEEPS_ITS_DISTRIBUTION, "sum(dim=-1)", "sum(dim=0)", ROWS, "over the batch"),
+        rare(KEEPS_ITS_DISTRIBUTION, "sum(dim=-1)", "sum(dim=0)", ROWS, "over the batch"),
     ],
     ids=label,
 )
