@@ -136,12 +136,13 @@ def log_prob_as_acted(evidence: Evidence) -> str:
 def _gap(evidence: Evidence, scorer: Path, sampler: Path) -> float | None:
     """The largest difference, or 0 if there is none. None if the two cannot be compared."""
     caller = evidence.caller
+    # An update draws other dropout masks than acting did, and other actions if it samples again.
+    samples_again = any(node.name in ("multinomial", "bernoulli") for node in scorer.roles.graph)
+    seed = 1 if samples_again or _has_dropout(scorer) else 0
 
     def gaps() -> list[Tensor]:
         outcome = caller.run(sampler.method)
         acted, usable = evidence.log_prob(sampler, outcome), ~saturated(caller, outcome)
-        # An update draws other dropout masks than acting did.
-        seed = 1 if _has_dropout(scorer) else 0
         scores = [evidence.scored(scorer, outcome.results[k], seed) for k in sampler.roles.actions]
         if acted is None:
             return []
