@@ -80,7 +80,9 @@ def test_python_signatures():
 def test_flags():
     got = observe.flags()
     for command, released in SURFACE["flags"].items():
-        assert set(released) <= set(got[command]), command
+        # The others are the names of positional arguments, which nobody types.
+        typed = {flag for flag in released if flag.startswith("-")}
+        assert typed <= set(got[command]), command
 
 
 def test_option_keys_and_defaults():
