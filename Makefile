@@ -41,7 +41,9 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# OpenVINO's only other dependency is its telemetry.
 benchmarks: $(VENV)/.dev
+	$(INSTALL) --no-deps openvino
 	$(BIN)/python benchmarks/versus.py
 	$(BIN)/python benchmarks/startup.py
 	$(BIN)/python benchmarks/trust.py

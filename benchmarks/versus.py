@@ -1,21 +1,26 @@
-"""rlzoo against RLlib, SB3 and ONNX Runtime: one thread, float32, the same architecture.
+"""rlzoo against RLlib, SB3, ONNX Runtime and OpenVINO: one thread, the same architecture.
 
-python benchmarks/versus.py [--device cuda] [--only act|runtime|live|int8|train] [--models NAME ...]
+python benchmarks/versus.py [--device cuda] [--only TABLE] [--models NAME ...]
 """
 
 import argparse
 import itertools
+import statistics
+import subprocess
+import sys
 from functools import partial
 
 import bare
 import numpy as np
 import peers
+import roofline
 import torch
 from race import duration, header, race, row, speedup
 
 import rlzoo
 from rlzoo.bench.workloads import example_observations
 from rlzoo.catalog.registry import load_catalog
+from rlzoo.runtime.c.toolchain import this_cpu
 
 # Model, batch, the peer that ratios refer to, and the least ratios for the Actor and for eager.
 ACTING = [
@@ -27,9 +32,14 @@ ACTING = [
     ("vision", 64, "RLlib", 1.3, 0),
     ("nature-cnn", 1, "SB3", 3.5, 0),
 ]
-# The least ratio of the Actor on `auto` to a bare ONNX Runtime session, by model and batch.
-OVER_ONNX_RUNTIME, AT_LEAST = {("sb3-mlp", 1): 2.5, ("mlp", 1): 2, ("lstm", 1): 2}, 0.95
-# To sample, these run layers that the exported mode does without.
+# The least ratios of the Actor on `auto` to the faster bare runtime, at batch 1 and 64.
+OVER_RUNTIMES = {
+    **dict.fromkeys(("sb3-mlp", "mlp", "rsl-rl", "lstm", "gtrxl"), (2.3, 1.05)),
+    **dict.fromkeys(("nature-cnn", "vision"), (1.3, 1.15)),
+    **dict.fromkeys(("impala", "impoola", "drqv2"), (2, 2)),
+}
+AT_LEAST = (1, 0.95)
+# To sample, these run layers that the exported mode does without, so their peers sample too.
 NOISE_INSIDE = ("rainbow", "iqn")
 # With all 100, one model would take an hour.
 FEWER_STEPS = {"diffusion-policy": {"diffusion.steps": 2}}
@@ -66,29 +76,69 @@ def acting(device):
         )
 
 
-def against_onnx_runtime(names):
-    header("Acting", "ONNX Runtime", "rlzoo auto", "Speed-up")
+def deciding(actor, model, batch):
+    """A reset drops the rest of a chunk, so that the Actor decides in every call."""
+    given = {"reset": np.ones(batch, bool)} if model.chunk_length else {}
+    return partial(actor, example_observations(model, batch), **given)
+
+
+def race_runtimes(runtimes, batch, ours, precision="f32"):
+    """The times, and the ratio to the faster runtime."""
+    contenders = {"ONNX Runtime": runtimes.onnx_runtime(batch)} if precision == "f32" else {}
+    if (other := runtimes.openvino(batch, precision)) is not None:
+        contenders["OpenVINO"] = other
+    times = race(contenders | {"ours": ours})
+    return times, min(speedup(times, peer, "ours") for peer in contenders)
+
+
+def peer_cells(times):
+    return [duration(times[key]) if key in times else "" for key in ("ONNX Runtime", "OpenVINO")]
+
+
+def against_runtimes(names):
+    header("Acting", "ONNX Runtime", "OpenVINO", "rlzoo auto", "Speed-up", "Of the roofline")
     for name in names or [entry.name for entry in load_catalog()]:
         model = rlzoo.create_model(name, options=FEWER_STEPS.get(name))
         if not model.acts:
             continue
-        session = bare.session(model)
-        ways = (False, True) if name in NOISE_INSIDE else (False,)
-        for batch, deterministic in itertools.product((1, 64), ways):
-            actor = rlzoo.Actor(model, num_envs=batch, deterministic=deterministic)
-            obs = example_observations(model, batch)
-            peer = bare.act(session, model, batch)
-            # A reset drops the rest of a chunk, so that both decide in every call.
-            given = {"reset": np.ones(batch, bool)} if model.chunk_length else {}
-            ours = partial(actor, obs, **given)
-            times = race({"peer": peer, "ours": ours})
-            least = OVER_ONNX_RUNTIME.get((name, batch), AT_LEAST)
-            row(
-                f"{name}, batch {batch}" + ", deterministic" * deterministic,
-                duration(times["peer"]),
-                f"{duration(times['ours'])} ({actor.backend})",
-                verdict(speedup(times, "peer", "ours"), least),
-            )
+        runtimes = bare.Peers(model, sample=name in NOISE_INSIDE)
+        for batch, least in zip((1, 64), OVER_RUNTIMES.get(name, AT_LEAST), strict=True):
+            actor = rlzoo.Actor(model, num_envs=batch)
+            times, ratio = race_runtimes(runtimes, batch, deciding(actor, model, batch))
+            share = roofline.least_seconds(model, batch) / statistics.median(times["ours"])
+            ours = f"{duration(times['ours'])} ({actor.backend})"
+            cells = *peer_cells(times), ours, verdict(ratio, least), f"{share:.0%}"
+            row(f"{name}, batch {batch}", *cells)
+    print(f"\nThe core's peak is {roofline.peak_macs() / 1e9:.0f} GMAC/s in float32.")
+
+
+def low_precision():
+    """int8 against the runtimes in float32, and bfloat16 against OpenVINO's, if the CPU has it."""
+    header("Acting", "ONNX Runtime", "OpenVINO", "rlzoo", "Speed-up")
+    cpu = this_cpu()
+    ways = [("int8", "f32", 3.5 if cpu.dot_int8 else 0)]
+    if cpu.dot_bfloat16:
+        ways.append(("bfloat16", "bf16", 1.1))
+    for name in ("nature-cnn", "vision"):
+        model = rlzoo.create_model(name)
+        runtimes = bare.Peers(model)
+        for (dtype, precision, least), batch in itertools.product(ways, (1, 64)):
+            ours = deciding(rlzoo.Actor(model, num_envs=batch, dtype=dtype), model, batch)
+            times, ratio = race_runtimes(runtimes, batch, ours, precision)
+            cells = *peer_cells(times), duration(times["ours"]), verdict(ratio, least)
+            row(f"{name} in {dtype}, batch {batch}", *cells)
+
+
+def second_start(names):
+    """A process makes its Actor from what an earlier one compiled."""
+    header("An Actor's second start", "Time")
+    code = (
+        "import sys, time, rlzoo; Actor, model = rlzoo.Actor, rlzoo.create_model(sys.argv[1]); "
+        "start = time.perf_counter(); Actor(model, threads=1); print(time.perf_counter() - start)"
+    )
+    for name in names or OVER_RUNTIMES:
+        runs = [subprocess.check_output([sys.executable, "-c", code, name]) for _ in range(4)]
+        row(name, duration(list(map(float, runs[1:]))))
 
 
 def against_itself(title, cases):
@@ -112,10 +162,10 @@ def live():
     against_itself("Live weights, against eager", cases)
 
 
-def int8():
-    model = rlzoo.create_model("nature-cnn", peers.IMAGE, peers.ACTIONS)
-    cases = [(model, batch, {}, {"dtype": "int8"}, 1.4) for batch in (1, 64)]
-    against_itself("int8, against float32", cases)
+def two_threads():
+    models = map(rlzoo.create_model, ("mlp", "lstm", "nature-cnn", "impala"))
+    cases = [(model, 256, {"threads": 1}, {"threads": 2}, 1.6) for model in models]
+    against_itself("Two threads, against one", cases)
 
 
 def update(module, forward):
@@ -161,19 +211,20 @@ def training():
 
 
 if __name__ == "__main__":
+    tables = {
+        "act": lambda: acting(arguments.device),
+        "runtime": lambda: against_runtimes(arguments.models),
+        "precision": low_precision,
+        "threads": two_threads,
+        "start": lambda: second_start(arguments.models),
+        "live": live,
+        "train": training,
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu", help="where to act; training uses the CPU")
-    parser.add_argument("--only", choices=["act", "runtime", "live", "int8", "train"])
-    parser.add_argument("--models", nargs="+", help="against ONNX Runtime; default: every policy")
+    parser.add_argument("--only", choices=tables)
+    parser.add_argument("--models", nargs="+", help="for runtime and start")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
-    if arguments.only in (None, "act"):
-        acting(arguments.device)
-    if arguments.only in (None, "runtime"):
-        against_onnx_runtime(arguments.models)
-    if arguments.only in (None, "live"):
-        live()
-    if arguments.only in (None, "int8"):
-        int8()
-    if arguments.only in (None, "train"):
-        training()
+    for name in [arguments.only] if arguments.only else tables:
+        tables[name]()
