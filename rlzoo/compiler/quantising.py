@@ -1,6 +1,6 @@
 """Rounding weights and activations to 8 bits."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
@@ -21,6 +21,8 @@ from rlzoo.compiler.operators import VIEWS
 _TINY = 1e-30
 # An input gets a scale of its own if its weights are this much smaller than another input's.
 _UNLIKE = 8
+# In steps of the rounding. float32's own error is about this at the last step.
+_EXACT = 3e-5
 
 
 @dataclass(frozen=True)
@@ -39,24 +41,27 @@ def rounded_weight(b: Builder, weight: ir.Value, *, equalise: bool) -> Rounded:
     """With a scale for each output. To `equalise` also gives each input a power of two.
 
     An input in the thousands has tiny weights beside those of an input in the tenths, and they
-    would all round to zero.
+    would all round to zero. A weight that is rounded already stays as it is.
     """
-    equaliser = None
+    plain = _rounded(b, weight)
     if equalise:
+        rests = b.op("Abs", b.op("Sub", b.op("Div", weight, plain.scale), plain.steps))
+        is_exact = b.op("Less", b.reduce("Max", rests, [0, 1]), _EXACT)
         sizes = b.op("Max", b.reduce("Max", b.op("Abs", weight), [1]), _TINY)
         ratios = b.op("Div", b.reduce("Max", sizes, [0]), sizes)
         octaves = b.op("Floor", b.op("Div", b.op("Log", ratios), float(np.log(2))))
-        factors = b.op(
-            "Where", b.op("Less", ratios, _UNLIKE), 1, b.op("Pow", 0.5, b.op("Min", octaves, 60))
-        )
+        stays = b.op("Or", b.op("Less", ratios, _UNLIKE), is_exact)
+        factors = b.op("Where", stays, 1, b.op("Pow", 0.5, b.op("Min", octaves, 60)))
         if (known := constant_of(factors)) is None or (known != 1).any():
-            weight, equaliser = (
-                b.op("Div", weight, factors),
-                b.reshape(factors, shape_of(weight)[:1]),
-            )
+            equaliser = b.reshape(factors, shape_of(weight)[:1])
+            return replace(_rounded(b, b.op("Div", weight, factors)), equaliser=equaliser)
+    return plain
+
+
+def _rounded(b: Builder, weight: ir.Value) -> Rounded:
     largest = b.reduce("Max", b.op("Abs", weight), [0], keep=False)
     scale = b.op("Div", b.op("Max", largest, _TINY), 127)
-    return Rounded(b.op("Round", b.op("Div", weight, scale)), scale, equaliser)
+    return Rounded(b.op("Round", b.op("Div", weight, scale)), scale)
 
 
 def rounded_array(weight: Array, *, outputs_first: bool) -> list[Array]:
