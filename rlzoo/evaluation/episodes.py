@@ -12,7 +12,6 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,13 +22,13 @@ from rlzoo.contract.ports import acting_leaves
 from rlzoo.custom.importing.isolation import generators_restored
 from rlzoo.envs.adapters import Env
 from rlzoo.envs.rollout import Episode, Rollout
-from rlzoo.errors import NonFiniteError, RlzooError, is_interrupt
+from rlzoo.errors import NonFiniteError, RlzooError
 from rlzoo.evaluation.environments import EnvPool
 from rlzoo.guard.scope import guard
 from rlzoo.runtime.actor import Actor, use_episode_noise
 from rlzoo.runtime.arguments import STATE_KEPT
-from rlzoo.runtime.backends.table import AUTO, backend_name, candidates
-from rlzoo.runtime.devices import CPU, torch_threads
+from rlzoo.runtime.backends.table import AUTO
+from rlzoo.runtime.devices import torch_threads
 from rlzoo.runtime.playing import played_rows
 from rlzoo.torch_tools.sizes import count_parameters
 
@@ -38,8 +37,6 @@ BATCH = 32
 ENDLESS = 10_000
 # Beyond these, the network's arithmetic outweighs the cost of a call, and idle places would show.
 _MOST_PARAMETERS, _MOST_VALUES = 500_000, 4096
-# Up to this size, torch's cost for each call is most of a step, and compiling is worth its seconds.
-_MOST_COMPILED = 100_000
 _SUCCESS_KEYS = ("is_success", "success")
 _TICK_SECONDS = 0.1
 
@@ -71,14 +68,13 @@ class Setup:
     num_envs: int = BATCH
 
 
-def batch_size(model: Model, dtype: str = "float32") -> int:
+def batch_size(model: Model) -> int:
     """The Actor's batch size for a model: 1 where a batch would be slower, or mix episodes."""
     lean = model.for_inference()
     values = sum(leaf.size for leaf in acting_leaves(lean.input_ports))
     is_large = count_parameters(lean) > _MOST_PARAMETERS or values > _MOST_VALUES
-    # int8 may scale by the whole batch, and a batch with chunks decides whenever one element must.
-    mixes = dtype == "int8" or lean.chunk_length
-    return 1 if is_large or mixes or lean.batched() is None else BATCH
+    # A batch with chunks decides whenever one element must.
+    return 1 if is_large or lean.chunk_length or lean.batched() is None else BATCH
 
 
 class _SharedGenerator(Exception):
@@ -89,7 +85,7 @@ class Player:
     """An Actor and its environments. Close it after use."""
 
     def __init__(self, setup: Setup) -> None:
-        self.setup, self.batch = setup, batch_size(setup.model, setup.dtype)
+        self.setup, self.batch = setup, batch_size(setup.model)
         with guard, generators_restored():
             self.pool = EnvPool(setup.make_env)
             self.actor = self._make_actor()
@@ -147,7 +143,7 @@ class Player:
                 return None
             seed = queues[place].popleft()
             if alone:
-                _seed_global_generators(seed)
+                seed_global_generators(seed)
             if not setup.deterministic:
                 self._noise.seed(place, seed)
             env = self.pool.take(seed)
@@ -182,31 +178,20 @@ class Player:
 
     def _make_actor(self) -> Actor:
         setup = self.setup
-        make = partial(
-            Actor,
+        return Actor(
             setup.model,
             num_envs=self.batch,
+            backend=setup.backend,
             dtype=setup.dtype,
             deterministic=setup.deterministic,
             # Sums round differently on another number of threads.
             threads=1,
             data=None if setup.dtype == "float32" else self._calibration(),
         )
-        if backend_name(setup.backend) != AUTO:
-            return make(backend=setup.backend)
-        # The Actor's own `auto` chooses by timing, so two runs could round differently.
-        is_small = count_parameters(setup.model.for_inference()) <= _MOST_COMPILED
-        if self.batch > 1 and is_small and setup.model.declared_graph is None:
-            try:
-                return make(backend="native")
-            except RlzooError as error:
-                if is_interrupt(error):
-                    raise
-        return make(backend=candidates(CPU, setup.dtype, setup.model)[0])
 
     def _calibration(self) -> Any:
         """The observations that `export --env` calibrates a lower precision on."""
-        _seed_global_generators(0)
+        seed_global_generators(0)
         env = self.pool.take(0)
         try:
             return played_rows(self.setup.model, env)
@@ -223,7 +208,7 @@ def _result(episode: Episode) -> EpisodeResult:
     )
 
 
-def _seed_global_generators(seed: int) -> None:
+def seed_global_generators(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed % 2**32)
     torch.default_generator.manual_seed(seed)

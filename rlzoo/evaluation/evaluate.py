@@ -67,7 +67,7 @@ def evaluate(
         max_steps: Truncate episodes after so many steps.
         jobs: How many of joblib's workers share the episodes; -1 for all cores.
         perturbation: Delay or noise, such as {"delay": 2, "obs-noise": 0.1}.
-        backend, dtype: As for an Actor, except that `auto` goes by the model's size.
+        backend, dtype: As for an Actor.
         num_envs: The most environments that play at a time. No return depends on it.
 
     Returns:
@@ -85,7 +85,7 @@ def evaluate(
     seeds = range(seed, seed + limits.count("episodes", episodes, limits.EPISODES))
     setup = Setup(
         model,
-        _env_maker(model, env),
+        env_maker(model, env),
         model.evaluated_by_mode if deterministic is None else bool(deterministic),
         None if max_steps is None else limits.count("max_steps", max_steps, 2**62),
         backend,
@@ -157,7 +157,7 @@ class Sweep:
         self.results.append(result)
 
 
-def _env_maker(model: Model, env: Any) -> Callable[[], Env]:
+def env_maker(model: Model, env: Any) -> Callable[[], Env]:
     """A function that makes what `env` stands for. Raises if the model cannot play that."""
     run = model.training_env.run
     if env is None and run.env_id is None:

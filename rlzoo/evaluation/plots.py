@@ -27,7 +27,7 @@ STYLE: Any = {
 }
 _FORMATS = (".png", ".svg", ".pdf")
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
-_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
 _LINES = ("-", "--", ":", "-.")
 _AXIS_NAMES = {
     "delay": "action delay (steps)",
@@ -64,7 +64,7 @@ def save_plot(
             figure.set_figheight(1.25 + 0.55 * len(results))
             shown, return_axis = _draw_episodes(axes, results, names), axes.xaxis
         return_axis.set_label_text("return")
-        return_axis.set_major_formatter(FuncFormatter(_tick_text))
+        return_axis.set_major_formatter(FuncFormatter(tick_text))
         return_axis.grid(alpha=0.25, linewidth=0.6)
         axes.set_axisbelow(True)
         episodes = counted(max(len(result.episodes) for result in results), "episode")
@@ -76,7 +76,7 @@ def save_plot(
             figure.savefig(scratch, dpi=200)
 
 
-def _tick_text(value: float, position: int) -> str:
+def tick_text(value: float, position: int) -> str:
     return f"{value:z,.8g}".replace("-", "\N{MINUS SIGN}")
 
 
@@ -90,7 +90,7 @@ def _swept_kind(results: Sequence[Evaluation]) -> str | None:
 def _draw_episodes(axes: Any, results: Sequence[Evaluation], names: Mapping[str, str]) -> str:
     """Like the next two, it returns its subtitle, with {} for the episodes."""
     for row, result in enumerate(results):
-        colour = _COLOURS[row % len(_COLOURS)]
+        colour = COLOURS[row % len(COLOURS)]
         # The golden ratio spreads the dots evenly, and gives a seed the same height in every row.
         heights = row - 0.05 - 0.3 * (np.array(result.seeds) * 0.618 % 1)
         alpha = float(np.clip(4 / np.sqrt(len(heights)), 0.1, 0.55))
@@ -117,7 +117,7 @@ def _draw_sweep(
     models, settings = (list(dict.fromkeys(part)) for part in zip(*lines, strict=True))
     for number, ((model, setting), points) in enumerate(lines.items()):
         has_both = len(models) > 1 and len(settings) > 1
-        colour = _COLOURS[(models.index(model) if has_both else number) % len(_COLOURS)]
+        colour = COLOURS[(models.index(model) if has_both else number) % len(COLOURS)]
         line = _LINES[settings.index(setting) % len(_LINES)] if has_both else "-"
         label = ", ".join(filter(None, [names[model], setting]))
         _draw_line(axes, points, label, colour, line)
@@ -125,7 +125,7 @@ def _draw_sweep(
     if np.diff(values).min() > np.ptp(values) / 14:
         axes.set_xticks(values, [f"{value:g}" for value in values])
     axes.set_xlabel(_AXIS_NAMES[swept])
-    _add_legend(axes)
+    add_legend(axes)
     return "mean and 95% interval of {}"
 
 
@@ -137,7 +137,7 @@ def _draw_curve(axes: Any, results: Sequence[Evaluation], steps: Mapping[str, in
         point = steps[result.model], result
         lines.setdefault(perturbation_text(result.perturbation), []).append(point)
     for number, (setting, points) in enumerate(lines.items()):
-        _draw_line(axes, points, setting or "evaluation", _COLOURS[number % len(_COLOURS)], "-")
+        _draw_line(axes, points, setting or "evaluation", COLOURS[number % len(COLOURS)], "-")
     points = sorted(next(iter(lines.values())), key=lambda point: point[0])
     trained = [(step, x.training_return) for step, x in points if x.training_return is not None]
     if len(trained) > 1:
@@ -149,7 +149,7 @@ def _draw_curve(axes: Any, results: Sequence[Evaluation], steps: Mapping[str, in
     axes.set_xlabel("training steps" if are_steps else "checkpoint")
     axes.xaxis.set_major_locator(MaxNLocator(8, integer=True, steps=[1, 2, 2.5, 5, 10]))
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-    _add_legend(axes)
+    add_legend(axes)
     return "mean and 95% interval of {}"
 
 
@@ -163,7 +163,7 @@ def _draw_line(
     axes.fill_between(places, low, high, color=colour, alpha=0.16, linewidth=0)
 
 
-def _add_legend(axes: Any) -> None:
+def add_legend(axes: Any) -> None:
     """Below the axes, where it covers no line. Labels are passed, or a leading _ would hide one."""
     lines, figure = axes.get_lines(), axes.figure
     labels = [line.get_label() for line in lines]
