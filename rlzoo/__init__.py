@@ -24,6 +24,7 @@ _HOMES = {
     "list_models": "rlzoo.catalog.registry",
     "load": "rlzoo.checkpoints.load",
     "save": "rlzoo.checkpoints.saving",
+    "shrink": "rlzoo.compression.shrink",
     "summarize": "rlzoo.analysis.summary",
     "transfer": "rlzoo.checkpoints.weights.loading",
     "wrap": "rlzoo.checkpoints.weights.training_record",
@@ -47,6 +48,7 @@ __all__ = [
     "list_models",
     "load",
     "save",
+    "shrink",
     "summarize",
     "transfer",
     "wrap",
@@ -64,6 +66,7 @@ if TYPE_CHECKING:
     from rlzoo.checkpoints.saving import save
     from rlzoo.checkpoints.weights.loading import transfer
     from rlzoo.checkpoints.weights.training_record import wrap
+    from rlzoo.compression.shrink import shrink
     from rlzoo.contract.model import Model
     from rlzoo.contract.observations import input_arrays
     from rlzoo.contract.returns import Bins, Quantiles

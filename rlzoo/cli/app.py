@@ -18,6 +18,7 @@ from rlzoo.cli.commands import (
     info,
     inspect,
     listing,
+    shrink,
 )
 from rlzoo.cli.repeats import RepeatAwareCommand
 from rlzoo.version import __version__
@@ -43,6 +44,7 @@ for name, module in {
     "export": export,
     "diff": diff,
     "fit": fit,
+    "shrink": shrink,
 }.items():
     # Without a short help of its own, the list of commands cuts each sentence off.
     summary = (module.run.__doc__ or "").partition("\n")[0]

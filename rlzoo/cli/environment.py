@@ -104,6 +104,23 @@ class Environment:
         elif self.wrapped.has_wrapper_attr("obs_rms"):
             self._tell([_FRESH_STATISTICS])
 
+    def require_playable_by(self, model: "Model") -> None:
+        from rlzoo.envs.rollout import suits
+
+        assert self.wrapped is not None
+        if not suits(model, self.wrapped):
+            raise RlzooError(
+                f"--obs or --act does not match {self.flags.env}, so the model cannot act in it."
+            )
+
+    @property
+    def played_name(self) -> str | None:
+        """The name of --env or, if that version is retired, of the one that plays in its place."""
+        from rlzoo.envs.making import is_retired, other_versions
+
+        name = self.flags.env
+        return other_versions(name)[0] if name and is_retired(name) else name
+
     def _recipe(self, file: "Checkpoint | None", notes: list[str]) -> "EnvRecipe":
         from rlzoo.envs.recipe import recipe_for
         from rlzoo.spaces.training_env import TrainingRun

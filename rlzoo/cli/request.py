@@ -11,6 +11,7 @@ from rlzoo.cli.flags import Source
 from rlzoo.cli.own_options import with_own_options
 from rlzoo.cli.repeats import warn_if_repeated
 from rlzoo.errors import RlzooError
+from rlzoo.files import user_path
 from rlzoo.hub import is_on_hub
 
 if TYPE_CHECKING:
@@ -167,10 +168,27 @@ class Request:
 
         return TrainingRecord.of(source.weights, source.normalize, source.module)
 
+    def require_not_input(self, output: Path) -> None:
+        # FILE[:KEY], where the colon may also be the file's own.
+        weights = self.source.weights
+        for name in (self.name, *([weights, weights.rpartition(":")[0]] if weights else [])):
+            if _same_file(output, user_path(name)):
+                raise RlzooError(
+                    f"{output} is the input, which is never written to. Choose another name."
+                )
+
     def _refuse(self, flags: Iterable[str], reason: str) -> None:
         for flag in flags:
             if getattr(self.source, flag) is not None:
                 raise RlzooError(f"--{flag} has no effect on {self.name}: {reason}.")
+
+
+def _same_file(first: Path, second: Path) -> bool:
+    try:
+        # Also where the file system ignores letter case.
+        return first.samefile(second)
+    except (OSError, ValueError):
+        return False
 
 
 def identity(model: "Model") -> dict[str, str]:

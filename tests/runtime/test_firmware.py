@@ -10,11 +10,10 @@ import torch
 
 import rlzoo
 from rlzoo import RlzooError, limits
+from rlzoo.compression.flash import flash_of
 from rlzoo.nn.layers.statistics import Standardize
-from rlzoo.runtime.export import c
 from rlzoo.runtime.export.cortex_m import emulating
 from rlzoo.runtime.export.cortex_m.building import CORES, GCC, QEMU, flash_bytes
-from rlzoo.runtime.export.options import Options
 from tests.runtime.test_c_export import STRICT, run
 from tests.support import NARROW, Calls, lively, narrow, plain
 
@@ -77,7 +76,7 @@ def test_a_small_int8_policy_has_under_450_bytes_of_code():
     options |= {"encoder.normalize_clip": 10, "head.kind": "deterministic"}
     model = lively("mlp", "8", "Box(-2, 2, (2,))", options=options)
     constants = (8 + 24 + 2) * 24 + 8 * (24 + 24 + 2) + 8 * 8
-    assert constants - 64 < c.flash_bytes_of(model, Options("int8")) < constants + 450
+    assert constants - 64 < flash_of(model, "int8").total < constants + 450
 
 
 @needs_tools

@@ -20,7 +20,12 @@ QUICK = (
     "tests/runtime/test_refused_steps.py",
     "tests/simcuda/faults.py",
 )
-SLOW = ("tests/bench/test_bench.py", "tests/nn/test_zoo.py", "tests/runtime/test_backends.py")
+SLOW = (
+    "tests/bench/test_bench.py",
+    "tests/compression/test_shrink.py",
+    "tests/nn/test_zoo.py",
+    "tests/runtime/test_backends.py",
+)
 # A graph is warmed up by eager calls, so each policy's row for cudagraph covers much of this one.
 EAGER_ROWS = "test_back_ends_equal_eager and eager-cuda"
 

@@ -212,7 +212,6 @@ def _policy(
 ) -> "tuple[Model, EnvRecipe]":
     """The model, and the recipe of its environment. With `check_env` its run must be of that."""
     from rlzoo.envs.making import env_family
-    from rlzoo.envs.rollout import suits
 
     checkpoint, name = request.checkpoint(), str(environment.flags.env)
     own = checkpoint and checkpoint.run.env_id
@@ -227,9 +226,8 @@ def _policy(
     warn_of_assumptions(request.context, model)
     if not model.loaded:
         request.context.out.note(f"The weights of {model.name} are untrained (--seed).")
-    assert environment.wrapped is not None and environment.recipe is not None
-    if not suits(model, environment.wrapped):
-        raise RlzooError(f"--obs or --act does not match {name}, so the model cannot act in it.")
+    environment.require_playable_by(model)
+    assert environment.recipe is not None
     return model, environment.recipe
 
 
@@ -257,7 +255,6 @@ def _progress(
 def _report(
     environment: Environment, sweep: "Sweep", from_folder: bool, interrupted: bool
 ) -> "Report":
-    from rlzoo.envs.making import is_retired, other_versions
     from rlzoo.evaluation.curves import curve_steps
     from rlzoo.evaluation.report import Report
     from rlzoo.runtime.step import exploration_of
@@ -275,8 +272,8 @@ def _report(
         for name, setup in setups.items()
         if setup.deterministic and exploration_of(setup.model) == "sampling"
     ]
-    name, max_steps = str(environment.flags.env), sweep.plays[0][0].max_steps
-    env, retired = (other_versions(name)[0], name) if is_retired(name) else (name, None)
+    env, max_steps = str(environment.played_name), sweep.plays[0][0].max_steps
+    retired = None if env == environment.flags.env else environment.flags.env
     return Report(
         env, retired, sweep.seeds, max_steps, sweep.results, steps, could_sample, interrupted
     )

@@ -12,7 +12,6 @@ from rlzoo.cli.flags import Data, DataColumns, ModelName, Seed, Source, Spaces, 
 from rlzoo.cli.output import Column, Output, shape_text
 from rlzoo.cli.request import Request, identity, warn_of_assumptions
 from rlzoo.cli.status import FAILED
-from rlzoo.errors import RlzooError
 from rlzoo.files import user_path
 from rlzoo.text import size_text
 
@@ -80,11 +79,7 @@ def run(
     from rlzoo.runtime.snapshot import dtype_name
 
     out, request = context.out, Request(context, model, source)
-    source = request.source
-    # FILE[:KEY], where the colon may also be the file's own.
-    weights = [source.weights, source.weights.rpartition(":")[0]] if source.weights else []
-    if any(_same_file(output, user_path(name)) for name in (request.name, *weights)):
-        raise RlzooError(f"{output} is the input, which is never written to. Choose another name.")
+    request.require_not_input(output)
     options = Options(
         dtype_name(dtype), mask, opset, output_names(outputs), new_names(rename), batch, allow_drift
     )
@@ -184,11 +179,3 @@ def _show_target(out: Output, report: "TargetReport") -> None:
         )
     else:
         out.paragraph("Not run: it is too large for the emulated board.")
-
-
-def _same_file(first: Path, second: Path) -> bool:
-    try:
-        # Also where the file system ignores letter case.
-        return first.samefile(second)
-    except (OSError, ValueError):
-        return False

@@ -18,7 +18,7 @@ from rlzoo.progress import working
 from rlzoo.runtime.c.toolchain import C_MODULES
 from rlzoo.runtime.drift import Drift
 from rlzoo.runtime.export.c_recording import Recording, record
-from rlzoo.runtime.export.cortex_m.building import CORES, flash_bytes
+from rlzoo.runtime.export.cortex_m.building import CORES
 from rlzoo.runtime.export.file_step import FileStep
 from rlzoo.runtime.export.format import NOTHING_WRITTEN, Format, TargetReport, Written
 from rlzoo.runtime.export.options import Options
@@ -101,12 +101,12 @@ def _write(model: Model, path: Path, options: Options) -> Written:
     )
 
 
-def flash_bytes_of(model: Model, options: Options) -> int:
-    """The constants and code of the file that would be written, as `flash_bytes` counts them."""
+def texts_of(model: Model, options: Options) -> tuple["Source", str]:
+    """The policy.c and the policy.h that would be written, neither compiled nor checked."""
     require_extra("c", "C", *C_MODULES)
     step = exported_step(model, options, narrow=options.without_double)
     files = _files(step, Path("policy.h"), "only its size is wanted")
-    return flash_bytes(files.source.text, {"policy.h": files.header})
+    return files.source, files.header
 
 
 def _files(step: FileStep, header: Path, unchecked: str | None) -> _Files:

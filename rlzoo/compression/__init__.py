@@ -1,0 +1,1 @@
+"""Distilling a trained policy into a small one, and the search for its size."""

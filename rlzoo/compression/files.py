@@ -1,0 +1,47 @@
+"""A student's files: writing them, and opening them again to be judged."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from rlzoo.checkpoints.load import load
+from rlzoo.contract.model import Model
+from rlzoo.contract.ports import with_role
+from rlzoo.errors import RlzooError
+from rlzoo.runtime.export.options import Options
+from rlzoo.runtime.export.table import FORMATS, check_destination, write
+from rlzoo.torch_tools.tensors import Inputs
+
+_CHECKED_STEPS = 256
+
+
+def check_destinations(paths: Sequence[Path], dtype: str, force: bool) -> None:
+    """Every refusal that needs no student, so that none comes after the training."""
+    for path in paths:
+        check_destination(path, Options(_held_as(path, dtype)), force)
+    if len({path.resolve() for path in paths}) < len(paths):
+        raise RlzooError("one file is named twice as an output.")
+
+
+def write_student(student: Model, path: Path, dtype: str, seen: Inputs, force: bool) -> None:
+    """`seen` holds [B, T, ...] observations, on which the file is checked."""
+    observed = {}
+    for port in with_role(student.input_ports, "obs"):
+        rows = seen[port.name].flatten(0, 1)
+        observed[port.name] = rows[:: max(len(rows) // _CHECKED_STEPS, 1)]
+    dtype = _held_as(path, dtype)
+    # The file's return is the verdict on its rounding.
+    write(student, path, Options(dtype, allow_drift=dtype != "float32", observed=observed), force)
+
+
+def playable_files(paths: Sequence[Path], student: Model) -> dict[str | None, Model]:
+    """The files that are to be shipped and that rlzoo can run, or else the saved weights."""
+    for suffixes in ((".c", ".onnx"), (".safetensors",)):
+        if found := [path for path in paths if path.suffix.lower() in suffixes]:
+            return {str(path): load(path) for path in found}
+    return {}
+
+
+def _held_as(path: Path, dtype: str) -> str:
+    """A format without int8 holds the rounded weights in float32."""
+    known = FORMATS.get(path.suffix.lower())
+    return dtype if known is None or dtype in known.dtypes else "float32"
