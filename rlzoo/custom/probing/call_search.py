@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor
 
 from rlzoo.custom.calling.attributes import attributes
 from rlzoo.custom.calling.call import MethodArgument, MethodCall
 from rlzoo.custom.calling.observation_forms import ObservationForm, forms
 from rlzoo.custom.probing import hidden_state
+from rlzoo.custom.probing.batches import batched_trial, mixes_elements, one_at_a_time
 from rlzoo.custom.probing.prober import Prober, Trial, require_ordinary
 from rlzoo.custom.probing.recording import OBS, same
 from rlzoo.custom.probing.signatures import MethodParameters
@@ -62,8 +62,8 @@ def find_call(
             else start
         )
         if not kept.slots and any(len(n.value) == trial.batch_size for n in _with_axes(trial)):
-            if prober.options.get(BATCHED) is not True and _mixes_elements(prober, trial):
-                trial = _one_at_a_time(prober, start)
+            if prober.options.get(BATCHED) is not True and mixes_elements(prober, trial):
+                trial = one_at_a_time(prober, start)
             return _scaled(prober, WorkingCall(_logging(trial)), pixel_scale)
     trial = _first_that_runs(prober, start, parameters)
     given = list(trial.call.slots)
@@ -73,16 +73,6 @@ def find_call(
     _require_zero_start(prober, trial.call, call, parameters)
     trial = batched_trial(prober, call) or prober.run(call)
     return _scaled(prober, WorkingCall(_logging(trial), tuple(carried)), pixel_scale)
-
-
-def _one_at_a_time(prober: Prober, start: MethodCall) -> Trial:
-    """A trial of a `forward` in which one batch element would change what another gets."""
-    one = prober.attempt(start)
-    bare = prober.attempt(replace(start, form=ObservationForm(leading="nothing")))
-    # If the two differ, the code reduces over axis 0, where a batch of one has nothing to reduce.
-    if bare and not (one and all(map(same, one.evidence(), bare.evidence()))):
-        return bare
-    return one or prober.run(start)
 
 
 def _with_optional_state(
@@ -234,75 +224,6 @@ def _require_zero_start(
             f"{call.path} starts from a hidden state of its own that is not zero. Subclass "
             "rlzoo.Model to state it."
         )
-
-
-def batched_trial(prober: Prober, call: MethodCall) -> Trial | None:
-    """A trial on a batch, if each element then gets what it gets alone."""
-    if call.form.leading == "nothing" or any(s.axis is None for s in call.slots.values()):
-        return None
-    inputs, state = prober.inputs(prober.batch_size), prober.example_state(call, prober.batch_size)
-    first = {name: replace(s, axis=0) for name, s in call.slots.items() if s.shape[:2] == (1, 1)}
-    for slots in (call.slots, *([{**call.slots, **first}] if first else [])):
-        whole = prober.attempt(replace(call, slots=slots, batched=True), inputs, state)
-        if whole is None or _mixes_elements(prober, whole):
-            continue
-        if all(_agrees(prober, whole, call, element) for element in (0, prober.batch_size - 1)):
-            return whole
-    return None
-
-
-def _mixes_elements(prober: Prober, whole: Trial) -> bool:
-    """Whether the middle element of the batch gets something else among other observations.
-
-    Both batches have one size, so a low precision rounds them alike.
-    """
-    size, middle = whole.batch_size, whole.batch_size // 2
-    # Code may refuse observations that are far out.
-    for far in (prober.far_inputs()[1:], []) if prober.has_values else ():
-        inputs = {name: x.clone() for name, x in prober.inputs(size, seed=1).items()}
-        for name, x in inputs.items():
-            x[middle] = prober.inputs(size)[name][middle]
-            for end, single in zip((0, -1), far, strict=False):
-                x[end] = single[name][0]
-        if other := prober.attempt(whole.call, inputs, whole.state):
-            pairs = zip(whole.evidence(), other.evidence(), strict=False)
-            return any(
-                not any(map(same, _element(a, size, middle), _element(b, size, middle)))
-                for a, b in pairs
-                if a.shape == b.shape and size in a.shape
-            )
-    return False
-
-
-def _element(many: Tensor, batch_size: int, element: int) -> list[Tensor]:
-    """One batch element of a tensor, for each axis that may be the batch's."""
-    axes = [axis for axis, size in enumerate(many.shape) if size == batch_size]
-    return [many.reshape(batch_size, -1)[element], *(many.select(axis, element) for axis in axes)]
-
-
-def _agrees(prober: Prober, whole: Trial, call: MethodCall, element: int) -> bool:
-    given = prober.inputs(prober.batch_size), prober.example_state(call, prober.batch_size)
-    alone = prober.run(
-        call, *({n: x[element : element + 1] for n, x in part.items()} for part in given)
-    )
-    # One discrete action for all the elements is an argmax over the whole batch.
-    results = {key: node.value for key, node in whole.tensors.items() if OBS in node.origins}
-    results |= whole.numbers
-    actions = [x for x in results.values() if not x.is_floating_point()]
-    if actions and all(x.numel() == 1 for x in actions):
-        return False
-    # Code that ends in `action[0]` runs on a batch too.
-    if results and all(x.numel() % whole.batch_size for x in results.values()):
-        return False
-    compared = 0
-    for many, one in itertools.zip_longest(whole.evidence(), alone.evidence()):
-        if many is None or one is None:
-            return False
-        if many.numel() == whole.batch_size * one.numel():
-            if not any(same(found, one) for found in _element(many, whole.batch_size, element)):
-                return False
-            compared += 1
-    return compared > 0
 
 
 def _scaled(prober: Prober, found: WorkingCall, scale: float | None) -> WorkingCall:

@@ -9,10 +9,10 @@ from torch import nn
 from rlzoo.custom.calling.call import MethodCall, resolve
 from rlzoo.custom.calling.host_sampling import holds_generator, without_exploration
 from rlzoo.custom.calling.reading import Certainty, Reading
+from rlzoo.custom.probing.batches import batched_trial
 from rlzoo.custom.probing.call_search import (
     UnusableMethodError,
     WorkingCall,
-    batched_trial,
     find_call,
 )
 from rlzoo.custom.probing.confirmation import checked_over_steps
