@@ -250,3 +250,12 @@ def test_a_damaged_file_opens_or_is_refused_in_words(remembering, tmp_path):
     path.write_bytes(remembering.read_bytes()[:-99])
     with pytest.raises(RlzooError, match="cut short"):
         rlzoo.load(path)
+
+
+def test_rlzoos_own_export_says_why_it_cannot_be_compared(cli, tmp_path):
+    model = ("mlp", "--obs", "4", "--act", "2")
+    cli("export", *model, "-o", path := tmp_path / "own.pt")
+    failure = cli(
+        "diff", model[0], path, *model[1:], "--fail-above", "1", status=1, columns=400
+    ).err
+    assert "cannot read back the TorchScript that it exports" in failure and ".onnx" in failure

@@ -43,6 +43,11 @@ _FLATTEN = "flatten"
 _NORM_EPS = 1e-5
 # The zoo's normaliser needs one above zero. This one changes no float32 that could be a std.
 _NO_EPS = 1e-30
+_OWN_EXPORT = (
+    "rlzoo cannot read back the TorchScript that it exports, since it runs no code from a file. "
+    "The export compared this file with its model. To compare later, use an .onnx or .safetensors "
+    "export"
+)
 
 
 @dataclass
@@ -255,6 +260,8 @@ def _read(contents: Contents, flags: LoadFlags) -> Checkpoint:
         checkpoint.rebuild_error = str(unknown_code_error("is not written as torch writes it"))
     else:
         return rebuilt_from(checkpoint, lambda answers: _network(form, answers))
+    if any(member.endswith("/extra/rlzoo.json") for member in contents.members):
+        checkpoint.rebuild_error = _OWN_EXPORT
     return checkpoint
 
 
