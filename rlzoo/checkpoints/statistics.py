@@ -1,8 +1,10 @@
 """Observation statistics from outside a network, and putting them in front of any model."""
 
 import math
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import permutations
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -23,7 +25,7 @@ from rlzoo.spaces.describe import describe
 from rlzoo.spaces.images import holds_pixels
 from rlzoo.spaces.leaves import Leaf
 from rlzoo.torch_tools.tensors import float_reference
-from rlzoo.vocabulary import ACTION, CRITIC, MEAN, REWARD, SPREAD, last_part, meaning, says
+from rlzoo.vocabulary import ACTION, CRITIC, MEAN, PREVIOUS, REWARD, last_part, meaning, says
 
 #: The key of statistics for an observation that is a single array.
 WHOLE = "obs"
@@ -32,6 +34,9 @@ WHOLE = "obs"
 _OTHER_STATISTICS = (
     CRITIC | REWARD | ACTION | meaning("privileged teacher assymetric amp rnd disc discriminator")
 )
+# What else has the size of an observation: a layer, a space's bounds, and observations themselves.
+_NO_STATISTICS = PREVIOUS | meaning("weight bias gamma beta low high next")
+_MOST_SIDE_BY_SIDE = 16
 
 
 class MeanVar(NamedTuple):
@@ -227,7 +232,7 @@ def holds_statistics(model: Model) -> bool:
         layer for layer in layers if not isinstance(layer[1], nn.BatchNorm1d | RunningStatistics)
     )
     return any(
-        _names_observation_mean(name) and x.numel() in sizes and x.any()
+        names_observation_mean(name) and x.numel() in sizes and x.any()
         for path, layer in own
         for name, x in _arrays(path, layer)
     )
@@ -264,25 +269,44 @@ def with_default_clip(statistics: Statistics, clip: float | None) -> Statistics:
 
 
 def stray_statistics(values: Mapping[str, AttributeValue], sizes: Collection[int]) -> str | None:
-    """The name of a mean that has a spread beside it, and is as large as an actor's input."""
-    # Welford's algorithm calls its sum of squares S.
-    spread = SPREAD | {"s"}
-    spreads = {name.rpartition(".")[0] for name in values if says(last_part(name), spread)}
-    means = (name for name in values if is_observation_mean(name, values, sizes))
-    return next((name for name in means if name.rpartition(".")[0] in spreads), None)
+    """The first of two arrays side by side that are as large as an actor's input, and no layer's.
+
+    Whatever they are called, one must be fit to be a spread, or to be the maximum to a minimum.
+    """
+    places: dict[str, list[str]] = defaultdict(list)
+    for name, value in values.items():
+        is_candidate = _may_be_statistic(name, values, sizes) and not _names_something_else(name)
+        if is_candidate and torch.as_tensor(value).is_floating_point():
+            places[name.rpartition(".")[0]].append(name)
+    for names in places.values():
+        for pair in permutations(names[:_MOST_SIDE_BY_SIDE], 2):
+            first, second = (torch.as_tensor(values[name]).flatten().double() for name in pair)
+            is_pair = len(first) == len(second) and second.any()
+            if is_pair and ((second >= 0).all() or (second > first).all()):
+                return f"entry {pair[0]}" if pair[0].isdigit() else pair[0]
+    return None
 
 
 def is_observation_mean(
     name: str, values: Mapping[str, AttributeValue], sizes: Collection[int]
 ) -> bool:
-    """By its name and size. A batch norm's is that of a layer's inputs, whatever those are."""
+    return _may_be_statistic(name, values, sizes) and names_observation_mean(name)
+
+
+def _may_be_statistic(
+    name: str, values: Mapping[str, AttributeValue], sizes: Collection[int]
+) -> bool:
+    """By its size. A batch norm's are those of a layer's inputs, whatever those are."""
     shape, module = values[name].shape, name.rpartition(".")[0]
-    is_batch_norm = any(f"{module}.{own}" in values for own in ("num_batches_tracked", "weight"))
     # skrl's reader knows whether that scaler is the actor's.
-    is_other = is_batch_norm or module.endswith("state_preprocessor")
-    fits = len(shape) > 0 and math.prod(shape) in sizes
-    return fits and _names_observation_mean(name) and not is_other
+    is_other = module.endswith("state_preprocessor")
+    is_other |= any(f"{module}.{own}" in values for own in ("num_batches_tracked", "weight"))
+    return len(shape) > 0 and math.prod(shape) in sizes and not is_other
 
 
-def _names_observation_mean(name: str) -> bool:
-    return says(last_part(name), MEAN) and not says(name, _OTHER_STATISTICS)
+def names_observation_mean(name: str) -> bool:
+    return says(last_part(name), MEAN | {"mu"}) and not _names_something_else(name)
+
+
+def _names_something_else(name: str) -> bool:
+    return says(name, _OTHER_STATISTICS) or says(last_part(name), _NO_STATISTICS)

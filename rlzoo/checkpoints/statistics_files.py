@@ -5,7 +5,9 @@ import io
 import re
 import zlib
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -21,10 +23,22 @@ from rlzoo.checkpoints.statistics import WHOLE, MeanVar, Statistics
 from rlzoo.errors import RlzooError, shorten
 from rlzoo.files import require_file
 from rlzoo.hub import local_file
-from rlzoo.vocabulary import REWARD, VARIANCE, meaning, says, says_only
+from rlzoo.vocabulary import (
+    MEAN,
+    NORMALISER,
+    OBSERVATION,
+    REWARD,
+    VARIANCE,
+    meaning,
+    says,
+    says_only,
+)
 
 #: VecNormalize's default.
 SB3_CLIP = 10.0
+#: Statistics beside a checkpoint are sought in small files of these kinds.
+SUFFIXES, SMALL_BYTES, MOST_NEIGHBOURS = (".pkl", ".pickle", ".npz"), 2**21, 200
+_NORMALISING = NORMALISER | MEAN | meaning("norm")
 # What RLlib adds to the std.
 _RLLIB_EPS = 1e-6
 _FORMS = (
@@ -53,8 +67,28 @@ def read_statistics(file: StrPath) -> Statistics:
     return statistics
 
 
+def statistics_beside(checkpoint: Path, sizes: Collection[int]) -> str | None:
+    """The name of a file in its folder that seems to hold statistics of one of these sizes."""
+    files = (path for path in sorted(checkpoint.parent.glob("*")) if path != checkpoint)
+    likely = (path for path in files if path.suffix in SUFFIXES or says(path.stem, _NORMALISING))
+    for path in islice(filter(Path.is_file, likely), MOST_NEIGHBOURS):
+        try:
+            if path.stat().st_size < SMALL_BYTES:
+                found = [moments.mean.size for moments in read_statistics(path).moments.values()]
+                if found and not {*found, sum(found)}.isdisjoint(sizes):
+                    return path.name
+        except (RlzooError, OSError):
+            # As `obs_mean.npy` is, which lacks its spread.
+            is_named = says(path.stem, _NORMALISING) and says(path.stem, OBSERVATION)
+            if is_named and path.suffix in (".npy", ".pt", ".pth", ".json"):
+                return path.name
+    return None
+
+
 def statistics_in(content: Any, name: str) -> Statistics:
     """The statistics in the tree of a container. `name` is what messages call them."""
+    if isinstance(content, list) and len(held := list(filter(_has_moments, content))) == 1:
+        content = held[0]
     state = _attributes(content)
     if "norm_obs" in state:
         moments = _by_key(state["obs_rms"]) if state["norm_obs"] else {}

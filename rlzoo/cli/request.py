@@ -149,14 +149,16 @@ class Request:
         # Whole and in memory, whatever the command needs: the file has values for every part.
         plan = plan_model(entry, obs, act, options)
         model = build_or_advise(plan, catalog, lambda p: p.build(seed))
+        partial, has_statistics = self.source.partial, False
         if weights is not None:
             flags = LoadFlags(normalize=origin.for_loading(model), module=self.source.module)
-            model, report = load_own_weights(
-                model, weights, flags, partial=self.source.partial, plan=plan, seed=seed
+            given = origin.given_statistics()
+            model, report, has_statistics = load_own_weights(
+                model, weights, flags, partial=partial, plan=plan, seed=seed, statistics=given
             )
             if report:
                 self.context.out.besides.setdefault("transfer", report.to_dict())
-        origin.complete(model, partial=self.source.partial)
+        origin.complete(model, partial=partial, has_statistics=has_statistics)
         return model.for_inference() if inference_only else model
 
     def origin(self) -> "TrainingRecord | None":

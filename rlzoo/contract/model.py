@@ -31,7 +31,7 @@ from rlzoo.contract.ports import (
     example_values,
     with_role,
 )
-from rlzoo.contract.recipe import Recipe
+from rlzoo.contract.recipe import BuiltFrom, Recipe
 from rlzoo.errors import RlzooError, UnfitSpaceError, shorten
 from rlzoo.graph.declared import DeclaredGraph
 from rlzoo.questions import Question, UnansweredError
@@ -103,6 +103,8 @@ class Model(nn.Module):
     training_env: TrainingEnv = TrainingEnv()
     #: What its actions depend on, and nothing has told. They are asked only once it is `loaded`.
     questions: tuple[Question, ...] = ()
+    #: None unless rlzoo built it from a user's class or function.
+    built_from: BuiltFrom | None = None
     #: Submodules that are copies of others, and are therefore not counted.
     target_networks: tuple[str, ...] = ()
     #: Submodules that its own training would run, but that no call of this model does.

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from rlzoo.catalog.references import is_reference
@@ -22,3 +23,16 @@ class Recipe:
     @property
     def runs_user_code(self) -> bool:
         return is_reference(self.factory) or is_reference(self.options.get("encoder.kind"))
+
+
+@dataclass(frozen=True)
+class BuiltFrom:
+    """The call that built a user's own network."""
+
+    #: The file of its class or function, and the name there.
+    file: Path | None
+    name: str
+    #: The names of that one's parameters, in order.
+    parameters: tuple[str, ...]
+    #: The values that it got or left to their defaults, as --set would give them.
+    arguments: Mapping[str, Any]

@@ -12,7 +12,7 @@ from torch.nn.parameter import is_lazy
 
 from rlzoo.contract.model import Model
 from rlzoo.contract.ports import CHUNK
-from rlzoo.custom.calling.attributes import set_attributes
+from rlzoo.custom.calling.attributes import SELF, set_attributes, set_options
 from rlzoo.custom.calling.holder import as_module
 from rlzoo.custom.constructing.factory import Construction, constructions
 from rlzoo.custom.constructing.usage import parameters_of
@@ -20,6 +20,7 @@ from rlzoo.custom.description import describe_parts
 from rlzoo.custom.filled_values import FilledValues, takes_a_side_for_channels
 from rlzoo.custom.importing.isolation import generators_restored
 from rlzoo.custom.importing.reference import import_factory
+from rlzoo.custom.importing.skipped_changes import INITIAL
 from rlzoo.custom.plain import PlainModel
 from rlzoo.custom.probing.prober import require_ordinary
 from rlzoo.errors import MissingError, RlzooError, is_interrupt
@@ -81,6 +82,7 @@ def from_factory(
     own = {key: value for key, value in options.items() if key not in calling}
     spaces = obs_space, act_space
     model, built = _first_that_runs(reference, name, spaces, own, calling, attributes, saved)
+    model.built_from = built.built_from
     if not isinstance(model, PlainModel):
         return model
     model.took_spaces = bool(built.call.spaces)
@@ -120,10 +122,17 @@ def _first_that_runs(
         # A conv over rows in place of channels may well run on a square image, and be wrong.
         return not takes_a_side_for_channels(built.network, spaces[0])
 
-    candidates = _likely_first(constructions(reference, options, *spaces), is_likely)
+    arguments = {key: value for key, value in options.items() if not key.startswith(SELF)}
+    afterwards = {
+        key.removeprefix(SELF): value
+        for key, value in options.items()
+        if key not in arguments and not (isinstance(value, str) and value == INITIAL)
+    }
+    candidates = _likely_first(constructions(reference, arguments, *spaces), is_likely)
     failures = []
     for built in candidates:
         set_attributes(built.network, attributes)
+        set_options(built.network, afterwards)
         try:
             model = as_model(built.network, name, *spaces, calling)
         except RlzooError as error:

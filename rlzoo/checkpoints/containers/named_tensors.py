@@ -22,6 +22,8 @@ from rlzoo.vocabulary import OPTIMISER_KEYS
 _HOLDERS = (dict, list, PickledObject)
 _ARRAYS = ("_reconstruct", "_frombuffer", *JAX_ARRAYS)
 _DEEPEST_VALUE = 4
+# A longer list is a log or a replay buffer.
+_LONGEST_TUPLE = 6
 
 
 class _Child(NamedTuple):
@@ -100,7 +102,7 @@ def in_layer_order(tensors: Tensors) -> Tensors:
 
 
 def loose_values(content: Any) -> dict[str, AttributeValue]:
-    """What dicts and objects hold besides layers: arrays, numbers and lists of numbers too.
+    """What dicts, tuples and objects hold besides layers: arrays, numbers and lists of numbers too.
 
     Scripts keep a normaliser's statistics in any of these forms.
     """
@@ -110,6 +112,12 @@ def loose_values(content: Any) -> dict[str, AttributeValue]:
     seen: dict[int, AttributeValue | None] = {id(content): None}
     for path, holder in waiting:
         entries = holder.items or holder.state if isinstance(holder, PickledObject) else holder
+        if (
+            isinstance(entries, list)
+            and len(entries) <= _LONGEST_TUPLE
+            and seen[id(holder)] is None
+        ):
+            entries = dict(enumerate(entries))
         if not isinstance(entries, dict) or is_optimiser(entries):
             continue
         for key, value in entries.items():

@@ -11,7 +11,7 @@ from rlzoo.checkpoints.counting import ParameterCount, count_saved
 from rlzoo.checkpoints.policy.network import Network, SavedTower
 from rlzoo.checkpoints.policy.placement import translate
 from rlzoo.checkpoints.statistics import stray_statistics, with_default_clip
-from rlzoo.checkpoints.statistics_files import read_statistics
+from rlzoo.checkpoints.statistics_files import read_statistics, statistics_beside
 from rlzoo.errors import RebuildError, RlzooError, first_line, shorten
 from rlzoo.questions import missing_statistics
 
@@ -62,7 +62,8 @@ def state_dict_framework(
 
     def describe(contents: Contents, answers: Answers) -> Network | Rebuilt:
         if isinstance(found := network(contents, answers), Network):
-            _ask_for_missing_statistics(found, contents, answers)
+            has_own = (contents.path.parent / statistics_file).is_file()
+            _ask_for_missing_statistics(found, contents, answers, looks_beside=not has_own)
         return found
 
     def read(contents: Contents, flags: LoadFlags) -> Checkpoint:
@@ -102,7 +103,9 @@ def rebuilt_from(
     return checkpoint
 
 
-def _ask_for_missing_statistics(network: Network, contents: Contents, answers: Answers) -> None:
+def _ask_for_missing_statistics(
+    network: Network, contents: Contents, answers: Answers, *, looks_beside: bool
+) -> None:
     actor = SavedTower.of(network.actor)
     if any(stream.normaliser for stream in actor.streams.values()):
         return
@@ -110,3 +113,5 @@ def _ask_for_missing_statistics(network: Network, contents: Contents, answers: A
         answers.ask(missing_statistics(network.normalised))
     elif stray := stray_statistics(contents.values, {actor.inputs}):
         answers.ask(missing_statistics(f"the file holds {shorten(stray)}"))
+    elif looks_beside and (file := statistics_beside(contents.path, {actor.inputs})):
+        answers.ask(missing_statistics(f"{file} lies beside it"))

@@ -16,7 +16,7 @@ from rlzoo.catalog.registry import StrPath
 from rlzoo.checkpoints.answers import LoadFlags
 from rlzoo.checkpoints.containers.named_tensors import named_tensors
 from rlzoo.checkpoints.containers.reparametrised import is_plain, plain_weights
-from rlzoo.checkpoints.statistics import holds_statistics, put_in_front
+from rlzoo.checkpoints.statistics import Statistics, holds_statistics, put_in_front
 from rlzoo.checkpoints.statistics_files import read_statistics
 from rlzoo.checkpoints.transfer.agreement import TOLERANCE, largest_difference
 from rlzoo.checkpoints.transfer.onto import Transfer, from_model, from_tensors, tensors_of
@@ -28,6 +28,7 @@ from rlzoo.checkpoints.transfer.pairing import (
 )
 from rlzoo.checkpoints.weights import gaps
 from rlzoo.checkpoints.weights.attributes import matches, trained_attributes
+from rlzoo.checkpoints.weights.own_code import load_as_trained
 from rlzoo.checkpoints.weights.search import FoundWeights, find_similar, find_whole
 from rlzoo.checkpoints.weights.sources import (
     WeightSource,
@@ -38,7 +39,7 @@ from rlzoo.checkpoints.weights.sources import (
     source_of,
 )
 from rlzoo.contract.model import Model
-from rlzoo.custom.calling.attributes import set_attributes
+from rlzoo.custom.calling.attributes import SELF, set_attributes
 from rlzoo.custom.calling.holder import ObjectAsModule
 from rlzoo.errors import RlzooError, shorten
 from rlzoo.models.policy.network import Policy
@@ -52,6 +53,8 @@ class LoadedWeights(NamedTuple):
     model: Model
     #: For a partial load.
     report: Transfer | None
+    #: Whether the network's own code took the statistics that were given.
+    took_statistics: bool = False
 
 
 def transfer(
@@ -114,13 +117,35 @@ def load_own_weights(
     partial: bool = False,
     plan: Plan | None = None,
     seed: int = 0,
+    statistics: Statistics | None = None,
 ) -> LoadedWeights:
     """Load all of a file's weights, or with `partial` those that fit. Notes say what was done.
 
     Given its `plan`, the model is built anew where the file has settings or attributes for it.
+    `statistics` are those of --normalize, which a user's code may have a place for.
     """
     stated = canonical(plan.options) if plan else None
-    source, notes = open_weights(weights, model, flags, stated), list[str]()
+    source = open_weights(weights, model, flags, stated)
+    if plan is None or model.built_from is None or partial:
+        return _load_into(model, source, flags, partial, plan, seed)
+
+    def load(built: Model, plan: Plan, seed: int) -> Model:
+        return _load_into(built, source, flags, False, plan, seed).model
+
+    normalize = statistics or (NO_STATISTICS if flags.normalize == NO_STATISTICS else None)
+    model, took_statistics = load_as_trained(model, plan, seed, source, load, normalize)
+    return LoadedWeights(model, None, took_statistics)
+
+
+def _load_into(
+    model: Model,
+    source: WeightSource,
+    flags: LoadFlags,
+    partial: bool,
+    plan: Plan | None,
+    seed: int,
+) -> LoadedWeights:
+    stated, notes = canonical(plan.options) if plan else None, list[str]()
     if plan and source.model and not plan.runs_user_code:
         plan, taken = as_trained(plan, with_sides_of(model, source.model))
         if taken:
@@ -131,10 +156,11 @@ def load_own_weights(
     trained = (
         {} if is_built_in(model) else trained_attributes(source.values, code_of(model), places)
     )
-    if trained := {name: x for name, x in trained.items() if name not in (stated or ())}:
+    given = set(stated or ())
+    if trained := {name: x for name, x in trained.items() if given.isdisjoint((name, SELF + name))}:
         if plan:
             # How the code acts is read as it is built, and may depend on these.
-            model = replace(plan, attributes=trained).build(seed)
+            model = replace(plan, attributes={**plan.attributes, **trained}).build(seed)
         else:
             set_attributes(code_of(model), trained)
         notes.append(f"Its attributes {shorten(', '.join(trained), 200)} are from the file too.")

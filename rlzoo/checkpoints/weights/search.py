@@ -16,6 +16,10 @@ from rlzoo.vocabulary import COPY, NETWORK, STORED, last_part, says, without_wra
 _SHOWN = 6
 
 
+class MisfitError(RlzooError):
+    """No tensors of the file have the network's names and shapes."""
+
+
 @dataclass(frozen=True)
 class _Match:
     """The tensors under `key` in the file are those of `part` of the network, or of all of it."""
@@ -45,7 +49,7 @@ def find_whole(
         fits += _loose(groups, own, fits)
     covered = sum(len(fit.tensors) for fit in fits) == len(own)
     if not fits or not (covered or key or is_object):
-        raise RlzooError(_mismatch(groups, own, path, name, is_object))
+        raise MisfitError(_mismatch(groups, own, path, name, is_object))
     loaded = _with_shared(fits, own)
     untouched = [name for name in own if name not in loaded]
     return FoundWeights(loaded, _note(fits, path, untouched), [fit.key for fit in fits])

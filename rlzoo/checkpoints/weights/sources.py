@@ -12,17 +12,19 @@ from torch import nn
 
 from rlzoo.build import Plan
 from rlzoo.catalog.options.factories import FACTORIES
+from rlzoo.catalog.options.values import nest
 from rlzoo.checkpoints.answers import Answers, LoadFlags
 from rlzoo.checkpoints.checkpoint import Checkpoint
 from rlzoo.checkpoints.containers.contents import reading
 from rlzoo.checkpoints.containers.named_tensors import loose_values
 from rlzoo.checkpoints.load import open_checkpoint, read_checkpoint
 from rlzoo.checkpoints.policy.draft import ACTIVATION
+from rlzoo.checkpoints.saving import HEADER_KEY, Header
 from rlzoo.checkpoints.statistics import WHOLE, MeanVar, Statistics, in_front_of
 from rlzoo.checkpoints.transfer.onto import tensors_of
 from rlzoo.checkpoints.weights.search import find_whole, shares_names
 from rlzoo.contract.model import GIVEN_STATISTICS, Model
-from rlzoo.custom.calling.attributes import AttributeValue
+from rlzoo.custom.calling.attributes import SELF, AttributeValue
 from rlzoo.custom.plain import PlainModel
 from rlzoo.errors import RebuildError, RlzooError
 from rlzoo.files import user_path
@@ -52,6 +54,8 @@ class WeightSource:
     statistics: Statistics | None = None
     #: The normaliser that its framework puts before the actor, which a user's class may lack.
     normaliser: Statistics | None = None
+    #: All that a training script saved; of rlzoo's own file, its options.
+    tree: Any = None
 
 
 def open_weights(
@@ -65,7 +69,13 @@ def open_weights(
     with reading(path):
         is_state_dict = flags.module is None and not framework.is_export
         raw = contents.stored_tensors if is_state_dict else {}
-        source = WeightSource(path, raw, key, values=loose_values(contents.tree) | raw)
+        source = WeightSource(
+            path,
+            raw,
+            key,
+            values=loose_values(contents.tree) | raw,
+            tree=contents.tree if raw else None,
+        )
     if raw and (key or not is_zoo_model or shares_names(raw, tensors_of(target))):
         # A file that no reader opens as a whole may still hold the weights.
         with suppress(RlzooError):
@@ -89,6 +99,10 @@ def open_weights(
     source = WeightSource(
         path, tensors, key, model, {**checkpoint.attributes, **checkpoint.tensors}
     )
+    if HEADER_KEY in contents.metadata:
+        options = Header.model_validate_json(contents.metadata[HEADER_KEY]).options
+        arguments = {k: x for k, x in options.items() if not k.startswith(("call.", SELF))}
+        source = replace(source, tree={"options": nest(arguments)})
     return _with_its_training(source, checkpoint, target)
 
 

@@ -9,7 +9,7 @@ from rlzoo.catalog.registry import StrPath
 from rlzoo.checkpoints.answers import LoadFlags
 from rlzoo.checkpoints.checkpoint import Checkpoint
 from rlzoo.checkpoints.load import read_checkpoint
-from rlzoo.checkpoints.statistics import add_assumption, put_in_front
+from rlzoo.checkpoints.statistics import Statistics, add_assumption, put_in_front
 from rlzoo.checkpoints.statistics_files import read_statistics
 from rlzoo.checkpoints.weights.sources import split_key
 from rlzoo.contract.model import Model
@@ -77,13 +77,22 @@ class TrainingRecord:
         has_any = self.normalize is not None or (self.checkpoint and self.checkpoint.statistics)
         return NO_STATISTICS if has_any else None
 
-    def complete(self, model: Model, *, partial: bool = False) -> None:
-        """Once the model has its weights: give it the statistics and spaces of its training."""
+    def given_statistics(self) -> Statistics | None:
+        """Those in the FILE of --normalize."""
+        if self.normalize is None or self.normalize == NO_STATISTICS:
+            return None
+        return self.checkpoint.statistics if self.checkpoint else read_statistics(self.normalize)
+
+    def complete(
+        self, model: Model, *, partial: bool = False, has_statistics: bool = False
+    ) -> None:
+        """Once the model has its weights: give it the statistics and spaces of its training.
+
+        With `has_statistics`, its own code has taken them already.
+        """
         file = self.checkpoint
-        statistics = file and file.statistics
-        if file is None and self.normalize is not None and self.normalize != NO_STATISTICS:
-            statistics = read_statistics(self.normalize)
-        if statistics and not self._loads_statistics(model):
+        statistics = file.statistics if file else self.given_statistics()
+        if statistics and not (has_statistics or self._loads_statistics(model)):
             try:
                 put_in_front(model, statistics)
             except RlzooError as error:

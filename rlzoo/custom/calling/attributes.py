@@ -12,12 +12,15 @@ import torch
 from torch import Tensor, nn
 
 from rlzoo.custom.calling.holder import is_users, owner
-from rlzoo.errors import RlzooError, shorten
+from rlzoo.errors import RlzooError, first_line, shorten
 from rlzoo.torch_tools.private import buffers_of, children_of, version_of
 from rlzoo.vocabulary import LOG_STD, MEAN, NORMALISER, SPREAD, meaning, says
 
 #: The dotted path of an object, and the name of its attribute.
 AttributeKey = tuple[str, str]
+
+#: The options under this prefix set an attribute of the network once it is built.
+SELF = "self."
 
 _REGISTERS = frozenset(vars(nn.Module()))
 _NO_HELPERS = (nn.Module, type, FunctionType, MethodType, ModuleType, gymnasium.Env)
@@ -136,6 +139,14 @@ def _restorer(value: Any) -> Callable[[], bool]:
 
 def place_of(network: object, name: str) -> dict[Any, Any] | None:
     """The dict that holds this dotted attribute, if that is one that numbers can be put into."""
+    if (holder := _holder_of(network, name)) is None:
+        return None
+    value = holder[name.rpartition(".")[2]]
+    is_settable = isinstance(value, _SETTABLE) and not isinstance(value, bool | nn.Parameter)
+    return holder if is_settable else None
+
+
+def _holder_of(network: object, name: str) -> dict[Any, Any] | None:
     value: Any = network
     holder = None
     for key in name.split("."):
@@ -143,8 +154,7 @@ def place_of(network: object, name: str) -> dict[Any, Any] | None:
         if holder is None:
             return None
         value = holder[key]
-    is_settable = isinstance(value, _SETTABLE) and not isinstance(value, bool | nn.Parameter)
-    return holder if is_settable else None
+    return holder
 
 
 def attribute(network: object, name: str) -> Any:
@@ -160,6 +170,25 @@ def set_attributes(network: object, values: Mapping[str, AttributeValue]) -> Non
             raise RlzooError(f"the code has no attribute {shorten(name)} for its saved value.")
         key = name.rpartition(".")[2]
         place[key] = _like(place[key], value)
+
+
+def set_options(network: object, values: Mapping[str, Any]) -> None:
+    """Set attributes to what was typed. A list becomes a tensor for one that is None."""
+    for name, value in values.items():
+        if (holder := _holder_of(network, name)) is None:
+            raise RlzooError(f"--set {SELF}{shorten(name)}: the network has no such attribute.")
+        own = holder[key := name.rpartition(".")[2]]
+        try:
+            if isinstance(own, Tensor | np.ndarray):
+                holder[key] = _like(own, torch.as_tensor(value).expand(own.shape))
+            elif own is None and isinstance(value, list):
+                holder[key] = torch.tensor(value, dtype=torch.float32)
+            elif isinstance(own, int | float) and not isinstance(value, int | float):
+                raise TypeError(f"it is a number, and {shorten(repr(value))} is none")
+            else:
+                holder[key] = value
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise RlzooError(f"cannot set {SELF}{name}: {first_line(error)}") from None
 
 
 def _dicts(value: Any) -> list[dict[Any, Any]]:

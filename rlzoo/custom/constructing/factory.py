@@ -14,6 +14,7 @@ from torch import nn
 
 from rlzoo.catalog.arguments import meaning, script_defaults
 from rlzoo.catalog.options.values import flatten, nest
+from rlzoo.contract.recipe import BuiltFrom
 from rlzoo.custom.constructing.arguments import (
     OMITTED,
     REQUIRED,
@@ -25,10 +26,16 @@ from rlzoo.custom.constructing.arguments import (
     values_for,
 )
 from rlzoo.custom.constructing.from_spaces import SpaceView, implied, used_as
-from rlzoo.custom.constructing.settings_object import SettingSources, UnsetError, unset_error
-from rlzoo.custom.constructing.usage import parameters_of, syntax_of
+from rlzoo.custom.constructing.settings_object import (
+    SettingSources,
+    UnsetError,
+    as_option,
+    unset_error,
+)
+from rlzoo.custom.constructing.usage import parameters_of, syntax_of, usage_of_global
 from rlzoo.custom.importing.isolation import contained, reseeding_undone
 from rlzoo.custom.importing.reference import Imported, import_reference
+from rlzoo.custom.importing.skipped_changes import INITIAL
 from rlzoo.custom.importing.stand_ins import AbsentError, absent
 from rlzoo.errors import RlzooError, nearest, shorten
 from rlzoo.questions import Question
@@ -47,6 +54,7 @@ class Construction:
     network: object
     notes: tuple[str, ...]
     call: FactoryCall
+    built_from: BuiltFrom
     questions: tuple[Question, ...] = ()
 
 
@@ -88,10 +96,12 @@ class _Factory:
         self.doubts_spaces = any(used_as(a.usage) in ("size", "shape") for a in self.first_two)
         self.names = [argument.name for argument in self.arguments]
         self.command_lines = command_lines(self.imported, self.names, options, view)
+        defaults = {a.name for a in self.arguments if as_option(a.default) == INITIAL}
         self.options = {
             k: v
             for k, v in options.items()
             if k.partition(".")[0] not in self.command_lines
+            and not (k in defaults and isinstance(v, str) and v == INITIAL)
             and (k in self.names or k not in self.imported.answered)
         }
         if self.command_lines:
@@ -234,7 +244,20 @@ class _Factory:
         if isinstance(network, nn.Module):
             network = uncompiled(network)
         notes = (*imported.notes, *self._notes(call, imported))
-        return Construction(network, notes, call, imported.questions)
+        return Construction(network, notes, call, self._record(call, imported), imported.questions)
+
+    def _record(self, call: FactoryCall, imported: Imported) -> BuiltFrom:
+        optional = (a for a in self.arguments if a.default is not REQUIRED)
+        arguments = {a.name: as_option(a.default) for a in optional if a.default is not OMITTED}
+        given = call.values()
+        for name in imported.parsed:
+            parsed = vars(getattr(imported.module, name))
+            read = usage_of_global(imported.definitions, name).parts.keys() & parsed.keys()
+            given |= {f"{name}.{key}": parsed[key] for key in read}
+        arguments |= {key: x for key, value in given.items() if (x := as_option(value)) != INITIAL}
+        file = getattr(imported.module, "__file__", None)
+        parameters = tuple(parameters_of(imported.factory))
+        return BuiltFrom(Path(file) if file else None, self.name, parameters, arguments)
 
     def _unread(self, call: FactoryCall, network: object) -> list[str]:
         """Settings that were given, that nothing read, and that no part's source would read."""

@@ -13,6 +13,7 @@ from torch import nn
 from rlzoo.catalog.arguments import harmless, meaning, outranked
 from rlzoo.custom.constructing.from_spaces import BOUNDS, SpaceView
 from rlzoo.custom.constructing.usage import Usage, parameters_of
+from rlzoo.custom.importing.skipped_changes import INITIAL
 from rlzoo.errors import MissingError
 
 _ACTIVATION = re.compile(r".*(activ|nonlin|act_f).*")
@@ -133,6 +134,14 @@ class SettingsObject:
 
     def __repr__(self) -> str:
         return f"<{self._key}>"
+
+
+def as_option(value: Any) -> Any:
+    """A plain value as --set gives it. For any other, the word that keeps it as it is."""
+    items = list(value) if type(value) in (list, tuple) else [value]
+    if not all(item is None or type(item) in (bool, int, float, str) for item in items):
+        return INITIAL
+    return items if type(value) is tuple else value
 
 
 def as_typed(

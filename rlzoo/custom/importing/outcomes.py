@@ -27,7 +27,7 @@ _CHANGING = re.compile(
     r"[a-z]\w*[^_]_|append|extend|insert|update\w*|pop|popitem|remove|clear|sort|reverse|fill|add"
     r"|(set|load|merge|register|add_|read_)\w*|shuffle|copyto|delattr|apply|fit|vector_to_parameters"
 )
-_CONVERTING = {"to", "cpu", "cuda", "float", "double", "half", "bfloat16", "eval"}
+CONVERTING = {"to", "cpu", "cuda", "float", "double", "half", "bfloat16", "eval"}
 _DRAWING = re.compile(r".*(rand|normal|uniform|orthogonal).*|torch\.nn\.[A-Z]\w*")
 _WEIGHTS = re.compile(r"parameters|weight|state_dict")
 _CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
@@ -246,7 +246,7 @@ class Outcomes:
                 return
             if _CHANGING.fullmatch(name):
                 self._affect(scope, paths, "changes")
-            elif call.dropped or name in _CONVERTING:
+            elif call.dropped or name in CONVERTING:
                 self._affect(scope, paths, "may change")
 
     def _callees(self, target: VariablePath) -> Iterator[tuple[Method, bool]]:

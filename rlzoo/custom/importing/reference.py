@@ -238,7 +238,9 @@ def _run(
         project.run(given)
     # A network of the script's own gets other weights from each caller, and the files that stand
     # in for those that it writes last only until the next import.
-    if not notes and not _has_weights(project, changes):
+    # Its random values must follow each build's own seed.
+    samples = any(pruned.outcomes.of(unit).samples for unit in pruned.kept)
+    if not (notes or samples or _has_weights(project, changes)):
         runs.append(project)
     return LoadedScript(project, changes)
 

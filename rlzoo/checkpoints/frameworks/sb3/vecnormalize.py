@@ -23,16 +23,20 @@ from rlzoo.checkpoints.frameworks.sb3.last_observations import (
 )
 from rlzoo.checkpoints.frameworks.sb3.rl_zoo import ZooRun, runs_beside
 from rlzoo.checkpoints.statistics import Statistics, match_to_observation, with_default_clip
-from rlzoo.checkpoints.statistics_files import SB3_CLIP, statistics_in
+from rlzoo.checkpoints.statistics_files import (
+    MOST_NEIGHBOURS,
+    SB3_CLIP,
+    SMALL_BYTES,
+    SUFFIXES,
+    statistics_in,
+)
 from rlzoo.errors import RlzooError
 from rlzoo.hub import place_of
 from rlzoo.questions import NO_STATISTICS, Question, missing_statistics
 from rlzoo.spaces.leaves import leaves_of
 
-_MOST_NEIGHBOURS, _HEAD_BYTES = 200, 256
+_HEAD_BYTES = 256
 _ZOO_NAMES = ("vecnormalize.pkl", "vec_normalize.pkl")
-# Statistics that VecNormalize did not write are sought only in small files of these kinds.
-_SUFFIXES, _SMALL_BYTES = (".pkl", ".pickle", ".npz"), 2**21
 _ZERO_START = (
     "which frames only fill its stack, since its episodes start with an observation of zeros. "
     "Normalise the frames yourself, before you stack them"
@@ -188,11 +192,11 @@ def _paths_nearby(archive: Path, run: ZooRun, in_subfolders: bool) -> list[Path]
     distinct: dict[Path, Path] = {}
     for path in paths:
         with suppress(OSError):
-            is_small = path.suffix.lower() in _SUFFIXES and path.stat().st_size < _SMALL_BYTES
+            is_small = path.suffix.lower() in SUFFIXES and path.stat().st_size < SMALL_BYTES
             if path.is_file() and (is_small or _is_vecnormalize(path)):
                 distinct.setdefault(place_of(path), path)
     ranked = sorted(distinct.values(), key=lambda path: not _is_vecnormalize(path))
-    return ranked[:_MOST_NEIGHBOURS]
+    return ranked[:MOST_NEIGHBOURS]
 
 
 def _of_checkpoint_callback(archive: Path) -> Path:
