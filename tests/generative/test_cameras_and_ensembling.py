@@ -82,6 +82,7 @@ def test_act_with_cameras_passes_the_checks(cli):
     assert "0 fail" in cli("check", "act", "--obs", CAMERAS, "--act", "box:2", *settings).out
 
 
+@pytest.mark.exhaustive
 @torch.no_grad()
 def test_act_with_cameras_and_ensembling_exports(tmp_path):
     options = ACT | RESNET | CELLS | {"chunk.ensemble": 0.1, "encoder.conv_norm": "frozen"}

@@ -227,6 +227,11 @@ def test_a_setting_that_is_not_implemented_is_refused_by_name(policy, name, key,
         rlzoo.load(folder)
 
 
+def test_a_lower_precision_is_noted(policy):
+    edit((folder := policy("act")) / "config.json", lambda config: config.update(use_amp=True))
+    assert any("computes in float32" in note for note in rlzoo.load(folder).assumptions)
+
+
 def test_a_refused_policy_is_still_counted(cli, policy):
     folder = policy("act-cameras")
     edit(folder / "config.json", lambda config: config.update(vision_backbone="resnet50"))

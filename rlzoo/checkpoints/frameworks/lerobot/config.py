@@ -147,6 +147,8 @@ def read_policy_config(path: Path, kind: str, answers: Answers) -> tuple[PolicyC
             "and diffusion"
         )
     own = ACTConfig if stated == "act" else DiffusionConfig
+    if data.get("use_amp") or data.get("dtype") not in (None, "float32"):
+        answers.notes.append("It computes in float32, whatever its config's use_amp and dtype say.")
     kept = {
         key: value
         for key, value in data.items()

@@ -36,6 +36,7 @@ _STATISTICS = {
     "QUANTILE10": ("q10", "q90"),
 }
 _EPSILON = 1e-8
+_RENAME = "rename_observations_processor"
 
 
 class Scale(NamedTuple):
@@ -128,7 +129,7 @@ def _follow(path: Path, keys: list[str], config: PolicyConfig, scaling: Scaling)
             validated(Settings, step.config, where)
         elif name == "device_processor":
             validated(_Device, step.config, where)
-        elif name == "rename_observations_processor" and not (normalised or scaling.renamed):
+        elif name == _RENAME and is_first and not (normalised or scaling.renamed):
             scaling.renamed = validated(_Rename, step.config, where).rename_map
         elif name == normaliser and not normalised:
             normalised, own = True, validated(_Normaliser, step.config, where)
