@@ -120,6 +120,9 @@ def seeded_tensor(name, shape):
     draws = torch.from_numpy(_generator(name).random_sample(shape)).float()
     if len(shape) > 1:
         return (2 * draws - 1) * (3 / draws[0].numel()) ** 0.5
+    if name.endswith("bn2.weight"):
+        # Otherwise each residual block adds as much again, and attention magnifies rounding.
+        return draws / 2
     return draws + 0.5 if name.endswith(("weight", "running_var")) else draws - 0.5
 
 
