@@ -221,12 +221,15 @@ def _groups(leaf: Leaf, binary_pairs: bool) -> Iterator[LogitGroup]:
         )
 
 
-def only_chosen(groups: list[LogitGroup], chosen: Tensor, chooser: str) -> Tensor:
-    """[..., entries] discrete actions -> [..., logits] that allow just those."""
+def only_chosen(groups: list[LogitGroup], chosen: Tensor, chooser: str = "") -> Tensor:
+    """[..., entries] discrete actions -> [..., logits] that allow just those.
+
+    With the name of a `chooser`, an action outside the space is an error. An export cannot ask.
+    """
     parts = []
     for group, values in zip(groups, split(chosen, [g.count for g in groups]), strict=True):
         hits = values[..., None] == torch.arange(group.start, group.start + (group.choices or 2))
-        if not torch.compiler.is_exporting() and not (known := hits.any(-1)).all():
+        if chooser and not (known := hits.any(-1)).all():
             value, space = values[~known][0].item(), describe(group.leaf.space)
             raise RlzooError(f"{chooser} chose {value}, which is not in {space}.")
         logits = torch.where(hits, 0.0, _NOT_CHOSEN)

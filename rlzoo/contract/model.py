@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import cache, cached_property
 from inspect import signature
 from numbers import Real
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from gymnasium import Space
@@ -44,6 +44,9 @@ from rlzoo.torch_tools.private import children_of, has_hooks
 from rlzoo.torch_tools.sizes import distinct_parameters
 from rlzoo.torch_tools.statistics import MeanStd, held_statistics
 from rlzoo.torch_tools.tensors import Inputs, Tensors, flatten_last, float_reference, join
+
+if TYPE_CHECKING:
+    import onnx
 
 _PORTS = ("input_ports", "state_ports", "output_ports")
 #: The name of the submodule with statistics from outside the network, and so of its tensors.
@@ -402,6 +405,10 @@ class Model(nn.Module):
     def for_tracing(self) -> Self:
         """A model that computes the same on the same tensors, in a way that export can follow."""
         return self
+
+    def completed(self, traced: "onnx.ModelProto") -> "onnx.ModelProto":
+        """The export of a step on `for_tracing`, with whatever torch did not compute filled in."""
+        return traced
 
     def unadapted(self) -> Self:
         """An exported file without the clip and scale that rlzoo adds. Other models stay."""

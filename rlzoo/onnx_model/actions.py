@@ -10,12 +10,14 @@ from operator import methodcaller
 from typing import Any
 
 import numpy as np
+import torch
 from gymnasium import Space, spaces
 
-from rlzoo.contract.actions import ActionLayout, ActionUnits, LogitGroup
+from rlzoo.contract.actions import ActionLayout, ActionUnits, LogitGroup, only_chosen
 from rlzoo.contract.ports import CHUNK
 from rlzoo.errors import RebuildError, RlzooError, shorten
 from rlzoo.graph.operations import KEEP_ORDER
+from rlzoo.onnx_model.arrays import Values, as_dtype, library_of
 from rlzoo.onnx_model.graph import OnnxGraph, attribute, input_name, input_names
 from rlzoo.onnx_model.inputs import BatchedValue
 from rlzoo.onnx_model.mixed import LOGITS_FIRST, MEANS_FIRST, MIXED_ROLES, mixed_columns
@@ -23,10 +25,7 @@ from rlzoo.onnx_model.names import is_mask, output_role
 from rlzoo.onnx_model.roles import DECIDING, Roles, advice, sampling_ops, weights_behind
 from rlzoo.questions import Question
 from rlzoo.spaces.describe import describe
-from rlzoo.torch_tools.tensors import Array
 
-# The logit of an action that the graph did not choose: out of any sample's reach, and not masked.
-_NOT_CHOSEN = -1e4
 _SB3_SQUASHED = re.compile(r"(^|\.)(latent_pi|mu)\.\d")
 
 
@@ -36,9 +35,9 @@ class OutputPart:
 
     slot: BatchedValue
     width: int
-    convert: Callable[[Array], Array] | None = None
+    convert: Callable[[Values], Values] | None = None
 
-    def read(self, values: Array) -> Array:
+    def read(self, values: Values) -> Values:
         """[rows, all its values] -> [rows, width], with a row for each agent."""
         if self.slot.agents > 1:
             values = values.reshape(-1, self.slot.size)
@@ -358,28 +357,22 @@ def _sizes(source: OutputPart) -> list[int]:
     return [row[-1]] * math.prod(row[:-1]) if row and row[-1] > 1 else [source.width]
 
 
-def _log(values: Array) -> Array:
-    return np.log(np.maximum(values.astype(np.float32), np.finfo(np.float32).tiny))
+def _log(values: Values) -> Values:
+    least = float(np.finfo(np.float32).tiny)
+    return library_of(values).log(as_dtype(values, np.float32).clip(min=least))
 
 
-def _columns(which: slice | list[int], values: Array) -> Array:
+def _columns(which: slice | list[int], values: Values) -> Values:
     return values[:, which]
 
 
-def _discrete_columns(which: list[int], groups: list[LogitGroup] | None, values: Array) -> Array:
+def _discrete_columns(which: list[int], groups: list[LogitGroup] | None, values: Values) -> Values:
     """These columns as logits. With `groups`, they hold the actions that were chosen."""
     return values[:, which] if groups is None else _as_logits(groups, values[:, which])
 
 
-def _as_logits(groups: list[LogitGroup], chosen: Array) -> Array:
+def _as_logits(groups: list[LogitGroup], chosen: Values) -> Values:
     """Logits that allow only the discrete action that the graph has chosen."""
-    ends = np.cumsum([group.count for group in groups])
-    parts = []
-    for group, values in zip(groups, np.split(chosen, ends[:-1], 1), strict=True):
-        hits = values[..., None] == group.start + np.arange(group.choices or 2)
-        if not (known := hits.any(-1)).all():
-            space = describe(group.leaf.space)
-            raise RlzooError(f"the graph chose {values[~known][0]}, which is not in {space}.")
-        logits = np.where(hits, 0, _NOT_CHOSEN)
-        parts.append(logits if group.choices else logits[..., 1] - logits[..., 0])
-    return np.concatenate([part.reshape(len(chosen), -1) for part in parts], 1)
+    if isinstance(chosen, torch.Tensor):
+        return only_chosen(groups, chosen)
+    return only_chosen(groups, torch.tensor(chosen), "the graph").numpy()

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
+import onnx
 import torch
 from torch import Tensor
 
@@ -14,7 +15,9 @@ from rlzoo.contract.actions import ActionLayout
 from rlzoo.contract.model import GIVEN_STATISTICS, Model
 from rlzoo.contract.ports import CHUNK, FEEDBACK, TARGET_RETURN, Ports, by_name, output
 from rlzoo.errors import RlzooError, shorten
+from rlzoo.onnx_model.arrays import Values, as_dtype, library_of
 from rlzoo.onnx_model.inputs import slot as slot_of
+from rlzoo.onnx_model.joining import TracedRunner, joined
 from rlzoo.onnx_model.layers import declare
 from rlzoo.onnx_model.parameters import GraphParameters, graph_statistics
 from rlzoo.onnx_model.roles import sampling_ops
@@ -110,12 +113,16 @@ class OnnxModel(Model):
     def one_step(
         self, inputs: Inputs, state: Inputs, reset: Tensor | None
     ) -> tuple[Tensors, Tensors]:
-        given, before = ({n: x.detach().numpy() for n, x in d.items()} for d in (inputs, state))
+        given = dict(inputs)
         if (mask := self.given_mask(inputs)) is not None:
             # The contract leaves a choice with nothing legal unmasked.
-            given[MASK] = (self.layout.masked(torch.zeros(mask.shape), mask) == 0).numpy()
-        results = self.step_arrays(given, before, None if reset is None else reset.numpy())
-        outputs, after = ({n: torch.from_numpy(x) for n, x in part.items()} for part in results)
+            given[MASK] = self.layout.masked(torch.zeros(mask.shape), mask) == 0
+        if isinstance(self._runner, TracedRunner):
+            outputs, after = self.step_arrays(given, state, reset)
+        else:
+            arrays, before = ({n: x.detach().numpy() for n, x in d.items()} for d in (given, state))
+            results = self.step_arrays(arrays, before, None if reset is None else reset.numpy())
+            outputs, after = ({n: torch.from_numpy(x) for n, x in d.items()} for d in results)
         for name in outputs.keys() & {"logits", "q"}:
             outputs[name] = self.layout.masked(outputs[name], self.action_mask(inputs))
         return outputs, after
@@ -126,20 +133,20 @@ class OnnxModel(Model):
 
     def step_arrays(
         self,
-        inputs: Mapping[str, Array],
-        state: Mapping[str, Array],
-        reset: Array | None,
+        inputs: Mapping[str, Values],
+        state: Mapping[str, Values],
+        reset: Values | None,
         threads: int | None = None,
-    ) -> tuple[Arrays, Arrays]:
+    ) -> tuple[dict[str, Values], dict[str, Values]]:
+        """One step on NumPy arrays or, in the copy `for_tracing`, on tensors."""
         wiring, rows = self._file.wiring, len(next(iter(inputs.values())))
         results = self._runner(self._feeds(inputs, state, reset, rows), rows, threads)
         outputs = {}
         for name, sources in self._outputs.items():
             parts = [source.read(results[source.slot.name]) for source in sources]
-            value = parts[0] if len(parts) == 1 else np.concatenate(parts, -1)
+            value = parts[0] if len(parts) == 1 else library_of(parts[0]).concatenate(parts, -1)
             value = value.reshape(rows, *wiring.agents, -1) if wiring.agents else value
-            outputs[name] = value[:, 0] if name == "value" else value
-            outputs[name] = outputs[name].astype(np.float32, copy=False)
+            outputs[name] = as_dtype(value[:, 0] if name == "value" else value, np.float32)
         return outputs, self._state_after(results, state)
 
     def next_state(self, inputs: Inputs, state: Inputs, reset: Tensor | None) -> Tensors:
@@ -150,13 +157,13 @@ class OnnxModel(Model):
         after = self._state_after(runner(feeds, rows) if wiring.state else {}, before)
         return {name: torch.from_numpy(x) for name, x in after.items()}
 
-    def _state_after(self, results: Arrays, state: Mapping[str, Array]) -> Arrays:
+    def _state_after(self, results: Arrays, state: Mapping[str, Values]) -> dict[str, Values]:
         after = {
-            name: results[slot.name].reshape(state[name].shape).astype(state[name].dtype)
+            name: as_dtype(results[slot.name].reshape(state[name].shape), state[name].dtype)
             for name, (_, slot) in self._file.wiring.state.items()
         }
         if self._needs_start:
-            after[_STARTED] = np.ones_like(state[_STARTED])
+            after[_STARTED] = library_of(state[_STARTED]).ones_like(state[_STARTED])
         return after
 
     def _runner_for(self, names: tuple[str, ...]) -> GraphRunner:
@@ -181,15 +188,17 @@ class OnnxModel(Model):
 
     def _feeds(
         self,
-        inputs: Mapping[str, Array],
-        state: Mapping[str, Array],
-        reset: Array | None,
+        inputs: Mapping[str, Values],
+        state: Mapping[str, Values],
+        reset: Values | None,
         rows: int,
-    ) -> Arrays:
-        wiring = self._file.wiring
+    ) -> dict[str, Values]:
+        wiring, library = self._file.wiring, library_of(next(iter(inputs.values())))
         if self._needs_start:
             reset = (state[_STARTED] == 0) | (False if reset is None else reset)
-        if (statistics := self.given_statistics) is not None:
+        if (statistics := self.given_statistics) is not None and library is torch:
+            inputs = statistics(inputs)
+        elif statistics is not None:
             raw = {name: torch.tensor(x) for name, x in inputs.items()}
             inputs = {name: x.numpy() for name, x in statistics(raw).items()}
         feeds = {}
@@ -200,13 +209,14 @@ class OnnxModel(Model):
             # Without a mask every action is legal, and without noise the graph gives its mode.
             usual = self.target_return if name == TARGET_RETURN else name == MASK
             usual = wiring.fixed.get(name, usual)
-            feeds[slot.name] = np.full((rows, slot.size), usual) if value is None else value
+            feeds[slot.name] = library.full((rows, slot.size), usual) if value is None else value
         # A file with a `reset` input is meant to clear its own state.
-        clears = reset is not None and reset.any() and (self.adapts or not self.resets_itself)
+        clears = self.adapts or not self.resets_itself
         for name, (slot, _) in wiring.state.items():
-            feeds[slot.name] = value = state[name].copy() if clears else state[name]
-            if clears:
-                value[reset] = 0
+            value = state[name].reshape(rows, slot.size)
+            if clears and reset is not None and (library is torch or reset.any()):
+                value = library.where(reset[:, None], library.zeros_like(value), value)
+            feeds[slot.name] = value
         return feeds
 
     def initial_state(self, batch: int) -> Tensors:
@@ -220,9 +230,23 @@ class OnnxModel(Model):
         if self._only_acts:
             return self
         [lean] = self._acting_part
+        lean.training_env = self.training_env
         if self.given_statistics is not None:
             setattr(lean, GIVEN_STATISTICS, self.given_statistics)
         return lean if self.adapts else lean.unadapted()
+
+    def for_tracing(self) -> Self:
+        twin = shallow_copy(self)
+        twin._runner = TracedRunner(self._runner)
+        return twin
+
+    def completed(self, traced: onnx.ModelProto) -> onnx.ModelProto:
+        return joined(traced, self._runner)
+
+    @property
+    def rows_in_a_call(self) -> int | None:
+        """How many observations the graph takes at a time; None for any number."""
+        return None if self._runner.takes_any_batch else self._runner.batch
 
     def batched(self) -> Self | None:
         wiring = self._file.wiring

@@ -1,6 +1,7 @@
 """Running a graph on a batch of any size, whatever size it was exported with."""
 
 import copy
+import math
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, Self
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 
 from rlzoo.errors import RlzooError, first_line
+from rlzoo.onnx_model.arrays import Values, as_dtype, library_of
 from rlzoo.onnx_model.graph import OnnxGraph, TensorInfo
 from rlzoo.onnx_model.inputs import BatchedValue
 from rlzoo.onnx_model.names import is_mask
@@ -56,19 +58,21 @@ class GraphRunner:
     @cached_property
     def takes_any_batch(self) -> bool:
         """Whether one call on a larger batch gives what several calls do, as it mostly does."""
+        # Two sizes, since one may happen to equal another axis.
+        return self._takes(2 * self.batch + 1) and self._takes(2 * self.batch + 3)
+
+    @cached_property
+    def takes_one_row(self) -> bool:
+        return self.batch == 1 or (self.takes_any_batch and self._takes(1))
+
+    def _takes(self, rows: int) -> bool:
         if any(slot.axis is None for slot in self.inputs):
             return False
-        threads = torch.get_num_threads()
+        feeds, threads = self.trial_feeds(rows), torch.get_num_threads()
         try:
-            # Two sizes, since one may happen to equal another axis.
-            for rows in (2 * self.batch + 1, 2 * self.batch + 3):
-                feeds = self.trial_feeds(rows)
-                wanted, got = self._in_turns(feeds, rows, threads), self._call(feeds, rows, threads)
-                if not agree(got, wanted):
-                    return False
+            return agree(self._call(feeds, rows, threads), self._in_turns(feeds, rows, threads))
         except RlzooError:
             return False
-        return True
 
     def trial_feeds(self, rows: int) -> Arrays:
         rng = np.random.default_rng(0)
@@ -89,15 +93,22 @@ class GraphRunner:
             # The last row fills up a turn that is short.
             which = slice(start, end) if end <= rows else np.arange(start, end).clip(max=rows - 1)
             turns.append(self._call({n: x[which] for n, x in feeds.items()}, self.batch, threads))
-        return {name: np.concatenate([turn[name] for turn in turns])[:rows] for name in self._names}
+        join = library_of(turns[0][self._names[0]]).concatenate
+        return {name: join([turn[name] for turn in turns])[:rows] for name in self._names}
 
-    def _call(self, feeds: Mapping[str, Array], rows: int, threads: int) -> Arrays:
+    def results(self, given: Mapping[str, Values], rows: int, threads: int) -> list[Values]:
+        """One call, on values in the graph's own shapes."""
         key = (threads, rows == self.batch)
         running = self._sessions.get(key) or self._start(*key)
+        return running.run(self._names, given)  # type: ignore[no-any-return]
+
+    def _call(self, feeds: Mapping[str, Array], rows: int, threads: int) -> Arrays:
         try:
-            given = {slot.name: _packed(slot, feeds[slot.name], rows) for slot in self.inputs}
-            results = zip(self.outputs, running.run(self._names, given), strict=True)
+            given = {slot.name: packed(slot, feeds[slot.name], rows) for slot in self.inputs}
+            results = zip(self.outputs, self.results(given, rows, threads), strict=True)
             return {slot.name: _unpacked(slot, value, rows) for slot, value in results}
+        except RlzooError:
+            raise
         except Exception as error:
             raise RlzooError(f"ONNX Runtime fails on these inputs: {first_line(error)}") from error
 
@@ -122,20 +133,21 @@ def agree(got: Arrays, wanted: Arrays) -> bool:
     return True
 
 
-def _packed(slot: BatchedValue, value: Array, rows: int) -> Array:
-    value = value.astype(slot.dtype, copy=False)
-    if slot.axis is None or rows == 1:
+def packed(slot: BatchedValue, value: Values, rows: int) -> Values:
+    """[rows, ...] -> the shape and dtype that the graph takes."""
+    value = as_dtype(value, slot.dtype)
+    if slot.axis is None or rows == slot.shape[slot.axis] == 1:
         return value.reshape(slot.shape)
-    return np.moveaxis(value.reshape(rows, *slot.row), 0, slot.axis)
+    return library_of(value).moveaxis(value.reshape(rows, *slot.row), 0, slot.axis)
 
 
-def _unpacked(slot: BatchedValue, value: Array, rows: int) -> Array:
+def _unpacked(slot: BatchedValue, value: Values, rows: int) -> Values:
     """[rows, values]"""
     if rows == 1:
         return value.reshape(1, slot.size)
-    if slot.axis is None or value.size == slot.size:
+    if slot.axis is None or math.prod(value.shape) == slot.size:
         # Such as a log-std that does not depend on the observation.
-        return np.tile(value.reshape(1, slot.size), (rows, 1))
+        return library_of(value).tile(value.reshape(1, slot.size), (rows, 1))
     if value.shape[slot.axis] != rows:
         raise ValueError(f"{slot.name} does not have a row for each observation")
-    return np.moveaxis(value, slot.axis, 0).reshape(rows, slot.size)
+    return library_of(value).moveaxis(value, slot.axis, 0).reshape(rows, slot.size)

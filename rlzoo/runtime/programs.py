@@ -138,7 +138,7 @@ class Programs:
 
     def _build(self, backend: str, variant: Variant) -> Program:
         with torch_threads(self._threads), torch.inference_mode(False), self.buffers.trial({}):
-            kind = program_type(backend, self._model)
+            kind = program_type(backend, self._model, self._dtype)
             return kind(self._step(variant), self.buffers, self._threads, self._dtype)
 
     def _step(self, variant: Variant) -> Step:

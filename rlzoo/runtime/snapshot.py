@@ -12,7 +12,7 @@ from rlzoo.torch_tools.placement import module_on
 from rlzoo.torch_tools.sizes import count_values
 from rlzoo.torch_tools.tensors import Tensors, float_reference, non_finite
 
-# int8 weights exist only inside ONNX Runtime; the model that it starts from is float32.
+# int8 weights exist only inside a back end or a file; the model that they start from is float32.
 DTYPES = {
     "float32": torch.float32,
     "bfloat16": torch.bfloat16,
@@ -32,7 +32,7 @@ def snapshot(model: Model, device: torch.device, dtype: str) -> Model:
     require_model(model)
     if float_reference(model).is_meta:
         raise RlzooError(f"{model.name} is on the meta device, so it has no weights to run.")
-    if dtype != "float32" or device.type != "cpu":
+    if DTYPES[dtype] != torch.float32 or device.type != "cpu":
         model.require_torch(f"run in {dtype}" if device.type == "cpu" else f"run on {device}")
     model.require_batch_first()
     twin = module_on(copied(model, model.name).eval().requires_grad_(False), device)

@@ -61,7 +61,7 @@ def to_program(step: Step, feeds: Inputs, free_batch: bool = True) -> torch.expo
     batch = torch.export.Dim("batch")
     with _tracing(step, "torch.export"):
         return torch.export.export(
-            _for_tracing(step),
+            for_tracing(step),
             (dict(feeds),),
             dynamic_shapes=({name: {0: batch} for name in feeds},) if free_batch else None,
         )
@@ -83,10 +83,11 @@ def to_onnx(
     limits.within(weight_bytes(step), limits.ONNX_BYTES, "the size of an ONNX graph in bytes")
     with torch.no_grad(), loops_run_by(first_round):
         outputs = list(step(feeds))
+    traceable = for_tracing(step)
     loops = loops_run_by(marked_round) if scans else contextlib.nullcontext()
     with _tracing(step, "ONNX export"), loops:
         program = onnx_program(
-            _Positional(_for_tracing(step), list(feeds), outputs).eval(),
+            _Positional(traceable, list(feeds), outputs).eval(),
             list(feeds.values()),
             free_batch,
             opset,
@@ -104,7 +105,7 @@ def to_onnx(
         # These hold stack traces, with the paths of the exporting machine.
         del node.metadata_props[:]
     roll_up(graph)
-    return graph
+    return step.model.completed(graph)
 
 
 def _reserve_port_names(graph: Any) -> None:
@@ -126,7 +127,7 @@ def _restore_constants(graph: Any) -> None:
             graph.register_initializer(value)
 
 
-def _for_tracing(step: Step) -> Step:
+def for_tracing(step: Step) -> Step:
     twin = shallow_copy(step)
     twin.model = step.model.for_tracing()
     return twin

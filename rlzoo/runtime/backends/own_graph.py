@@ -1,4 +1,4 @@
-"""The onnx back end for a model that is an ONNX graph already."""
+"""The onnx and native back ends for a model that is an ONNX graph already."""
 
 import math
 from typing import TYPE_CHECKING, cast
@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING, cast
 import numpy as np
 
 from rlzoo.runtime.backends.in_torch import InTorch
+from rlzoo.runtime.backends.native import Native
 from rlzoo.runtime.buffers import Buffers
+from rlzoo.runtime.c.fingerprint import Fingerprint
 from rlzoo.runtime.step import EXPLORATION, GUMBEL, NORMAL, RESET, Step
 from rlzoo.spaces.leaves import MASK
 from rlzoo.torch_tools.tensors import Arrays
@@ -57,3 +59,12 @@ class OwnGraph(InTorch):
             for name, value in after.items():
                 self._state[name][...] = value
         return {"action": action}, trusted
+
+
+class CompiledGraph(Native):
+    """The graph's weights are constants of the compiled code."""
+
+    def _split(self, row: Fingerprint, threads: int) -> tuple[int, int]:
+        block, threads = super()._split(row, threads)
+        # Each further call of the graph in a block would be more code to compile.
+        return min(block, cast("OnnxModel", self.step.model).rows_in_a_call or block), threads

@@ -11,7 +11,7 @@ from rlzoo.runtime.backends.eager import Eager
 from rlzoo.runtime.backends.native import Native
 from rlzoo.runtime.backends.onnx import Onnx
 from rlzoo.runtime.backends.own_code import OwnCode
-from rlzoo.runtime.backends.own_graph import OwnGraph
+from rlzoo.runtime.backends.own_graph import CompiledGraph, OwnGraph
 from rlzoo.runtime.backends.program import Program
 
 AUTO = "auto"
@@ -25,14 +25,16 @@ BACKENDS: dict[str, type[Program]] = {
 # `auto` takes the first that works. It times none, since a busy machine would sway that.
 _FASTEST_FIRST = ("cudagraph", "native", "onnx", "eager")
 #: The back ends of a model that declares its graph. The first is the one that `auto` takes.
-_FOR_GRAPHS: dict[str, type[Program]] = {"onnx": OwnGraph, "eager": Eager}
+_FOR_GRAPHS: dict[str, type[Program]] = {"onnx": OwnGraph, "eager": Eager, "native": CompiledGraph}
 #: The same for a .c file, whose eager steps run in a process of its own.
 _FOR_C: dict[str, type[Program]] = {"eager": Eager, "native": OwnCode}
 
 
-def program_type(name: str, model: Model) -> type[Program]:
+def program_type(name: str, model: Model, dtype: str = "float32") -> type[Program]:
     if name not in (able := _backends_of(model)):
         model.require_torch(f"run by the {name} back end")
+    if dtype != "float32" and able[name] is not CompiledGraph:
+        model.require_torch(f"run in {dtype} by the {name} back end")
     return able[name]
 
 

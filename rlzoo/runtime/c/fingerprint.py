@@ -1,7 +1,7 @@
 """What a Step computes, from one call of it. That takes milliseconds, and an export seconds."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from rlzoo.graph.macs import count_macs
 from rlzoo.graph.operations import TO_HOST, TRUTH_TESTS
 from rlzoo.runtime.snapshot import named_weights
 from rlzoo.runtime.step import Step
+from rlzoo.runtime.tracing import for_tracing
 from rlzoo.torch_tools.copies import attribute_tensors
 from rlzoo.torch_tools.modes import eagerly, running, without_validation
 from rlzoo.torch_tools.private import DispatchMode, without_function_modes
@@ -61,7 +62,8 @@ class _Operations(DispatchMode):
             return repr(value)
         if id(value) not in self._labels:
             self.constants.add(id(value))
-            content = value.detach().to_dense().flatten().clone().view(torch.uint8).numpy()
+            flat = value.detach().to_dense().flatten().clone(memory_format=torch.contiguous_format)
+            content = flat.view(torch.uint8).numpy()
             self.label(value, hashlib.sha256(content.tobytes()).hexdigest())
         return self._labels[id(value)][1]
 
@@ -86,6 +88,14 @@ class _Exits(TorchFunctionMode):
 
 
 def fingerprint(step: Step, feeds: Inputs) -> Fingerprint:
+    if (graph := step.model.declared_graph) is None:
+        return _recorded(step, feeds)
+    around, rows = _recorded(for_tracing(step), feeds), len(next(iter(feeds.values())))
+    work = around.work + rows * sum(operation.macs or 0 for operation in graph.operations)
+    return replace(around, work=work, results=step(dict(feeds)))
+
+
+def _recorded(step: Step, feeds: Inputs) -> Fingerprint:
     operations, exits = _Operations(), _Exits()
     feeds = {name: x.clone() for name, x in feeds.items()}
     for name, x in (*feeds.items(), *named_weights(step).items()):

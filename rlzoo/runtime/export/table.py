@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from rlzoo.c_model.model import CModel
 from rlzoo.catalog.registry import StrPath
 from rlzoo.contract.model import Model, require_model
 from rlzoo.data.columns import Columns, require_data
@@ -101,7 +102,7 @@ def export(
     )
     options = replace(options, self_test=self_test, target=target_name(target))
     require_model(model)
-    model.require_torch("exported again")
+    _require_exportable(model, path)
     model.require_answers()
     check_destination(path, options, force)
     if data is not None:
@@ -118,7 +119,7 @@ def export(
 
 
 def write(model: Model, path: Path, options: Options, force: bool) -> Export:
-    model.require_torch("exported again")
+    _require_exportable(model, path)
     chosen = check_destination(path, options, force)
     # The file itself takes its name first, so that a refusal leaves none of the others behind.
     with guard, ExitStack() as later, atomic_write(path, overwrite=force) as scratch:
@@ -136,6 +137,13 @@ def write(model: Model, path: Path, options: Options, force: bool) -> Export:
         "robot": list(model.training_env.run.robot),
     }
     return Export(str(path), options.dtype, size, *ports, *found, batch=batch, **details)
+
+
+def _require_exportable(model: Model, path: Path) -> None:
+    if isinstance(model, CModel):
+        model.require_torch("exported again")
+    if FORMATS.get(path.suffix.lower()) is not C:
+        model.require_torch("exported as anything but C")
 
 
 def _advice(model: Model, written: Written) -> Iterator[str]:
