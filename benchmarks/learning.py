@@ -152,7 +152,7 @@ BY_CROSSQ = SB3(CrossQ, 1, 250, 15_000, _CROSSQ)
 BY_PPO_LOSS = TorchRL("TorchRL PPO", torchrl_loops.ppo, 2112, 100_000)
 BY_SAC_LOSS = TorchRL("TorchRL SAC", torchrl_loops.sac, 250, 15_000)
 BY_DQN_LOSS = TorchRL("TorchRL DQN", torchrl_loops.recurrent_dqn, 1056, 40_000)
-BY_C51_LOSS = TorchRL("TorchRL C51", torchrl_loops.distributional_dqn, 1024, 50_000)
+BY_C51_LOSS = TorchRL("TorchRL C51", torchrl_loops.distributional_dqn, 512, 40_000)
 
 
 @dataclass(frozen=True)
@@ -189,7 +189,7 @@ CASES = [
     Case(CARTPOLE, BY_DQN, "dueling-dqn"),
     Case(CARTPOLE, BY_DQN, "pqn"),
     Case(CARTPOLE, BY_QRDQN, "qr-dqn", {"head.quantiles": 10}),
-    Case(CARTPOLE, BY_C51_LOSS, "rainbow", {"head.v_min": 0, "head.v_max": 100}),
+    Case(CARTPOLE, BY_C51_LOSS, "rainbow", {"head.v_min": 0, "head.v_max": 50}),
     Case(PENDULUM, BY_SAC, "sac", LAYERS),
     Case(PENDULUM, BY_SAC, "simba", BLOCKS),
     Case(PENDULUM, BY_SAC, "simba-v2", BLOCKS | {"critic.bins": None}),

@@ -39,9 +39,9 @@ def ppo(model, env):
         yield batch.numel()
 
 
-def from_replay(model, env, policy, loss, steps, updates, sequence=None):
+def from_replay(model, env, policy, loss, steps, updates, sequence=None, rate=1e-3):
     """Replays single steps, or whole sequences of so many steps."""
-    optimizer, targets = torch.optim.Adam(loss.parameters(), 1e-3), SoftUpdate(loss, tau=0.02)
+    optimizer, targets = torch.optim.Adam(loss.parameters(), rate), SoftUpdate(loss, tau=0.02)
     replay = ReplayBuffer(storage=LazyTensorStorage(100_000 // (sequence or 1)))
     for batch in batches(env, policy, steps):
         replay.extend(batch.reshape(-1, sequence) if sequence else batch)
@@ -67,4 +67,5 @@ def recurrent_dqn(model, env):
 def distributional_dqn(model, env):
     """It explores by its noisy layers."""
     policy = actor(model)
-    return from_replay(model, env, policy, DistributionalDQNLoss(policy, gamma=0.99), 128, 32)
+    loss = DistributionalDQNLoss(policy, gamma=0.98)
+    return from_replay(model, env, policy, loss, 256, 96, rate=2.3e-3)
