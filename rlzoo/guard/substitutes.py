@@ -238,6 +238,7 @@ SUBSTITUTES: dict[str, Function] = {
     "os:listdir": _path_at(0, "path", _for_reading),
     "os:scandir": _path_at(0, "path", _for_reading),
     "os:mkdir": _mkdir,
+    "os:mkfifo": _path_at(0, "path", _for_writing),
     "os:remove": _remove,
     "os:unlink": _remove,
     "os:rmdir": _remove,

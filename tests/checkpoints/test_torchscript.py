@@ -252,6 +252,7 @@ def test_a_damaged_file_opens_or_is_refused_in_words(remembering, tmp_path):
         rlzoo.load(path)
 
 
+@pytest.mark.exhaustive
 def test_rlzoos_own_export_says_why_it_cannot_be_compared(cli, tmp_path):
     model = ("mlp", "--obs", "4", "--act", "2")
     cli("export", *model, "-o", path := tmp_path / "own.pt")

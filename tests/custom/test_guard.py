@@ -101,6 +101,13 @@ def test_a_change_is_made_harmless_and_its_line_is_named(project, work):
     assert "Thread" in work or any(line in note for note in model.notes)
 
 
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="the system has no named pipes")
+def test_no_pipe_is_made(project):
+    project.write(script("if not hasattr(work, 'made'): work.made = os.mkfifo('pipe')"))
+    before, model = project.files(), rlzoo.create_model("train.py:Net", "4", "2")
+    assert project.files() == before and "would write pipe" in model.notes[-1]
+
+
 def test_a_shelf_is_read_and_stays_as_it_was_when_it_is_freed(project):
     with shelve.open("results") as shelf:
         shelf["returns"] = [1, 2]

@@ -109,7 +109,10 @@ def test_only_an_argument_that_changes_the_action_is_asked_for(trained, asked):
 @pytest.mark.parametrize(
     "settings",
     [
-        {"hyper_parameters": {"activation": nn.Tanh, "gain": 2.0, "hidden": 8}},
+        pytest.param(
+            {"hyper_parameters": {"activation": nn.Tanh, "gain": 2.0, "hidden": 8}},
+            marks=pytest.mark.exhaustive,
+        ),
         {"args": argparse.Namespace(activation="tanh", gain=2.0, hidden=5, lr=0.1)},
     ],
 )
