@@ -164,7 +164,7 @@ def test_own_code_and_a_saved_model_with_memory(cli, tmp_path):
 def test_what_it_cannot_show_is_refused(cli, tmp_path):
     from tests.onnx_model.graphs import small
 
-    torch.save(dense().state_dict(), tmp_path / "bare.pt")
+    torch.save({"gain": torch.ones(3, 2, 5)}, tmp_path / "bare.pt")
     for arguments, cause in [
         ([small(tmp_path)[0]], "cannot be shown by torchinfo"),
         ([tmp_path / "bare.pt"], "--torchinfo has no network"),

@@ -8,8 +8,10 @@ from gymnasium import spaces
 
 import rlzoo
 from rlzoo import Actor, RlzooError
+from rlzoo.analysis.forward import play
 from rlzoo.build import plan_model
-from rlzoo.runtime import rollout
+from rlzoo.envs import rollout
+from rlzoo.runtime.playing import own_play
 from tests.support import CATALOG, POLICIES, SpacesOnly, close, count, lively, observations, write
 
 OBS = "Dict(policy=12, critic=20)"
@@ -161,7 +163,8 @@ def test_an_environment_need_only_give_the_actors_leaf():
     for obs in (leaf, spaces.Dict(policy=leaf), model.obs_space):
         env = SpacesOnly(obs, model.act_space)
         assert rollout.suits(model, env)
-        assert model(rollout.observe(model, env, 1, 2, 0)[0])[0]["mean"].shape == (1, 2, 3)
-        played = rollout.roll_out(Actor(model, backend="eager"), model, env, 8, 0, print)
+        rows = own_play(model, env, 2, 0, True).rows()
+        assert model({name: x[None] for name, x in rows.items()})[0]["mean"].shape == (1, 2, 3)
+        played = play(Actor(model, backend="eager"), model, env, 8, 0, print)
         assert played.unfinished_length + sum(played.lengths) == 8
     assert not rollout.suits(model, SpacesOnly(model.obs_space["critic"], model.act_space))

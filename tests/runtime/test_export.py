@@ -169,22 +169,24 @@ def test_an_old_onnxscript_is_named(tmp_path, monkeypatch):
     monkeypatch.setattr(tracing.metadata, "version", lambda name: "0.5.7")
     with pytest.raises(RlzooError, match=r"onnxscript 0\.6 or later, and 0\.5\.7"):
         rlzoo.export(create_model("mlp"), tmp_path / "a.onnx")
-    assert "onnxscript 0.6" in rlzoo.Actor(create_model("mlp")).backend_note
+    # A network that no other test has left in the cache.
+    model = create_model("mlp", options={"encoder.hiddens": [57]})
+    assert "onnxscript 0.6" in rlzoo.Actor(model).backend_note
 
 
 @pytest.mark.parametrize(
     ("function", "advice"),
     [
-        (lambda x: x[:, :2] if x.sum() > 0 else x[:, 2:], ["not branch"]),
-        (lambda x: torch.from_numpy(x.numpy()[:, :2]), ["NumPy"]),
+        (lambda x: x[:, :2] if x.sum() > 0 else x[:, 2:], ["branches on a value"]),
+        (lambda x: torch.from_numpy(x.numpy()[:, :2]), ["not call NumPy"]),
         (lambda x: 1 / 0 if torch.compiler.is_exporting() else x[:, :2], []),
     ],
 )
 def test_advice_fits_the_failure(tmp_path, function, advice):
     with pytest.raises(RlzooError, match="export failed") as failure:
         rlzoo.export(plain(Calls(function)), tmp_path / "a.pt2")
-    given = str(failure.value).partition("A step must")[2]
-    assert [sign for sign in ("not branch", "NumPy", "len(x).") if sign in given] == advice
+    signs = ("branches on a value", "not call NumPy", "len(x).")
+    assert [sign for sign in signs if sign in str(failure.value)] == advice
 
 
 def test_code_that_takes_the_length_of_a_batch_exports_for_any_batch(tmp_path):

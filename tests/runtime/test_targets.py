@@ -228,7 +228,7 @@ def test_torchscript_with_memory_takes_and_returns_the_state(tmp_path):
 
 def test_torchscript_keeps_no_single_branch_of_the_code(tmp_path):
     network = Calls(lambda x: x[:, :2] if x.abs().max() < 50 else x[:, 2:])
-    with pytest.raises(RlzooError, match="not branch"):
+    with pytest.raises(RlzooError, match=r"branches on a value at test_targets\.py, line \d+"):
         rlzoo.export(plain(network), tmp_path / "a.pt")
 
 
