@@ -112,8 +112,8 @@ class SB3Extractor(ObservationEncoder):
             inputs.flat(leaf) if leaf.categorical else inputs.values(leaf) for leaf in self.leaves
         )
         # An extractor may join the leaves in the order of the space, which need not be sorted.
-        self.order = list(getattr(context.obs_space, "spaces", ()))
         by_key = {leaf.path[-1]: leaf.space for leaf in self.leaves if leaf.path}
+        self.order = [key for key in getattr(context.obs_space, "spaces", ()) if key in by_key]
         space = Dict([(key, by_key[key]) for key in self.order]) if by_key else self.leaves[0].space
         file, _, name = kind.rpartition(":")
         options = flatten(arguments)
