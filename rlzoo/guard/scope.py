@@ -29,8 +29,11 @@ class _Replacement:
         self.guarded: Any = None
 
     def put_in_place(self) -> None:
-        # The process may have set another function since the last call.
-        if (current := vars(self.holder)[self.name]) is not self.original:
+        # The process may have set another function since the last call, or removed it.
+        if (current := vars(self.holder).get(self.name)) is None:
+            self.original = None
+            return
+        if current is not self.original:
             real, substitute = getattr(self.holder, self.name), SUBSTITUTES[self.target]
             if inspect.isclass(self.holder) or inspect.isfunction(real):
                 self.guarded = _function(real, substitute)
@@ -40,7 +43,8 @@ class _Replacement:
         setattr(self.holder, self.name, self.guarded)
 
     def undo(self) -> None:
-        setattr(self.holder, self.name, self.original)
+        if self.original is not None:
+            setattr(self.holder, self.name, self.original)
 
 
 class _Guard:
