@@ -11,7 +11,8 @@ from functools import cache, partial
 import numpy as np
 
 import rlzoo
-from rlzoo.runtime.c.toolchain import build_library, flags_for_this_cpu, load_library, this_cpu
+from rlzoo.runtime.c.toolchain import flags_for_this_cpu, this_cpu
+from rlzoo.toolchain import build_library, load_library
 
 SUMS = 12
 SOURCE = """

@@ -74,8 +74,12 @@ class Tile:
     @classmethod
     def best(cls, rows: int, width: int, target: Target) -> "Tile":
         def cycles(height: int, vectors: int) -> float:
-            """For one step along the depth. Two products start in a cycle, and each takes four."""
-            return max(height * vectors / 2, (height + vectors) / 2, 4) if height else 0
+            """For one step along the depth.
+
+            Two products start in a cycle, and each takes four. Eight sums leave no slack for loads.
+            A vector of weights takes a cycle to come from the L2 cache.
+            """
+            return max(height * vectors / 2, height / 2 + vectors, 5) if height else 0
 
         def cost(tile: Tile) -> tuple[float, int]:
             panels, (full, rest) = (
@@ -90,7 +94,8 @@ class Tile:
             cls(height, vectors)
             for height in range(1, min(rows, 8) + 1)
             for vectors in range(1, 9)
-            if height * vectors + min(height, vectors) + 1 <= target.registers
+            # Several rows share the weights, which then need registers too. So does one input.
+            if height * vectors + (vectors if height > 1 else 0) + 1 <= target.registers
         ]
         return min(tiles, key=cost)
 
@@ -214,7 +219,7 @@ class _Layer:
             b.reshape(weight, [36, channels, padded // panel, panel]), [0, 2, 1, 3]
         )
         # Enough tiles at a time that reading the weights is a small part of the work.
-        group = min(tile.rows * -(-max(channels // 4, 6) // tile.rows), self._winograd_tiles())
+        group = min(tile.rows * -(-max(channels // 4, 24) // tile.rows), self._winograd_tiles())
         scratch = 36 * (group * (channels + padded) + 32)
         return b.own(
             "Winograd",

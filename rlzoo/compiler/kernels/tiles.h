@@ -11,7 +11,12 @@
 #endif
 
 #define KERNEL static inline __attribute__((always_inline, unused))
+#ifdef __clang__
+/* Given a number, clang unrolls before it inlines, and the sums never reach registers. */
+#define UNROLLED _Pragma("clang loop unroll(full)")
+#else
 #define UNROLLED _Pragma("GCC unroll 8")
+#endif
 
 typedef float floats __attribute__((vector_size(4 * LANES), aligned(1), may_alias));
 typedef int32_t words __attribute__((vector_size(4 * LANES), aligned(1), may_alias));
@@ -70,7 +75,6 @@ KERNEL void multiply_tile(precision kind, int height, int vectors, const char *c
         UNROLLED for (int v = 0; v < vectors; ++v) sums[r][v] = (floats){0}, whole[r][v] = (words){0};
     for (int run = 0; run < runs; ++run) {
         const ptrdiff_t start = (ptrdiff_t)run * run_stride;
-        _Pragma("GCC unroll 2")
         for (ptrdiff_t k = start; k < start + 4 * (ptrdiff_t)run_words; k += 4, weight += vectors)
             UNROLLED for (int r = 0; r < height; ++r)
                 UNROLLED for (int v = 0; v < vectors; ++v) {

@@ -26,7 +26,7 @@ _WORK_FOR_A_THREAD = 2_000_000
 # With this many operations in a row, ONNX Runtime gains by sharing one row among threads.
 _WORK_TO_SHARE_A_ROW = 50_000_000
 # A block should do this many operations for each byte of weights that it reads.
-_WORK_PER_BYTE, _BLOCKS = 14, (4, 8, 16, 32, 64)
+_WORK_PER_BYTE, _BLOCKS = 28, (4, 8, 16, 32, 64)
 # Far above rounding, as a share of the outputs' size. They are there to catch wrong code.
 _AGREEMENT, _LOW_PRECISION_AGREEMENT = 1e-2, 0.3
 

@@ -20,7 +20,8 @@ def flags_for_this_cpu() -> list[str]:
     """RLZOO_MARCH, such as haswell, names another CPU whose instructions this one has."""
     cpu, machine = os.environ.get("RLZOO_MARCH") or "native", platform.machine().lower()
     if machine in ("x86_64", "amd64"):
-        return [*VECTOR_FLAGS, f"-march={cpu}", "-mprefer-vector-width=512"]
+        # Tuned for AMD's Zen, GCC loads a weight again for each product, and loses a quarter.
+        return [*VECTOR_FLAGS, f"-march={cpu}", "-mtune=generic", "-mprefer-vector-width=512"]
     return [*VECTOR_FLAGS, f"-mcpu={cpu}"] if machine in ("arm64", "aarch64") else [*VECTOR_FLAGS]
 
 
