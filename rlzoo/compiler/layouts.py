@@ -1,12 +1,16 @@
 """Choosing layouts: images stay channels-last from one conv to the next.
 
 Lowering puts a transpose on each side of a conv. Here the one after it moves down through whatever
-follows, until it meets the one before the next conv, and the two cancel.
+follows, until it meets the one before the next conv, and the two cancel. After the last
+conv, it goes into the weights of the dense layer.
 """
+
+import math
 
 import numpy as np
 import onnx_ir as ir
 
+from rlzoo.compiler.fusion import is_fixed
 from rlzoo.compiler.graph import (
     OWN,
     Builder,
@@ -19,12 +23,39 @@ from rlzoo.compiler.graph import (
     shape_of,
     size_of,
 )
+from rlzoo.compiler.lowering.products import dense
 from rlzoo.compiler.lowering.table import RULES
 from rlzoo.compiler.operators import POINTWISE
 
 
 def with_transposes_cancelled(graph: ir.Graph) -> ir.Graph:
-    return rebuild(graph, Builder(graph.opset_imports[""], RULES), _before_transpose)
+    for rule in (_before_transpose, _into_weights):
+        graph = rebuild(graph, Builder(graph.opset_imports[""], RULES), rule)
+    return graph
+
+
+def _into_weights(b: Builder, node: ir.Node) -> ir.Value | None:
+    """dense(flatten(transpose(x)), weight) -> dense(flatten(x), weight with its rows reordered)"""
+    for value in inputs_of(node):
+        # In order, so that this never has far to look back.
+        is_fixed(value)
+    if node.op_type != "Dense" or attribute(node, "depth_axes") != 1:
+        return None
+    x, weight = inputs_of(node)[:2]
+    flatten = made_by(x, "Reshape")
+    transpose = made_by(inputs_of(flatten)[0], "Transpose") if flatten else None
+    if not (transpose and is_fixed(weight) and len(shape_of(weight)) == 2):
+        return None
+    order, (depth, width) = attribute(transpose, "perm"), shape_of(weight)
+    image = shape_of(transpose.outputs[0])[1:]
+    if order[0] != 0 or math.prod(image) != depth:
+        return None
+    rows = b.transpose(
+        b.reshape(weight, [*image, width]), [*np.argsort(order[1:]).tolist(), len(image)]
+    )
+    return dense(
+        b, b.reshape(inputs_of(transpose)[0], shape_of(x)), b.reshape(rows, [depth, width])
+    )
 
 
 def _before_transpose(b: Builder, node: ir.Node) -> ir.Value | None:
