@@ -18,20 +18,27 @@ SUMS = 12
 SOURCE = """
 typedef float vector __attribute__((vector_size(4 * LANES), aligned(4)));
 
+#define EACH(f) f(0) f(1) f(2) f(3) f(4) f(5) f(6) f(7) f(8) f(9) f(10) f(11)
+#define LOAD(i) vector sum##i = x[i];
+#define MULTIPLY(i) sum##i += sum##i * factor;
+#define STORE(i) x[i] = sum##i;
+
 void multiply(vector *x, long rounds) {
-    vector sums[SUMS], factor = x[SUMS];
-    for (int i = 0; i < SUMS; i++) sums[i] = x[i];
-    while (rounds--)
-#pragma GCC unroll 12
-        for (int i = 0; i < SUMS; i++) sums[i] += sums[i] * factor;
-    for (int i = 0; i < SUMS; i++) x[i] = sums[i];
+    const vector factor = x[12];
+    EACH(LOAD)
+    while (rounds--) { EACH(MULTIPLY) }
+    EACH(STORE)
 }
 
 void scan(vector *x, long count) {
-    vector sums[8] = {0};
-    for (long at = 0; at + 8 <= count; at += 8)
+    vector sums[8];
+#pragma GCC unroll 8
+    for (int i = 0; i < 8; i++) sums[i] = x[i];
+    for (long at = 0; at + 8 <= count; at += 8) {
 #pragma GCC unroll 8
         for (int i = 0; i < 8; i++) sums[i] += x[at + i];
+    }
+#pragma GCC unroll 8
     for (int i = 0; i < 8; i++) x[i] = sums[i];
 }
 """
@@ -39,8 +46,8 @@ void scan(vector *x, long count) {
 
 @cache
 def library():
-    sizes = [f"-DLANES={this_cpu().lanes}", f"-DSUMS={SUMS}", "-ffp-contract=fast"]
-    return load_library(build_library(SOURCE, [*flags_for_this_cpu(), *sizes]))
+    lanes = f"-DLANES={this_cpu().lanes}"
+    return load_library(build_library(SOURCE, [*flags_for_this_cpu(), lanes]))
 
 
 def best_time(function, floats, count):
