@@ -1,4 +1,4 @@
-"""Bounds on input, far above real use. docs/limits.md lists them, and a test compares the two."""
+"""Bounds on input, far above real use. docs/commands.md lists them, and a test compares the two."""
 
 from numbers import Integral
 

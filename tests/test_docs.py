@@ -16,7 +16,7 @@ from rlzoo.analysis.checks.training.table import TRAINING_PROPERTIES
 from rlzoo.errors import installed
 from tests.support import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 WITH_EXAMPLES = [
     page for page in PAGES if re.search("```(console|python)", page.read_text("utf-8"))
 ]
@@ -56,7 +56,7 @@ def test_links_lead_somewhere(page):
 
 def test_the_readme_lists_every_page_and_counts_the_zoo():
     readme = PAGES[0].read_text("utf-8")
-    assert all(f"(docs/{page.name})" in readme for page in PAGES[1:])
+    assert all(f"({page.relative_to(ROOT).as_posix()})" in readme for page in PAGES[1:])
     assert f"{len(rlzoo.list_models())} networks" in readme
 
 
@@ -66,7 +66,7 @@ def test_the_model_table_is_current(cli):
 
 
 def test_every_limit_check_and_public_name_is_documented():
-    stated = re.findall(r"\| ([\d,]+) \|", (ROOT / "docs/limits.md").read_text("utf-8"))
+    stated = re.findall(r"\| ([\d,]+) \|", (ROOT / "docs/commands.md").read_text("utf-8"))
     # The table follows the order of limits.py, which ties each figure to its row.
     assert stated == [f"{value:,}" for name, value in vars(limits).items() if name.isupper()]
     assert all(

@@ -1,6 +1,6 @@
 """The blocks that the zoo's networks are made of. They take plain numbers, and fit any nn.Module.
 
-docs/blocks.md lists them. `rlzoo.builders` makes them from a model's options and spaces.
+docs/training.md lists them. `rlzoo.builders` makes them from a model's options and spaces.
 """
 
 from rlzoo.nn.cores.gtrxl import GTrXLCore

@@ -62,7 +62,7 @@ class Actor:
     the one in use and `actor.backend_note` says why. Threads that share an Actor take turns.
     With `live` it reads the model's own tensors, and so always acts on its current weights.
     `data` holds real observations, on which a lower `dtype` is calibrated and its drift measured,
-    and `columns` chooses among those of a table. docs/actor.md has the details.
+    and `columns` chooses among those of a table. docs/python.md has the details.
     """
 
     def __init__(

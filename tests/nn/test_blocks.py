@@ -56,7 +56,7 @@ def test_each_docstring_has_its_paper_its_shapes_and_an_example_that_runs(name):
     run_example(block)
     assert re.search(r", (19|20)\d\d\)", block.__doc__)
     assert re.search(r"\] -> .*\[", block.__doc__)
-    assert f"`{name}" in (ROOT / "docs/blocks.md").read_text("utf-8")
+    assert f"`{name}" in (ROOT / "docs/training.md").read_text("utf-8")
 
 
 @pytest.mark.parametrize("name", IN_THE_ZOO)

@@ -1,4 +1,4 @@
-"""What `diagnose` reports. docs/diagnose.md defines each figure."""
+"""What `diagnose` reports. docs/checks.md defines each figure."""
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
