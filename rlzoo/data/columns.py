@@ -9,7 +9,7 @@ import numpy as np
 
 from rlzoo.data.logs import is_logged_beside
 from rlzoo.data.sources import NamedArrays, observation_keys
-from rlzoo.data.tables import Table
+from rlzoo.data.tables import LogTable
 from rlzoo.errors import RlzooError, fold, nearest, shorten
 from rlzoo.spaces.leaves import Leaf
 from rlzoo.text import counted, some_of
@@ -30,7 +30,7 @@ def require_data(columns: Columns | None, data: object) -> None:
 
 
 def table_arrays(
-    table: Table, acting: list[Leaf], critics: list[Leaf], columns: Columns | None
+    table: LogTable, acting: list[Leaf], critics: list[Leaf], columns: Columns | None
 ) -> tuple[NamedArrays, list[str]]:
     """The table as [rows, columns] arrays by name, and notes on what was taken as the observation.
 
@@ -73,7 +73,7 @@ def table_arrays(
 class _Header:
     """Finds columns by name, forgiving letter case, and spaces or `-` for `_`."""
 
-    def __init__(self, table: Table) -> None:
+    def __init__(self, table: LogTable) -> None:
         self.table, self.names = table, table.names
         self._exact: dict[str, list[int]] = {}
         self._folded: dict[str, list[int]] = {}
@@ -232,7 +232,7 @@ def _clocks(header: _Header, chosen: list[int]) -> list[int]:
     return [c for c in chosen if c in rising or _is_clock_name(header.names[c])]
 
 
-def _rises_steadily(table: Table, column: int) -> bool:
+def _rises_steadily(table: LogTable, column: int) -> bool:
     values = table.start_of(column, 1000)
     if len(values) < 3 or not np.isfinite(values).all() or values.min() < 0:
         return False

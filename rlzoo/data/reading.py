@@ -17,7 +17,7 @@ from rlzoo.data.columns import Columns, table_arrays
 from rlzoo.data.logs import with_input_names
 from rlzoo.data.sources import NamedArrays, StoredArray, as_array, observation_keys, open_arrays
 from rlzoo.data.stream import Chunk, ObservationStream, is_recurrent
-from rlzoo.data.tables import Table
+from rlzoo.data.tables import LogTable
 from rlzoo.errors import RlzooError, shorten
 from rlzoo.spaces.describe import describe
 from rlzoo.spaces.leaves import Leaf, PaddedLeaf
@@ -45,8 +45,8 @@ def read_observations(
     critics = [leaf for name in model.critic_inputs if (leaf := ports[name].leaf)]
     found = open_arrays(source, acting, critics, as_table=columns is not None)
     notes: list[str] = []
-    flat = isinstance(found, Table)
-    if isinstance(found, Table):
+    flat = isinstance(found, LogTable)
+    if isinstance(found, LogTable):
         found, notes = table_arrays(found, acting, critics, columns)
     names = _observation_names(found, acting, critics)
     given = {key: _Input(ports[key], found[name], flat) for key, name in names.items()}

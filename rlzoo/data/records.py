@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from rlzoo import limits, memory
-from rlzoo.data.tables import Table, log_text
+from rlzoo.data.tables import LogTable, log_text
 from rlzoo.errors import RlzooError, shorten
 
 JSON_SUFFIXES = (".json", ".jsonl")
@@ -62,7 +62,7 @@ def depth(value: Any) -> int:
     return axes + int(getattr(value, "ndim", 0))
 
 
-def table_of(source: str, found: Mapping[str, Callable[..., Any]]) -> Table:
+def table_of(source: str, found: Mapping[str, Callable[..., Any]]) -> LogTable:
     """Each [N] array as a column, and each [N, k] array as k columns. Others are left out."""
     arrays = {name: read(as_given=True) for name, read in found.items()}
     arrays = {name: x for name, x in arrays.items() if depth(x) in (1, 2)}
@@ -88,7 +88,7 @@ def table_of(source: str, found: Mapping[str, Callable[..., Any]]) -> Table:
                 )
         names += [f"{name}[{n}]" if has_header else str(n) for n in range(width)]
         columns += list(array.T) if isinstance(array, np.ndarray) else zip(*array, strict=True)
-    return Table(source, names, columns, has_header)
+    return LogTable(source, names, columns, has_header)
 
 
 def dotted(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -19,7 +19,7 @@ from numpy.lib import format as npy
 from rlzoo import limits, memory
 from rlzoo.catalog.options.values import literal, parse_expression
 from rlzoo.data.records import JSON_SUFFIXES, by_key, depth, dotted, read_json, table_of
-from rlzoo.data.tables import TABLE_SUFFIXES, Table, read_table
+from rlzoo.data.tables import TABLE_SUFFIXES, LogTable, read_table
 from rlzoo.errors import RlzooError, first_line, shorten
 from rlzoo.files import require_file, user_path
 from rlzoo.spaces.leaves import Leaf, PaddedLeaf
@@ -49,14 +49,14 @@ def observation_keys(leaf: Leaf, *, alone: bool) -> list[str]:
 
 def open_arrays(
     source: Any, acting: Sequence[Leaf], critics: Sequence[Leaf], *, as_table: bool = False
-) -> NamedArrays | Table:
+) -> NamedArrays | LogTable:
     """The arrays of a path, of typed numbers or of Python values, for an observation's leaves.
 
     A log whose columns are still to be chosen comes as a table, and with `as_table` anything does.
     Nothing is evaluated or unpickled.
     """
     leaves, name = [*acting, *critics], "the data"
-    found: NamedArrays | Table
+    found: NamedArrays | LogTable
     if isinstance(source, str) and is_typed(source):
         found = _from_values(_parse(source), [])
     elif isinstance(source, str | os.PathLike):
@@ -66,12 +66,14 @@ def open_arrays(
         found = _from_values(source.to_dict("list"), [])
     else:
         found = _from_values(source, leaves)
-    if isinstance(found, Table):
+    if isinstance(found, LogTable):
         return found
     return table_of(name, found) if as_table else _with_padded(found, leaves)
 
 
-def _from_file(path: Path, acting: Sequence[Leaf], leaves: Sequence[Leaf]) -> NamedArrays | Table:
+def _from_file(
+    path: Path, acting: Sequence[Leaf], leaves: Sequence[Leaf]
+) -> NamedArrays | LogTable:
     require_file(path, 2**63)
     with _reading(path), path.open("rb") as file:
         start = file.read(len(npy.MAGIC_PREFIX))
@@ -89,7 +91,9 @@ def _from_file(path: Path, acting: Sequence[Leaf], leaves: Sequence[Leaf]) -> Na
     raise RlzooError(f"{path} holds no arrays of np.save or np.savez. {_FORMS}")
 
 
-def _from_json(path: Path, acting: Sequence[Leaf], leaves: Sequence[Leaf]) -> NamedArrays | Table:
+def _from_json(
+    path: Path, acting: Sequence[Leaf], leaves: Sequence[Leaf]
+) -> NamedArrays | LogTable:
     """Arrays if the file names the observation, or holds one array that is no table."""
 
     def names_all(found: NamedArrays) -> bool:

@@ -28,7 +28,7 @@ _SMALLER = "Save fewer rows, or an .npy file, which may have any size."
 
 
 @dataclass(frozen=True)
-class Table:
+class LogTable:
     """Columns of equal length. A cell is converted to a number only if its column is read."""
 
     source: str
@@ -108,7 +108,7 @@ def _number(cell: Any) -> float | None:
         return None
 
 
-def read_table(path: Path) -> Table:
+def read_table(path: Path) -> LogTable:
     lines, rows = _rows(path)
     # A title, a comment or Excel's `sep=;` may stand above the table.
     first = next((n for n, row in enumerate(rows) if not _is_remark(row, rows[-1])), 0)
@@ -135,7 +135,7 @@ def read_table(path: Path) -> Table:
         )
     columns = list(zip(*rows[start:], strict=False))[:width]
     names = names if has_header else list(map(str, range(width)))
-    return Table(str(path), names, columns, has_header, lines[start:])
+    return LogTable(str(path), names, columns, has_header, lines[start:])
 
 
 def _rows(path: Path) -> tuple[list[int], list[list[str]]]:
