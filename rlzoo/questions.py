@@ -119,3 +119,7 @@ def _as_keywords(questions: Sequence[Question]) -> str:
     if options:
         keywords.append(f"options={{{', '.join(options)}}}")
     return ", ".join(keywords).replace("'", '"')
+
+
+class SamplingNote(str):
+    """A note on what only sampled actions depend on. A deterministic run does not print it."""

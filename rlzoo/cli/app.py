@@ -20,11 +20,12 @@ from rlzoo.cli.commands import (
     listing,
     shrink,
 )
-from rlzoo.cli.repeats import RepeatAwareCommand
+from rlzoo.cli.help import Command, Commands
 from rlzoo.version import __version__
 
 app = typer.Typer(
     help="A model zoo and inspection tool for reinforcement-learning networks.",
+    cls=Commands,
     no_args_is_help=True,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
@@ -48,7 +49,7 @@ for name, module in {
 }.items():
     # Without a short help of its own, the list of commands cuts each sentence off.
     summary = (module.run.__doc__ or "").partition("\n")[0]
-    app.command(name, cls=RepeatAwareCommand, short_help=summary)(command(module.run))
+    app.command(name, cls=Command, short_help=summary)(command(module.run, name))
 
 
 def _print_version(asked: bool) -> None:

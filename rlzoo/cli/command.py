@@ -12,12 +12,14 @@ from typing import TYPE_CHECKING, Any
 
 import typer
 
+from rlzoo.cli import missing_files
 from rlzoo.cli.flags import Common
 from rlzoo.cli.output import Output
 from rlzoo.cli.status import CLOSED_PIPE, FAILED, WRONG_REQUEST, interrupts
 from rlzoo.errors import DriftError, RlzooError, first_line, is_interrupt, is_out_of_memory
 from rlzoo.guard.reports import telling
 from rlzoo.guard.scope import guard
+from rlzoo.progress import working
 
 if TYPE_CHECKING:
     from rlzoo.catalog.registry import Catalog
@@ -37,7 +39,7 @@ class Context:
         return load_catalog(self.common.config)
 
 
-def command(function: Callable[..., int | None]) -> Callable[..., None]:
+def command(function: Callable[..., int | None], title: str) -> Callable[..., None]:
     """A Typer command from `function(context, ...)`, which returns its exit status.
 
     A parameter whose type is a dataclass of flags is shown to Typer as those flags.
@@ -65,15 +67,30 @@ def command(function: Callable[..., int | None]) -> Callable[..., None]:
         with _reported(out, common.debug), redirect_stdout(sys.stderr), ExitStack() as cleanup:
             cleanup.enter_context(telling(out.note))
             cleanup.enter_context(guard)
+            cleanup.enter_context(working(f"rlzoo {title}"))
             if not (log := Path("MUJOCO_LOG.TXT")).exists():
                 cleanup.callback(_remove_mujoco_log, log)
-            status = function(Context(out, common, cleanup), **values)
+            context = Context(out, common, cleanup)
+            _require_files(context, values)
+            status = function(context, **values)
         raise typer.Exit(status or 0)
 
     run.__doc__ = function.__doc__
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return run
+
+
+def _require_files(context: Context, values: dict[str, Any]) -> None:
+    """Whatever files the arguments name, before torch is imported."""
+    from rlzoo.cli.request import Request
+
+    single = [values[key] for key in ("model", "a", "b") if key in values]
+    for typed in [*single, *(values.get("models") or ())]:
+        Request(context, typed, values["source"]).require_files()
+    missing_files.require_data(values.get("data"))
+    if "spaces" in values:
+        missing_files.require_code(values["spaces"].env)
 
 
 def _remove_mujoco_log(log: Path) -> None:

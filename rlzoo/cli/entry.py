@@ -39,6 +39,9 @@ def main() -> None:
             raise
         status = interrupts.status
     _drop_failed_streams()
+    if "ale_py" in sys.modules:
+        # It reports each emulator that is still alive at exit as a leak.
+        gc.collect()
     # Spares the interpreter a last search through all of torch's objects.
     gc.freeze()
     sys.exit(interrupts.status if interrupts.received else status)

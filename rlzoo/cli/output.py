@@ -16,9 +16,11 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from rlzoo.progress import hide_status, show_status
 from rlzoo.text import printable
 
 Cell = str | tuple[str, str]
+_UNBROKEN = re.compile(r'(?:--[\w-]+ )?(?:"[^"]{1,60}"\S*|\S+)')
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,10 @@ class Column:
 
 
 class _Console(Console):
+    def print(self, *objects: Any, **settings: Any) -> None:
+        hide_status()
+        super().print(*objects, **settings)
+
     def on_broken_pipe(self) -> None:
         # Rich would exit with 1, which here means a failed check.
         raise BrokenPipeError
@@ -56,6 +62,7 @@ class Output:
         self.raw(json.dumps(whole, indent=2) + "\n")
 
     def raw(self, text: str) -> None:
+        hide_status()
         self._stdout.write(text)
 
     def line(self, text: str = "", style: str = "") -> None:
@@ -115,18 +122,25 @@ class Output:
             self._results.print(line, soft_wrap=True)
 
     def message(self, text: str, label: str = "", style: str = "") -> None:
-        prefix = (f"{label}: " if label else "", style)
-        self._messages.print(_text(prefix), _text(text, multiline=True), sep="", soft_wrap=True)
+        """Wrapped on a terminal. In a log, each of its lines stays whole."""
+        prefix = f"{label}: " if label else ""
+        if self._messages.is_terminal:
+            text = _wrapped(prefix + text, max(self._messages.width, 40)).removeprefix(prefix)
+        parts = _text((prefix, style)), _text(text, multiline=True)
+        self._messages.print(*parts, sep="", soft_wrap=True)
 
     def note(self, text: str) -> None:
-        self.told.append(text)
-        self.message(text, "note", "yellow")
+        self._tell(text, "note", "yellow")
 
     def warn(self, text: str) -> None:
+        self._tell(text, "warning", "bold yellow")
+
+    def _tell(self, text: str, label: str, style: str) -> None:
         """Once, however many of a command's models it is true of."""
         if text not in self.told:
             self.told.append(text)
-            self.message(text, "warning", "bold yellow")
+            self.message(text, label, style)
+            show_status()
 
     @contextmanager
     def progress(self) -> Iterator[Callable[[int, int, str], None]]:
@@ -143,6 +157,7 @@ class Output:
             *columns, console=self._messages, transient=True, auto_refresh=False, disable=hidden
         )
         task = bar.add_task("")
+        hide_status()
         bar.start()
         try:
             yield lambda done, total, label: bar.update(
@@ -178,9 +193,24 @@ def value_text(value: Any) -> str:
     return re.sub(r"(\.\d{4})\d+\)", r"\1)", text).replace(", ", ",")
 
 
+def _wrapped(text: str, width: int) -> str:
+    """Broken between words, with a hanging indent. A flag and its value stay together."""
+    lines = []
+    for line in text.split("\n"):
+        indent = line[: len(line) - len(line.lstrip())]
+        first, *rest = _UNBROKEN.findall(line) or [""]
+        lines.append(indent + first)
+        for word in rest:
+            if cell_len(f"{lines[-1]} {word}") <= width:
+                lines[-1] += f" {word}"
+            else:
+                lines.append(f"{indent}  {word}")
+    return "\n".join(lines)
+
+
 def _text(cell: Cell, multiline: bool = False) -> Text:
     content, style = (cell, "") if isinstance(cell, str) else cell
-    return Text(printable(content, keep="\n" * multiline), style)
+    return Text(printable(content, keep="\n" if multiline else ""), style)
 
 
 def _jsonable(value: Any) -> Any:

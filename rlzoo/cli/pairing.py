@@ -92,7 +92,7 @@ class _Taker:
     def of(cls, request: Request) -> Self:
         if request.is_file:
             _, framework = open_checkpoint(request.name)
-            returns = ["returns"] * ("call.returns" in (framework.options or ()))
+            returns = ["returns"] if "call.returns" in (framework.options or ()) else []
             return cls({*framework.flags, *returns}, framework.options)
         flags = {"weights", "partial"}
         if request.context.catalog.get(request.name).factory not in FACTORIES:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from rlzoo.cli import missing_files
 from rlzoo.cli.command import Context
 from rlzoo.cli.environment import Environment
 from rlzoo.cli.flags import Source
@@ -13,6 +14,8 @@ from rlzoo.cli.repeats import warn_if_repeated
 from rlzoo.errors import RlzooError
 from rlzoo.files import user_path
 from rlzoo.hub import is_on_hub
+from rlzoo.progress import working
+from rlzoo.questions import NO_STATISTICS, SamplingNote
 
 if TYPE_CHECKING:
     from rlzoo.checkpoints.checkpoint import Checkpoint
@@ -44,6 +47,18 @@ class Request:
         like_path = bool(Path(name).suffix) or Path(name).name != name
         is_named = name in self.context.catalog or is_code or not name
         return not is_named and (on_disk or like_path)
+
+    def require_files(self) -> None:
+        """Raise if MODEL or a flag names a file that is not there."""
+        source = self.source
+        if self.is_file:
+            missing_files.require_checkpoint(self.name)
+        elif source.weights:
+            missing_files.require_weights(source.weights)
+        if source.normalize not in (None, NO_STATISTICS):
+            missing_files.require_checkpoint(str(source.normalize))
+        for reference in (self.name, source.factory):
+            missing_files.require_code(reference)
 
     def checkpoint(self) -> "Checkpoint | None":
         """What the file holds, if MODEL is one."""
@@ -106,8 +121,9 @@ class Request:
         to_count: bool = False,
     ) -> "Model":
         """The model. Unless it is only `to_count`, one error lists all its open questions."""
-        checkpoint = checkpoint or self.checkpoint()
-        model = self._build(environment, checkpoint, inference_only, seed, shapes_suffice)
+        with working(f"loading {self.name}"):
+            checkpoint = checkpoint or self.checkpoint()
+            model = self._build(environment, checkpoint, inference_only, seed, shapes_suffice)
         model.name += self.typed.removeprefix(self.name).strip()
         environment.ask(model)
         if not to_count:
@@ -200,7 +216,10 @@ def identity(model: "Model") -> dict[str, str]:
     return {"model": model.name, "obs": describe(model.obs_space), "act": describe(model.act_space)}
 
 
-def warn_of_assumptions(context: Context, model: "Model") -> None:
-    """For commands that do not print notes: these change what the actions mean."""
+def warn_of_assumptions(context: Context, model: "Model", *, samples: bool = False) -> None:
+    """Tell the notes that change what the actions mean. The JSON gets those on sampling too."""
     for note in model.assumptions:
-        context.out.note(note)
+        if isinstance(note, SamplingNote) and not samples:
+            context.out.told.append(note)
+        else:
+            context.out.note(note)

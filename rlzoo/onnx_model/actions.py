@@ -23,7 +23,7 @@ from rlzoo.onnx_model.inputs import BatchedValue
 from rlzoo.onnx_model.mixed import LOGITS_FIRST, MEANS_FIRST, MIXED_ROLES, mixed_columns
 from rlzoo.onnx_model.names import is_mask, output_role
 from rlzoo.onnx_model.roles import DECIDING, Roles, advice, sampling_ops, weights_behind
-from rlzoo.questions import Question
+from rlzoo.questions import Question, SamplingNote
 from rlzoo.spaces.describe import describe
 
 _SB3_SQUASHED = re.compile(r"(^|\.)(latent_pi|mu)\.\d")
@@ -254,8 +254,10 @@ class ActionReader:
         self._greedy = not all(found.are_logits for found in scores)
         if self._greedy:
             self._notes.append(
-                f"Its output {output} picks the highest score. The graph does not say whether the "
-                "scores are logits, so they are shown as q and never sampled from."
+                SamplingNote(
+                    f"Its output {output} picks the highest score. The graph does not say whether the "
+                    "scores are logits, so they are shown as q and never sampled from."
+                )
             )
         elif sampling_ops(self._graph, [output]):
             self._notes.append(

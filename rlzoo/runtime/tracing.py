@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from rlzoo import limits
 from rlzoo.blame import blame
 from rlzoo.errors import RlzooError, first_line, require_extra
+from rlzoo.progress import working
 from rlzoo.runtime.onnx_exporter import USUAL_OPSET, onnx_program
 from rlzoo.runtime.scans import marked_round, roll_up
 from rlzoo.runtime.snapshot import named_weights
@@ -85,7 +86,7 @@ def to_onnx(
         outputs = list(step(feeds))
     traceable = for_tracing(step)
     loops = loops_run_by(marked_round) if scans else contextlib.nullcontext()
-    with _tracing(step, "ONNX export"), loops:
+    with working(f"tracing {step.model.name}"), _tracing(step, "ONNX export"), loops:
         program = onnx_program(
             _Positional(traceable, list(feeds), outputs).eval(),
             list(feeds.values()),

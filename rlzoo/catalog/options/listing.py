@@ -27,6 +27,8 @@ class OptionInfo:
     description: str = ""
     #: What a model must have for the option to take effect.
     needs: str = ""
+    #: Whether it is the width of a layer or a hidden state.
+    is_size: bool = False
 
 
 def describe_options(
@@ -54,7 +56,8 @@ def describe_options(
             if field != "kind":
                 needs = group.effect(field).needs.text
                 found.append(_info(dotted(name, field), value, schemas.get(field, {}), needs))
-    return found
+    sizes = settings.widths()
+    return [replace(option, is_size=option.key in sizes) for option in found]
 
 
 def _info(key: str, value: Any, schema: dict[str, Any], needs: str) -> OptionInfo:

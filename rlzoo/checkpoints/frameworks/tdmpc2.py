@@ -14,6 +14,7 @@ from rlzoo.checkpoints.frameworks.framework import state_dict_framework
 from rlzoo.checkpoints.policy.layer_reader import LayerReader
 from rlzoo.checkpoints.translation import Translation, widths
 from rlzoo.errors import RebuildError, RlzooError, shorten
+from rlzoo.questions import SamplingNote
 from rlzoo.spaces.leaves import size_of
 
 _LAYER = ("weight", "bias", "ln.weight", "ln.bias")
@@ -120,7 +121,9 @@ def _explain(limits: list[float], answers: Answers) -> None:
         "and bin_range override.",
     )
     if limits not in ([], [-10, 12]):
-        answers.notes.append("Only to sample, its log-std is kept in -10..2, and not as it was.")
+        answers.notes.append(
+            SamplingNote("Only to sample, its log-std is kept in -10..2, and not as it was.")
+        )
 
 
 FRAMEWORK = state_dict_framework("TD-MPC2", _recognises, _network, count=_count)

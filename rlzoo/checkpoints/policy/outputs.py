@@ -10,7 +10,7 @@ from rlzoo.checkpoints.answers import Answers, box_text, has_other_bounds, is_bo
 from rlzoo.checkpoints.policy.layers import SavedLayer
 from rlzoo.checkpoints.policy.network import Network, SavedTower
 from rlzoo.errors import RebuildError
-from rlzoo.questions import Question
+from rlzoo.questions import Question, SamplingNote
 from rlzoo.spaces.leaves import size_of
 
 MEAN_ACTIVATION = "head.mean_activation"
@@ -81,8 +81,10 @@ def _discrete(
         read, other = ("Q-values", "stochastic") if kind == "q" else ("logits", "q")
         answers.assume(
             "head.kind",
-            f"Its action is the largest output. Only to sample or explore, the outputs are read "
-            f"as {read}; --set head.kind={other} overrides.",
+            SamplingNote(
+                f"Its action is the largest output. Only to sample or explore, the outputs are read "
+                f"as {read}; --set head.kind={other} overrides."
+            ),
         )
     return Network(actor, answers.discrete(outputs), options={"head.kind": kind})
 
@@ -120,7 +122,9 @@ def _continuous(
         options = {"head.log_std_min": -20.0, "head.log_std_max": 2.0}
     answers.assume(
         "head.std_form",
-        "Its deterministic action needs no std. Only to sample, the stds are read as log-stds; "
-        "--set head.std_form=softplus or plain overrides.",
+        SamplingNote(
+            "Its deterministic action needs no std. Only to sample, the stds are read as log-stds; "
+            "--set head.std_form=softplus or plain overrides."
+        ),
     )
     return Network(actor, space, std=std, options=options | {"head.kind": kind})

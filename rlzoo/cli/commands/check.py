@@ -8,6 +8,7 @@ from rlzoo.cli.flags import ModelName, Source, Spaces
 from rlzoo.cli.output import Cell, Column
 from rlzoo.cli.request import Request, identity, warn_of_assumptions
 from rlzoo.cli.status import FAILED
+from rlzoo.progress import working
 
 _STYLES = {"pass": "green", "fail": "bold red", "skip": "dim"}
 
@@ -15,14 +16,16 @@ _STYLES = {"pass": "green", "fail": "bold red", "skip": "dim"}
 def run(context: Context, *, model: ModelName, spaces: Spaces, source: Source) -> int:
     """Test a model for the bugs that show only as an agent that does not learn."""
     built = Request(context, model, source).model(Environment(context, spaces))
-    warn_of_assumptions(context, built)
+    warn_of_assumptions(context, built, samples=True)
 
     from rlzoo.analysis.checks.table import examine
     from rlzoo.analysis.checks.training.table import FOUND
     from rlzoo.cli.rendering.summary import show_remarks
     from rlzoo.custom.plain import PlainModel
 
-    out, (checks, findings) = context.out, examine(built)
+    with working(f"checking {built.name}"):
+        checks, findings = examine(built)
+    out = context.out
     is_own_policy = isinstance(built, PlainModel) and built.acts and built.has_log_prob
     if is_own_policy and not any(check.name == FOUND for check in checks):
         out.note("no method gives a log-probability, so how your loss computes it is not checked.")

@@ -119,6 +119,7 @@ def run(
         if target_return is not None:
             model.aim_for(target_return)
         by_mode = model.evaluated_by_mode if deterministic is None else deterministic
+        warn_of_assumptions(context, model, samples=not by_mode)
         how = by_mode, max_steps, backend, dtype_name(dtype), num_envs
         setups.append(Setup(model, recipe, *how))
     if files.video:
@@ -223,7 +224,6 @@ def _policy(
     model = request.model(environment, checkpoint=checkpoint, seed=seed)
     model.name = request.typed
     model.require_policy()
-    warn_of_assumptions(request.context, model)
     if not model.loaded:
         request.context.out.note(f"The weights of {model.name} are untrained (--seed).")
     environment.require_playable_by(model)

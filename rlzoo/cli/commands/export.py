@@ -13,6 +13,7 @@ from rlzoo.cli.output import Column, Output, shape_text
 from rlzoo.cli.request import Request, identity, warn_of_assumptions
 from rlzoo.cli.status import FAILED
 from rlzoo.files import user_path
+from rlzoo.progress import working
 from rlzoo.text import size_text
 
 if TYPE_CHECKING:
@@ -87,7 +88,7 @@ def run(
     check_destination(output, options, force)
     environment = Environment(context, spaces)
     built = request.model(environment, seed=seed)
-    warn_of_assumptions(context, built)
+    warn_of_assumptions(context, built, samples=outputs is not None)
     env = environment.wrapped
     if data is not None:
         stream = read_observations(built, data, columns=chosen)
@@ -99,7 +100,8 @@ def run(
             options = replace(options, observed=played_rows(built, env, seed))
         else:
             out.note(f"the spaces are not those of {spaces.env}, so the drift is on random input.")
-    written = write(built, output, options, force)
+    with working(f"writing and checking {output}"):
+        written = write(built, output, options, force)
     for note in written.notes:
         out.note(f"{note}.")
     if not built.loaded:

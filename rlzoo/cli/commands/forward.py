@@ -75,8 +75,8 @@ def run(
     built.require_running()
     if target_return is not None:
         built.aim_for(target_return)
-    warn_of_assumptions(context, built)
     deterministic = built.evaluated_by_mode if deterministic is None else deterministic
+    warn_of_assumptions(context, built, samples=not deterministic)
     env = environment.wrapped
     if env is not None and not suits(built, env):
         if steps:

@@ -22,9 +22,8 @@ def show_contents(out: Output, checkpoint: Checkpoint) -> None:
         key: describe(space) if space is not None and checkpoint.knows(key) else None
         for key, space in spaces.items()
     }
-    obstacle = [f"It cannot be rebuilt exactly: {checkpoint.rebuild_error}."] * bool(
-        checkpoint.rebuild_error
-    )
+    error = checkpoint.rebuild_error
+    obstacle = [f"It cannot be rebuilt exactly: {error}."] if error else []
     notes = [*obstacle, *needs(checkpoint), checkpoint.count_note, *checkpoint.notes]
     findings = [Finding(NON_FINITE, *fault) for fault in spoilt_tensors(checkpoint.tensors)]
     if out.as_json:

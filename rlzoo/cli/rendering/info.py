@@ -21,7 +21,19 @@ def show_info(
         out.line()
         out.paragraph("Its options are the keyword arguments of its factory: --set KEY=VALUE.")
         return
-    out.heading("Options (--set KEY=VALUE); * marks a value that this model chooses")
+    out.line()
+    out.paragraph("Change one with --set KEY=VALUE. * marks a value that this model chooses.")
+    sizes = [option for option in options if option.is_size and option.value is not None]
+    # Layers that the model has come before those that it could have.
+    sizes.sort(key=lambda option: option.value == [])
+    if sizes:
+        out.heading("Sizes")
+        _show_options(out, sizes)
+    out.heading("Other options" if sizes else "Options")
+    _show_options(out, [option for option in options if option not in sizes])
+
+
+def _show_options(out: Output, options: list[OptionInfo]) -> None:
     rows: list[list[Cell]] = [
         [
             (f"{'*' if option.chosen else ' '} {option.key}", "cyan" if option.chosen else ""),

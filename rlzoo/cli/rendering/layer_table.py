@@ -52,11 +52,18 @@ def tensor_table(checkpoint: Checkpoint) -> Table:
     )
 
 
+def macs_text(row: OutlineRow) -> str:
+    """`+?` marks MACs that cannot be counted."""
+    counted = f"{row.macs:,}" if row.macs else ""
+    return f"{counted}+?" if row.uncounted else counted
+
+
 def _line(row: OutlineRow, timed: bool) -> Line:
-    params, macs = (f"{count:,}" if count else "" for count in (row.params, row.macs))
-    time = [duration_text(row.layer.time_s) if row.layer.time_s else ""] * timed
+    figures = [f"{row.params:,}" if row.params else "", macs_text(row)]
+    if timed:
+        figures.append(duration_text(row.layer.time_s) if row.layer.time_s else "")
     described = [row.name, row.type, ", ".join(row.settings), shape_text(row.layer.output_shape)]
-    return Line([*described, params, macs + "+?" * row.uncounted, *time], row.level)
+    return Line([*described, *figures], row.level)
 
 
 def _record(row: OutlineRow, timed: bool) -> list[object]:
@@ -66,6 +73,6 @@ def _record(row: OutlineRow, timed: bool) -> list[object]:
     return [
         *(layer.name, row.level, row.type or layer.type, ", ".join(row.settings)),
         shape_text(layer.output_shape),
-        *(*own, row.params, row.macs, "macs lower" * row.uncounted),
-        *[layer.time_s] * timed,
+        *(*own, row.params, row.macs, "macs lower" if row.uncounted else ""),
+        *([layer.time_s] if timed else []),
     ]

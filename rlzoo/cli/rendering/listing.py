@@ -50,8 +50,12 @@ def show_models(
         out.table(columns, lines)
     else:
         out.line(f"No model {'is within the budget' if over_budget else 'fits'}.")
-    remarks = [f"Over the budget: {', '.join(over_budget)}."] * bool(over_budget)
-    for remark in remarks + [_unfit_text(row["name"] for row in unfit)] * bool(unfit):
+    remarks = []
+    if over_budget:
+        remarks.append(f"Over the budget: {', '.join(over_budget)}.")
+    if unfit:
+        remarks.append(_unfit_text(row["name"] for row in unfit))
+    for remark in remarks:
         out.line()
         out.paragraph(remark, style="dim")
 
@@ -59,17 +63,21 @@ def show_models(
 def model_table(rows: list[Row], read: dict[str, str], unfit: list[Row]) -> Table:
     """For `--markdown` and `--save`."""
     timed = any(LATENCY in row for row in rows)
-    figures = ["Parameters", "MACs", "MACs to act", *["Latency"] * timed]
-    fields = [*_FIELDS, *[LATENCY, "backend"] * timed, "matches", "summary"]
+    latency = [LATENCY] if timed else []
+    figures = ["Parameters", "MACs", "MACs to act"]
+    fields = [*_FIELDS, "matches", "summary"]
+    if timed:
+        figures.append("Latency")
+        fields = [*_FIELDS, LATENCY, "backend", "matches", "summary"]
     lines, records = [], []
     for row in rows:
-        counts = [_figure(row, key) for key in [*_FIGURES, *[LATENCY] * timed]]
+        counts = [_figure(row, key) for key in [*_FIGURES, *latency]]
         spaces = f"{row['obs']}; {row['act']}"
         lines.append(Line([row["name"], row["family"], spaces, *counts, row["matches"] or ""]))
         bounds = "; ".join(f"{figure} {side}" for figure, side in row["bounds"].items())
         records.append([bounds if key == "bounds" else row[key] for key in fields])
     headers = ["Model", "Family", "Obs; act" if read else "Default obs; act", *figures, "Matches"]
-    notes = [f"These do not fit: {', '.join(row['name'] for row in unfit)}."] * bool(unfit)
+    notes = [f"These do not fit: {', '.join(row['name'] for row in unfit)}."] if unfit else []
     return Table(headers, figures, lines, fields, records, notes=notes, compared=("Parameters",))
 
 

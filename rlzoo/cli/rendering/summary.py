@@ -9,6 +9,7 @@ from rlzoo.analysis.findings.finding import Finding
 from rlzoo.analysis.outline import OutlineRow, outline
 from rlzoo.analysis.summary import Summary
 from rlzoo.cli.output import Cell, Column, Output, bound_text, shape_text, share_text
+from rlzoo.cli.rendering.layer_table import macs_text
 from rlzoo.cli.rendering.robot import show_robot_tasks
 from rlzoo.contract.model import Model
 from rlzoo.text import duration_text, size_text
@@ -44,8 +45,9 @@ def _totals(summary: Summary) -> dict[str, str]:
         return bound_text(summary.bounds, figure)
 
     params, macs, memory = summary.params, summary.macs, summary.memory
-    trainable = f", {params.trainable:,} trainable" * (params.trainable != params.total)
+    trainable = f", {params.trainable:,} trainable" if params.trainable != params.total else ""
     state = ", ".join(f"{name} {shape_text(shape)}" for name, shape in summary.state.items())
+    steps = f" x {summary.seq:,} steps" if summary.seq > 1 else ""
     imagined = {}
     if step := summary.imagined_step:
         cost = f"{step.macs:,} MACs, through {step.params:,} parameters"
@@ -59,8 +61,7 @@ def _totals(summary: Summary) -> dict[str, str]:
         **_decision(summary.decision, bound("macs.inference")),
         **imagined,
         "weights": bound("memory.weights_bytes") + size_text(memory.weights_bytes),
-        "activations": f"{size_text(memory.activations_bytes)} at batch {summary.batch:,}"
-        + f" x {summary.seq:,} steps" * (summary.seq > 1),
+        "activations": f"{size_text(memory.activations_bytes)} at batch {summary.batch:,}{steps}",
         "state": state or "none",
     }
 
@@ -68,7 +69,7 @@ def _totals(summary: Summary) -> dict[str, str]:
 def _decision(decision: Decision | None, bound: str) -> dict[str, str]:
     if decision is None:
         return {}
-    passes = f", over {decision.passes:,} denoising steps" * (decision.passes > 1)
+    passes = f", over {decision.passes:,} denoising steps" if decision.passes > 1 else ""
     facts = {"decision": f"{bound}{decision.macs:,} MACs{passes}"}
     if decision.chunk > 1:
         spread = f"with a decision every {decision.chunk:,} steps"
@@ -84,7 +85,7 @@ def _show_layers(out: Output, summary: Summary, rows: list[OutlineRow]) -> None:
         "output": [shape_text(row.layer.output_shape) for row in rows],
         "params": [f"{row.params:,}" if row.params else "" for row in rows],
         "params share": [share_text(row.params, summary.params.total) for row in rows],
-        "MACs": [(f"{row.macs:,}" if row.macs else "") + "+?" * row.uncounted for row in rows],
+        "MACs": list(map(macs_text, rows)),
         "MACs share": [share_text(row.macs, summary.macs.total) for row in rows],
     }
     if any(row.layer.time_s for row in rows):
@@ -112,7 +113,8 @@ def _label(row: OutlineRow, width: int) -> list[str]:
     """The name, type and settings, broken only between two settings."""
     lines = ["  " * row.level + f"{row.name} {row.type}".rstrip()]
     for number, setting in enumerate(row.settings, 1):
-        setting += "," * (number < len(row.settings))
+        if number < len(row.settings):
+            setting += ","
         if len(lines[-1]) + 1 + len(setting) <= width:
             lines[-1] += f" {setting}"
         else:

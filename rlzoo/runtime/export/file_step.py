@@ -83,7 +83,7 @@ def require_outputs(model: Model, lean: Model, names: tuple[str, ...]) -> None:
         *(name for kind, leaves in _actions(model).items() for name in (kind, *leaves)),
         *own,
         *(name for name, (source, _) in _DERIVED.items() if source in own),
-        *[VALUE] * (VALUE in model.output_ports),
+        *([VALUE] if VALUE in model.output_ports else []),
     ]
     offered = list(dict.fromkeys(offered))
     for name in names:

@@ -40,7 +40,8 @@ def _write(model: Model, path: Path, options: Options) -> Written:
     graph = _exported(traced, opset)
     drift, notes = None, []
     if int8:
-        notes = [_FLOAT_CONVS] * (has_convs(graph) and not options.observed)
+        if has_convs(graph) and not options.observed:
+            notes.append(_FLOAT_CONVS)
         graph, drift = _in_int8(graph, traced, model)
     graph = _finished(graph, model, opset)
     path.write_bytes(graph.SerializeToString())

@@ -21,7 +21,7 @@ from rlzoo.checkpoints.policy.layers import Dense, Normaliser, stacked
 from rlzoo.checkpoints.policy.network import Network
 from rlzoo.checkpoints.policy.placement import optional_critic
 from rlzoo.errors import RebuildError, choose
-from rlzoo.questions import Question
+from rlzoo.questions import Question, SamplingNote
 from rlzoo.torch_tools.tensors import Tensors
 from rlzoo.vocabulary import ACTOR, CRITIC, says
 
@@ -148,8 +148,10 @@ def _normal_options(
     if not config and network.std is None:
         answers.assume(
             "head.std_form",
-            "Only to sample, its noise_std_type is taken to be scalar, as by default; "
-            "--set head.std_form=log overrides.",
+            SamplingNote(
+                "Only to sample, its noise_std_type is taken to be scalar, as by default; "
+                "--set head.std_form=log overrides."
+            ),
         )
     return options
 

@@ -15,7 +15,7 @@ from rlzoo.checkpoints.policy.layers import Conv, PerKey, SavedLayer
 from rlzoo.checkpoints.policy.network import RAW_MEAN, Network, SavedTower, log_std_limits
 from rlzoo.checkpoints.policy.steps import Activation, MaxPool, as_layers, step_of
 from rlzoo.errors import RebuildError, choose, shorten
-from rlzoo.questions import Question
+from rlzoo.questions import Question, SamplingNote
 from rlzoo.spaces.leaves import leaves_of, size_of
 from rlzoo.vocabulary import last_part
 
@@ -71,8 +71,10 @@ def with_head(
         if form is None:
             answers.assume(
                 "head.std_form",
-                "The second half of its outputs is read as stds, which only sampling uses. For "
-                "log-stds, --set head.std_form=log.",
+                SamplingNote(
+                    "The second half of its outputs is read as stds, which only sampling uses. For "
+                    "log-stds, --set head.std_form=log."
+                ),
             )
         options = _gaussian("log" if form == "log" else "plain", settings)
         return Network(actor, answers.clipped_box(outputs // 2, clip), options=options)

@@ -14,6 +14,7 @@ from rlzoo.checkpoints.frameworks.sb3.extractors import (
     images_of_either_layout,
 )
 from rlzoo.checkpoints.translation import Translation, UnclaimedTensors, require_zero_based, widths
+from rlzoo.questions import SamplingNote
 from rlzoo.spaces.leaves import size_of
 
 
@@ -75,8 +76,10 @@ class Translator:
             "head.log_std_max": None,
         }
         self.notes.append(
-            "It was trained with gSDE. Sampled actions have its distribution at each step, but "
-            "their noise is not held over several steps."
+            SamplingNote(
+                "It was trained with gSDE. Sampled actions have its distribution at each step, but "
+                "their noise is not held over several steps."
+            )
         )
         own = []
         if self.has_sde_input(start):

@@ -28,6 +28,7 @@ from rlzoo.checkpoints.frameworks.torchscript.formula import (
 from rlzoo.checkpoints.policy.layers import Conv, Dense, Normaliser, Recurrent, SavedLayer
 from rlzoo.checkpoints.policy.network import RAW_MEAN, Network
 from rlzoo.errors import RebuildError
+from rlzoo.questions import SamplingNote
 from rlzoo.spaces.images import holds_pixels
 from rlzoo.spaces.leaves import leaves_of
 
@@ -286,14 +287,16 @@ def _head(
         low, high = (np.broadcast_to(np.ravel(bound), outputs // 2) for bound in form.bounds)
         if form.head == "squashed":
             answers.notes.append(
-                "The limits of its std are not in the file; only sampling uses them."
+                SamplingNote("The limits of its std are not in the file; only sampling uses them.")
             )
         return answers.saved_box(low, high), {"head.kind": form.head}
     if form.head == "stochastic":
         answers.assume(
             "head.std_form",
-            "The half of its outputs that it drops is read as stds, which only sampling uses. "
-            "For log-stds, --set head.std_form=log.",
+            SamplingNote(
+                "The half of its outputs that it drops is read as stds, which only sampling uses. "
+                "For log-stds, --set head.std_form=log."
+            ),
         )
         return answers.box(outputs // 2), {"head.std_form": "plain"}
     is_discrete = answers.act is not None and not isinstance(answers.act, spaces.Box)

@@ -1,0 +1,40 @@
+"""Finding a mistyped path at once, before the seconds that it takes to import torch."""
+
+import os
+import re
+from collections.abc import Iterable
+
+from rlzoo.catalog.references import is_reference, require_source
+from rlzoo.files import require_file, user_path
+from rlzoo.hub import is_on_hub
+
+
+def require_code(reference: str | None) -> None:
+    """Raise if this is `file.py:NAME`, and the file is missing."""
+    file = (reference or "").rpartition(":")[0]
+    if is_reference(reference) and file.endswith(".py"):
+        require_source(file)
+
+
+def require_checkpoint(name: str) -> None:
+    """SB3's archives may be named without their `.zip`."""
+    _require_any(name, [f"{name}.zip"])
+
+
+def require_weights(name: str) -> None:
+    """FILE[:KEY], where the colon may also be the file's own."""
+    file = name.rpartition(":")[0] or name
+    if not is_on_hub(name):
+        _require_any(file, [name, f"{name}.zip", f"{file}.zip"])
+
+
+def require_data(data: str | None) -> None:
+    """Typed numbers are no file."""
+    if data and re.search(r"\.[A-Za-z]+$", data):
+        _require_any(data, [])
+
+
+def _require_any(name: str, others: Iterable[str]) -> None:
+    if is_on_hub(name) or any(os.path.exists(user_path(path)) for path in (name, *others)):  # noqa: PTH110
+        return
+    require_file(user_path(name), 0)
