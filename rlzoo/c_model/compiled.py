@@ -13,7 +13,7 @@ from typing import Any, Self
 import numpy as np
 
 from rlzoo.c_model.process import StepProcess
-from rlzoo.c_model.record import Pointer, Record
+from rlzoo.c_model.record import FileRecord, Pointer
 from rlzoo.errors import RlzooError
 from rlzoo.progress import working
 from rlzoo.toolchain import build_library, load_library
@@ -34,7 +34,7 @@ _FLAGS = (
 class CompiledFile:
     """It never changes, so the copies of a model share it. A pickle holds the compiled code."""
 
-    def __init__(self, path: Path, record: Record) -> None:
+    def __init__(self, path: Path, record: FileRecord) -> None:
         if os.name != "posix":
             raise RlzooError("running a .c file needs Linux or macOS.")
         self.name, self.record = path.name, record
@@ -106,7 +106,7 @@ class CompiledFile:
         return np.dtype({"names": names, "formats": formats, "offsets": offsets, "itemsize": size})
 
 
-def _driver(record: Record, row: np.dtype[Any]) -> str:
+def _driver(record: FileRecord, row: np.dtype[Any]) -> str:
     """The pointers have their types, so that a header with other ones does not compile."""
 
     def pointer(port: Pointer) -> str:

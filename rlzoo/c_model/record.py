@@ -25,7 +25,7 @@ class Pointer(BaseModel):
     shape: tuple[_Size, ...]
 
 
-class Record(BaseModel):
+class FileRecord(BaseModel):
     #: What the names of its functions and of its state start with.
     prefix: Annotated[str, Field(pattern=r"^[A-Za-z]\w*$")]
     obs: str

@@ -24,7 +24,7 @@ _PRECISIONS = {"float32": "FLOAT32", "uint16": "BFLOAT16", "uint8": "INT8"}
 _COMBINATIONS = {"none": "=", "add": "+", "mul": "*", "max": ">", "min": "<"}
 
 
-class Values(Protocol):
+class ValueViews(Protocol):
     """Where the values of a graph lie."""
 
     target: Target
@@ -49,7 +49,7 @@ class Body:
     needs: list[tuple[str, str]] = field(default_factory=list)
 
 
-def _dense(node: ir.Node, values: Values) -> Body:
+def _dense(node: ir.Node, values: ValueViews) -> Body:
     x, weight, bias, residual, scale, x_scale = operands(node, 6)
     optional = {"bias": bias, "residual": residual, "scale": scale, "x_scale": x_scale}
     reads = {"weight": values.contiguous(weight)}
@@ -121,14 +121,14 @@ def _moved(name: str, counters: list[str], strides: list[int] | tuple[int, ...])
     return f"{name} + {index(counters, strides)}" if any(strides) else name
 
 
-def _layer_arrays(node: ir.Node, values: Values) -> tuple[dict[str, View], str]:
+def _layer_arrays(node: ir.Node, values: ValueViews) -> tuple[dict[str, View], str]:
     """The input, weight, bias and residual that a layer has, and all four as arguments."""
     named = dict(zip(("x", "weight", "bias", "residual"), operands(node, 4), strict=True))
     reads = {name: values.contiguous(value) for name, value in named.items() if value}
     return reads, ", ".join(name if name in reads else "NULL" for name in named)
 
 
-def _sparse_dense(node: ir.Node, values: Values) -> Body:
+def _sparse_dense(node: ir.Node, values: ValueViews) -> Body:
     reads, arrays = _layer_arrays(node, values)
     writes = dict(zip(("out", "nonzero", "sums"), map(values.result, node.outputs), strict=True))
     sizes = f"{reads['x'].size}, {writes['out'].size}, {attribute(node, 'relu')}"
@@ -136,7 +136,7 @@ def _sparse_dense(node: ir.Node, values: Values) -> Body:
     return Body([call], reads, writes, [("tiles.h", ""), ("sparse.h", "")])
 
 
-def _winograd(node: ir.Node, values: Values) -> Body:
+def _winograd(node: ir.Node, values: ValueViews) -> Body:
     reads, arrays = _layer_arrays(node, values)
     out, scratch = map(values.result, node.outputs)
     images, height, width, channels = reads["x"].shape
@@ -155,7 +155,7 @@ def _winograd(node: ir.Node, values: Values) -> Body:
     return Body(lines, reads, {"out": out, "scratch": scratch}, needs)
 
 
-def _along_axis(name: str, node: ir.Node, values: Values, axis: int, *settings: int) -> Body:
+def _along_axis(name: str, node: ir.Node, values: ValueViews, axis: int, *settings: int) -> Body:
     """For the kernels that see their input as [outer, length, inner]."""
     x = values.contiguous(inputs_of(node)[0])
     axis, element = axis % len(x.shape), c_type(x.dtype)
@@ -168,29 +168,29 @@ def _along_axis(name: str, node: ir.Node, values: Values, axis: int, *settings: 
     return Body([f"{name}_{element}({arguments});"], reads, writes, [(f"{name}.h", element)])
 
 
-def _gather(node: ir.Node, values: Values) -> Body:
+def _gather(node: ir.Node, values: ValueViews) -> Body:
     count = size_of(operands(node, 2)[1])
     return _along_axis("gather", node, values, attribute(node, "axis", 0), count)
 
 
-def _arg_extreme(node: ir.Node, values: Values) -> Body:
+def _arg_extreme(node: ir.Node, values: ValueViews) -> Body:
     settings = int(node.op_type == "ArgMax"), attribute(node, "select_last_index", 0)
     return _along_axis("arg_extreme", node, values, attribute(node, "axis", 0), *settings)
 
 
-def _top_k(node: ir.Node, values: Values) -> Body:
+def _top_k(node: ir.Node, values: ValueViews) -> Body:
     axis = attribute(node, "axis", -1)
     count, largest = shape_of(node.outputs[0])[axis], attribute(node, "largest", 1)
     return _along_axis("top_k", node, values, axis, count, largest)
 
 
-def _cumulative_sum(node: ir.Node, values: Values) -> Body:
+def _cumulative_sum(node: ir.Node, values: ValueViews) -> Body:
     (axis,) = numbers(node, 1) or [0]
     settings = attribute(node, "exclusive", 0), attribute(node, "reverse", 0)
     return _along_axis("cumulative_sum", node, values, axis, *settings)
 
 
-def _scatter(node: ir.Node, values: Values) -> Body:
+def _scatter(node: ir.Node, values: ValueViews) -> Body:
     reads = dict(
         zip(("x", "indices", "updates"), map(values.contiguous, operands(node, 3)), strict=True)
     )
@@ -200,7 +200,7 @@ def _scatter(node: ir.Node, values: Values) -> Body:
     return Body([call], reads, {"out": values.result(node.outputs[0])}, [("scatter.h", element)])
 
 
-BODIES: dict[str, Callable[[ir.Node, Values], Body]] = {
+BODIES: dict[str, Callable[[ir.Node, ValueViews], Body]] = {
     "Dense": _dense,
     "SparseDense": _sparse_dense,
     "Winograd": _winograd,

@@ -33,7 +33,7 @@ class Routine:
 
 
 @dataclass(frozen=True)
-class Compiled:
+class Code:
     """The parts of a C file. Its caller writes the entry points around the routines."""
 
     #: Includes, kernels, constants and functions.
@@ -60,7 +60,7 @@ def compile_graph(
     live: bool = False,
     dtype: str = "float32",
     work_prefix: str = "work_",
-) -> Compiled:
+) -> Code:
     """C for a model whose inputs have fixed shapes.
 
     `address` gives the C for the pointer to an input, from its name. The initialisers in `weights`
@@ -101,7 +101,7 @@ def compile_graph(
         text = c_text.as_string(name, array) if as_strings else c_text.as_numbers(name, array)
         definitions.append(comment + text)
     pointers = {n: (address(n), dtype_of(x)) for n, x in zip(names, graph.inputs, strict=True)}
-    return Compiled(
+    return Code(
         "\n\n".join([*definitions, *schedule.functions]),
         {name: pointer for name, pointer in pointers.items() if pointer[0] in used},
         Routine(_statements(derive), derived),

@@ -7,7 +7,7 @@ from rlzoo.checkpoints.load import load
 from rlzoo.contract.model import Model
 from rlzoo.contract.ports import with_role
 from rlzoo.errors import RlzooError
-from rlzoo.runtime.export.options import Options
+from rlzoo.runtime.export.options import ExportOptions
 from rlzoo.runtime.export.table import FORMATS, check_destination, write
 from rlzoo.torch_tools.tensors import Inputs
 
@@ -17,7 +17,7 @@ _CHECKED_STEPS = 256
 def check_destinations(paths: Sequence[Path], dtype: str, force: bool) -> None:
     """Every refusal that needs no student, so that none comes after the training."""
     for path in paths:
-        check_destination(path, Options(_held_as(path, dtype)), force)
+        check_destination(path, ExportOptions(_held_as(path, dtype)), force)
     if len({path.resolve() for path in paths}) < len(paths):
         raise RlzooError("one file is named twice as an output.")
 
@@ -30,7 +30,12 @@ def write_student(student: Model, path: Path, dtype: str, seen: Inputs, force: b
         observed[port.name] = rows[:: max(len(rows) // _CHECKED_STEPS, 1)]
     dtype = _held_as(path, dtype)
     # The file's return is the verdict on its rounding.
-    write(student, path, Options(dtype, allow_drift=dtype != "float32", observed=observed), force)
+    write(
+        student,
+        path,
+        ExportOptions(dtype, allow_drift=dtype != "float32", observed=observed),
+        force,
+    )
 
 
 def playable_files(paths: Sequence[Path], student: Model) -> dict[str | None, Model]:

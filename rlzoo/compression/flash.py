@@ -9,7 +9,7 @@ from rlzoo.errors import RlzooError, is_interrupt
 from rlzoo.nn.layers.statistics import Standardize
 from rlzoo.runtime.export.c import texts_of
 from rlzoo.runtime.export.cortex_m.building import flash_bytes, require_tools
-from rlzoo.runtime.export.options import Options
+from rlzoo.runtime.export.options import ExportOptions
 from rlzoo.torch_tools.sizes import count_parameters
 
 _FLOAT = 4
@@ -37,7 +37,7 @@ def constant_bytes(student: Model, dtype: str) -> int:
 
 def flash_of(student: Model, dtype: str) -> Flash:
     """Its constants and code as built with -Os for a Cortex-M4, or an upper estimate of those."""
-    source, header = texts_of(student, Options(dtype))
+    source, header = texts_of(student, ExportOptions(dtype))
     try:
         require_tools("counting flash")
     except RlzooError:

@@ -29,7 +29,7 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 
 from rlzoo.interop.sb3_policies.algorithms import ALGORITHMS, algorithms_for
 from rlzoo.interop.sb3_policies.base import ModelPolicy
-from rlzoo.interop.sb3_policies.network import Network, network_of, plan_for
+from rlzoo.interop.sb3_policies.network import NetworkRecipe, network_of, plan_for
 from rlzoo.interop.sb3_policies.off_policy import ContinuousPolicy, QPolicy
 from rlzoo.interop.sb3_policies.on_policy import OnPolicy
 
@@ -65,7 +65,7 @@ def policy(name: str, options: Mapping[str, Any] | None = None) -> type["ZooPoli
 class ZooPolicy(BasePolicy):
     """The base of what `policy` returns. An instance also derives from its algorithm's policy."""
 
-    network: Network
+    network: NetworkRecipe
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         if issubclass(cls, ModelPolicy):

@@ -8,7 +8,7 @@ import torch
 
 import rlzoo
 from rlzoo import RlzooError, create_model
-from rlzoo.runtime.export.options import Options
+from rlzoo.runtime.export.options import ExportOptions
 from rlzoo.runtime.export.policy import exported_step, verified
 from tests.support import close, count, lively, observations
 
@@ -185,7 +185,7 @@ def test_a_file_takes_the_latents_noise(suffix, tmp_path):
 
 def test_a_file_may_break_a_tie_in_a_draw_but_may_not_draw_wrongly():
     model = lively("dreamerv3-xs", "3", "4", options=TINY | {"latents": 4000})
-    step, flips = exported_step(model, Options()), []
+    step, flips = exported_step(model, ExportOptions()), []
 
     def off_by(error):
         def run(feeds):

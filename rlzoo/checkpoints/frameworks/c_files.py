@@ -9,7 +9,7 @@ from gymnasium import Space
 
 from rlzoo.c_model.compiled import CompiledFile
 from rlzoo.c_model.model import CModel
-from rlzoo.c_model.record import Record
+from rlzoo.c_model.record import FileRecord
 from rlzoo.checkpoints.answers import LoadFlags
 from rlzoo.checkpoints.checkpoint import Checkpoint
 from rlzoo.checkpoints.containers.contents import Contents
@@ -28,7 +28,7 @@ from rlzoo.spaces.training_env import TrainingRun
 
 @dataclass(kw_only=True)
 class CFile(Checkpoint):
-    record: Record
+    record: FileRecord
 
     def model(
         self,
@@ -77,7 +77,7 @@ class CFile(Checkpoint):
 
 def _read(contents: Contents, flags: LoadFlags) -> Checkpoint:
     path = contents.path
-    record = Record.read(path)
+    record = FileRecord.read(path)
     if flags.normalize not in (None, NO_STATISTICS):
         raise RlzooError(
             f"--normalize has no effect on {path}, which runs with the statistics that it was "

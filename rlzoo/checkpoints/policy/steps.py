@@ -40,7 +40,7 @@ class LayerNorm:
 
 
 @dataclass(frozen=True, eq=False)
-class BatchNorm:
+class FoldableNorm:
     """With its running statistics it is x * scale + shift, which a layer beside it can take in."""
 
     scale: Tensor
@@ -59,7 +59,7 @@ class MaxPool:
     padding: int = 0
 
 
-Step = Dense | Conv | Activation | LayerNorm | BatchNorm | MaxPool
+Step = Dense | Conv | Activation | LayerNorm | FoldableNorm | MaxPool
 
 
 def step_of(name: str, own: Tensors, eps: float = 1e-5) -> Step:
@@ -69,7 +69,7 @@ def step_of(name: str, own: Tensors, eps: float = 1e-5) -> Step:
     if others == _RUNNING and own["running_var"].dim() == 1:
         scale = learned.get("weight", 1) / (own["running_var"].double() + eps).sqrt()
         shift = learned.get("bias", 0) - own["running_mean"] * scale
-        return BatchNorm(scale, shift, sum(x.numel() for x in learned.values()))
+        return FoldableNorm(scale, shift, sum(x.numel() for x in learned.values()))
     axes = own["weight"].dim() if "weight" in own and own["weight"].is_floating_point() else 0
     if not others and axes in (2, 4):
         return (Dense if axes == 2 else Conv)(own["weight"], own.get("bias"))
@@ -137,7 +137,7 @@ def as_layers(steps: Sequence[Step]) -> list[Dense | Conv]:
     The last layer keeps any activation too, for the caller to give to the head.
     """
     layers: list[Dense | Conv] = []
-    waiting: BatchNorm | None = None
+    waiting: FoldableNorm | None = None
     for step in steps:
         last = layers[-1] if layers and waiting is None else None
         is_bare = last is not None and last.activation == "none"
@@ -150,9 +150,9 @@ def as_layers(steps: Sequence[Step]) -> list[Dense | Conv]:
                 waiting = None
             case Activation(name) if last and is_bare and (not is_pooled or _rises(name)):
                 layers[-1] = replace(last, activation=name)
-            case BatchNorm() if last and is_bare and not (last.norm or is_pooled):
+            case FoldableNorm() if last and is_bare and not (last.norm or is_pooled):
                 layers[-1] = _before_batch_norm(last, step)
-            case BatchNorm() if waiting is None:
+            case FoldableNorm() if waiting is None:
                 waiting = step
             case MaxPool(kernel, stride, padding) if isinstance(last, Conv) and not is_pooled:
                 layers[-1] = replace(last, pool=(kernel, stride, padding))
@@ -175,7 +175,7 @@ def _rises(activation: str | None) -> bool:
     )
 
 
-def _before_batch_norm(layer: Dense | Conv, norm: BatchNorm) -> Dense | Conv:
+def _before_batch_norm(layer: Dense | Conv, norm: FoldableNorm) -> Dense | Conv:
     if norm.width != len(layer.weight):
         raise RebuildError("one of its batch norms is not as wide as the layer before it")
     weight = layer.weight * norm.scale.reshape(-1, *[1] * (layer.weight.dim() - 1))
@@ -183,7 +183,7 @@ def _before_batch_norm(layer: Dense | Conv, norm: BatchNorm) -> Dense | Conv:
     return _folded(layer, weight, bias, norm)
 
 
-def _after_batch_norm(layer: Dense | Conv, norm: BatchNorm, is_map: bool) -> Dense | Conv:
+def _after_batch_norm(layer: Dense | Conv, norm: FoldableNorm, is_map: bool) -> Dense | Conv:
     """`is_map` says that the norm's entries are channels, each of which has many inputs."""
     inputs = layer.weight.shape[1]
     fits = inputs % norm.width == 0 if is_map else inputs == norm.width
@@ -196,7 +196,7 @@ def _after_batch_norm(layer: Dense | Conv, norm: BatchNorm, is_map: bool) -> Den
     return _folded(layer, (weight * norm.scale[:, None]).reshape(layer.weight.shape), bias, norm)
 
 
-def _folded(layer: Dense | Conv, weight: Tensor, bias: Tensor, norm: BatchNorm) -> Dense | Conv:
+def _folded(layer: Dense | Conv, weight: Tensor, bias: Tensor, norm: FoldableNorm) -> Dense | Conv:
     gained = len(bias) if layer.bias is None else 0
     folded = layer.folded + norm.params - gained
     return replace(layer, weight=weight.to(torch.float32), bias=bias.float(), folded=folded)

@@ -74,14 +74,14 @@ def run(
     from rlzoo.data.reading import read_observations
     from rlzoo.envs.rollout import suits
     from rlzoo.runtime.export.cortex_m.building import target_name
-    from rlzoo.runtime.export.options import Options, new_names, output_names
+    from rlzoo.runtime.export.options import ExportOptions, new_names, output_names
     from rlzoo.runtime.export.table import check_destination, write
     from rlzoo.runtime.playing import played_rows
     from rlzoo.runtime.snapshot import dtype_name
 
     out, request = context.out, Request(context, model, source)
     request.require_not_input(output)
-    options = Options(
+    options = ExportOptions(
         dtype_name(dtype), mask, opset, output_names(outputs), new_names(rename), batch, allow_drift
     )
     options = replace(options, self_test=self_test, target=target_name(target))

@@ -13,7 +13,7 @@ from rlzoo.checkpoints.frameworks.sb3.zoo_policies import SavedHeader
 from rlzoo.contract.model import Model
 from rlzoo.contract.ports import with_role
 from rlzoo.errors import RlzooError
-from rlzoo.interop.sb3_policies.network import Network, build_network
+from rlzoo.interop.sb3_policies.network import NetworkRecipe, build_network
 from rlzoo.nn.layers.statistics import keeps_statistics
 from rlzoo.torch_tools.tensors import Tensors
 
@@ -32,7 +32,7 @@ class ModelPolicy(BasePolicy):
     """An SB3 policy that consists of one zoo model, `model`."""
 
     # `ZooPolicy` sets these three on the class that it makes for an algorithm.
-    network: Network
+    network: NetworkRecipe
     algorithm: str
     rollout_steps: int
 
@@ -49,7 +49,7 @@ class ModelPolicy(BasePolicy):
         optimizer_kwargs: dict[str, Any] | None = None,
         use_sde: bool = False,
         n_critics: int | None = None,
-        network: Network | None = None,
+        network: NetworkRecipe | None = None,
         algorithm: str | None = None,
         **others: Any,
     ) -> None:

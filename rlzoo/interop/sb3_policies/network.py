@@ -19,7 +19,7 @@ from rlzoo.interop.sb3_policies.algorithms import algorithms_for, obstacles
 from rlzoo.spaces.leaves import leaves_of
 
 
-class Network(TypedDict):
+class NetworkRecipe(TypedDict):
     """A catalogue entry and options as plain values, so that an archive needs no zoo.toml."""
 
     name: str
@@ -28,7 +28,7 @@ class Network(TypedDict):
     options: dict[str, Any]
 
 
-def network_of(entry: Entry, options: Mapping[str, Any] | None = None) -> Network:
+def network_of(entry: Entry, options: Mapping[str, Any] | None = None) -> NetworkRecipe:
     if entry.factory in FACTORIES and entry.factory != "policy":
         raise RlzooError(
             f"no algorithm of SB3 trains {entry.name}, which needs losses of its own. SB3 trains "
@@ -36,7 +36,7 @@ def network_of(entry: Entry, options: Mapping[str, Any] | None = None) -> Networ
         )
     if not isinstance(options or {}, Mapping):
         raise RlzooError('options must be a dict such as {"core.size": 128}.')
-    return Network(
+    return NetworkRecipe(
         name=entry.name,
         factory=entry.factory,
         lineage=[definition.model_dump(exclude_defaults=True) for definition in entry.lineage],
@@ -44,7 +44,7 @@ def network_of(entry: Entry, options: Mapping[str, Any] | None = None) -> Networ
     )
 
 
-def plan_for(network: Network, obs: Space[Any], act: Space[Any], algorithm: str) -> Plan:
+def plan_for(network: NetworkRecipe, obs: Space[Any], act: Space[Any], algorithm: str) -> Plan:
     lineage = tuple(Definition(**definition) for definition in network["lineage"])
     entry = Entry(network["name"], network["factory"], BUILT_IN, lineage=lineage)
     plan = plan_model(entry, obs, act, network["options"])
@@ -60,7 +60,9 @@ def plan_for(network: Network, obs: Space[Any], act: Space[Any], algorithm: str)
     return replace(plan, inherited=[for_sb3, *plan.inherited])
 
 
-def build_network(network: Network, obs: Space[Any], act: Space[Any], algorithm: str) -> Model:
+def build_network(
+    network: NetworkRecipe, obs: Space[Any], act: Space[Any], algorithm: str
+) -> Model:
     """The model. Raises if the algorithm cannot train it, and names the pairs that work."""
     plan = plan_for(network, obs, act, algorithm)
     try:

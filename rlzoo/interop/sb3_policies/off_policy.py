@@ -31,7 +31,7 @@ def frozen(parameters: Sequence[nn.Parameter]) -> Iterator[None]:
             parameter.requires_grad_()
 
 
-class View(nn.Module):
+class ModelSide(nn.Module):
     """A side of a model. Its `parameters` are only those that this side's loss trains."""
 
     optimizer: torch.optim.Optimizer
@@ -62,7 +62,7 @@ class View(nn.Module):
                 layer.train(mode)
 
 
-class Actor(View):
+class ActorSide(ModelSide):
     """Gives actions in -1..1 units. It leaves what it shares with the critic to the critic."""
 
     def __init__(self, model: Model, groups: dict[str, list[nn.Parameter]]) -> None:
@@ -93,7 +93,7 @@ class Actor(View):
         return self.scaled(action), log_prob + radius.log().sum()
 
 
-class Critic(View):
+class CriticSide(ModelSide):
     """Gives a [B, 1] tensor for each critic, or for TQC [B, critics, quantiles]."""
 
     def __init__(self, model: Model, groups: dict[str, list[nn.Parameter]]) -> None:
@@ -119,7 +119,7 @@ class Critic(View):
         return first
 
 
-class QNetwork(View):
+class QNetwork(ModelSide):
     """Gives [B, actions], or for QR-DQN [B, quantiles, actions]."""
 
     def forward(self, obs: PyTorchObs) -> Tensor:
@@ -169,14 +169,14 @@ class ContinuousPolicy(OffPolicy):
             self.optimizer_kwargs = {"betas": (0.5, 0.999)}
 
     @cached_property
-    def actor(self) -> Actor:
-        actor = Actor(self.model, self.model.parameter_groups())
+    def actor(self) -> ActorSide:
+        actor = ActorSide(self.model, self.model.parameter_groups())
         actor.optimizer = self.make_optimizer(actor.parameters(), self.lr_schedule)
         return actor
 
     @cached_property
-    def critic(self) -> Critic:
-        critic = Critic(self.model, self.model.parameter_groups())
+    def critic(self) -> CriticSide:
+        critic = CriticSide(self.model, self.model.parameter_groups())
         # These two step the critic while the actor's pass awaits its backward, so no weight of the
         # actor may be rescaled until the actor's own step, which follows at once.
         settles = self.algorithm not in ("SAC", "TQC")
@@ -185,12 +185,12 @@ class ContinuousPolicy(OffPolicy):
         return critic
 
     @cached_property
-    def actor_target(self) -> Actor:
-        return Actor(self.target, self.target.parameter_groups())
+    def actor_target(self) -> ActorSide:
+        return ActorSide(self.target, self.target.parameter_groups())
 
     @cached_property
-    def critic_target(self) -> Critic:
-        return Critic(self.target, self.target.parameter_groups())
+    def critic_target(self) -> CriticSide:
+        return CriticSide(self.target, self.target.parameter_groups())
 
     def unseen_inputs(self) -> Tensors | None:
         batch, self.critic.batch = self.critic.batch, None

@@ -42,7 +42,7 @@ class Primer(TensorDictPrimer):  # type: ignore[misc]
         return super()._step(tensordict, next_tensordict)
 
 
-class Network(TensorDictModuleBase):
+class ModelRunner(TensorDictModuleBase):
     """Runs a model, and owns only the given `parameters` of it.
 
     TorchRL's losses swap a module's tensors for detached, stacked or target ones. So the model is

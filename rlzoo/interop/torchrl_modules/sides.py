@@ -9,7 +9,7 @@ from torchrl.envs import ExplorationType, exploration_type
 from torchrl.modules import recurrent_mode
 
 from rlzoo.contract.model import Model
-from rlzoo.interop.torchrl_modules.network import STEP_NUMBER, Key, Network
+from rlzoo.interop.torchrl_modules.network import STEP_NUMBER, Key, ModelRunner
 from rlzoo.interop.torchrl_modules.sequences import first_numbers, is_first
 from rlzoo.torch_tools.tensors import ILLEGAL, Inputs, Tensors, cleared
 
@@ -19,7 +19,7 @@ def carries_critic(model: Model) -> bool:
     return any(not port.acting for port in model.state_ports.values())
 
 
-class ActorNetwork(Network):
+class ActorNetwork(ModelRunner):
     """Writes the outputs that choose an action and, when acting, the next hidden state."""
 
     def __init__(self, model: Model, keys: Mapping[str, Key]) -> None:
@@ -82,7 +82,7 @@ class ActorNetwork(Network):
         return {"action_value": atoms.clamp(min=1e-30).log().transpose(-1, -2)}
 
 
-class CriticNetwork(Network):
+class CriticNetwork(ModelRunner):
     """Writes V(s) or one Q(s, a), as [..., 1]."""
 
     def __init__(self, model: Model, keys: Mapping[str, Key]) -> None:

@@ -9,7 +9,7 @@ packs the weights. `rlzoo_step` gives 1 and advances the state if the checks hol
 """
 
 from rlzoo.compiler.c_text import c_type, function, kernel
-from rlzoo.compiler.pipeline import Compiled, compile_graph
+from rlzoo.compiler.pipeline import Code, compile_graph
 from rlzoo.runtime.c import cache
 from rlzoo.runtime.c.toolchain import flags_for_this_cpu, this_cpu
 from rlzoo.runtime.snapshot import named_weights
@@ -19,7 +19,7 @@ from rlzoo.toolchain import build_library
 from rlzoo.torch_tools.tensors import Inputs
 
 
-def compile_step(step: Step, feeds: Inputs, dtype: str) -> Compiled:
+def compile_step(step: Step, feeds: Inputs, dtype: str) -> Code:
     """For blocks of as many rows as `feeds` has."""
     weights = [WEIGHT_PREFIX + name for name in named_weights(step)]
     # No name from a user's code reaches the C.
@@ -30,7 +30,7 @@ def compile_step(step: Step, feeds: Inputs, dtype: str) -> Compiled:
     )
 
 
-def build(step: Step, feeds: Inputs, code: Compiled) -> cache.Built:
+def build(step: Step, feeds: Inputs, code: Code) -> cache.Built:
     block = len(next(iter(feeds.values())))
     weights = [name for name in code.pointers if name not in feeds]
     outputs = [name for name in code.outputs if name not in step.checks]

@@ -21,7 +21,7 @@ from rlzoo.runtime.export.c_recording import Recording, record
 from rlzoo.runtime.export.cortex_m.building import CORES
 from rlzoo.runtime.export.file_step import FileStep
 from rlzoo.runtime.export.format import NOTHING_WRITTEN, Format, TargetReport, Written
-from rlzoo.runtime.export.options import Options
+from rlzoo.runtime.export.options import ExportOptions
 from rlzoo.runtime.export.policy import Runner, exported_step, file_drift, narrowed, verified
 from rlzoo.runtime.step import RESET
 from rlzoo.toolchain import build_library, load_library, why_nothing_compiles
@@ -30,7 +30,7 @@ from rlzoo.torch_tools.tensors import Arrays, Inputs, Tensors
 
 if TYPE_CHECKING:
     from rlzoo.runtime.export.c_ports import Interface
-    from rlzoo.runtime.export.c_source import Source
+    from rlzoo.runtime.export.c_source import CSource
 
 _FLAGS = ("-O2", "-Wall", "-Werror")
 _STANDARD_HEADERS = ("float", "limits", "math", "stdbool", "stddef", "stdint", "stdlib", "string")
@@ -42,12 +42,12 @@ class _Files:
 
     step: FileStep
     interface: "Interface"
-    source: "Source"
+    source: "CSource"
     header: str
     run: Runner | None
 
 
-def _write(model: Model, path: Path, options: Options) -> Written:
+def _write(model: Model, path: Path, options: ExportOptions) -> Written:
     require_extra("c", "C", *C_MODULES)
     header = path.with_suffix(".h")
     if re.search(r'["\\]|\?\?', header.name) or not header.name.isprintable():
@@ -101,7 +101,7 @@ def _write(model: Model, path: Path, options: Options) -> Written:
     )
 
 
-def texts_of(model: Model, options: Options) -> tuple["Source", str]:
+def texts_of(model: Model, options: ExportOptions) -> tuple["CSource", str]:
     """The policy.c and the policy.h that would be written, neither compiled nor checked."""
     require_extra("c", "C", *C_MODULES)
     step = exported_step(model, options, narrow=options.without_double)
@@ -172,7 +172,9 @@ def _in_eager(step: FileStep) -> Runner:
     return run
 
 
-def _runner(library: ctypes.CDLL, interface: "Interface", code: "Source", step: FileStep) -> Runner:
+def _runner(
+    library: ctypes.CDLL, interface: "Interface", code: "CSource", step: FileStep
+) -> Runner:
     """The file's two functions, on one row after another."""
     from rlzoo.runtime.export.c_ports import RUNNING, WORK
 

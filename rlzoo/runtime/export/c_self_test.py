@@ -8,10 +8,10 @@ import numpy as np
 from rlzoo.compiler.c_text import as_numbers, block, c_type, function, literal, quoted
 from rlzoo.runtime.export.c_ports import Interface
 from rlzoo.runtime.export.c_recording import Recording
-from rlzoo.runtime.export.c_source import Source
+from rlzoo.runtime.export.c_source import CSource
 
 
-def self_test(interface: Interface, source: Source, recording: Recording) -> str:
+def self_test(interface: Interface, source: CSource, recording: Recording) -> str:
     """What to append to the file. A few steps cannot show every weight, so those get a checksum."""
     # C does not say which bits a NaN has.
     summed = {name: x for name, x in source.constants.items() if not np.isnan(x).any()}
@@ -29,7 +29,7 @@ def self_test(interface: Interface, source: Source, recording: Recording) -> str
 
 
 def recorded_steps(
-    interface: Interface, source: Source, recording: Recording, step_call: str = "{};"
+    interface: Interface, source: CSource, recording: Recording, step_call: str = "{};"
 ) -> str:
     """`first_mismatch(state)`, which gives 0 or the number of a step, and what that needs.
 

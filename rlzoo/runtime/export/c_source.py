@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from rlzoo.c_model.record import Pointer, Record
+from rlzoo.c_model.record import FileRecord, Pointer
 from rlzoo.compiler.c_text import function
-from rlzoo.compiler.pipeline import Compiled, compile_graph
+from rlzoo.compiler.pipeline import Code, compile_graph
 from rlzoo.compiler.target import PORTABLE
 from rlzoo.compiler.views import View
 from rlzoo.runtime.export.c_ports import RUNNING, WORK, CPort, Interface
@@ -22,7 +22,7 @@ from rlzoo.torch_tools.tensors import Arrays, Inputs
 
 
 @dataclass(frozen=True)
-class Source:
+class CSource:
     text: str
     state: np.dtype[Any]
     #: By their names in the C.
@@ -51,7 +51,7 @@ def with_deciding_outputs(step: FileStep) -> FileStep:
     return FileStep(step.model, options, expose=step.expose)
 
 
-def source(step: FileStep, feeds: Inputs, interface: Interface) -> Source:
+def source(step: FileStep, feeds: Inputs, interface: Interface) -> CSource:
     """`feeds` is a batch of one, under the file's names."""
     graph = to_onnx(with_deciding_outputs(step), feeds, portable=False, scans=True)
     if step.options.without_double:
@@ -75,7 +75,7 @@ def source(step: FileStep, feeds: Inputs, interface: Interface) -> Source:
         function(interface.reset_signature, ["memset(state, 0, sizeof *state);"]),
         function(interface.step_signature, _step(step, code, interface, pointers)),
     ]
-    return Source(
+    return CSource(
         "\n\n".join(parts) + "\n",
         state,
         code.constants,
@@ -83,14 +83,14 @@ def source(step: FileStep, feeds: Inputs, interface: Interface) -> Source:
     )
 
 
-def _record(step: FileStep, interface: Interface, state: np.dtype[Any]) -> Record:
+def _record(step: FileStep, interface: Interface, state: np.dtype[Any]) -> FileRecord:
     """What lets the file be a MODEL."""
     model = step.model
 
     def listed(port: CPort) -> Pointer:
         return Pointer(name=port.name, dtype=port.example.dtype.name, shape=port.example.shape)
 
-    return Record(
+    return FileRecord(
         prefix=interface.name,
         obs=describe(model.obs_space),
         act=describe(model.act_space),
@@ -108,9 +108,7 @@ def _record(step: FileStep, interface: Interface, state: np.dtype[Any]) -> Recor
     )
 
 
-def _step(
-    step: FileStep, code: Compiled, interface: Interface, pointers: dict[str, str]
-) -> list[str]:
+def _step(step: FileStep, code: Code, interface: Interface, pointers: dict[str, str]) -> list[str]:
     unread = (port for port in interface.inputs if port.name not in code.pointers)
     lines = [f"(void){port.identifier};" for port in unread]
     if RESET in code.pointers:

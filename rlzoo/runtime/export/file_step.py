@@ -12,7 +12,7 @@ from rlzoo.contract.distributions import Bernoulli
 from rlzoo.contract.model import Model
 from rlzoo.contract.ports import CHUNK
 from rlzoo.errors import RlzooError, nearest, shorten
-from rlzoo.runtime.export.options import Options
+from rlzoo.runtime.export.options import ExportOptions
 from rlzoo.runtime.step import POLICY, VALUE, Step
 from rlzoo.torch_tools.tensors import Inputs, Tensors
 
@@ -39,7 +39,7 @@ class FileStep(Step):
     `ports`, `state` and `example` keep the usual ones.
     """
 
-    def __init__(self, model: Model, options: Options, *, expose: bool = False) -> None:
+    def __init__(self, model: Model, options: ExportOptions, *, expose: bool = False) -> None:
         masked, valued = options.mask or model.always_masks, VALUE in options.outputs
         super().__init__(
             model, masked=masked, mask_leaves=False, expose=expose, valued=valued, seeded=True
@@ -94,7 +94,7 @@ def require_outputs(model: Model, lean: Model, names: tuple[str, ...]) -> None:
             )
 
 
-def _names(ports: list[str], options: Options, expose: bool) -> dict[str, str]:
+def _names(ports: list[str], options: ExportOptions, expose: bool) -> dict[str, str]:
     listed = [name for name in ports if not (expose and name == POLICY)]
     for old in options.rename:
         if old not in listed:

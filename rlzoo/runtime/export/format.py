@@ -7,7 +7,7 @@ from typing import Any
 
 from rlzoo.contract.model import Model
 from rlzoo.runtime.drift import Drift
-from rlzoo.runtime.export.options import Options
+from rlzoo.runtime.export.options import ExportOptions
 from rlzoo.torch_tools.tensors import Inputs
 
 NOTHING_WRITTEN = "Nothing was written."
@@ -48,7 +48,7 @@ class TargetReport:
 class Format:
     dtypes: tuple[str, ...]
     #: Its path is a scratch one.
-    write: Callable[[Model, Path, Options], Written]
+    write: Callable[[Model, Path, ExportOptions], Written]
     #: The options that it follows, of those that only some formats do.
     takes: tuple[str, ...] = ()
     #: The endings of the files that `write` puts beside that path, under the same name.

@@ -15,7 +15,7 @@ from rlzoo.runtime import tracing
 from rlzoo.runtime.drift import Drift, drift_batch, model_drift
 from rlzoo.runtime.export.file_step import FileStep
 from rlzoo.runtime.export.format import NOTHING_WRITTEN, Format, Written
-from rlzoo.runtime.export.options import LEAST_OPSET, Options
+from rlzoo.runtime.export.options import LEAST_OPSET, ExportOptions
 from rlzoo.runtime.export.policy import Runner, exported_step, file_drift, narrowed, verified
 from rlzoo.runtime.onnx_exporter import USUAL_OPSET
 from rlzoo.runtime.onnx_runtime import has_convs, quantised
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 _FLOAT_CONVS = "its convs have int8 weights but compute in float32; --env or --data calibrates them"
 
 
-def _write(model: Model, path: Path, options: Options) -> Written:
+def _write(model: Model, path: Path, options: ExportOptions) -> Written:
     require_extra("onnx", "ONNX", *tracing.ONNX_MODULES)
     opset, step = _opset(options), exported_step(model, options, narrow=True)
     int8 = options.dtype == "int8"
@@ -56,7 +56,7 @@ def _write(model: Model, path: Path, options: Options) -> Written:
     )
 
 
-def _opset(options: Options) -> int:
+def _opset(options: ExportOptions) -> int:
     import onnx
 
     opset = int(options.opset or USUAL_OPSET)

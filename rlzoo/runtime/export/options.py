@@ -12,7 +12,7 @@ LEAST_OPSET = 13
 
 
 @dataclass(frozen=True)
-class Options:
+class ExportOptions:
     dtype: str = "float32"
     #: Whether a mask input was asked for.
     mask: bool = False

@@ -17,7 +17,7 @@ from rlzoo.runtime.devices import CPU
 from rlzoo.runtime.drift import Drift, drift_batch, measure_drift, most_changed
 from rlzoo.runtime.export.file_step import FileStep, require_outputs
 from rlzoo.runtime.export.format import NOTHING_WRITTEN, Written
-from rlzoo.runtime.export.options import Options
+from rlzoo.runtime.export.options import ExportOptions
 from rlzoo.runtime.snapshot import float_weights, require_finite_weights, snapshot
 from rlzoo.runtime.step import POLICY, VALUE
 from rlzoo.torch_tools.tensors import Inputs, Tensors, non_finite, split
@@ -39,7 +39,7 @@ _FURTHER: dict[ProbeKind, str] = {
 }
 
 
-def exported_step(model: Model, options: Options, *, narrow: bool = False) -> FileStep:
+def exported_step(model: Model, options: ExportOptions, *, narrow: bool = False) -> FileStep:
     """A `narrow` file has float32 where the model has float64."""
     whole = snapshot(model, CPU, options.dtype)
     lean = whole.for_inference()
@@ -119,7 +119,7 @@ def file_drift(model: Model, step: FileStep, run: Runner) -> Drift:
     return measure_drift(model, batch, lowered, observed=step.observed)
 
 
-def require_same_policy(model: Model, drift: Drift | None, options: Options) -> None:
+def require_same_policy(model: Model, drift: Drift | None, options: ExportOptions) -> None:
     if drift and drift.changed > (limit := most_changed(model, drift)) and not options.allow_drift:
         raise _drifts(
             f"{model.name} acts otherwise in {drift.changed:.0%} of the steps, and the limit is "
@@ -128,7 +128,7 @@ def require_same_policy(model: Model, drift: Drift | None, options: Options) -> 
         )
 
 
-def _drifts(finding: str, options: Options) -> DriftError:
+def _drifts(finding: str, options: ExportOptions) -> DriftError:
     ways = ["keep float32" if options.dtype == "float16" else "use float16 or float32"]
     if not options.observed:
         ways.append("measure on real observations, with --env or --data")

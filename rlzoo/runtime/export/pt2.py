@@ -11,11 +11,11 @@ from rlzoo.errors import RlzooError
 from rlzoo.runtime import tracing
 from rlzoo.runtime.drift import model_drift
 from rlzoo.runtime.export.format import Format, Written
-from rlzoo.runtime.export.options import Options
+from rlzoo.runtime.export.options import ExportOptions
 from rlzoo.runtime.export.policy import exported_step, verified
 
 
-def _write(model: Model, path: Path, options: Options) -> Written:
+def _write(model: Model, path: Path, options: ExportOptions) -> Written:
     step = exported_step(model, options)
     feeds = step.outward(step.varied_example(options.batch or 3))
     # torch writes the names into source code, unescaped.

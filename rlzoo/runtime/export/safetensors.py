@@ -8,12 +8,12 @@ from rlzoo.errors import RlzooError
 from rlzoo.runtime.devices import CPU
 from rlzoo.runtime.drift import model_drift
 from rlzoo.runtime.export.format import NOTHING_WRITTEN, Format, Written
-from rlzoo.runtime.export.options import Options
+from rlzoo.runtime.export.options import ExportOptions
 from rlzoo.runtime.export.policy import require_same_policy
 from rlzoo.runtime.snapshot import DTYPES, require_finite_weights, snapshot
 
 
-def _write(model: Model, path: Path, options: Options) -> Written:
+def _write(model: Model, path: Path, options: ExportOptions) -> Written:
     dtype = options.dtype
     if options.mask:
         raise RlzooError("--mask has no effect on .safetensors: a loaded model always takes masks.")

@@ -20,7 +20,7 @@ from rlzoo.runtime.export.c import C
 from rlzoo.runtime.export.cortex_m.building import require_tools, target_name
 from rlzoo.runtime.export.format import Format, TargetReport, Written, described
 from rlzoo.runtime.export.onnx import ONNX
-from rlzoo.runtime.export.options import Options, new_names, output_names
+from rlzoo.runtime.export.options import ExportOptions, new_names, output_names
 from rlzoo.runtime.export.pt2 import PT2
 from rlzoo.runtime.export.safetensors import SAFETENSORS
 from rlzoo.runtime.export.torchscript import TORCHSCRIPT
@@ -97,7 +97,7 @@ def export(
     """
     path = user_path(path)
     require_data(columns, data)
-    options = Options(
+    options = ExportOptions(
         dtype_name(dtype), mask, opset, output_names(outputs), new_names(rename), batch, allow_drift
     )
     options = replace(options, self_test=self_test, target=target_name(target))
@@ -118,7 +118,7 @@ def export(
     return written
 
 
-def write(model: Model, path: Path, options: Options, force: bool) -> Export:
+def write(model: Model, path: Path, options: ExportOptions, force: bool) -> Export:
     _require_exportable(model, path)
     chosen = check_destination(path, options, force)
     # The file itself takes its name first, so that a refusal leaves none of the others behind.
@@ -159,7 +159,7 @@ def _advice(model: Model, written: Written) -> Iterator[str]:
         )
 
 
-def check_destination(path: Path, options: Options, force: bool) -> Format:
+def check_destination(path: Path, options: ExportOptions, force: bool) -> Format:
     """The format, after every refusal that needs no model."""
     suffix, dtype = path.suffix.lower(), options.dtype
     if suffix not in FORMATS:

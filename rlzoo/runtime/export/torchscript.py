@@ -25,7 +25,7 @@ from rlzoo.runtime import tracing
 from rlzoo.runtime.drift import model_drift
 from rlzoo.runtime.export.file_step import FileStep
 from rlzoo.runtime.export.format import NOTHING_WRITTEN, Format, Written, described
-from rlzoo.runtime.export.options import Options
+from rlzoo.runtime.export.options import ExportOptions
 from rlzoo.runtime.export.policy import exported_step, verified
 from rlzoo.runtime.step import RESET
 from rlzoo.spaces.describe import describe
@@ -36,7 +36,7 @@ _CHECKS = ("aten::_assert", "aten::sym_constrain_range")
 _OLD_NAMES = {"sym_size": "size", "sym_numel": "numel", "lift_fresh_copy": "clone"}
 
 
-def _write(model: Model, path: Path, options: Options) -> Written:
+def _write(model: Model, path: Path, options: ExportOptions) -> Written:
     step = exported_step(model, options)
     ports = sorted(step.ports, key=RESET.__eq__)
     inputs, outputs = ([step.names[name] for name in side] for side in (ports, step.results))

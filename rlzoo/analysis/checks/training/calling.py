@@ -34,7 +34,7 @@ _MOST_NOISE = 1.5
 
 
 @dataclass(frozen=True)
-class Method:
+class TrainingMethod:
     """A way to call one method: to score actions that it is given, or else to sample its own."""
 
     call: MethodCall
@@ -56,7 +56,7 @@ class Method:
 
 
 @dataclass
-class Outcome:
+class CallResults:
     """The results of a call, by their position or key, and what ChosenNoise saw of it."""
 
     results: Tensors
@@ -68,7 +68,7 @@ class Outcome:
     gradients: dict[str, dict[str, bool]] = field(default_factory=dict)
 
 
-class Caller:
+class BatchCaller:
     """Makes those calls on one batch of observations. `inputs` are [N, ...], and N is enough."""
 
     def __init__(self, model: PlainModel, inputs: Inputs) -> None:
@@ -112,14 +112,14 @@ class Caller:
 
     def run(
         self,
-        method: Method,
+        method: TrainingMethod,
         actions: Tensor | None = None,
         *,
         shift: Shift | None = None,
         seed: int = 0,
         gradients_of: tuple[str, ...] = (),
         repeats: int = 1,
-    ) -> Outcome:
+    ) -> CallResults:
         """One call on all rows, `repeats` times over. A method that takes no batch gets each alone.
 
         The network is left as it was, and an error in the user's code is an RlzooError.
@@ -135,7 +135,7 @@ class Caller:
         return outcome
 
     def invoke(
-        self, method: Method, rows: Tensor, actions: Tensor | None, observations: Tensors
+        self, method: TrainingMethod, rows: Tensor, actions: Tensor | None, observations: Tensors
     ) -> Any:
         """The method's result for these rows. `actions` are in its own form already."""
         call, inputs = method.call, self.inputs_of(rows)
@@ -151,7 +151,7 @@ class Caller:
     def inputs_of(self, rows: Tensor) -> Tensors:
         return {name: x[rows] for name, x in self.inputs.items()}
 
-    def observations(self, method: Method, rows: Tensor) -> Tensors:
+    def observations(self, method: TrainingMethod, rows: Tensor) -> Tensors:
         return method.call.observations(self.network, self.model.spaces, self.inputs_of(rows))
 
     @contextmanager
@@ -173,8 +173,13 @@ class Caller:
         return _MOST_NOISE * (2 * uniform - 1)
 
     def _once(
-        self, method: Method, rows: Tensor, actions: Tensor | None, shift: Shift | None, seed: int
-    ) -> Outcome:
+        self,
+        method: TrainingMethod,
+        rows: Tensor,
+        actions: Tensor | None,
+        shift: Shift | None,
+        seed: int,
+    ) -> CallResults:
         def noise(sample: int) -> Tensor:
             values = self.noise(sample)[rows]
             if shift and shift[0] == sample:
@@ -186,7 +191,7 @@ class Caller:
         torch.default_generator.manual_seed(seed * self.rows + int(rows[0]))
         with ChosenNoise(len(rows), self.width, None if method.scores else noise) as seen:
             results = results_of(method, self.invoke(method, rows, given, observations))
-        return Outcome(results, seen.normal_samples, seen.choices, seen.before_squash)
+        return CallResults(results, seen.normal_samples, seen.choices, seen.before_squash)
 
     def _reached(self, result: Tensor) -> dict[str, bool]:
         if not (result.requires_grad and self.trainable):
@@ -202,7 +207,7 @@ class Caller:
         return {name: bool(x.to_dense().any()) for name, x in named if x is not None}
 
 
-def results_of(method: Method, result: Any) -> Tensors:
+def results_of(method: TrainingMethod, result: Any) -> Tensors:
     """The tensors and numbers of a result, with a sample if it is a distribution to sample."""
     found = returned(result)
     if method.gives_distribution and (policy := distribution_in(result)) is not None:
@@ -220,7 +225,7 @@ def distribution_in(result: Any) -> Any:
     return None
 
 
-def _joined(each: list[Outcome]) -> Outcome:
+def _joined(each: list[CallResults]) -> CallResults:
     """Calls on single rows as if they were one call, with each result as [B, entries]."""
     keys = [key for key in each[0].results if all(key in one.results for one in each)]
     return replace(

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from rlzoo.analysis.checks.training.calling import Caller, Outcome
+from rlzoo.analysis.checks.training.calling import BatchCaller, CallResults
 from rlzoo.analysis.checks.training.methods import Path
 
 # In standard deviations.
@@ -29,7 +29,7 @@ class Density:
     margin: Tensor
 
 
-def densities(caller: Caller, sampler: Path, outcome: Outcome) -> dict[str | int, Density]:
+def densities(caller: BatchCaller, sampler: Path, outcome: CallResults) -> dict[str | int, Density]:
     """By the key of each action, and by the position of each input of a tanh that is a sample."""
     if caller.choices:
         found = {key: _drawn(caller, outcome, key) for key in sampler.roles.actions}
@@ -58,7 +58,7 @@ def densities(caller: Caller, sampler: Path, outcome: Outcome) -> dict[str | int
     return {key: found[0] for key, found in moved.items() if len(found) == 1}
 
 
-def saturated(caller: Caller, outcome: Outcome) -> Tensor:
+def saturated(caller: BatchCaller, outcome: CallResults) -> Tensor:
     """The rows in which an entry is far into a tanh."""
     flags = [(x.abs() > _SATURATED).any(-1) for x in outcome.before_squash]
     return torch.stack([torch.zeros(caller.rows, dtype=torch.bool), *flags]).any(0)
@@ -79,13 +79,13 @@ def error_against(pairs: list[tuple[Tensor, Density]], *, exact: bool) -> float 
     return float(gap.max()) if (gap > margin).sum() > _MOST_STRAYS else 0.0
 
 
-def _samples(caller: Caller, sampler: Path, outcome: Outcome) -> dict[str | int, Tensor]:
+def _samples(caller: BatchCaller, sampler: Path, outcome: CallResults) -> dict[str | int, Tensor]:
     found: dict[str | int, Tensor] = dict(enumerate(outcome.before_squash))
     found |= {key: outcome.results[key] for key in sampler.roles.actions}
     return {key: x.double().reshape(caller.rows, caller.width) for key, x in found.items()}
 
 
-def _drawn(caller: Caller, outcome: Outcome, key: str) -> Density | None:
+def _drawn(caller: BatchCaller, outcome: CallResults, key: str) -> Density | None:
     """None unless each entry of the action is one of torch's discrete samples."""
     unused = [pair for x, chances in outcome.choices for pair in zip(x.T, chances.T, strict=True)]
     total = torch.zeros(caller.rows, dtype=torch.float64)

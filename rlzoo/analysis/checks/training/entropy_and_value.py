@@ -3,7 +3,7 @@
 import math
 
 from rlzoo.analysis.checks.probe import Failure, Skip
-from rlzoo.analysis.checks.training.evidence import Evidence
+from rlzoo.analysis.checks.training.evidence import TrainingEvidence
 from rlzoo.analysis.checks.training.methods import Path, is_one_for_each_row
 
 _BROADCASTS = (
@@ -11,7 +11,7 @@ _BROADCASTS = (
 )
 
 
-def entropy_and_value(evidence: Evidence) -> str:
+def entropy_and_value(evidence: TrainingEvidence) -> str:
     seen = []
     for path in evidence.in_updates:
         if path.roles.entropy is not None:
@@ -22,7 +22,7 @@ def entropy_and_value(evidence: Evidence) -> str:
     return "; ".join(dict.fromkeys(seen))
 
 
-def _entropy(evidence: Evidence, path: Path, key: str) -> str:
+def _entropy(evidence: TrainingEvidence, path: Path, key: str) -> str:
     caller, outcome = evidence.caller, evidence.outcome(path)
     shape, of_log_prob = path.roles.shapes[key], path.log_prob_shape
     fault = f"{path.name} gives an entropy of shape {list(shape)} for {caller.rows} rows"
@@ -58,7 +58,7 @@ def _entropy(evidence: Evidence, path: Path, key: str) -> str:
     return f"the entropy is {_text(shape)}{'' if has_gradient else ', and has no gradient'}"
 
 
-def _value(evidence: Evidence, path: Path, key: str) -> str:
+def _value(evidence: TrainingEvidence, path: Path, key: str) -> str:
     caller, gradients = evidence.caller, evidence.outcome(path).gradients
     shape = path.roles.shapes[key]
     # A step's own axis comes on top of the value's.

@@ -5,13 +5,13 @@ from functools import cached_property
 
 from torch import Tensor
 
-from rlzoo.analysis.checks.training.calling import Caller, Outcome
+from rlzoo.analysis.checks.training.calling import BatchCaller, CallResults
 from rlzoo.analysis.checks.training.density import Density, densities, error_against
 from rlzoo.analysis.checks.training.methods import Path, find_paths
 
 
 @dataclass(frozen=True)
-class Comparison:
+class DensityComparison:
     """The log-probability that one method claims, against how another, or itself, samples."""
 
     claimant: Path
@@ -24,20 +24,20 @@ class Comparison:
     is_negated: bool
 
 
-class Evidence:
+class TrainingEvidence:
     """A network's training paths, and what calls of them show. Each is measured once."""
 
-    def __init__(self, caller: Caller) -> None:
+    def __init__(self, caller: BatchCaller) -> None:
         self.caller, self.paths = caller, find_paths(caller)
         self.scorers = self.paths.scorers
         #: The samplers that also give a log-probability.
         self.samplers = [path for path in self.paths.samplers if path.has_log_prob]
-        self._outcomes: dict[int, Outcome] = {}
+        self._outcomes: dict[int, CallResults] = {}
 
     def partners(self, scorer: Path) -> list[Path]:
         return self.paths.partners(scorer, bool(self.caller.choices))
 
-    def outcome(self, path: Path) -> Outcome:
+    def outcome(self, path: Path) -> CallResults:
         """One call, on random actions if it takes any, with the gradients of its results."""
         if id(path) not in self._outcomes:
             roles, caller = path.roles, self.caller
@@ -63,7 +63,7 @@ class Evidence:
             if path.method.gives_distribution or self.is_reparameterised(path)
         ]
 
-    def log_prob(self, path: Path, outcome: Outcome) -> Tensor | None:
+    def log_prob(self, path: Path, outcome: CallResults) -> Tensor | None:
         """As [B], summed over the action's entries. None if its shape does not allow that."""
         caller, roles = self.caller, path.roles
         values = outcome.results[str(roles.log_prob)]
@@ -82,14 +82,14 @@ class Evidence:
         return self.log_prob(scorer, caller.run(scorer.method, given, seed=seed))
 
     @cached_property
-    def comparisons(self) -> list[Comparison]:
+    def comparisons(self) -> list[DensityComparison]:
         pairs = [(sampler, sampler) for sampler in self.samplers]
         for scorer in self.scorers:
             # Those with a log-probability of their own are compared with that.
             pairs += [(scorer, x) for x in self.partners(scorer)[:1] if not x.has_log_prob]
         return [self._compared(*pair) for pair in pairs]
 
-    def _compared(self, claimant: Path, sampler: Path) -> Comparison:
+    def _compared(self, claimant: Path, sampler: Path) -> DensityComparison:
         caller = self.caller
 
         def measure() -> tuple[dict[str, Tensor | None], dict[str | int, Density]]:
@@ -118,7 +118,7 @@ class Evidence:
             # NumPy may have squashed it, which a rollout is free to do.
             errors[key] = None if errors[key] else errors[key]
         inputs = [key for key in policies[0][1] if isinstance(key, int)]
-        return Comparison(
+        return DensityComparison(
             claimant,
             sampler,
             {key: error for key, error in errors.items() if error is not None},

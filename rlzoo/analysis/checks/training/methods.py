@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from rlzoo.analysis.checks.training.calling import Caller, Method
-from rlzoo.analysis.checks.training.roles import Roles, roles_of, says_log_prob
+from rlzoo.analysis.checks.training.calling import BatchCaller, TrainingMethod
+from rlzoo.analysis.checks.training.roles import TrainingResults, roles_of, says_log_prob
 from rlzoo.custom.calling.call import MethodArgument, MethodCall
 from rlzoo.custom.calling.holder import is_users, owner
 from rlzoo.custom.calling.observation_forms import forms
@@ -46,8 +46,8 @@ _WITH_ACTION = meaning("batch b mb old taken given chosen sampled raw tensor t")
 class Path:
     """A method as it can be called, and what its results are."""
 
-    method: Method
-    roles: Roles
+    method: TrainingMethod
+    roles: TrainingResults
 
     @property
     def name(self) -> str:
@@ -84,7 +84,7 @@ class Paths:
         return own or [x for x in others if x.has_log_prob] or others
 
 
-def find_paths(caller: Caller) -> Paths:
+def find_paths(caller: BatchCaller) -> Paths:
     finder = _Finder(caller)
     names = list(_candidates(caller))
     samplers = list(filter(None, map(finder.sampler, names)))
@@ -105,7 +105,7 @@ def find_paths(caller: Caller) -> Paths:
     return Paths(scorers, samplers, finder.obstacles)
 
 
-def _candidates(caller: Caller) -> Iterator[str]:
+def _candidates(caller: BatchCaller) -> Iterator[str]:
     network, acting = caller.network, caller.model.readings[0].call.path
     for place, module in network.named_modules():
         parts = place.split(".") if place else []
@@ -122,7 +122,7 @@ def _candidates(caller: Caller) -> Iterator[str]:
 
 
 class _Finder:
-    def __init__(self, caller: Caller) -> None:
+    def __init__(self, caller: BatchCaller) -> None:
         self.caller = caller
         self.acting = (caller.model.batched() or caller.model).readings[0].call
         self.obstacles: dict[str, str] = {}
@@ -132,7 +132,7 @@ class _Finder:
         if action and action.default is action.empty:
             return None
         for call in self._calls(path, action, batched=(True, False)):
-            if (roles := self._attempt(method := Method(call))) is None:
+            if (roles := self._attempt(method := TrainingMethod(call))) is None:
                 continue
             if roles.has_distribution and (roles.log_prob is None or not roles.actions):
                 method = replace(method, gives_distribution=True)
@@ -147,11 +147,13 @@ class _Finder:
         action = self._action_parameter(path)
         if action is None or (path == self.acting.path and self.acting.takes_action):
             return None
-        methods = [Method(call, action.name) for call in self._calls(path, action, (True,))]
+        methods = [TrainingMethod(call, action.name) for call in self._calls(path, action, (True,))]
         if len(self._parameters(path)) == 1 and says_log_prob(path):
             # As in rsl_rl, where acting leaves its distribution on the module.
             before = (x.method.call for x in samplers if x.roles.keeps_distribution)
-            methods = [Method(call, action.name, scorer=path) for call in before if call.batched]
+            methods = [
+                TrainingMethod(call, action.name, scorer=path) for call in before if call.batched
+            ]
         found = next(filter(None, map(self._with_actions, methods)), None)
         if found is None:
             return None
@@ -162,7 +164,7 @@ class _Finder:
         is_loss = last_part(path) == "forward" and list(found.roles.shapes.values()) == [()]
         return None if is_loss else found
 
-    def _with_actions(self, method: Method) -> Path | None:
+    def _with_actions(self, method: TrainingMethod) -> Path | None:
         """The method with the form of actions that suits it best, if it runs with any."""
         running = []
         for form in self.caller.action_forms(method.call):
@@ -188,11 +190,11 @@ class _Finder:
         a, b = (outcome.results[str(scorer.roles.log_prob)] for outcome in outcomes)
         return same(a[::2], b[::2]) and not same(a, b, 0)
 
-    def _has_rows(self, roles: Roles) -> bool:
+    def _has_rows(self, roles: TrainingResults) -> bool:
         """Whether it took the batch as one, and did not add an axis as for a lone observation."""
         return roles.shapes[roles.actions[0]][:1] == (self.caller.rows,)
 
-    def _attempt(self, method: Method) -> Roles | None:
+    def _attempt(self, method: TrainingMethod) -> TrainingResults | None:
         try:
             return roles_of(self.caller, method)
         except RlzooError as error:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rlzoo.analysis.checks.probe import Failure, Skip
 from rlzoo.analysis.checks.training.density import saturated
-from rlzoo.analysis.checks.training.evidence import Comparison, Evidence
+from rlzoo.analysis.checks.training.evidence import DensityComparison, TrainingEvidence
 from rlzoo.analysis.checks.training.methods import Path, is_one_for_each_row
 from rlzoo.analysis.checks.training.roles import says_log_prob
 from rlzoo.text import some_of
@@ -23,7 +23,7 @@ _NO_UPDATE = "no method gives it for a batch with gradients, so the update compu
 _CORRECTION = "subtract log(1 - tanh(u)**2) for each entry of the sample u"
 
 
-def log_prob_rows(evidence: Evidence) -> str:
+def log_prob_rows(evidence: TrainingEvidence) -> str:
     rows, width = evidence.caller.rows, evidence.caller.width
     for path in _required(evidence.in_updates, _NO_UPDATE):
         shape = path.log_prob_shape
@@ -52,7 +52,7 @@ def log_prob_rows(evidence: Evidence) -> str:
     return f"one value for each row, from {_names(evidence.in_updates)}"
 
 
-def log_prob_of_action(evidence: Evidence) -> str:
+def log_prob_of_action(evidence: TrainingEvidence) -> str:
     judged = [scorer for scorer in evidence.scorers if _follows_the_action(evidence, scorer)]
     for found in (found for found in evidence.comparisons if found.errors):
         if min(found.errors.values()) > 0 and not found.fits_before_squash:
@@ -62,7 +62,7 @@ def log_prob_of_action(evidence: Evidence) -> str:
     return f"it is that of the given or sampled action, in {_names(judged)}"
 
 
-def _follows_the_action(evidence: Evidence, scorer: Path) -> bool:
+def _follows_the_action(evidence: TrainingEvidence, scorer: Path) -> bool:
     """False if the shape of its log-probability keeps that from being seen."""
     caller = evidence.caller
     is_listed = len(caller.choices) > 0 and math.prod(caller.choices) <= _MOST_ACTIONS
@@ -92,7 +92,7 @@ def _follows_the_action(evidence: Evidence, scorer: Path) -> bool:
     return True
 
 
-def _not_the_density(found: Comparison) -> str:
+def _not_the_density(found: DensityComparison) -> str:
     claimant, sampler = found.claimant, found.sampler
     source = "it" if claimant is sampler else sampler.name
     advice = "Score the very sample that is returned, with the same std, and sum over its entries"
@@ -108,7 +108,7 @@ def _not_the_density(found: Comparison) -> str:
     )
 
 
-def log_prob_as_acted(evidence: Evidence) -> str:
+def log_prob_as_acted(evidence: TrainingEvidence) -> str:
     seen = []
     for scorer in _required(evidence.scorers, "no method takes an action to score"):
         partners = [x for x in evidence.partners(scorer) if x.has_log_prob]
@@ -133,7 +133,7 @@ def log_prob_as_acted(evidence: Evidence) -> str:
     return "; ".join(_required(seen, "no method that acts gives one to compare with"))
 
 
-def _gap(evidence: Evidence, scorer: Path, sampler: Path) -> float | None:
+def _gap(evidence: TrainingEvidence, scorer: Path, sampler: Path) -> float | None:
     """The largest difference, or 0 if there is none. None if the two cannot be compared."""
     caller = evidence.caller
     # An update draws other dropout masks than acting did, and other actions if it samples again.
@@ -163,7 +163,7 @@ def _has_dropout(path: Path) -> bool:
     return any(node.arg(1, "p", 0.5) and node.arg(2, "training", True) for node in dropouts)
 
 
-def log_prob_gradient(evidence: Evidence) -> str:
+def log_prob_gradient(evidence: TrainingEvidence) -> str:
     trainable = evidence.caller.trainable.keys()
     # What acts is rightly detached, unless a gradient shows that the update uses it too.
     paths = [*evidence.in_updates]
@@ -201,11 +201,11 @@ def log_prob_gradient(evidence: Evidence) -> str:
     return f"it reaches the policy's weights, from {_names(paths)}"
 
 
-def _reached(evidence: Evidence, path: Path) -> set[str]:
+def _reached(evidence: TrainingEvidence, path: Path) -> set[str]:
     return set(evidence.outcome(path).gradients[str(path.roles.log_prob)])
 
 
-def _lacks_rsample(evidence: Evidence, path: Path) -> bool:
+def _lacks_rsample(evidence: TrainingEvidence, path: Path) -> bool:
     """Whether a corrected log-probability, which only SAC's loss needs, has a constant action.
 
     Code that also gives the sample before its tanh, or a value, trains by the score function.
@@ -221,7 +221,7 @@ def _lacks_rsample(evidence: Evidence, path: Path) -> bool:
     )
 
 
-def squash_correction(evidence: Evidence) -> str:
+def squash_correction(evidence: TrainingEvidence) -> str:
     squashed = [found for found in evidence.comparisons if found.sampler.roles.squashed]
     corrected, needless = [], []
     for found in _required(squashed, "no sampled action with a log-probability is squashed"):
@@ -252,7 +252,7 @@ def squash_correction(evidence: Evidence) -> str:
     raise Skip("the log-probability is wrong in another way, or the actions are saturated")
 
 
-def _is_stored(evidence: Evidence, sampler: Path) -> bool:
+def _is_stored(evidence: TrainingEvidence, sampler: Path) -> bool:
     return any(x is sampler for scorer in evidence.scorers for x in evidence.partners(scorer))
 
 

@@ -18,8 +18,8 @@ from torch import Tensor
 from rlzoo.analysis.checks.training.calling import (
     SAMPLE,
     SAMPLE_LOG_PROB,
-    Caller,
-    Method,
+    BatchCaller,
+    TrainingMethod,
     distribution_in,
     results_of,
 )
@@ -61,7 +61,7 @@ _LOSS, _SEVERAL = meaning("loss"), meaning("and sample")
 
 
 @dataclass(frozen=True)
-class Roles:
+class TrainingResults:
     """What one recorded call shows. Results go by their position or key."""
 
     #: The key of a lone result is empty.
@@ -101,7 +101,7 @@ class Roles:
 class _Recording:
     """One call of a method, with what the functions that computed each node are named for."""
 
-    def __init__(self, caller: Caller, method: Method) -> None:
+    def __init__(self, caller: BatchCaller, method: TrainingMethod) -> None:
         rows = torch.arange(caller.rows if method.call.batched else 1)
         self.rows = len(rows)
         self.computed_as: dict[Node, frozenset[str]] = {}
@@ -156,7 +156,7 @@ class _Recording:
         return None
 
 
-def roles_of(caller: Caller, method: Method) -> Roles:
+def roles_of(caller: BatchCaller, method: TrainingMethod) -> TrainingResults:
     """Record one call. An error in the user's code is an RlzooError."""
     seen = _Recording(caller, method)
     nodes, recorder, names, rows = seen.nodes, seen.recorder, seen.names, seen.rows
@@ -187,7 +187,7 @@ def roles_of(caller: Caller, method: Method) -> Roles:
     graph = ancestors(behind)
     layers = (x for x in recorder.nodes if x in graph and x.name in _LAYERS and OBS in x.origins)
     first = next((x.sources[0].value for x in layers), None)
-    return Roles(
+    return TrainingResults(
         log_prob=log_prob,
         negated=_is_negated(method.name) or (log_prob is not None and _is_negated(names[log_prob])),
         actions=list(dict.fromkeys(squashed + actions)),
@@ -209,7 +209,7 @@ def roles_of(caller: Caller, method: Method) -> Roles:
 
 
 def _log_prob_among(
-    keys: list[str], seen: _Recording, method: Method, *, beside_entropy: bool
+    keys: list[str], seen: _Recording, method: TrainingMethod, *, beside_entropy: bool
 ) -> str | None:
     nodes = seen.nodes
     if SAMPLE in nodes:
@@ -266,7 +266,7 @@ def _is_squashed(action: Node) -> bool:
     return any(node.name in SQUASHES and RANDOM in node.origins for node in ancestors([action]))
 
 
-def _returned_names(caller: Caller, method: Method, result: Any) -> dict[str, str]:
+def _returned_names(caller: BatchCaller, method: TrainingMethod, result: Any) -> dict[str, str]:
     """The name of each result by its position, where all `return`s of that length agree on it."""
     try:
         source = inspect.getsource(function_at(caller.network, method.name))

@@ -7,9 +7,9 @@ from gymnasium import spaces
 
 from rlzoo.analysis.checks.probe import Failure, Probe, Skip
 from rlzoo.analysis.checks.training import properties
-from rlzoo.analysis.checks.training.calling import Caller
+from rlzoo.analysis.checks.training.calling import BatchCaller
 from rlzoo.analysis.checks.training.entropy_and_value import entropy_and_value
-from rlzoo.analysis.checks.training.evidence import Evidence
+from rlzoo.analysis.checks.training.evidence import TrainingEvidence
 from rlzoo.contract.model import Model
 from rlzoo.custom.plain import PlainModel
 from rlzoo.custom.probing.prober import require_ordinary, with_nonzero_weights
@@ -21,7 +21,7 @@ _ONE_ACTION = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBi
 _LARGEST_INPUT = 1000
 
 
-def training_path(evidence: Evidence) -> str:
+def training_path(evidence: TrainingEvidence) -> str:
     for path in (x for x in (*evidence.scorers, *evidence.samplers) if not x.only_acts):
         try:
             evidence.outcome(path)
@@ -36,7 +36,7 @@ def training_path(evidence: Evidence) -> str:
 
 
 #: Each returns what it saw, or raises Failure or Skip.
-TRAINING_PROPERTIES: dict[str, Callable[[Evidence], str]] = {
+TRAINING_PROPERTIES: dict[str, Callable[[TrainingEvidence], str]] = {
     FOUND: training_path,
     "log-prob-rows": properties.log_prob_rows,
     "log-prob-of-action": properties.log_prob_of_action,
@@ -47,7 +47,7 @@ TRAINING_PROPERTIES: dict[str, Callable[[Evidence], str]] = {
 }
 
 
-def holds(name: str, evidence: Evidence) -> str:
+def holds(name: str, evidence: TrainingEvidence) -> str:
     """What the check saw. Code that refuses rlzoo's call may well take those of its own loop."""
     try:
         return TRAINING_PROPERTIES[name](evidence)
@@ -57,7 +57,7 @@ def holds(name: str, evidence: Evidence) -> str:
 
 
 @contextmanager
-def training_evidence(model: Model) -> Iterator[Evidence | None]:
+def training_evidence(model: Model) -> Iterator[TrainingEvidence | None]:
     """For a copy of the model. None unless a method of the user's may give a log-probability."""
     if not isinstance(model, PlainModel) or not isinstance(model.act_space, _ONE_ACTION):
         yield None
@@ -67,7 +67,7 @@ def training_evidence(model: Model) -> Iterator[Evidence | None]:
     inputs = {name: x.flatten(0, 1) for name, x in probe.modest_inputs(_LARGEST_INPUT).items()}
     # Behind a last layer that starts at zero, every action is as likely as any other.
     with with_nonzero_weights(probe.model):
-        evidence = Evidence(Caller(probe.model, inputs))
+        evidence = TrainingEvidence(BatchCaller(probe.model, inputs))
         yield (
             evidence if evidence.scorers or evidence.samplers or evidence.paths.obstacles else None
         )

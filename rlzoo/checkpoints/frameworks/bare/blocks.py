@@ -13,7 +13,7 @@ from rlzoo.checkpoints.policy.layer_reader import LayerReader
 from rlzoo.checkpoints.policy.layers import Conv, Dense
 from rlzoo.checkpoints.policy.steps import (
     Activation,
-    BatchNorm,
+    FoldableNorm,
     LayerNorm,
     Step,
     is_sequential,
@@ -93,7 +93,7 @@ def _numbered(
         flattens = isinstance(layer, Conv) and isinstance(step, Dense)
         if free > (1 if flattens else 0):
             _ask_what_else(places[place], answers)
-            if isinstance(steps[-1] if steps else None, LayerNorm | BatchNorm) and layer:
+            if isinstance(steps[-1] if steps else None, LayerNorm | FoldableNorm) and layer:
                 raise RebuildError(
                     f"the positions before {shorten(places[place])} do not show whether its "
                     "activation or its norm comes first"
@@ -201,4 +201,4 @@ def _norms_before(
 
 
 def _width(norm: Block) -> int:
-    return next(step.width for step in norm.steps if isinstance(step, LayerNorm | BatchNorm))
+    return next(step.width for step in norm.steps if isinstance(step, LayerNorm | FoldableNorm))

@@ -27,7 +27,7 @@ _POLICY = ACTOR | GAUSSIAN_MEAN | LOGITS
 
 
 @dataclass
-class Roles:
+class ModuleRoles:
     """The names of the modules, in the order in which they were made."""
 
     #: What all of their names start with, and which therefore says nothing.
@@ -45,7 +45,7 @@ class Roles:
         return any(_gives_scores(name.removeprefix(self.prefix)) for name in self.acting)
 
 
-def roles_of(tensors: Tensors) -> Roles:
+def roles_of(tensors: Tensors) -> ModuleRoles:
     names = [n.rpartition(".")[0] for n in tensors if f".{n}".endswith((".weight", ".running_var"))]
     names = list(dict.fromkeys(names))
     if not any(tensor.dim() == 2 and n.endswith("weight") for n, tensor in tensors.items()):
@@ -53,7 +53,7 @@ def roles_of(tensors: Tensors) -> Roles:
     prefix = _common_start(names)
     own = {name: name.removeprefix(prefix) for name in names}
     has_policy = any(says(x, _POLICY) and not says(x, CRITIC) for x in own.values())
-    roles = Roles(prefix)
+    roles = ModuleRoles(prefix)
     for name, short in own.items():
         if _is_critic(short, has_policy):
             roles.critics.append(name)
@@ -62,7 +62,7 @@ def roles_of(tensors: Tensors) -> Roles:
     last = tensors.get(f"{roles.critics[-1]}.weight") if roles.critics else None
     if not any(map(roles.is_actors, roles.acting)) and last is not None and len(last) > 1:
         # Several values, with no actor beside them, are Q-values.
-        return Roles(prefix, names)
+        return ModuleRoles(prefix, names)
     _require_one_network(roles.acting, tensors)
     return roles
 

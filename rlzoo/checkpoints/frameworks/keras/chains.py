@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlzoo.checkpoints.frameworks.keras.nodes import Node
+from rlzoo.checkpoints.frameworks.keras.nodes import KerasLayer
 from rlzoo.checkpoints.frameworks.keras.weights import layer_of
 from rlzoo.checkpoints.policy.layers import Conv, Dense, Normaliser, SavedLayer
 from rlzoo.checkpoints.policy.steps import Activation, LayerNorm, MaxPool, Step, as_layers, step_of
@@ -52,7 +52,7 @@ class Chain:
         return as_layers(self.steps)[-1]
 
 
-def path_to(end: Node) -> list[Node]:
+def path_to(end: KerasLayer) -> list[KerasLayer]:
     """The nodes that lead to this one, from an input or from the last that joins several."""
     nodes = [end]
     while len(nodes[-1].inputs) == 1:
@@ -60,7 +60,7 @@ def path_to(end: Node) -> list[Node]:
     return nodes[::-1]
 
 
-def chain_to(end: Node) -> Chain:
+def chain_to(end: KerasLayer) -> Chain:
     start, *nodes = path_to(end)
     if start.kind != "InputLayer":
         raise _no_place(start)
@@ -82,7 +82,7 @@ def chain_to(end: Node) -> Chain:
     return chain
 
 
-def _no_place(node: Node) -> RebuildError:
+def _no_place(node: KerasLayer) -> RebuildError:
     if node.kind == "Lambda":
         return RebuildError(
             f"its layer {shorten(node.name)} is a Lambda, which is code that rlzoo never runs. "
@@ -91,7 +91,7 @@ def _no_place(node: Node) -> RebuildError:
     return RebuildError(f"rlzoo has no place for its {node}")
 
 
-def _add_layer(chain: Chain, node: Node) -> bool:
+def _add_layer(chain: Chain, node: KerasLayer) -> bool:
     """Returns False for a node that is no layer, norm or activation that rlzoo has."""
     config = node.config
     is_first = chain.options.get("encoder.flatten") == "chw"
@@ -118,7 +118,7 @@ def _add_layer(chain: Chain, node: Node) -> bool:
     return True
 
 
-def _conv(chain: Chain, node: Node) -> Conv:
+def _conv(chain: Chain, node: KerasLayer) -> Conv:
     config, conv = node.config, layer_of(node.name, node.weights)
     is_plain = set(config.get("dilation_rate", [1])) == {1} and config.get("groups", 1) == 1
     if not isinstance(conv, Conv) or not is_plain:
@@ -130,7 +130,7 @@ def _conv(chain: Chain, node: Node) -> Conv:
     return replace(conv, stride=list(config["strides"]), padding=config["padding"])
 
 
-def _max_pool(chain: Chain, node: Node) -> MaxPool:
+def _max_pool(chain: Chain, node: KerasLayer) -> MaxPool:
     config = node.config
     kernel, stride = set(config["pool_size"]), set(config["strides"] or config["pool_size"])
     is_plain = len(kernel) == len(stride) == 1 and config["padding"] == "valid"
@@ -143,7 +143,7 @@ def _layout(config: dict[str, Any]) -> str:
     return "chw" if config.get("data_format") == "channels_first" else "hwc"
 
 
-def _norm_tensors(node: Node) -> dict[str, Tensor]:
+def _norm_tensors(node: KerasLayer) -> dict[str, Tensor]:
     learned = [ours for ours, key in (("weight", "scale"), ("bias", "center")) if node.config[key]]
     return dict(zip([*learned, "running_mean", "running_var"], node.weights, strict=True))
 
@@ -166,7 +166,7 @@ def _activation(kind: str, config: dict[str, Any]) -> str:
     return _FUNCTIONS[function]
 
 
-def _add_reshaping(chain: Chain, node: Node) -> bool:
+def _add_reshaping(chain: Chain, node: KerasLayer) -> bool:
     config, order = node.config, chain.options.get("encoder.flatten")
     if node.kind == "Permute" and list(config["dims"]) == [2, 3, 1] and not chain.steps:
         chain.options |= {"encoder.layout": "chw", "encoder.flatten": "hwc"}
@@ -184,7 +184,7 @@ def _add_reshaping(chain: Chain, node: Node) -> bool:
     return not order or bool(chain.steps)
 
 
-def _add_scaling(chain: Chain, node: Node) -> bool:
+def _add_scaling(chain: Chain, node: KerasLayer) -> bool:
     if node.kind == "Normalization" and not (
         chain.steps or chain.normaliser or chain.options.get("encoder.flatten")
     ):
@@ -193,9 +193,9 @@ def _add_scaling(chain: Chain, node: Node) -> bool:
     match node.kind, node.operands:
         case "Rescaling", _:
             factor, offset = node.config["scale"], node.config["offset"]
-        case "Multiply", ([Node(), factor] | [factor, Node()]):
+        case "Multiply", ([KerasLayer(), factor] | [factor, KerasLayer()]):
             offset = 0
-        case "Divide", [Node(), int() | float() as divisor] if "node_def" not in node.config:
+        case "Divide", [KerasLayer(), int() | float() as divisor] if "node_def" not in node.config:
             factor, offset = 1 / divisor, 0
         case _:
             return False
@@ -210,7 +210,7 @@ def _add_scaling(chain: Chain, node: Node) -> bool:
     return True
 
 
-def _normaliser(node: Node, shape: tuple[int, ...]) -> Normaliser:
+def _normaliser(node: KerasLayer, shape: tuple[int, ...]) -> Normaliser:
     """(x - mean) / max(std, 1e-7), by statistics that it learned or was given."""
     axes = node.config["axis"]
     on_last_axis = axes in (None, [], -1, [-1], [len(shape)])

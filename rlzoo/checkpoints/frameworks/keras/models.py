@@ -8,7 +8,7 @@ from gymnasium import spaces
 
 from rlzoo.checkpoints.answers import Answers
 from rlzoo.checkpoints.frameworks.keras.chains import Chain, chain_to, path_to
-from rlzoo.checkpoints.frameworks.keras.nodes import Node
+from rlzoo.checkpoints.frameworks.keras.nodes import KerasLayer
 from rlzoo.checkpoints.policy.layers import SavedLayer
 from rlzoo.checkpoints.policy.network import RAW_MEAN, Network, SavedTower
 from rlzoo.checkpoints.policy.outputs import with_unknown_outputs
@@ -19,10 +19,10 @@ _JOINING = ("Add", "Subtract", "Mean", "Max", "Lambda")
 _ACTION_AXES = (None, 1, -1, [1], [-1])
 _MOST_JOINS = 8
 #: A sum, as the factor of each stream as it is (""), or of its "Mean" or "Max" over the actions.
-Terms = Counter[tuple[Node, str]]
+Terms = Counter[tuple[KerasLayer, str]]
 
 
-def model_network(outputs: list[Node], answers: Answers) -> Network:
+def model_network(outputs: list[KerasLayer], answers: Answers) -> Network:
     if len({path_to(x)[0] for x in _ancestors(outputs) if x.kind == "InputLayer"}) > 1:
         raise RebuildError("it has several inputs")
     if len(outputs) == 1 and len(path_to(outputs[0])[0].inputs) > 1:
@@ -49,7 +49,7 @@ def model_network(outputs: list[Node], answers: Answers) -> Network:
     return network
 
 
-def _ancestors(nodes: list[Node]) -> list[Node]:
+def _ancestors(nodes: list[KerasLayer]) -> list[KerasLayer]:
     found = list(nodes)
     for node in found:
         found += [x for x in dict.fromkeys(node.inputs) if x not in found]
@@ -76,10 +76,10 @@ def _value_layers(value: Chain, actor: Chain) -> list[SavedLayer]:
     return value.layers
 
 
-def _dueling(output: Node, answers: Answers) -> tuple[Network, Chain]:
+def _dueling(output: KerasLayer, answers: Answers) -> tuple[Network, Chain]:
     """Any sum of advantages and of numbers that all actions share has the same greedy action."""
-    joins: list[Node] = []
-    ends: dict[Node, Chain] = {}
+    joins: list[KerasLayer] = []
+    ends: dict[KerasLayer, Chain] = {}
     for node in (waiting := [output]):
         if node.kind not in _JOINING:
             ends[node] = chain_to(node)
@@ -110,7 +110,7 @@ def _dueling(output: Node, answers: Answers) -> tuple[Network, Chain]:
     return dueling_network(actor.layers, stream.layers if fits else [], answers), actor
 
 
-def _terms(node: Node) -> Terms:
+def _terms(node: KerasLayer) -> Terms:
     if node.kind not in _JOINING:
         return Counter({(node, ""): 1})
     first, *others = map(_terms, node.inputs)

@@ -32,7 +32,7 @@ _OPERANDS = ("x", "y", "x1", "x2", "inputs")
 
 
 @dataclass(eq=False, repr=False)
-class Node:
+class KerasLayer:
     name: str
     #: Its class, such as Dense.
     kind: str
@@ -42,14 +42,14 @@ class Node:
     operands: list[Any] = field(default_factory=list)
 
     @property
-    def inputs(self) -> list["Node"]:
-        return [operand for operand in self.operands if isinstance(operand, Node)]
+    def inputs(self) -> list["KerasLayer"]:
+        return [operand for operand in self.operands if isinstance(operand, KerasLayer)]
 
     def __str__(self) -> str:
         return f"{shorten(self.kind)} {shorten(self.name)}"
 
 
-def output_nodes(model: dict[str, Any], weights: LayerWeights, by_name: bool) -> list[Node]:
+def output_nodes(model: dict[str, Any], weights: LayerWeights, by_name: bool) -> list[KerasLayer]:
     """`by_name` says that the weights go by the names of their layers, and not by their classes."""
     config = model["config"]
     # Up to Keras 2.2, a Sequential's config is the list itself.
@@ -60,7 +60,7 @@ def output_nodes(model: dict[str, Any], weights: LayerWeights, by_name: bool) ->
     nodes = {node.name: node for node in _nodes(entries, weights, by_name)}
     if model["class_name"] == "Sequential":
         return [_in_sequence(list(nodes.values()), config)]
-    made: dict[str, Node] = {}
+    made: dict[str, KerasLayer] = {}
     for entry, node in zip(entries, nodes.values(), strict=True):
         if len(calls := entry.get("inbound_nodes", [])) > 1:
             raise RebuildError(f"it calls its {node} more than once")
@@ -70,7 +70,7 @@ def output_nodes(model: dict[str, Any], weights: LayerWeights, by_name: bool) ->
     return list(_operands(config["output_layers"], made, None))
 
 
-def _nodes(entries: list[Any], weights: LayerWeights, by_name: bool) -> Iterator[Node]:
+def _nodes(entries: list[Any], weights: LayerWeights, by_name: bool) -> Iterator[KerasLayer]:
     seen: Counter[str] = Counter()
     for entry in entries:
         kind, config = entry["class_name"], dict(entry["config"])
@@ -89,20 +89,20 @@ def _nodes(entries: list[Any], weights: LayerWeights, by_name: bool) -> Iterator
                 f"its layer {shorten(name)} is of the class {shorten(kind)}, which is code"
             )
         own = weights.get(name if by_name else f"layers/{group}", []) if kind in _GROUPS else []
-        yield Node(name, kind, config, own, constants)
+        yield KerasLayer(name, kind, config, own, constants)
 
 
-def _in_sequence(nodes: list[Node], config: Any) -> Node:
+def _in_sequence(nodes: list[KerasLayer], config: Any) -> KerasLayer:
     if nodes[0].kind != "InputLayer":
         built = config.get("build_input_shape") if isinstance(config, dict) else None
         shape = nodes[0].config.get("batch_input_shape", built)
-        nodes = [Node("input", "InputLayer", {"batch_shape": shape}, []), *nodes]
+        nodes = [KerasLayer("input", "InputLayer", {"batch_shape": shape}, []), *nodes]
     for place, node in enumerate(nodes[1:]):
         node.operands = [nodes[place]]
     return nodes[-1]
 
 
-def _operands(value: Any, made: dict[str, Node], caller: Node | None) -> Iterator[Any]:
+def _operands(value: Any, made: dict[str, KerasLayer], caller: KerasLayer | None) -> Iterator[Any]:
     """The nodes and constants in a call, in any version's spelling.
 
     Its other keyword arguments go into the caller's config.

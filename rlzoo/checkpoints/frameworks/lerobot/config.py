@@ -30,16 +30,16 @@ Mode = Literal["IDENTITY", "MEAN_STD", "MIN_MAX", "QUANTILES", "QUANTILE10"]
 M = TypeVar("M", bound=BaseModel)
 
 
-class Settings(BaseModel):
+class StrictSettings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
 
 
-class Feature(Settings):
+class Feature(StrictSettings):
     type: str
     shape: tuple[PositiveInt, ...]
 
 
-class PolicyConfig(Settings):
+class PolicyConfig(StrictSettings):
     input_features: dict[str, Feature]
     output_features: dict[Literal["action"], Feature] = Field(min_length=1)
     #: By the type of a feature, or in 2024 by its name.

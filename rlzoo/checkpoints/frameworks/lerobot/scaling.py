@@ -19,7 +19,7 @@ from rlzoo.checkpoints.frameworks.lerobot.config import (
     Feature,
     Mode,
     PolicyConfig,
-    Settings,
+    StrictSettings,
     validated,
 )
 from rlzoo.errors import RebuildError, shorten
@@ -59,29 +59,29 @@ class Scaling:
     inside: bool = False
 
 
-class _Step(Settings):
+class _Step(StrictSettings):
     registry_name: str
     config: dict[str, Any] = {}  # noqa: RUF012
     state_file: str | None = None
 
 
-class _Processor(Settings):
+class _Processor(StrictSettings):
     name: str = ""
     steps: list[_Step]
 
 
-class _Normaliser(Settings):
+class _Normaliser(StrictSettings):
     eps: PositiveFloat = _EPSILON
     features: dict[str, Feature]
     norm_map: dict[str, Mode]
     normalize_observation_keys: list[str] | None = None
 
 
-class _Rename(Settings):
+class _Rename(StrictSettings):
     rename_map: dict[str, str] = {}  # noqa: RUF012
 
 
-class _Device(Settings):
+class _Device(StrictSettings):
     device: str = ""
     float_dtype: Literal["float32", "float"] | None = None
 
@@ -126,7 +126,7 @@ def _follow(path: Path, keys: list[str], config: PolicyConfig, scaling: Scaling)
     for step in validated(_Processor, read_config(path), path.name).steps:
         name, where = step.registry_name, f"the {shorten(step.registry_name)} of {path.name}"
         if name == "to_batch_processor":
-            validated(Settings, step.config, where)
+            validated(StrictSettings, step.config, where)
         elif name == "device_processor":
             validated(_Device, step.config, where)
         elif name == _RENAME and is_first and not (normalised or scaling.renamed):

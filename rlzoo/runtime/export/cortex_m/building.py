@@ -14,7 +14,7 @@ _NEWLIB = "libnewlib-arm-none-eabi"
 
 
 @dataclass(frozen=True)
-class Core:
+class Processor:
     name: str
     fpu: str
     #: QEMU's name for a board with this core.
@@ -27,8 +27,8 @@ class Core:
 
 
 CORES = {
-    "cortex-m4": Core("cortex-m4", "fpv4-sp-d16", "mps2-an386"),
-    "cortex-m7": Core("cortex-m7", "fpv5-d16", "mps2-an500"),
+    "cortex-m4": Processor("cortex-m4", "fpv4-sp-d16", "mps2-an386"),
+    "cortex-m7": Processor("cortex-m7", "fpv5-d16", "mps2-an500"),
 }
 
 

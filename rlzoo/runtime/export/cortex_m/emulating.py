@@ -12,8 +12,8 @@ from rlzoo.errors import RlzooError, shorten
 from rlzoo.runtime.export.c_ports import Interface
 from rlzoo.runtime.export.c_recording import Recording
 from rlzoo.runtime.export.c_self_test import recorded_steps
-from rlzoo.runtime.export.c_source import Source
-from rlzoo.runtime.export.cortex_m.building import QEMU, Core, sizes_of
+from rlzoo.runtime.export.c_source import CSource
+from rlzoo.runtime.export.cortex_m.building import QEMU, Processor, sizes_of
 from rlzoo.runtime.export.format import TargetReport
 from rlzoo.text import size_text
 from rlzoo.toolchain import folder_with, run_tool
@@ -30,12 +30,12 @@ class Firmware:
     """An exported file, with the steps that it must repeat."""
 
     interface: Interface
-    source: Source
+    source: CSource
     header: str
     recording: Recording
 
 
-def emulate(firmware: Firmware, core: Core) -> TargetReport:
+def emulate(firmware: Firmware, core: Processor) -> TargetReport:
     """Raises if the run fails. A file that is too large for the board is only measured."""
     interface = firmware.interface
     files = {name: _text(name) for name in ("board.h", "board.ld")}
@@ -86,7 +86,7 @@ def _program(firmware: Firmware) -> str:
     return "\n\n".join(parts) + "\n"
 
 
-def _run(program: Path, core: Core) -> dict[str, int]:
+def _run(program: Path, core: Processor) -> dict[str, int]:
     """The numbers that the program reports, by name."""
     command = [
         *(QEMU, "-machine", core.machine, "-nodefaults", "-display", "none", "-serial", "stdio"),
