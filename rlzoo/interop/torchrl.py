@@ -73,8 +73,20 @@ def actor(
     if network.is_distributional:
         bins: Any = model.bins
         support = bins.support().to(next(model.parameters()).device)
-        return DistributionalQValueActor(network, support, spec=spec, make_log_softmax=False)
-    return QValueActor(network, spec=spec)
+        greedy = DistributionalQValueActor(network, support, spec=spec, make_log_softmax=False)
+    else:
+        greedy = QValueActor(network, spec=spec)
+    if not categorical_action_encoding:
+        greedy.module[-1].register_forward_hook(_first_of_ties)
+    return greedy
+
+
+def _first_of_ties(module: Any, inputs: Any, step: Any) -> None:
+    """TorchRL marks every action whose Q-value is the largest, and its losses then go wrong."""
+    marked = step["action"]
+    step["action"] = marked * (marked.cumsum(-1) == 1)
+    if "chosen_action_value" in module.out_keys:
+        step["chosen_action_value"] = (step["action"] * step["action_value"]).sum(-1, keepdim=True)
 
 
 def critic(model: Model, *, observation_key: Key | None = None) -> Any:

@@ -284,6 +284,17 @@ def test_the_dqn_loss_is_the_td_error_of_the_models_own_pass(name, options):
     assert without_gradient(model) == []
 
 
+@pytest.mark.parametrize("name", ["dqn", "c51"])
+def test_equal_q_values_give_one_action(name):
+    model = rlzoo.create_model(name, "4", "3")
+    for parameter in model.parameters():
+        parameter.data.fill_(0.01)
+    step = actor(model)(TensorDict({"observation": torch.ones(2, 4)}, [2]))
+    assert step["action"].tolist() == [[1, 0, 0]] * 2
+    if name == "dqn":
+        close(step["chosen_action_value"], step["action_value"][:, :1])
+
+
 def test_rainbow_explores_by_its_noise_and_trains_in_the_distributional_loss():
     model = built("rainbow", SMALL | {"head.noisy_std": 1, "head.atoms": 5})
     policy, same = actor(model), TensorDict(observation=torch.ones(50, 3), batch_size=[50])
