@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 # Before anything imports Ray, whose `get` and `put` would otherwise start a cluster.
 os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["SDL_VIDEODRIVER"] = "dummy"
 
 import pytest

@@ -1,42 +1,26 @@
 """What every command gets: the shared flags, an Output, and errors turned into exit statuses."""
 
 import dataclasses
-import functools
 import inspect
 import sys
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import typer
 
 from rlzoo.cli import missing_files
+from rlzoo.cli.context import Context
 from rlzoo.cli.flags import Common
 from rlzoo.cli.output import Output
+from rlzoo.cli.request import Request
 from rlzoo.cli.status import CLOSED_PIPE, FAILED, WRONG_REQUEST, interrupts
 from rlzoo.errors import DriftError, RlzooError, first_line, is_interrupt, is_out_of_memory
 from rlzoo.guard.reports import telling
 from rlzoo.guard.scope import guard
 from rlzoo.progress import working
-
-if TYPE_CHECKING:
-    from rlzoo.catalog.registry import Catalog
-
-
-@dataclasses.dataclass(frozen=True)
-class Context:
-    out: Output
-    common: Common
-    #: What to close when the command ends.
-    cleanup: ExitStack
-
-    @functools.cached_property
-    def catalog(self) -> "Catalog":
-        from rlzoo.catalog.registry import load_catalog
-
-        return load_catalog(self.common.config)
 
 
 def command(function: Callable[..., int | None], title: str) -> Callable[..., None]:
@@ -83,8 +67,6 @@ def command(function: Callable[..., int | None], title: str) -> Callable[..., No
 
 def _require_files(context: Context, values: dict[str, Any]) -> None:
     """Whatever files the arguments name, before torch is imported."""
-    from rlzoo.cli.request import Request
-
     single = [values[key] for key in ("model", "a", "b") if key in values]
     for typed in [*single, *(values.get("models") or ())]:
         Request(context, typed, values["source"]).require_files()

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from rlzoo.cli.command import Context
+from rlzoo.cli.context import Context
 from rlzoo.cli.flags import Spaces
 from rlzoo.cli.repeats import warn_if_repeated
 from rlzoo.errors import RlzooError, first_line, shorten

@@ -10,7 +10,7 @@ from rlzoo.analysis.diff.record import judged, why_incomparable
 from rlzoo.catalog.options.factories import FACTORIES
 from rlzoo.checkpoints.checkpoint import Checkpoint
 from rlzoo.checkpoints.load import open_checkpoint
-from rlzoo.cli.command import Context
+from rlzoo.cli.context import Context
 from rlzoo.cli.environment import Environment
 from rlzoo.cli.flags import Source, Spaces
 from rlzoo.cli.request import Request

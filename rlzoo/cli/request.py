@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rlzoo.cli import missing_files
-from rlzoo.cli.command import Context
+from rlzoo.cli.context import Context
 from rlzoo.cli.environment import Environment
 from rlzoo.cli.flags import Source
 from rlzoo.cli.own_options import with_own_options

@@ -255,8 +255,8 @@ class ActionReader:
         if self._greedy:
             self._notes.append(
                 SamplingNote(
-                    f"Its output {output} picks the highest score. The graph does not say whether the "
-                    "scores are logits, so they are shown as q and never sampled from."
+                    f"Its output {output} picks the highest score. The graph does not say "
+                    "whether the scores are logits, so they are shown as q and never sampled from."
                 )
             )
         elif sampling_ops(self._graph, [output]):

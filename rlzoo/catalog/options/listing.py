@@ -27,7 +27,7 @@ class OptionInfo:
     description: str = ""
     #: What a model must have for the option to take effect.
     needs: str = ""
-    #: Whether it is the width of a layer or a hidden state.
+    #: Whether it is the width of a layer or a hidden state that the model has.
     is_size: bool = False
 
 
@@ -56,8 +56,12 @@ def describe_options(
             if field != "kind":
                 needs = group.effect(field).needs.text
                 found.append(_info(dotted(name, field), value, schemas.get(field, {}), needs))
-    sizes = settings.widths()
-    return [replace(option, is_size=option.key in sizes) for option in found]
+    widths = settings.widths()
+    return [replace(x, is_size=x.key in widths and _is_used(x)) for x in found]
+
+
+def _is_used(width: OptionInfo) -> bool:
+    return bool(width.value) and (width.chosen or width.needs in ("", "an image"))
 
 
 def _info(key: str, value: Any, schema: dict[str, Any], needs: str) -> OptionInfo:

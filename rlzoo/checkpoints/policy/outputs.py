@@ -82,8 +82,8 @@ def _discrete(
         answers.assume(
             "head.kind",
             SamplingNote(
-                f"Its action is the largest output. Only to sample or explore, the outputs are read "
-                f"as {read}; --set head.kind={other} overrides."
+                f"Its action is the largest output. Only to sample or explore, the outputs are "
+                f"read as {read}; --set head.kind={other} overrides."
             ),
         )
     return Network(actor, answers.discrete(outputs), options={"head.kind": kind})

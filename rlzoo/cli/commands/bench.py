@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from rlzoo.cli.command import Context, explain
+from rlzoo.cli.command import explain
+from rlzoo.cli.context import Context
 from rlzoo.cli.environment import Environment
 from rlzoo.cli.flags import MODEL_HELP, Source, Spaces, complete_model
 from rlzoo.cli.output import Output, bound_text

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from rlzoo.cli.command import Context
+from rlzoo.cli.context import Context
 from rlzoo.cli.environment import Environment
 from rlzoo.cli.flags import ModelName, Source, Spaces
 from rlzoo.cli.output import Cell, Column

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from rlzoo.cli.command import Context
+from rlzoo.cli.context import Context
 from rlzoo.cli.status import FAILED
 from rlzoo.errors import RlzooError
 from rlzoo.files import user_path

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from rlzoo import limits
-from rlzoo.cli.command import Context
+from rlzoo.cli.context import Context
 from rlzoo.cli.environment import Environment
 from rlzoo.cli.flags import MODEL_HELP, Deterministic, Source, Spaces, complete_model
 from rlzoo.cli.request import Request, warn_of_assumptions

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from rlzoo.cli.command import Context
+from rlzoo.cli.context import Context
 from rlzoo.cli.environment import Environment
 from rlzoo.cli.flags import Data, DataColumns, ModelName, Seed, Source, Spaces, chosen_columns
 from rlzoo.cli.output import Column, Output, shape_text

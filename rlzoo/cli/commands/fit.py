@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from rlzoo.catalog.budgets import Budget, read_budget
-from rlzoo.cli.command import Context
+from rlzoo.cli.context import Context
 from rlzoo.cli.environment import Environment
 from rlzoo.cli.flags import MODEL_HELP, Source, Spaces, complete_model
 from rlzoo.cli.output import Output

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from rlzoo.cli.command import Context
+from rlzoo.cli.context import Context
 from rlzoo.cli.environment import Environment
 from rlzoo.cli.flags import (
     Batch,

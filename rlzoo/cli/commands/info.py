@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from rlzoo.cli.command import Context
+from rlzoo.cli.context import Context
 from rlzoo.cli.environment import Environment
 from rlzoo.cli.flags import ModelName, Source, Spaces
 from rlzoo.cli.request import Request, identity

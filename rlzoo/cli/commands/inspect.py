@@ -8,7 +8,7 @@ from typer import Option
 
 from rlzoo import limits
 from rlzoo.cli import saved_tables
-from rlzoo.cli.command import Context
+from rlzoo.cli.context import Context
 from rlzoo.cli.environment import Environment
 from rlzoo.cli.flags import Batch, ModelName, Save, Seq, Source, Spaces
 from rlzoo.cli.request import Request

@@ -6,7 +6,7 @@ from typer import Argument, Option
 
 from rlzoo import tables
 from rlzoo.cli import saved_tables
-from rlzoo.cli.command import Context
+from rlzoo.cli.context import Context
 from rlzoo.cli.environment import Environment
 from rlzoo.cli.flags import Save, Spaces, complete_model
 from rlzoo.cli.ranking import LATENCY, Ranker, Ranking

@@ -23,9 +23,7 @@ def show_info(
         return
     out.line()
     out.paragraph("Change one with --set KEY=VALUE. * marks a value that this model chooses.")
-    sizes = [option for option in options if option.is_size and option.value is not None]
-    # Layers that the model has come before those that it could have.
-    sizes.sort(key=lambda option: option.value == [])
+    sizes = [option for option in options if option.is_size]
     if sizes:
         out.heading("Sizes")
         _show_options(out, sizes)

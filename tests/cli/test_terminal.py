@@ -1,0 +1,115 @@
+"""What a person at a terminal sees: help, wrapped messages, and signs of work."""
+
+import io
+import os
+import re
+import shlex
+import subprocess
+import sys
+
+import pytest
+import torch
+import typer
+from torch import nn
+
+from rlzoo.cli.app import app
+from rlzoo.cli.help import EXAMPLES, JOBS
+from rlzoo.cli.output import Output
+from rlzoo.progress import working
+from tests.support import ROOT
+
+COMMANDS = typer.main.get_command(app).commands
+
+
+class Terminal(io.StringIO):
+    def isatty(self):
+        return True
+
+    def screen(self):
+        """What is left after the lines that were erased."""
+        plain = re.sub(r"\x1b\[[\d;]*m", "", self.getvalue())
+        return [line.rpartition("\r\x1b[K")[2] for line in plain.split("\n")]
+
+
+def as_terminal(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "50")
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr(sys, "stderr", terminal := Terminal())
+    return terminal
+
+
+def test_each_command_stands_under_one_job(cli):
+    assert sorted(name for names in JOBS.values() for name in names) == sorted(COMMANDS)
+    shown = cli("--help").out
+    assert re.search(r"Ship it:\n  shrink +Train", shown)
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_help_names_every_flag_and_ends_with_examples_that_parse(cli, name):
+    shown = cli(name, "--help").out
+    assert max(map(len, shown.splitlines())) <= 80
+    flags = [p.opts[0] for p in COMMANDS[name].params if p.param_type_name == "option"]
+    assert all(flag in shown for flag in flags)
+    examples = shown.partition("Examples:\n")[2].splitlines()
+    assert len(examples) == len(EXAMPLES[name])
+    for example in examples:
+        _, command, *arguments = shlex.split(example)
+        assert command == name
+        COMMANDS[name].make_context(name, arguments)
+
+
+def test_info_leads_with_the_sizes(cli):
+    sizes = cli("info", "lstm").out.partition("Sizes\n")[2].partition("Other options")[0]
+    assert "core.size" in sizes.splitlines()[1] and "activation" not in sizes
+
+
+def test_a_message_wraps_and_keeps_a_flag_with_its_value(monkeypatch):
+    terminal = as_terminal(monkeypatch)
+    text = 'The file does not say its bounds, so add --act "Box(-1, 1, (12,))" and run it again.'
+    Output(io.StringIO(), as_json=False).message(text, "error")
+    lines = terminal.screen()
+    assert max(map(len, lines)) <= 50 and " ".join(lines).split() == f"error: {text}".split()
+    assert any('--act "Box(-1, 1, (12,))"' in line for line in lines)
+
+
+def test_work_is_shown_and_leaves_only_the_notes_behind(monkeypatch):
+    terminal = as_terminal(monkeypatch)
+    out = Output(io.StringIO(), as_json=False)
+    with working("exporting"):
+        with working("compiling"):
+            assert terminal.screen() == ["compiling ... "]
+            out.note("once")
+            out.note("once")
+        assert terminal.screen() == ["note: once", "exporting ... "]
+    assert terminal.screen() == ["note: once", ""]
+
+
+def test_a_note_on_sampling_is_printed_only_by_a_run_that_samples(cli, tmp_path):
+    torch.save(nn.Linear(4, 2).state_dict(), path := tmp_path / "q.pt")
+    run = ("forward", path, "--act", "2")
+    assert "Only to sample" not in cli(*run).err
+    assert "Only to sample" in cli(*run, "--sample").err
+    assert any("Only to sample" in note for note in cli(*run, "--json").json["notes"])
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "inspect gone.zip",
+        "diff mlp gone.py:Net",
+        "forward mlp --data gone.csv",
+        "export mlp --weights gone.pt:actor -o a.onnx",
+        "eval mlp --env gone.py:make --normalize none",
+        "inspect mlp --gone",
+    ],
+)
+def test_a_missing_file_or_a_mistyped_flag_is_reported_without_torch(line, tmp_path):
+    code = "import sys; sys.modules['torch'] = None; from rlzoo.cli.entry import main; main()"
+    ran = subprocess.run(
+        [sys.executable, "-c", code, *line.split()],
+        cwd=tmp_path,
+        env=os.environ | {"PYTHONPATH": str(ROOT)},
+        capture_output=True,
+        text=True,
+    )
+    assert ran.returncode == 2 and "gone" in ran.stderr and "torch" not in ran.stderr
