@@ -13,9 +13,11 @@ ARGS ?= bench lstm --device cuda
 demo: $(VENV)/.all
 	$(BIN)/rlzoo list
 	$(BIN)/rlzoo inspect vision --obs 84x84x4
-	$(BIN)/rlzoo forward vision --env ALE/Pong-v5 --steps 200
+	$(BIN)/rlzoo bench lstm --mode act --threads 1
 	$(BIN)/rlzoo eval examples/cartpole.safetensors --env CartPole-v1 --perturb delay=0,1,2,4
-	$(BIN)/rlzoo bench lstm
+	mkdir -p build/demo
+	$(BIN)/rlzoo shrink examples/cartpole.safetensors --env CartPole-v1 --flash 1KB --rounds 3 \
+		-o build/demo/policy.c --force
 
 test: $(VENV)/.dev oracles
 	$(PYTEST)

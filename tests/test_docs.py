@@ -22,12 +22,32 @@ WITH_EXAMPLES = [
 ]
 
 
+def without_figures(line):
+    return " ".join(re.sub(r"[+-]?\d[\d,.e-]*( ?(µs|ms|s|KiB|MiB|B)\b)?", "#", line).split())
+
+
+def run_session(cli, code, varies):
+    """Each line that is shown must be printed. In a block that `varies`, its figures may differ."""
+    same = without_figures if varies else str
+    for session in re.split(r"(?m)^\$ rlzoo ", code)[1:]:
+        session, _, status = session.partition("$ echo $?\n")
+        command, *shown = session.splitlines()
+        brief = ["--seconds", "0.001"] if command.startswith("bench") else []
+        if "cuda" in command and not torch.cuda.is_available():
+            status = 2
+        printed = cli(*shlex.split(command), *brief, status=int(status or 0)).out.splitlines()
+        assert {same(line) for line in shown if line != "..."} <= set(map(same, printed))
+
+
 @pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda page: page.name)
 def test_examples_run_and_show_real_output(page, cli, tmp_path, monkeypatch):
+    text = page.read_text("utf-8")
+    if re.search(r"(?m)^\$ .*--target", text) and not shutil.which("qemu-system-arm"):
+        pytest.skip("there is no emulator")
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     monkeypatch.chdir(tmp_path)
     names = {}
-    for language, code in re.findall(r"(?s)```(\w+)\n(.*?)```", page.read_text("utf-8")):
+    for language, varies, code in re.findall(r"(?s)```(\w+)( varies)?\n(.*?)```", text):
         if language == "toml":
             (tmp_path / "zoo.toml").write_text(code, "utf-8")
         elif language == "python" and ("rllib" not in code or installed("ray")):
@@ -36,12 +56,7 @@ def test_examples_run_and_show_real_output(page, cli, tmp_path, monkeypatch):
                 without_torch = f"import sys; sys.modules['torch'] = None\n{code}"
                 subprocess.run([sys.executable, "-c", without_torch], check=True)
         elif language == "console":
-            for session in re.split(r"(?m)^\$ rlzoo ", code)[1:]:
-                command, *shown = session.splitlines()
-                brief = ["--seconds", "0.001"] * command.startswith("bench")
-                status = 2 if "cuda" in command and not torch.cuda.is_available() else 0
-                printed = cli(*shlex.split(command), *brief, status=status).out.splitlines()
-                assert set(shown) - {"..."} <= set(printed)
+            run_session(cli, code, varies)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

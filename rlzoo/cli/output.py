@@ -1,6 +1,7 @@
 """Printing. Results go to stdout and all else to stderr. A user's text is never markup."""
 
 import dataclasses
+import itertools
 import json
 import math
 import re
@@ -120,6 +121,22 @@ class Output:
             line = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
             line.rstrip()
             self._results.print(line, soft_wrap=True)
+
+    def figures(
+        self, columns: Sequence[Column], rows: Sequence[Sequence[Cell]], names: int = 1
+    ) -> None:
+        """A table that goes on below if it is too wide, with its first `names` columns again."""
+        widths = [
+            max(_text(cell).cell_len for cell in (column.header, *(row[n] for row in rows))) + 1
+            for n, column in enumerate(columns)
+        ]
+        room = self._results.width + 1
+        fitting = max(sum(total <= room for total in itertools.accumulate(widths)), names + 1)
+        self.table(columns[:fitting], [row[:fitting] for row in rows])
+        if fitting < len(columns):
+            self.line()
+            rest = [[*row[:names], *row[fitting:]] for row in rows]
+            self.figures([*columns[:names], *columns[fitting:]], rest, names)
 
     def message(self, text: str, label: str = "", style: str = "") -> None:
         """Wrapped on a terminal. In a log, each of its lines stays whole."""

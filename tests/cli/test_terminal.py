@@ -14,7 +14,7 @@ from torch import nn
 
 from rlzoo.cli.app import app
 from rlzoo.cli.help import EXAMPLES, JOBS
-from rlzoo.cli.output import Output
+from rlzoo.cli.output import Column, Output
 from rlzoo.progress import working
 from tests.support import ROOT
 
@@ -70,6 +70,18 @@ def test_a_message_wraps_and_keeps_a_flag_with_its_value(monkeypatch):
     lines = terminal.screen()
     assert max(map(len, lines)) <= 50 and " ".join(lines).split() == f"error: {text}".split()
     assert any('--act "Box(-1, 1, (12,))"' in line for line in lines)
+
+
+def test_a_wide_table_of_figures_goes_on_below(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "26")
+    columns = [Column(name) for name in ("model", "mean", "interval", "length")]
+    Output(shown := io.StringIO(), as_json=False).figures(
+        columns, [["ppo.zip", "1", "0 to 2", "9"]]
+    )
+    assert [line.split()[-1:] for line in shown.getvalue().splitlines()] == [
+        *(["interval"], ["2"], [], ["length"], ["9"])
+    ]
+    assert shown.getvalue().count("ppo.zip") == 2
 
 
 def test_work_is_shown_and_leaves_only_the_notes_behind(monkeypatch):

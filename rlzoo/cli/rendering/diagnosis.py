@@ -21,7 +21,7 @@ def show_diagnosis(out: Output, diagnosis: Diagnosis) -> None:
         out.line()
         figures = ("units", "dormant", "saturated", "rank", "weight norm")
         columns = [Column("layer"), Column("after"), *(Column(x, right=True) for x in figures)]
-        out.table(columns, [_layer_row(layer, diagnosis) for layer in diagnosis.layers])
+        out.figures(columns, [_layer_row(layer, diagnosis) for layer in diagnosis.layers])
     for title, facts in (("Policy", _policy(diagnosis)), ("Inputs", _inputs(diagnosis))):
         if facts:
             out.heading(title)
@@ -40,7 +40,7 @@ def show_trend(out: Output, diagnoses: Sequence[Diagnosis], returns: Mapping[str
     if trend.pattern.strip("*"):
         out.line(trend.pattern, "bold")
     columns = [Column("model", bool(trend.steps)), *(Column(name, right=True) for name in cells)]
-    out.table(columns, list(zip(trend.labels, *cells.values(), strict=True)))
+    out.figures(columns, list(zip(trend.labels, *cells.values(), strict=True)))
     out.paragraph(
         "Dormant, saturated and rank are those of the worst hidden layer, and the weight norm is "
         "that of all layers. --plot and --json have each layer.",

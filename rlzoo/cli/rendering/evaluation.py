@@ -52,7 +52,8 @@ def _show_table(out: Output, cells: dict[str, list[str]], skip: int = 0) -> None
         for name in cells
     ]
     out.line()
-    out.table(columns, list(zip(*cells.values(), strict=True))[skip:])
+    names = sum(not column.right for column in columns)
+    out.figures(columns, list(zip(*cells.values(), strict=True))[skip:], names)
 
 
 def save_results(out: Output, report: Report, paths: Sequence[Path]) -> None:

@@ -116,7 +116,7 @@ def log_prob_as_acted(evidence: TrainingEvidence) -> str:
         if not gaps:
             continue
         gap, sampler = min(gaps, key=lambda pair: pair[0])
-        acting = "itself in acting" if sampler.name == scorer.name else sampler.name
+        acting = "the same method in acting" if sampler.name == scorer.name else sampler.name
         if gap:
             advice = "Let both compute it in one way, from the action as it is stored"
             if _has_dropout(scorer):
