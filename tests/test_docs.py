@@ -28,15 +28,18 @@ def without_figures(line):
 
 def run_session(cli, code, varies):
     """Each line that is shown must be printed. In a block that `varies`, its figures may differ."""
-    same = without_figures if varies else str
     for session in re.split(r"(?m)^\$ rlzoo ", code)[1:]:
         session, _, status = session.partition("$ echo $?\n")
         command, *shown = session.splitlines()
         brief = ["--seconds", "0.001"] if command.startswith("bench") else []
         if "cuda" in command and not torch.cuda.is_available():
             status = 2
-        printed = cli(*shlex.split(command), *brief, status=int(status or 0)).out.splitlines()
-        assert {same(line) for line in shown if line != "..."} <= set(map(same, printed))
+        printed = cli(*shlex.split(command), *brief, status=int(status or 0)).out
+        for line in set(shown) - {"..."}:
+            if varies:
+                assert without_figures(line) in without_figures(printed)
+            else:
+                assert line in printed.splitlines()
 
 
 @pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda page: page.name)
@@ -81,7 +84,8 @@ def test_the_model_table_is_current(cli):
 
 
 def test_every_limit_check_and_public_name_is_documented():
-    stated = re.findall(r"\| ([\d,]+) \|", (ROOT / "docs/commands.md").read_text("utf-8"))
+    table = (ROOT / "docs/commands.md").read_text("utf-8").partition("## Limits")[2]
+    stated = re.findall(r"\| ([\d,]+) \|", table)
     # The table follows the order of limits.py, which ties each figure to its row.
     assert stated == [f"{value:,}" for name, value in vars(limits).items() if name.isupper()]
     assert all(
