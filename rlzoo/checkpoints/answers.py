@@ -33,6 +33,8 @@ class Answers:
     options: dict[str, Any] = field(default_factory=dict)
     questions: list[Question] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    #: What a framework has found for `Checkpoint.arguments`.
+    arguments: dict[str, Any] = field(default_factory=dict)
 
     def ask(self, question: Question) -> None:
         if all(question.key != other.key for other in self.questions):

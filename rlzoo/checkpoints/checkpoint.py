@@ -86,6 +86,8 @@ class Checkpoint:
     opens_unanswered: bool = False
     #: For a user's own code: trained values of its plain attributes.
     attributes: dict[str, Any] = field(default_factory=dict)
+    #: What its library built the policy's class with, by the keys of --set, as the file has it.
+    arguments: dict[str, Any] = field(default_factory=dict)
     #: Whether no library is known to have written it, so that its layers are read by their names.
     is_bare: bool = False
     #: A sentence on where it was fetched from, if it was.
@@ -96,7 +98,7 @@ class Checkpoint:
     def translate_with(self, answers: Answers) -> None:
         """Translate it again with these answers, and take the options that it uses out of them."""
         assert self.rebuild is not None
-        self.notes = answers.notes
+        self.notes, self.arguments = answers.notes, answers.arguments
         try:
             self.translation, self.obs_space, self.act_space = self.rebuild(answers)
         except RebuildError as error:

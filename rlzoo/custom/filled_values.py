@@ -11,6 +11,7 @@ from rlzoo.catalog.arguments import meaning
 from rlzoo.custom.calling.holder import as_module
 from rlzoo.custom.constructing.arguments import FactoryCall
 from rlzoo.custom.constructing.from_spaces import BOUNDS, SpaceView
+from rlzoo.custom.libraries.model import LibraryModel
 from rlzoo.custom.plain import PlainModel
 from rlzoo.custom.probing.bounds import RESCALE
 from rlzoo.custom.probing.prober import Prober
@@ -80,7 +81,7 @@ class FilledValues:
             for key, functions in made_up.items()
             if type(self.filled.get(key)) in (int, float)
         }
-        if not any(readers.values()):
+        if not any(readers.values()) or isinstance(self.model, LibraryModel):
             return
         prober = Prober(self.model.module, self.model, {})
         seen = watched(prober, self.model.readings[0].call)

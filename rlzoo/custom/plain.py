@@ -146,7 +146,7 @@ class PlainModel(Model):
 
     def _step(self, inputs: Inputs, state: Inputs, reset: Tensor | None) -> tuple[Tensors, Tensors]:
         state = {name: cleared(x, reset) for name, x in state.items()}
-        inputs = {**inputs, **{n: cleared(inputs[n], reset) for n in self._previous_action()}}
+        inputs = {**inputs, **{n: cleared(inputs[n], reset) for n in self._fed_back()}}
         has_action = self.layout.leaves[0].key("action") in inputs
         outputs: Tensors = {}
         after: Tensors = {}
@@ -207,7 +207,7 @@ class PlainModel(Model):
         for number, reading in enumerate(self.readings):
             if reading.call.takes_action or reading.exports_as_it_is:
                 continue
-            names = [*(leaf.key("obs") for leaf in self.obs_leaves), *self._previous_action()]
+            names = [*(leaf.key("obs") for leaf in self.obs_leaves), *self._fed_back()]
             taken = {name: inputs[name] for name in names}
             single = [{name: x[:1].clone() for name, x in part.items()} for part in (taken, state)]
             graph = twin.graphs[number] = BatchedGraph(self.module, reading, self.spaces, *single)
@@ -232,11 +232,11 @@ class PlainModel(Model):
     def _declare_action(self) -> None:
         takers = [reading.call.takes_action for reading in self.readings]
         self.reads = ("action",) if any(takers) else ()
-        self.reads += ("prev_action",) if self._previous_action() else ()
+        self.reads += ("prev_action",) if self._fed_back() else ()
         self.optional_reads = () if takers[0] else ("action",)
 
-    def _previous_action(self) -> list[str]:
-        """The names of those inputs, if the method that acts takes them."""
+    def _fed_back(self) -> list[str]:
+        """The names of the inputs from the step before that the method which acts takes."""
         if self.readings and self.readings[0].call.takes_previous_action:
             return [leaf.key("prev_action") for leaf in self.layout.leaves]
         return []

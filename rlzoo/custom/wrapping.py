@@ -21,6 +21,9 @@ from rlzoo.custom.filled_values import FilledValues, takes_a_side_for_channels
 from rlzoo.custom.importing.isolation import generators_restored
 from rlzoo.custom.importing.reference import import_factory
 from rlzoo.custom.importing.skipped_changes import INITIAL
+from rlzoo.custom.libraries.choosing import read_network
+from rlzoo.custom.libraries.model import LibraryModel
+from rlzoo.custom.libraries.table import require_runnable
 from rlzoo.custom.plain import PlainModel
 from rlzoo.custom.probing.prober import require_ordinary
 from rlzoo.errors import MissingError, RlzooError, is_interrupt
@@ -86,9 +89,12 @@ def from_factory(
     if not isinstance(model, PlainModel):
         return model
     model.took_spaces = bool(built.call.spaces)
+    if isinstance(model, LibraryModel):
+        model.takes = built.call.takes
 
     def rebuild(changes: Mapping[str, Any]) -> PlainModel | None:
         same_method = calling | {f"{_CALL}method": model.readings[0].call.path}
+        same_method = calling if isinstance(model, LibraryModel) else same_method
         try:
             with generators_restored(), redirect_stderr(io.StringIO()):
                 other, _ = _first_that_runs(
@@ -195,9 +201,9 @@ def as_model(
 ) -> Model:
     """Make the network a Model and run it once, so that its faults show when it is built."""
     if not isinstance(network, Model):
-        plain = PlainModel(as_module(network, name), name, obs_space, act_space)
-        plain.read({key.removeprefix(_CALL): x for key, x in (calling or {}).items()})
-        return plain
+        require_runnable(type(network), name)
+        options = {key.removeprefix(_CALL): x for key, x in (calling or {}).items()}
+        return read_network(as_module(network, name), name, obs_space, act_space, options)
     if calling:
         raise RlzooError(f"{next(iter(calling))} has no effect on {name}, which is an rlzoo.Model.")
     if not hasattr(network, "obs_space"):

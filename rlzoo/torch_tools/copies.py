@@ -14,6 +14,7 @@ from rlzoo.torch_tools.nested import tensors_in
 M = TypeVar("M", bound=nn.Module)
 
 _REGISTERS = frozenset(vars(nn.Module()))
+_DEEPEST_HELPER = 3
 
 
 def attribute_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
@@ -42,7 +43,7 @@ def copied(model: M, name: str, *, shared: bool = False, live: bool = False) -> 
     """
     memo: dict[int, Any] = {id(p): p for p in model.parameters()} if shared else {}
     for module in model.modules():
-        for _, tensor in attribute_tensors(module):
+        for tensor in _left_behind(module):
             if not tensor.is_leaf:
                 memo[id(tensor)] = tensor.detach().clone().requires_grad_(live)
     parts = {id(x) for x in (*model.modules(), *model.parameters(), *model.buffers())}
@@ -57,6 +58,19 @@ def copied(model: M, name: str, *, shared: bool = False, live: bool = False) -> 
             if (held := _content(cell)) is not None:
                 cell.cell_contents = memo.get(id(held), held)
     return twin
+
+
+def _left_behind(holder: object, depth: int = 0) -> Iterator[Tensor]:
+    """The tensors in a module's attributes, and in helpers such as its last distribution."""
+    for name, value in vars(holder).items():
+        if name in _REGISTERS and isinstance(holder, nn.Module):
+            continue
+        items = value.values() if isinstance(value, dict) else [value]
+        for item in value if isinstance(value, list | tuple) else items:
+            if isinstance(item, Tensor | list | tuple | dict):
+                yield from tensors_in(item).values()
+            elif depth < _DEEPEST_HELPER and hasattr(item, "__dict__") and not callable(item):
+                yield from _left_behind(item, depth + 1)
 
 
 def _closures(module: nn.Module, parts: set[int]) -> Iterator[FunctionType]:

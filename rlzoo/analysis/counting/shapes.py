@@ -92,10 +92,11 @@ def _run(
 
 def _shape_of(result: Any) -> list[int]:
     """The one shape that stands for a result: that of a dict's last entry or a tuple's first."""
-    if isinstance(result, Mapping) and result:
+    # A TensorDict has no truth value, and its length is that of its batch.
+    if isinstance(result, Mapping) and list(result.keys()):
         result = list(result.values())[-1]
-    while isinstance(result, list | tuple | Mapping) and result:
-        result = next(iter(result.values() if isinstance(result, Mapping) else result))
+    while isinstance(result, list | tuple | dict) and result:
+        result = next(iter(result.values() if isinstance(result, dict) else result))
     first = next(iter(tensors_in(result).values()), None)
     return [] if first is None else list(first.shape)
 

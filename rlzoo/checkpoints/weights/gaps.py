@@ -32,6 +32,7 @@ from rlzoo.custom.calling.attributes import (
     left_unchanged,
 )
 from rlzoo.custom.importing.isolation import generators_restored
+from rlzoo.custom.libraries.model import LibraryModel
 from rlzoo.custom.plain import PlainModel
 from rlzoo.custom.script_use import ScriptUse
 from rlzoo.errors import RlzooError, shorten
@@ -96,6 +97,11 @@ def unused_statistics(
     if (script := script_of(model)) and (place := script.normaliser(_sizes(model))):
         return [missing_statistics(place)]
     return []
+
+
+def has_loaded_mean(model: Model, loaded: Collection[str]) -> bool:
+    """Whether a library's module took the file's normaliser, even if that was never updated."""
+    return isinstance(model, LibraryModel) and any(name in loaded for name in _means(model))
 
 
 def untrained_mean(model: Model, loaded: Collection[str]) -> str | None:

@@ -16,7 +16,7 @@ from rlzoo.catalog.registry import StrPath
 from rlzoo.checkpoints.answers import LoadFlags
 from rlzoo.checkpoints.containers.named_tensors import named_tensors
 from rlzoo.checkpoints.containers.reparametrised import is_plain, plain_weights
-from rlzoo.checkpoints.statistics import Statistics, holds_statistics, put_in_front
+from rlzoo.checkpoints.statistics import Statistics, add_assumption, holds_statistics, put_in_front
 from rlzoo.checkpoints.statistics_files import read_statistics
 from rlzoo.checkpoints.transfer.agreement import TOLERANCE, largest_difference
 from rlzoo.checkpoints.transfer.onto import Transfer, from_model, from_tensors, tensors_of
@@ -28,6 +28,7 @@ from rlzoo.checkpoints.transfer.pairing import (
 )
 from rlzoo.checkpoints.weights import gaps
 from rlzoo.checkpoints.weights.attributes import matches, trained_attributes
+from rlzoo.checkpoints.weights.library_arguments import as_recorded
 from rlzoo.checkpoints.weights.own_code import load_as_trained
 from rlzoo.checkpoints.weights.search import FoundWeights, find_similar, find_whole
 from rlzoo.checkpoints.weights.sources import (
@@ -41,9 +42,11 @@ from rlzoo.checkpoints.weights.sources import (
 from rlzoo.contract.model import Model
 from rlzoo.custom.calling.attributes import SELF, set_attributes
 from rlzoo.custom.calling.holder import ObjectAsModule
+from rlzoo.custom.libraries.model import LibraryModel
 from rlzoo.errors import RlzooError, shorten
 from rlzoo.models.policy.network import Policy
 from rlzoo.questions import NO_STATISTICS, Question, missing_statistics, without
+from rlzoo.torch_tools.targets import target_networks
 from rlzoo.torch_tools.tensors import Tensors, float_reference
 
 _NO_FLAGS = LoadFlags()
@@ -129,11 +132,19 @@ def load_own_weights(
     if plan is None or model.built_from is None or partial:
         return _load_into(model, source, flags, partial, plan, seed)
 
+    asked, notes = list[Question](), list[str]()
+    if isinstance(model, LibraryModel) and model.takes:
+        plan, asked, notes = as_recorded(model, plan, seed, source)
+        model = plan.build(seed) if notes else model
+
     def load(built: Model, plan: Plan, seed: int) -> Model:
         return _load_into(built, source, flags, False, plan, seed).model
 
     normalize = statistics or (NO_STATISTICS if flags.normalize == NO_STATISTICS else None)
     model, took_statistics = load_as_trained(model, plan, seed, source, load, normalize)
+    model.questions += tuple(asked)
+    for note in notes:
+        add_assumption(model, note)
     return LoadedWeights(model, None, took_statistics)
 
 
@@ -189,7 +200,7 @@ def _remaining(
     source: WeightSource, model: Model, loaded: Collection[str], normalize: StrPath | None
 ) -> list[Question]:
     """The file's questions, and any on statistics. A framework's own are applied if they can be."""
-    if source.model is None and holds_statistics(model):
+    if source.model is None and (holds_statistics(model) or gaps.has_loaded_mean(model, loaded)):
         return without("normalize", source.questions)
     if normalize is not None or any(asked.key == "normalize" for asked in source.questions):
         return source.questions
@@ -206,6 +217,10 @@ def _find(source: WeightSource, model: Model) -> FoundWeights:
     trained = source.model and with_sides_of(model, source.model)
     if trained and (renaming := renaming_between(trained, model)):
         saved = {renaming.name(name): tensor for name, tensor in saved.items()}
+    if isinstance(model, LibraryModel):
+        # RLlib's learner adds target networks to a module after it is built.
+        lacking = {n for n in target_networks(saved) if not hasattr(model.module, n)}
+        saved = {n: x for n, x in saved.items() if n.partition(".")[0] not in lacking}
     is_object = isinstance(code_of(model), ObjectAsModule)
     return find_whole(saved, own, source.path, source.key, model.name, is_object=is_object)
 

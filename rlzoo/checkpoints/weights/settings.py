@@ -53,13 +53,13 @@ def _entries(tree: Any, names: Collection[str]) -> Iterator[tuple[tuple[str, ...
         for key, value in entries.items():
             if key in names:
                 with suppress(RlzooError, TypeError, ValueError, LookupError, AttributeError):
-                    yield (*keys, key), _as_option(value)
+                    yield (*keys, key), as_stated(value)
             if len(keys) < _DEEPEST and id(value) not in seen:
                 seen.add(id(value))
                 waiting.append(((*keys, str(key)), value))
 
 
-def _as_option(value: Any) -> Any:
+def as_stated(value: Any) -> Any:
     """Raises for what no --set could give."""
     if isinstance(value, PickledObject) and str(value.maker).startswith("torch.nn."):
         # A layer, which may have arguments of its own.

@@ -25,6 +25,7 @@ from rlzoo.checkpoints.transfer.onto import tensors_of
 from rlzoo.checkpoints.weights.search import find_whole, shares_names
 from rlzoo.contract.model import GIVEN_STATISTICS, Model
 from rlzoo.custom.calling.attributes import SELF, AttributeValue
+from rlzoo.custom.libraries.model import LibraryModel
 from rlzoo.custom.plain import PlainModel
 from rlzoo.errors import RebuildError, RlzooError
 from rlzoo.files import user_path
@@ -56,6 +57,8 @@ class WeightSource:
     normaliser: Statistics | None = None
     #: All that a training script saved; of rlzoo's own file, its options.
     tree: Any = None
+    #: What its library built the policy's class with.
+    arguments: dict[str, Any] = field(default_factory=dict)
 
 
 def open_weights(
@@ -138,6 +141,7 @@ def _with_its_training(
         questions=[question for question in checkpoint.questions if question.key == "normalize"],
         statistics=checkpoint.statistics,
         normaliser=_normaliser_of(checkpoint),
+        arguments=checkpoint.arguments,
     )
 
 
@@ -229,6 +233,9 @@ def _as_trained(target: Model, checkpoint: Checkpoint) -> Model | None:
     """The user's own network, built again for the spaces that a file of its weights names."""
     recipe, obs, act = target.recipe, checkpoint.obs_space, checkpoint.act_space
     if recipe is None or not recipe.runs_user_code or obs is None or act is None:
+        return None
+    if checkpoint.arguments and isinstance(target, LibraryModel):
+        # It is built again with those.
         return None
     try:
         plan = Plan(target.name, recipe.factory, obs, act, [dict(target.options)])

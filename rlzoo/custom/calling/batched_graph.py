@@ -22,7 +22,7 @@ from rlzoo.torch_tools.tensors import Inputs, Tensors
 # These take any leading axes as they are.
 _ON_LAST_AXES = (
     *("_to_copy", "clone", "alias", "detach", "full_like", "constant_pad_nd", "where"),
-    *("native_layer_norm", "embedding", "copy"),
+    *("native_layer_norm", "embedding"),
 )
 # These have a batch axis of their own, which ours is merged into.
 _WITH_BATCH = ("convolution", "batch_norm", "pool", "upsample", "reflection_pad", "replication_pad")
@@ -124,6 +124,9 @@ class _Batched(fx.Interpreter):
             return self._aligned(node.args[0], 2) + args[1] @ args[2]
         if name == "expand":
             return self._aligned(node.args[0], len(shape)).expand(-1, *shape)
+        if name == "copy":
+            source = self._aligned(node.args[1], len(shape))
+            return source.to(args[0].dtype).expand(self.batch_size, *shape)
         if name in _ON_LAST_AXES or torch.Tag.pointwise in op.tags:
             rank = 0 if name == "embedding" else len(shape)
             return op(*fx.map_arg(node.args, lambda x: self._aligned(x, rank)), **kwargs)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -130,7 +130,7 @@ class Reading:
         questions = (*self.questions, question) if question else self.questions
         return replace(self, assumptions=(*self.assumptions, note), questions=questions)
 
-    def refused(self, obstacle: str, *, conclusive: bool = False) -> "Reading":
+    def refused(self, obstacle: str, *, conclusive: bool = False) -> Self:
         return replace(self, certainty=Certainty.NONE, obstacle=obstacle, conclusive=conclusive)
 
     @property

@@ -2,7 +2,7 @@
 
 import dataclasses
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, is_dataclass
 from typing import Any
 
@@ -17,6 +17,7 @@ from rlzoo.custom.constructing.settings_object import SettingsObject, SettingSou
 from rlzoo.custom.constructing.usage import Usage, parameters_of, usage_of, usage_of_global
 from rlzoo.custom.importing.reference import Imported
 from rlzoo.custom.importing.stand_ins import Absent
+from rlzoo.custom.libraries.table import convention_of
 from rlzoo.errors import RlzooError, nearest, shorten
 from rlzoo.spaces.describe import describe
 
@@ -67,6 +68,7 @@ def arguments_of(imported: Imported) -> list[FactoryArgument]:
         parts = {name: part for name, part in usage.parts.items() if "called" not in part.kinds}
         if (
             inspect.isclass(factory)
+            and convention_of(factory) is None
             and "whole" in (own := usage_of(factory, "self")).kinds | usage.kinds
         ):
             # As after `self.__dict__.update(kwargs)`: attributes that nothing else sets.
@@ -202,11 +204,15 @@ def _dataclass(argument: FactoryArgument, sources: SettingSources) -> list[Any]:
 @dataclass(frozen=True)
 class FactoryCall:
     keywords: dict[str, Any]
-    #: The two spaces, if they are passed by position.
-    spaces: tuple[Space[Any], ...] = ()
+    #: What is passed by position: the two spaces, or all that a library passes so.
+    spaces: tuple[Any, ...] = ()
     #: Variables to set in the script first.
     globals: dict[str, Any] = field(default_factory=dict)
     sources: SettingSources | None = None
+    #: A library's function that takes the class and these arguments.
+    build: Callable[..., Any] | None = None
+    #: For a library's class, all the arguments of it and of its bases.
+    takes: tuple[str, ...] = ()
 
     def shown(self, name: str) -> str:
         given = [*map(_text, self.spaces), *(f"{k}={_text(v)}" for k, v in self.keywords.items())]
@@ -233,4 +239,5 @@ def _text(value: Any) -> str:
         return repr(str(value))
     if inspect.isclass(value) or inspect.isroutine(value):
         return str(value.__name__)
-    return f"<{type(value).__name__}>" if is_dataclass(value) else shorten(repr(value))
+    is_long = is_dataclass(value) or "\n" in repr(value)
+    return f"<{type(value).__name__}>" if is_long else shorten(repr(value))

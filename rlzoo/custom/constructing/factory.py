@@ -5,6 +5,7 @@ import itertools
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ from rlzoo.custom.constructing.arguments import (
     takes_any_keyword,
     values_for,
 )
+from rlzoo.custom.constructing.by_convention import LibraryCall, UnreadSettingsError, library_calls
 from rlzoo.custom.constructing.from_spaces import SpaceView, implied, used_as
 from rlzoo.custom.constructing.settings_object import (
     SettingSources,
@@ -37,7 +39,8 @@ from rlzoo.custom.importing.isolation import contained, reseeding_undone
 from rlzoo.custom.importing.reference import Imported, import_reference
 from rlzoo.custom.importing.skipped_changes import INITIAL
 from rlzoo.custom.importing.stand_ins import AbsentError, absent
-from rlzoo.errors import RlzooError, nearest, shorten
+from rlzoo.custom.libraries.table import require_runnable
+from rlzoo.errors import MissingError, RlzooError, nearest, shorten
 from rlzoo.questions import Question
 from rlzoo.spaces.images import has_image
 from rlzoo.torch_tools.modes import running
@@ -106,10 +109,26 @@ class _Factory:
         }
         if self.command_lines:
             self.imported = import_reference(reference, self.command_lines, options)
+        require_runnable(self.imported.factory, self.name)
+        with running(self.name):
+            self.library_calls = library_calls(
+                self.imported.factory,
+                self.arguments,
+                self.options,
+                view,
+                vars(self.imported.module),
+            )
 
     def calls(self) -> Iterator[FactoryCall | RlzooError]:
         """Errors stand where a call could not be put together."""
         view, with_spaces = self.view, []
+        if self.library_calls:
+            self._require_known(self.library_calls[0])
+            return (
+                each.completed(call) if isinstance(call, FactoryCall) else call
+                for each in self.library_calls
+                for call in self._by_name(fixed=each.values)
+            )
         if self._binds_spaces():
             spaces = [view.obs_space, *([] if view.obs == view.obs_space else [view.obs])]
             with_spaces = [FactoryCall(nest(self.options), (obs, view.act_space)) for obs in spaces]
@@ -123,6 +142,13 @@ class _Factory:
         sure = len(first) == 2 and shown and not self.doubts_spaces
         return itertools.chain(with_spaces, self._by_name(first if sure else None))
 
+    def _require_known(self, library: LibraryCall) -> None:
+        """Libraries' constructors take any keyword, and ignore those that they do not know."""
+        for key in self.options:
+            if key.partition(".")[0] not in library.known:
+                inside = [f"{name}.{key}" for name in library.constructor.settings]
+                raise self._unknown(key, [*library.known, *inside])
+
     def _binds_spaces(self) -> bool:
         try:
             inspect.signature(self.imported.factory).bind(None, None, **nest(self.options))
@@ -133,9 +159,12 @@ class _Factory:
         return True
 
     def _by_name(
-        self, spaces: list[FactoryArgument] | None = None
+        self, spaces: list[FactoryArgument] | None = None, fixed: Mapping[str, Any] | None = None
     ) -> Iterator[FactoryCall | RlzooError]:
-        """`spaces` are two arguments to take as the spaces, whatever they are called."""
+        """`spaces` are two arguments to take as the spaces, whatever they are called.
+
+        `fixed` has what a library passes, with the user's options that have no argument here.
+        """
         obs, act = self.view.obs_space, self.view.act_space
         views = [self.view]
         if has_image(obs):
@@ -144,6 +173,7 @@ class _Factory:
                 SpaceView(obs, act, False, flat=True),
             ]
         extra = {k: v for k, v in nest(self.options).items() if k not in self.names}
+        extra = {} if fixed else extra
         file = getattr(self.imported.module, "__file__", None) or ""
         reads_settings = any(argument.is_settings for argument in self.arguments)
         defaults = script_defaults(syntax_of(file)) if reads_settings else {}
@@ -159,7 +189,9 @@ class _Factory:
         for view in views:
             sources = SettingSources(self.name, self.options, view, defaults, callables)
             with running(self.name):
-                values = {a.name: values_for(a, self.arguments, sources) for a in self.arguments}
+                free = (a for a in self.arguments if a.name not in (fixed or ()))
+                values = {a.name: values_for(a, self.arguments, sources) for a in free}
+            values |= {name: [value] for name, value in (fixed or {}).items()}
             for argument, space in zip(spaces or [], (view.obs, act), strict=False):
                 if argument.name not in self.options and not meaning(argument.name):
                     values[argument.name] = [space]
@@ -221,10 +253,13 @@ class _Factory:
                 reseeding_undone(may_seed=imported.seeds),
             ):
                 torch.set_default_dtype(imported.dtype or torch.get_default_dtype())
-                network = imported.factory(*call.spaces, *only, **keywords)
+                build = partial(call.build, imported.factory) if call.build else imported.factory
+                network = build(*call.spaces, *only, **keywords)
         except UnsetError as error:
             assert call.sources is not None
             raise self._unset(call.sources, error) from None
+        except MissingError as error:
+            raise _Refusal(str(error)) from None
         except RlzooError as error:
             if call.sources and _NOT_SET in str(error):
                 raise self._unset(
@@ -238,7 +273,10 @@ class _Factory:
             absences = [note for note in imported.notes if "is absent" in note]
             error.args = ("\n".join([str(error), *absences]),)
             raise
-        if call.sources and (unread := self._unread(call, network)):
+        for library in self.library_calls[:1]:
+            if unread := library.unread(self.options, network, imported.module):
+                raise UnreadSettingsError(str(self._unknown(unread[0], library.keys)), unread)
+        if call.sources and not self.library_calls and (unread := self._unread(call, network)):
             raise self._unknown(unread[0], [*call.sources.read, *call.sources.unset])
         # Back ends compile for themselves, and counting cannot see into what torch.compile made.
         if isinstance(network, nn.Module):

@@ -169,7 +169,7 @@ class _Tracer:
                     usage.part(key).assigned = True
                 elif key in ("__dict__", "items", "copy"):
                     usage.kinds.add("whole")
-                elif key == "get" and isinstance(outer, ast.Call) and outer.args:
+                elif key in ("get", "pop") and isinstance(outer, ast.Call) and outer.args:
                     usage.part(str(getattr(outer.args[0], "value", "")))
                 else:
                     self._classify(parent, parents, function, owner, usage.part(key))

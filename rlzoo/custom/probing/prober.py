@@ -129,7 +129,7 @@ class Prober:
         inputs = self.inputs(self.batch_size if call.batched else 1) if inputs is None else inputs
         batch_size = len(next(iter(inputs.values())))
         state = self.example_state(call, batch_size) if state is None else state
-        with self.undisturbed(), self._within_memory(), seeded(call) as has_sampled:
+        with self.undisturbed(), self.within_memory(), seeded(call) as has_sampled:
             before = attributes(self.network)
             lengths = {key: len(value) for key, value in before.items() if isinstance(value, list)}
             copies = {name: x.clone() for name, x in inputs.items()}
@@ -166,7 +166,7 @@ class Prober:
             return None
 
     @contextlib.contextmanager
-    def _within_memory(self) -> Iterator[None]:
+    def within_memory(self) -> Iterator[None]:
         try:
             with PassLimit(self._room / 3):
                 yield

@@ -59,7 +59,7 @@ def holds(name: str, evidence: TrainingEvidence) -> str:
 @contextmanager
 def training_evidence(model: Model) -> Iterator[TrainingEvidence | None]:
     """For a copy of the model. None unless a method of the user's may give a log-probability."""
-    if not isinstance(model, PlainModel) or not isinstance(model.act_space, _ONE_ACTION):
+    if type(model) is not PlainModel or not isinstance(model.act_space, _ONE_ACTION):
         yield None
         return
     probe = Probe(model)

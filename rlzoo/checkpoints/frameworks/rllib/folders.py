@@ -45,6 +45,7 @@ def _read(contents: Contents, flags: LoadFlags) -> Checkpoint:
         as_space(arguments["action_space"]),
         library="rllib",
     )
+    checkpoint.arguments = _of_the_network(arguments, home)
     is_ours = made["class"] in CLASSES
     if flags.factory is not None and not is_ours:
         raise RlzooError("--factory has no effect on it, as rlzoo's adapter did not make it.")
@@ -59,6 +60,22 @@ def _read(contents: Contents, flags: LoadFlags) -> Checkpoint:
         return checkpoint
     _follow_algorithm(checkpoint, home, flags)
     return checkpoint
+
+
+def _of_the_network(arguments: dict[Any, Any], home: Path) -> dict[str, Any]:
+    settings = as_dict(arguments.get("model_config") or {}).items()
+    return {
+        "model_config": {key: x for key, x in settings if "initializer" not in str(key)},
+        "inference_only": arguments.get("inference_only") or None,
+        "call": {"rescale": _normalises_actions(home)},
+    }
+
+
+def _normalises_actions(home: Path) -> Any:
+    """None if neither the algorithm's config nor its connectors say."""
+    after = connectors.find_pipeline(home, "module_to_env_connector")
+    config = _algorithm_config(home) or {}
+    return config.get("normalize_actions", after.rescales if after else None)
 
 
 def _recognises(contents: Contents) -> bool:
@@ -119,7 +136,7 @@ def _follow_algorithm(checkpoint: Checkpoint, home: Path, flags: LoadFlags) -> N
     config = _algorithm_config(home) or {}
     before = connectors.find_pipeline(home, "env_to_module_connector")
     after = connectors.find_pipeline(home, "module_to_env_connector")
-    stated = config.get("normalize_actions", after.rescales if after else None)
+    stated = _normalises_actions(home)
     options, is_policy = checkpoint.translation.options, checkpoint.translation.factory == "policy"
     is_open = RESCALE not in options or stated is not None
     if is_policy and is_open and any(leaf.continuous for leaf in leaves_of(checkpoint.act_space)):

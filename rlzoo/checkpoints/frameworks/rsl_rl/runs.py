@@ -106,6 +106,8 @@ def _network(contents: Contents, answers: Answers) -> Network:
     widths = [len(x) for n, x in own.items() if n.startswith(f"{keys.mlp}.") and x.dim() == 2][:-1]
     config = find_config(contents.path, _CONFIGS, lambda c: _describes(c, keys, widths), answers)
     settings = _settings(config, keys.role)
+    if isinstance(settings.data, dict):
+        answers.arguments |= settings.data | {"obs_groups": _runner(config).get("obs_groups")}
     actor, options = _side(weights, keys, config, answers, contents.keeps_order)
     if isinstance(actor[0], PerKey) and not options:
         options = {"encoder.flatten": flattening(SavedTower.of(actor), answers)}

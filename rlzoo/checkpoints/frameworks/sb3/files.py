@@ -104,6 +104,7 @@ def _read_stock_policy(
     checkpoint = counted_checkpoint(contents.path, source, tensors, spaces)
     try:
         arguments = as_dict(_entry(data, "policy_kwargs") or {})
+        checkpoint.arguments = _of_the_network(arguments | {"use_sde": data.get("use_sde") or None})
         numbers = tuple(map(int, re.findall(rb"\d+", version)[:2]))
         saved = SavedPolicy(_family(policy), arguments, tensors, numbers, data)
         checkpoint.translation = translate(saved, checkpoint, flags)
@@ -115,6 +116,11 @@ def _read_stock_policy(
             "array."
         )
     return checkpoint
+
+
+def _of_the_network(arguments: dict[Any, Any]) -> dict[Any, Any]:
+    others = (*_SPACES, "lr_schedule", "optimizer_class", "optimizer_kwargs")
+    return {key: value for key, value in arguments.items() if key not in others}
 
 
 def _is_sbx(contents: Contents) -> bool:
@@ -208,6 +214,7 @@ def _read_stock_policy_file(
     checkpoint = counted_checkpoint(
         path, "SB3's policy.save", tensors, [arguments[key] for key in _SPACES]
     )
+    checkpoint.arguments = _of_the_network(arguments)
     try:
         if isinstance(extractor := arguments.pop("features_extractor", None), PickledObject):
             arguments["features_extractor_class"] = extractor.maker

@@ -1,0 +1,1 @@
+"""Modules of RL libraries, which are built and called as their library documents."""
