@@ -15,6 +15,7 @@ from rlzoo.builders.context import BuildContext
 from rlzoo.builders.observation import with_roles
 from rlzoo.builders.sides import one_agents_view, with_sides
 from rlzoo.catalog.options.declaration import ModelOptions, Scope
+from rlzoo.catalog.options.encoders import CustomEncoderOptions
 from rlzoo.catalog.options.factories import FACTORIES
 from rlzoo.catalog.options.settings import OptionError, OptionLayer, Settings, canonical, resolve
 from rlzoo.catalog.options.values import flatten
@@ -23,12 +24,10 @@ from rlzoo.catalog.registry import BUILT_IN, Catalog, Entry, StrPath, load_catal
 from rlzoo.contract.actions import ActionLayout
 from rlzoo.contract.model import Model
 from rlzoo.contract.recipe import Recipe
-from rlzoo.custom.encoder import custom_encoder
-from rlzoo.custom.wrapping import from_factory
 from rlzoo.errors import RlzooError, TooLargeError, UnfitSpaceError, shorten
 from rlzoo.graph.size_limits import BuildLimit, BuildTooLarge
 from rlzoo.guard.scope import reporting
-from rlzoo.models.families import build_family
+from rlzoo.nn.encoders.encoder import ObservationEncoder
 from rlzoo.spaces.describe import describe
 from rlzoo.spaces.images import has_image
 from rlzoo.spaces.leaves import leaves_of
@@ -124,10 +123,13 @@ class Plan:
         return model
 
     def _built_in(self, context: BuildContext) -> Model:
+        # The zoo's networks and the reading of users' code are each imported only when needed.
+        from rlzoo.models.families import build_family
+
         factory = FACTORIES[self.factory]
         options = canonical(self.options)
         settings = resolve(factory, self.inherited, options)
-        context = replace(context, custom_encoder=custom_encoder)
+        context = replace(context, custom_encoder=_custom_encoder)
         if factory.for_teams:
             context = one_agents_view(settings, context)
         reads_masks = settings.group("", ModelOptions).reads_masks()
@@ -144,6 +146,8 @@ class Plan:
         return model
 
     def _from_user(self, context: BuildContext) -> Model:
+        from rlzoo.custom.wrapping import from_factory
+
         options = {k: v for layer in (*self.inherited, self.options) for k, v in layer.items()}
         spaces = self.obs_space, self.act_space
         model = from_factory(self.factory, self.name, *spaces, options, self.attributes, self.saved)
@@ -151,6 +155,12 @@ class Plan:
         model.options = options
         model.recipe = Recipe(self.factory, options, self.inference_only, {}, self.attributes)
         return model
+
+
+def _custom_encoder(options: CustomEncoderOptions, context: BuildContext) -> ObservationEncoder:
+    from rlzoo.custom.encoder import custom_encoder
+
+    return custom_encoder(options, context)
 
 
 def _scope(settings: Settings, context: BuildContext) -> Scope:

@@ -12,7 +12,6 @@ from rlzoo.analysis.counting.shapes import Shapes, output_shapes
 from rlzoo.analysis.findings.finding import Finding
 from rlzoo.analysis.findings.table import find
 from rlzoo.contract.model import Model, require_model
-from rlzoo.custom.plain import PlainModel
 from rlzoo.errors import RlzooError, first_line, shorten
 from rlzoo.graph.declared import Bound, FilePort
 from rlzoo.spaces.describe import describe
@@ -119,7 +118,7 @@ def summarize(
 
 
 def _notes(costs: Costs, shapes: Shapes) -> Iterator[str]:
-    if isinstance(costs.model, PlainModel) and costs.model.acts:
+    if costs.model.wraps_module and costs.model.acts:
         needs = {name: name in costs.acting_parameters for name in costs.model.counted_parameters()}
         acting, others = _whole_parts(needs, True), _whole_parts(needs, False)
         if acting and others:

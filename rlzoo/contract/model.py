@@ -106,6 +106,10 @@ class Model(nn.Module):
     training_env: TrainingEnv = TrainingEnv()
     #: What its actions depend on, and nothing has told. They are asked only once it is `loaded`.
     questions: tuple[Question, ...] = ()
+    #: Whether it calls a user's plain module, in a way that rlzoo had to find out.
+    wraps_module: bool = False
+    #: Whether its counts rest on a size that had to be assumed.
+    assumes_sizes: bool = False
     #: None unless rlzoo built it from a user's class or function.
     built_from: BuiltFrom | None = None
     #: Submodules that are copies of others, and are therefore not counted.

@@ -35,8 +35,7 @@ class PlainModel(Model):
 
     exploration = 0.1
     acts = runs = False
-    #: Whether its counts rest on a size that had to be assumed.
-    assumes_sizes = False
+    wraps_module = True
     #: Whether its factory took the two spaces by position, on which old saved files depend.
     took_spaces = False
 

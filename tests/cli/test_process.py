@@ -28,8 +28,9 @@ def test_light_commands_import_no_torch(arguments):
     assert ran.returncode == 0 and ran.stdout, ran.stderr
 
 
-def test_inspect_imports_neither_the_compiler_nor_torchinfo():
-    imported = "sys.modules.keys() & {'torch._dynamo', 'torchinfo'}"
+def test_inspect_of_a_zoo_model_imports_only_what_it_needs():
+    unneeded = {"torch._dynamo", "torchinfo", "rlzoo.custom", "rlzoo.checkpoints", "rlzoo.envs"}
+    imported = f"sys.modules.keys() & {unneeded}"
     prelude = f"import atexit, sys; atexit.register(lambda: print({imported}))"
     ran = process("inspect", "vision", prelude=prelude)
     assert ran.stdout.endswith("set()\n") and "1,005,623" in ran.stdout

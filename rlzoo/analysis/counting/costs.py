@@ -11,7 +11,6 @@ import torch
 from rlzoo import memory
 from rlzoo.analysis.counting.trace import RANDOM_INPUT_COPIES, Trace, input_bytes, trace
 from rlzoo.contract.model import Model
-from rlzoo.custom.plain import PlainModel
 from rlzoo.errors import RlzooError
 from rlzoo.graph.declared import Bound
 from rlzoo.graph.nodes import Node, ancestors
@@ -83,7 +82,7 @@ class Costs:
             needed = set(parameters)
             self.bounds |= {"params.inference": "upper", "macs.inference": "lower"}
         # Weights that were loaded have confirmed every size.
-        if isinstance(model, PlainModel) and model.assumes_sizes and not model.loaded:
+        if model.assumes_sizes and not model.loaded:
             self.bounds |= dict.fromkeys(_TOTALS, "assumed")
         self.used_parameters, self.acting_parameters = used, needed
         self.params = Params(

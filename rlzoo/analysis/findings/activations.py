@@ -1,13 +1,12 @@
 """Activations that are missing or misplaced, and norms that leave nothing of their input."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from torch import nn
 
 from rlzoo.analysis.counting.costs import Costs
 from rlzoo.analysis.findings.finding import Fault, fault_at, name_of
-from rlzoo.custom.calling.reading import Certainty, Reading
 from rlzoo.graph.nodes import Node
 from rlzoo.graph.operations import (
     ACTIVATIONS,
@@ -97,10 +96,13 @@ def confines_the_policy(costs: Costs) -> bool:
     name, steps = _steps_before_scores(costs)
     if name != "logits" or not steps:
         return False
-    readings: Sequence[Reading] = getattr(costs.model, "readings", ())
-    if readings and readings[0].certainty <= Certainty.TENSORS:
-        # Only their shape made them logits, and they may be meant as probabilities.
-        return False
+    readings = getattr(costs.model, "readings", ())
+    if readings:
+        from rlzoo.custom.calling.reading import Certainty
+
+        if readings[0].certainty <= Certainty.TENSORS:
+            # Only their shape made them logits, and they may be meant as probabilities.
+            return False
     # Scaled, as in 10 * tanh(x), it is a known way to clip logits.
     is_bare = bool(readings) and not any(step.name in MULTIPLIES | DIVIDES for step in steps)
     last = steps[-1].name

@@ -1,12 +1,16 @@
 """What `inspect --save` writes."""
 
+from typing import TYPE_CHECKING
+
 from rlzoo.analysis.outline import OutlineRow, outline
 from rlzoo.analysis.summary import Summary
-from rlzoo.checkpoints.checkpoint import Checkpoint
 from rlzoo.cli.output import bound_text, shape_text
 from rlzoo.contract.model import Model
 from rlzoo.tables import Line, Table
 from rlzoo.text import duration_text
+
+if TYPE_CHECKING:
+    from rlzoo.checkpoints.checkpoint import Checkpoint
 
 _FIELDS = ("name", "level", "type", "settings", "output_shape")
 _COUNTS = ("params", "macs", "subtree_params", "subtree_macs", "bounds")
@@ -22,24 +26,25 @@ def layer_table(model: Model, summary: Summary, depth: int | None) -> Table:
         counts = {key: getattr(getattr(summary, key), part) for key in ("params", "macs")}
         bounds = {key: bound_text(summary.bounds, f"{key}.{part}") for key in counts}
         cells = [f"{bounds[key]}{count:,}" for key, count in counts.items()]
-        totals.append(Line([title, "", "", "", *cells, *[""] * timed]))
+        totals.append(Line([title, "", "", "", *cells, *([""] if timed else [])]))
         inexact = "; ".join(
             f"{key} {summary.bounds[f'{key}.{part}']}" for key in counts if bounds[key]
         )
-        records.append([f"({part})", *[None] * 6, *counts.values(), inexact, *[None] * timed])
-    figures = ["Parameters", "MACs", *["Time"] * timed]
+        record = [f"({part})", *[None] * 6, *counts.values(), inexact]
+        records.append([*record, None] if timed else record)
+    figures = ["Parameters", "MACs", "Time"] if timed else ["Parameters", "MACs"]
     return Table(
         ["Layer", "Type", "Settings", "Output", *figures],
         figures,
         lines,
-        [*_FIELDS, *_COUNTS, *["time_s"] * timed],
+        [*_FIELDS, *_COUNTS, *(["time_s"] if timed else [])],
         records,
         totals,
         [f"Model: {summary.model}. Observation: {summary.obs}. Action: {summary.act}."],
     )
 
 
-def tensor_table(checkpoint: Checkpoint) -> Table:
+def tensor_table(checkpoint: "Checkpoint") -> Table:
     """For a file whose network cannot be rebuilt."""
     records = [(name, shape_text(x.shape), x.numel()) for name, x in checkpoint.tensors.items()]
     return Table(
