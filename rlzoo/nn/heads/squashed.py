@@ -28,7 +28,7 @@ class SquashedHead(Head):
     """The mean and log-std of a Gaussian that tanh then squashes (Haarnoja et al., 2018).
 
     `hidden` is the MLP of `head.hiddens`, and `out` one linear layer for both results. The action
-    is tanh(mean + std * noise), mapped onto the bounds: `SquashedGaussian` in distributions.py.
+    is tanh(mean + std * noise), mapped onto the bounds: see contract/distributions.py.
     """
 
     def __init__(
