@@ -171,9 +171,8 @@ def recorded_normalisers(recorder: FeatureRecorder) -> Iterator[NormaliserCall]:
         leaves = tuple(leaf for source in data for leaf in raw.get(source, ()))
         if node.name == "batch_norm":
             # TorchScript's kernel takes the weight and the bias first.
-            x, mean, var = (
-                node.call.args[i] for i in ((0, 1, 2), (0, 3, 4))[len(node.call.args) > 7]
-            )
+            x, *rest = node.call.args
+            mean, var = rest[2:4] if len(node.call.args) > 7 else rest[:2]
             if mean is not None:
                 std = (var + 1e-5).sqrt()
                 yield NormaliserCall(node.layer, leaves, mean, std, (x.movedim(1, -1) - mean) / std)

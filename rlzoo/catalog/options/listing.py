@@ -93,7 +93,9 @@ def _declared_in_file(reference: str) -> list[OptionInfo]:
     if function is None:
         return []
     arguments = function.args
-    positional = [*arguments.posonlyargs, *arguments.args][owner is not function :]
+    positional = [*arguments.posonlyargs, *arguments.args]
+    if owner is not function:
+        positional = positional[1:]  # Without `self`.
     padded = [None] * (len(positional) - len(arguments.defaults)) + arguments.defaults
     pairs = zip([*positional, *arguments.kwonlyargs], padded + arguments.kw_defaults, strict=False)
     found = []

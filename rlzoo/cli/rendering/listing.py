@@ -43,7 +43,7 @@ def show_models(
         if by_family:
             lines.append([(family, "bold"), *[""] * (len(columns) - 1)])
         for row in members:
-            name = ("  " * by_family + row["name"], "cyan")
+            name = (f"  {row['name']}" if by_family else row["name"], "cyan")
             origin = "" if row["origin"] == BUILT_IN else f" ({row['origin']})"
             lines.append([name, *(_figure(row, key) for key in figures), row["summary"] + origin])
     if rows:

@@ -48,7 +48,8 @@ class FileStep(Step):
         actions = _actions(model)
         asked = [actions.get(name, [name]) for name in options.outputs or actions]
         self.chosen = list(dict.fromkeys(name for names in asked for name in names))
-        self.results = [*self.chosen, *[POLICY] * expose, *(pair.after for pair in self.state)]
+        policy = [POLICY] if expose else []
+        self.results = [*self.chosen, *policy, *(pair.after for pair in self.state)]
         self.names = _names([*self.ports, *self.results], options, expose)
 
     def forward(self, feeds: Inputs) -> Tensors:
