@@ -56,13 +56,21 @@ class Record:
 
 
 class Actor:
-    """Runs a snapshot of a policy on a batch of environments, holding its state.
+    """Runs a snapshot of `model` on `num_envs` environments, and carries their hidden state.
+
+    A call takes a batch of NumPy observations, and returns actions that are ready for `env.step`.
+    They are sampled from `seed`, unless `deterministic` is set. The network runs on `device`, with
+    torch's number of CPU `threads` unless given.
 
     `backend` is auto, eager, onnx, native, compile or cudagraph. Afterwards `actor.backend` names
     the one in use and `actor.backend_note` says why. Threads that share an Actor take turns.
     With `live` it reads the model's own tensors, and so always acts on its current weights.
     `data` holds real observations, on which a lower `dtype` is calibrated and its drift measured,
     and `columns` chooses among those of a table. docs/python.md has the details.
+
+    >>> actor = Actor(rlzoo.create_model("lstm", "4", "2"), num_envs=3, backend="eager")
+    >>> actor(np.zeros((3, 4), np.float32)).shape
+    (3,)
     """
 
     def __init__(

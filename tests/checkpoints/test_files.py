@@ -268,7 +268,7 @@ def test_damaged_files_open_or_are_refused(tmp_path_factory, members, part, data
         assert "features" in model(model.example_inputs(1, 1))[0]
 
 
-@pytest.mark.parametrize("name", ["load", "save", "transfer", "wrap"])
+@pytest.mark.parametrize("name", ["load", "save", "transfer", "wrap", "export", "Actor"])
 def test_the_example_in_a_docstring_runs(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run_example(getattr(rlzoo, name))

@@ -90,10 +90,19 @@ def export(
     self_test: bool = False,
     target: str | None = None,
 ) -> Export:
-    """Write `.onnx`, `.pt`, `.pt2`, `.safetensors`, or `.c` and `.h`.
+    """Write `model` to `path`: an `.onnx`, `.pt`, `.pt2`, `.safetensors` or `.c` file.
 
-    The keywords are the command's flags. `data` may also be arrays, and `env` an environment.
-    The file takes its name only after it has been reloaded and checked.
+    The file takes its name only after it has been reloaded and checked, and only `force` replaces
+    one that is there. `outputs` names what it gives, `rename` maps ports to other names, `batch`
+    fixes the batch size, `mask` adds an `action_mask` input, and `opset` is ONNX's. A lower `dtype`
+    is calibrated and judged on `data` (with `columns` for a table) or in `env`, and is refused if
+    it acts differently, unless `allow_drift` is set. For C, `self_test` adds a function that checks
+    it on the board, and `target` names a Cortex-M on whose emulation it is measured.
+
+    Returns an Export, with the file's size and ports, and the largest error of the check.
+
+    >>> export(rlzoo.create_model("mlp", "4", "2"), "policy.safetensors").dtype
+    'float32'
     """
     path = user_path(path)
     require_data(columns, data)
