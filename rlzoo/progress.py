@@ -8,6 +8,7 @@ from typing import TextIO
 
 from rlzoo.text import printable
 
+_ERASE = "\r\x1b[K"
 #: What is going on, innermost last, each with the terminal that shows it.
 _doing: list[tuple[str, TextIO]] = []
 _shown_on: list[TextIO] = []
@@ -36,7 +37,8 @@ def show_status() -> None:
     for doing, stream in _doing[-1:]:
         room = shutil.get_terminal_size().columns - 6
         with suppress(OSError):
-            print(f"{printable(doing)[:room]} ... ", end="", file=stream, flush=True)
+            # The line may hold a progress bar, which draws itself again at its next update.
+            print(f"{_ERASE}{printable(doing)[:room]} ... ", end="", file=stream, flush=True)
             _shown_on.append(stream)
 
 
@@ -44,4 +46,4 @@ def hide_status() -> None:
     """Erase that line, so that something else can be printed."""
     while _shown_on:
         with suppress(OSError):
-            print("\r\x1b[K", end="", file=_shown_on.pop(), flush=True)
+            print(_ERASE, end="", file=_shown_on.pop(), flush=True)

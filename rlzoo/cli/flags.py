@@ -77,7 +77,7 @@ class Spaces:
         str | None,
         Option(
             metavar="ID",
-            help="Take the spaces from this environment: a Gymnasium id, file.py:NAME or "
+            help="The environment, which also gives the spaces: a Gymnasium id, file.py:NAME or "
             "package.module:NAME.",
         ),
     ] = None

@@ -67,6 +67,11 @@ EXAMPLES = {
 
 
 class Command(RepeatAwareCommand):
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        """Typer would write `{MODEL...}...`, and braces elsewhere stand for a choice."""
+        pieces = super().collect_usage_pieces(ctx)
+        return [re.sub(r"^\{(.*?)(?:\.\.\.)?\}", r"\1", piece) for piece in pieces]
+
     def format_options(self, ctx: Any, formatter: Any) -> None:
         topic_of = {flag: topic for topic, flags in TOPICS.items() for flag in flags}
         rows: dict[str, list[tuple[str, str]]] = {t: [] for t in ("Arguments", "Options", *TOPICS)}

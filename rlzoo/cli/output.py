@@ -21,7 +21,7 @@ from rlzoo.progress import hide_status, show_status
 from rlzoo.text import printable
 
 Cell = str | tuple[str, str]
-_UNBROKEN = re.compile(r'(?:--[\w-]+ )?(?:"[^"]{1,60}"\S*|\S+)')
+_UNBROKEN = re.compile(r'(?:--[\w-]+ )?(?:"[^"]{1,60}"\S*|`[^`]{1,36}`\S*|\S+)')
 
 
 @dataclass(frozen=True)
@@ -87,11 +87,18 @@ class Output:
             self.line(line, style)
 
     def facts(self, facts: Mapping[str, str]) -> None:
+        """Wrapped on a terminal. In a file or a pipe, each fact stays on one line."""
         width = max(map(len, facts)) + 2
+        room = max(self._results.width - width, 30)
         for name, value in facts.items():
-            self._results.print(
-                _text((name.ljust(width), "bold")), _text(value), sep="", soft_wrap=True
-            )
+            lines = [value]
+            if self._results.is_terminal and cell_len(value) > room:
+                lines = textwrap.wrap(
+                    printable(value), room, break_long_words=False, break_on_hyphens=False
+                )
+            for number, line in enumerate(lines):
+                label = ("" if number else name).ljust(width)
+                self._results.print(_text((label, "bold")), _text(line), sep="", soft_wrap=True)
 
     def table(self, columns: Sequence[Column], rows: Sequence[Sequence[Cell]]) -> None:
         """A table that grows past the terminal rather than cut a number or a name."""
@@ -213,15 +220,18 @@ def value_text(value: Any) -> str:
 def _wrapped(text: str, width: int) -> str:
     """Broken between words, with a hanging indent. A flag and its value stay together."""
     lines = []
+    has_list = "\n " in text
     for line in text.split("\n"):
         indent = line[: len(line) - len(line.lstrip())]
+        # Above a list, the indented rest of a sentence would look like one of its items.
+        hanging = "" if has_list and not indent else f"{indent}  "
         first, *rest = _UNBROKEN.findall(line) or [""]
         lines.append(indent + first)
         for word in rest:
             if cell_len(f"{lines[-1]} {word}") <= width:
                 lines[-1] += f" {word}"
             else:
-                lines.append(f"{indent}  {word}")
+                lines.append(hanging + word)
     return "\n".join(lines)
 
 

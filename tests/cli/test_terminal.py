@@ -16,6 +16,7 @@ from rlzoo.cli.app import app
 from rlzoo.cli.help import EXAMPLES, JOBS
 from rlzoo.cli.output import Column, Output
 from rlzoo.progress import working
+from rlzoo.spaces.parse import read_space
 from tests.support import ROOT
 
 COMMANDS = typer.main.get_command(app).commands
@@ -72,6 +73,28 @@ def test_a_message_wraps_and_keeps_a_flag_with_its_value(monkeypatch):
     assert any('--act "Box(-1, 1, (12,))"' in line for line in lines)
 
 
+def test_only_the_items_of_a_wrapped_list_are_indented(monkeypatch):
+    terminal = as_terminal(monkeypatch)
+    text = "run.pth does not say all that its actions depend on. Give:\n  its bounds: --act box:2"
+    Output(io.StringIO(), as_json=False).message(text, "error")
+    assert terminal.screen()[1:3] == ["depend on. Give:", "  its bounds: --act box:2"]
+
+
+def test_a_long_fact_wraps_on_a_terminal_and_can_be_pasted(monkeypatch):
+    terminal, piped = as_terminal(monkeypatch), io.StringIO()
+    space = "Box([-4.5, -inf, -0.25, -inf], [4.5, inf, 0.25, inf], (4,), float32)"
+    for stream in (terminal, piped):
+        Output(stream, as_json=False).facts({"obs": space})
+    assert piped.getvalue() == f"obs  {space}\n"
+    assert max(map(len, terminal.screen())) <= 50
+    pasted = "\n".join(terminal.screen()).removeprefix("obs")
+    assert read_space(pasted, "obs") == read_space(space, "obs")
+
+
+def test_the_usage_line_is_plain(cli):
+    assert cli("eval", "--help").out.splitlines()[0].endswith("eval [OPTIONS] MODEL...")
+
+
 def test_a_wide_table_of_figures_goes_on_below(monkeypatch):
     monkeypatch.setenv("COLUMNS", "26")
     columns = [Column(name) for name in ("model", "mean", "interval", "length")]
@@ -94,6 +117,14 @@ def test_work_is_shown_and_leaves_only_the_notes_behind(monkeypatch):
             out.note("once")
         assert terminal.screen() == ["note: once", "exporting ... "]
     assert terminal.screen() == ["note: once", ""]
+
+
+def test_work_is_not_written_behind_a_progress_bar(monkeypatch):
+    terminal = as_terminal(monkeypatch)
+    with working("rlzoo bench"), Output(io.StringIO(), as_json=False).progress() as update:
+        update(1, 2, "lstm")
+        with working("tracing"):
+            assert terminal.screen() == ["tracing ... "]
 
 
 def test_a_note_on_sampling_is_printed_only_by_a_run_that_samples(cli, tmp_path):

@@ -90,7 +90,7 @@ def run(
         list[str] | None,
         Option(
             metavar="KIND=V[,V...]",
-            help="Play with delay (steps), repeat (a chance), obs-noise or action-noise (a std).",
+            help="Play with obs-noise or action-noise (a std), delay (steps) or repeat (a chance).",
         ),
     ] = None,
     min_return: Annotated[

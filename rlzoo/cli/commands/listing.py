@@ -24,7 +24,10 @@ def run(
     context: Context,
     *,
     pattern: Annotated[
-        str | None, Argument(help="A word, a glob or a family.", autocompletion=complete_model)
+        str | None,
+        Argument(
+            metavar="PATTERN", help="A word, a glob or a family.", autocompletion=complete_model
+        ),
     ] = None,
     spaces: Spaces,
     ranking: Ranking,
