@@ -263,3 +263,19 @@ def test_a_critic_that_gains_a_leaf_of_its_own_keeps_its_value(tmp_path, cli, si
         flags = [word for side, [leaf] in sides.items() for word in ("--set", f"{side}=[{leaf}]")]
         ran = cli("forward", "sb3-mlp", "--obs", obs, "--act", "box:2", *flags, "--weights", path)
         assert "otherwise" not in ran.err
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "hiddens"), [("3", "5", ([], [])), (AB, ABC, ([], [])), ("3", "3", ([4], [6]))]
+)
+def test_each_step_of_a_window_keeps_its_columns(old, new, hiddens):
+    small = {"unet.channels": [8], "unet.groups": 2, "unet.step_size": 4, "diffusion.levels": 2}
+    source, target = (
+        rlzoo.create_model(
+            "diffusion-policy", obs, "box:2", options=small | {"encoder.hiddens": own}, seed=seed
+        ).eval()
+        for seed, (obs, own) in enumerate(zip((old, new), hiddens, strict=True))
+    )
+    assert rlzoo.transfer(source, target).max_difference < 1e-4
+    before, after = outputs_of_both(source, target)
+    close(after["mean"], before["mean"], 1e-4)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rlzoo.checkpoints.transfer.units import Axes, Axis, LayerUnit, output_units, places
+from rlzoo.checkpoints.transfer.units import Axes, Axis, LayerUnit, Position, output_units, places
 from rlzoo.contract.model import Model
 from rlzoo.contract.ports import Port
 from rlzoo.torch_tools.copies import copied
@@ -137,7 +137,8 @@ class _WiringProbe:
             # Once a conv's map has another size, no place in it is what it was.
             is_map = source.feature_axis < -1 and len(columns) != source.width
             size = len(columns) if is_map else 0
-            units = [LayerUnit("layer", source.name, (n,), size) for n in range(len(columns))]
+            own = _repeated([] if is_map else [(n,) for n in range(source.width)], len(columns))
+            units = [LayerUnit("layer", source.name, place, size) for place in own]
             self._claim(layer, columns, units)
         return any(layer.weights() for layer in readers)
 
@@ -152,7 +153,7 @@ class _WiringProbe:
                 columns = list(range(columns[0], columns[-1] + 1))
                 count = len(columns)
             whole = places(leaf, count > leaf.size) if leaf and count >= leaf.size else []
-            own = whole if len(whole) == count else [(n,) for n in range(count)]
+            own = _repeated(whole, count)
             self._claim(
                 layer, columns, [LayerUnit(port.role, leaf.name if leaf else "", p) for p in own]
             )
@@ -212,6 +213,14 @@ class _WiringProbe:
             out = 0 if shape[:2] == sizes else 1
             return {out: own, 1 - out: Axis(columns, summed=True)}
         return {0: own} if shape[:1] == (layer.width,) else {}
+
+
+def _repeated(own: list[Position], count: int) -> list[Position]:
+    """The places of `count` columns. A window has these for each step, with the newest last."""
+    if not own or count % len(own):
+        return [(n,) for n in range(count)]
+    ages = range(count // len(own) - 1, 0, -1)
+    return [*((age, *place) for age in ages for place in own), *own]
 
 
 def _extreme(port: Port, *, high: bool) -> Tensor:
