@@ -19,7 +19,7 @@ from rlzoo.errors import RebuildError, RlzooError, shorten
 from rlzoo.nn.layers.filters import Filter, IntPair, padded, pooled, sizes_through
 from rlzoo.questions import Question
 from rlzoo.spaces.describe import describe
-from rlzoo.spaces.images import could_be_image, layout_of
+from rlzoo.spaces.images import could_be_image, holds_pixels, layout_of
 from rlzoo.spaces.leaves import Leaf, leaves_of, size_of
 
 # What libraries call the observations of an actor, and those of a privileged critic.
@@ -45,8 +45,9 @@ def filters_of(convs: Sequence[Conv], answers: Answers) -> list[Filter]:
         for k in [list(c.weight.shape[2:])]
     ]
     about = "[channels, kernel, stride, padding] of its convs (encoder.pools adds any pooling)"
-    found = rows if all(conv.stride for conv in convs) else None
-    given = answers.setting("encoder.filters", about, rows, found=found, shapes=True)
+    if not all(conv.stride for conv in convs) and "encoder.filters" not in answers.options:
+        answers.ask(Question(about, "encoder.filters", (_suggested(convs, rows),), shapes=True))
+    given = answers.options.pop("encoder.filters", rows)
     layer = {"encoder.kind": "conv", "encoder.filters": given}
     layer["encoder.pools"] = answers.options.pop("encoder.pools", [list(c.pool) for c in convs])
     checked = resolve(FACTORIES["policy"], [], layer).group("encoder", ConvOptions)
@@ -55,6 +56,14 @@ def filters_of(convs: Sequence[Conv], answers: Answers) -> list[Filter]:
     if shapes[0] != shapes[1]:
         raise RlzooError(f"encoder.filters must have the channels and kernels of {rows}.")
     return pooled(filters, checked.pools)
+
+
+def _suggested(convs: Sequence[Conv], rows: list[Any]) -> list[Any]:
+    """Only DQN's kernels have usual strides. A guess at others might run, and be wrong."""
+    if [row[1] for row in rows] in ([8, 4], [8, 4, 3]):
+        return rows
+    pairs = zip(convs, rows, strict=True)
+    return [row if conv.stride else [*row[:2], "STRIDE", "PADDING"] for conv, row in pairs]
 
 
 def square_image(convs: Sequence[Conv], features: int) -> tuple[int, int, int]:
@@ -83,6 +92,17 @@ def image_layout(side: SavedTower, answers: Answers, usual: str) -> str | None:
     if not shape or len(shape) != 3 or (shape[0] == channels) == (shape[-1] == channels):
         return usual
     return "chw" if shape[0] == channels else "hwc"
+
+
+def is_given_pixels(answers: Answers) -> bool:
+    """Whether the user's observation has an image of 0..255."""
+    return answers.obs is not None and any(map(holds_pixels, leaves_of(answers.obs)))
+
+
+def pixel_scale(answers: Answers, found: float | None = None) -> Any:
+    """The value of `encoder.scale`, where a script's own code may have divided the pixels."""
+    about = "the factor on its pixels, in its own code or in a wrapper"
+    return answers.setting("encoder.scale", about, 1 / 255, 1, found=found)
 
 
 class ObservationMatcher:

@@ -365,3 +365,35 @@ def test_a_pickled_layer_of_other_code_is_refused(saved):
     ]:
         with pytest.raises(RlzooError, match=re.escape(reason)):
             rlzoo.load(saved(nn.Sequential(nn.Linear(5, 8), nn.ReLU(), last)), None, "2")
+
+
+@pytest.mark.parametrize(
+    ("parts", "doubted"),
+    [
+        ({"fc1": (5, 8), "adv": (8, 3), "fc2": (8, 8), "val": (8, 1)}, "fc2"),
+        ({"encoder": (5, 8), "policy": (8, 3), "predictor": (8, 8)}, "predictor"),
+        ({"fc": (5, 8), "q_hidden": (8, 8), "logits": (8, 3)}, "q_hidden"),
+        ({"fc": (5, 8), "value_fc": (8, 8), "action_out": (8, 3)}, "value_fc"),
+    ],
+)
+def test_a_layer_that_may_or_may_not_act_is_not_guessed(saved, parts, doubted):
+    with pytest.raises(RlzooError, match=f"its {doubted} .*--weights"):
+        rlzoo.load(saved(Net(**parts).state_dict()), None, "3", options=RELU)
+
+
+def test_flattened_pixels_ask_for_their_factor(saved):
+    net, frames = Net(fc1=(48, 8), fc2=(8, 3)), "Box(0,255,(4,4,3),uint8)"
+    path, obs = saved(net.state_dict()), torch.randint(256, (2, 4, 4, 3), dtype=torch.uint8)
+    assert asked(path, frames, "3", options=RELU) == {"encoder.scale"}
+    model = rlzoo.load(path, frames, "3", options=RELU | {"encoder.scale": 1 / 255})
+    close(first_outputs(model, obs)["q"], net.through("fc1 fc2", obs.flatten(1) / 255).detach())
+
+
+@pytest.mark.parametrize(
+    ("kernels", "suggested"),
+    [((3, 2), "[[3,3,STRIDE,PADDING],[4,2,STRIDE,PADDING]]"), ((8, 4), "[[3,8,4,")],
+)
+def test_strides_are_suggested_only_where_they_are_usual(saved, kernels, suggested):
+    net = Net(conv1=nn.Conv2d(2, 3, kernels[0]), conv2=nn.Conv2d(3, 4, kernels[1]), fc=(36, 3))
+    with pytest.raises(RlzooError, match=re.escape(suggested)):
+        rlzoo.load(saved(net.state_dict()), None, "3", options=RELU)

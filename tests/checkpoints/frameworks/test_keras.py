@@ -10,7 +10,7 @@ import torch
 import rlzoo
 from rlzoo.errors import RebuildError
 from tests.checkpoints.frameworks.holding import counted
-from tests.checkpoints.recorded.opening import in_process  # noqa: F401
+from tests.checkpoints.recorded.opening import extracted, in_process  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("in_process")
 RNG = np.random.default_rng(0)
@@ -181,3 +181,14 @@ CONV = [np.ones((2, 2, 1, 3), "f4"), np.ones(3, "f4")]
 def test_weights_that_do_not_show_their_network(tmp_path, weights, backend, reason):
     with pytest.raises(RebuildError, match=reason):
         rlzoo.load(write(tmp_path / "w.h5", weights, backend=backend), None, "3", options=RELU)
+
+
+def test_pixels_that_the_model_does_not_rescale_are_asked_about(tmp_path):
+    path, frames = extracted("keras", "channels_first.keras", tmp_path), "Box(0,255,(2,8,6),uint8)"
+    with pytest.raises(RebuildError, match=r"--set encoder\.scale=0\.0039"):
+        rlzoo.load(path, frames, "3")
+    told = rlzoo.load(path, frames, "3", options={"encoder.scale": 1 / 255})
+    pixels = torch.randint(256, (4, 1, 2, 8, 6), dtype=torch.uint8)
+    as_in_keras = rlzoo.load(path, None, "3")({"obs": pixels / 255})[0]["q"]
+    torch.testing.assert_close(told({"obs": pixels})[0]["q"], as_in_keras)
+    rlzoo.load(extracted("keras", "convs.keras", tmp_path), "Box(0,255,(8,6,2),uint8)", "3")

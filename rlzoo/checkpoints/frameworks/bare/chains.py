@@ -29,6 +29,7 @@ from rlzoo.checkpoints.policy.draft import ACTIVATION, take_activation
 from rlzoo.checkpoints.policy.layer_reader import LayerReader
 from rlzoo.checkpoints.policy.layers import Conv, Dense, SavedLayer, stacked
 from rlzoo.checkpoints.policy.network import NATURE, Network, atari_frames, with_strides
+from rlzoo.checkpoints.policy.observations import is_given_pixels, pixel_scale
 from rlzoo.checkpoints.policy.outputs import with_unknown_outputs
 from rlzoo.checkpoints.policy.placement import optional_critic
 from rlzoo.checkpoints.policy.steps import as_layers, is_sequential
@@ -59,6 +60,9 @@ class _Reader:
         if not (own := [block for block in self.made if block.layers]):
             raise RebuildError("it holds a critic, and no policy")
         self.blocks = in_running_order(own, contents.keeps_order)
+        if contents.keeps_order:
+            self._refuse_side_branches(own)
+        self._refuse_hidden_critic()
 
     def network(self) -> Network:
         layers = self._layers(self.blocks, self.made)
@@ -76,6 +80,30 @@ class _Reader:
                 f"{_OWN_CODE}."
             )
         return network
+
+    def _refuse_side_branches(self, made: list[Block]) -> None:
+        """A layer that keeps the width fits into the row, whether or not it belongs there."""
+        first, last = self.blocks[0], self.blocks[-1]
+        has_branches = self.roles.critics or self.roles.is_actors(last.name)
+        if not has_branches or made.index(first) > made.index(last):
+            return
+        for block in made[made.index(last) + 1 :]:
+            others = [other for other in self.blocks if other is not block]
+            if runs_in_a_row(others) and not self.roles.is_actors(block.name):
+                raise RebuildError(
+                    f"it does not show whether its {shorten(block.name)} runs before "
+                    f"{shorten(last.name)}, or on another branch"
+                )
+
+    def _refuse_hidden_critic(self) -> None:
+        """Layers with a critic's name that end in features, and no value, may be the policy's."""
+        name, head = next(reversed(self.roles.critics), ""), self.blocks[-1].layers[-1].weight
+        last = self.weights.left.get(f"{name}.weight")
+        if last is not None and last.dim() == 2 and len(last) == head.shape[1] != len(head):
+            raise RebuildError(
+                f"its {shorten(name)} is named as a critic's, but gives as many features as "
+                f"{shorten(self.blocks[-1].name)} reads"
+            )
 
     def _blocks(self, names: list[str]) -> list[Block]:
         return blocks_of(names, self.weights, self.contents.tree, self.answers)
@@ -201,10 +229,8 @@ class _Reader:
         network.flattens = isinstance(self.answers.obs, spaces.Discrete)
         if isinstance(first, Conv):
             network.obs_space = atari_frames(network.actor)
-            about = "the factor on its pixels, in its own code or in a wrapper"
-            network.options["encoder.scale"] = self.answers.setting(
-                "encoder.scale", about, 1 / 255, 1
-            )
+        if isinstance(first, Conv) or is_given_pixels(self.answers):
+            network.options["encoder.scale"] = pixel_scale(self.answers)
 
     def _home(self) -> str:
         """What the names of the actor's own tensors start with: any other may be left aside."""

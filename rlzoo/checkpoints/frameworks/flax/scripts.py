@@ -18,7 +18,7 @@ from rlzoo.checkpoints.frameworks.framework import state_dict_framework
 from rlzoo.checkpoints.policy.layer_reader import LayerReader
 from rlzoo.checkpoints.policy.layers import Conv, Recurrent, SavedLayer, stacked
 from rlzoo.checkpoints.policy.network import Network, SavedTower, atari_frames
-from rlzoo.checkpoints.policy.observations import image_layout
+from rlzoo.checkpoints.policy.observations import image_layout, is_given_pixels, pixel_scale
 from rlzoo.checkpoints.policy.outputs import with_unknown_outputs
 from rlzoo.checkpoints.policy.placement import optional_critic
 from rlzoo.errors import RebuildError, shorten
@@ -56,6 +56,8 @@ def _network(contents: Contents, answers: Answers) -> Network:
     network = _numbered_layers(scopes, contents, answers)
     if isinstance(network.actor[0], Conv):
         _read_images(network, answers)
+    elif is_given_pixels(answers):
+        network.options["encoder.scale"] = pixel_scale(answers)
     answers.notes.append(
         "Its layers are taken to run in the order of their numbers, as in CleanRL, purejaxrl and "
         "JaxMARL."
@@ -212,8 +214,7 @@ def _read_images(network: Network, answers: Answers) -> None:
     """CleanRL takes Atari's frames channels first. Flax's own convs take them last."""
     network.obs_space = frames = atari_frames(network.actor)
     layout = image_layout(SavedTower.of(network.actor), answers, "chw" if frames else "hwc")
-    about = "the factor on its pixels, in its own code or in a wrapper"
-    scale = answers.setting("encoder.scale", about, 1 / 255, 1, found=1 / 255 if frames else None)
+    scale = pixel_scale(answers, 1 / 255 if frames else None)
     network.options |= {"encoder.layout": layout, "encoder.flatten": "hwc", "encoder.scale": scale}
 
 

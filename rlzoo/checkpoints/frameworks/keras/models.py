@@ -11,6 +11,7 @@ from rlzoo.checkpoints.frameworks.keras.chains import Chain, chain_to, path_to
 from rlzoo.checkpoints.frameworks.keras.nodes import KerasLayer
 from rlzoo.checkpoints.policy.layers import SavedLayer
 from rlzoo.checkpoints.policy.network import RAW_MEAN, Network, SavedTower
+from rlzoo.checkpoints.policy.observations import is_given_pixels, pixel_scale
 from rlzoo.checkpoints.policy.outputs import with_unknown_outputs
 from rlzoo.checkpoints.policy.placement import optional_critic
 from rlzoo.errors import RebuildError, choose
@@ -40,7 +41,10 @@ def model_network(outputs: list[KerasLayer], answers: Answers) -> Network:
     network.options |= actor.options
     if actor.shape:
         network.obs_space = spaces.Box(-np.inf, np.inf, actor.shape)
-    if "encoder.layout" in actor.options and "encoder.scale" not in actor.options:
+    scales_itself = "encoder.scale" in actor.options or actor.normaliser is not None
+    if not scales_itself and is_given_pixels(answers):
+        network.options["encoder.scale"] = pixel_scale(answers)
+    elif not scales_itself and "encoder.layout" in actor.options:
         answers.assume(
             "encoder.scale",
             "It takes pixels as they are, as in Keras. If your code divided them by 255 first, "

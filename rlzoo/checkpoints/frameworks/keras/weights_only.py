@@ -11,7 +11,7 @@ from rlzoo.checkpoints.frameworks.keras.models import confirm_dueling, dueling_n
 from rlzoo.checkpoints.frameworks.keras.weights import LayerWeights, layer_of
 from rlzoo.checkpoints.policy.layers import Conv, Dense, SavedLayer
 from rlzoo.checkpoints.policy.network import RAW_MEAN, Network, SavedTower
-from rlzoo.checkpoints.policy.observations import image_layout
+from rlzoo.checkpoints.policy.observations import image_layout, is_given_pixels, pixel_scale
 from rlzoo.checkpoints.policy.outputs import MEAN_ACTIVATION, with_unknown_outputs
 from rlzoo.errors import RebuildError, shorten
 from rlzoo.questions import Question
@@ -59,6 +59,8 @@ def weights_network(weights: LayerWeights, keeps_order: bool, answers: Answers) 
     _use_own_slopes(network, names, answers)
     if isinstance(layers[0], Conv):
         _read_images(network, any(_is("permute", name) for name in names), answers)
+    if isinstance(layers[0], Conv) or is_given_pixels(answers):
+        network.options["encoder.scale"] = pixel_scale(answers)
     return network
 
 
@@ -133,5 +135,3 @@ def _read_images(network: Network, is_permuted: bool, answers: Answers) -> None:
     network.options["encoder.flatten"] = answers.setting(
         "encoder.flatten", about, "chw", "hwc", found=known
     )
-    about = "the factor on its pixels, in its own code or in a wrapper"
-    network.options["encoder.scale"] = answers.setting("encoder.scale", about, 1 / 255, 1)
