@@ -130,7 +130,8 @@ def _search(
                 config = RunConfig(path, read_config(path))
             except RlzooError as error:
                 answers.notes.append(f"{UNUSED} {path.name}: {error}")
-                damaged = damaged if "*" in pattern else path
+                # A file that is matched by its suffix alone may be anything.
+                damaged = damaged if "*." in pattern else path
                 continue
             if _fits(fits, config):
                 found.append(config)

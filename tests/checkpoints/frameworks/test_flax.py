@@ -59,6 +59,15 @@ def test_an_older_config_names_no_activation_and_means_the_default(tmp_path):
     np.testing.assert_allclose(got, wanted, atol=1e-4)
 
 
+def test_a_damaged_config_is_asked_about_since_it_may_clip_the_mean(tmp_path):
+    run = extracted("brax", "ppo_clipped_mean", tmp_path)
+    [path] = run.glob("*/ppo_network_config.json")
+    path.write_text(path.read_text()[:-5])
+    options = {"encoder.activation": "swish", "encoder.normalize": True}
+    with pytest.raises(RebuildError, match="--set config=FILE or --set config=none"):
+        rlzoo.load(run, options=options)
+
+
 def dense(*widths, seeds=()):
     shapes = enumerate(zip(widths[::2], widths[1::2], strict=True))
     return {
