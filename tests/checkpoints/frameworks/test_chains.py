@@ -397,3 +397,9 @@ def test_strides_are_suggested_only_where_they_are_usual(saved, kernels, suggest
     net = Net(conv1=nn.Conv2d(2, 3, kernels[0]), conv2=nn.Conv2d(3, 4, kernels[1]), fc=(36, 3))
     with pytest.raises(RlzooError, match=re.escape(suggested)):
         rlzoo.load(saved(net.state_dict()), None, "3", options=RELU)
+
+
+def test_a_critics_value_may_be_listed_before_its_hidden_layer(saved):
+    net = Net(fc=(5, 8), policy=(8, 3), value_head=(8, 1), value_hidden=(8, 8))
+    model = rlzoo.load(saved(net.state_dict()), None, "3", options=RELU)
+    hold(model, steps(5), lambda obs: net.through("fc policy", obs).argmax(-1))

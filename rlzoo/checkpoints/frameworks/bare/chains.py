@@ -96,13 +96,13 @@ class _Reader:
                 )
 
     def _refuse_hidden_critic(self) -> None:
-        """Layers with a critic's name that end in features, and no value, may be the policy's."""
-        name, head = next(reversed(self.roles.critics), ""), self.blocks[-1].layers[-1].weight
-        last = self.weights.left.get(f"{name}.weight")
-        if last is not None and last.dim() == 2 and len(last) == head.shape[1] != len(head):
+        """Layers with a critic's name that give features, and no value, may be the policy's."""
+        outputs, features = self.blocks[-1].layers[-1].weight.shape[:2]
+        weights = (self.weights.left.get(f"{name}.weight") for name in self.roles.critics)
+        if {len(x) for x in weights if x is not None} == {features} != {outputs}:
             raise RebuildError(
-                f"its {shorten(name)} is named as a critic's, but gives as many features as "
-                f"{shorten(self.blocks[-1].name)} reads"
+                f"its {shorten(self.roles.critics[-1])} is named as a critic's, but gives as many "
+                f"features as {shorten(self.blocks[-1].name)} reads"
             )
 
     def _blocks(self, names: list[str]) -> list[Block]:
