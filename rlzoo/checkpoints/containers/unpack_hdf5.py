@@ -8,7 +8,7 @@ import h5py
 import numpy as np
 
 from rlzoo import limits
-from rlzoo.checkpoints.containers.unpacking import Allowance, Unpacked
+from rlzoo.checkpoints.containers.unpacking import Unpacked, UnpackLimit
 from rlzoo.errors import RlzooError, shorten
 
 # For any other filter, HDF5 would look for a plugin to load.
@@ -21,7 +21,7 @@ _OWN_FILTERS = {
 _WAY_OUT = "Save the weights again, as one plain file."
 
 
-def unpack(data: bytes, allowance: Allowance) -> Unpacked:
+def unpack(data: bytes, limit: UnpackLimit) -> Unpacked:
     """Datasets go by their path, and attributes by `GROUP/NAME`, with a line for each entry.
 
     Each group is an empty text under `GROUP/`, since a group with nothing in it has a meaning too.
@@ -53,7 +53,7 @@ def unpack(data: bytes, allowance: Allowance) -> Unpacked:
                     _require_self_contained(child, prefix + name)
                     # A chunk is inflated whole, also where it is larger than its dataset.
                     values = max(math.prod(shape or ()) for shape in (child.shape, child.chunks))
-                    allowance.spend(values * child.dtype.itemsize)
+                    limit.count(values * child.dtype.itemsize)
                     datasets[prefix + name] = child
         numbers = {n: x for n, x in datasets.items() if x.dtype.kind in "biuf" and x.size}
         return Unpacked({name: _values(x, name) for name, x in numbers.items()}, texts)

@@ -11,14 +11,14 @@ import tensorstore
 
 from rlzoo import limits
 from rlzoo.checkpoints.containers.folders import files_inside
-from rlzoo.checkpoints.containers.unpacking import Allowance, Unpacked
+from rlzoo.checkpoints.containers.unpacking import Unpacked, UnpackLimit
 from rlzoo.errors import RlzooError, shorten
 from rlzoo.files import read_bytes
 
 _ARRAY_TYPES = ("jax.Array", "np.ndarray", "scalar")
 
 
-def unpack(path: bytes, allowance: Allowance) -> Unpacked:
+def unpack(path: bytes, limit: UnpackLimit) -> Unpacked:
     """Each array goes by its place in the tree that was saved, joined by dots."""
     folder = Path(os.fsdecode(path))
     metadata = json.loads(read_bytes(folder / "_METADATA", limits.METADATA_BYTES))
@@ -46,7 +46,7 @@ def unpack(path: bytes, allowance: Allowance) -> Unpacked:
             # A chunk is inflated whole, also where it is larger than its array.
             chunk: Any = stored.chunk_layout.read_chunk.shape or ()
             values = max(math.prod(stored.shape), math.prod(chunk))
-            allowance.spend(values * stored.dtype.numpy_dtype.itemsize)
+            limit.count(values * stored.dtype.numpy_dtype.itemsize)
             array = np.asarray(stored.read().result())
         except RlzooError:
             raise

@@ -29,21 +29,21 @@ class Unpacked(NamedTuple):
     texts: dict[str, str]
 
 
-class Allowance:
+class UnpackLimit:
     """Counts what a file of `packed` bytes declares, before any of it is read."""
 
     def __init__(self, packed: int) -> None:
-        self.limit = min(limits.CHECKPOINT_BYTES, limits.METADATA_BYTES + 100 * packed)
+        self.most_bytes = min(limits.CHECKPOINT_BYTES, limits.METADATA_BYTES + 100 * packed)
         self.size = self.tensors = 0
 
-    def spend(self, size: int) -> None:
+    def count(self, size: int) -> None:
         self.size, self.tensors = self.size + size, self.tensors + 1
         limits.within(self.tensors, limits.TENSORS, "its number of tensors")
-        limits.within(self.size, self.limit, "its unpacked size in bytes")
+        limits.within(self.size, self.most_bytes, "its unpacked size in bytes")
 
 
 #: Takes the content of a file, or the path of a folder. It is the `unpack` of its module.
-Unpack = Callable[[bytes, Allowance], Unpacked]
+Unpack = Callable[[bytes, UnpackLimit], Unpacked]
 
 
 def unpack_in_subprocess(module: str, source: bytes, packed: int) -> bytes:
@@ -66,10 +66,10 @@ def unpack_in_subprocess(module: str, source: bytes, packed: int) -> bytes:
     raise RlzooError(f"it is damaged, or its reader could not run ({last_line}).")
 
 
-def answer(unpack: Unpack, source: bytes, allowance: Allowance) -> bytes:
+def answer(unpack: Unpack, source: bytes, limit: UnpackLimit) -> bytes:
     """A line of JSON with the texts or an error, and then the arrays as safetensors."""
     try:
-        arrays, texts = unpack(source, allowance)
+        arrays, texts = unpack(source, limit)
         plain = {n: x.astype(x.dtype.newbyteorder("="), "C", copy=False) for n, x in arrays.items()}
         return json.dumps({"texts": texts}).encode() + b"\n" + safetensors.numpy.save(plain)
     except RlzooError as error:
@@ -80,17 +80,17 @@ def answer(unpack: Unpack, source: bytes, allowance: Allowance) -> bytes:
 
 
 def _main(module: str, packed: str, seconds: str) -> None:
-    unpack, allowance = import_module(module).unpack, Allowance(int(packed))
+    unpack, limit = import_module(module).unpack, UnpackLimit(int(packed))
     source = sys.stdin.buffer.read()
     if hasattr(psutil, "RLIMIT_DATA"):
         process = psutil.Process()
-        room = process.memory_info().data + _WORKING_MEMORY + 4 * allowance.limit
+        room = process.memory_info().data + _WORKING_MEMORY + 4 * limit.most_bytes
         soft, hard = process.rlimit(psutil.RLIMIT_DATA)
         if soft == psutil.RLIM_INFINITY or room < soft:
             process.rlimit(psutil.RLIMIT_DATA, (room, hard))
     # Unlike a signal handler or a Python thread, this interrupts a loop in C.
     faulthandler.dump_traceback_later(float(seconds), exit=True)
-    sys.stdout.buffer.write(answer(unpack, source, allowance))
+    sys.stdout.buffer.write(answer(unpack, source, limit))
 
 
 if __name__ == "__main__":

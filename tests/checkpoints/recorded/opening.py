@@ -29,6 +29,6 @@ def in_process(monkeypatch):
 
     def unpack_here(module, source, packed):
         unpack = importlib.import_module(module).unpack
-        return unpacking.answer(unpack, source, unpacking.Allowance(packed))
+        return unpacking.answer(unpack, source, unpacking.UnpackLimit(packed))
 
     monkeypatch.setattr(array_stores, "unpack_in_subprocess", unpack_here)
