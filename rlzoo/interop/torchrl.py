@@ -94,6 +94,10 @@ def critic(model: Model, *, observation_key: Key | None = None) -> Any:
 
     That one reads `action` and writes `state_action_value`. `SACLoss` and `TD3Loss` would train
     new copies of it, and leave the model's own as it is; `sac_loss` trains the model's.
+    `observation_key` is as in `actor`.
+
+    >>> critic(rlzoo.create_model("mlp", "4", "2")).out_keys
+    ['state_value']
     """
     return _critics(model, observation_key)[0]
 
@@ -102,7 +106,10 @@ def sac_loss(model: Model, *, observation_key: Key | None = None, **settings: An
     """TorchRL's SACLoss on the model's actor and on all of its critics. `settings` go to it.
 
     Optimise `loss.parameters()`: the loss holds the critics stacked, and the model's weights become
-    views of that stack.
+    views of that stack. `observation_key` is as in `actor`.
+
+    >>> loss = sac_loss(rlzoo.create_model("sac", "3", "box:1"))
+    >>> optimizer = torch.optim.Adam(loss.parameters())
     """
     critics = _critics(model, observation_key)
     if critics[0].output != "q" or "log_std" not in model.output_ports:

@@ -13,7 +13,8 @@ from rlzoo.runtime.backends.program import Program
 from rlzoo.runtime.noise import Noise
 from rlzoo.torch_tools.tensors import Array
 
-#: Gives the action, or None with nothing moved: the whole way then checks and explains.
+#: Returns the action. If the call needs full validation, it returns None and leaves the hidden
+#: state as it was.
 Shortcut = Callable[[Any], Array | None]
 
 
