@@ -88,8 +88,7 @@ class UserProgram:
         if start not in self._resolved:
             found, pending = {start}, [start]
             while pending:
-                # A name that two files import from each other could make ever longer paths.
-                new = {t for t in self._imported(pending.pop()) if t.path.count(".") < 24} - found
+                new = set(self._imported(pending.pop())) - found
                 found |= new
                 pending += new
             self._resolved[start] = found
@@ -99,15 +98,33 @@ class UserProgram:
         if (source := target.source) is None:
             return
         name, dot, rest = target.path.partition(".")
-        routes = [(each, each.path + dot + rest) for each in source.imports.get(name, ())]
-        stars = source.imports.get(EVERYTHING, ()) if name != EVERYTHING else ()
-        routes += [(each, f"{each.path}.{target.path}".lstrip(".")) for each in stars]
-        for imported, path in routes:
-            place, inside = self._start(source, imported, path)
+        for imported in source.imports.get(name, ()) if name != EVERYTHING else ():
+            place, inside = self._start(source, imported, imported.path)
+            module, _, bound = inside.rpartition(".")
+            if place is None:
+                yield VariablePath(None, imported.path + dot + rest)
+            else:
+                yield from self._in_module(place, module, (bound + dot + rest).lstrip("."))
+        for imported in source.imports.get(EVERYTHING, ()):
+            place, module = self._start(source, imported, imported.path)
             if place is not None:
-                yield from self._within(place, inside)
-            elif imported not in stars or name not in source.binders:
-                yield VariablePath(None, path)
+                yield from self._in_module(place, module, target.path)
+            elif name == EVERYTHING:
+                yield VariablePath(None, imported.path)
+            elif name not in source.binders:
+                yield VariablePath(None, f"{imported.path}.{target.path}")
+
+    def _in_module(self, place: Path, module: str, path: str) -> Iterator[VariablePath]:
+        """The path in the module that an import names, from `place`.
+
+        Python finds that module among files, not among a package's variables. So no path grows
+        on its way, and a circle of imports comes to an end.
+        """
+        for name in filter(None, module.split(".")):
+            if (inner := self._child(place, name)) is None:
+                return
+            place = inner
+        yield from self._within(place, path)
 
     def _within(self, place: Path, path: str) -> Iterator[VariablePath]:
         name, _, rest = path.partition(".")
