@@ -9,6 +9,8 @@ from pathlib import Path
 
 from rlzoo.errors import RlzooError, UserCodeError, first_line
 
+#: Of the files that may hold a user's code.
+CODE_SUFFIXES = (".py", ".ipynb")
 _PACKAGE = Path(__file__).resolve().parent
 _FRAMEWORKS = {"torch", "numpy", "gymnasium", "typer", "pydantic", "_pytest", "pluggy"}
 
@@ -37,7 +39,7 @@ def blame(error: BaseException) -> str | None:
 
 
 def is_users_file(file: Path) -> bool:
-    if file.suffix != ".py" or file.resolve().is_relative_to(_PACKAGE):
+    if file.suffix not in CODE_SUFFIXES or file.resolve().is_relative_to(_PACKAGE):
         return False
     for marker in ("site-packages", "dist-packages"):
         if marker in file.parts:

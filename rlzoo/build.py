@@ -11,6 +11,7 @@ import torch
 from gymnasium import Space
 
 from rlzoo import memory
+from rlzoo.blame import CODE_SUFFIXES
 from rlzoo.builders.context import BuildContext
 from rlzoo.builders.observation import with_roles
 from rlzoo.builders.sides import one_agents_view, with_sides
@@ -190,7 +191,7 @@ def plan_model(
     options: Mapping[str, Any] | None = None,
     inference_only: bool = False,
 ) -> Plan:
-    if entry.config and (file := entry.factory.rpartition(":")[0]).endswith(".py"):
+    if entry.config and (file := entry.factory.rpartition(":")[0]).endswith(CODE_SUFFIXES):
         try:
             require_source(file)
         except RlzooError as error:

@@ -8,6 +8,7 @@ from functools import cache
 from pathlib import Path
 
 from rlzoo import limits
+from rlzoo.blame import CODE_SUFFIXES
 from rlzoo.catalog.config import BenchDefaults, Config, Definition, read_config
 from rlzoo.catalog.options.factories import FACTORIES
 from rlzoo.catalog.options.settings import OptionError, OptionLayer, canonical, resolve
@@ -92,7 +93,7 @@ class Catalog:
         if is_reference(name):
             factory = anchored(name, Path.cwd())
             return Entry(name, factory, origin=name.rpartition(":")[0], summary=name)
-        if name.endswith(".py"):
+        if name.endswith(CODE_SUFFIXES):
             raise RlzooError(f"name the factory in that file too: {name}:FACTORY")
         hint = nearest(fold(name), (entry.name for entry in self))
         raise RlzooError(f"unknown model {shorten(name)!r}.{hint} `rlzoo list` shows the models.")

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterable
 
+from rlzoo.blame import CODE_SUFFIXES
 from rlzoo.catalog.references import is_reference, require_source
 from rlzoo.files import require_file, user_path
 from rlzoo.hub import is_on_hub
@@ -12,7 +13,7 @@ from rlzoo.hub import is_on_hub
 def require_code(reference: str | None) -> None:
     """Raise if this is `file.py:NAME`, and the file is missing."""
     file = (reference or "").rpartition(":")[0]
-    if is_reference(reference) and file.endswith(".py"):
+    if is_reference(reference) and file.endswith(CODE_SUFFIXES):
         require_source(file)
 
 

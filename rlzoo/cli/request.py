@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from rlzoo.blame import CODE_SUFFIXES
 from rlzoo.cli import missing_files
 from rlzoo.cli.context import Context
 from rlzoo.cli.environment import Environment
@@ -43,7 +44,7 @@ class Request:
         if is_on_hub(name):
             return True
         on_disk = any(os.path.exists(name + suffix) for suffix in ("", ".zip"))  # noqa: PTH110
-        is_code = is_reference(name) or name.endswith(".py")
+        is_code = is_reference(name) or name.endswith(CODE_SUFFIXES)
         like_path = bool(Path(name).suffix) or Path(name).name != name
         is_named = name in self.context.catalog or is_code or not name
         return not is_named and (on_disk or like_path)

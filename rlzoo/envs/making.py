@@ -13,6 +13,7 @@ from typing import Any
 
 import gymnasium
 
+from rlzoo.blame import CODE_SUFFIXES
 from rlzoo.catalog.references import is_reference
 from rlzoo.custom.importing.reference import import_object, search_working_folder
 from rlzoo.envs.adapters import Env, as_env, failing_as, is_env
@@ -148,9 +149,9 @@ def named_code(name: str) -> Any:
     if (parallel_env := _pettingzoo_factory(name)) is not None:
         return parallel_env
     target, _, attribute = name.rpartition(":")
-    in_file = target.endswith(".py")
+    in_file = target.endswith(CODE_SUFFIXES)
     if not is_reference(name):
-        if in_file or name.endswith(".py"):
+        if in_file or name.endswith(CODE_SUFFIXES):
             raise RlzooError(
                 "name the environment's class in that file, or a function that makes it: "
                 f"--env {target if in_file else name}:NAME"
@@ -173,7 +174,7 @@ def named_code(name: str) -> Any:
 def _pettingzoo_factory(name: str) -> Any:
     """The `parallel_env` of the module that `name` is; None if `name` does not look like one."""
     path, colon, _ = name.partition(":")
-    if path.endswith(".py") or _find(name):
+    if path.endswith(CODE_SUFFIXES) or _find(name):
         return None
     if (package := path.partition(".")[0]) in _MULTI_AGENT_PACKAGES:
         require_extra("multi-agent", shorten(name), package)

@@ -22,7 +22,7 @@ from rlzoo.envs.stacking import FrameConvention, stacked
 from rlzoo.errors import RlzooError, fold, nearest, shorten
 from rlzoo.spaces.describe import describe
 
-_CALL = re.compile(r"(?s)(.+\.py:[\w.]+|[^(]+?)\s*(\(.*\))?")
+_CALL = re.compile(r"(?s)(.+\.(?:py|ipynb):[\w.]+|[^(]+?)\s*(\(.*\))?")
 _COUNTED = re.compile(r"(?i)^(stack|history|repeat):(?=[-\d])(.*)")
 _FORMS = (
     "Use atari, fire, stack:N, image, time, history:N, repeat:N, a class of gymnasium.wrappers "

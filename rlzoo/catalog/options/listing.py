@@ -7,7 +7,9 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
+from rlzoo.blame import CODE_SUFFIXES
 from rlzoo.catalog.arguments import harmless, meaning, script_defaults
+from rlzoo.catalog.notebooks import code_in
 from rlzoo.catalog.options.factories import FACTORIES, Part
 from rlzoo.catalog.options.settings import OptionLayer, canonical, dotted, resolve
 from rlzoo.catalog.options.values import literal
@@ -81,9 +83,9 @@ def _info(key: str, value: Any, schema: dict[str, Any], needs: str) -> OptionInf
 def _declared_in_file(reference: str) -> list[OptionInfo]:
     """The arguments of a factory in a file, read from its source so as to run nothing."""
     target, _, name = reference.rpartition(":")
-    if not target.endswith(".py"):
+    if not target.endswith(CODE_SUFFIXES):
         return []
-    source = require_source(target).read_bytes()
+    source = code_in(require_source(target))
     try:
         with warnings.catch_warnings(action="ignore"):
             tree = ast.parse(source)

@@ -13,7 +13,7 @@ from gymnasium import Space
 from gymnasium.wrappers.utils import RunningMeanStd
 from torch import Tensor
 
-from rlzoo.blame import is_installed
+from rlzoo.blame import CODE_SUFFIXES, is_installed
 from rlzoo.checkpoints.statistics import (
     Statistics,
     is_observation_mean,
@@ -113,7 +113,7 @@ def untrained_mean(model: Model, loaded: Collection[str]) -> str | None:
 def script_of(model: Model) -> ScriptUse | None:
     """None for a network that is not from a file of the user's own."""
     origin = model.built_from
-    if origin is None or origin.file is None or origin.file.suffix != ".py":
+    if origin is None or origin.file is None or origin.file.suffix not in CODE_SUFFIXES:
         return None
     return None if is_installed(origin.file) else ScriptUse(origin.file, origin.name)
 

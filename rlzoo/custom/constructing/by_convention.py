@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import nn
 
+from rlzoo.catalog.notebooks import code_in
 from rlzoo.catalog.options.values import nest
 from rlzoo.custom.constructing.arguments import OMITTED, REQUIRED, FactoryArgument, FactoryCall
 from rlzoo.custom.constructing.from_spaces import SpaceView, used_as
@@ -68,7 +69,7 @@ class LibraryCall:
         members = [x for owner in owners if not _is_torch(owner) for x in vars(owner).values()]
         functions = filter(inspect.isfunction, [*members, *vars(script).values()])
         files = {Path(inspect.unwrap(x).__code__.co_filename) for x in functions}
-        source = b"".join(file.read_bytes() for file in files if file.is_file())
+        source = b"".join(code_in(file) for file in files if file.is_file())
         return [key for key in keys if not _is_mentioned(key, source)]
 
 

@@ -14,6 +14,7 @@ from gymnasium import Space
 from torch import nn
 
 from rlzoo.catalog.arguments import meaning, script_defaults
+from rlzoo.catalog.notebooks import code_in
 from rlzoo.catalog.options.values import flatten, nest
 from rlzoo.contract.recipe import BuiltFrom
 from rlzoo.custom.constructing.arguments import (
@@ -310,7 +311,7 @@ class _Factory:
         files = {
             getattr(getattr(part.forward, "__code__", None), "co_filename", "") for part in parts
         }
-        source = b"".join(Path(file).read_bytes() for file in files if Path(file).is_file())
+        source = b"".join(code_in(Path(file)) for file in files if Path(file).is_file())
         return [key for key in unread if not re.search(rf"\b{re.escape(key)}\b".encode(), source)]
 
     def _unset(self, sources: SettingSources, error: UnsetError | None = None) -> RlzooError:

@@ -13,6 +13,7 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from rlzoo.blame import is_installed
+from rlzoo.catalog.notebooks import code_in
 from rlzoo.custom.importing.statements import dotted, effects, last
 from rlzoo.vocabulary import UPDATING, meaning, says
 
@@ -119,7 +120,7 @@ def _parents(function: ast.AST) -> dict[ast.AST, ast.AST]:
 def syntax_of(file: str) -> ast.Module:
     """Parse a file. The result is empty if it cannot be read."""
     with suppress(OSError, SyntaxError, ValueError):
-        return _parsed(Path(file).read_bytes())
+        return _parsed(code_in(Path(file)))
     return _parsed(b"")
 
 

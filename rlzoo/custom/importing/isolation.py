@@ -15,7 +15,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode
 
-from rlzoo.blame import is_installed
+from rlzoo.blame import CODE_SUFFIXES, is_installed
 from rlzoo.errors import shorten
 from rlzoo.guard.callers import guarded_caller
 from rlzoo.guard.reports import SWITCH, is_off, stop
@@ -136,7 +136,7 @@ def watched() -> Iterator[None]:
         said: list[traceback.FrameSummary] = []
         while not done.wait(PATIENCE):
             stack = traceback.extract_stack(sys._current_frames().get(thread))[outside:]
-            tops = [f for f in stack if f.name == "<module>" and f.filename.endswith(".py")]
+            tops = [f for f in stack if f.name == "<module>" and f.filename.endswith(CODE_SUFFIXES)]
             own = [frame for frame in tops if not is_installed(Path(frame.filename))]
             if own and (now := own[-1]) not in said and len(said) < 5:
                 said.append(now)

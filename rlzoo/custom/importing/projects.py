@@ -6,6 +6,7 @@ import importlib
 import itertools
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from importlib.machinery import SourceFileLoader
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from types import ModuleType
@@ -65,7 +66,9 @@ class Project:
         return sys.modules[name]
 
     def _run(self, place: Path, source: SourceFile, given: Mapping[str, Any]) -> ModuleType:
-        spec = spec_from_file_location(self._name(place), source.path)
+        # A notebook's suffix has no loader of its own.
+        loader = SourceFileLoader(self._name(place), str(source.path))
+        spec = spec_from_file_location(loader.name, source.path, loader=loader)
         assert spec is not None
         module = self.modules[place] = sys.modules[spec.name] = module_from_spec(spec)
         script = self.scripts[source] = Script(source, self.pruned, self.namespace)

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from rlzoo.blame import user_code
+from rlzoo.blame import CODE_SUFFIXES, user_code
 from rlzoo.catalog.references import require_source
 from rlzoo.custom.importing.actions import actions
 from rlzoo.custom.importing.isolation import contained, generators_restored, watched
@@ -123,7 +123,9 @@ def _import(reference: str, given: Mapping[str, Any], options: Mapping[str, Any]
     with user_code(), contained(target), generators_restored(), watched(), on_cpu:
         dtype = torch.get_default_dtype()
         found = (
-            require_source(target) if target.endswith(".py") else _module_or_file(target, wanted)
+            require_source(target)
+            if target.endswith(CODE_SUFFIXES)
+            else _module_or_file(target, wanted)
         )
         loaded = load(found, wanted, given, options) if isinstance(found, Path) else None
         module = loaded.module if loaded else found

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from pathlib import Path
 
+from rlzoo.catalog.notebooks import code_in
 from rlzoo.custom.importing.actions import CodeActions, actions
 from rlzoo.custom.importing.statements import (
     BLOCKS,
@@ -132,7 +133,7 @@ class SourceFile:
 
 
 def read_source(path: Path) -> SourceFile:
-    return _parsed(path, path.read_bytes())
+    return _parsed(path, code_in(path))
 
 
 @lru_cache(512)
