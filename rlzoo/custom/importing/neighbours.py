@@ -4,6 +4,7 @@ A place is a module's file, or the folder of a package.
 """
 
 import importlib
+import re
 import stat
 import sys
 from contextlib import suppress
@@ -13,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from rlzoo.blame import is_installed
+from rlzoo.catalog.notebooks import code_in
 
 _TOPS = (".git", "pyproject.toml", "setup.py")
 _LEVELS = 6
@@ -28,7 +30,7 @@ class Neighbours:
 
     def __init__(self, script: Path, *, lend: bool = True) -> None:
         folder = script.parent
-        self.folder = str(folder)
+        self.script, self.folder = script, str(folder)
         self.above: list[str] = []
         for inner in [folder, *folder.parents][:_LEVELS]:
             # Anyone can put a file into a shared folder such as /tmp.
@@ -74,12 +76,24 @@ class Neighbours:
         # A folder without __init__.py may as well hold logs, as `wandb` does.
         if not installed:
             found += filter(_holds_code, places)
+        if len(found) > 1 and found[0].is_file() and self._means_the_package(name, found[0]):
+            found = [place for place in found if place in self.script.parents] or found
         if found:
             return None if is_installed(found[0]) and holder == found[0].parent else found[0]
         if not installed and usual and (str(holder) in _lent or usual.origin is None):
             raise ModuleNotFoundError(f"No module named {name!r}", name=name)
         # An editable install may be found by a hook, and not on sys.path.
         return child(holder, name) if holder and not installed else None
+
+    def _means_the_package(self, name: str, file: Path) -> bool:
+        """Whether `ppo` is the package above ppo/ppo.py, and not that file.
+
+        No script imports itself, and only a package has modules such as `ppo.networks`.
+        """
+        if file == self.script or name not in self.script.parent.parts:
+            return file == self.script
+        dotted = re.compile(rf"(?m)^\s*(from|import) +{name}\.\w".encode())
+        return any(dotted.search(code_in(each)) for each in (self.script, file))
 
 
 def own_files(name: str) -> list[Path]:

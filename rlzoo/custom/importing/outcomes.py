@@ -109,6 +109,19 @@ class Outcomes:
             self._read(function, _Scope(source, actions(function, called=True), names, owner))
         return self._known[function]
 
+    def installed_bases(self, source: SourceFile, name: str) -> set[str]:
+        """The classes of installed or missing packages that the class of this name derives from."""
+        kinds = [
+            pair
+            for where, path in self.program.resolve(source, name)
+            if where is not None
+            for kind in where.definitions(path)[-1:]
+            if isinstance(kind, ast.ClassDef)
+            for pair in self._lineage(where, kind)
+        ]
+        bases = (self.program.resolve(where, dotted(b)) for where, x in kinds for b in x.bases)
+        return {path for targets in bases for where, path in targets if where is None}
+
     def _read(self, key: Unit | FunctionNode, scope: _Scope) -> Outcome:
         found = self._known[key] = scope.found
         found.loops, found.trains = scope.code.loops, scope.code.endless

@@ -31,6 +31,10 @@ from rlzoo.guard.scope import guard, reporting
 from rlzoo.guard.shadows import drop_shadows
 from rlzoo.questions import Question
 
+IS_FLAX = (
+    "is a Flax module, and rlzoo reads its checkpoint, not its code. Give the file or folder of "
+    "its saved parameters as MODEL."
+)
 # The default dtype that importing a module chose, by the module's name.
 _dtypes: dict[str, torch.dtype] = {}
 # The runs that may serve again, by their script and the values that they were given.
@@ -199,6 +203,7 @@ def load(
             value for value in options.values() if isinstance(value, str) and value.isidentifier()
         ]
         pruned = Pruned(program, [wanted, *classes])
+        _refuse_flax(pruned, wanted)
         _require_made(pruned, wanted)
         try:
             return _run(SkippedChanges(pruned, wanted), given, options)
@@ -257,6 +262,13 @@ def _serves(run: Project, pruned: Pruned) -> bool:
 
 def _has_weights(project: Project, changes: SkippedChanges) -> bool:
     return any(weights_in(value_at(each, project.namespace)) for each in changes.variables())
+
+
+def _refuse_flax(pruned: Pruned, wanted: str) -> None:
+    """From the source alone, so that nobody installs JAX only to be told this."""
+    bases = pruned.outcomes.installed_bases(pruned.program.entry, wanted)
+    if bases & {"flax.linen.Module", "flax.nnx.Module"} and "torch.nn.Module" not in bases:
+        raise RlzooError(f"{wanted} {IS_FLAX}")
 
 
 def _require_made(pruned: Pruned, wanted: str) -> None:

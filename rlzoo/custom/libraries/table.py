@@ -1,5 +1,6 @@
 """The libraries whose modules are known, by their base classes."""
 
+from rlzoo.custom.importing.reference import IS_FLAX
 from rlzoo.custom.libraries.convention import Convention, derives_from
 from rlzoo.custom.libraries.rllib import RlModule
 from rlzoo.custom.libraries.rllib_model_v2 import ModelV2
@@ -13,6 +14,7 @@ CONVENTIONS = (RlModule, ModelV2, Sb3Policy, TensorDictModule, SkrlModel, RslRlM
 _REFUSED = {
     ("ray", "MultiRLModule"): "holds a module for each policy. Name one of those modules.",
     ("ray", "TFModelV2"): "is a TensorFlow model, and rlzoo runs only torch's.",
+    ("flax", "Module"): IS_FLAX,
 }
 
 
