@@ -1,6 +1,5 @@
 """Acting on a model's own tensors, and noticing when they are no longer the model's."""
 
-import copy
 import operator
 from collections.abc import Iterator
 from typing import Any, cast
@@ -11,7 +10,7 @@ from torch import Tensor, nn
 from rlzoo.contract.model import Model, require_model
 from rlzoo.errors import RlzooError, first_line
 from rlzoo.runtime.snapshot import DTYPES
-from rlzoo.torch_tools.copies import attribute_tensors
+from rlzoo.torch_tools.copies import attribute_tensors, deep_copy
 from rlzoo.torch_tools.private import (
     children_of,
 )
@@ -34,7 +33,7 @@ class LiveWeights:
         held = [x for module in model.modules() for _, x in attribute_tensors(module)]
         views = {id(x): _view(x) for x in (*model.parameters(), *model.buffers(), *held)}
         try:
-            self.twin: Model = copy.deepcopy(model, dict(views)).eval()
+            self.twin: Model = deep_copy(model, dict(views)).eval()
         except (RuntimeError, TypeError) as error:
             raise RlzooError(f"{model.name} cannot be copied: {first_line(error)}") from error
         # A plain call does not pay for watching the critic.

@@ -15,6 +15,7 @@ M = TypeVar("M", bound=nn.Module)
 
 _REGISTERS = frozenset(vars(nn.Module()))
 _DEEPEST_HELPER = 3
+_DEEPEST_SETTINGS = 8
 
 
 def attribute_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
@@ -50,7 +51,7 @@ def copied(model: M, name: str, *, shared: bool = False, live: bool = False) -> 
     functions = {id(f): f for m in model.modules() for f in _closures(m, parts)}
     memo |= {key: _with_own_cells(f) for key, f in functions.items()}
     try:
-        twin = copy.deepcopy(model, memo)
+        twin = deep_copy(model, memo)
     except (RuntimeError, TypeError, KeyError) as error:
         raise RlzooError(f"{name} cannot be copied: {first_line(error)}") from error
     for key in functions:
@@ -58,6 +59,32 @@ def copied(model: M, name: str, *, shared: bool = False, live: bool = False) -> 
             if (held := _content(cell)) is not None:
                 cell.cell_contents = memo.get(id(held), held)
     return twin
+
+
+def deep_copy(model: M, memo: dict[int, Any]) -> M:
+    """copy.deepcopy, also of dicts that raise KeyError when it asks them for `__deepcopy__`."""
+    held = (x for module in model.modules() for x in vars(module).values())
+    dicts = {id(found): found for x in held for found in _attribute_dicts(x)}
+    memo |= {key: type(found).__new__(type(found)) for key, found in dicts.items()}
+    twin = copy.deepcopy(model, memo)
+    for key, found in dicts.items():
+        for name, value in found.items():
+            memo[key][name] = copy.deepcopy(value, memo)
+        for name, value in vars(found).items():
+            vars(memo[key])[name] = copy.deepcopy(value, memo)
+    return twin
+
+
+def _attribute_dicts(value: object, depth: int = 0) -> Iterator[dict[Any, Any]]:
+    """The dicts with `__getattr__ = dict.__getitem__` in this value, or in its own dicts."""
+    if not isinstance(value, dict) or depth > _DEEPEST_SETTINGS:
+        return
+    try:
+        hasattr(value, "__deepcopy__")
+    except KeyError:
+        yield value
+    for inner in value.values():
+        yield from _attribute_dicts(inner, depth + 1)
 
 
 def _left_behind(holder: object, depth: int = 0) -> Iterator[Tensor]:

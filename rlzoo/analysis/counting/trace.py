@@ -1,6 +1,5 @@
 """One forward pass as a graph of torch calls, in little memory whatever the model's size."""
 
-import copy
 import itertools
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +15,7 @@ from rlzoo.graph.nodes import Graph, Node, ancestors, reachable
 from rlzoo.graph.recorder import Recorder
 from rlzoo.graph.size_limits import SMALL_PASS, PassLimit, PassTooLarge
 from rlzoo.text import size_text
-from rlzoo.torch_tools.copies import attribute_tensors, copied
+from rlzoo.torch_tools.copies import attribute_tensors, copied, deep_copy
 from rlzoo.torch_tools.modes import probing, running, without_validation
 from rlzoo.torch_tools.tensors import Tensors, float_reference
 
@@ -168,7 +167,7 @@ def on_meta(model: Model) -> Model:
         if not nn.parameter.is_lazy(x):
             twin = x.detach().to("meta").requires_grad_(x.requires_grad)
             twins[id(x)] = nn.Parameter(twin, x.requires_grad) if type(x) is nn.Parameter else twin
-    outline = copy.deepcopy(model, twins)
+    outline = deep_copy(model, twins)
     for module in outline.modules():
         # These copy their tensors for themselves.
         if isinstance(module, torch.jit.ScriptModule):
