@@ -14,11 +14,11 @@ from rlzoo.custom.calling.call import ModelSpaces
 from rlzoo.custom.calling.holder import idle_copies, set_mode
 from rlzoo.custom.calling.reading import Certainty, Reading
 from rlzoo.custom.description import describe_readings, why_it_cannot_act
-from rlzoo.custom.probing.acting_method import acting_reading
 from rlzoo.custom.probing.branches import FOLLOW_BRANCHES
 from rlzoo.custom.probing.call_search import BATCHED
 from rlzoo.custom.probing.critics import critic_readings, is_critic_name
-from rlzoo.custom.probing.one_method import batched_reading
+from rlzoo.custom.probing.encoders import encoded_if_needed
+from rlzoo.custom.probing.one_method import ENCODED_BY, batched_reading
 from rlzoo.custom.probing.prober import Prober, with_nonzero_weights
 from rlzoo.custom.probing.recording import same
 from rlzoo.errors import RlzooError
@@ -57,7 +57,7 @@ class PlainModel(Model):
         self.calling = options
         prober = Prober(self.module, self, options)
         with with_nonzero_weights(self.module):
-            acting = acting_reading(prober)
+            acting = encoded_if_needed(prober)
             copies = idle_copies(self.module, set(acting.parameters))
             self.readings = [acting, *critic_readings(prober, acting, copies)]
         self.runs = True
@@ -103,7 +103,7 @@ class PlainModel(Model):
         return f"module.{part}" if part in dict(self.module.named_modules()) and part else ""
 
     def _require_effect(self, options: Mapping[str, Any]) -> None:
-        known = {"method", "returns"}.union(*(r.call.arguments for r in self.readings))
+        known = {"method", "returns", ENCODED_BY}.union(*(r.call.arguments for r in self.readings))
         if any(map(holds_pixels, self.obs_leaves)):
             known.add("pixel_scale")
         if self.readings[0].ends_in_tanh:

@@ -11,6 +11,7 @@ from rlzoo.custom.libraries.convention import derives_from
 from rlzoo.custom.libraries.model import LibraryModel
 from rlzoo.custom.libraries.table import convention_of
 from rlzoo.custom.plain import PlainModel
+from rlzoo.custom.probing.one_method import ENCODED_BY
 from rlzoo.questions import missing_statistics
 
 
@@ -25,7 +26,8 @@ def read_network(
     parts = dict(module.named_modules(remove_duplicate=False))
 
     def by_convention(part: str) -> LibraryModel | None:
-        if "returns" in options or (kind := convention_of(type(parts.get(part)))) is None:
+        is_stated = "returns" in options or ENCODED_BY in options
+        if is_stated or (kind := convention_of(type(parts.get(part)))) is None:
             return None
         model = LibraryModel(module, name, obs_space, act_space, kind, part)
         model.read({key: value for key, value in options.items() if key != "method"})
@@ -39,7 +41,8 @@ def read_network(
     plain = PlainModel(module, name, obs_space, act_space)
     plain.read(options)
     part = plain.acting_part.removeprefix("module.")
-    if part and "method" not in options and (model := by_convention(part)):
+    is_whole = "method" not in options and not plain.readings[0].call.encoder
+    if part and is_whole and (model := by_convention(part)):
         # Whether that part is the whole policy stays as open as it was.
         asked = plain.readings[0].questions if model.acts else ()
         model.questions += tuple(question for question in asked if question.key == "call")

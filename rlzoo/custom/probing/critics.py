@@ -40,6 +40,10 @@ def critic_readings(prober: Prober, acting: Reading, left_out: tuple[str, ...]) 
     return readings
 
 
+def is_encoder_name(name: str) -> bool:
+    return "enc" in name or "feature" in name
+
+
 def _paths(prober: Prober) -> Iterator[str]:
     modules = [name for name, _ in prober.network.named_modules() if name.count(".") < 2]
     parts = [name for name in modules if is_critic_name(last_part(name))]
@@ -62,7 +66,8 @@ def _read(
         shared = dict(zip(parameters.state, given.values(), strict=True))
         start = replace(start, arguments={**start.arguments, **shared}, slots=acting.call.slots)
     used = {name.partition(".")[0] for name in acting.parameters}
-    encoders = [name for name in sorted(used) if "enc" in name or "feature" in name]
+    encoders = list(filter(is_encoder_name, sorted(used)))
+    encoders = [acting.call.encoder] if acting.call.encoder else encoders
     for encoder in (None, *encoders):
         try:
             found = find_call(

@@ -22,10 +22,13 @@ from rlzoo.custom.probing.prober import Prober, Trial, require_ordinary
 from rlzoo.custom.probing.signatures import MethodParameters, function_at, parameters_of
 from rlzoo.errors import RlzooError
 
+#: The option under `call.` that names what the observation goes through before the method.
+ENCODED_BY = "encoded_by"
+
 
 def read_method(prober: Prober, path: str) -> Reading:
     parameters = parameters_of(prober, path)
-    start = MethodCall(path, arguments=parameters.arguments(True))
+    start = MethodCall(path, arguments=parameters.arguments(True), encoder=_encoder(prober))
     try:
         found, reading = greedy_reading(prober, start, parameters)
     except RlzooError as error:
@@ -39,6 +42,14 @@ def read_method(prober: Prober, path: str) -> Reading:
         found, reading = greedy_reading(prober, start, parameters)
     reading = ArgumentTrials(prober, found, reading).tested(parameters)
     return checked_over_steps(prober, reading)
+
+
+def _encoder(prober: Prober) -> str | None:
+    if (name := prober.options.get(ENCODED_BY)) in (None, "none"):
+        return None
+    if not has_method(prober.network, str(name)):
+        raise RlzooError(f"call.{ENCODED_BY}: {prober.name} has no method or submodule {name!r}.")
+    return str(name)
 
 
 def greedy_reading(

@@ -61,6 +61,7 @@ class ResultRoles:
         self._by_key()
         self._by_computation()
         self.sure = set(self.roles)
+        self._per_choice = self._one_for_each_choice()
         self._free_keys = self._free()
         self._by_shape()
 
@@ -76,7 +77,7 @@ class ResultRoles:
 
     def guessed(self) -> list[str]:
         """The keys whose order alone decided what they are, although others have their shape."""
-        guessed = [key for key in self.roles if key not in self.sure]
+        guessed = [key for key in self.roles if key not in {*self.sure, *self._per_choice}]
         return guessed if len({self._shape(key) for key in guessed}) < len(guessed) else []
 
     def rivals(self) -> list[str]:
@@ -144,6 +145,21 @@ class ResultRoles:
             if role and not taken and self._fits(key, role):
                 self.roles[key] = role
 
+    def _one_for_each_choice(self) -> list[str]:
+        """Give their role to the scores of several discrete actions that come as a tensor each."""
+        groups, size = self.layout.groups, self.trial.batch_size
+        shapes = [(size, group.choices) for group in groups for _ in range(group.count)]
+        lists: dict[str, list[str]] = {}
+        for key in self._free():
+            if not self._fits(key, "value"):
+                lists.setdefault(key.rpartition(".")[0], []).append(key)
+        fitting = [keys for keys in lists.values() if list(map(self._shape, keys)) == shapes]
+        if self.layout.means or len(shapes) < 2 or len(fitting) != 1 or self._has_policy():
+            return []
+        are_probs = all(before_reshaping(self.nodes[key]).name == "softmax" for key in fitting[0])
+        self.roles |= dict.fromkeys(fitting[0], "probs" if are_probs else "policy")
+        return fitting[0]
+
     def _spread_or_value(self, key: str) -> str | None:
         node = before_reshaping(self.nodes[key])
         if _is_positive(node):
@@ -167,7 +183,11 @@ class ResultRoles:
         return any(role in _POLICY for role in self.roles.values())
 
     def _free(self) -> list[str]:
-        free = (key for key in self.nodes if key not in self.roles and is_position(key))
+        left = [key for key in self.nodes if key not in self.roles]
+        # Under a key that says nothing, the only result left is read as a bare tensor is.
+        is_lone = len(left) == 1 and not self._has_policy() and self._fits(left[0], "q")
+        is_lone = is_lone and self.layout.logits > 1 and not says(left[0], _OTHER_WORDS)
+        free = (key for key in left if is_position(key) or is_lone)
         return [key for key in free if self.nodes[key].value.is_floating_point()]
 
     def _shape(self, key: str) -> tuple[int, ...]:
@@ -282,7 +302,13 @@ def stated_policy(prober: Prober, trial: Trial, stated: dict[str, str]) -> Polic
                 f"result {key or 0} of {trial.call.path} is not one that torch computed."
             )
         node: Any = trial.tensors.get(key, part)
-        width, extra = divmod(node.value.numel(), trial.batch_size)
+        # The tensors of one list are joined, as the logits of several discrete actions are.
+        top = key.partition(".")[0]
+        listed = [x for k, x in trial.tensors.items() if k.startswith(f"{top}.")]
+        if isinstance(trial.result, list) and len(set(stated.values())) == 1:
+            listed = list(trial.tensors.values())
+        listed = listed if role in ROLES[:3] else []
+        width, extra = divmod(sum(x.value.numel() for x in listed or [node]), trial.batch_size)
         if role == "q_atoms" and before_reshaping(node).name != "softmax":
             role = "atom_logits"
         elif role == "q" and layout.logits and width > layout.logits:
