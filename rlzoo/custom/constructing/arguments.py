@@ -11,7 +11,7 @@ from gymnasium import Space
 from torch import nn
 
 from rlzoo.catalog.arguments import harmless, meaning, outranked
-from rlzoo.catalog.options.values import nest
+from rlzoo.catalog.options.values import flatten, nest
 from rlzoo.custom.constructing.from_spaces import SpaceView, implied, used_as
 from rlzoo.custom.constructing.settings_object import SettingsObject, SettingSources, as_typed
 from rlzoo.custom.constructing.usage import Usage, parameters_of, usage_of, usage_of_global
@@ -52,6 +52,16 @@ class FactoryArgument:
         return (
             not meant and bool(read) and used_as(self.usage) != "space" and not harmless(self.name)
         )
+
+
+@dataclass(frozen=True)
+class Instance:
+    """Among an argument's values: an object of the script's class `kind`, built for the spaces."""
+
+    kind: str
+    options: Mapping[str, Any]
+    #: Whether `forward` reads the argument, so that nothing runs without it.
+    is_needed: bool
 
 
 def arguments_of(imported: Imported) -> list[FactoryArgument]:
@@ -120,6 +130,17 @@ def values_for(
     argument: FactoryArgument, others: list[FactoryArgument], sources: SettingSources
 ) -> list[Any]:
     """The values to try for an argument. The list is empty if only the user can say."""
+    values, given = _plain_values(argument, others, sources), nest(sources.given).get(argument.name)
+    options = dict(given) if isinstance(given, dict) else {"kind": given}
+    kind = options.pop("kind", None)
+    if isinstance(kind, str) and kind in sources.names and not isinstance(argument.default, str):
+        return [*values, Instance(kind, flatten(options), "forward" in argument.usage.readers)]
+    return values
+
+
+def _plain_values(
+    argument: FactoryArgument, others: list[FactoryArgument], sources: SettingSources
+) -> list[Any]:
     name, usage, default = argument.name, argument.usage, argument.default
     if name in sources.given:
         return as_typed(sources.given[name], name, usage, default, sources.names)
@@ -237,6 +258,8 @@ def _text(value: Any) -> str:
         return shorten(describe(value))
     if isinstance(value, torch.device):
         return repr(str(value))
+    if isinstance(value, Instance):
+        return f"{value.kind}(...)"
     if inspect.isclass(value) or inspect.isroutine(value):
         return str(value.__name__)
     is_long = is_dataclass(value) or "\n" in repr(value)

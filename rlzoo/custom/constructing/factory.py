@@ -22,6 +22,7 @@ from rlzoo.custom.constructing.arguments import (
     REQUIRED,
     FactoryArgument,
     FactoryCall,
+    Instance,
     arguments_of,
     command_lines,
     takes_any_keyword,
@@ -41,7 +42,7 @@ from rlzoo.custom.importing.reference import Imported, import_reference
 from rlzoo.custom.importing.skipped_changes import INITIAL
 from rlzoo.custom.importing.stand_ins import AbsentError, absent
 from rlzoo.custom.libraries.table import require_runnable
-from rlzoo.errors import MissingError, RlzooError, nearest, shorten
+from rlzoo.errors import MissingError, RlzooError, is_interrupt, nearest, shorten
 from rlzoo.questions import Question
 from rlzoo.spaces.images import has_image
 from rlzoo.torch_tools.modes import running
@@ -74,6 +75,8 @@ def constructions(
             if isinstance(call, RlzooError):
                 raise call
             construction = factory.construct(call)
+        except _UnbuiltPart:
+            raise
         except RlzooError as error:
             misfit = isinstance(call, FactoryCall) and bool(call.spaces) and factory.doubts_spaces
             rank = 2 if misfit else 1
@@ -87,6 +90,10 @@ def constructions(
 
 class _Refusal(UnsetError):
     """The options are at fault, whichever call met them."""
+
+
+class _UnbuiltPart(RlzooError):
+    """An argument's object could not be built, and a network without it would be counted short."""
 
 
 class _Factory:
@@ -241,7 +248,11 @@ class _Factory:
                 self.reference, {**self.command_lines, "": variant}, self.given
             )
             vars(imported.module).update(call.globals)
-        keywords, parameters = dict(call.keywords), parameters_of(imported.factory).values()
+        keywords = {
+            name: self._instance(name, value) if isinstance(value, Instance) else value
+            for name, value in call.keywords.items()
+        }
+        parameters = parameters_of(imported.factory).values()
         only = [
             keywords.pop(p.name, p.default)
             for p in parameters
@@ -284,6 +295,18 @@ class _Factory:
             network = uncompiled(network)
         notes = (*imported.notes, *self._notes(call, imported))
         return Construction(network, notes, call, self._record(call, imported), imported.questions)
+
+    def _instance(self, name: str, wanted: Instance) -> object:
+        reference = f"{self.reference.rpartition(':')[0]}:{wanted.kind}"
+        spaces = self.view.obs_space, self.view.act_space
+        try:
+            return next(constructions(reference, wanted.options, *spaces)).network
+        except RlzooError as error:
+            if is_interrupt(error):
+                raise
+            message = re.sub(r"--set (?=[\w.]+=)", f"--set {name}.", str(error))
+            message += f"\nTo give it arguments, name it with --set {name}.kind={wanted.kind}"
+            raise (_UnbuiltPart if wanted.is_needed else _Refusal)(message) from None
 
     def _record(self, call: FactoryCall, imported: Imported) -> BuiltFrom:
         optional = (a for a in self.arguments if a.default is not REQUIRED)

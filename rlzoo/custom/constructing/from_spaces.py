@@ -83,6 +83,9 @@ class SpaceView:
         }
         if (used := used_as(usage)) == "space":
             return [space]
+        if side == "obs" and used == "shape" and isinstance(space, spaces.Dict):
+            # Code that looks keys up may measure a batch of observations.
+            return [from_spaces["shape"], space, _example_batch(space), from_spaces["size"]]
         return [from_spaces[each] for each in dict.fromkeys(filter(None, (used, *_ORDER[form])))]
 
     @cached_property
@@ -153,6 +156,14 @@ def _shape_of(space: Space[Any]) -> Any:
     if isinstance(space, spaces.MultiDiscrete):
         return tuple(map(int, space.nvec.flat))
     return tuple(map(int, space.shape or (size_of(space),)))
+
+
+def _example_batch(space: Space[Any]) -> Any:
+    if isinstance(space, spaces.Dict):
+        return {key: _example_batch(child) for key, child in space.spaces.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(map(_example_batch, space.spaces))
+    return torch.zeros(()).expand(1, *(space.shape or ()))
 
 
 def _channels_first(space: Space[Any]) -> Space[Any]:

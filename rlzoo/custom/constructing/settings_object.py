@@ -14,8 +14,10 @@ from rlzoo.catalog.arguments import harmless, meaning, outranked
 from rlzoo.custom.constructing.from_spaces import BOUNDS, SpaceView
 from rlzoo.custom.constructing.usage import Usage, parameters_of
 from rlzoo.custom.importing.skipped_changes import INITIAL
+from rlzoo.custom.libraries.sb3 import lr_schedule
 from rlzoo.errors import MissingError
 
+_LEARNING_RATE = re.compile(r"(^|_)(lr|learning_rate)(_|$)")
 _ACTIVATION = re.compile(r".*(activ|nonlin|act_f).*")
 
 
@@ -71,6 +73,8 @@ class SettingSources:
         name = key.rpartition(".")[2]
         if meaning(name) == "high" and not isinstance(self.view.act_space, Box):
             return [1.0]
+        if "called" in usage.kinds and _LEARNING_RATE.search(name):
+            return [lr_schedule]
         self.made_up[key] = usage.readers
         return [] if "acting" in usage.kinds else harmless(name)
 
