@@ -22,17 +22,17 @@ MATH float exponent_of(float x) {
     return above < 127.0f ? above : 127.0f;
 }
 
-/* A result below 2e-38 is 0. */
+/* Within 5e-7 of the value, or 2e-5 above 2e38, where n is held at 127. Below 2e-38 it is 0. */
 MATH float vector_expf(float x) {
     float rest;
     const float y = scaled_exp(x, exponent_of(x), &rest);
-    return x < -86.98f ? 0.0f : x > 88.72f ? INFINITY : y;
+    return x < -86.98f ? 0.0f : x > 88.72283f ? INFINITY : y;
 }
 
 MATH float vector_expm1f(float x) {
     float rest;
     const float n = exponent_of(x), y = scaled_exp(x, n, &rest) - 1.0f;
-    return x < -86.98f ? -1.0f : x > 88.72f ? INFINITY : n == 0.0f ? rest : y;
+    return x < -86.98f ? -1.0f : x > 88.72283f ? INFINITY : n == 0.0f ? rest : y;
 }
 
 /* p / q is a minimax fit, to within 3e-8 of the value. Its rounding errors could take it past 1. */
