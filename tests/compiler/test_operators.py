@@ -3,10 +3,12 @@
 import numpy as np
 import pytest
 import torch
+from torch.nn import functional as F
 
 from rlzoo.compiler import plain_c
 from rlzoo.compiler.target import PORTABLE, Target
 from rlzoo.errors import RlzooError
+from rlzoo.runtime.c.toolchain import flags_for_this_cpu
 from rlzoo.runtime.onnx_exporter import onnx_program
 from rlzoo.runtime.tracing import quiet, simplify
 from tests.compiler.functions import FUNCTIONS, layers
@@ -72,6 +74,58 @@ def test_what_other_exporters_write(tmp_path):
     assert_same(got, runtime_outputs(model, feeds))
 
 
+@pytest.mark.parametrize(
+    ("sizes", "mode", "padding", "corners"),
+    [
+        ((4, 5), "linear", "reflection", 1),
+        ((4, 5), "cubic", "reflection", 0),
+        ((3, 4, 5), "linear", "zeros", 0),
+    ],
+)
+def test_grid_sample(tmp_path, sizes, mode, padding, corners):
+    x, grid = normal(2, 3, *sizes), 2 * normal(2, *sizes, len(sizes))
+    settings = f'mode = "{mode}", padding_mode = "{padding}", align_corners = {corners}'
+    text = f"""g (float{list(x.shape)} x, float{list(grid.shape)} grid) => (float[] y) {{
+        y = GridSample<{settings}>(x, grid)
+    }}"""
+    got = compiled_outputs(tmp_path, parsed(text, 20), {"x": x, "grid": grid}, PORTABLE)
+    tensors = map(torch.from_numpy, (x, grid))
+    assert_same(got, [F.grid_sample(*tensors, f"bi{mode}", padding, bool(corners)).numpy()])
+
+
+def test_determinants_and_the_indices_of_a_max_pool(tmp_path):
+    """After the ReLU some matrices are singular, some have a 0 on top, and some windows tie."""
+    text = """g (float[4,5,3,3] x) => (float[] det, float[] most, int64[] places) {
+        positive = Relu(x)
+        det = Det(positive)
+        most, places = MaxPool<kernel_shape = [2, 2], pads = [1, 0, 0, 1]>(positive)
+    }"""
+    model, feeds = parsed(text, 20), {"x": normal(4, 5, 3, 3)}
+    got = compiled_outputs(tmp_path, model, feeds, PORTABLE, compiler=("cc", "-O0", *SANITIZERS))
+    assert_same(got, runtime_outputs(model, feeds))
+
+
+def test_operators_that_torch_does_not_write(tmp_path):
+    """RMSNormalization is defined with a Range. A region counts only for a Resize that crops."""
+    text = """g (float[3,4] x) => (float[] a, float[] b, float[] c, bool[] mask, float[] d) {
+        kept, mask = Dropout(x)
+        a = RMSNormalization(kept, scale)
+        b = Hardmax<axis = 0>(x)
+        c = EyeLike<k = 1>(x)
+        d = Resize(x, region, factors)
+    }"""
+    constants = {"region": np.float32([0, 0, 1, 1]), "factors": np.float32([1, 2])}
+    model, x = parsed(text, 23, scale=normal(4), **constants), normal(3, 4)
+    wanted = [
+        x / np.sqrt((x**2).mean(1, keepdims=True) + 1e-5) * normal(4),
+        np.float32(x == x.max(0)),
+        np.eye(3, 4, 1, np.float32),
+        np.ones((3, 4), bool),
+        x.repeat(2, 1),
+    ]
+    assert_same(compiled_outputs(tmp_path, model, {"x": x}, PORTABLE), wanted)
+
+
 def test_wild_values_stay_in_memory_and_defined(tmp_path):
     text = """wild (float[6] x) => (float[6] picked, int64[6] ratio) {
         index = Cast<to = 7>(x)
@@ -86,7 +140,7 @@ def test_wild_values_stay_in_memory_and_defined(tmp_path):
     assert picked[[0, 1, 2, 5]].tolist() == [10, 30, 30, 30] and ratio[:3].tolist() == [0, 1, 1]
 
 
-@pytest.mark.parametrize("node", ["Det(x)", "RandomNormalLike(x)", "mine.Magic(x)"])
+@pytest.mark.parametrize("node", ["NonZero(x)", "RandomNormalLike(x)", "mine.Magic(x)"])
 def test_an_operator_with_no_c_is_named(tmp_path, node):
     model = parsed(f"odd (float[2,2] x) => (float[] y) {{ y = {node} }}", 20)
     with pytest.raises(RlzooError, match=f"no C for the operation {node[:-3]}"):
@@ -171,6 +225,24 @@ def test_each_plain_kernel_is_exact_on_whole_weights(tmp_path, dtype, depth, ker
     for ours, row in zip(got[:-2], x[:-2], strict=True):
         assert_same([ours], [np.float32(row.astype(float) @ weight + bias)], rounding)
     assert not np.isfinite(got[-2:]).any()
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_the_vector_tanh_and_exp_over_all_floats(tmp_path, fused):
+    """Every 4,099th bit pattern, the ends of exp's range, and where tanh comes close to 1."""
+    patterns = np.arange(0, 2**32, 4099).astype(np.uint32).view(np.float32)
+    ends = [np.linspace(*span, 20001) for span in ((-88, -86), (88, 89), (7, 10))]
+    x = np.concatenate([patterns, *ends, [np.inf, -np.inf, np.nan]], dtype=np.float32)
+    text = f"g (float[{len(x)}] x) => (float[] y, float[] z) {{ y = Tanh(x) z = Exp(x) }}"
+    compiler = ("cc", *flags_for_this_cpu()) if fused else ("cc",)
+    tanh, exp = compiled_outputs(tmp_path, parsed(text, 20), {"x": x}, Target(8), compiler=compiler)
+    with np.errstate(all="ignore"):
+        exact = x.astype(float)
+        np.testing.assert_allclose(tanh, np.tanh(exact), rtol=5e-7)
+        wanted = np.float32(np.exp(exact))
+    np.testing.assert_allclose(exp, wanted, rtol=2e-5, atol=2e-38)
+    np.testing.assert_allclose(exp[wanted < 2e38], wanted[wanted < 2e38], rtol=5e-7, atol=2e-38)
+    assert np.nanmax(np.abs(tanh)) == 1
 
 
 def test_the_rational_tanh_is_as_close_as_it_says(tmp_path, monkeypatch):

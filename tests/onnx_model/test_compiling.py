@@ -65,9 +65,9 @@ def test_compiled_code_is_kept_for_just_these_weights(tmp_path, monkeypatch):
 
 
 def test_an_operator_with_no_c_is_named(cli, tmp_path):
-    text = "g (float[1, 2, 2] obs) => (float[1] action) { action = Det(obs) }"
+    text = "g (float[1, 1, 2] obs) => (float[1, 1, 1] action) { action = GlobalLpPool(obs) }"
     said = cli("export", written(tmp_path, text), "-o", tmp_path / "a.c", status=2, columns=200).err
-    assert "no C for the operation Det" in said and not (tmp_path / "a.c").exists()
+    assert "no C for the operation GlobalLpPool" in said and not (tmp_path / "a.c").exists()
 
 
 @pytest.mark.exhaustive

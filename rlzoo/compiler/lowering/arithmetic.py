@@ -17,6 +17,7 @@ from rlzoo.compiler.graph import (
     operands,
     shape_of,
     size_of,
+    unsupported,
 )
 
 
@@ -46,6 +47,14 @@ def _clip(b: Builder, node: ir.Node) -> ir.Value:
 def _cast(b: Builder, node: ir.Node) -> ir.Value | None:
     x = inputs_of(node)[0]
     return x if x.dtype == node.outputs[0].dtype else None
+
+
+def _dropout(b: Builder, node: ir.Node) -> list[ir.Value]:
+    """Outside training, its mask keeps everything."""
+    if any(numbers(node, 2) or ()):
+        raise unsupported("Dropout in train mode")
+    x = inputs_of(node)[0]
+    return [x, b.expand(b.constant(True), shape_of(x))][: len(node.outputs)]
 
 
 def _pow(b: Builder, node: ir.Node) -> ir.Value | None:
@@ -182,7 +191,7 @@ def _dequantize(b: Builder, node: ir.Node) -> ir.Value:
 RULES: dict[str, Rule] = {
     **dict.fromkeys(("Max", "Min", "Sum", "Mean"), _of_many),
     "Identity": lambda b, node: node.inputs[0],
-    "Dropout": lambda b, node: node.inputs[0],
+    "Dropout": _dropout,
     "Clip": _clip,
     "Cast": _cast,
     "CastLike": lambda b, node: b.cast(inputs_of(node)[0], dtype_of(node.outputs[0])),

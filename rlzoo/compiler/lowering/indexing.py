@@ -155,6 +155,8 @@ def _scatter(b: Builder, node: ir.Node) -> ir.Value:
     if not size_of(updates):
         return x
     inputs, reduction = [x, _flat_indices(b, node), updates], attribute(node, "reduction", "none")
+    if reduction == "mean":
+        raise unsupported(f"{node.op_type} with a mean")
     return b.own("Scatter", inputs, [(dtype_of(x), shape_of(x))], reduction=reduction)[0]
 
 
@@ -165,6 +167,19 @@ def _one_hot(b: Builder, node: ir.Node) -> ir.Value:
     classes = np.arange(shape[axis]).reshape(-1, *[1] * (len(shape) - axis - 1))
     hit = b.op("Or", b.op("Equal", indices, classes), b.op("Equal", indices, classes - shape[axis]))
     return b.op("Where", hit, b.narrow(values, 0, 1, 1), b.narrow(values, 0, 0, 1))
+
+
+def _hardmax(b: Builder, node: ir.Node) -> ir.Value:
+    x, axis = inputs_of(node)[0], attribute(node, "axis", -1)
+    best, values = b.op("ArgMax", x, axis=axis, keepdims=0), np.array([0, 1], dtype_of(x))
+    hot = b.op("OneHot", best, np.array(shape_of(x)[axis]), values, axis=axis)
+    # An action must never be chosen from NaN.
+    return b.op("Where", b.op("IsNaN", x), x, hot)
+
+
+def _eye(b: Builder, node: ir.Node) -> ir.Value:
+    rows, columns = shape_of(result := node.outputs[0])
+    return b.constant(np.eye(rows, columns, attribute(node, "k", 0)), dtype_of(result))
 
 
 def _triangle(b: Builder, node: ir.Node) -> ir.Value:
@@ -180,7 +195,7 @@ def _depth_to_space(b: Builder, node: ir.Node) -> ir.Value:
     batch, channels, height, width = shape_of(x)
     if node.op_type == "SpaceToDepth":
         split = [channels, height // block, block, width // block, block]
-        order = [0, 3, 5, 1, 2, 4]
+        order = [0, 1, 3, 5, 2, 4] if attribute(node, "mode") == "CRD" else [0, 3, 5, 1, 2, 4]
     elif attribute(node, "mode", "DCR") == "DCR":
         split, order = [block, block, channels // block**2, height, width], [0, 3, 4, 1, 5, 2]
     else:
@@ -245,6 +260,8 @@ RULES: dict[str, Rule] = {
     "ScatterElements": _scatter,
     "ScatterND": _scatter,
     "OneHot": _one_hot,
+    "Hardmax": _hardmax,
+    "EyeLike": _eye,
     "Trilu": _triangle,
     "Col2Im": _columns_to_image,
     "DepthToSpace": _depth_to_space,

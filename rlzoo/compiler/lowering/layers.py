@@ -111,16 +111,29 @@ def _conv_transpose(b: Builder, node: ir.Node) -> ir.Value:
     return b.op("Conv", x, turned, bias, group=groups, dilations=dilations)
 
 
-def _pool(b: Builder, node: ir.Node) -> ir.Value:
-    if len(node.outputs) > 1:
-        raise unsupported("MaxPool with its indices")
+def _pool(b: Builder, node: ir.Node) -> ir.Value | list[ir.Value]:
     x, kernel = _channels_last(b, inputs_of(node)[0]), attribute(node, "kernel_shape")
     axes = range(len(kernel) + 1, 2 * len(kernel) + 1)
     if node.op_type == "MaxPool":
         least = -math.inf if dtype_of(x).kind == "f" else float(np.iinfo(dtype_of(x)).min)
-        return _channels_first(b, b.reduce("Max", _windows(b, node, x, kernel, least), axes, False))
+        windows = _windows(b, node, x, kernel, least)
+        largest = _channels_first(b, b.reduce("Max", windows, axes, keep=False))
+        return largest if len(node.outputs) == 1 else [largest, _places(b, node, windows)]
     total = b.reduce("Sum", _windows(b, node, x, kernel), axes, keep=False)
     return _channels_first(b, b.op("Div", total, _counts(node, kernel).astype(dtype_of(x))))
+
+
+def _places(b: Builder, node: ir.Node, windows: ir.Value) -> ir.Value:
+    """Where in the flattened input each window of a max pool has its largest value."""
+    if attribute(node, "storage_order"):
+        raise unsupported("MaxPool with its indices by columns")
+    shape, kernel = shape_of(inputs_of(node)[0]), attribute(node, "kernel_shape")
+    flat = b.constant(np.arange(math.prod(shape)).reshape(shape), np.int64)
+    places = _windows(b, node, _channels_last(b, flat), kernel)
+    by_tap = [*shape_of(windows)[: len(kernel) + 1], math.prod(kernel), shape[1]]
+    best = b.op("ArgMax", b.reshape(windows, by_tap), axis=-2)
+    picked = b.op("GatherElements", b.reshape(places, by_tap), best, axis=-2)
+    return _channels_first(b, b.op("Squeeze", picked, [-2]))
 
 
 def _counts(

@@ -1,4 +1,4 @@
-"""Matrix products of every kind, as the one operator Dense."""
+"""Matrix products of every kind, as the one operator Dense, and determinants."""
 
 import math
 import string
@@ -136,9 +136,28 @@ def _product(b: Builder, first: Term, second: Term, kept: str, sizes: dict[str, 
     return b.reshape(product, lengths(*letters)), letters
 
 
+def _determinant(b: Builder, node: ir.Node) -> ir.Value:
+    """Gaussian elimination. The row with the largest first entry swaps places with the top one."""
+    x = inputs_of(node)[0]
+    result = b.constant(1, dtype_of(x))
+    for size in range(shape_of(x)[-1], 1, -1):
+        place = b.op("ArgMax", b.op("Abs", b.narrow(x, -1, 0, 1)), axis=-2)
+        chosen = b.op("Equal", place, np.arange(size)[:, None])
+        row = b.reduce("Sum", b.op("Where", chosen, x, 0), [-2])
+        pivot = b.narrow(row, -1, 0, 1)
+        signed = b.op("Where", b.op("Equal", place, 0), pivot, b.op("Neg", pivot))
+        result = b.op("Mul", result, signed)
+        others = b.narrow(b.op("Where", chosen, b.narrow(x, -2, 0, 1), x), -2, 1, size - 1)
+        divisor = b.op("Where", b.op("Equal", pivot, 0), 1, pivot)
+        factors = b.op("Div", b.narrow(others, -1, 0, 1), divisor)
+        x = b.narrow(b.op("Sub", others, b.op("Mul", factors, row)), -1, 1, size - 1)
+    return b.reshape(b.op("Mul", result, x), shape_of(node.outputs[0]))
+
+
 RULES: dict[str, Rule] = {
     "MatMul": _matmul,
     "Gemm": _gemm,
     "MatMulInteger": _matmul_integer,
     "Einsum": _einsum,
+    "Det": _determinant,
 }

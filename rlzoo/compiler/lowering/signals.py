@@ -1,5 +1,7 @@
 """Resizing and sampling images, and the Fourier transform."""
 
+import itertools
+
 import numpy as np
 import onnx_ir as ir
 
@@ -15,11 +17,21 @@ from rlzoo.compiler.graph import (
     unsupported,
 )
 
+# Keys's cubic kernel, with a = -0.75.
+_NEAR, _FAR = (1.25, -2.25, 0, 1), (-0.75, 3.75, -6, 3)
+#: For each neighbour's offset, its weight as a polynomial of its distance, highest power first.
+_WEIGHTS: dict[str, dict[int, tuple[float, ...]]] = {
+    "nearest": {0: (1,)},
+    "linear": {0: (-1, 1), 1: (-1, 1)},
+    "cubic": {-1: _FAR, 0: _NEAR, 1: _NEAR, 2: _FAR},
+}
+
 
 def _resize(b: Builder, node: ir.Node) -> ir.Value:
     """Each axis in turn, by the matrix that results from resizing an identity matrix."""
     x, shape, settings = inputs_of(node)[0], shape_of(node.outputs[0]), attributes_of(node)
-    if settings.pop("keep_aspect_ratio_policy", "stretch") != "stretch" or numbers(node, 1):
+    crops = settings.get("coordinate_transformation_mode") == "tf_crop_and_resize"
+    if crops or settings.pop("keep_aspect_ratio_policy", "stretch") != "stretch":
         raise unsupported("Resize of a region")
     axes = [axis % len(shape) for axis in settings.pop("axes", range(len(shape)))]
     scales = dict(zip(axes, numbers(node, 2) or (), strict=False))
@@ -39,38 +51,55 @@ def _resize(b: Builder, node: ir.Node) -> ir.Value:
 
 
 def _grid_sample(b: Builder, node: ir.Node) -> ir.Value:
-    (image, grid), mode = inputs_of(node), attribute(node, "mode", "linear")
-    padding = attribute(node, "padding_mode", "zeros")
-    if len(shape_of(image)) != 4 or mode == "cubic" or padding == "reflection":
-        raise unsupported("GridSample in 3D, bicubic or with reflection")
-    batch, channels, height, width = shape_of(image)
-    points = b.reshape(grid, [batch, 1, -1, 2])
-
-    def taps(axis: int, size: int) -> list[tuple[ir.Value, ir.Value]]:
-        """The neighbours along one axis, each as its index and its weight."""
-        place = b.reshape(b.narrow(points, 3, axis, 1), shape_of(points)[:3])
-        scale = (size - 1) / 2 if attribute(node, "align_corners") else size / 2
-        place = b.op("Add", b.op("Mul", place, scale), (size - 1) / 2)
-        place = b.op("Clip", place, 0, size - 1) if padding == "border" else place
-        nearest = b.op("Round" if mode == "nearest" else "Floor", place)
-        found = []
-        for neighbour in [nearest] if mode == "nearest" else [nearest, b.op("Add", nearest, 1)]:
-            inside = b.op("Clip", neighbour, 0, size - 1)
-            weight = b.cast(b.op("Equal", inside, neighbour), dtype_of(image))
-            if mode != "nearest":
-                distance = b.op("Abs", b.op("Sub", place, neighbour))
-                weight = b.op("Mul", weight, b.op("Sub", 1, distance))
-            found.append((b.cast(inside, np.int64), weight))
-        return found
-
-    pixels, terms = b.reshape(image, [batch, channels, height * width]), []
-    for row, row_weight in taps(1, height):
-        for column, column_weight in taps(0, width):
-            places = b.op("Add", b.op("Mul", row, width), column)
-            places = b.expand(places, [batch, channels, shape_of(points)[2]])
-            picked = b.op("GatherElements", pixels, places, axis=2)
-            terms.append(b.op("Mul", picked, b.op("Mul", row_weight, column_weight)))
+    """A weighted sum over each point's neighbours."""
+    image, grid = inputs_of(node)
+    batch, channels, *sizes = shape_of(image)
+    points = b.reshape(grid, [batch, 1, -1, len(sizes)])
+    # A point's coordinates come in the opposite order to the image's axes.
+    along_axes = [
+        _neighbours(b, node, b.op("Gather", points, np.array(-1 - axis), axis=3), size)
+        for axis, size in enumerate(sizes)
+    ]
+    pixels, terms = b.reshape(image, [batch, channels, -1]), []
+    for (place, weight), *others in itertools.product(*along_axes):
+        for (index, factor), size in zip(others, sizes[1:], strict=True):
+            place = b.op("Add", b.op("Mul", place, size), index)
+            weight = b.op("Mul", weight, factor)
+        place = b.expand(place, [batch, channels, shape_of(points)[2]])
+        terms.append(b.op("Mul", b.op("GatherElements", pixels, place, axis=2), weight))
     return b.reshape(b.op("Sum", *terms), shape_of(node.outputs[0]))
+
+
+def _neighbours(
+    b: Builder, node: ir.Node, coordinate: ir.Value, size: int
+) -> list[tuple[ir.Value, ir.Value]]:
+    """Along one axis, each as its index and its weight. -1 and 1 are the ends of the axis."""
+    mode, padding = attribute(node, "mode", "linear"), attribute(node, "padding_mode", "zeros")
+    span = size - 1 if attribute(node, "align_corners") else size
+    middle = (size - 1) / 2
+
+    def padded(place: ir.Value) -> ir.Value:
+        if padding == "reflection" and span:
+            beyond = b.op("Abs", b.op("Sub", place, middle - span / 2))
+            back = b.op("Abs", b.op("Sub", b.op("Mod", beyond, 2 * span, fmod=1), span))
+            place = b.op("Sub", middle + span / 2, back)
+        return place if padding == "zeros" else b.op("Clip", place, 0, size - 1)
+
+    place = b.op("Add", b.op("Mul", coordinate, span / 2), middle)
+    # As in torch, a bicubic sample stays where it is, and only its neighbours move inside.
+    place = place if mode == "cubic" else padded(place)
+    nearest, found = b.op("Round" if mode == "nearest" else "Floor", place), []
+    for offset, (highest, *lower) in _WEIGHTS[mode].items():
+        neighbour = b.op("Add", nearest, offset)
+        distance = b.op("Abs", b.op("Sub", place, neighbour))
+        neighbour = padded(neighbour) if mode == "cubic" else neighbour
+        inside = b.op("Clip", neighbour, 0, size - 1)
+        weight = b.constant(highest, dtype_of(place))
+        for coefficient in lower:
+            weight = b.op("Add", b.op("Mul", weight, distance), coefficient)
+        weight = b.op("Mul", weight, b.cast(b.op("Equal", inside, neighbour), dtype_of(place)))
+        found.append((b.cast(inside, np.int64), weight))
+    return found
 
 
 def _fourier(b: Builder, node: ir.Node) -> ir.Value:

@@ -144,7 +144,8 @@ def _by_definition(
     outputs = [ir.val(f"result{number}") for number in range(count)]
     model = builder.one_node_model(ir.node(kind, inputs, attributes, outputs=outputs))
     try:
-        model = onnx.inliner.inline_selected_functions(model, [], True, True)
+        # Only this one: a Range within it folds to a constant, but is defined by a loop.
+        model = onnx.inliner.inline_selected_functions(model, [("", kind)], False, True)
     except Exception as error:
         raise unsupported(kind) from error
     if any(node.op_type == kind for node in model.graph.node):
