@@ -79,6 +79,8 @@ class Checkpoint:
     as_in_training: Callable[[Statistics], Statistics] = field(
         default=lambda statistics: statistics
     )
+    #: Whether the network is known to have got normalised observations, whatever it does to them.
+    was_behind_statistics: bool = False
     #: Whether its Atari wrappers pressed FIRE to start a game or a life.
     presses_fire: bool = False
     run: TrainingRun = field(default_factory=TrainingRun)
@@ -163,7 +165,7 @@ class Checkpoint:
         if self.normalize_given:
             model.questions = tuple(without("normalize", model.questions))
         if in_front:
-            put_in_front(model, in_front)
+            put_in_front(model, in_front, besides_own=self.was_behind_statistics)
         elif self.statistics:
             add_assumption(model, self.statistics.note())
         if self.origin:

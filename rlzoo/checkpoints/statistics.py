@@ -103,10 +103,13 @@ class Statistics:
         return np.asarray(divisor)
 
 
-def put_in_front(model: Model, statistics: Statistics) -> None:
-    """Make the model standardise its observations before all else. Its notes then say so."""
+def put_in_front(model: Model, statistics: Statistics, *, besides_own: bool = False) -> None:
+    """Make the model standardise its observations before all else. Its notes then say so.
+
+    It raises for a model with statistics of its own, unless `besides_own` says it needs both.
+    """
     if statistics.moments:
-        if holds_statistics(model):
+        if not besides_own and holds_statistics(model):
             raise second_set_error(model.name)
         parts = match_to_observation(
             statistics, model.obs_leaves, acting_leaves(model.input_ports), model.unread

@@ -52,6 +52,7 @@ def _read(contents: Contents, flags: LoadFlags) -> Checkpoint:
     checkpoint.run = TrainingRun(robot=header.robot)
     if header.statistics:
         checkpoint.statistics = _take_statistics(header.statistics, tensors, path.name)
+        checkpoint.was_behind_statistics = True
     if header.warnings:
         doubts = shorten(" ".join(header.warnings[:10]), 1000)
         checkpoint.questions = [missing_statistics(f"it was saved with the warning: {doubts}")]

@@ -64,6 +64,7 @@ def settle_statistics(checkpoint: Checkpoint, last: LastStep, run: ZooRun, is_gi
     archive, shown = checkpoint.path, last.normalised(checkpoint.obs_space)
     clip = SB3_CLIP if shown == "yes" or run.normalises else None
     checkpoint.as_in_training = partial(_as_in_training, last=last, clip=clip)
+    checkpoint.was_behind_statistics = shown in ("yes", "likely") or bool(run.normalises)
     if is_given:
         return
     if shown != "no" and last.stacks_frames and last.starts_at_zero:
@@ -72,7 +73,7 @@ def settle_statistics(checkpoint: Checkpoint, last: LastStep, run: ZooRun, is_gi
     candidates, doubts = _files_nearby(checkpoint, last, run, shown)
     own = _own(candidates, archive, last, run, needs_proof=shown == "no")
     if own and (own.statistics.moments or not run.normalises):
-        checkpoint.statistics = own.statistics
+        checkpoint.statistics, checkpoint.was_behind_statistics = own.statistics, True
         if last.steps and own.count > 1.01 * last.steps + 1000:
             checkpoint.notes.append(
                 f"The archive is of step {last.steps:,}, and its run's statistics are of "
