@@ -61,6 +61,7 @@ def actor(
                 "layout": model.layout,
                 "exploration": model.exploration,
                 "spec": spec,
+                "on_policy": "value" in model.output_ports,
             },
             default_interaction_type=ExplorationType.RANDOM,
             return_log_prob=leaf.categorical or leaf.binary or "log_std" in network.outputs,

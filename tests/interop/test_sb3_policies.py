@@ -362,6 +362,30 @@ def test_vecnormalize_beside_the_archive_is_applied(tmp_path):
     close(outputs["mean"][:, 0], agent.policy.get_distribution(seen).mode())
 
 
+@cases([(SAC, "simba", TOWERS), (PPO, "mlp", SMALL | {"encoder.normalize": True})])
+def test_vecnormalize_goes_in_front_of_the_networks_own_statistics(case, tmp_path):
+    env = VecNormalize(DummyVecEnv([lambda: Episodes(VECTOR, LOPSIDED)] * 2))
+    agent = agent_of(*case, env=env)
+    shaken(agent.policy.model)
+    agent.learn(24).save(archive := tmp_path / "agent.zip")
+    env.save(statistics := tmp_path / "vecnormalize.pkl")
+    rlzoo.save(rlzoo.load(archive), saved := tmp_path / "saved.safetensors")
+    obs = batch_of(VECTOR, 3)
+    wanted, _ = agent.predict(env.normalize_obs(obs), deterministic=True)
+    for model in rlzoo.load(archive), rlzoo.load(archive, normalize=statistics), rlzoo.load(saved):
+        actor = rlzoo.Actor(model, num_envs=3, backend="eager", deterministic=True)
+        np.testing.assert_allclose(actor(obs), wanted, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "obs", [Box(0, 255, (5,), np.uint8), Dict(x=VECTOR, action_mask=Box(0, 1, (3,)))]
+)
+def test_normalised_integers_and_masks_are_refused(obs):
+    env = VecNormalize(DummyVecEnv([lambda: Episodes(obs, THREE)] * 2))
+    with pytest.raises(RlzooError, match="has fractions"):
+        agent_of(PPO, "mlp", SMALL, env=env).learn(24)
+
+
 def test_an_archive_needs_no_zoo_toml_and_holds_no_code(tmp_path, monkeypatch, cli):
     monkeypatch.chdir(tmp_path)
     entry = '[models.mine]\nextends = "gru"\noptions = { core.size = 4, neck.activation = "elu" }'

@@ -105,6 +105,19 @@ def test_ppo_trains_every_weight_on_what_a_collector_gives(obs, act, categorical
     assert without_gradient(model) == []
 
 
+def test_ppos_first_ratio_is_one_where_a_squashed_action_saturates():
+    model = built("sac", TOWERS | {"critic.kind": "value"}, act=LOPSIDED)
+    with torch.no_grad():
+        for weight in model.parameter_groups()["actor"]:
+            weight.mul_(3)
+    policy = actor(model)
+    data = collected(model, policy)
+    assert (data["action"] == torch.tensor(LOPSIDED.high)).any() or (
+        data["action"] == torch.tensor(LOPSIDED.low)
+    ).any()
+    close(ClipPPOLoss(policy, critic(model))(data)["kl_approx"], torch.tensor(0.0), 1e-3)
+
+
 def test_discrete_observations_are_read_alike_in_both_encodings():
     model = built("mlp", SMALL, MIXED)
     k, n, z = torch.tensor([2, 0]), torch.tensor([[1, 3], [0, 2]]), torch.rand(2, 3)
@@ -334,5 +347,7 @@ def test_missing_and_transformed_inputs_are_named():
         collected(model, actor(model), transform=InitTracker())
     with pytest.raises(RlzooError, match="after its transforms"):
         actor(built("mlp", SMALL, PICTURE))(data)
+    with pytest.raises(RlzooError, match="after its transforms"):
+        actor(built("mlp", SMALL, Box(0, 9, (3,), np.int64)))(data)
     with pytest.raises(RlzooError, match=r"reads 'action_mask'.*has observation, pixels"):
         actor(built("mlp", SMALL, MASKED))(data)

@@ -7,7 +7,7 @@ import torch
 from gymnasium import Space
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
-from torch import nn
+from torch import Tensor, nn
 
 from rlzoo.checkpoints.frameworks.sb3.zoo_policies import SavedHeader
 from rlzoo.contract.model import Model
@@ -15,6 +15,7 @@ from rlzoo.contract.ports import with_role
 from rlzoo.errors import RlzooError
 from rlzoo.interop.sb3_policies.network import NetworkRecipe, build_network
 from rlzoo.nn.layers.statistics import keeps_statistics
+from rlzoo.spaces.leaves import Leaf
 from rlzoo.torch_tools.tensors import Tensors
 
 
@@ -22,10 +23,23 @@ def observation_inputs(model: Model, obs: PyTorchObs, sequences: int | None = No
     """SB3's flat batch as [B, T, ...] inputs: `sequences` of equal length, or single steps."""
     leading = (-1, 1) if sequences is None else (sequences, -1)
     return {
-        port.name: port.leaf.pick(obs).reshape(*leading, *port.shape).to(port.dtype)
+        port.name: _unrounded(port.leaf, obs).reshape(*leading, *port.shape).to(port.dtype)
         for port in with_role(model.input_ports, "obs")
         if port.leaf
     }
+
+
+def _unrounded(leaf: Leaf, obs: PyTorchObs) -> Tensor:
+    """One observation key. Raises for fractions, if its dtype or SB3's buffer would drop them."""
+    x: Tensor = leaf.pick(obs)
+    is_whole = leaf.is_mask or leaf.dtype.kind != "f"
+    if is_whole and x.is_floating_point() and x.frac().any():
+        raise RlzooError(
+            f"{leaf.key('obs')} should hold whole numbers, but has fractions, as it does under "
+            "VecNormalize. Leave it out of norm_obs_keys or, unless it is a mask, give it a space "
+            "of floats, as gymnasium.wrappers.DtypeObservation does."
+        )
+    return x
 
 
 class ModelPolicy(BasePolicy):

@@ -24,8 +24,9 @@ def decoded(leaf: Leaf, value: Tensor, batch_shape: tuple[int, ...]) -> Tensor:
         groups = value.reshape(*batch_shape, -1).long().split(sizes, -1)
         indices = torch.stack([group.argmax(-1) for group in groups], -1)
         return indices.reshape((*batch_shape, *leaf.shape)).to(dtype)
-    # Pixels that ToTensorImage has scaled to 0..1 would all round to 0.
-    if shape != leaf.shape or (dtype == torch.uint8 and value.is_floating_point()):
+    # Integers that ToTensorImage or ObservationNorm has scaled would be rounded, mostly to 0.
+    is_integer_box = leaf.continuous and not leaf.is_mask and not dtype.is_floating_point
+    if shape != leaf.shape or (is_integer_box and value.is_floating_point()):
         raise RlzooError(
             f"the model takes {leaf.space}, but gets {tuple(shape)} of {value.dtype}. Build it for "
             "the values that the environment gives after its transforms."
@@ -56,13 +57,23 @@ def _choices(leaf: Leaf) -> np.ndarray[Any, Any]:
 
 
 class PolicyDistribution(Distribution):
-    """A model's own distribution, with samples in the form of `spec`."""
+    """A model's own distribution, with samples in the form of `spec`.
+
+    `on_policy` says that a loss will score the stored action again, as PPO's does.
+    """
 
     arg_constraints = {}  # noqa: RUF012
 
-    def __init__(self, layout: ActionLayout, exploration: float, spec: Any, **outputs: Tensor):
+    def __init__(
+        self,
+        layout: ActionLayout,
+        exploration: float,
+        spec: Any,
+        on_policy: bool,
+        **outputs: Tensor,
+    ):
         self.layout, self.exploration, self.spec, self.outputs = layout, exploration, spec, outputs
-        self.leaf = layout.leaves[0]
+        self.leaf, self.on_policy = layout.leaves[0], on_policy
         self.has_rsample = self.leaf.continuous
         batch_shape = next(iter(outputs.values())).shape[:-1]
         super().__init__(batch_shape, spec.shape, validate_args=False)
@@ -85,6 +96,10 @@ class PolicyDistribution(Distribution):
         return self.encoded(own.to_action(own.sample()) if is_noise else own.sample())
 
     def rsample_and_log_prob(self, sample_shape: Any = ()) -> tuple[Tensor, Tensor]:
+        if self.on_policy:
+            # The exact one would give another first ratio than 1 wherever a tanh saturates.
+            action = self.rsample(sample_shape)
+            return action, self.log_prob(action)
         action, log_prob = self.own(sample_shape).sample_with_log_prob()
         return self.encoded(action), log_prob
 
