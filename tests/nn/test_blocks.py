@@ -138,3 +138,9 @@ def test_zoo_toml_leads_to_a_networks_code_within_400_lines(name):
         str(ROOT / "rlzoo" / f) for f in ("nn/layers/dense.py", "models/policy/critic.py")
     }
     assert ours - containers <= set(map(str, files))
+
+
+@pytest.mark.parametrize("name", ["LSTMCore", "GRUCore", "MinGRUCore", "GTrXLCore"])
+def test_a_core_refuses_floats_that_may_mean_done_or_its_opposite(name):
+    with pytest.raises(rlzoo.RlzooError, match=r"done\.bool\(\)"):
+        getattr(blocks, name)(3, 4)(torch.zeros(2, 5, 3), None, torch.ones(2, 5))

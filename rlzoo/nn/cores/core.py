@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
+from rlzoo.errors import RlzooError
 from rlzoo.torch_tools.tensors import Inputs, Tensors, cleared, float_reference
 
 
@@ -27,6 +28,11 @@ class Core(nn.Module):
         self, x: Tensor, state: Inputs | None = None, reset: Tensor | None = None
     ) -> tuple[Tensor, Tensors]:
         """Returns the outputs, and the hidden state after the last step."""
+        if reset is not None and reset.dtype != torch.bool:
+            raise RlzooError(
+                f"reset must be a bool tensor that is true where an episode starts, not "
+                f"{reset.dtype}. Pass done.bool(), or masks == 0."
+            )
         if state is None:
             state = self.initial_state(len(x))
         if x.dim() == 2:
