@@ -56,6 +56,18 @@ def checked(folder, source, old="", new=""):
         (SAC, "", "", {ROWS, OF_ACTION, GRADIENT, SQUASH}),
         (DISTRIBUTION, "", "", {ROWS, OF_ACTION, GRADIENT, SQUASH, OTHERS}),
         (KEEPS_ITS_DISTRIBUTION, "", "", {ROWS, OF_ACTION, GRADIENT}),
+        (
+            ONE_METHOD,
+            SCORE,
+            "-nn.functional.cross_entropy(policy.logits, action, reduction='none')",
+            {ROWS, OF_ACTION, AS_ACTED, GRADIENT, OTHERS},
+        ),
+        rare(
+            ONE_METHOD,
+            SCORE,
+            "-nn.functional.nll_loss(policy.logits, action, reduction='none')",
+            {ROWS, OF_ACTION, AS_ACTED, GRADIENT, OTHERS},
+        ),
         # RPO moves the mean at random in an update.
         (
             GAUSSIAN,
@@ -90,6 +102,16 @@ def test_sound_agents_pass(tmp_path, source, old, new, passes):
     [
         (ONE_METHOD, "if action is None", "if True", OF_ACTION, "not that of the given action"),
         (ONE_METHOD, SCORE, f"{SCORE}.detach()", GRADIENT, "reaches no weight"),
+        rare(
+            ONE_METHOD, SCORE, "-nn.functional.cross_entropy(policy.logits, action)", ROWS, "batch"
+        ),
+        (
+            ONE_METHOD,
+            "self.actor(x)",
+            "torch.from_numpy(self.actor(x).detach().numpy())",
+            GRADIENT,
+            "reaches no weight",
+        ),
         (ONE_METHOD, SCORE, f"{SCORE}.sum()", ROWS, "one value for each row"),
         (ONE_METHOD, SCORE, "policy.log_prob(action[:, None])", ROWS, "[13, 13]"),
         rare(ONE_METHOD, SCORE, "policy.log_prob(action.flip(0))", OF_ACTION, "off by"),

@@ -11,6 +11,7 @@ from stable_baselines3.common.evaluation import evaluate_policy
 import rlzoo
 from rlzoo import RlzooError
 from rlzoo.interop.sb3 import ZooExtractor, policy_kwargs
+from rlzoo.torch_tools.copies import copied
 from tests.support import SpacesOnly, close
 
 VECTOR = Box(-3, 3, (5,))
@@ -105,3 +106,13 @@ def test_an_archive_that_was_trained_under_such_a_name_opens(tmp_path):
     x = torch.randn(4, 5)
     wanted = PPO.load(path, device="cpu").policy.get_distribution(x).distribution.logits
     close(rlzoo.load(path)({"obs": x[:, None]})[0]["logits"][:, 0].log_softmax(-1), wanted)
+
+
+def test_a_policy_with_gsde_is_copied_with_its_noise_and_passes_check():
+    own = PPO(
+        "MlpPolicy", "Pendulum-v1", use_sde=True, policy_kwargs={"net_arch": [4]}, device="cpu"
+    ).policy
+    noise = own.action_dist.exploration_mat
+    twin = copied(own, "policy").action_dist.exploration_mat
+    assert not noise.is_leaf and twin is not noise and torch.equal(twin, noise)
+    rlzoo.check_model(rlzoo.wrap(own, own.observation_space, own.action_space))

@@ -3,6 +3,7 @@
 import torch
 
 from rlzoo.analysis.checks.probe import BATCH, MIDDLE, Failure, Probe, Skip, copies, one_reset
+from rlzoo.analysis.checks.training.table import reached_by_log_probs
 from rlzoo.analysis.counting.trace import trace
 from rlzoo.contract.groups import lies_in
 from rlzoo.errors import first_line, is_out_of_memory
@@ -35,6 +36,10 @@ def gradients(probe: Probe) -> str:
                 parameter.add_(torch.randn_like(parameter), alpha=0.01)
         inputs = probe.modest_inputs(_SATURATING)
         missing = _unreached(probe, inputs, {name: trainable[name] for name in missing})
+    if missing:
+        # The outputs may lack what only the log-probability uses, such as the std of gSDE.
+        trained = reached_by_log_probs(probe.model)
+        missing = [name for name in missing if name not in trained]
     if missing:
         count = sum(trainable[name].numel() for name in missing)
         more = f" and {len(missing) - 4} more" if len(missing) > 4 else ""

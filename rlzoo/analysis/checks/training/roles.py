@@ -54,6 +54,13 @@ from rlzoo.vocabulary import (
 GIVEN = "<action>"
 _LAYERS = CONVS | {"linear", "addmm", "matmul", *RECURRENT}
 _LOGARITHMS = {"log", "log1p", "log_softmax", "logsumexp", "log_sigmoid"}
+#: torch's losses that give the negative log-probability of a discrete action.
+_NEGATIVE_LOG_PROBS = {
+    "cross_entropy",
+    "nll_loss",
+    "binary_cross_entropy",
+    "binary_cross_entropy_with_logits",
+}
 _VALUE = CRITIC | STATE_VALUE | meaning("val")
 _WITH_VALUE = NETWORK | meaning("state new pred get head layer fc out ext int 1 2")
 _FOR_A_LOSS = meaning("value evaluate")
@@ -164,8 +171,8 @@ def roles_of(caller: BatchCaller, method: TrainingMethod) -> TrainingResults:
         key
         for key, node in nodes.items()
         if node.value.is_floating_point()
-        and node.origins & recorder.parameters
-        and not says(names[key], _LOSS)
+        and (node.origins & recorder.parameters or _is_cut_off(key, seen, method))
+        and (names[key] in _NEGATIVE_LOG_PROBS or not says(names[key], _LOSS))
     ]
     values = [key for key in learned if says_only(names[key], _VALUE, _WITH_VALUE)]
     values = [key for key in values if GIVEN not in nodes[key].origins]
@@ -208,6 +215,13 @@ def roles_of(caller: BatchCaller, method: TrainingMethod) -> TrainingResults:
     )
 
 
+def _is_cut_off(key: str, seen: _Recording, method: TrainingMethod) -> bool:
+    """Whether it is the log-probability of given actions, made anew from NumPy or Python values."""
+    # A method that gives nothing else may be meant for a rollout or a log.
+    is_for_update = method.scores and not says_log_prob(method.name)
+    return is_for_update and bool(seen.recorder.exits) and seen.role_of(key) == LOG_PROB
+
+
 def _log_prob_among(
     keys: list[str], seen: _Recording, method: TrainingMethod, *, beside_entropy: bool
 ) -> str | None:
@@ -217,6 +231,7 @@ def _log_prob_among(
     found = [key for key in keys if says_log_prob(seen.names[key])]
     # A helper that is named for it may give the action too, which then comes first.
     found += [key for key in reversed(keys) if seen.role_of(key) == LOG_PROB]
+    found += [key for key in keys if seen.names[key] in _NEGATIVE_LOG_PROBS]
     if method.scores:
         found += [key for key in keys if _scores_by_hand(nodes[key], seen.rows)]
     found.sort(key=lambda key: nodes[key].origins.isdisjoint((GIVEN, RANDOM)))
@@ -246,11 +261,14 @@ def _role_by_name(name: str) -> frozenset[str] | None:
     if says(name, _SEVERAL) or (name.startswith("get") and says(name, ACTION)):
         return None
     if says(name, ENTROPY):
-        return None if says_log_prob(name) else ENTROPY
+        return None if says_log_prob(name) or name in _NEGATIVE_LOG_PROBS else ENTROPY
     return LOG_PROB if says_log_prob(name) else None
 
 
 def _is_negated(name: str) -> bool:
+    if name in _NEGATIVE_LOG_PROBS:
+        # Those are returned behind a minus, which the name does not show.
+        return False
     return any(word.startswith("neg") or word == "nll" for word in words(name))
 
 
@@ -259,7 +277,8 @@ def _scores_by_hand(node: Node, rows: int) -> bool:
     if GIVEN not in node.origins or node.value.numel() != rows:
         return False
     last = before_reshaping(node).name
-    return last not in _LAYERS and any(x.name in _LOGARITHMS for x in ancestors([node]))
+    logarithms = _LOGARITHMS | _NEGATIVE_LOG_PROBS
+    return last not in _LAYERS and any(x.name in logarithms for x in ancestors([node]))
 
 
 def _is_squashed(action: Node) -> bool:

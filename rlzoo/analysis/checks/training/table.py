@@ -1,7 +1,7 @@
 """The checks of a training path, which only a user's own code has."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from gymnasium import spaces
 
@@ -71,3 +71,16 @@ def training_evidence(model: Model) -> Iterator[TrainingEvidence | None]:
         yield (
             evidence if evidence.scorers or evidence.samplers or evidence.paths.obstacles else None
         )
+
+
+def reached_by_log_probs(model: Model) -> set[str]:
+    """The model's parameters to which the user's own log-probabilities give a gradient."""
+    reached: set[str] = set()
+    # The check of the training path reports a method that raises.
+    with suppress(RlzooError), training_evidence(model) as evidence:
+        if evidence is None:
+            return reached
+        for path in evidence.in_updates:
+            gradients = evidence.outcome(path).gradients[str(path.roles.log_prob)]
+            reached |= {f"module.{name}" for name, is_nonzero in gradients.items() if is_nonzero}
+    return reached
