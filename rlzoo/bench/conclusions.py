@@ -133,6 +133,8 @@ def _fastest(results: list[Result]) -> Iterator[str]:
             rival = next((other for other in others if other.backend != best.backend), others[0])
             ratio, error = time_ratio(rival, best)
             sentence += f", {ratio:.2f} ± {error:.2f} times as fast as {_way(rival)}"
+            if ratio - error <= 1:
+                sentence += ", which is too close to tell apart"
         yield sentence + "."
 
 

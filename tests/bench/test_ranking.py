@@ -30,6 +30,8 @@ def test_each_model_runs_its_fastest_way_against_like_cases():
 def test_a_lead_within_the_noise_and_unlike_spaces_are_named():
     close = [result(1.0, 0.2, model="a"), result(1.05, 0.2, model="b")]
     assert "too close to tell apart" in conclusions.conclude(close, {})[-1]
+    ways = [result(1.0, 0.2, backend="onnx"), result(1.05, 0.2, backend="eager")]
+    assert "too close to tell apart" in conclusions.conclude(ways, {})[0]
     spaces = {"obs": "4", "act": "2"}
     assert not list(unlike_work(close, {"a": spaces, "b": spaces}))
     assert "different spaces" in next(unlike_work(close, {"a": spaces, "b": spaces | {"obs": "5"}}))
