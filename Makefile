@@ -19,11 +19,14 @@ demo: $(VENV)/.all
 	$(BIN)/rlzoo shrink examples/cartpole.safetensors --env CartPole-v1 --flash 1KB --rounds 3 \
 		-o build/demo/policy.c --force
 
+# Many tests start rlzoo anew, and would each compile it where Python writes no bytecode.
 test: $(VENV)/.dev oracles
+	$(BIN)/python -m compileall -q rlzoo
 	$(PYTEST)
 
 # Also compiles every model, and compares with the slow libraries.
 test-all: $(VENV)/.dev oracles slow-oracles
+	$(BIN)/python -m compileall -q rlzoo
 	$(PYTEST) --exhaustive
 
 # With $(PYTHON) and the torch that it has: nothing is installed, and no network is needed.
