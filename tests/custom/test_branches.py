@@ -191,6 +191,18 @@ def test_a_branch_that_the_trials_take_is_named():
         rlzoo.Actor(model)
 
 
+@pytest.mark.parametrize("side", [-1, 1])
+def test_an_early_return_on_half_of_the_observations_is_named(side):
+    class Halts(Agent):
+        def select_action(self, state):
+            if side * state[0] > 0:
+                return np.zeros(2)
+            return self.out(state)
+
+    with pytest.raises(RlzooError, match=r"line \d+ \(if side"):
+        rlzoo.Actor(wrapped(Halts()))
+
+
 def test_a_method_that_samples_stops_where_it_takes_the_other_way():
     class Samples(Agent):
         def select_action(self, state):

@@ -17,10 +17,11 @@ from rlzoo.custom.probing.confirmation import (
     returns_as_read,
     varies_with_the_seed,
 )
-from rlzoo.custom.probing.prober import Prober, Trial
+from rlzoo.custom.probing.prober import Prober, Trial, require_ordinary
 from rlzoo.custom.probing.returned_actions import PolicyTensors
 from rlzoo.custom.probing.signatures import ACTING_METHOD, function_at
 from rlzoo.custom.probing.watching import can_branch, shown, watched
+from rlzoo.errors import RlzooError
 from rlzoo.graph.nodes import CallSite, Node, SourceLine, ancestors
 from rlzoo.graph.operations import UNIFORM_SAMPLES
 
@@ -49,7 +50,16 @@ def checked_against_the_code(
     """Return the reading with any branch that it must follow, or refused with the reason."""
     path, confirmed = trial.call.path, is_confirmed(prober, reading)
     unfollowed = f"{path} changes its action in a way that rlzoo cannot follow"
-    if obstacle := _why_random(prober, trial, reading, roles):
+    try:
+        obstacle = _why_random(prober, trial, reading, roles)
+    except RlzooError as error:
+        # On some usual observations the method returns before it reaches the network.
+        require_ordinary(error)
+        line = branching_line(prober, reading, trial, trial.nodes_of(roles, roles), confirmed=False)
+        if line is None:
+            raise
+        return refused_for_branch(reading, line)
+    if obstacle:
         return reading.refused(obstacle)
     if path == "forward" and reading.exports_as_it_is:
         # It runs as it was written, and torch.export itself refuses a branch by its line.
