@@ -106,6 +106,8 @@ def _dispatch(func, args, kwargs):
     elif _waits(func, args, kwargs, on_host):
         graphs.wait(func)
     results = _compute(func, args, kwargs)
+    if not func._schema.returns:
+        return None
     if func._schema.is_mutable and func.overloadpacket.__name__.endswith("_"):
         if torch.Tag.inplace_view in func.tags:
             return return_and_correct_aliasing(func, args, kwargs, DeviceTensor(results))
