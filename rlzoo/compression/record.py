@@ -46,6 +46,8 @@ class Shrunk:
     #: The file whose return `student` gives, and the seeds of its episodes.
     judged: str | None = None
     seeds: list[int] = field(default_factory=list)
+    #: Where those episodes were cut short, beyond any limit of the environment's own.
+    max_steps: int | None = None
     random_mean: float | None = None
     kept: float | None = None
     kept_interval: list[float] | None = None

@@ -14,7 +14,13 @@ from rlzoo import limits
 from rlzoo.catalog.budgets import Given
 from rlzoo.catalog.options.values import flatten
 from rlzoo.catalog.registry import Catalog, StrPath, load_catalog
-from rlzoo.compression.files import check_destinations, playable_files, write_student
+from rlzoo.compression.files import (
+    check_destinations,
+    playable_files,
+    require_playable,
+    try_formats,
+    write_student,
+)
 from rlzoo.compression.flash import flash_if_any
 from rlzoo.compression.goal import EPISODES, SECONDS, Goal, read_goal
 from rlzoo.compression.judging import Judge
@@ -133,6 +139,8 @@ class Job:
         if self.goal.keep is not None and self.make_env is None:
             raise RlzooError("a share of the return cannot be kept without an environment to play.")
         check_destinations(self.paths, self.goal.dtype, self.force)
+        if self.make_env:
+            require_playable(self.paths)
         # One thread is the fastest for small dense layers.
         threads = None if sees_images(self.teacher) else 1
         with guard, generators_restored(), torch_threads(threads), ExitStack() as cleanup:
@@ -173,6 +181,12 @@ class Job:
         self.show(0, "watching the teacher")
         experience = Experience(teacher, judge, log)
         students.fit_to(experience.first)
+        if self.paths:
+            self.show(0, "trying the formats")
+            # The files that are asked for must not change what a seed trains.
+            with generators_restored():
+                untrained = students.build(students.smallest)
+                try_formats(untrained, self.paths, goal.dtype, experience.first)
         return StudentSearch(students, experience, goal, self.device, self.show)
 
     def _write(self, search: StudentSearch, trial: SizeTrial, written: list[Path]) -> None:
@@ -213,12 +227,12 @@ class Job:
 
     def _with_verdict(self, result: Shrunk, experience: Experience) -> Shrunk:
         """Of several files, the one that earns least stands for all."""
-        files = playable_files(self.paths, result.model) or {None: result.model}
         judge, log = experience.judge, experience.log
         if judge is None:
             assert log is not None
             error = error_on(result.model, experience.loss, log.labelled(log.held_out))
             return replace(result, held_out=error)
+        files = playable_files(self.paths) or {None: result.model}
         seeds = judge.verdict_seeds(self.episodes)
 
         def tick(name: str, count: int) -> Callable[[int], None]:
@@ -241,6 +255,7 @@ class Job:
             ),
             judged=judged,
             seeds=list(seeds),
+            max_steps=judge.max_steps,
             random_mean=yardstick.random.mean,
             kept=kept,
             kept_interval=None if kept is None else yardstick.kept_interval(student),

@@ -54,6 +54,32 @@ def test_a_share_that_is_not_kept_fails_and_claims_nothing(cli, monkeypatch):
     flags = ("--keep", "95%", "--params", 20, "-o", "policy.safetensors")
     ran = cli("shrink", TEACHER, *ENV, *SHORT, *flags, status=1)
     assert "falls short of 95%" in ran.err and "policy.safetensors keeps" not in ran.out
+    assert "seeds 0 to 4, of at most 100 steps" in ran.out
+
+
+@needs_gcc
+@pytest.mark.exhaustive
+def test_the_closing_sentence_gives_the_bytes_as_the_table_does(cli):
+    said = cli("shrink", TEACHER, *ENV, *SHORT, "--flash", 1500, "-o", "policy.c").out
+    assert said.count(f"{built_size('policy.c'):,} B") == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "cause"),
+    [
+        ("a.c", {"compression.files.why_nothing_compiles": lambda: "no compiler"}, "must run here"),
+        ("a.onnx", {"errors.installed": lambda module: module != "onnx"}, "the onnx extra"),
+        ("math.c", {}, "would hide C's own"),
+    ],
+)
+def test_a_file_that_cannot_be_had_is_refused_before_the_training(
+    cli, monkeypatch, tmp_path, name, changes, cause
+):
+    monkeypatch.setattr("rlzoo.compression.search.StudentSearch.run", pytest.fail)
+    for target, function in changes.items():
+        monkeypatch.setattr(f"rlzoo.{target}", function)
+    ran = cli("shrink", TEACHER, *ENV, *SHORT, "--params", 99, "-o", name, status=2)
+    assert cause in " ".join(ran.err.split()) and not list(tmp_path.iterdir())
 
 
 def test_a_log_gives_no_return(cli, monkeypatch):

@@ -6,7 +6,7 @@ from rlzoo.compression.goal import Goal
 from rlzoo.compression.offline import LogError
 from rlzoo.compression.record import Figures, Shrunk
 from rlzoo.evaluation.report import return_format
-from rlzoo.text import counted, size_text
+from rlzoo.text import counted
 
 
 def show_shrunk(out: Output, result: Shrunk, goal: Goal, env: str | None) -> None:
@@ -20,6 +20,8 @@ def show_shrunk(out: Output, result: Shrunk, goal: Goal, env: str | None) -> Non
     if result.seeds:
         seeds = f"seeds {result.seeds[0]} to {result.seeds[-1]}"
         facts["played"] = f"{env}, {counted(len(result.seeds), 'episode')}, {seeds}"
+        if result.max_steps:
+            facts["played"] += f", of at most {counted(result.max_steps, 'step')}"
     out.facts(facts)
     if result.tried:
         out.heading("Sizes that were tried, on other seeds")
@@ -79,7 +81,7 @@ def _verdict(result: Shrunk, goal: Goal) -> str:
     )
     size = f"with {result.student.params:,} parameters"
     if result.student.flash_bytes and not (goal.limit and goal.limit.figure == "params"):
-        size = f"in {size_text(result.student.flash_bytes)}"
+        size = f"in {result.student.flash_bytes:,} B"
     return f"{result.judged or 'The student'} keeps {_share(result.kept)}{interval} {size}."
 
 
