@@ -92,7 +92,8 @@ class Play:
             if teacher.layout.logits:
                 self._seen[MASK] = all_legal
             action = actor(obs, reset=reset, mask=mask, reward=reward)
-            previous.update({port.name: port.leaf.pick(action) for port in ports if port.leaf})
+            # Copies, since an environment may scale its action in place.
+            previous.update({x.name: np.array(x.leaf.pick(action)) for x in ports if x.leaf})
             return action
 
         rollout = Rollout(teacher, act, self._next_episode, batch, self._max_steps)

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections import deque
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any
@@ -143,7 +144,8 @@ class _Perturbed(gymnasium.Wrapper[Any, Any, Any, Any]):
         self._queue.append(action)
         if self._held is None or self._generators["repeat"].random() >= self._values["repeat"]:
             self._held = self._queue[0]
-        obs, *rest = self.env.step(self._noisy("action", self._held))
+        # An environment may scale its action in place, and this one may be played again.
+        obs, *rest = self.env.step(self._noisy("action", deepcopy(self._held)))
         return self._noisy("obs", obs), *rest
 
     def _noisy(self, role: str, value: Any) -> Any:
@@ -181,8 +183,8 @@ class _Meter(gymnasium.Wrapper[Any, Any, Any, Any]):
         return obs, info
 
     def step(self, action: Any) -> Any:
-        obs, reward, terminated, truncated, info = self.env.step(action)
         self._add("action", action)
+        obs, reward, terminated, truncated, info = self.env.step(action)
         self._add("obs", obs)
         self._steps += 1
         return obs, reward, terminated, truncated or self._steps == _MEASURED_STEPS, info

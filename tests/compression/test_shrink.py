@@ -191,3 +191,20 @@ def test_the_replay_keeps_the_latest_steps_and_reads_them_from_episode_starts(mo
 def test_a_student_trains_on_the_gpu(teacher, task):
     small = rlzoo.shrink(taught(teacher, task), task, params=600, rounds=6, device="cuda")
     assert small.kept > 0.9 and next(small.model.parameters()).is_cpu
+
+
+@pytest.mark.exhaustive
+def test_an_environment_that_changes_its_action_in_place_teaches_the_same():
+    class Spoils(Aim):
+        def step(self, action):
+            result = super().step(action)
+            action *= 0
+            return result
+
+    options = {"core.size": 4, "neck.hiddens": [], "core.prev_action": True}
+    teacher = rlzoo.create_model("lstm", Aim.observation_space, Aim.action_space, options=options)
+    plain, spoilt = (
+        weights(rlzoo.shrink(teacher, task, params=100, rounds=1, episodes=1).model)
+        for task in (Aim, Spoils)
+    )
+    assert torch.equal(plain, spoilt)

@@ -202,3 +202,17 @@ def test_noise_is_in_units_of_the_spread_in_play_and_of_the_actions_range(policy
     units = measure_units(Player(Setup(policy, make, True, backend="eager")))
     assert units["obs"] == pytest.approx(np.std(seen, 0), rel=1e-4)
     assert units["action"].tolist() == [2, 2]
+
+
+@pytest.mark.parametrize("perturbation", [{}, {"delay": 2}, {"repeat": 0.5}])
+def test_an_environment_may_scale_its_action_in_place(perturbation):
+    def returns(scale):
+        def make():
+            return gymnasium.wrappers.TransformAction(gymnasium.make("Pendulum-v1"), scale, None)
+
+        how = {"episodes": 2, "max_steps": 20, "backend": "eager", "perturbation": perturbation}
+        return rlzoo.evaluate(model, make, **how).returns
+
+    options = {"core.size": 4, "core.prev_action": True}
+    model = rlzoo.create_model("lstm", "3", "Box(-2, 2, (1,), float32)", options=options)
+    assert returns(lambda x: np.multiply(x, 0.5, out=x)) == returns(lambda x: 0.5 * x)
