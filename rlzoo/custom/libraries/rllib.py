@@ -117,8 +117,9 @@ class RlModule(RllibConvention):
             value = network.compute_values(self._batch(step))
             return Decision(outputs={"value": value.reshape(step.batch_size)})
         if self.judges_actions and "action" in step.inputs:
-            q = network.compute_q_values(self._batch(step) | {"actions": step.action()})
-            return Decision(outputs={"q": q.reshape(step.batch_size, 1)})
+            each = _q_values(network, self._batch(step) | {"actions": step.action()})
+            q = torch.cat([x.reshape(step.batch_size, 1) for x in each], -1)
+            return Decision(outputs={"q": q})
         return Decision()
 
     def other_calls(self, network: Any) -> list[tuple[tuple[Role, ...], str]]:
@@ -181,6 +182,15 @@ def _build(kind: type, **keywords: Any) -> Any:
         return kind(**keywords)
     except KeyError as error:
         raise missing_setting(kind, error, "model_config") from error
+
+
+def _q_values(network: Any, batch: dict[str, Any]) -> list[Tensor]:
+    """One for each critic. SAC's own method gives their minimum, which may hide one of the two."""
+    is_sacs = network.compute_q_values.__qualname__.startswith("DefaultSACTorchRLModule.")
+    if not (is_sacs and network.twin_q):
+        return [network.compute_q_values(batch)]
+    critics = (network.qf_encoder, network.qf), (network.qf_twin_encoder, network.qf_twin)
+    return [network._qf_forward_train_helper(batch, *critic) for critic in critics]
 
 
 def _has_api(network: Any, name: str) -> bool:
