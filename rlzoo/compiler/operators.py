@@ -52,8 +52,9 @@ POINTWISE = {
     "BitwiseAnd": "{0} & {1}",
     "BitwiseOr": "{0} | {1}",
     "BitwiseXor": "{0} ^ {1}",
-    "ShiftLeft": "{0} << ({1} & (8 * sizeof {0} - 1))",
-    "ShiftRight": "{0} >> ({1} & (8 * sizeof {0} - 1))",
+    # C does not define a shift by the type's width or more. As in torch, every bit is shifted out.
+    "ShiftLeft": "(uint64_t){1} < 8 * sizeof {0} ? (uint64_t){0} << {1} : 0",
+    "ShiftRight": "(uint64_t){1} < 8 * sizeof {0} ? {0} >> {1} : {0} >> (8 * sizeof {0} - 1) >> 1",
     "ToBfloat16": "to_bfloat16({0})",
     "RationalTanh": "rational_tanh({0})",
 }

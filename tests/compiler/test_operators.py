@@ -126,6 +126,17 @@ def test_operators_that_torch_does_not_write(tmp_path):
     assert_same(compiled_outputs(tmp_path, model, {"x": x}, PORTABLE), wanted)
 
 
+def test_a_shift_by_the_width_or_more_leaves_no_bits(tmp_path):
+    text = """g (uint32[4] x, uint32[4] n) => (uint32[4] left, uint32[4] right) {
+        left = BitShift<direction = "LEFT">(x, n)
+        right = BitShift<direction = "RIGHT">(x, n)
+    }"""
+    feeds = {"x": np.full(4, 2**31 + 1, np.uint32), "n": np.uint32([1, 31, 32, 65])}
+    flags = ("cc", *SANITIZERS)
+    left, right = compiled_outputs(tmp_path, parsed(text, 20), feeds, PORTABLE, compiler=flags)
+    assert left.tolist() == [2, 2**31, 0, 0] and right.tolist() == [2**30, 1, 0, 0]
+
+
 def test_wild_values_stay_in_memory_and_defined(tmp_path):
     text = """wild (float[6] x) => (float[6] picked, int64[6] ratio) {
         index = Cast<to = 7>(x)
