@@ -32,7 +32,7 @@ MOST_FLIPS, CHANCE_FLIPS = 0.5, 0.3
 #: The value's std, against its size.
 LEAST_VALUE_SPREAD, LEAST_SQUASHED_SPREAD = 1e-5, 1e-3
 #: A fresh policy has little influence too, so the limit grows with the evidence of training.
-LEAST_INFLUENCE, LEAST_LOADED_INFLUENCE, LEAST_TRAINED_INFLUENCE = 1e-5, 1e-4, 1e-2
+LEAST_LOADED_INFLUENCE, LEAST_TRAINED_INFLUENCE = 1e-4, 1e-2
 #: For each entry of a Box, in nats: that of a Gaussian with a std of 0.4.
 NOISY = 0.5
 
@@ -134,7 +134,10 @@ def never_learned(evidence: Evidence) -> Iterator[Fault]:
     is_blind = evidence.starts_blind or any(ignores_observation(evidence))
     if entropy is None or not influences or is_blind or diagnosis.policy.memory_steps:
         return
-    least = LEAST_LOADED_INFLUENCE if survey.model.loaded else LEAST_INFLUENCE
+    # Nothing shows that any other model was ever meant to have learned.
+    if not survey.model.loaded:
+        return
+    least = LEAST_LOADED_INFLUENCE
     if (survey.model.training_env.run.steps or 0) >= 1000:
         least = LEAST_TRAINED_INFLUENCE
     uniform = sum(choices.uniform_entropy for choices in behaviour.choices) / behaviour.decisions
