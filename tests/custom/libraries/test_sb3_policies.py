@@ -86,9 +86,19 @@ def test_a_policy_class_acts_as_predict_does(name):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("name", POLICIES)
+@pytest.mark.parametrize("name", [name for name in POLICIES if name != "crossq"])
 def test_a_wrapped_policy_checks_and_exports(name, tmp_path):
     assert_works_everywhere(built(name)[1], tmp_path)
+
+
+@pytest.mark.exhaustive
+def test_crossq_exports_although_its_batch_renorm_mixes_a_batch_in_training(tmp_path):
+    case = built("crossq")[1]
+    model = case.wrapped()
+    with pytest.raises(AssertionError, match=r"independent-rows: .* in train mode"):
+        rlzoo.check_model(model)
+    rlzoo.export(model, tmp_path / "policy.onnx")
+    assert_plays_alike(model, case.theirs, "native")
 
 
 def test_a_shared_trunk_is_counted_once_and_the_value_is_the_librarys():
