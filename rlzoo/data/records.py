@@ -41,7 +41,11 @@ def by_key(values: Any) -> dict[str, list[Any]]:
         parts = list(values.values())
         # pandas saves each column as a dict by row.
         if all(isinstance(x, dict) and "0" in x and x.keys() == parts[0].keys() for x in parts):
-            return {name: [x[row] for row in parts[0]] for name, x in values.items()}
+            rows = list(parts[0])
+            # A tool that sorts keys puts row 10 before row 2.
+            if rows == sorted(map(str, range(len(rows)))):
+                rows.sort(key=int)
+            return {name: [x[row] for row in rows] for name, x in values.items()}
         # The steps may stand beside a description of the run.
         lists = [x for x in parts if isinstance(x, list) and x and isinstance(x[0], dict)]
         values = lists[0] if len(lists) == 1 else None
@@ -72,7 +76,8 @@ def table_of(source: str, found: Mapping[str, Callable[..., Any]]) -> LogTable:
     names: list[str] = []
     columns: list[Any] = []
     for name, array in arrays.items():
-        if len(array) < rows:
+        # A much shorter array describes the run. One that lacks a few steps is still a column.
+        if 2 * len(array) <= rows:
             continue
         if depth(array) == 1:
             names.append(name)
@@ -88,6 +93,7 @@ def table_of(source: str, found: Mapping[str, Callable[..., Any]]) -> LogTable:
                 )
         names += [f"{name}[{n}]" if has_header else str(n) for n in range(width)]
         columns += list(array.T) if isinstance(array, np.ndarray) else zip(*array, strict=True)
+    columns = [x if len(x) == rows else [*x, *[None] * (rows - len(x))] for x in columns]
     return LogTable(source, names, columns, has_header)
 
 

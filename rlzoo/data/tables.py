@@ -22,7 +22,7 @@ _SEPARATORS = "\t;, "
 # Python's objects for the cells take about so many times the bytes of their text.
 _COPIES = 16
 _FLAGS = {"true": "1", "false": "0"}
-_SUMMARIES = ("total", "sum", "mean", "average")
+_SUMMARIES = ("total", "sum", "mean", "average", "median", "std", "min", "max")
 _THOUSANDS = re.compile(r"\s*[-+]?[1-9]\d{0,2},\d{3}\s*")
 _SMALLER = "Save fewer rows, or an .npy file, which may have any size."
 
@@ -112,12 +112,16 @@ def read_table(path: Path) -> LogTable:
     lines, rows = _rows(path)
     # A title, a comment or Excel's `sep=;` may stand above the table.
     first = next((n for n, row in enumerate(rows) if not _is_remark(row, rows[-1])), 0)
-    is_as_wide = first and _width(rows[first - 1]) == _width(rows[first])
-    if is_as_wide and any(map(is_number, rows[first])):
-        # np.savetxt writes the header as a comment.
+    if first and (header := _header_in_comment(rows[first - 1], rows[first])):
         first -= 1
-    names = [cell.strip().lstrip("#%").strip() for cell in rows[first][: _width(rows[first])]]
-    has_header = _is_header(names, rows[first + 1] if first + 1 < len(rows) else [])
+        rows[first] = header
+    names, below = _names(rows[first]), rows[first + 1] if first + 1 < len(rows) else []
+    if _is_header(names, below, counting_from=1) and any(map(is_number, names)):
+        raise RlzooError(
+            f"{path}: line {lines[first]:,} counts from 1, so it may be a header or a step. Give "
+            "the columns names with letters, or write the step's numbers with a decimal point."
+        )
+    has_header = _is_header(names, below)
     start = first + 1 if has_header else first
     if start == len(rows):
         raise RlzooError(f"{path} has no rows of numbers.")
@@ -129,6 +133,12 @@ def read_table(path: Path) -> LogTable:
                 f"{lines[first]:,} has {width:,}. Delete what is cut short or no part of the "
                 "table. Numbers with decimal commas need semicolons between them, or quotes."
             )
+    commented = [lines[n] for n in range(start, len(rows)) if rows[n][0].startswith("#")]
+    if 0 < len(commented) < len(rows) - start:
+        raise RlzooError(
+            f"{path}: line {commented[0]:,} starts with #, so it may be a comment or a step. "
+            "Delete the line, or mend its first cell."
+        )
     if rows[-1][0].strip().lower() in _SUMMARIES:
         raise RlzooError(
             f"{path}: line {lines[-1]:,} sums up the others, and is no step. Delete it."
@@ -173,9 +183,21 @@ def _is_remark(row: list[str], last: list[str]) -> bool:
     return row[0].startswith("#") or (_width(row) == 1 < _width(last) and not is_number(row[0]))
 
 
-def _is_header(row: list[str], below: list[str]) -> bool:
+def _names(row: list[str]) -> list[str]:
+    return [cell.strip().lstrip("#%").strip() for cell in row[: _width(row)]]
+
+
+def _header_in_comment(comment: list[str], below: list[str]) -> list[str] | None:
+    """The header as np.savetxt writes it. Between spaces, its # is a cell of its own."""
+    if comment[0] == "#" and _width(comment) == _width(below) + 1:
+        comment = comment[1:]
+    fits = _width(comment) == _width(below) and any(map(is_number, below))
+    return comment if fits and _is_header(_names(comment), below) else None
+
+
+def _is_header(row: list[str], below: list[str], counting_from: int = 0) -> bool:
     numbers = [cell for cell in row if is_number(cell)]
-    if numbers != list(map(str, range(len(numbers)))):
+    if numbers != [str(counting_from + n) for n in range(len(numbers))]:
         return False
     # pandas names the columns of an array 0, 1, 2 and so on.
     over_fractions = len(numbers) > 1 and any("." in cell or "," in cell for cell in below)

@@ -59,6 +59,12 @@ SAME = {
     "blank ends": table().replace("\n", ",\n") + ",,,,,\n\n  \n",
     "title": "sep=;\nRun 7\n\n# robot: go2; firmware: 3\n" + table(separator=";"),
     "savetxt": "# " + table(),
+    "savetxt with spaces": "# " + table(OBS[:, ::-1], ("obs3", "obs2", "obs1", "obs0"), " "),
+    "first step commented out": "#9,9,9,9\n" + table(OBS, None),
+    "pandas json with sorted keys": {
+        name: {row: x[int(row)] for row in sorted(map(str, range(12)))}
+        for name, x in zip(NAMES, OBS.T.tolist(), strict=True)
+    },
     "pandas": table([[n, *row] for n, row in enumerate(OBS)], ("", *"0123")),
     "pandas without index": table(OBS, tuple("0123")),
     "dates": table([[f"2024-03-01 10:00:{n:02}", *row] for n, row in enumerate(OBS)], None),
@@ -135,7 +141,16 @@ def test_what_is_left_out_and_a_clock_that_is_chosen_are_told(read):
         (table(decimal=","), None, "decimal commas need semicolons"),
         (table() + "0.3,1,,2,3\n", None, "line 14: column v is empty"),
         (table() + "0.3,1,n/a,2,3\n", None, "line 14: column v holds 'n/a'"),
-        ("n/a,1,2,3\n" + table(OBS, None), None, "line 1: column 0 holds 'n/a'"),
+        ("n/a,4,2,3\n" + table(OBS, None), None, "line 1: column 0 holds 'n/a'"),
+        (table(header=("t", *"1234")), "1..4", "line 1 counts from 1"),
+        (table(OBS, tuple("1234")), None, "line 1 counts from 1"),
+        (table() + "#0.3,9,9,9,9\n0.4,1,1,1,1\n", None, "line 14 starts with #"),
+        (table() + "mean,0,0,0,0\nstd,1,1,1,1\n", None, "sums up the others"),
+        (
+            {**dict(zip(NAMES, OBS.T.tolist(), strict=True)), "v": OBS[1:, 1].tolist()},
+            "0..3",
+            "row 11: column v is empty",
+        ),
         (table() + "Total,1,2,3,4\n", None, "sums up the others"),
         ("1,234;5;6;7\n8;9;10;11\n", None, "line 1: column 0 holds '1,234', whose mark"),
         ("1.234;5,5;6;7\n", None, "holds '1.234', whose mark"),
