@@ -3,6 +3,7 @@
 import json
 import linecache
 import re
+import textwrap
 import warnings
 from pathlib import Path
 
@@ -10,8 +11,12 @@ from rlzoo.errors import RlzooError
 
 # What follows these magics is Python, and runs as it would without them.
 _TIMED = re.compile(r"(?m)\A\s*%%(?:time|capture)\b.*|^([ \t]*)%time[ \t]+")
-_NOT_PYTHON = re.compile(r"(?m)^([ \t]*)(?:(?:\w+ *= *)?[!%](?:.*\\\n)*.*|\?.*|[\w.]+\?+ *$)")
-_DEFINITION = re.compile(r"(?m)^(class|def) ")
+_NOT_PYTHON = re.compile(
+    r"(?m)^([ \t]*)(?:(?:\w+ *= *)?(?:!(?!=)|%(?! ))(?:.*\\\n)*.*|\?.*|[\w.]+\?+ *$)"
+)
+_DEFINITION = re.compile(
+    r"(?m)^(?:class|def) |^[ \t]*[\w.]+(?:, *[\w.]+)*(?:[\[:][^=\n]*)? *[-+*/]?=(?!=)"
+)
 
 
 def code_in(path: Path) -> bytes:
@@ -36,11 +41,11 @@ def _as_python(cell: str) -> str:
     """Leave out magics and shell commands, and a cell that Jupyter would not run as Python."""
     if _compiles(cell):
         return cell
-    cell = _TIMED.sub(r"\1", cell)
+    cell = textwrap.dedent(_TIMED.sub(r"\1", cell))
     if cell.lstrip().startswith("%%"):
         return ""
     cell = cell if _compiles(cell) else _NOT_PYTHON.sub(r"\1pass", cell)
-    # A slip in a definition is reported, or an earlier one of that name would be taken for it.
+    # A slip beside a definition or an assignment is reported, or an earlier value would be used.
     return cell if _compiles(cell) or _DEFINITION.search(cell) else ""
 
 

@@ -168,14 +168,21 @@ def test_a_notebooks_cells_are_one_script_without_its_magics(project, cli):
     assert project.files() == before
 
 
+@pytest.mark.parametrize("cell", ["  WIDTH = 5", "%matplotlib inline\nWIDTH = (13\n  % 8)"])
+def test_a_later_cell_changes_a_value(project, cell):
+    project.write(notebook("from torch import nn\nWIDTH = 2", cell, NET), file="run.ipynb")
+    assert count(rlzoo.create_model("run.ipynb:Net", "6", "3")) == 7 * 5 + 6 * 3
+
+
 @pytest.mark.parametrize(
     ("text", "error"),
     [
         (notebook("from torch import nn\nWIDTH = 'wide'", NET), r"(?s)line 5: .*args\.obs_dim"),
         (notebook("from torch import nn", NET.replace("):", ")")), "line 2: SyntaxError"),
+        (notebook("WIDTH = 2", "WIDTH = 5\nif WIDTH: !ls", NET), "line 3: SyntaxError"),
         ("[1]", "is not a Jupyter notebook"),
     ],
-    ids=["fails", "slip", "damaged"],
+    ids=["fails", "slip", "assignment", "damaged"],
 )
 def test_a_notebooks_fault_is_named(project, text, error):
     project.write(text, file="run.ipynb")
