@@ -18,6 +18,7 @@ from rlzoo.torch_tools.tensors import Tensors
 
 Key = tuple[str, ...]
 _IS_INIT, _ACTION = ("is_init",), ("action",)
+_STARTED = "started"
 # The names under which TorchRL's critics write.
 _OUTPUTS = {"state_value": "value", "state_action_value": "q"}
 
@@ -33,6 +34,8 @@ class TensorDictModule(Convention):
         taken, self.written = list(map(_key, network.in_keys)), list(map(_key, network.out_keys))
         #: The hidden state: what it reads under a key, and writes under "next" and that key.
         self.carried = [key for key in taken if ("next", *key) in self.written]
+        #: Whether the hidden state also says if the episode has begun.
+        self.marks_start = _IS_INIT in taken and _has_own_start(network)
         if _ACTION in taken:
             self.reads = ("action",)
         self.takes_mask = (MASK,) in taken and not any(leaf.is_mask for leaf in spaces.leaves)
@@ -94,6 +97,8 @@ class TensorDictModule(Convention):
         given |= {
             key: step.state[name] for key in self.carried if (name := ".".join(key)) in step.state
         }
+        if self.marks_start:
+            given[_IS_INIT] = step.state.get(_STARTED, step.like.new_zeros(size, 1)) == 0
         if self.takes_mask:
             given[MASK,] = step.like.new_ones(size, step.spaces.layout.logits).bool()
         if self.reads:
@@ -102,6 +107,8 @@ class TensorDictModule(Convention):
         with tensordict.nn.set_interaction_type(tensordict.nn.InteractionType.DETERMINISTIC):
             data = network(data)
         state = {".".join(key): data.get(("next", *key)) for key in self.carried}
+        if self.marks_start:
+            state[_STARTED] = step.like.new_ones(size, 1)
         outputs = self._outputs(data, size)
         if not self.action_keys:
             return Decision(state=state, outputs=outputs)
@@ -148,6 +155,17 @@ class TensorDictModule(Convention):
 
 def _key(key: Any) -> Key:
     return (key,) if isinstance(key, str) else tuple(key)
+
+
+def _has_own_start(network: Any) -> bool:
+    """Whether a user's code reads is_init. TorchRL's own modules only clear their state at it."""
+    return any(
+        _IS_INIT in map(_key, module.in_keys)
+        for module in network.modules()
+        if TensorDictModule.recognises(type(module))
+        and not derives_from(type(module), "tensordict", "TensorDictSequential")
+        and not type(module).__module__.startswith("torchrl.")
+    )
 
 
 def _places(keys: list[Key], spaces: ModelSpaces) -> dict[tuple[Any, ...], Key]:

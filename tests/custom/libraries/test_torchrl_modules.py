@@ -230,3 +230,27 @@ def test_a_scripts_policy_takes_weights_and_is_saved(project, cli):
     ):
         shown = cli("forward", *model, "--data", "[0.5, -1, 0, 0]", "--json").json
         np.testing.assert_allclose(np.ravel(shown["action"]), 2 * np.tanh([0.5, -1]), atol=1e-5)
+
+
+def test_a_users_module_is_told_where_an_episode_starts():
+    class Core(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.cell, self.first = nn.GRUCell(5, 4), nn.Parameter(torch.ones(4))
+
+        def forward(self, x, hidden, is_init):
+            return (self.cell(x, torch.where(is_init, self.first, hidden)),) * 2
+
+    core = Module(Core(), ["observation", "hidden", "is_init"], ["memory", ("next", "hidden")])
+    policy = shaken(Sequential(core, normal(key="memory", inputs=4, **RANGE)), 1)
+    hidden = torch.zeros(ENVS, 4)
+
+    def theirs(obs, reset):
+        nonlocal hidden
+        given = {"observation": obs, "hidden": hidden, "is_init": reset[:, None]}
+        with set_exploration_type(ExplorationType.DETERMINISTIC):
+            data = policy(TensorDict(given, [ENVS]))
+        hidden = data["next", "hidden"]
+        return data["action"]
+
+    assert_plays_alike(rlzoo.wrap(policy, "5", BOX, options={"call.state.hidden": 4}), theirs)
