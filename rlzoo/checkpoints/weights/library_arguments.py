@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from gymnasium import spaces
+
 from rlzoo import limits
 from rlzoo.build import Plan
 from rlzoo.checkpoints.containers.pickled_values import describe_class
@@ -54,6 +56,16 @@ def as_recorded(
     listed = shorten(", ".join(f"{key}={value}" for key, value in options.items()), 300)
     notes = [f"It is built as {name} says, with {listed}."] if options else []
     return replace(plan, options={**plan.options, **options}), asked, notes
+
+
+def in_recorded_order(plan: Plan, source: WeightSource) -> Plan:
+    """The plan with the observation's keys in the file's order, in which SB3 joins them."""
+    given, trained = plan.obs_space, source.obs_space
+    if not (isinstance(given, spaces.Dict) and isinstance(trained, spaces.Dict)):
+        return plan
+    if set(given) != set(trained) or list(given) == list(trained):
+        return plan
+    return replace(plan, obs_space=spaces.Dict([(key, given[key]) for key in trained]))
 
 
 def _options(arguments: dict[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:

@@ -28,7 +28,7 @@ from rlzoo.checkpoints.transfer.pairing import (
 )
 from rlzoo.checkpoints.weights import gaps
 from rlzoo.checkpoints.weights.attributes import matches, trained_attributes
-from rlzoo.checkpoints.weights.library_arguments import as_recorded
+from rlzoo.checkpoints.weights.library_arguments import as_recorded, in_recorded_order
 from rlzoo.checkpoints.weights.own_code import load_as_trained
 from rlzoo.checkpoints.weights.search import FoundWeights, find_similar, find_whole
 from rlzoo.checkpoints.weights.sources import (
@@ -134,8 +134,10 @@ def load_own_weights(
 
     asked, notes = list[Question](), list[str]()
     if isinstance(model, LibraryModel) and model.takes:
-        plan, asked, notes = as_recorded(model, plan, seed, source)
-        model = plan.build(seed) if notes else model
+        ordered = in_recorded_order(plan, source)
+        is_reordered = ordered is not plan
+        plan, asked, notes = as_recorded(model, ordered, seed, source)
+        model = plan.build(seed) if notes or is_reordered else model
 
     def load(built: Model, plan: Plan, seed: int) -> Model:
         return _load_into(built, source, flags, False, plan, seed).model

@@ -48,6 +48,7 @@ class WeightSource:
     values: Mapping[str, AttributeValue] = field(default_factory=dict)
     #: What it was trained to act in, if the file or its config says.
     act_space: Space[Any] | None = None
+    obs_space: Space[Any] | None = None
     #: What neither the file nor the target says.
     questions: list[Question] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -138,6 +139,7 @@ def _with_its_training(
     return replace(
         source,
         act_space=checkpoint.act_space if is_known else None,
+        obs_space=checkpoint.obs_space,
         questions=[question for question in checkpoint.questions if question.key == "normalize"],
         statistics=checkpoint.statistics,
         normaliser=_normaliser_of(checkpoint),

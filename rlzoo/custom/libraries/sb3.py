@@ -41,7 +41,9 @@ class Sb3Policy(Convention):
         self.rescales = bool(network.squash_output)
         self.is_recurrent = derives_from(type(network), "sb3_contrib", "RecurrentActorCriticPolicy")
         self.judges_actions = not hasattr(network, "predict_values") and hasattr(network, "critic")
+        is_dict = isinstance(network.observation_space, Mapping)
         own = {leaf.path: leaf for leaf in leaves_of(network.observation_space)}
+        self.keys = list(network.observation_space) if is_dict else []
         #: The images whose channels go first, as `predict` would move them.
         self.turned = set()
         for leaf in spaces.leaves:
@@ -122,7 +124,9 @@ class Sb3Policy(Convention):
         def turned(leaf: Leaf, x: Tensor) -> Tensor:
             return x.permute(0, 3, 1, 2) if leaf.path in self.turned else x
 
-        return step.nested(turned)
+        obs = step.nested(turned)
+        # A feature extractor may join the values in the order in which they come.
+        return {key: obs[key] for key in self.keys if key in obs} if self.keys else obs
 
 
 def _as_algorithms_give_it(space: Space[Any]) -> Space[Any]:

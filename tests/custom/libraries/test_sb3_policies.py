@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 import sb3_contrib as contrib
@@ -5,10 +7,12 @@ import stable_baselines3 as sb3
 import torch
 from gymnasium import spaces
 from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 from torch import nn
 
 import rlzoo
+from rlzoo.spaces.describe import describe
 from tests.custom.libraries.playing import (
     BOX,
     Case,
@@ -203,3 +207,37 @@ def test_an_archive_as_weights_brings_its_policy_kwargs(project, cli):
     assert cli("inspect", "train.py:Policy", *flags[:4], "--json").json["params"]["total"] == count(
         algorithm.policy
     )
+
+
+UNSORTED = spaces.Dict([("z", space("2")), ("a", space("3"))])
+
+
+def test_an_archive_as_weights_brings_the_order_of_its_keys(project, cli):
+    algorithm = sb3.PPO("MultiInputPolicy", SpacesOnly(UNSORTED, space("box:2", "act")))
+    shaken(algorithm.policy, 1)
+    algorithm.save("ppo.zip")
+    obs = {"a": [0.01, -0.02, 0.03], "z": [-0.04, 0.05]}
+    flags = ["--obs", describe(spaces.Dict(sorted(UNSORTED.items()))), "--act", "box:2"]
+    flags += ["--weights", "ppo.zip", "--data", json.dumps(obs), "--json"]
+    shown = cli("forward", "stable_baselines3.ppo.policies:MultiInputPolicy", *flags).json
+    tensors = algorithm.policy.obs_to_tensor({key: np.float32(x) for key, x in obs.items()})[0]
+    wanted = algorithm.policy.get_distribution(tensors).mode().detach().clamp(-1, 1)
+    assert wanted.abs().min() < 1
+    np.testing.assert_allclose(np.ravel(shown["action"]), wanted[0], atol=1e-4)
+
+
+def test_a_policy_gets_its_keys_in_its_own_order():
+    class Joining(BaseFeaturesExtractor):
+        def __init__(self, obs_space):
+            super().__init__(obs_space, 5)
+
+        def forward(self, obs):
+            return torch.cat(list(obs.values()), 1)
+
+    policy = ActorCriticPolicy(UNSORTED, BOX, lambda _: 0, [], features_extractor_class=Joining)
+
+    def theirs(obs, reset):
+        return policy.predict({key: obs[key] for key in UNSORTED}, deterministic=True)[0]
+
+    model = rlzoo.wrap(shaken(policy, 1), spaces.Dict(sorted(UNSORTED.items())), BOX)
+    assert_plays_alike(model, theirs)
