@@ -17,6 +17,7 @@ from rlzoo.checkpoints.answers import Answers, LoadFlags
 from rlzoo.checkpoints.checkpoint import Checkpoint
 from rlzoo.checkpoints.containers.contents import reading
 from rlzoo.checkpoints.containers.named_tensors import loose_values
+from rlzoo.checkpoints.frameworks.skrl.agents import observation_scaler
 from rlzoo.checkpoints.load import open_checkpoint, read_checkpoint
 from rlzoo.checkpoints.policy.draft import ACTIVATION
 from rlzoo.checkpoints.saving import HEADER_KEY, Header
@@ -81,6 +82,8 @@ def open_weights(
             tree=contents.tree if raw else None,
         )
     if raw and (key or not is_zoo_model or shares_names(raw, tensors_of(target))):
+        with suppress(RlzooError), reading(path):
+            source = replace(source, normaliser=observation_scaler(contents))
         # A file that no reader opens as a whole may still hold the weights.
         with suppress(RlzooError):
             return _with_its_training(source, read_checkpoint(path, flags), target)
@@ -142,7 +145,7 @@ def _with_its_training(
         obs_space=checkpoint.obs_space,
         questions=[question for question in checkpoint.questions if question.key == "normalize"],
         statistics=checkpoint.statistics,
-        normaliser=_normaliser_of(checkpoint),
+        normaliser=_normaliser_of(checkpoint) if checkpoint.translation else source.normaliser,
         arguments=checkpoint.arguments,
     )
 

@@ -264,3 +264,32 @@ def test_a_run_as_weights_brings_its_config(tmp_path, cli):
         with torch.no_grad():
             wanted = as_runner(actor)(obs, np.ones(ENVS, bool))[0]
         np.testing.assert_allclose(np.ravel(shown.json["action"]), wanted, atol=1e-4)
+
+
+GATED = """
+class Gated(Plain):
+    def __init__(self, observation_space, action_space, device):
+        super().__init__(observation_space, action_space, device)
+        self.gate = nn.Parameter(torch.full((self.num_actions,), 0.1))
+
+    def compute(self, inputs, role):
+        return self.gate * self.net(inputs[KEY]), {}
+"""
+
+
+def test_an_agents_scaler_stands_before_a_class_that_no_reader_rebuilds(skrl_file, tmp_path, cli):
+    from skrl.resources.preprocessors.torch import RunningStandardScaler
+
+    write(tmp_path, "gated.py", SKRL + GATED)
+    name = f"{tmp_path / 'gated.py'}:Gated"
+    network = rlzoo.create_model(name, "5", "box:3").module
+    scaler = RunningStandardScaler(size=5, device="cpu")
+    scaler(1 + torch.rand(50, 5), train=True)
+    key = "observation" if hasattr(network, "num_states") else "state"
+    agent = {"policy": network.state_dict(), f"{key}_preprocessor": scaler.state_dict()}
+    torch.save(agent, tmp_path / "agent.pt")
+    obs = [1.3, -2.0, 0.1, 1.4, 9.0]
+    flags = ["--obs", "5", "--act", "box:3", "--data", obs, "--json"]
+    shown = cli("forward", name, "--weights", tmp_path / "agent.pt", *flags).json
+    wanted = network.gate * network.net(scaler(torch.tensor([obs])))
+    np.testing.assert_allclose(np.ravel(shown["action"]), wanted.detach()[0], atol=1e-4)

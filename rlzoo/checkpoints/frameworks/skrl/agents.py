@@ -24,11 +24,24 @@ from rlzoo.checkpoints.policy.network import (
 )
 from rlzoo.checkpoints.policy.observations import image_layout
 from rlzoo.checkpoints.policy.placement import optional_critic
+from rlzoo.checkpoints.statistics import WHOLE, MeanVar, Statistics
 from rlzoo.errors import RebuildError, shorten
 from rlzoo.questions import Question
 from rlzoo.vocabulary import LOG_STD, says
 
 _CONFIGS = ("../params/agent.yaml", "params/agent.yaml", "*.y*ml")
+
+
+def observation_scaler(contents: Contents) -> Statistics | None:
+    """The scaler before an agent's policy, also where only the user's class can run that."""
+    if roles.agents(contents) != [""]:
+        return None
+    answers = Answers(contents.path)
+    config = find_config(contents.path, _CONFIGS, lambda found: found.get("agent"), answers)
+    if (scaler := Scalers(contents, config, 0, answers).of_observation()) is None:
+        return None
+    moments = {WHOLE: MeanVar(scaler.mean.double().numpy(), scaler.var.double().numpy())}
+    return Statistics(contents.path.name, moments, scaler.eps, "std", scaler.clip)
 
 
 class _Agent:

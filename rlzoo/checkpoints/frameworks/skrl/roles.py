@@ -224,6 +224,10 @@ class Scalers:
             return []
         raise RebuildError("its first layer does not read the observation as its scaler leaves it")
 
+    def of_observation(self) -> Normaliser | None:
+        """For a policy whose layers are not known."""
+        return self._found.get(_OBSERVATION if self._in_version_2 else _STATE)
+
     def of_critic(self, definition: ModelDefinition, layers: list[SavedLayer]) -> list[SavedLayer]:
         names = [_OBSERVATION, _STATE] if self._in_version_2 else [_SHARED, _STATE]
         if self._in_version_2 and definition:
