@@ -166,9 +166,16 @@ def test_a_module_acts_as_under_deterministic_exploration(name):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("name", [name for name in MODULES if name != "truncated"])
+@pytest.mark.parametrize("name", [name for name in MODULES if name not in ("truncated", "delta")])
 def test_a_wrapped_module_checks_and_exports(name, tmp_path):
     assert_works_everywhere(built(name), tmp_path)
+
+
+@pytest.mark.exhaustive
+def test_a_distribution_that_branches_on_its_bounds_is_refused_by_an_export(tmp_path):
+    with pytest.raises(rlzoo.RlzooError, match=r"continuous\.py, line \d+"):
+        rlzoo.export(built("delta").wrapped(), tmp_path / "policy.onnx")
+    assert not (tmp_path / "policy.onnx").exists()
 
 
 def test_the_density_and_the_value_are_torchrls():
