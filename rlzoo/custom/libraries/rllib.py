@@ -21,7 +21,7 @@ from rlzoo.custom.libraries.convention import (
     torch_parts,
 )
 from rlzoo.errors import MissingError, RlzooError
-from rlzoo.spaces.leaves import leaves_of, size_of
+from rlzoo.spaces.leaves import Leaf, leaves_of, size_of
 from rlzoo.torch_tools.nested import tensors_in
 from rlzoo.torch_tools.tensors import Tensors
 
@@ -57,6 +57,9 @@ class RlModule(RllibConvention):
         #: The hidden state as the module nests it, with a name for each tensor.
         self.nesting = _named(network.get_initial_state() or {})
         self.judges_actions = _has_api(network, "QNetAPI") and bool(spaces.layout.means)
+        #: RLlib hands pixels over as bytes, which some of its own modules cannot take. None until
+        #: the first call has shown whether this one can.
+        self.takes_bytes: bool | None = None
         own, given = network.observation_space, spaces.obs_space
         self.flattens = (
             _is_vector(own) and not _is_vector(given) and own.shape == _flat(given).shape
@@ -97,6 +100,12 @@ class RlModule(RllibConvention):
         return dict(_entries(self.nesting, network.get_initial_state())) if self.nesting else {}
 
     def act(self, network: Any, step: Step) -> Decision:
+        if self.takes_bytes is None:
+            self.takes_bytes = True
+            try:
+                network.forward_inference(self._batch(step))
+            except RuntimeError:
+                self.takes_bytes = False
         result = network.forward_inference(self._batch(step))
         state = dict(_entries(self.nesting, result["state_out"])) if self.nesting else {}
         action, parts = result.get("actions"), []
@@ -145,8 +154,14 @@ class RlModule(RllibConvention):
         if self.flattens:
             flat = step.flat(step.spaces.leaves)
             return flat.unsqueeze(1) if self.nesting else flat
-        # A module with a hidden state takes an axis of time.
-        return step.nested(lambda _, x: x.unsqueeze(1) if self.nesting else x)
+
+        def convert(leaf: Leaf, x: Tensor) -> Tensor:
+            if self.takes_bytes and step.inputs[leaf.key("obs")].dtype == torch.uint8:
+                x = x.to(torch.uint8)
+            # A module with a hidden state takes an axis of time.
+            return x.unsqueeze(1) if self.nesting else x
+
+        return step.nested(convert)
 
     def _batch(self, step: Step) -> dict[str, Any]:
         batch = {"obs": self._observation(step)}

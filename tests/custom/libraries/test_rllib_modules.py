@@ -261,3 +261,28 @@ def test_a_modules_checkpoint_is_its_weights(tmp_path, cli):
     shown = cli("forward", PPO, "--weights", tmp_path / "module", *flags, "--json").json
     wanted = as_env_runner(module)(obs, None)[0]
     np.testing.assert_allclose(np.ravel(shown["action"]), wanted, atol=1e-4)
+
+
+class ScalesBytes(TorchRLModule):
+    def setup(self):
+        self.out = nn.Linear(48, 2)
+
+    def _forward(self, batch, **kwargs):
+        x = batch["obs"]
+        return {"actions": self.out((x / 255 if x.dtype == torch.uint8 else x).flatten(1))}
+
+
+def test_pixels_arrive_as_bytes_as_in_rllib():
+    obs, act = spaces.Box(0, 255, (4, 4, 3), np.uint8), spaces.Box(-np.inf, np.inf, (2,))
+    module = ScalesBytes(observation_space=obs, action_space=act)
+    assert_plays_alike(
+        rlzoo.wrap(module, obs, act),
+        lambda x, _: module.forward_inference({"obs": torch.from_numpy(x)})["actions"],
+    )
+
+
+def test_a_module_that_cannot_take_bytes_gets_floats():
+    model = rlzoo.create_model(
+        MODULES["cnn"][0], "8x8x2", "4", options={"model_config": MODULES["cnn"][3]}
+    )
+    assert model(model.example_inputs(2, 1))[0]["logits"].shape == (2, 1, 4)
