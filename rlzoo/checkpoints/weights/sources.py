@@ -83,7 +83,7 @@ def open_weights(
         )
     if raw and (key or not is_zoo_model or shares_names(raw, tensors_of(target))):
         with suppress(RlzooError), reading(path):
-            source = replace(source, normaliser=observation_scaler(contents))
+            source = replace(source, normaliser=observation_scaler(contents, key))
         # A file that no reader opens as a whole may still hold the weights.
         with suppress(RlzooError):
             return _with_its_training(source, read_checkpoint(path, flags), target)

@@ -293,3 +293,6 @@ def test_an_agents_scaler_stands_before_a_class_that_no_reader_rebuilds(skrl_fil
     shown = cli("forward", name, "--weights", tmp_path / "agent.pt", *flags).json
     wanted = network.gate * network.net(scaler(torch.tensor([obs])))
     np.testing.assert_allclose(np.ravel(shown["action"]), wanted.detach()[0], atol=1e-4)
+    torch.save({"left": agent, "right": {"policy": agent["policy"]}}, team := tmp_path / "team.pt")
+    of_team = cli("forward", name, "--weights", f"{team}:left.policy", *flags, status=2)
+    assert "--normalize" in of_team.err

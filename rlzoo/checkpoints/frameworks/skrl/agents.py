@@ -32,8 +32,14 @@ from rlzoo.vocabulary import LOG_STD, says
 _CONFIGS = ("../params/agent.yaml", "params/agent.yaml", "*.y*ml")
 
 
-def observation_scaler(contents: Contents) -> Statistics | None:
-    """The scaler before an agent's policy, also where only the user's class can run that."""
+def observation_scaler(contents: Contents, key: str) -> Statistics | None:
+    """The scaler before an agent's policy, also where only the user's class can run that.
+
+    Of several agents, it is that of the one whose policy `key` names.
+    """
+    agent = key.partition(".")[0]
+    if f"{agent}." in roles.agents(contents):
+        contents = contents.part(agent)
     if roles.agents(contents) != [""]:
         return None
     answers = Answers(contents.path)
