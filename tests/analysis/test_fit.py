@@ -200,7 +200,7 @@ def test_a_noisy_cost_takes_few_trials():
         (["mlp", "--params", 500, "--vary", "encoder.hidden"], "Did you mean encoder.hiddens?"),
         (["mlp", "--params", 500, "--vary", "shared"], "nothing to scale"),
         (["mlp", "--params", "1M", "--vary", "head.temperature"], "does not change"),
-        (["mlp", "--params", 500, "--weights", "a.pt"], "no effect"),
+        (["mlp", "--params", 500, "--weights", __file__], "no effect"),
         (["icm", "--latency", "1ms"], "not a policy"),
         (["NETS:fixed", "--params", 500], "no option that sets a width"),
     ],

@@ -38,7 +38,9 @@ def program(model, feeds, target, *, as_weights=False, **settings):
     ]
     body += [*reading, *code.derive.statements, *code.step.statements]
     body += [
-        f"fwrite({v.pointer}, {v.dtype.itemsize}, {v.size}, stdout);" for v in code.outputs.values()
+        f"fwrite({v.pointer}, {v.dtype.itemsize}, {v.size}, stdout);"
+        for v in code.outputs.values()
+        if v.size
     ]
     body += [*(f"free({name});" for name in sizes), "return 0;"]
     source = "\n\n".join(

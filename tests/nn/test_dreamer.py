@@ -206,7 +206,9 @@ def test_a_file_may_break_a_tie_in_a_draw_but_may_not_draw_wrongly():
 @pytest.mark.parametrize("dtype", ["float16", "int8"])
 def test_fewer_bits_are_exported_though_they_tip_some_draws(dtype, tmp_path):
     model = create_model("dreamerv3-xs", "4", "2", seed=0)
-    assert rlzoo.export(model, tmp_path / "a.onnx", dtype=dtype).drift is not None
+    # One tipped draw changes every later step, so this is drift, and no fault of the file's.
+    written = rlzoo.export(model, tmp_path / "a.onnx", dtype=dtype, allow_drift=True)
+    assert written.drift.changed > 0.1
 
 
 def test_what_it_cannot_read_is_said():
