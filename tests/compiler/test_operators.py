@@ -251,8 +251,7 @@ def test_the_vector_tanh_and_exp_over_all_floats(tmp_path, fused):
         exact = x.astype(float)
         np.testing.assert_allclose(tanh, np.tanh(exact), rtol=5e-7)
         wanted = np.float32(np.exp(exact))
-    np.testing.assert_allclose(exp, wanted, rtol=2e-5, atol=2e-38)
-    np.testing.assert_allclose(exp[wanted < 2e38], wanted[wanted < 2e38], rtol=5e-7, atol=2e-38)
+    np.testing.assert_allclose(exp, wanted, rtol=5e-7, atol=2e-38)
     assert np.nanmax(np.abs(tanh)) == 1
 
 

@@ -2,9 +2,10 @@
 
 #define MATH static inline __attribute__((always_inline, unused))
 
-/* e^x = 2^n e^r, for a whole n from -126 to 127. Also gives e^r - 1. */
+/* e^x = 2^n e^r, for a whole n from -125 to 128. Also gives e^r - 1. */
 MATH float scaled_exp(float x, float n, float *rest) {
-    const union { int32_t bits; float value; } power = {((int32_t)n + 127) << 23};
+    /* Half of 2^n, since no float holds 2^128. */
+    const union { int32_t bits; float value; } half = {((int32_t)n + 126) << 23};
 #ifdef FP_FAST_FMAF
     const float r = fmaf(n, -0.693147181f, x);
 #else
@@ -13,13 +14,13 @@ MATH float scaled_exp(float x, float n, float *rest) {
     /* A minimax fit, to within 2e-8 of the value. */
     const float tail = 0.0416672f + r * (0.008366514f + r * 0.001388252f);
     *rest = r + r * r * (0.49999998f + r * (0.16666544f + r * tail));
-    return (*rest + 1.0f) * power.value;
+    return (2.0f * *rest + 2.0f) * half.value;
 }
 
 MATH float exponent_of(float x) {
     const float n = rintf(x * 1.44269504f);
-    const float above = n > -126.0f ? n : -126.0f;
-    return above < 127.0f ? above : 127.0f;
+    const float above = n > -125.0f ? n : -125.0f;
+    return above < 128.0f ? above : 128.0f;
 }
 
 /* Within 5e-7 of the value, or 2e-5 above 2e38, where n is held at 127. Below 2e-38 it is 0. */
