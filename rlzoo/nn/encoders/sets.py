@@ -107,7 +107,8 @@ class AttentionBlock(nn.Module):
         k, v = self._by_head(self.key(context)), self._by_head(self.value(context))
         scores = self._by_head(q * self.scale) @ k.transpose(-1, -2)
         if padding is None:
-            weights = scores.softmax(-1)
+            # Flat, since torch.compile fails to fuse attention that has several leading axes.
+            weights = scores.flatten(0, -2).softmax(-1).view_as(scores)
         else:
             hidden = padding[..., None, None, :]
             weights = scores.masked_fill(hidden, torch.finfo(scores.dtype).min).softmax(-1)
