@@ -13,7 +13,7 @@ from rlzoo.hub import is_on_hub
 def require_code(reference: str | None) -> None:
     """Raise if this is `file.py:NAME`, and the file is missing."""
     file = (reference or "").rpartition(":")[0]
-    if is_reference(reference) and file.endswith(CODE_SUFFIXES):
+    if is_reference(reference) and file.endswith(CODE_SUFFIXES) and not is_on_hub(file):
         require_source(file)
 
 
