@@ -4,6 +4,7 @@ from pathlib import Path
 
 import gymnasium
 import numpy as np
+import pytest
 import torch
 from gymnasium import spaces
 from hypothesis import strategies as st
@@ -17,6 +18,13 @@ from rlzoo.spaces.parse import read_space
 ROOT = Path(__file__).parent.parent
 CATALOG = load_catalog(ROOT / "zoo.toml")
 MODELS = [entry.name for entry in CATALOG]
+_LARGE = ("act", "alphazero", "bbf", "diffusion-policy", "dreamerv3-s", "drqv2", "efficientzero")
+_LARGE += ("impala-lstm", "impoola", "simba-v2", "tdmpc2-19m")
+#: For tests at the default sizes. `make test` leaves out the slowest.
+MODELS_BY_COST = [
+    pytest.param(entry.name, marks=[pytest.mark.exhaustive] if entry.name in _LARGE else [])
+    for entry in CATALOG
+]
 POLICIES = [entry.name for entry in CATALOG if entry.factory == "policy"]
 # For the models that take seconds to build or to decide at their real size.
 SMALL = {

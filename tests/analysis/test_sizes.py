@@ -30,6 +30,7 @@ def shapes_of(model, batch, seq):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it caps the address space")
+@pytest.mark.exhaustive
 def test_huge_passes_under_a_cap():
     wide, many = "impoola --obs 4000x4000x4", "iqn --set head.quantiles=200000"
     inspections = [f"inspect {model} --json" for model in (wide, many, "vision --batch 16000000")]

@@ -3,10 +3,10 @@ import torch
 
 import rlzoo
 from rlzoo.bench import timing
-from tests.support import MODELS, SMALL, write
+from tests.support import MODELS_BY_COST, SMALL, write
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", MODELS_BY_COST)
 def test_every_model_in_inspect_forward_and_bench(cli, name, monkeypatch):
     monkeypatch.setattr(timing, "matmul_gflops", lambda *_: 1e6)
     shown = cli("inspect", name).out

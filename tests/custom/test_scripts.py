@@ -16,6 +16,7 @@ EXAMPLE = Path(__file__).parents[2] / "examples/ppo.py"
 OBS = [0.1, 0.5, -0.1, 0.3]
 
 
+@pytest.mark.exhaustive
 def test_a_policy_that_the_example_trained_acts_as_its_weights_say(tmp_path, cli):
     subprocess.run([sys.executable, EXAMPLE, "--updates", "1"], cwd=tmp_path, check=True)
     trained = [f"{EXAMPLE}:Agent", "--env", "CartPole-v1", "--weights", tmp_path / "ppo.pt"]

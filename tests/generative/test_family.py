@@ -173,6 +173,7 @@ def test_diff_gives_both_the_same_noise():
     assert rlzoo.diff(ours, theirs).actions.max_difference > 0.1
 
 
+@pytest.mark.exhaustive
 def test_dear_decisions_get_fewer_steps_unless_told(cli, monkeypatch):
     model = "diffusion-policy({})".format(",".join(x[6:] for x in flags("diffusion-policy")[1:]))
     monkeypatch.setattr("rlzoo.analysis.counting.costs._MOST_MACS", 1)

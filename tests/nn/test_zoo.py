@@ -19,6 +19,7 @@ from tests.support import (
     DISCRETE,
     IMAGES,
     MODELS,
+    MODELS_BY_COST,
     SMALL,
     close,
     count,
@@ -61,7 +62,7 @@ NARROWED |= {"decision-transformer": {"size": 8, "window": 3}}
 NARROWED |= {f"tdmpc2-{size}": {"width": 16, "latent_size": 16} for size in ("1m", "5m", "19m")}
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", MODELS_BY_COST)
 def test_counts_and_checks(name):
     model = create_model(name, seed=0)
     summary = rlzoo.summarize(model)

@@ -26,6 +26,7 @@ def network(activation):
 
 
 SLOW = ("drqv2", "crossq", "r2d2", "impoola", "impala-lstm", "nature-cnn-lstm", "bro", "cnn")
+SLOW += ("act", "diffusion-policy", "bbf", "tdmpc2-19m", "dreamerv3-s")
 
 
 @pytest.mark.parametrize(
