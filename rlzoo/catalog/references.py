@@ -6,6 +6,7 @@ from pathlib import Path
 from rlzoo.blame import CODE_SUFFIXES
 from rlzoo.errors import RlzooError, nearest
 from rlzoo.files import user_path
+from rlzoo.hub import is_on_hub
 
 _REFERENCE = re.compile(r"(?:.+\.(?:py|ipynb)|[^\W\d][\w.]*):[^\W\d][\w.]*")
 
@@ -28,3 +29,13 @@ def require_source(target: str) -> Path:
         siblings = [file.name for file in path.parent.glob(f"*{path.suffix}")]
         raise RlzooError(f"there is no file {target}.{nearest(path.name, siblings)}")
     return path
+
+
+def split_key(weights: str) -> tuple[str, str]:
+    """Split FILE:KEY. A colon may also be part of the path, as after a Windows drive or `hf`."""
+    file, colon, key = weights.rpartition(":")
+    in_path = (len(file) == 1 and not Path(file).is_file()) or re.search(r"\\", key)
+    in_scheme = is_on_hub(weights) and not is_on_hub(file)
+    if not colon or in_path or in_scheme or user_path(weights).exists():
+        return weights, ""
+    return file, key

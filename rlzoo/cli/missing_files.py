@@ -22,13 +22,6 @@ def require_checkpoint(name: str) -> None:
     _require_any(name, [f"{name}.zip"])
 
 
-def require_weights(name: str) -> None:
-    """FILE[:KEY], where the colon may also be the file's own."""
-    file = name.rpartition(":")[0] or name
-    if not is_on_hub(name):
-        _require_any(file, [name, f"{name}.zip", f"{file}.zip"])
-
-
 def require_data(data: str | None) -> None:
     """Typed numbers are no file."""
     if data and re.search(r"\.[A-Za-z]+$", data):

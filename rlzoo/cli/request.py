@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rlzoo.blame import CODE_SUFFIXES
+from rlzoo.catalog.references import is_reference, split_key
 from rlzoo.cli import missing_files
 from rlzoo.cli.context import Context
 from rlzoo.cli.environment import Environment
@@ -38,8 +39,6 @@ class Request:
     @property
     def is_file(self) -> bool:
         """Whether MODEL is a path. A name of the catalogue comes first."""
-        from rlzoo.catalog.references import is_reference
-
         name = self.name
         if is_on_hub(name):
             return True
@@ -55,7 +54,7 @@ class Request:
         if self.is_file:
             missing_files.require_checkpoint(self.name)
         elif source.weights:
-            missing_files.require_weights(source.weights)
+            missing_files.require_checkpoint(split_key(source.weights)[0])
         if source.normalize not in (None, NO_STATISTICS):
             missing_files.require_checkpoint(str(source.normalize))
         for reference in (self.name, source.factory):

@@ -1,6 +1,5 @@
 """The file of `--weights`, opened for the network that is to get them."""
 
-import re
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -13,6 +12,7 @@ from torch import nn
 from rlzoo.build import Plan
 from rlzoo.catalog.options.factories import FACTORIES
 from rlzoo.catalog.options.values import nest
+from rlzoo.catalog.references import split_key
 from rlzoo.checkpoints.answers import Answers, LoadFlags
 from rlzoo.checkpoints.checkpoint import Checkpoint
 from rlzoo.checkpoints.containers.contents import reading
@@ -29,8 +29,6 @@ from rlzoo.custom.calling.attributes import SELF, AttributeValue
 from rlzoo.custom.libraries.model import LibraryModel
 from rlzoo.custom.plain import PlainModel
 from rlzoo.errors import RebuildError, RlzooError
-from rlzoo.files import user_path
-from rlzoo.hub import is_on_hub
 from rlzoo.questions import Question
 from rlzoo.spaces.parse import read_space
 from rlzoo.torch_tools.copies import shallow_copy
@@ -251,13 +249,3 @@ def _as_trained(target: Model, checkpoint: Checkpoint) -> Model | None:
         return None
     model.load_state_dict(model.state_dict() | {prefix + n: t for n, t in found.tensors.items()})
     return model.eval()
-
-
-def split_key(weights: str) -> tuple[str, str]:
-    """Split FILE:KEY. A colon may also be part of the path, as after a Windows drive or `hf`."""
-    file, colon, key = weights.rpartition(":")
-    in_path = (len(file) == 1 and not Path(file).is_file()) or re.search(r"\\", key)
-    in_scheme = is_on_hub(weights) and not is_on_hub(file)
-    if not colon or in_path or in_scheme or user_path(weights).exists():
-        return weights, ""
-    return file, key

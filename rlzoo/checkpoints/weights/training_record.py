@@ -5,13 +5,13 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+from rlzoo.catalog.references import split_key
 from rlzoo.catalog.registry import StrPath
 from rlzoo.checkpoints.answers import LoadFlags
 from rlzoo.checkpoints.checkpoint import Checkpoint
 from rlzoo.checkpoints.load import read_checkpoint
 from rlzoo.checkpoints.statistics import Statistics, add_assumption, put_in_front
 from rlzoo.checkpoints.statistics_files import read_statistics
-from rlzoo.checkpoints.weights.sources import split_key
 from rlzoo.contract.model import Model
 from rlzoo.custom import wrapping
 from rlzoo.errors import RlzooError
