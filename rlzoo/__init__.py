@@ -1,9 +1,14 @@
 """A model zoo and inspection tool for reinforcement-learning networks."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from rlzoo.version import __version__ as __version__
+
+# ONNX Runtime would otherwise store an id for this machine, and report its use. It reads this once,
+# and other libraries may import it before rlzoo does.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 # Names load on first use, so that `rlzoo list` never pays for torch.
 _HOMES = {

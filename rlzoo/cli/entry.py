@@ -20,8 +20,6 @@ def main() -> None:
         elif isinstance(stream, io.TextIOWrapper):
             # A console that cannot show µ or an accent should show a stand-in, not fail.
             stream.reconfigure(errors="replace")
-    # ONNX Runtime would otherwise store an id for this machine, and report its use.
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     # Importing torch makes many objects and no garbage, so collecting often only costs time.
     gc.set_threshold(100_000)
     try:

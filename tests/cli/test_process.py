@@ -178,3 +178,12 @@ def hook(event, arguments):
 sys.addaudithook(hook)"""
     ran = process("inspect" if "numpy" in module else "info", "mlp", prelude=prelude)
     assert ran.returncode == status and ran.stderr in ("", "interrupted\n")
+
+
+@pytest.mark.parametrize(("given", "wanted"), [({}, "1"), ({"ORT_DISABLE_TELEMETRY": "0"}, "0")])
+def test_onnx_runtime_is_told_not_to_report_before_anything_imports_it(given, wanted):
+    env = {key: x for key, x in os.environ.items() if key != "ORT_DISABLE_TELEMETRY"} | given
+    script = "import os, rlzoo; print(os.environ['ORT_DISABLE_TELEMETRY'])"
+    assert (
+        subprocess.check_output([sys.executable, "-c", script], env=env, text=True) == wanted + "\n"
+    )
