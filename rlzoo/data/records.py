@@ -1,7 +1,7 @@
 """Logs as nested values, from JSON or from Python, and such values as a table."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -39,13 +39,8 @@ def by_key(values: Any) -> dict[str, list[Any]]:
     """The values of each key over the steps, where the steps are records. Otherwise nothing."""
     if isinstance(values, dict):
         parts = list(values.values())
-        # pandas saves each column as a dict by row.
-        if all(isinstance(x, dict) and "0" in x and x.keys() == parts[0].keys() for x in parts):
-            rows = list(parts[0])
-            # A tool that sorts keys puts row 10 before row 2.
-            if rows == sorted(map(str, range(len(rows)))):
-                rows.sort(key=int)
-            return {name: [x[row] for row in rows] for name, x in values.items()}
+        if columns := _pandas_columns(values):
+            return columns
         # The steps may stand beside a description of the run.
         lists = [x for x in parts if isinstance(x, list) and x and isinstance(x[0], dict)]
         values = lists[0] if len(lists) == 1 else None
@@ -56,6 +51,36 @@ def by_key(values: Any) -> dict[str, list[Any]]:
     limits.within(len(names), limits.LOG_COLUMNS, "the number of keys in the data")
     memory.require(8 * len(names) * len(steps), "the data", "Give every step the same keys.")
     return {name: [step.get(name) for step in steps] for name in names}
+
+
+def _pandas_columns(values: dict[str, Any]) -> dict[str, list[Any]]:
+    """The columns of a DataFrame in the `orient` split, columns or index. Otherwise nothing."""
+    names, rows = values.get("columns"), values.get("data")
+    if isinstance(names, list) and isinstance(rows, list) and depth(rows) > 1:
+        if len(set(map(str, names))) < len(names):
+            raise RlzooError("the data has two columns of one name. Rename one.")
+        for number, row in enumerate(rows):
+            if not isinstance(row, list) or len(row) != len(names):
+                raise RlzooError(f"row {number} of the data has no value for each of its columns.")
+        return {str(name): [row[n] for row in rows] for n, name in enumerate(names)}
+    parts = list(values.values())
+    if not parts or not all(isinstance(x, dict) and x.keys() == parts[0].keys() for x in parts):
+        return {}
+    outer, inner = _in_order(values), _in_order(parts[0])
+    if "0" in inner and outer == inner and len(outer) > 1:
+        raise RlzooError(
+            "the data numbers its rows and its columns alike, so either may be the steps. Name "
+            "the columns, or save it as a list of rows."
+        )
+    if "0" in inner:
+        return {name: [values[name][row] for row in inner] for name in outer}
+    return by_key([values[row] for row in outer]) if all(map(str.isdecimal, outer)) else {}
+
+
+def _in_order(keys: Collection[str]) -> list[str]:
+    """A tool that sorts keys puts row 10 before row 2."""
+    is_sorted = list(keys) == sorted(map(str, range(len(keys))))
+    return sorted(keys, key=int) if is_sorted else list(keys)
 
 
 def depth(value: Any) -> int:

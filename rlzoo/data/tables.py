@@ -51,7 +51,7 @@ class LogTable:
     def numbers(self, chosen: Sequence[int]) -> np.ndarray:
         """These columns as [rows, columns]."""
         with suppress(ValueError, TypeError, OverflowError):
-            if not any(None in self.columns[column] for column in chosen):
+            if all(_is_plain(self.columns[column]) for column in chosen):
                 return np.array([self.columns[column] for column in chosen], np.float64).T
         values = np.array([self._respelt(column) for column in chosen]).T
         self._require_one_decimal_mark(chosen)
@@ -95,12 +95,21 @@ class LogTable:
         return f"{self.source}, {where}: column {shorten(self.names[column], 40) or column}"
 
 
+def _is_plain(cells: Sequence[Any]) -> bool:
+    """NumPy would read None as NaN, and 1_0 as ten."""
+    if isinstance(cells, np.ndarray):
+        return cells.dtype.kind in "biuf"
+    return None not in cells and "_" not in "".join([x for x in cells if isinstance(x, str)])
+
+
 def is_number(cell: Any) -> bool:
     return _number(cell) is not None
 
 
 def _number(cell: Any) -> float | None:
     if isinstance(cell, str):
+        if "_" in cell:
+            return None
         cell = _FLAGS.get(cell.strip().lower(), cell).replace(",", ".").replace("\u2212", "-")
     try:
         return float(cell)
@@ -133,6 +142,10 @@ def read_table(path: Path) -> LogTable:
                 f"{lines[first]:,} has {width:,}. Delete what is cut short or no part of the "
                 "table. Numbers with decimal commas need semicolons between them, or quotes."
             )
+    if has_header and start + 1 < len(rows) and _is_units(rows[start], rows[start + 1]):
+        raise RlzooError(
+            f"{path}: line {lines[start]:,} seems to hold units, and no step. Delete it."
+        )
     commented = [lines[n] for n in range(start, len(rows)) if rows[n][0].startswith("#")]
     if 0 < len(commented) < len(rows) - start:
         raise RlzooError(
@@ -203,6 +216,15 @@ def _is_header(row: list[str], below: list[str], counting_from: int = 0) -> bool
     over_fractions = len(numbers) > 1 and any("." in cell or "," in cell for cell in below)
     over_number = any(not is_number(a) and is_number(b) for a, b in zip(row, below, strict=False))
     return not numbers or over_fractions or over_number
+
+
+def _is_units(row: list[str], below: list[str]) -> bool:
+    """Words over numbers, beside the 1 that stands for no unit and could pass for a value."""
+    numbers = {cell.strip() for cell in row if is_number(cell)}
+    pairs = zip(row, below, strict=False)
+    return numbers == {"1"} and any(
+        a.strip() and not is_number(a) and is_number(b) for a, b in pairs
+    )
 
 
 def log_text(path: Path) -> str:
