@@ -156,6 +156,10 @@ def as_layers(steps: Sequence[Step]) -> list[Dense | Conv]:
                 waiting = step
             case MaxPool(kernel, stride, padding) if isinstance(last, Conv) and not is_pooled:
                 layers[-1] = replace(last, pool=(kernel, stride, padding))
+            case LayerNorm(weight) if isinstance(last, Conv) and weight.dim() == 1:
+                raise RebuildError(
+                    "it does not show which kind of norm follows its conv, such as a GroupNorm"
+                )
             case LayerNorm(eps=1e-5) if isinstance(last, Conv) and is_bare and not is_pooled:
                 layers[-1] = replace(last, norm=(step.weight, step.bias))
             case LayerNorm() if isinstance(last, Dense) and not last.norm:

@@ -215,6 +215,22 @@ def test_dropout_in_a_sequential_is_confirmed_first(saved):
     hold(model, steps(5), lambda obs: net.actor(obs).argmax(-1))
 
 
+def test_a_layer_that_may_be_an_embedding_is_confirmed_first(saved):
+    net = Net(first=nn.Linear(6, 6, bias=False), last=(6, 3))
+    path, spaces = saved(net.state_dict()), ("discrete:6", "3")
+    assert asked(path, *spaces, options=RELU) == {"first_layer"}
+    assert not asked(path, "6", "3", options=RELU)
+    model = rlzoo.load(path, *spaces, options=RELU | {"first_layer": "linear"})
+    outputs, _ = model({"obs": torch.arange(6)[:, None]})
+    close(outputs["q"][:, 0], net.through("first last", torch.eye(6)))
+
+
+def test_a_group_norm_after_a_conv_is_refused(saved):
+    layers = nn.Conv2d(2, 4, 3), nn.GroupNorm(2, 4), nn.ReLU(), nn.Flatten(), nn.Linear(36, 3)
+    with pytest.raises(RlzooError, match="such as a GroupNorm"):
+        rlzoo.load(saved(nn.Sequential(*layers).state_dict()), "2x5x5", "3", options=RELU)
+
+
 def test_convs_ask_for_their_strides_and_the_pixels(saved):
     net = Net(conv1=nn.Conv2d(2, 3, 3, 2), conv2=nn.Conv2d(3, 4, 2), fc=(36, 3))
     path = saved(net.state_dict())

@@ -34,13 +34,14 @@ from rlzoo.checkpoints.policy.outputs import with_unknown_outputs
 from rlzoo.checkpoints.policy.placement import optional_critic
 from rlzoo.checkpoints.policy.steps import as_layers, is_sequential
 from rlzoo.custom.calling.attributes import AttributeValue
-from rlzoo.errors import RebuildError, RlzooError, shorten
+from rlzoo.errors import RebuildError, RlzooError, choose, shorten
 from rlzoo.spaces.leaves import size_of
 from rlzoo.torch_tools.targets import target_networks
 from rlzoo.torch_tools.tensors import Tensors
 from rlzoo.vocabulary import ACTOR, CRITIC, OBSERVATION, STORED, last_part, says
 
 _OWN_CODE = "give its class as MODEL, and this file as --weights"
+_FIRST_LAYER = "first_layer"
 _BOUNDS = ("action_scale", "action_bias")
 #: TorchRL's free log-std.
 _FREE_SCALE = "state_independent_scale"
@@ -74,10 +75,11 @@ class _Reader:
         self._settle_activation(network)
         self._observe(network, layers[0])
         if not self.is_whole:
-            names = shorten(", ".join(block.name or "one layer" for block in self.blocks), 200)
+            names = shorten(", ".join(block.name for block in self.blocks), 200)
+            norms = ", and its norms to be LayerNorms" if any(x.norm for x in layers) else ""
             self.answers.notes.append(
-                f"Its layers are taken to run in a row: {names}. If its forward does more, "
-                f"{_OWN_CODE}."
+                f"Its layers are taken to run in a row{names and f' ({names})'}{norms}. If its "
+                f"forward does otherwise, {_OWN_CODE}."
             )
         return network
 
@@ -227,10 +229,17 @@ class _Reader:
         unused = self.statistics | others | arrays
         network.normalised = _sign_of_statistics(self.contents, unused, first.weight.shape[1])
         network.flattens = isinstance(self.answers.obs, spaces.Discrete)
+        if network.flattens and first.bias is None and len(set(first.weight.shape)) == 1:
+            self._ask_if_embedding()
         if isinstance(first, Conv):
             network.obs_space = atari_frames(network.actor)
         if isinstance(first, Conv) or is_given_pixels(self.answers):
             network.options["encoder.scale"] = pixel_scale(self.answers)
+
+    def _ask_if_embedding(self) -> None:
+        """A square nn.Embedding has the tensor of a dense layer without a bias, but transposed."""
+        about = "that its first layer is an nn.Linear on a one-hot input, and no nn.Embedding"
+        choose(_FIRST_LAYER, str(self.answers.setting(_FIRST_LAYER, about, "linear")), ["linear"])
 
     def _home(self) -> str:
         """What the names of the actor's own tensors start with: any other may be left aside."""
