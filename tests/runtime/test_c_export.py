@@ -235,3 +235,11 @@ def test_every_policy_exports(name, tmp_path):
     told = rlzoo.export(model, path, outputs=["action", *scores[:1]])
     path.unlink()
     assert told.unchecked is None and told.max_error < 1e-4
+
+
+def test_int8_is_not_written_unmeasured(cli, tmp_path, monkeypatch):
+    monkeypatch.setenv("CC", "no-such-compiler")
+    flags = ("sb3-mlp", "--dtype", "int8", "-o", tmp_path / "policy.c")
+    assert "--allow-drift" in cli("export", *flags, status=2).err
+    assert not list(tmp_path.iterdir())
+    assert "no C compiler" in cli("export", *flags, "--allow-drift", "--json").json["unchecked"]

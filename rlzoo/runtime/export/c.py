@@ -64,6 +64,12 @@ def _write(model: Model, path: Path, options: ExportOptions) -> Written:
             f"the steps of an int8 file are recorded by running it here, but {unchecked}. Install "
             "a C compiler for this machine, or keep float32."
         )
+    if unchecked and options.dtype == "int8" and not options.allow_drift:
+        raise RlzooError(
+            f"an int8 file must run here to show that it acts as the model does, but {unchecked}. "
+            "Install a C compiler for this machine; or keep float32; or add --allow-drift to write "
+            "it unmeasured."
+        )
     files = _files(step, header, unchecked)
 
     def drift() -> Drift:

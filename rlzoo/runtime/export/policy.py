@@ -129,7 +129,7 @@ def require_same_policy(model: Model, drift: Drift | None, options: ExportOption
 
 
 def _drifts(finding: str, options: ExportOptions) -> DriftError:
-    ways = ["keep float32" if options.dtype == "float16" else "use float16 or float32"]
+    ways = ["keep float32"]
     if not options.observed:
         ways.append("measure on real observations, with --env or --data")
     ways.append("add --allow-drift to write it all the same")
