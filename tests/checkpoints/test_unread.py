@@ -5,6 +5,7 @@ import zipfile
 
 import numpy as np
 import pytest
+import torch
 
 
 def test_stable_baselines_for_tensorflow(cli, tmp_path):
@@ -30,3 +31,10 @@ def test_tensorflow_lite_and_other_bytes(cli, tmp_path):
     for data, name in [(b"\x1c\0\0\0TFL3" + noise, "TensorFlow Lite"), (noise, "not a checkpoint")]:
         (tmp_path / "policy").write_bytes(data)
         assert name in cli("inspect", tmp_path / "policy", status=2, columns=400).err
+
+
+def test_a_torch_export_program(cli, tmp_path):
+    program = torch.export.export(torch.nn.Linear(4, 2), (torch.zeros(1, 4),))
+    torch.export.save(program, tmp_path / "policy.pt2")
+    error = cli("inspect", tmp_path / "policy.pt2", status=2, columns=400).err
+    assert "a torch.export program" in error

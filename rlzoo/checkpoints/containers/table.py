@@ -158,7 +158,13 @@ def _is_zip(signature: Signature) -> bool:
 
 def _read_zip(path: Path) -> Contents:
     with open_zip(path) as archive:
-        return Contents(path, "zip", members=tuple(archive.namelist()))
+        members = tuple(archive.namelist())
+    if any(name.endswith("/archive_format") for name in members):
+        raise RlzooError(
+            "it is a torch.export program, which rlzoo writes but does not read, since loading "
+            "one may run code. Give the checkpoint that it was made from, or an ONNX export."
+        )
+    return Contents(path, "zip", members=members)
 
 
 def _is_hdf5(signature: Signature) -> bool:
