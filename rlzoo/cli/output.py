@@ -6,7 +6,6 @@ import json
 import math
 import re
 import sys
-import textwrap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -76,14 +75,7 @@ class Output:
 
     def paragraph(self, text: str, prefix: str = "", style: str = "") -> None:
         """Wrapped between words, with `prefix` as a hanging indent."""
-        wrapper = textwrap.TextWrapper(
-            max(self._results.width, 40),
-            initial_indent=prefix,
-            subsequent_indent=" " * len(prefix),
-            break_long_words=False,
-            break_on_hyphens=False,
-        )
-        for line in wrapper.wrap(text) or [""]:
+        for line in _wrapped(text, max(self._results.width, 40), prefix, " " * len(prefix)):
             self.line(line, style)
 
     def facts(self, facts: Mapping[str, str]) -> None:
@@ -93,9 +85,7 @@ class Output:
         for name, value in facts.items():
             lines = [value]
             if self._results.is_terminal and cell_len(value) > room:
-                lines = textwrap.wrap(
-                    printable(value), room, break_long_words=False, break_on_hyphens=False
-                )
+                lines = _wrapped(printable(value), room)
             for number, line in enumerate(lines):
                 label = ("" if number else name).ljust(width)
                 self._results.print(_text((label, "bold")), _text(line), sep="", soft_wrap=True)
@@ -149,7 +139,9 @@ class Output:
         """Wrapped on a terminal. In a log, each of its lines stays whole."""
         prefix = f"{label}: " if label else ""
         if self._messages.is_terminal:
-            text = _wrapped(prefix + text, max(self._messages.width, 40)).removeprefix(prefix)
+            text = _wrapped_message(prefix + text, max(self._messages.width, 40)).removeprefix(
+                prefix
+            )
         parts = _text((prefix, style)), _text(text, multiline=True)
         self._messages.print(*parts, sep="", soft_wrap=True)
 
@@ -217,21 +209,25 @@ def value_text(value: Any) -> str:
     return re.sub(r"(\.\d{4})\d+\)", r"\1)", text).replace(", ", ",")
 
 
-def _wrapped(text: str, width: int) -> str:
-    """Broken between words, with a hanging indent. A flag and its value stay together."""
+def _wrapped(text: str, width: int, indent: str = "", hanging: str = "") -> list[str]:
+    """Lines that are broken between words. A flag and its value stay together."""
+    first, *rest = _UNBROKEN.findall(text) or [""]
+    lines = [indent + first]
+    for word in rest:
+        if cell_len(f"{lines[-1]} {word}") <= width:
+            lines[-1] += f" {word}"
+        else:
+            lines.append(hanging + word)
+    return lines
+
+
+def _wrapped_message(text: str, width: int) -> str:
     lines = []
     has_list = "\n " in text
     for line in text.split("\n"):
         indent = line[: len(line) - len(line.lstrip())]
         # Above a list, the indented rest of a sentence would look like one of its items.
-        hanging = "" if has_list and not indent else f"{indent}  "
-        first, *rest = _UNBROKEN.findall(line) or [""]
-        lines.append(indent + first)
-        for word in rest:
-            if cell_len(f"{lines[-1]} {word}") <= width:
-                lines[-1] += f" {word}"
-            else:
-                lines.append(hanging + word)
+        lines += _wrapped(line, width, indent, "" if has_list and not indent else f"{indent}  ")
     return "\n".join(lines)
 
 
