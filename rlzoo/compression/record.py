@@ -40,6 +40,8 @@ class Shrunk:
     #: Whether `student.flash_bytes` is an upper estimate, for want of a compiler.
     flash_is_estimate: bool
     keep: float | None = None
+    #: With a limit on latency: that of the trained student, in seconds.
+    latency_s: float | None = None
     #: For a search by `keep`: each student that was tried, on the seeds that chose among them.
     tried: list[Figures] = field(default_factory=list)
     paths: list[str] = field(default_factory=list)

@@ -201,6 +201,8 @@ class Job:
     def _record(self, search: StudentSearch, trial: SizeTrial, *, interrupted: bool) -> Shrunk:
         student, dtype, taught = trial.training.student, self.goal.dtype, self.teacher
         flash, parameters = flash_if_any(student, dtype), acting_parameters(taught)
+        limit = self.goal.limit
+        is_timed = limit and limit.figure == "latency_s" and not interrupted
         tried = []
         for each in sorted(search.trials, key=lambda trial: trial.parameters):
             if search.yardstick and (returns := each.training.returns):
@@ -220,6 +222,7 @@ class Job:
             interrupted,
             flash_is_estimate=bool(flash and flash.is_estimate),
             keep=self.goal.keep,
+            latency_s=search.students.cost(student, limit) if limit and is_timed else None,
             tried=tried,
             paths=list(map(str, self.paths)),
             notes=list(dict.fromkeys(self.observations.notes)) if self.observations else [],

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import rlzoo
+from rlzoo.bench.latency import Latency
 from rlzoo.catalog.budgets import read_share, read_size
 from rlzoo.compression import flash, sources
 from rlzoo.compression.learner import product_weights, round_to_int8
@@ -146,3 +147,13 @@ def test_an_export_in_int8_leaves_rounded_weights_as_they_are(tmp_path):
         product_weights(model)[0][:, 0] *= 0.05
     round_to_int8(product_weights(model))
     assert rlzoo.export(model, tmp_path / "a.onnx", dtype="int8").drift.max_abs < 1e-5
+
+
+def test_the_latency_that_was_reached_is_told(cli, monkeypatch):
+    def microsecond_each(model):
+        return Latency(1e-6 * sum(p.numel() for p in model.parameters()), "eager")
+
+    monkeypatch.setattr("rlzoo.compression.students.measure_latency", microsecond_each)
+    flags = ("--latency", "200us", "-o", "policy.safetensors", "--force")
+    found = cli("shrink", TEACHER, *ENV, *SHORT, *flags, "--json").json
+    assert 200e-6 >= found["latency_s"] == pytest.approx(1e-6 * found["student"]["params"])

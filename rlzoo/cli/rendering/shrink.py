@@ -17,6 +17,9 @@ def show_shrunk(out: Output, result: Shrunk, goal: Goal, env: str | None) -> Non
         "trained": counted(result.rounds, "round"),
         "files": ", ".join(result.paths),
     }
+    if goal.limit and result.latency_s:
+        reached, most = map(goal.limit.text, (result.latency_s, goal.limit.most))
+        facts["latency"] = f"{reached}, for a limit of {most}"
     if result.seeds:
         seeds = f"seeds {result.seeds[0]} to {result.seeds[-1]}"
         facts["played"] = f"{env}, {counted(len(result.seeds), 'episode')}, {seeds}"
