@@ -3,13 +3,13 @@
 import json
 import re
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Self
 
 from pydantic import BaseModel, Field, ValidationError
 
 from rlzoo import limits
 from rlzoo.errors import RlzooError, shorten
-from rlzoo.spaces.training_env import RobotTask
+from rlzoo.spaces.training_env import RobotTask, Stacking
 
 _VERSION = 1
 _FIRST_RELEASE = b"/* Written by rlzoo, with functions from emx-onnx-cgen. */"
@@ -41,7 +41,7 @@ class FileRecord(BaseModel):
     padding: str = "{}"
     target_return: float = 0.0
     #: Whose way of stacking frames it was trained with.
-    library: Literal["gymnasium", "sb3"] = "gymnasium"
+    library: Stacking = "gymnasium"
     presses_fire: bool = False
     robot: tuple[RobotTask, ...] = ()
 

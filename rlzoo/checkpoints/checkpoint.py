@@ -25,7 +25,7 @@ from rlzoo.spaces.describe import describe
 from rlzoo.spaces.images import has_image
 from rlzoo.spaces.leaves import forms_of, holds_just, leaves_of
 from rlzoo.spaces.parse import SpaceLike, read_space
-from rlzoo.spaces.training_env import TrainingEnv, TrainingRun
+from rlzoo.spaces.training_env import Stacking, TrainingEnv, TrainingRun
 from rlzoo.torch_tools.tensors import Tensors
 
 #: The option, and its value, with which a module acts without connectors that rlzoo does not know.
@@ -57,10 +57,10 @@ class Checkpoint:
     translation: Translation | None = None
     #: Why there is no translation.
     rebuild_error: str = ""
-    #: Whose way of stacking frames it was most likely trained with.
+    #: Whose conventions it follows, where they differ from Gymnasium's.
     library: Library = "gymnasium"
-    #: Whether any frames were stacked by RLlib's connector, and not by a wrapper.
-    had_connectors: bool = False
+    #: How its frames were stacked, if the file says more than `library` does.
+    stacking: Stacking | None = None
     #: For a file that does not say everything: its translation, given what the user says.
     rebuild: Callable[[Answers], Rebuilt] | None = None
     #: What is still open. Until nothing is, the translation is only good for counting.
@@ -96,6 +96,8 @@ class Checkpoint:
     origin: str = ""
     #: Whether `--returns` may say what its outputs are.
     takes_returns: ClassVar[bool] = False
+    #: Whether its model itself judges an observation space other than the saved one.
+    adapts_observations: ClassVar[bool] = False
 
     def translate_with(self, answers: Answers) -> None:
         """Translate it again with these answers, and take the options that it uses out of them."""
@@ -187,7 +189,9 @@ class Checkpoint:
             # Such a space is that of the normalised values, and the model takes raw ones.
             obs_space = None
         answered = frozenset(["normalize"] if self.normalize_given else [])
-        return TrainingEnv(obs_space, self.act_space, answered, self.presses_fire, self.run)
+        return TrainingEnv(
+            obs_space, self.act_space, answered, self.presses_fire, self.run, self._stacking()
+        )
 
     def unanswered(self, questions: Sequence[Question]) -> UnansweredError:
         """The error for these questions, with why no config answered them, or where one would."""
@@ -202,11 +206,15 @@ class Checkpoint:
             return None
         if self.rebuild is not None and not self._has_known_image():
             return None
-        # Only SB3's policies have that option, and they keep it in rlzoo's own files.
-        from_sb3 = self.translation.options.get("either_layout") is not None
-        library = "sb3" if from_sb3 else self.library
-        conventions = conventions_for(library, connectors=self.had_connectors)
-        return TrainedSpace(self.obs_space, self._takes_observations, conventions)
+        return self._trained_on(self.obs_space)
+
+    def _trained_on(self, space: Space[Any]) -> TrainedSpace:
+        return TrainedSpace(space, self._takes_observations, conventions_for(self._stacking()))
+
+    def _stacking(self) -> Stacking:
+        # Only SB3's policies have this option, so it serves for files that record no stacking.
+        options = self.translation.options if self.translation else {}
+        return "sb3" if options.get("either_layout") is not None else self.stacking or self.library
 
     def takes_actions(self, given: Space[Any]) -> bool:
         return self.act_space is not None and forms_of(self.act_space) == forms_of(given)

@@ -23,7 +23,7 @@ from rlzoo.contract.recipe import Recipe
 from rlzoo.errors import RlzooError, choose
 from rlzoo.files import atomic_write, user_path
 from rlzoo.spaces.describe import describe
-from rlzoo.spaces.training_env import RobotTask
+from rlzoo.spaces.training_env import RobotTask, Stacking
 from rlzoo.torch_tools.copies import copied
 from rlzoo.torch_tools.modes import probing
 from rlzoo.torch_tools.sizes import count_parameters, weight_bytes
@@ -69,6 +69,7 @@ class Header(BaseModel):
     statistics: StatisticsHeader | None = None
     normalize_given: bool = False
     presses_fire: bool = False
+    stacking: Stacking | None = None
     robot: tuple[RobotTask, ...] = ()
     #: Older releases wrote a file although its actions were in doubt, and listed the doubts here.
     warnings: list[str] = []
@@ -152,6 +153,7 @@ def header_of(model: Model) -> str:
         rules=RULES,
         normalize_given="normalize" in model.training_env.answered,
         presses_fire=model.training_env.presses_fire,
+        stacking=model.training_env.stacking,
         robot=model.training_env.run.robot,
     )
     fields = header.model_dump(exclude={"options", "warnings"}) | {"options": options}

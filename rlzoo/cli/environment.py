@@ -158,7 +158,7 @@ class Environment:
         from rlzoo.envs.teams import one_action, team_size
 
         trained, space = file.trained(), env.observation_space
-        if trained is None or trained.match(space) != SpaceMatch.NONE:
+        if trained is None or file.adapts_observations or trained.match(space) != SpaceMatch.NONE:
             return
         if self._question:
             raise file.unanswered([self._question])

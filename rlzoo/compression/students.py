@@ -146,8 +146,12 @@ class Students:
         self._widths = find_widths(template, self._usual, ())
         self._observed: Inputs = self._usual.example_inputs(16, 1)
         # What is left to the code around the teacher is left to that around the student.
-        run, fires = teacher.training_env.run, teacher.training_env.presses_fire
-        self._training_env = TrainingEnv(presses_fire=fires, run=TrainingRun(robot=run.robot))
+        taught = teacher.training_env
+        self._training_env = TrainingEnv(
+            presses_fire=taught.presses_fire,
+            run=TrainingRun(robot=taught.run.robot),
+            stacking=taught.stacking,
+        )
         #: A larger student would be slow to train, and no longer small.
         self.most_parameters = max(acting_parameters(teacher), _ALWAYS_ALLOWED)
 

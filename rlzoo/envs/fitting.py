@@ -53,7 +53,11 @@ class TrainedSpace:
     def match(self, space: Space[Any]) -> SpaceMatch:
         if not self.takes(space):
             return SpaceMatch.NONE
-        pairs = list(zip(_readable(self.space), _readable(space), strict=True))
+        saved, given = _readable(self.space), _readable(space)
+        if len(given) < len(saved):
+            # It is the actor's part alone, perhaps without its name.
+            return SpaceMatch.KINDS
+        pairs = list(zip(saved, given, strict=True))
         if any(holds_pixels(ours) != holds_pixels(theirs) for ours, theirs in pairs):
             return SpaceMatch.SHAPES
         same = all(

@@ -16,6 +16,7 @@ from rlzoo.errors import RlzooError, choose, shorten
 from rlzoo.spaces.describe import describe
 from rlzoo.spaces.images import holds_pixels
 from rlzoo.spaces.leaves import Leaf, assemble, leaves_of
+from rlzoo.spaces.training_env import Stacking
 
 Library = Literal["gymnasium", "sb3", "rllib"]
 _PADDINGS = {"zero": "zeros", "reset": "copies of the first frame"}
@@ -67,14 +68,12 @@ _CONVENTIONS = (
 )
 
 
-def conventions_for(library: Library, *, connectors: bool = False) -> list[FrameConvention]:
-    """Every convention, with the library's own first. Its users may have followed another.
-
-    With `connectors`, RLlib's FrameStacking connector is taken to have done its stacking.
-    """
+def conventions_for(stacking: Stacking) -> list[FrameConvention]:
+    """Every convention, with the library's own first. Its users may have followed another."""
+    library, _, by_connector = stacking.partition("-")
     connector = {"name": "RLlib's FrameStacking connector", "padding": "zero"}
     return [
-        replace(found, **connector) if connectors and found.library == "rllib" else found  # type: ignore[arg-type]
+        replace(found, **connector) if by_connector and found.library == library else found  # type: ignore[arg-type]
         for found in sorted(_CONVENTIONS, key=lambda found: found.library != library)
     ]
 

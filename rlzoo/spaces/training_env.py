@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 from gymnasium import Space
@@ -22,6 +22,11 @@ _MOST_SHIFT = 0.2
 _OWN_WRAPPER = "FILE.py:NAME"
 #: Where an ONNX file's metadata keeps the RobotTasks of its policy, as JSON.
 ROBOT_KEY = "rlzoo.robot"
+#: Where it keeps `stacking` and `presses_fire`.
+STACKING_KEY, FIRE_KEY = "rlzoo.stacking", "rlzoo.presses_fire"
+
+#: Whose way of stacking frames a policy was trained with. RLlib has a wrapper and a connector.
+Stacking = Literal["gymnasium", "sb3", "rllib", "rllib-connector"]
 
 
 @dataclass(frozen=True)
@@ -61,6 +66,7 @@ class TrainingEnv:
     #: Whether its Atari wrappers pressed FIRE to start a game or a life.
     presses_fire: bool = False
     run: TrainingRun = field(default_factory=TrainingRun)
+    stacking: Stacking = "gymnasium"
 
     def with_answers(self, *flags: str) -> Self:
         return replace(self, answered=self.answered.union(flags))

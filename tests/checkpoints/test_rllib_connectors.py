@@ -100,7 +100,8 @@ def test_a_filter_in_an_algorithms_checkpoint_or_named_as_a_file(tmp_path):
 def test_a_filter_before_frame_stacking(tmp_path):
     before = [MeanStdFilter(), FrameStackingEnvToModule(num_frames=3)]
     steps, _ = saved(tmp_path, before, env_config={"pictures": True})
-    assert_acts_as(rlzoo.load(tmp_path), steps, 3)
+    assert_acts_as(model := rlzoo.load(tmp_path), steps, 3)
+    assert model.training_env.stacking == "rllib-connector"
 
 
 def test_a_filter_that_saw_nothing_asks(tmp_path):

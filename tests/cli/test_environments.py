@@ -376,3 +376,24 @@ def test_a_cleanrl_agent_is_served(cli):
         (agent, "atari(fire=false)", False),
     ):
         assert bool(cli("forward", file, *flags, wrapper).json["rollout"]["returns"]) == ends
+
+
+def test_an_environment_may_give_only_what_the_actor_reads(cli, tmp_path):
+    model = lively(
+        "mlp",
+        "Dict(policy=3, critic=6)",
+        "Box(-2,2,(1,))",
+        options={"actor_reads": ["policy"], "encoder.hiddens": [8]},
+    )
+    rlzoo.save(model, path := tmp_path / "m.safetensors")
+    flags = ("--env", "Pendulum-v1", "--backend", "eager", "--episodes", 1, "--deterministic")
+    [found] = cli("eval", path, *flags, "--json").json["models"][0]["returns"]
+    env, actor = (
+        gymnasium.make("Pendulum-v1"),
+        rlzoo.Actor(model, backend="eager", deterministic=True),
+    )
+    obs, total = env.reset(seed=0)[0], 0
+    for _ in range(200):
+        obs, reward, *_ = env.step(actor(obs[None])[0])
+        total += reward
+    assert found == pytest.approx(total)

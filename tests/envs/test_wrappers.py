@@ -14,13 +14,11 @@ from rlzoo.spaces.leaves import forms_of, leaves_of
 from tests.support import SpacesOnly
 
 
-def wrapped(env, *texts, library=None, saved=None, connectors=False):
+def wrapped(env, *texts, library=None, saved=None):
     def takes(space):
         return forms_of(space) == forms_of(saved)
 
-    trained = library and TrainedSpace(
-        saved, takes, conventions_for(library, connectors=connectors)
-    )
+    trained = library and TrainedSpace(saved, takes, conventions_for(library))
     return wrap(env, list(map(WrapperSpec.parse, texts)), trained)[0]
 
 
@@ -107,7 +105,7 @@ def test_frames_are_stacked_as_in_rllib():
         len_lookback_buffer=0,
     )
     batch = FrameStacking(num_frames=3)(rl_module=None, batch={}, episodes=[episode])
-    ours = wrapped(Noise(space), "stack:3", **known, connectors=True)
+    ours = wrapped(Noise(space), "stack:3", **known | {"library": "rllib-connector"})
     np.testing.assert_array_equal([played(ours, 1)[-1]], *batch["obs"].values())
 
 

@@ -17,7 +17,6 @@ from rlzoo.checkpoints.containers.table import C
 from rlzoo.checkpoints.frameworks.framework import Framework
 from rlzoo.contract.model import Model
 from rlzoo.envs.fitting import TrainedSpace
-from rlzoo.envs.stacking import conventions_for
 from rlzoo.errors import RlzooError, shorten
 from rlzoo.questions import NO_STATISTICS
 from rlzoo.spaces.leaves import forms_of, holds_just, leaves_of
@@ -60,8 +59,7 @@ class CFile(Checkpoint):
 
     def trained(self) -> TrainedSpace | None:
         assert self.obs_space is not None
-        conventions = conventions_for(self.record.library, connectors=False)
-        return TrainedSpace(self.obs_space, self._takes_observations, conventions)
+        return self._trained_on(self.obs_space)
 
     def _takes_observations(self, given: Space[Any]) -> bool:
         """Its own space, or just the keys that it reads."""
@@ -85,7 +83,7 @@ def _read(contents: Contents, flags: LoadFlags) -> Checkpoint:
         )
     spaces = read_space(record.obs, "obs"), read_space(record.act, "act")
     file = CFile(path, "a C file by rlzoo", {}, 0, "", *spaces, record=record)
-    file.exported, file.presses_fire = True, record.presses_fire
+    file.exported, file.presses_fire, file.stacking = True, record.presses_fire, record.library
     file.run = TrainingRun(robot=record.robot)
     return file
 

@@ -3,7 +3,9 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
+
+from gymnasium import Space
 
 from rlzoo.catalog.options.values import flatten
 from rlzoo.checkpoints.answers import LoadFlags
@@ -14,9 +16,11 @@ from rlzoo.checkpoints.frameworks.framework import Framework
 from rlzoo.checkpoints.robot.settings import tasks_in_metadata
 from rlzoo.checkpoints.statistics import add_assumption, put_in_front
 from rlzoo.contract.model import Model
+from rlzoo.envs.fitting import TrainedSpace
 from rlzoo.errors import RlzooError, require_extra, shorten
+from rlzoo.spaces.leaves import forms_of
 from rlzoo.spaces.parse import SpaceLike, read_space
-from rlzoo.spaces.training_env import TrainingRun
+from rlzoo.spaces.training_env import FIRE_KEY, STACKING_KEY, Stacking, TrainingRun
 
 if TYPE_CHECKING:
     from rlzoo.onnx_model.graph import OnnxGraph
@@ -27,7 +31,7 @@ _RETURNS, _RESCALE = "call.returns", "head.rescale"
 @dataclass(kw_only=True)
 class OnnxFile(Checkpoint):
     graph: "OnnxGraph"
-    takes_returns = True
+    takes_returns = adapts_observations = True
 
     def model(
         self,
@@ -88,6 +92,13 @@ class OnnxFile(Checkpoint):
         model.training_env = self.training_env(self.obs_space)
         return model
 
+    def trained(self) -> TrainedSpace | None:
+        return None if self.obs_space is None else self._trained_on(self.obs_space)
+
+    def _takes_observations(self, given: Space[Any]) -> bool:
+        assert self.obs_space is not None
+        return forms_of(given) == forms_of(self.obs_space)
+
 
 def _read(contents: Contents, flags: LoadFlags) -> Checkpoint:
     require_extra("onnx", "an ONNX file", "onnx", "onnx_ir", "onnxruntime")
@@ -101,7 +112,11 @@ def _read(contents: Contents, flags: LoadFlags) -> Checkpoint:
     )
     source = f"an ONNX graph by {producer}" if producer else "an ONNX graph"
     run = TrainingRun(robot=tuple(tasks_in_metadata(graph.metadata)))
-    return OnnxFile(contents.path, source, {}, 0, "", *own_spaces(graph), run=run, graph=graph)
+    file = OnnxFile(contents.path, source, {}, 0, "", *own_spaces(graph), run=run, graph=graph)
+    stacking = graph.metadata.get(STACKING_KEY)
+    file.stacking = next((known for known in get_args(Stacking) if known == stacking), None)
+    file.presses_fire = graph.metadata.get(FIRE_KEY) == "true"
+    return file
 
 
 FRAMEWORK = Framework(

@@ -48,7 +48,7 @@ def _read(contents: Contents, flags: LoadFlags) -> Checkpoint:
     source, note = f"rlzoo's {shorten(header.name)}", "The parameters were counted at saving."
     checkpoint = Checkpoint(path, source, tensors, header.params, note, *spaces)
     checkpoint.normalize_given = header.normalize_given
-    checkpoint.presses_fire = header.presses_fire
+    checkpoint.presses_fire, checkpoint.stacking = header.presses_fire, header.stacking
     checkpoint.run = TrainingRun(robot=header.robot)
     if header.statistics:
         checkpoint.statistics = _take_statistics(header.statistics, tensors, path.name)

@@ -75,6 +75,7 @@ def build_network(
             f"{algorithm} cannot train {model.name}: {'. Also, '.join(reasons)}.\n"
             f"Algorithms that can: {others}.\n{_other_networks(obs, act, algorithm)}"
         )
+    model.training_env = replace(model.training_env, stacking="sb3")
     return model
 
 

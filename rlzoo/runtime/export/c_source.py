@@ -102,7 +102,7 @@ def _record(step: FileStep, interface: Interface, state: np.dtype[Any]) -> FileR
         padding=marks_of(model.obs_space),
         target_return=model.target_return,
         # Only SB3's policies have that option.
-        library="gymnasium" if model.options.get("either_layout") is None else "sb3",
+        library=model.training_env.stacking,
         presses_fire=model.training_env.presses_fire,
         robot=model.training_env.run.robot,
     )

@@ -22,7 +22,7 @@ from rlzoo.runtime.onnx_runtime import has_convs, quantised
 from rlzoo.runtime.step import POLICY
 from rlzoo.spaces.describe import describe
 from rlzoo.spaces.padding import marks_of
-from rlzoo.spaces.training_env import ROBOT_KEY
+from rlzoo.spaces.training_env import FIRE_KEY, ROBOT_KEY, STACKING_KEY
 from rlzoo.torch_tools.tensors import Inputs, Tensors
 
 if TYPE_CHECKING:
@@ -144,6 +144,9 @@ def _finished(graph: "onnx.ModelProto", model: Model, opset: int) -> "onnx.Model
         graph.metadata_props.add(key="rlzoo.agents", value=str(count))
     if (marks := marks_of(model.obs_space)) != "{}":
         graph.metadata_props.add(key="rlzoo.padding", value=marks)
+    graph.metadata_props.add(key=STACKING_KEY, value=model.training_env.stacking)
+    if model.training_env.presses_fire:
+        graph.metadata_props.add(key=FIRE_KEY, value="true")
     if tasks := model.training_env.run.robot:
         graph.metadata_props.add(key=ROBOT_KEY, value=json.dumps(list(map(vars, tasks))))
     if TARGET_RETURN in model.input_ports:

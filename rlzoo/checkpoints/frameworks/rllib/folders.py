@@ -149,7 +149,8 @@ def _follow_algorithm(checkpoint: Checkpoint, home: Path, flags: LoadFlags) -> N
             f"their bounds, {basis}. --set head.rescale={str(not rescale).lower()} overrides."
         )
     is_custom = bool(config.get("_env_to_module_connector"))
-    checkpoint.had_connectors = connectors.stacks_frames(before, is_custom)
+    if connectors.stacks_frames(before, is_custom):
+        checkpoint.stacking = "rllib-connector"
     if flags.normalize is None:
         connectors.follow_observations(checkpoint, before, is_custom, home.name)
     connectors.follow_actions(checkpoint, after, bool(config.get("_module_to_env_connector")))
