@@ -98,9 +98,13 @@ def _dense(node: ir.Node, values: ValueViews) -> Body:
         f"    .rows = {three(rows, 1)}, .x_strides = {three(strides[0], 0)}, "
         f".out_strides = {three(strides[1], 0)},",
         f"    .runs = {runs}, .run_stride = {run_stride}, .run_length = {depth[-1]}, "
-        f".width = {width}, .rows_per_scale = {per_scale}, .relu = {relu}",
-        "};",
+        f".width = {width}, .rows_per_scale = {per_scale}, .relu = {relu},",
     ]
+    # Where a window's lines lie end to end, they have become one run.
+    if (down := attribute(node, "lines")) and down[1] == runs:
+        axes = (", ".join(map(str, axis)) for axis in (down, attribute(node, "pixels")))
+        lines.append("    .lines = {{{}}}, .pixels = {{{}}}".format(*axes))
+    lines.append("};")
     counters = [f"i{axis}" for axis in range(batch_axes)]
     at = {
         n: _moved(n, counters, v.strides[:batch_axes])

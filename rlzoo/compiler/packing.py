@@ -32,6 +32,8 @@ _ROWS_TO_PACK = 4
 _SPARSE_WIDTH, _SPARSE_WEIGHTS = 128, 2**15
 # Below this many multiplications for a row of the batch, rounding activations saves no time.
 _LOW_PRECISION_WORK = 2**17
+# Finding the taps that lie on the image pays when this share of a conv's do not.
+_PADDING_TO_SKIP = 0.25
 # F(4x4, 3x3) at 0, these four points, and infinity. They lose fewer digits than ±1 and ±2.
 _POINTS = np.array([0, 0.5**0.5, -(0.5**0.5), 2**0.5, -(2**0.5)])
 _WINOGRAD_CHANNELS = 16
@@ -175,7 +177,26 @@ class _Layer:
         bias = self.bias and b.pad(self.bias, 0, panel)
         scales = (b.pad(scales[0], 0, panel), scales[1]) if scales else ()
         settings = {"tile": [tile.rows, tile.vectors], "batch_axes": lead}
+        if axes := self._padded_axes():
+            settings |= dict(zip(("lines", "pixels"), axes, strict=True))
         return self._node("Dense", x, packed, bias, self.residual, *scales, **settings)
+
+    def _padded_axes(self) -> list[list[int]]:
+        """For a conv with enough padding to skip: each `window_axis` of kernels/tiles.h."""
+        if (
+            not self.windows
+            or self.depth_axes != 3
+            or set(attribute(self.windows, "dilations")) != {1}
+        ):
+            return []
+        (_, *shape, _), (_, *sizes, _) = shape_of(self.x), shape_of(self._source())
+        steps, pads = attribute(self.windows, "strides"), attribute(self.windows, "pads")
+        axes = list(map(list, zip(shape[:2], shape[2:], steps, pads[:2], sizes, strict=True)))
+        on_image = 1.0
+        for positions, taps, step, padding, size in axes:
+            places = step * np.arange(positions)[:, None] + np.arange(taps) - padding
+            on_image *= ((places >= 0) & (places < size)).mean()
+        return axes if 1 - on_image >= _PADDING_TO_SKIP else []
 
     def _in_bytes(self, rounded: quantising.Rounded) -> ir.Value:
         b, source = self.b, self._source()

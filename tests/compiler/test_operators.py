@@ -184,6 +184,36 @@ def test_lower_precisions(tmp_path, dtype, target, kernel):
     assert (tmp_path / "main.c").read_text().count(f"&shape, {kernel},") == 2
 
 
+#: The image's channels, height and width; the kernel; the strides; the pads.
+MUCH_PADDING = [
+    ((4, 11, 11), (11, 11), (1, 1), (5, 5, 5, 5)),
+    ((3, 7, 10), (5, 8), (2, 3), (4, 7, 1, 3)),
+    ((2, 9, 6), (1, 6), (1, 1), (0, 4, 0, 4)),
+    ((1, 3, 4), (2, 4), (1, 2), (4, 9, 3, 6)),
+]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int8", "bfloat16"])
+def test_a_conv_skips_its_padding(tmp_path, monkeypatch, dtype):
+    monkeypatch.setattr("rlzoo.compiler.packing._LOW_PRECISION_WORK", 0)
+    inputs, outputs, nodes, weights, feeds = [], [], [], {}, {}
+    for n, (image, kernel, strides, pads) in enumerate(MUCH_PADDING):
+        sides = zip(image[1:], kernel, strides, pads[:2], pads[2:], strict=True)
+        positions = [(size + a + b - taps) // step + 1 for size, taps, step, a, b in sides]
+        inputs.append(f"float{[3, *image]} x{n}")
+        outputs.append(f"float{[3, 19, *positions]} y{n}")
+        nodes.append(f"r{n} = Relu(x{n})")
+        nodes.append(f"y{n} = Conv<strides = {list(strides)}, pads = {list(pads)}>(r{n}, w{n})")
+        weights[f"w{n}"], feeds[f"x{n}"] = normal(19, image[0], *kernel), normal(3, *image)
+    text = f"convs ({', '.join(inputs)}) => ({', '.join(outputs)}) {{ {' '.join(nodes)} }}"
+    model, target = parsed(text, 20, **weights), Target(8, dot_bfloat16=True)
+    settings = {"compiler": ("cc", "-O1", *SANITIZERS), "dtype": dtype, "as_weights": True}
+    got = compiled_outputs(tmp_path, model, feeds, target, **settings)
+    assert_same(got, runtime_outputs(model, feeds), 1e-5 if dtype == "float32" else 2e-2)
+    source = (tmp_path / "main.c").read_text()
+    assert source.count(".lines = {") == len(MUCH_PADDING) and f"&shape, {dtype.upper()}," in source
+
+
 def test_a_wide_layer_after_a_relu_skips_its_zeros(tmp_path):
     text = """wide (float[1,9] x) => (float[1,131] y) {
         first = MatMul(x, w1)

@@ -24,6 +24,11 @@ typedef uint32_t unsigned_words __attribute__((vector_size(4 * LANES)));
 typedef int32_t word __attribute__((aligned(1), may_alias));
 typedef enum { FLOAT32, BFLOAT16, INT8 } precision;
 
+/* One axis of a conv: `positions` windows of `taps`, `step` apart, of which the first starts
+ * `padding` before an image of `size`. */
+typedef struct { int positions, taps, step, padding, size; } window_axis;
+typedef struct { int first, end; } range;
+
 /* The rows are up to three nested loops: for a conv, over images, lines and pixels. The input of
  * a row is `runs` runs of `run_length` values: for a conv, the lines of its window. */
 typedef struct {
@@ -31,6 +36,8 @@ typedef struct {
     int runs, run_stride, run_length, width;
     int rows_per_scale;
     bool relu;
+    /* Given only for a conv that is to skip its padding. */
+    window_axis lines, pixels;
 } dense_shape;
 
 /* Keeps NaN. */
@@ -65,17 +72,18 @@ KERNEL floats add_bfloat16_products(floats sums, words x, words w) {
 #endif
 }
 
-/* sums[row][vector] = the products of these rows of the input with one panel of the weights.
- * `run_stride` is in bytes, and `run_words` in units of 32 bits. */
-KERNEL void multiply_tile(precision kind, int height, int vectors, const char *const *x, int runs,
-                          int run_stride, int run_words, const void *panel, floats sums[][8]) {
-    const floats *weight = (const floats *)panel;
+/* sums[row][vector] = the products of these rows of the input with one panel of the weights, over
+ * the `used` part of these `runs`. `run_stride` is in bytes; `run_words` and `used` count 32 bits. */
+KERNEL void multiply_tile(precision kind, int height, int vectors, const char *const *x, range runs,
+                          int run_stride, int run_words, range used, const void *panel,
+                          floats sums[][8]) {
     words whole[8][8];
     UNROLLED for (int r = 0; r < height; ++r)
         UNROLLED for (int v = 0; v < vectors; ++v) sums[r][v] = (floats){0}, whole[r][v] = (words){0};
-    for (int run = 0; run < runs; ++run) {
-        const ptrdiff_t start = (ptrdiff_t)run * run_stride;
-        for (ptrdiff_t k = start; k < start + 4 * (ptrdiff_t)run_words; k += 4, weight += vectors)
+    for (ptrdiff_t run = runs.first; run < runs.end; ++run) {
+        const floats *weight = (const floats *)panel + (run * run_words + used.first) * vectors;
+        const ptrdiff_t start = run * run_stride, end = start + 4 * (ptrdiff_t)used.end;
+        for (ptrdiff_t k = start + 4 * (ptrdiff_t)used.first; k < end; k += 4, weight += vectors)
             UNROLLED for (int r = 0; r < height; ++r)
                 UNROLLED for (int v = 0; v < vectors; ++v) {
                     if (kind == FLOAT32) {
@@ -103,6 +111,15 @@ KERNEL ptrdiff_t row_offset(const dense_shape *shape, const int *strides, unsign
            (ptrdiff_t)(row - line * shape->rows[2]) * strides[2];
 }
 
+/* The taps that lie on the image in any of the windows from number `first` to `last`. The numbers
+ * count on through the lines or images that follow. */
+KERNEL range taps_on_image(window_axis axis, unsigned first, unsigned last) {
+    if (first / axis.positions != last / axis.positions) return (range){0, axis.taps};
+    const int from = axis.padding - (int)(last % axis.positions) * axis.step;
+    const int to = axis.padding - (int)(first % axis.positions) * axis.step + axis.size;
+    return (range){from > 0 ? from : 0, to < axis.taps ? to : axis.taps};
+}
+
 /* The outputs from column `left` on, for `height` rows from `top` on. */
 KERNEL void dense_tile(const dense_shape *shape, precision kind, int height, int vectors, int top,
                        int left, const void *x, const void *weight, const float *scale,
@@ -113,7 +130,15 @@ KERNEL void dense_tile(const dense_shape *shape, precision kind, int height, int
     floats sums[8][8];
     UNROLLED for (int r = 0; r < height; ++r)
         rows[r] = (const char *)x + bytes * row_offset(shape, shape->x_strides, top + r);
-    multiply_tile(kind, height, vectors, rows, shape->runs, shape->run_stride * bytes, run_words,
+    range runs = {0, shape->runs}, used = {0, run_words};
+    if (shape->lines.taps) {
+        const int last = top + height - 1, across = shape->pixels.positions;
+        const int tap_bytes = shape->run_length / shape->pixels.taps * bytes;
+        const range taps = taps_on_image(shape->pixels, top, last);
+        runs = taps_on_image(shape->lines, top / across, last / across);
+        used = (range){taps.first * tap_bytes / 4, (taps.end * tap_bytes + 3) / 4};
+    }
+    multiply_tile(kind, height, vectors, rows, runs, shape->run_stride * bytes, run_words, used,
                   (const word *)weight + (ptrdiff_t)left * shape->runs * run_words, sums);
     UNROLLED for (int r = 0; r < height; ++r) {
         float *line = out + row_offset(shape, shape->out_strides, top + r);

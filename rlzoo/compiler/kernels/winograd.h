@@ -92,7 +92,8 @@ KERNEL void multiply_factors(int height, int vectors, int channels, const float 
     const char *rows[8];
     floats sums[8][8];
     UNROLLED for (int r = 0; r < height; ++r) rows[r] = (const char *)(factors + r * channels);
-    multiply_tile(FLOAT32, height, vectors, rows, 1, 0, channels, panel, sums);
+    const range all = {0, channels};
+    multiply_tile(FLOAT32, height, vectors, rows, (range){0, 1}, 0, channels, all, panel, sums);
     UNROLLED for (int r = 0; r < height; ++r)
         UNROLLED for (int v = 0; v < vectors; ++v) ((floats *)(products + r * padded))[v] = sums[r][v];
 }
