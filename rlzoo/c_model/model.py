@@ -1,6 +1,5 @@
 """A Model whose steps a compiled .c file computes."""
 
-from dataclasses import replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -13,8 +12,8 @@ from rlzoo.c_model.compiled import STARTED, STRUCT, CompiledFile
 from rlzoo.c_model.record import Pointer
 from rlzoo.contract.action_distribution import ActionDistribution
 from rlzoo.contract.actions import only_chosen
-from rlzoo.contract.model import Model
-from rlzoo.contract.ports import CHUNK, FEEDBACK, TARGET_RETURN, Ports, by_name, output
+from rlzoo.contract.model import Model, step_by_step
+from rlzoo.contract.ports import CHUNK, FEEDBACK, TARGET_RETURN, Ports, by_name, fed_only, output
 from rlzoo.errors import RlzooError, shorten
 from rlzoo.graph.declared import DeclaredGraph, DeclaredLayer, FilePort, Operation
 from rlzoo.spaces.leaves import MASK, Leaf
@@ -61,7 +60,7 @@ class CModel(Model):
     def compute(
         self, inputs: Inputs, state: Inputs, reset: Tensor | None
     ) -> tuple[Tensors, Tensors]:
-        return self.step_by_step(inputs, state, reset)
+        return step_by_step(self.one_step, inputs, state, reset)
 
     def one_step(
         self, inputs: Inputs, state: Inputs, reset: Tensor | None
@@ -88,12 +87,7 @@ class CModel(Model):
     def input_ports(self) -> Ports:
         """An observation key that the file does not take, such as a critic's, may be left out."""
         fed = {*self._inputs, *(leaf.key("obs") for leaf in self.mask_leaves)}
-        return by_name(
-            replace(port, acting=False, required=False)
-            if port.role == "obs" and name not in fed
-            else port
-            for name, port in super().input_ports.items()
-        )
+        return fed_only(super().input_ports, fed)
 
     @cached_property
     def output_ports(self) -> Ports:

@@ -305,22 +305,6 @@ class Model(nn.Module):
                 )
         return {name: value[:, 0] for name, value in outputs.items()}, after
 
-    def step_by_step(
-        self, inputs: Inputs, state: Inputs, reset: Tensor | None
-    ) -> tuple[Tensors, Tensors]:
-        """[B, T, ...] through `one_step`, for a file that takes one step at a time."""
-        batch, time = next(iter(inputs.values())).shape[:2]
-        if not state:
-            flat = {name: value.flatten(0, 1) for name, value in inputs.items()}
-            outputs, _ = self.one_step(flat, state, None if reset is None else reset.flatten())
-            return {name: x.unflatten(0, (batch, time)) for name, x in outputs.items()}, {}
-        steps = []
-        for now in range(time):
-            given = {name: value[:, now] for name, value in inputs.items()}
-            outputs, state = self.one_step(given, state, None if reset is None else reset[:, now])
-            steps.append(outputs)
-        return {name: torch.stack([x[name] for x in steps], 1) for name in steps[0]}, dict(state)
-
     def _only_computes(self) -> bool:
         """Whether a call is `compute` and nothing else, with no other `forward` and no hook."""
         own = getattr(self.forward, "__func__", None) is Model.forward
@@ -570,6 +554,26 @@ def require_model(model: object) -> None:
             "Build one with rlzoo.create_model, which also takes file.py:factory, or pass a "
             "network of your own through rlzoo.wrap."
         )
+
+
+def step_by_step(
+    step: Callable[[Inputs, Inputs, Tensor | None], tuple[Tensors, Tensors]],
+    inputs: Inputs,
+    state: Inputs,
+    reset: Tensor | None,
+) -> tuple[Tensors, Tensors]:
+    """[B, T, ...] through a function that takes one step at a time."""
+    batch, time = next(iter(inputs.values())).shape[:2]
+    if not state:
+        flat = {name: value.flatten(0, 1) for name, value in inputs.items()}
+        outputs, _ = step(flat, state, None if reset is None else reset.flatten())
+        return {name: x.unflatten(0, (batch, time)) for name, x in outputs.items()}, {}
+    steps = []
+    for now in range(time):
+        given = {name: value[:, now] for name, value in inputs.items()}
+        outputs, state = step(given, state, None if reset is None else reset[:, now])
+        steps.append(outputs)
+    return {name: torch.stack([x[name] for x in steps], 1) for name in steps[0]}, dict(state)
 
 
 @cache

@@ -1,7 +1,7 @@
 """Ports: the declared inputs, outputs and hidden-state entries of a model."""
 
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, Self
 
 import numpy as np
@@ -77,6 +77,16 @@ def with_role(ports: Ports, *roles: Role) -> list[Port]:
 def acting_leaves(ports: Ports) -> list[Leaf]:
     """The observation keys that acting reads."""
     return [port.leaf for port in with_role(ports, "obs") if port.leaf and port.acting]
+
+
+def fed_only(ports: Ports, fed: Collection[str]) -> Ports:
+    """The ports, of which the observation keys that are not `fed` may be left out."""
+    return by_name(
+        replace(port, acting=False, required=False)
+        if port.role == "obs" and name not in fed
+        else port
+        for name, port in ports.items()
+    )
 
 
 def output(name: str, *shape: int, acting: bool = True) -> Port:

@@ -9,7 +9,7 @@ from gymnasium import Space
 from torch import Tensor, nn
 
 from rlzoo.catalog.options.values import nest
-from rlzoo.contract.model import Model
+from rlzoo.contract.model import Model, step_by_step
 from rlzoo.custom.calling.call import ModelSpaces
 from rlzoo.custom.calling.holder import idle_copies, set_mode
 from rlzoo.custom.calling.reading import Certainty, Reading
@@ -131,17 +131,7 @@ class PlainModel(Model):
         first = inputs[leaf.key("obs")]
         if first.dim() == len(leaf.shape) + 1:
             return self._step(inputs, state, reset)
-        batch, time = first.shape[:2]
-        if not self.state_ports:
-            flat = {name: x.flatten(0, 1) for name, x in inputs.items()}
-            outputs, _ = self._step(flat, {}, None if reset is None else reset.flatten())
-            return {name: x.unflatten(0, (batch, time)) for name, x in outputs.items()}, {}
-        steps, after = [], dict(state)
-        for now in range(time):
-            given = {name: x[:, now] for name, x in inputs.items()}
-            outputs, after = self._step(given, after, None if reset is None else reset[:, now])
-            steps.append(outputs)
-        return {name: torch.stack([step[name] for step in steps], 1) for name in steps[0]}, after
+        return step_by_step(self._step, inputs, state if self.state_ports else {}, reset)
 
     def _step(self, inputs: Inputs, state: Inputs, reset: Tensor | None) -> tuple[Tensors, Tensors]:
         state = {name: cleared(x, reset) for name, x in state.items()}

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from rlzoo.contract.actions import ActionLayout
-from rlzoo.contract.model import GIVEN_STATISTICS, Model
-from rlzoo.contract.ports import CHUNK, FEEDBACK, TARGET_RETURN, Ports, by_name, output
+from rlzoo.contract.model import GIVEN_STATISTICS, Model, step_by_step
+from rlzoo.contract.ports import CHUNK, FEEDBACK, TARGET_RETURN, Ports, by_name, fed_only, output
 from rlzoo.errors import RlzooError, shorten
 from rlzoo.onnx_model.arrays import Values, as_dtype, library_of
 from rlzoo.onnx_model.inputs import slot as slot_of
@@ -108,7 +108,7 @@ class OnnxModel(Model):
     def compute(
         self, inputs: Inputs, state: Inputs, reset: Tensor | None
     ) -> tuple[Tensors, Tensors]:
-        return self.step_by_step(inputs, state, reset)
+        return step_by_step(self.one_step, inputs, state, reset)
 
     def one_step(
         self, inputs: Inputs, state: Inputs, reset: Tensor | None
@@ -284,12 +284,7 @@ class OnnxModel(Model):
     def input_ports(self) -> Ports:
         """A leaf that the graph has no input for, such as a critic's own, may be left out."""
         fed = {*self._file.wiring.feeds, *(leaf.key("obs") for leaf in self.mask_leaves)}
-        return by_name(
-            replace(port, acting=False, required=False)
-            if port.role == "obs" and n not in fed
-            else port
-            for n, port in super().input_ports.items()
-        )
+        return fed_only(super().input_ports, fed)
 
     @cached_property
     def output_ports(self) -> Ports:
