@@ -9,7 +9,6 @@ import onnx_ir as ir
 
 from rlzoo.compiler.c_text import c_type, index, loops
 from rlzoo.compiler.graph import (
-    attribute,
     dtype_of,
     inputs_of,
     numbers,
@@ -19,6 +18,7 @@ from rlzoo.compiler.graph import (
 )
 from rlzoo.compiler.target import Target
 from rlzoo.compiler.views import View, merged_axes
+from rlzoo.onnx_model.graph import attribute
 
 _PRECISIONS = {"float32": "FLOAT32", "uint16": "BFLOAT16", "uint8": "INT8"}
 _COMBINATIONS = {"none": "=", "add": "+", "mul": "*", "max": ">", "min": "<"}

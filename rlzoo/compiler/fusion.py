@@ -7,7 +7,6 @@ import onnx_ir as ir
 
 from rlzoo.compiler.graph import (
     Builder,
-    attribute,
     consumers,
     dtype_of,
     inputs_of,
@@ -18,6 +17,7 @@ from rlzoo.compiler.graph import (
     size_of,
 )
 from rlzoo.compiler.lowering.table import RULES
+from rlzoo.onnx_model.graph import attribute
 
 
 def is_fixed(value: ir.Value) -> bool:

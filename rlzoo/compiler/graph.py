@@ -58,10 +58,6 @@ def operands(node: ir.Node, count: int) -> list[Any]:
     return [*node.inputs, *[None] * count][:count]
 
 
-def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
-    return node.attributes[name].value if name in node.attributes else default
-
-
 def attributes_of(node: ir.Node) -> dict[str, Any]:
     return {name: given.value for name, given in node.attributes.items()}
 

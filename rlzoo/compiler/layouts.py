@@ -14,7 +14,6 @@ from rlzoo.compiler.fusion import is_fixed
 from rlzoo.compiler.graph import (
     OWN,
     Builder,
-    attribute,
     attributes_of,
     dtype_of,
     inputs_of,
@@ -26,6 +25,7 @@ from rlzoo.compiler.graph import (
 from rlzoo.compiler.lowering.products import dense
 from rlzoo.compiler.lowering.table import RULES
 from rlzoo.compiler.operators import POINTWISE
+from rlzoo.onnx_model.graph import attribute
 
 
 def with_transposes_cancelled(graph: ir.Graph) -> ir.Graph:

@@ -13,7 +13,7 @@ from rlzoo.compiler.c_text import c_type, index, literal, loops
 from rlzoo.compiler.graph import constant_of, dtype_of, inputs_of
 from rlzoo.compiler.operators import POINTWISE, POINTWISE_ON_INTEGERS
 from rlzoo.compiler.target import Target
-from rlzoo.compiler.views import View, merged_axes
+from rlzoo.compiler.views import View, merged_axes, row_major
 
 # kernels/vector_math.h has these in forms that a compiler vectorises.
 _VECTORISED = ("exp", "expm1", "tanh", "erf", "log", "log1p")
@@ -85,7 +85,7 @@ def reduction(
     outer, inner = ([f"{x}{n}" for n in range(len(of))] for x, of in (("i", kept), ("k", summed)))
     pairs = zip(kept_strides, summed_strides, strict=True)
     lines, term = formula.element([index([*outer, *inner], [*a, *b]) for a, b in pairs], target)
-    out = f"out[{index(outer, [math.prod(kept[n + 1 :]) for n in range(len(kept))])}]"
+    out = f"out[{index(outer, row_major(kept))}]"
     start, name = literal(_neutral(kind, dtype), dtype), c_type(dtype)
     if not target.portable and _runs_along(kept, kept_strides) > _runs_along(
         summed, summed_strides

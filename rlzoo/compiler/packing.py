@@ -14,7 +14,6 @@ from rlzoo.compiler import plain_c, quantising
 from rlzoo.compiler.fusion import is_fixed
 from rlzoo.compiler.graph import (
     Builder,
-    attribute,
     constant_of,
     dtype_of,
     inputs_of,
@@ -25,6 +24,7 @@ from rlzoo.compiler.graph import (
 )
 from rlzoo.compiler.lowering.table import RULES
 from rlzoo.compiler.target import Target
+from rlzoo.onnx_model.graph import attribute
 
 # Packing anew in each call pays from this many rows.
 _ROWS_TO_PACK = 4

@@ -8,7 +8,6 @@ import onnx_ir as ir
 from rlzoo.compiler.graph import (
     Array,
     Builder,
-    attribute,
     constant_of,
     dtype_of,
     inputs_of,
@@ -16,6 +15,7 @@ from rlzoo.compiler.graph import (
 )
 from rlzoo.compiler.lowering.table import LEAST_OPSET
 from rlzoo.compiler.operators import VIEWS
+from rlzoo.onnx_model.graph import attribute
 
 # Keeps a scale from being zero, where all the values are.
 _TINY = 1e-30

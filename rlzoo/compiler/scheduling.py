@@ -11,7 +11,6 @@ from rlzoo.compiler.calls import BODIES, Body
 from rlzoo.compiler.fusion import is_fixed
 from rlzoo.compiler.graph import (
     Array,
-    attribute,
     constant_of,
     consumers,
     dtype_of,
@@ -27,6 +26,7 @@ from rlzoo.compiler.operators import POINTWISE, POINTWISE_KERNELS, REDUCTIONS, V
 from rlzoo.compiler.planning import Call
 from rlzoo.compiler.target import Target
 from rlzoo.compiler.views import Buffer, View
+from rlzoo.onnx_model.graph import attribute
 
 #: When a node runs: "derive" for new weights, "step", or in the loop that this Enter starts.
 Stage = str | ir.Node

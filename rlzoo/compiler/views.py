@@ -32,7 +32,7 @@ class View:
     @classmethod
     def of(cls, buffer: Buffer, shape: Sequence[int]) -> Self:
         """All of a buffer, row-major."""
-        return cls(buffer, tuple(shape), _row_major(shape))
+        return cls(buffer, tuple(shape), row_major(shape))
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -44,7 +44,7 @@ class View:
 
     @property
     def contiguous(self) -> bool:
-        axes = zip(self.shape, self.strides, _row_major(self.shape), strict=True)
+        axes = zip(self.shape, self.strides, row_major(self.shape), strict=True)
         return all(length == 1 or stride == usual for length, stride, usual in axes)
 
     @property
@@ -111,5 +111,5 @@ def merged_axes(
     return lengths, merged
 
 
-def _row_major(shape: Sequence[int]) -> tuple[int, ...]:
+def row_major(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))

@@ -14,7 +14,7 @@ import onnx
 import onnx_ir as ir
 from onnx import helper
 
-from rlzoo.errors import RlzooError, shorten
+from rlzoo.errors import RlzooError, first_line, shorten
 from rlzoo.graph.nodes import reachable
 from rlzoo.graph.operations import (
     IGNORE_FIRST_VALUES,
@@ -27,6 +27,7 @@ from rlzoo.torch_tools.tensors import Arrays
 
 Shape = tuple[int, ...]
 
+STANDARD_DOMAINS = ("", "ai.onnx")
 #: In an exported graph, Dropout passes its input on too.
 MOVING = MOVES | {"Dropout"}
 
@@ -150,6 +151,22 @@ class OnnxGraph:
 
 def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
     return node.attributes[name].value if name in node.attributes else default
+
+
+def standard_opset(model: onnx.ModelProto) -> onnx.OperatorSetIdProto:
+    standard = (entry for entry in model.opset_import if entry.domain in STANDARD_DOMAINS)
+    found: onnx.OperatorSetIdProto = next(standard)
+    return found
+
+
+def upgraded(model: onnx.ModelProto, least: int) -> onnx.ModelProto:
+    """The model in this opset, unless its own is that or a later one."""
+    if (opset := standard_opset(model).version) >= least:
+        return model
+    try:
+        return onnx.version_converter.convert_version(model, least)
+    except Exception as error:
+        raise RlzooError(f"its opset {opset} cannot be upgraded: {first_line(error)}") from error
 
 
 def input_names(node: ir.Node) -> list[str]:

@@ -12,14 +12,13 @@ import onnx.inliner
 import torch
 from onnx import helper
 
-from rlzoo.errors import RlzooError, first_line
+from rlzoo.errors import RlzooError
 from rlzoo.onnx_model.arrays import Values
-from rlzoo.onnx_model.graph import TensorInfo
+from rlzoo.onnx_model.graph import STANDARD_DOMAINS, TensorInfo, standard_opset, upgraded
 from rlzoo.onnx_model.runner import GraphRunner, packed
 from rlzoo.torch_tools.tensors import torch_dtype
 
 _DOMAIN, _FUNCTION, _WEIGHTS = "rlzoo_file", "Graph", "file."
-_STANDARD = ("", "ai.onnx")
 
 
 class TracedRunner(GraphRunner):
@@ -63,10 +62,12 @@ def joined(step: onnx.ModelProto, runner: GraphRunner) -> onnx.ModelProto:
     part = _part(runner, helper.get_node_attr_value(calls[0], "rows"))
     if part.graph.sparse_initializer:
         raise RlzooError("there is no C for sparse weights.")
-    part = _upgraded(part, _standard(step).version)
+    part = upgraded(part, standard_opset(step).version)
     # What the step does around the graph means the same in each later opset.
-    _standard(step).version = _standard(part).version
-    step.opset_import.extend(entry for entry in part.opset_import if entry.domain not in _STANDARD)
+    standard_opset(step).version = standard_opset(part).version
+    step.opset_import.extend(
+        entry for entry in part.opset_import if entry.domain not in STANDARD_DOMAINS
+    )
     graph = part.graph
     weights = [tensor.name for tensor in graph.initializer]
     # An output may be an input or a weight itself, which that of a function may not.
@@ -96,17 +97,3 @@ def _part(runner: GraphRunner, rows: int) -> onnx.ModelProto:
         dims = (rows if axis == slot.axis else size for axis, size in enumerate(slot.shape))
         inputs.append(TensorInfo(slot.name, slot.dtype, tuple(dims)))
     return runner.graph.part(inputs, [slot.name for slot in runner.outputs])
-
-
-def _upgraded(part: onnx.ModelProto, least: int) -> onnx.ModelProto:
-    if (opset := _standard(part).version) >= least:
-        return part
-    try:
-        return onnx.version_converter.convert_version(part, least)
-    except Exception as error:
-        raise RlzooError(f"its opset {opset} cannot be upgraded: {first_line(error)}") from error
-
-
-def _standard(model: onnx.ModelProto) -> onnx.OperatorSetIdProto:
-    found: onnx.OperatorSetIdProto = next(x for x in model.opset_import if x.domain in _STANDARD)
-    return found

@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from rlzoo.graph.macs import einsum_macs
 from rlzoo.onnx_model.graph import (
+    STANDARD_DOMAINS,
     OnnxGraph,
     Shape,
     attribute,
@@ -90,7 +91,7 @@ def factors_of(node: ir.Node) -> list[str]:
 def is_known(node: ir.Node) -> bool:
     """Whether it is clear what the operation does with its inputs."""
     named = node.op_type in PRODUCTS or node.op_type in _WITHOUT_PRODUCTS
-    if node.domain in ("", "ai.onnx"):
+    if node.domain in STANDARD_DOMAINS:
         return named or bool(onnx.defs.has(node.op_type, _REVIEWED_OPSET))
     # ONNX Runtime's own Attention takes other inputs than the standard one.
     return named and node.domain == "com.microsoft" and node.op_type != "Attention"

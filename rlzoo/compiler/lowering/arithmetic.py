@@ -9,7 +9,6 @@ import onnx_ir as ir
 from rlzoo.compiler.graph import (
     Builder,
     Rule,
-    attribute,
     constant_of,
     dtype_of,
     inputs_of,
@@ -19,6 +18,7 @@ from rlzoo.compiler.graph import (
     size_of,
     unsupported,
 )
+from rlzoo.onnx_model.graph import attribute
 
 
 def reduced_axes(node: ir.Node) -> list[int]:

@@ -10,7 +10,6 @@ import onnx_ir as ir
 from rlzoo.compiler.graph import (
     Builder,
     Rule,
-    attribute,
     attributes_of,
     constant_of,
     dtype_of,
@@ -22,6 +21,8 @@ from rlzoo.compiler.graph import (
     size_of,
     unsupported,
 )
+from rlzoo.compiler.views import row_major
+from rlzoo.onnx_model.graph import attribute
 
 
 def _reshape(b: Builder, node: ir.Node) -> ir.Value | None:
@@ -125,7 +126,7 @@ def _flat_indices(b: Builder, node: ir.Node) -> ir.Value:
     """For the Elements and ND operators: the flat position in the data of each element."""
     x, indices = operands(node, 2)
     shape, picked = shape_of(x), shape_of(indices)
-    strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    strides = list(row_major(shape))
     if node.op_type.endswith("Elements"):
         axis = attribute(node, "axis", 0) % len(shape)
         along = b.op("Mul", _in_range(b, indices, shape[axis]), strides[axis])

@@ -9,7 +9,6 @@ import onnx_ir as ir
 from rlzoo.compiler.graph import (
     Builder,
     Rule,
-    attribute,
     dtype_of,
     inputs_of,
     operands,
@@ -17,6 +16,7 @@ from rlzoo.compiler.graph import (
     unsupported,
 )
 from rlzoo.compiler.lowering.products import dense
+from rlzoo.onnx_model.graph import attribute
 
 
 def _channels_last(b: Builder, x: ir.Value) -> ir.Value:

@@ -9,7 +9,6 @@ import onnx_ir as ir
 from rlzoo.compiler.graph import (
     Builder,
     Rule,
-    attribute,
     dtype_of,
     inputs_of,
     operands,
@@ -17,6 +16,7 @@ from rlzoo.compiler.graph import (
     size_of,
     unsupported,
 )
+from rlzoo.onnx_model.graph import attribute
 
 #: A value, with a letter for each of its axes.
 Term = tuple[ir.Value, str]

@@ -9,13 +9,13 @@ import onnx_ir as ir
 from rlzoo.compiler.graph import (
     Builder,
     Rule,
-    attribute,
     constant_of,
     dtype_of,
     operands,
     shape_of,
     unsupported,
 )
+from rlzoo.onnx_model.graph import attribute
 
 _USUAL_ACTIVATIONS = {
     "RNN": ["Tanh"],

@@ -8,7 +8,6 @@ import onnx_ir as ir
 from rlzoo.compiler.graph import (
     Builder,
     Rule,
-    attribute,
     attributes_of,
     dtype_of,
     inputs_of,
@@ -16,6 +15,7 @@ from rlzoo.compiler.graph import (
     shape_of,
     unsupported,
 )
+from rlzoo.onnx_model.graph import attribute
 
 # Keys's cubic kernel, with a = -0.75.
 _NEAR, _FAR = (1.25, -2.25, 0, 1), (-0.75, 3.75, -6, 3)

@@ -10,7 +10,6 @@ import onnx_ir as ir
 from rlzoo.compiler.graph import (
     Builder,
     Rule,
-    attribute,
     attributes_of,
     constant_of,
     dtype_of,
@@ -19,7 +18,7 @@ from rlzoo.compiler.graph import (
 )
 from rlzoo.compiler.lowering import arithmetic, indexing, layers, products, recurrent, signals
 from rlzoo.compiler.operators import WITH_C
-from rlzoo.errors import RlzooError, first_line
+from rlzoo.onnx_model.graph import STANDARD_DOMAINS, attribute, upgraded
 
 #: The rules are written for this opset and later ones. An older graph is converted first.
 LEAST_OPSET = 20
@@ -66,13 +65,7 @@ def lowered(model: onnx.ModelProto, weights: Collection[str]) -> tuple[ir.Graph,
 def _in_recent_opset(model: onnx.ModelProto) -> onnx.ModelProto:
     if model.functions:
         model = onnx.inliner.inline_local_functions(model)
-    opset = next(entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx"))
-    if opset >= LEAST_OPSET:
-        return model
-    try:
-        return onnx.version_converter.convert_version(model, LEAST_OPSET)
-    except Exception as error:
-        raise RlzooError(f"its opset {opset} cannot be upgraded: {first_line(error)}") from error
+    return upgraded(model, LEAST_OPSET)
 
 
 def _lower(builder: Builder, graph: ir.Graph, scope: Scope) -> list[ir.Value]:
@@ -99,7 +92,7 @@ def _lower_node(
     builder: Builder, node: ir.Node, inputs: list[Any], count: int, scope: Scope
 ) -> list[Any]:
     kind = node.op_type
-    if node.domain not in ("", "ai.onnx"):
+    if node.domain not in STANDARD_DOMAINS:
         raise unsupported(f"{node.domain}.{kind}")
     if kind.startswith(_RANDOM) or kind == "Loop":
         raise unsupported(kind)

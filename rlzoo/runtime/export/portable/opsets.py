@@ -14,11 +14,10 @@ from onnx_ir import DataType
 from onnx_ir.passes import common as passes
 
 from rlzoo.errors import RlzooError
-from rlzoo.onnx_model.graph import attribute
+from rlzoo.onnx_model.graph import STANDARD_DOMAINS, attribute
 
 #: The oldest opset that torch's exporter writes by itself.
 TORCH_OPSET = 18
-_STANDARD = ("", "ai.onnx")
 # Values that an attribute took on after it came, each with its first opset. A schema lists an
 # attribute's values only in prose, so neither ONNX's checker nor ONNX Runtime refuses these.
 _LATER_VALUES = {
@@ -33,7 +32,7 @@ _REDUCTIONS = ("Mean", "Max", "Min", "Prod", "L1", "L2", "LogSum", "LogSumExp", 
 def lower_opset(model: ir.Model, opset: int) -> None:
     """This is needed for TORCH_OPSET too, in which torch's exporter writes some later forms."""
     for node in list(model.graph.all_nodes()):
-        if node.domain not in _STANDARD:
+        if node.domain not in STANDARD_DOMAINS:
             continue
         since, rewrite = _REWRITES.get(node.op_type, (0, None))
         if rewrite and opset < since and (result := rewrite(node)):
@@ -43,7 +42,7 @@ def lower_opset(model: ir.Model, opset: int) -> None:
             )
         else:
             _fit_schema(node, opset)
-    for domain in model.opset_imports.keys() & _STANDARD:
+    for domain in model.opset_imports.keys() & STANDARD_DOMAINS:
         model.opset_imports[domain] = opset
 
 
