@@ -14,7 +14,7 @@ from rlzoo import memory
 from rlzoo.analysis.counting.costs import Costs
 from rlzoo.analysis.findings.weights import spoilt_weights, summed_up
 from rlzoo.contract.action_distribution import ByLeaf
-from rlzoo.contract.distributions import Bernoulli, Gaussian, SquashedGaussian
+from rlzoo.contract.distributions import Gaussian, SquashedGaussian
 from rlzoo.contract.model import Model
 from rlzoo.data.stream import Chunk, Stepper, is_recurrent, model_calls
 from rlzoo.envs.adapters import Env
@@ -257,7 +257,7 @@ def _values(model: Model, timed: Inputs) -> Iterator[tuple[str, Tensor]]:
     if model.acts:
         dist = model.distribution(outputs)
         if dist.discrete and "logits" in outputs:
-            yield "probs", _side_by_side([_probabilities(piece) for piece in dist.discrete], rows)
+            yield "probs", _side_by_side([piece.probs() for piece in dist.discrete], rows)
         if "q" in outputs and outputs["q"].shape == (*rows, model.layout.logits):
             yield "q", outputs["q"].masked_fill(outputs["q"] <= ILLEGAL / 2, -torch.inf)
         normals = [p.base if isinstance(p, SquashedGaussian) else p for p in dist.continuous]
@@ -270,11 +270,6 @@ def _values(model: Model, timed: Inputs) -> Iterator[tuple[str, Tensor]]:
     for name in ("value", "intrinsic_reward"):
         if name in outputs:
             yield name, outputs[name]
-
-
-def _probabilities(piece: Any) -> Tensor:
-    logits: Tensor = piece.logits
-    return logits.sigmoid() if isinstance(piece, Bernoulli) else logits.softmax(-1)
 
 
 def _side_by_side(parts: list[Tensor], rows: tuple[int, ...]) -> Tensor:

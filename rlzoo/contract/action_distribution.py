@@ -11,6 +11,7 @@ from rlzoo.contract.distributions import (
     Beta,
     Categorical,
     Component,
+    DiscreteComponent,
     EpsilonGreedy,
     Gaussian,
     SquashedGaussian,
@@ -43,7 +44,7 @@ class ActionDistribution:
         self, layout: ActionLayout, outputs: Inputs, exploration: Tensor | float = 0.0
     ) -> None:
         self.layout = layout
-        self.discrete: list[Component] = []
+        self.discrete: list[DiscreteComponent] = []
         self.continuous: list[Component] = []
         if layout.logits:
             self.scores = _output(scores_of(outputs), "logits", layout.logits)
@@ -162,7 +163,7 @@ class ActionDistribution:
 
     @property
     def _components(self) -> list[Component]:
-        return self.discrete + self.continuous
+        return [*self.discrete, *self.continuous]
 
     def _gaussian(self, box: Bounds, mean: Tensor, log_std: Tensor) -> Component:
         if self.layout.units == "action":

@@ -29,6 +29,10 @@ class Component(Protocol):
     def kl(self, other: Any) -> Tensor: ...
 
 
+class DiscreteComponent(Component, Protocol):
+    def probs(self) -> Tensor: ...
+
+
 class Categorical:
     """Discrete actions along the last axis of `logits`, sampled from Gumbel noise."""
 
@@ -40,6 +44,9 @@ class Categorical:
 
     def mode(self) -> Tensor:
         return self.logits.argmax(-1)
+
+    def probs(self) -> Tensor:
+        return self.logits.softmax(-1)
 
     def log_prob(self, value: Tensor) -> Tensor:
         return self.logits.log_softmax(-1).gather(-1, value.long().unsqueeze(-1)).squeeze(-1)
@@ -86,6 +93,9 @@ class Bernoulli:
 
     def mode(self) -> Tensor:
         return (self.logits > 0).long()
+
+    def probs(self) -> Tensor:
+        return self.logits.sigmoid()
 
     def log_prob(self, value: Tensor) -> Tensor:
         return -functional.softplus(torch.where(value > 0, -self.logits, self.logits))
@@ -187,7 +197,7 @@ class Beta:
         cell, start = 2 * _REACH * spread / _CELLS, (alpha / beta).log() - _REACH * spread
         z = start + cell * (torch.arange(_CELLS, device=noise.device) + 0.5)
         mass = (alpha * z - (alpha + beta) * functional.softplus(z)).softmax(-1)
-        share = (0.5 + 0.5 * (noise / math.sqrt(2)).erf()).unsqueeze(-1)
+        share = normal_cdf(noise).unsqueeze(-1)
         passed = (
             ((share - mass.cumsum(-1)) / mass.clamp(min=1e-12) + 1)
             .clamp(0, 1)
@@ -223,3 +233,8 @@ def _log_gamma(x: Tensor) -> Tensor:
     y = x + 4
     series = (y - 0.5) * y.log() - y + 0.5 * math.log(math.tau) + (1 / 12 - 1 / (360 * y * y)) / y
     return series - (x * (x + 1)).log() - ((x + 2) * (x + 3)).log()
+
+
+def normal_cdf(normal: Tensor) -> Tensor:
+    """Unit normals as values spread evenly over 0..1."""
+    return 0.5 + 0.5 * (normal / math.sqrt(2)).erf()

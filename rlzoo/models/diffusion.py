@@ -13,8 +13,9 @@ from rlzoo.builders.encoders import build_encoder
 from rlzoo.catalog.options.families import DiffusionOptions, UNetOptions, WindowedChunkOptions
 from rlzoo.catalog.options.settings import OptionError, Settings
 from rlzoo.contract.actions import ActionLayout
+from rlzoo.contract.distributions import normal_cdf
 from rlzoo.contract.ports import Port, output
-from rlzoo.models.imitation import TARGET, ChunkPolicy, training_noise, uniform
+from rlzoo.models.imitation import TARGET, ChunkPolicy, training_noise
 from rlzoo.models.zoo_model import Stage, TrainingStage
 from rlzoo.nn.cores.windows import ObservationWindow
 from rlzoo.nn.layers.denoising import NoiseSchedule, cosine_betas
@@ -56,7 +57,7 @@ class DiffusionPolicy(ChunkPolicy):
         """The squared error in predicting a chunk's noise, or the chunk, at a random level."""
         target = self.scaled(cast(inputs[TARGET], at_least_float32(observed).dtype))
         added = training_noise(self, inputs, ADDED, target)
-        share = uniform(training_noise(self, inputs, LEVEL, target[..., 0, 0]))
+        share = normal_cdf(training_noise(self, inputs, LEVEL, target[..., 0, 0]))
         level = (share * self.schedule.levels).long().clamp(max=self.schedule.levels - 1)
         predicted = self.unet(self.schedule.noised(target, added, level), level, observed)
         if self.schedule.predicts_noise:

@@ -14,8 +14,9 @@ from rlzoo.catalog.options.heads import ActionValueOptions
 from rlzoo.catalog.options.settings import Settings
 from rlzoo.catalog.options.stacks import OutputOptions
 from rlzoo.contract.actions import ActionFeatures, ActionLayout
+from rlzoo.contract.distributions import normal_cdf
 from rlzoo.contract.ports import Port, output
-from rlzoo.models.imitation import training_noise, uniform
+from rlzoo.models.imitation import training_noise
 from rlzoo.models.zoo_model import Stage, TrainingStage, ZooModel, outputs_of
 from rlzoo.nn.heads.critics import ActionValueHead
 from rlzoo.nn.layers.dense import Stack
@@ -73,7 +74,7 @@ class FQL(ZooModel):
     def flow_matching(self, x: Tensor, inputs: Inputs) -> Tensors:
         action = self.action(inputs, x.dtype)
         source = training_noise(self, inputs, SOURCE, action)
-        time = uniform(training_noise(self, inputs, TIME, action[..., 0])).unsqueeze(-1)
+        time = normal_cdf(training_noise(self, inputs, TIME, action[..., 0])).unsqueeze(-1)
         velocity = at_least_float32(self.velocity(x, source.lerp(action, time), time))
         return {"velocity": velocity, "flow_loss": (velocity - (action - source)).square().mean(-1)}
 

@@ -1,6 +1,5 @@
 """What the policies that imitate actions share: their training noise, and their chunks."""
 
-import math
 from functools import cached_property
 
 import numpy as np
@@ -23,11 +22,6 @@ def training_noise(model: ZooModel, inputs: Inputs, name: str, like: Tensor) -> 
     if name in inputs:
         return cast(inputs[name], like.dtype)
     return torch.randn_like(like) if model.training else torch.zeros_like(like)
-
-
-def uniform(normal: Tensor) -> Tensor:
-    """Unit normals as values spread evenly over 0..1."""
-    return 0.5 + 0.5 * (normal / math.sqrt(2)).erf()
 
 
 class ChunkPolicy(ZooModel):

@@ -8,7 +8,6 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -18,7 +17,6 @@ from torch.nn.utils.rnn import pad_sequence
 from rlzoo.analysis.health.policy import entry_name
 from rlzoo.analysis.health.report import InputInfluence
 from rlzoo.contract.action_distribution import scores_of
-from rlzoo.contract.distributions import Bernoulli
 from rlzoo.contract.model import Model
 from rlzoo.contract.ports import Port, with_role
 from rlzoo.data.stream import copies
@@ -75,11 +73,7 @@ def respond(model: Model, inputs: Inputs, state: Inputs, reset: Tensor) -> Polic
         dist = model.distribution(outputs)
         action = [piece.mode() for piece in dist.continuous]
         if "logits" in outputs:
-            pieces: list[Any] = dist.discrete
-            action += [
-                p.logits.sigmoid() if isinstance(p, Bernoulli) else p.logits.softmax(-1)
-                for p in pieces
-            ]
+            action += [piece.probs() for piece in dist.discrete]
         elif (q := scores_of(outputs)) is not None:
             legal = q > ILLEGAL / 2
             q = q.masked_fill(~legal, 0)

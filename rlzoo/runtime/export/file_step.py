@@ -2,13 +2,11 @@
 
 from collections import Counter
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from rlzoo.contract.action_distribution import ActionDistribution
-from rlzoo.contract.distributions import Bernoulli
 from rlzoo.contract.model import Model
 from rlzoo.contract.ports import CHUNK
 from rlzoo.errors import RlzooError, nearest, shorten
@@ -18,11 +16,7 @@ from rlzoo.torch_tools.tensors import Inputs, Tensors
 
 
 def _probs(outputs: Inputs, dist: ActionDistribution) -> Tensor:
-    pieces: list[Any] = list(dist.discrete)
-    parts = [
-        piece.logits.sigmoid() if isinstance(piece, Bernoulli) else piece.logits.softmax(-1)
-        for piece in pieces
-    ]
+    parts = [piece.probs() for piece in dist.discrete]
     return torch.cat([part.reshape(*dist.scores.shape[:-1], -1) for part in parts], -1)
 
 
