@@ -17,6 +17,7 @@ from rlzoo.spaces.leaves import Leaf, leaves_of
 from rlzoo.spaces.ragged import repeated
 from rlzoo.torch_tools.tensors import (
     ILLEGAL,
+    Array,
     Constant,
     Inputs,
     cast,
@@ -184,6 +185,11 @@ class ActionLayout:
         if not self.agents:
             return self.leaves
         return [Leaf(leaf.path, repeated(leaf.space, *self.agents)) for leaf in self.leaves]
+
+    def box_bounds(self) -> tuple[Array, Array]:
+        """The space's own low and high for each of the means."""
+        lows, highs = zip(*(box.leaf.bounds for box in self.boxes), strict=True)
+        return np.concatenate(lows, axis=None), np.concatenate(highs, axis=None)
 
     def require(self, kind: Literal["discrete", "continuous", "bounded"], who: str) -> None:
         """Raise unless all parts of the action are of this kind. `who` names the model."""

@@ -556,6 +556,11 @@ def require_model(model: object) -> None:
         )
 
 
+def require_weights(model: Model) -> None:
+    if float_reference(model).is_meta:
+        raise RlzooError(f"{model.name} is on the meta device, so it has no weights to run.")
+
+
 def step_by_step(
     step: Callable[[Inputs, Inputs, Tensor | None], tuple[Tensors, Tensors]],
     inputs: Inputs,

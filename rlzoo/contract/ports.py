@@ -79,6 +79,10 @@ def acting_leaves(ports: Ports) -> list[Leaf]:
     return [port.leaf for port in with_role(ports, "obs") if port.leaf and port.acting]
 
 
+def acting_names(ports: Ports) -> list[str]:
+    return [name for name, port in ports.items() if port.acting]
+
+
 def fed_only(ports: Ports, fed: Collection[str]) -> Ports:
     """The ports, of which the observation keys that are not `fed` may be left out."""
     return by_name(

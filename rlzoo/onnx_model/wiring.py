@@ -21,7 +21,7 @@ from rlzoo.onnx_model.roles import Roles, advice, read_roles, stated_roles
 from rlzoo.onnx_model.shapes import ValueShapes, measure
 from rlzoo.questions import Question
 from rlzoo.spaces.images import holds_pixels
-from rlzoo.spaces.leaves import MASK, leaves_of, size_of
+from rlzoo.spaces.leaves import MASK, leaves_of, total_size
 from rlzoo.spaces.padding import with_marks
 from rlzoo.spaces.parse import read_space
 
@@ -156,7 +156,7 @@ def wire(graph: OnnxGraph, stated: OnnxAnswers) -> Wiring:
             actions = (name for name in outputs if name not in wiring.roles and own_act is not None)
             wiring.roles |= {n: CHUNK if n.startswith(CHUNK) else "action" for n in actions}
         if not roles and own_act is None:
-            width = sum(size_of(leaf.space) for leaf in leaves_of(act_space)) if act_space else None
+            width = total_size(act_space) if act_space else None
             wiring.roles = read_roles(graph, list(map(slot, outputs)), wiring.roles, width)
         # rlzoo's own exports bring their actions into the space themselves.
         rescale = False if stated.rescale is None and own_act is not None else stated.rescale

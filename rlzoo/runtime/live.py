@@ -7,7 +7,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from rlzoo.contract.model import Model, require_model
+from rlzoo.contract.model import Model, require_model, require_weights
 from rlzoo.errors import RlzooError, first_line
 from rlzoo.runtime.snapshot import DTYPES
 from rlzoo.torch_tools.copies import attribute_tensors, deep_copy
@@ -134,8 +134,7 @@ def _form(x: object) -> str:
 
 def _require_as_asked(model: Model, device: torch.device, dtype: str) -> None:
     like = float_reference(model)
-    if like.is_meta:
-        raise RlzooError(f"{model.name} is on the meta device, so it has no weights to run.")
+    require_weights(model)
     if any(isinstance(part, torch.jit.ScriptModule) for part in model.modules()):
         raise RlzooError(f"live=True cannot follow the TorchScript parts of {model.name}.")
     if like.device != torch.empty(0, device=device).device:

@@ -8,7 +8,7 @@ from torch import nn
 
 from rlzoo.contract.actions import DiscreteSpan, discrete_spans
 from rlzoo.contract.model import Model
-from rlzoo.contract.ports import acting_leaves
+from rlzoo.contract.ports import acting_leaves, acting_names
 from rlzoo.errors import RlzooError, shorten
 from rlzoo.spaces.describe import describe
 from rlzoo.torch_tools.copies import attribute_tensors, copied
@@ -118,7 +118,7 @@ def _require_same_outputs(ours: Model, theirs: Model, weights: Inputs) -> None:
             model(loaded.example_inputs(_ROWS, _STEPS), model.initial_state(_ROWS), None)[0]
             for model in (loaded, given)
         )
-    acting = {name: got[name] for name, port in loaded.output_ports.items() if port.acting}
+    acting = {name: got[name] for name in acting_names(loaded.output_ports)}
     if name := Tolerance(1e-4, 0.1, per_entry=True).worst(wanted, acting):
         raise RlzooError(
             f"load_weights needs the Actor's architecture, but the given model computes "

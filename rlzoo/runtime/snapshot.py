@@ -5,7 +5,7 @@ import itertools
 import torch
 from torch import nn
 
-from rlzoo.contract.model import Model, require_model
+from rlzoo.contract.model import Model, require_model, require_weights
 from rlzoo.errors import RlzooError, choose
 from rlzoo.torch_tools.copies import copied
 from rlzoo.torch_tools.placement import module_on
@@ -30,8 +30,7 @@ def dtype_name(dtype: str | torch.dtype) -> str:
 def snapshot(model: Model, device: torch.device, dtype: str) -> Model:
     """A copy in eval mode that later training of `model` does not change."""
     require_model(model)
-    if float_reference(model).is_meta:
-        raise RlzooError(f"{model.name} is on the meta device, so it has no weights to run.")
+    require_weights(model)
     if DTYPES[dtype] != torch.float32 or device.type != "cpu":
         model.require_torch(f"run in {dtype}" if device.type == "cpu" else f"run on {device}")
     model.require_batch_first()

@@ -118,6 +118,11 @@ def size_of(space: Space[Any]) -> int:
     return math.prod(map(int, space.shape or ()))
 
 
+def total_size(space: Space[Any]) -> int:
+    """The width of all its leaves side by side."""
+    return sum(size_of(leaf.space) for leaf in leaves_of(space))
+
+
 def holds_just(space: Space[Any], leaves: Sequence[Leaf]) -> bool:
     """Whether `space` consists of exactly these leaves, or is itself the single one."""
     leaves = [leaf for leaf in leaves if not isinstance(leaf, PaddedLeaf)]
@@ -155,6 +160,11 @@ def stated_bounds(leaf: Leaf) -> tuple[Any, Any]:
     elif leaf.continuous and leaf.dtype.itemsize >= 4:
         largest = min(largest, np.iinfo(leaf.dtype).max)
     return np.where(low <= -largest, -np.inf, low), np.where(high >= largest, np.inf, high)
+
+
+def flat_bounds(leaf: Leaf) -> list[Any]:
+    """`stated_bounds`, as a low and a high for each entry."""
+    return [np.broadcast_to(bound, leaf.shape).ravel() for bound in stated_bounds(leaf)]
 
 
 def sample_leaf(leaf: Leaf, leading: tuple[int, ...], rng: np.random.Generator) -> Any:

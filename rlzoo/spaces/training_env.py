@@ -11,7 +11,7 @@ from gymnasium import Space
 from rlzoo.questions import Question
 from rlzoo.spaces.describe import describe
 from rlzoo.spaces.images import holds_pixels
-from rlzoo.spaces.leaves import Leaf, leaves_of, stated_bounds
+from rlzoo.spaces.leaves import Leaf, flat_bounds, leaves_of
 
 #: An id that a file may name. Any other, such as package:ID, would have rlzoo import on its word.
 ENV_ID = re.compile(r"([\w-]+/)?[\w-]+-v\d+")
@@ -119,13 +119,9 @@ def _boxes(trained: Space[Any] | None, given: Space[Any] | None) -> Iterator[tup
 
 def _finite_bounds(ours: Leaf, theirs: Leaf) -> tuple[Any, Any]:
     """[2, entries] for each: the low and high of the entries that both bound on both sides."""
-    both = np.array([_flat_bounds(ours), _flat_bounds(theirs)])
+    both = np.array([flat_bounds(ours), flat_bounds(theirs)])
     first, second = both[..., np.isfinite(both).all((0, 1))]
     return first, second
-
-
-def _flat_bounds(leaf: Leaf) -> list[Any]:
-    return [np.broadcast_to(bound, leaf.shape).ravel() for bound in stated_bounds(leaf)]
 
 
 def _in_other_units(ours: Leaf, theirs: Leaf) -> bool:
@@ -140,8 +136,8 @@ def _in_other_units(ours: Leaf, theirs: Leaf) -> bool:
 
 def _rescaling(wrapper: str, argument: str, ours: Leaf, theirs: Leaf) -> str:
     """The --wrap that maps one range onto the other, if Gymnasium has one."""
-    is_finite = [np.isfinite(_flat_bounds(leaf)) for leaf in (ours, theirs)]
-    low, high = map(_bound_text, _flat_bounds(ours))
+    is_finite = [np.isfinite(flat_bounds(leaf)) for leaf in (ours, theirs)]
+    low, high = map(_bound_text, flat_bounds(ours))
     is_plain = len(ours.shape) == 1 or "[" not in low + high
     if theirs.path or not is_plain or not np.all(is_finite):
         return _OWN_WRAPPER
@@ -149,7 +145,7 @@ def _rescaling(wrapper: str, argument: str, ours: Leaf, theirs: Leaf) -> str:
 
 
 def _range(leaf: Leaf) -> str:
-    low, high = (_bound_text(bound, most=6) for bound in _flat_bounds(leaf))
+    low, high = (_bound_text(bound, most=6) for bound in flat_bounds(leaf))
     return f"{low}..{high}"
 
 

@@ -11,6 +11,7 @@ import torch
 from rlzoo import memory
 from rlzoo.analysis.counting.trace import RANDOM_INPUT_COPIES, Trace, input_bytes, trace
 from rlzoo.contract.model import Model
+from rlzoo.contract.ports import acting_names
 from rlzoo.errors import RlzooError
 from rlzoo.graph.declared import Bound
 from rlzoo.graph.nodes import Node, ancestors
@@ -52,7 +53,7 @@ class Costs:
         self.trace = plain = trace(model)
         self.on_meta = float_reference(plain.model).is_meta
         with without_validation():
-            acting = [name for name, port in plain.model.output_ports.items() if port.acting]
+            acting = acting_names(plain.model.output_ports)
         parameters = model.counted_parameters()
         for_acting = plain.needed_for(acting)
         views, packed = views_among(dict(model.named_parameters())), packed_parameters(model)

@@ -15,6 +15,7 @@ from rlzoo.analysis.counting.layers import layer_rows
 from rlzoo.analysis.outline import class_name, settings_of
 from rlzoo.checkpoints.checkpoint import Checkpoint
 from rlzoo.contract.model import Model, require_model
+from rlzoo.contract.ports import acting_names
 from rlzoo.torch_tools.modes import without_validation
 from rlzoo.torch_tools.tensors import non_finite
 
@@ -63,7 +64,7 @@ def side_of(model: Model) -> DiffSide:
     rows = layer_rows(model, costs.trace, called, None, {})
     children = Counter(row.name.rpartition(".")[0] for row in rows)
     with without_validation():
-        deciding = [name for name, port in costs.trace.model.output_ports.items() if port.acting]
+        deciding = acting_names(costs.trace.model.output_ports)
     acting = {node.layer for node in costs.trace.needed_for(deciding)}
     acting |= {name.rpartition(".")[0] for name in costs.acting_parameters}
     layers = []

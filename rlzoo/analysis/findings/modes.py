@@ -11,6 +11,7 @@ from rlzoo.analysis.counting.costs import Costs
 from rlzoo.analysis.counting.trace import Trace, trace
 from rlzoo.analysis.findings.finding import Fault, fault_at
 from rlzoo.contract.model import Model
+from rlzoo.contract.ports import acting_names
 from rlzoo.errors import RlzooError
 from rlzoo.graph.calls import TorchCall
 from rlzoo.graph.nodes import Node
@@ -40,7 +41,7 @@ def train_eval_gaps(costs: Costs) -> Iterator[Fault]:
     if not costs.trace.model.has_log_prob:
         # No update compares its probabilities with those that it acted by.
         return
-    deciding = [name for name, port in costs.trace.model.output_ports.items() if port.acting]
+    deciding = acting_names(costs.trace.model.output_ports)
     built_in = model.recipe is not None and not model.recipe.runs_user_code
     suspects = any(
         node.call and _train_mode_effect(node.call, assumed=True) for node in costs.trace.nodes

@@ -16,12 +16,12 @@ from rlzoo.analysis.health.report import Diagnosis, EntrySpread, InputHealth, La
 from rlzoo.analysis.health.survey import Survey
 from rlzoo.analysis.health.units import WIDEST, effective_rank, weight_norm
 from rlzoo.build import Plan
-from rlzoo.contract.model import Model, require_model
+from rlzoo.contract.model import Model, require_model, require_weights
 from rlzoo.custom.importing.isolation import generators_restored
 from rlzoo.data.columns import Columns
 from rlzoo.data.reading import read_observations
 from rlzoo.data.stream import ObservationStream, Stepper
-from rlzoo.errors import RlzooError, shorten
+from rlzoo.errors import shorten
 from rlzoo.torch_tools.copies import copied
 from rlzoo.torch_tools.modes import probing, without_validation
 from rlzoo.torch_tools.tensors import float_reference
@@ -66,8 +66,7 @@ def examine(
     model: Model, stream: ObservationStream, progress: ProgressCallback = lambda *_: None
 ) -> Evidence:
     """The diagnosis, with all that its findings were drawn from."""
-    if float_reference(model).is_meta:
-        raise RlzooError(f"{model.name} is on the meta device, so it has no weights to run.")
+    require_weights(model)
     with _undisturbed(model):
         model = copied(model, model.name)
         costs = Costs(model)

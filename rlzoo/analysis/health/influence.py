@@ -18,7 +18,7 @@ from rlzoo.analysis.health.policy import entry_name
 from rlzoo.analysis.health.report import InputInfluence
 from rlzoo.contract.action_distribution import scores_of
 from rlzoo.contract.model import Model
-from rlzoo.contract.ports import Port, with_role
+from rlzoo.contract.ports import Port, acting_names, with_role
 from rlzoo.data.stream import copies
 from rlzoo.torch_tools.tensors import ILLEGAL, Inputs, Tensors
 
@@ -65,7 +65,7 @@ def respond(model: Model, inputs: Inputs, state: Inputs, reset: Tensor) -> Polic
     # A network that samples inside must sample the same each time.
     torch.default_generator.manual_seed(0)
     outputs, after = model(copies(inputs), state, reset)
-    names = [name for name, port in model.output_ports.items() if port.acting and name in outputs]
+    names = [name for name in acting_names(model.output_ports) if name in outputs]
     raw = [outputs[name].masked_fill(outputs[name] <= ILLEGAL / 2, 0) for name in names]
     action = raw
     if model.acts:

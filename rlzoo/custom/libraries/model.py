@@ -25,7 +25,7 @@ from rlzoo.custom.probing.prober import Prober, with_nonzero_weights
 from rlzoo.errors import RlzooError, shorten
 from rlzoo.graph.calls import operands
 from rlzoo.spaces.describe import describe
-from rlzoo.spaces.leaves import Leaf, forms_of, leaves_of, stated_bounds
+from rlzoo.spaces.leaves import Leaf, flat_bounds, forms_of, leaves_of
 from rlzoo.torch_tools.copies import shallow_copy
 from rlzoo.torch_tools.modes import running
 from rlzoo.torch_tools.tensors import Inputs, Tensors, cleared, float_reference
@@ -224,4 +224,4 @@ def _require_same_actions(name: str, own: object, given: Space[Any]) -> None:
 
 
 def _bounds(leaf: Leaf) -> Any:
-    return np.concatenate([np.broadcast_to(x, leaf.shape).ravel() for x in stated_bounds(leaf)])
+    return np.concatenate(flat_bounds(leaf))

@@ -159,10 +159,7 @@ def alike(a: Tensor, b: Tensor) -> bool:
 
 
 def clipped(means: Tensor, layout: ActionLayout) -> Tensor:
-    low, high = (
-        means.new_tensor(np.concatenate([box.leaf.bounds[end].ravel() for box in layout.boxes]))
-        for end in (0, 1)
-    )
+    low, high = map(means.new_tensor, layout.box_bounds())
     return means.clamp(low, high)
 
 

@@ -21,7 +21,7 @@ from rlzoo.custom.libraries.convention import (
     torch_parts,
 )
 from rlzoo.errors import MissingError, RlzooError
-from rlzoo.spaces.leaves import Leaf, leaves_of, size_of
+from rlzoo.spaces.leaves import Leaf, total_size
 from rlzoo.torch_tools.nested import tensors_in
 from rlzoo.torch_tools.tensors import Tensors
 
@@ -217,7 +217,7 @@ def _is_vector(space: Any) -> bool:
 
 
 def _flat(space: Space[Any]) -> spaces.Box:
-    size = sum(size_of(leaf.space) for leaf in leaves_of(space))
+    size = total_size(space)
     return spaces.Box(float("-inf"), float("inf"), (size,))
 
 

@@ -21,7 +21,7 @@ from rlzoo.custom.libraries.convention import (
     torch_parts,
 )
 from rlzoo.errors import MissingError, RlzooError, shorten
-from rlzoo.spaces.leaves import leaves_of, size_of
+from rlzoo.spaces.leaves import leaves_of, total_size
 from rlzoo.torch_tools.tensors import Tensors
 
 # The group that rsl_rl gives to a set of observations which has no group of its own name.
@@ -63,7 +63,7 @@ class RslRlModule(Convention):
         kind: type, obs: Space[Any], act: Space[Any], given: Mapping[str, Any]
     ) -> list[Constructor]:
         example = {leaf.name or _POLICY: torch.zeros(1, *leaf.shape) for leaf in leaves_of(obs)}
-        actions = sum(size_of(leaf.space) for leaf in leaves_of(act))
+        actions = total_size(act)
         obs_set = given.get("obs_set", "actor")
         own = dict(given.get("obs_groups", {}))
         groups = {name: [x] if isinstance(x, str) else list(x) for name, x in own.items()}

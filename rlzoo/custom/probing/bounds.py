@@ -72,5 +72,5 @@ def _bounds_other_than(prober: Prober, own_low: int, own_high: int) -> tuple[Any
     boxes = prober.spaces.layout.boxes
     if not boxes or not all(box.finite for box in boxes):
         return None
-    low, high = (np.concatenate([box.leaf.bounds[n].ravel() for box in boxes]) for n in (0, 1))
+    low, high = prober.spaces.layout.box_bounds()
     return None if np.all(low == own_low) and np.all(high == own_high) else (low, high)
