@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from rlzoo.analysis.counting.layers import Layer
+from rlzoo.contract.groups import lies_in
 from rlzoo.contract.model import Model
 from rlzoo.errors import shorten
 from rlzoo.graph.declared import DeclaredLayer
@@ -79,7 +80,7 @@ def outline(model: Model, layers: Sequence[Layer], depth: int | None = None) -> 
                 [*_leaf_read(layer.name, modules), *settings_of(module)],
                 layer.subtree_params,
                 layer.subtree_macs,
-                any(f"{name}.".startswith(f"{layer.name}.") for name in uncounted),
+                any(lies_in(name, (layer.name,)) for name in uncounted),
                 bool(below),
             )
             yield from below

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from rlzoo.checkpoints.containers.reparametrised import helper_buffers
+from rlzoo.contract.groups import lies_in
 from rlzoo.errors import shorten
 from rlzoo.torch_tools.targets import target_networks
 from rlzoo.torch_tools.tensors import Inputs
@@ -54,7 +55,7 @@ def count_saved(
     online = [name for name in tensors if not f"{name}.".startswith(prefixes)]
     unlearned = {*buffers, *statistics(tensors), *helper_buffers(tensors)}
     learned = {name: tensors[name] for name in online if name not in unlearned}
-    apart = {aid: [n for n in learned if f"{n}.".startswith(f"{aid}.")] for aid in aids}
+    apart = {aid: [n for n in learned if lies_in(n, (aid,))] for aid in aids}
     sizes = {aid: sum(learned[n].numel() for n in names) for aid, names in apart.items() if names}
     skipped = {name for names in apart.values() for name in names}
     counted = [name for name in learned if name not in skipped]

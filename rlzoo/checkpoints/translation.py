@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from rlzoo.build import Plan
 from rlzoo.catalog.references import is_reference
 from rlzoo.checkpoints.statistics import WHOLE, Statistics, as_tensors, match_to_observation
+from rlzoo.contract.groups import lies_in
 from rlzoo.errors import RebuildError, RlzooError, shorten
 from rlzoo.nn.encoders.encoder import Encoder
 from rlzoo.nn.encoders.inputs import Values
@@ -47,7 +48,7 @@ class Translation:
         weights = dict(self.named)
         names = [name for name, _ in model.named_parameters()]
         for part, tensors in self.parts.items():
-            own = [name for name in names if f"{name}.".startswith(f"{part}.")]
+            own = [name for name in names if lies_in(name, (part,))]
             if len(own) != len(tensors):
                 raise RlzooError(
                     f"its {part} has {len(tensors)} tensors, where the network has {len(own)}"
@@ -70,11 +71,11 @@ class UnclaimedTensors:
         self.left = dict(tensors)
 
     def has(self, prefix: str) -> bool:
-        return any(f"{name}.".startswith(f"{prefix}.") for name in self.left)
+        return any(lies_in(name, (prefix,)) for name in self.left)
 
     def take(self, *prefixes: str) -> list[Tensor]:
         """The tensors under each prefix, in their order."""
-        names = [n for prefix in prefixes for n in self.left if f"{n}.".startswith(f"{prefix}.")]
+        names = [n for prefix in prefixes for n in self.left if lies_in(n, (prefix,))]
         return [self.left.pop(name) for name in names]
 
     def require_empty(self) -> None:

@@ -23,7 +23,7 @@ def grouped(model: nn.Module, declared: Mapping[str, str]) -> ParameterGroups:
     """Puts each parameter in the group of its innermost declared submodule; "" is the model."""
     groups: ParameterGroups = {"actor": [], "critic": [], "shared": []}
     for name, parameter in model.named_parameters():
-        part = next((part for part in _outwards(name) if part in declared), None)
+        part = next((part for part in lineage(name) if part in declared), None)
         groups.setdefault("other" if part is None else declared[part], []).append(parameter)
     return groups
 
@@ -39,7 +39,7 @@ def groups_by_trial(model: nn.Module, ports: Ports, run: Callable[[], Inputs]) -
     found = {n: _BY_READERS[n in sides[0], n in sides[1]] for n in sides[0] | sides[1]}
     inside: dict[str, set[str]] = {}
     for name, group in found.items():
-        for part in _outwards(name):
+        for part in lineage(name):
             inside.setdefault(part, set()).add(group)
     # What lies beside all that was reached, such as a decoder, is no part of it.
     owners = {name.rpartition(".")[0] for name in found} - {"", "module"}
@@ -66,7 +66,8 @@ def _trainable(parameters: Mapping[str, nn.Parameter]) -> Iterator[None]:
             parameter.requires_grad_(False)
 
 
-def _outwards(name: str) -> Iterator[str]:
+def lineage(name: str) -> Iterator[str]:
+    """The name, and those of the modules above it."""
     while name:
         yield name
         name = name.rpartition(".")[0]

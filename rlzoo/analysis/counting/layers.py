@@ -3,7 +3,7 @@
 import statistics
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch import nn
 
 from rlzoo.analysis.counting.shapes import Shapes
 from rlzoo.analysis.counting.trace import Trace
-from rlzoo.contract.groups import lies_in
+from rlzoo.contract.groups import lies_in, lineage
 from rlzoo.contract.model import Model
 from rlzoo.graph.declared import DeclaredLayer
 from rlzoo.torch_tools.hooks import watching
@@ -53,7 +53,7 @@ def layer_rows(
     unknown: dict[str, list[str]] = {}
     for node in trace.nodes:
         macs[node.layer] += node.macs or 0
-        for layer in _lineage(node.layer) if node.macs is None else ():
+        for layer in lineage(node.layer) if node.macs is None else ():
             if layer == node.layer or _depth(layer) == depth:
                 unknown.setdefault(layer, []).append(node.name)
     below_params, below_macs = _with_children(params), _with_children(macs)
@@ -88,18 +88,10 @@ def _depth(name: str) -> int:
     return name.count(".") + 1 if name else 0
 
 
-def _lineage(name: str) -> Iterator[str]:
-    """The name, and those of the modules above it."""
-    while name:
-        yield name
-        name = name.rpartition(".")[0]
-    yield ""
-
-
 def _with_children(own: Counter[str]) -> Counter[str]:
     total: Counter[str] = Counter()
     for name, count in own.items():
-        total.update(dict.fromkeys(_lineage(name), count))
+        total.update(dict.fromkeys(lineage(name), count))
     return total
 
 
@@ -107,9 +99,9 @@ def _in_order(modules: Mapping[str, nn.Module], shapes: Mapping[str, Any]) -> li
     """Depth first; siblings in the order of their first call, and those never called last."""
     rank: dict[str, int] = {}
     for name in (*shapes, *modules):
-        for layer in _lineage(name):
+        for layer in lineage(name):
             rank.setdefault(layer, len(rank))
-    return sorted(modules, key=lambda name: [rank[layer] for layer in _lineage(name)][::-1])
+    return sorted(modules, key=lambda name: [rank[layer] for layer in lineage(name)][::-1])
 
 
 def layer_times(model: Model, batch: int, seq: int) -> dict[str, float]:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from rlzoo.checkpoints.counting import statistics
+from rlzoo.contract.groups import lies_in
 from rlzoo.errors import RlzooError, nearest, shorten
 from rlzoo.torch_tools.targets import target_networks
 from rlzoo.torch_tools.tensors import Tensors
@@ -111,7 +112,7 @@ def _groups(saved: Tensors, key: str, path: Path) -> dict[str, Tensors]:
         raise RlzooError(
             f"{path} has no tensors under {shorten(key)!r}.{nearest(key, groups)} {has}"
         )
-    return {k: group for k, group in groups.items() if not key or f"{k}.".startswith(f"{key}.")}
+    return {k: group for k, group in groups.items() if not key or lies_in(k, (key,))}
 
 
 def _bare(tensors: Tensors) -> dict[str, str]:

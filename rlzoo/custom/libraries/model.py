@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from rlzoo.catalog.options.values import nest
 from rlzoo.contract.actions import ActionLayout
+from rlzoo.contract.groups import lies_in
 from rlzoo.contract.ports import FEEDBACK, Ports, by_name, with_role
 from rlzoo.custom.calling.holder import idle_copies
 from rlzoo.custom.calling.observation_forms import ObservationForm
@@ -125,7 +126,7 @@ class LibraryModel(PlainModel):
             if weights and weights.isdisjoint(reader.read) and name not in copies:
                 idle.append(name)
         for name, part in self.module.named_children() if self.part else ():
-            is_other = not f"{self.part}.".startswith(f"{name}.") and name not in copies
+            is_other = not lies_in(self.part, (name,)) and name not in copies
             if is_other and reader.read.isdisjoint(map(id, part.parameters())):
                 idle += [name] if next(part.parameters(), None) is not None else []
         self.idle_parts = self._prefixed(tuple(idle))
