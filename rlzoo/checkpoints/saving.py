@@ -27,7 +27,7 @@ from rlzoo.spaces.training_env import RobotTask, Stacking
 from rlzoo.torch_tools.copies import copied
 from rlzoo.torch_tools.modes import probing
 from rlzoo.torch_tools.sizes import count_parameters, weight_bytes
-from rlzoo.torch_tools.tensors import Inputs, Tensors, float_reference
+from rlzoo.torch_tools.tensors import Inputs, Tensors, cloned, float_reference
 from rlzoo.torch_tools.tolerance import Tolerance
 from rlzoo.version import __version__
 
@@ -209,5 +209,5 @@ def saved_outputs(sample: Inputs) -> Tensors:
 def _outputs(model: Model, inputs: Inputs) -> Tensors:
     with probing(model, model.name):
         state = model.initial_state(len(next(iter(inputs.values()))))
-        outputs: Tensors = model({name: x.clone() for name, x in inputs.items()}, state, None)[0]
+        outputs: Tensors = model(cloned(inputs), state, None)[0]
     return outputs

@@ -43,7 +43,7 @@ from rlzoo.torch_tools.modes import probing
 from rlzoo.torch_tools.private import children_of, has_hooks
 from rlzoo.torch_tools.sizes import distinct_parameters
 from rlzoo.torch_tools.statistics import MeanStd, held_statistics
-from rlzoo.torch_tools.tensors import Inputs, Tensors, flatten_last, float_reference, join
+from rlzoo.torch_tools.tensors import Inputs, Tensors, cloned, flatten_last, float_reference, join
 
 if TYPE_CHECKING:
     import onnx
@@ -296,7 +296,7 @@ class Model(nn.Module):
         timed = {name: value.unsqueeze(1) for name, value in inputs.items()}
         outputs, after = self(timed, state, None if reset is None else reset.unsqueeze(1))
         # The caller may write the new state over the old, so the two must share no memory.
-        after = {name: value.clone() for name, value in after.items()}
+        after = cloned(after)
         for name, value in outputs.items():
             if value.shape[1:2] != (1,):
                 raise RlzooError(

@@ -18,7 +18,7 @@ from rlzoo.runtime.devices import CPU
 from rlzoo.runtime.snapshot import snapshot
 from rlzoo.runtime.step import POLICY, Step
 from rlzoo.torch_tools.placement import tensor_on
-from rlzoo.torch_tools.tensors import ILLEGAL, Inputs, Tensors, float_reference, split
+from rlzoo.torch_tools.tensors import ILLEGAL, Inputs, Tensors, cloned, float_reference, split
 from rlzoo.torch_tools.tolerance import differences, magnitudes
 
 OVERFLOW = "they are not finite at the observation's bounds; scale it down with encoder.scale"
@@ -86,7 +86,7 @@ def measure_drift(
     reference.observed = observed or {}
 
     def in_float32(feeds: Inputs) -> Tensors:
-        return reference.forward({name: x.clone() for name, x in feeds.items()})
+        return reference.forward(cloned(feeds))
 
     runs = (in_float32, lowered)
     policies: list[list[Tensor]] = [[], []]

@@ -55,6 +55,11 @@ def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x if x.dtype == dtype else x.to(dtype)
 
 
+def cloned(tensors: Inputs) -> Tensors:
+    """For a call of code that may change its inputs in place."""
+    return {name: x.clone() for name, x in tensors.items()}
+
+
 def at_least_float32(x: Tensor) -> Tensor:
     return x.float() if x.dtype in (torch.float16, torch.bfloat16) else x
 

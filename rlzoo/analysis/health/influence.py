@@ -19,8 +19,7 @@ from rlzoo.analysis.health.report import InputInfluence
 from rlzoo.contract.action_distribution import scores_of
 from rlzoo.contract.model import Model
 from rlzoo.contract.ports import Port, acting_names, with_role
-from rlzoo.data.stream import copies
-from rlzoo.torch_tools.tensors import ILLEGAL, Inputs, Tensors
+from rlzoo.torch_tools.tensors import ILLEGAL, Inputs, Tensors, cloned
 
 #: A leaf with more entries than this is tried in so many blocks.
 MOST_ENTRIES, BLOCKS = 1024, 16
@@ -64,7 +63,7 @@ def partners(rows: int) -> Tensor:
 def respond(model: Model, inputs: Inputs, state: Inputs, reset: Tensor) -> PolicyResponse:
     # A network that samples inside must sample the same each time.
     torch.default_generator.manual_seed(0)
-    outputs, after = model(copies(inputs), state, reset)
+    outputs, after = model(cloned(inputs), state, reset)
     names = [name for name in acting_names(model.output_ports) if name in outputs]
     raw = [outputs[name].masked_fill(outputs[name] <= ILLEGAL / 2, 0) for name in names]
     action = raw

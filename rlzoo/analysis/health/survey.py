@@ -16,9 +16,9 @@ from rlzoo.analysis.health.smoothness import ActionChanges
 from rlzoo.analysis.health.units import LayerSurvey
 from rlzoo.contract.ports import with_role
 from rlzoo.data.agreement import deterministic_action
-from rlzoo.data.stream import Chunk, Stepper, copies, is_recurrent, model_calls
+from rlzoo.data.stream import Chunk, Stepper, is_recurrent, model_calls
 from rlzoo.errors import RlzooError
-from rlzoo.torch_tools.tensors import Inputs, Tensors, non_finite
+from rlzoo.torch_tools.tensors import Inputs, Tensors, cloned, non_finite
 
 #: How many observations are kept to measure influence, and how many steps to measure recall.
 SAMPLE, RUN = 128, 256
@@ -102,7 +102,7 @@ class Survey:
         self._keep(SampledSteps(inputs, dict(stepper.state), reset))
         if model.acts and any(p.name not in inputs for p in with_role(model.input_ports, "action")):
             # A Q critic judges the policy's own action.
-            dist = model.distribution(model(copies(inputs), stepper.state, reset)[0])
+            dist = model.distribution(model(cloned(inputs), stepper.state, reset)[0])
             inputs |= {leaf.key("action"): x for leaf, x in deterministic_action(dist).items()}
         self._look_inside(inputs, stepper.state, reset)
         outputs = stepper.step(inputs, reset, recorder.step)

@@ -9,6 +9,7 @@ from rlzoo.custom.calling.call import MethodCall
 from rlzoo.custom.calling.observation_forms import ObservationForm
 from rlzoo.custom.probing.prober import Prober, Trial
 from rlzoo.custom.probing.recording import OBS, same
+from rlzoo.torch_tools.tensors import cloned
 
 
 def one_at_a_time(prober: Prober, start: MethodCall) -> Trial:
@@ -44,7 +45,7 @@ def mixes_elements(prober: Prober, whole: Trial) -> bool:
     size, middle = whole.batch_size, whole.batch_size // 2
     # Code may refuse observations that are far out.
     for far in (prober.far_inputs()[1:], []) if prober.has_values else ():
-        inputs = {name: x.clone() for name, x in prober.inputs(size, seed=1).items()}
+        inputs = cloned(prober.inputs(size, seed=1))
         for name, x in inputs.items():
             x[middle] = prober.inputs(size)[name][middle]
             for end, single in zip((0, -1), far, strict=False):

@@ -15,7 +15,7 @@ from rlzoo.custom.probing.prober import Prober, Trial, require_ordinary
 from rlzoo.custom.probing.recording import same
 from rlzoo.errors import RlzooError, shorten
 from rlzoo.graph.nodes import Node
-from rlzoo.torch_tools.tensors import Tensors
+from rlzoo.torch_tools.tensors import Tensors, cloned
 
 _STEPS = 5
 # Far from the usual observations, two ways to compute one action round differently.
@@ -27,9 +27,7 @@ def policy_of(
 ) -> tuple[Tensors, torch.Tensor]:
     """The reading's outputs, and its deterministic action as [B, entries]."""
     with prober.undisturbed(), seeded(reading.call):
-        outputs, _ = reading.run(
-            prober.network, prober.spaces, {n: x.clone() for n, x in inputs.items()}, state
-        )
+        outputs, _ = reading.run(prober.network, prober.spaces, cloned(inputs), state)
     layout = reading.transform.layout(prober.spaces.layout)
     return outputs, best_action(layout, outputs) if prober.has_values else torch.empty(0)
 
@@ -68,7 +66,7 @@ def follows_its_scores(prober: Prober, reading: Reading, scores: Node) -> bool:
     rising = torch.arange(scores.value.numel()).to(scores.value)
     chosen = []
     for given in (rising, -rising):
-        inputs = {name: x.clone() for name, x in prober.inputs(batch_size).items()}
+        inputs = cloned(prober.inputs(batch_size))
         with prober.undisturbed(), seeded(call):
             observations = call.observations(network, spaces, inputs)
             state, swap = (
@@ -91,7 +89,7 @@ def varies_with_the_seed(prober: Prober, reading: Reading) -> bool:
         call = replace(reading.call, explores_on_high_samples=high)
         with prober.undisturbed(), seeded(call, noisy=True):
             torch.default_generator.manual_seed(int(high))
-            copies = {name: x.clone() for name, x in inputs.items()}
+            copies = cloned(inputs)
             outputs, after = reading.run(prober.network, prober.spaces, copies, state)
         deciding = (scores_of(outputs), outputs.get("mean"), *after.values())
         computed.append([x for x in deciding if x is not None])
@@ -178,10 +176,7 @@ def _play(
     computed = []
     with prober.undisturbed() as changed:
         for step in steps:
-            inputs, locations = (
-                {name: x.clone() for name, x in step.items()},
-                Interceptor(reading.locations),
-            )
+            inputs, locations = cloned(step), Interceptor(reading.locations)
             with seeded(call):
                 observations = call.observations(network, spaces, inputs)
                 result, _ = call.make(network, spaces, inputs, observations, state, locations)

@@ -10,6 +10,7 @@ from rlzoo.custom.probing.prober import Prober, Trial, require_ordinary
 from rlzoo.custom.probing.recording import same
 from rlzoo.errors import RlzooError
 from rlzoo.graph.nodes import Node
+from rlzoo.torch_tools.tensors import cloned
 
 _NEAR, _FAR = 1 / 16, 1000.0
 _BETWEEN = (-2.0, -0.75, 0.5, 1.5)
@@ -46,7 +47,7 @@ def _fitted(prober: Prober, trial: Trial, key: str, node: Node) -> ActionTransfo
         return None
 
     def action(value: float | np.ndarray, other_seed: bool = False) -> np.ndarray:
-        inputs = {name: x.clone() for name, x in prober.inputs(trial.batch_size).items()}
+        inputs = cloned(prober.inputs(trial.batch_size))
         values = np.broadcast_to(value, (trial.batch_size, spaces.layout.means))
         given = Interceptor(given={location: node.value.new_tensor(values.copy())})
         with prober.undisturbed(), seeded(call, other_seed):

@@ -21,6 +21,7 @@ from rlzoo.custom.probing.interpretation import read
 from rlzoo.custom.probing.prober import Prober, Trial, require_ordinary
 from rlzoo.custom.probing.signatures import MethodParameters, function_at, parameters_of
 from rlzoo.errors import RlzooError
+from rlzoo.torch_tools.tensors import cloned
 
 #: The option under `call.` that names what the observation goes through before the method.
 ENCODED_BY = "encoded_by"
@@ -109,7 +110,7 @@ def batched_reading(prober: Prober, reading: Reading) -> Reading | None:
             return None
         other = read(prober, WorkingCall(trial, tuple(reading.state_names)))
         with prober.undisturbed():
-            inputs = {name: x.clone() for name, x in prober.inputs(trial.batch_size).items()}
+            inputs = cloned(prober.inputs(trial.batch_size))
             outputs, _ = other.run(prober.network, prober.spaces, inputs, trial.state)
     except RlzooError as error:
         require_ordinary(error)

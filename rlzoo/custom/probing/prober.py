@@ -27,7 +27,7 @@ from rlzoo.graph.size_limits import PassLimit, PassTooLarge
 from rlzoo.spaces.images import is_image
 from rlzoo.torch_tools.modes import probing
 from rlzoo.torch_tools.nested import tensors_in
-from rlzoo.torch_tools.tensors import Inputs, Tensors, float_reference
+from rlzoo.torch_tools.tensors import Inputs, Tensors, cloned, float_reference
 
 # Unlike any usual width, so that a batch axis can be told from the others.
 _BATCH_SIZE = 7
@@ -132,7 +132,7 @@ class Prober:
         with self.undisturbed(), self.within_memory(), seeded(call) as has_sampled:
             before = attributes(self.network)
             lengths = {key: len(value) for key, value in before.items() if isinstance(value, list)}
-            copies = {name: x.clone() for name, x in inputs.items()}
+            copies = cloned(inputs)
             observations = call.observations(self.network, self.spaces, copies)
             recorder = TrialRecorder(self.network, observations)
             interceptor = Interceptor(observer=recorder.observe)

@@ -19,6 +19,7 @@ from rlzoo.graph.operations import (
     TRUTH_TESTS,
 )
 from rlzoo.graph.recorder import Recorder
+from rlzoo.torch_tools.tensors import cloned
 from rlzoo.torch_tools.tolerance import Tolerance
 
 #: Among a node's origins, these stand for the observation and for a random sample.
@@ -46,7 +47,7 @@ class TrialRecorder(Recorder):
         self.takes_length = False
         self.parameters = {name for name, _ in network.named_parameters()}
         self.learned = {name for name, p in network.named_parameters() if p.requires_grad}
-        self.observations = {name: x.clone() for name, x in observations.items()}
+        self.observations = cloned(observations)
         for name, tensor in (*network.named_parameters(), *network.named_buffers()):
             self.node_of(tensor).origins = frozenset([name])
         for name, tensor in observations.items():

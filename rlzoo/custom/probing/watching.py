@@ -25,7 +25,7 @@ from rlzoo.custom.importing.statements import dotted, first, last
 from rlzoo.custom.probing.prober import Prober, require_ordinary
 from rlzoo.errors import RlzooError, shorten
 from rlzoo.graph.nodes import SourceLine
-from rlzoo.torch_tools.tensors import Inputs
+from rlzoo.torch_tools.tensors import Inputs, cloned
 
 # Of a comparison in a loop, the first rounds tell enough.
 _MOST_ROUNDS = 8
@@ -62,7 +62,7 @@ class PythonTrace:
 
 def watched(prober: Prober, call: MethodCall, inputs: Inputs | None = None) -> PythonTrace:
     """A call on one observation, as far as it gets."""
-    copies = {name: x.clone() for name, x in (inputs or prober.inputs(1)).items()}
+    copies = cloned(inputs or prober.inputs(1))
     network, spaces, state = prober.network, prober.spaces, prober.example_state(call, 1)
     seen, tracer = PythonTrace(), sys.gettrace()
     try:

@@ -19,7 +19,7 @@ from rlzoo.runtime.step import Step
 from rlzoo.toolchain import NO_COMPILER, find_compiler, why_nothing_compiles
 from rlzoo.torch_tools.copies import copied, shallow_copy
 from rlzoo.torch_tools.sizes import weight_bytes
-from rlzoo.torch_tools.tensors import Array, Arrays, Inputs, Tensors
+from rlzoo.torch_tools.tensors import Array, Arrays, Inputs, Tensors, cloned
 
 # The operations that make it worth starting a thread.
 _WORK_FOR_A_THREAD = 2_000_000
@@ -145,7 +145,7 @@ class Native(Program):
         for seed in range(3 if shaken.state else 1):
             feeds = shaken.varied_example(block, seed)
             with torch.no_grad():
-                wanted = shaken({name: x.clone() for name, x in feeds.items()})
+                wanted = shaken(cloned(feeds))
             self._require_agreement(loaded, feeds, weights, wanted)
         return self.built
 

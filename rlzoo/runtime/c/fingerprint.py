@@ -17,7 +17,7 @@ from rlzoo.runtime.tracing import for_tracing
 from rlzoo.torch_tools.copies import attribute_tensors
 from rlzoo.torch_tools.modes import eagerly, running, without_validation
 from rlzoo.torch_tools.private import DispatchMode, without_function_modes
-from rlzoo.torch_tools.tensors import Inputs, Tensors
+from rlzoo.torch_tools.tensors import Inputs, Tensors, cloned
 
 _LEAVING_TORCH = TO_HOST | TRUTH_TESTS
 
@@ -97,7 +97,7 @@ def fingerprint(step: Step, feeds: Inputs) -> Fingerprint:
 
 def _recorded(step: Step, feeds: Inputs) -> Fingerprint:
     operations, exits = _Operations(), _Exits()
-    feeds = {name: x.clone() for name, x in feeds.items()}
+    feeds = cloned(feeds)
     for name, x in (*feeds.items(), *named_weights(step).items()):
         operations.label(x, name)
     ports = operations.text(feeds)

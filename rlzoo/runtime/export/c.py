@@ -26,7 +26,7 @@ from rlzoo.runtime.export.policy import Runner, exported_step, file_drift, narro
 from rlzoo.runtime.step import RESET
 from rlzoo.toolchain import build_library, load_library, why_nothing_compiles
 from rlzoo.torch_tools.sizes import weight_bytes
-from rlzoo.torch_tools.tensors import Arrays, Inputs, Tensors
+from rlzoo.torch_tools.tensors import Arrays, Inputs, Tensors, cloned
 
 if TYPE_CHECKING:
     from rlzoo.runtime.export.c_ports import Interface
@@ -121,7 +121,7 @@ def _files(step: FileStep, header: Path, unchecked: str | None) -> _Files:
 
     feeds, as_in_file = step.varied_example(1), narrowed if step.options.without_double else dict
     with torch.no_grad():
-        results = step.usual({name: x.clone() for name, x in feeds.items()})
+        results = step.usual(cloned(feeds))
     arrays = ({n: x.numpy() for n, x in as_in_file(side).items()} for side in (feeds, results))
     interface = Interface(header, step, *arrays)
     with _failing(step, "cannot be exported as C"):
