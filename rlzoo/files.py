@@ -4,7 +4,7 @@ import math
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -103,6 +103,13 @@ def require_writable(path: Path) -> None:
     """Raise before any work is done if this destination cannot be written."""
     with _scratch_beside(path):
         pass
+
+
+def require_suffix(path: Path, suffixes: Collection[str], verb: str) -> str:
+    """The path's suffix in lower case. Raises "cannot `verb` to ..." if it is none of these."""
+    if (suffix := path.suffix.lower()) not in suffixes:
+        raise RlzooError(f"cannot {verb} to {path}: the name must end in {', '.join(suffixes)}.")
+    return suffix
 
 
 @contextmanager

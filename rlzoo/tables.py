@@ -3,7 +3,7 @@
 import csv
 import io
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from rlzoo.text import csv_cell, latex_cell, markdown_cell
@@ -96,10 +96,14 @@ def latex(table: Table) -> str:
     return "\n".join([*text, ""])
 
 
-def _csv(table: Table) -> str:
+def csv_text(fields: Iterable[str], records: Iterable[Iterable[object]]) -> str:
     text = io.StringIO()
-    csv.writer(text).writerows(map(csv_cell, row) for row in (table.fields, *table.records))
+    csv.writer(text).writerows(map(csv_cell, row) for row in (fields, *records))
     return text.getvalue()
 
 
-FORMATS: dict[str, Callable[[Table], str]] = {".md": markdown, ".csv": _csv, ".tex": latex}
+FORMATS: dict[str, Callable[[Table], str]] = {
+    ".md": markdown,
+    ".csv": lambda table: csv_text(table.fields, table.records),
+    ".tex": latex,
+}

@@ -1,7 +1,5 @@
 """Saving a run as JSON, CSV, Markdown or LaTeX, and reading the JSON back."""
 
-import csv
-import io
 import json
 from collections.abc import Callable
 from pathlib import Path
@@ -13,15 +11,13 @@ from rlzoo import limits, tables
 from rlzoo.bench.results import OK, SCHEMA, Result, Run
 from rlzoo.bench.table import run_table
 from rlzoo.errors import RlzooError, shorten
-from rlzoo.files import atomic_write, read_text, require_writable
-from rlzoo.text import csv_cell
+from rlzoo.files import atomic_write, read_text, require_suffix, require_writable
 
 _WAY_OUT = "compare reads the files of `rlzoo bench --save FILE.json`."
 
 
 def check_destination(path: Path) -> None:
-    if path.suffix.lower() not in _WRITERS:
-        raise RlzooError(f"cannot save to {path}: the name must end in {', '.join(_WRITERS)}.")
+    require_suffix(path, _WRITERS, "save")
     require_writable(path)
 
 
@@ -97,11 +93,8 @@ def _json(run: Run) -> str:
 
 
 def _csv(run: Run) -> str:
-    text = io.StringIO()
-    writer = csv.writer(text)
-    writer.writerow(Result.model_fields)
-    writer.writerows([csv_cell(value) for _, value in result] for result in run.results)
-    return text.getvalue()
+    records = ([value for _, value in result] for result in run.results)
+    return tables.csv_text(Result.model_fields, records)
 
 
 _WRITERS: dict[str, Callable[[Run], str]] = {

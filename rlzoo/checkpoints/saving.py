@@ -21,7 +21,7 @@ from rlzoo.checkpoints.statistics import in_front_of
 from rlzoo.contract.model import Model
 from rlzoo.contract.recipe import Recipe
 from rlzoo.errors import RlzooError, choose
-from rlzoo.files import atomic_write, user_path
+from rlzoo.files import atomic_write, require_suffix, user_path
 from rlzoo.spaces.describe import describe
 from rlzoo.spaces.training_env import RobotTask, Stacking
 from rlzoo.torch_tools.copies import copied
@@ -93,8 +93,7 @@ def save(model: Model, path: StrPath, *, dtype: str = "float32") -> None:
         raise RlzooError("save takes an rlzoo.Model that has weights, as create_model returns.")
     model.require_torch("saved as weights")
     model.require_answers()
-    if path.suffix.lower() != ".safetensors":
-        raise RlzooError(f"cannot save to {path}: the name must end in .safetensors.")
+    require_suffix(path, [".safetensors"], "save")
     limits.within(
         weight_bytes(model),
         limits.CHECKPOINT_BYTES - limits.METADATA_BYTES,

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from rlzoo.errors import RlzooError, require_extra
+from rlzoo.errors import require_extra
 from rlzoo.evaluation.curves import short_names
 from rlzoo.evaluation.perturbations import perturbation_text
 from rlzoo.evaluation.results import Evaluation
-from rlzoo.files import atomic_write, require_writable
+from rlzoo.files import atomic_write, require_suffix, require_writable
 from rlzoo.text import counted, printable
 
 STYLE: Any = {
@@ -38,8 +38,7 @@ _AXIS_NAMES = {
 
 
 def check_destination(path: Path) -> None:
-    if path.suffix.lower() not in _FORMATS:
-        raise RlzooError(f"cannot plot to {path}: the name must end in {', '.join(_FORMATS)}.")
+    require_suffix(path, _FORMATS, "plot")
     require_extra("plot", "--plot", "matplotlib")
     require_writable(path)
 

@@ -10,16 +10,14 @@ from rlzoo.analysis.diagram.boxes import Diagram
 from rlzoo.analysis.diagram.dot import dot_text
 from rlzoo.analysis.diagram.mermaid import mermaid_text
 from rlzoo.errors import RlzooError, require_extra, shorten
-from rlzoo.files import atomic_write, require_writable
+from rlzoo.files import atomic_write, require_suffix, require_writable
 
 _MERMAID = ".mmd"
 FORMATS = (".svg", ".png", ".pdf", _MERMAID)
 
 
 def check_destination(path: Path) -> None:
-    suffix = path.suffix.lower()
-    if suffix not in FORMATS:
-        raise RlzooError(f"cannot plot to {path}: the name must end in {', '.join(FORMATS)}.")
+    suffix = require_suffix(path, FORMATS, "plot")
     if suffix != _MERMAID:
         require_extra("plot", f"--plot to {suffix}, unlike {_MERMAID},", "pygraphviz")
     require_writable(path)

@@ -15,7 +15,7 @@ from rlzoo.catalog.options.values import plain, toml_entry
 from rlzoo.catalog.references import anchored, is_reference
 from rlzoo.catalog.registry import Entry, catalog_with
 from rlzoo.errors import RlzooError, fold, is_interrupt
-from rlzoo.files import appending, require_writable
+from rlzoo.files import appending, require_suffix, require_writable
 
 
 @dataclass(frozen=True)
@@ -55,8 +55,7 @@ class NamedEntry:
 
 def check_destination(path: Path, parents: Sequence[Entry]) -> None:
     """Raise, before any search, if the file cannot take versions of these models."""
-    if path.suffix.lower() != ".toml":
-        raise RlzooError(f"cannot save to {path}: the name must end in .toml.")
+    require_suffix(path, [".toml"], "save")
     require_writable(path)
     if path.exists() and not os.access(path, os.W_OK):
         raise RlzooError(f"cannot write {path}: it is read-only.")

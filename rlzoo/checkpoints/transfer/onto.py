@@ -15,6 +15,7 @@ from rlzoo.contract.model import Model
 from rlzoo.custom.plain import PlainModel
 from rlzoo.errors import RlzooError, shorten
 from rlzoo.spaces.leaves import forms_of
+from rlzoo.text import some_of
 from rlzoo.torch_tools.tensors import Tensors
 
 _SHOWN = 6
@@ -67,8 +68,7 @@ class Transfer:
             shapes = ["x".join(map(str, shape)) for shape in self.shapes.get(name, [])]
             return shorten(name) + (f" ({' to '.join(shapes)})" if shapes else "")
 
-        more = f", and {len(names) - _SHOWN} more" if len(names) > _SHOWN else ""
-        return ", ".join(map(described, names[:_SHOWN])) + more
+        return some_of(list(map(described, names)), _SHOWN)
 
 
 def tensors_of(module: nn.Module) -> Tensors:

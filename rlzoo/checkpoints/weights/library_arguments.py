@@ -11,12 +11,12 @@ from rlzoo import limits
 from rlzoo.build import Plan
 from rlzoo.checkpoints.containers.pickled_values import describe_class
 from rlzoo.checkpoints.containers.pickles import PickledName, PickledObject
-from rlzoo.checkpoints.weights.settings import as_stated
+from rlzoo.checkpoints.weights.settings import as_stated, settings_text
 from rlzoo.checkpoints.weights.sources import WeightSource
 from rlzoo.custom.constructing.by_convention import UnreadSettingsError
 from rlzoo.custom.libraries.model import LibraryModel
 from rlzoo.custom.script_use import UNKNOWN
-from rlzoo.errors import RlzooError, shorten
+from rlzoo.errors import RlzooError
 from rlzoo.questions import Question
 
 _MOST = 200
@@ -53,7 +53,7 @@ def as_recorded(
     except RlzooError as error:
         error.args = (f"{error}\nIts arguments are those in {name}. --set overrides each.",)
         raise
-    listed = shorten(", ".join(f"{key}={value}" for key, value in options.items()), 300)
+    listed = settings_text(options)
     notes = [f"It is built as {name} says, with {listed}."] if options else []
     return replace(plan, options={**plan.options, **options}), asked, notes
 

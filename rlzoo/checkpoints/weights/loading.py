@@ -31,6 +31,7 @@ from rlzoo.checkpoints.weights.attributes import matches, trained_attributes
 from rlzoo.checkpoints.weights.library_arguments import as_recorded, in_recorded_order
 from rlzoo.checkpoints.weights.own_code import load_as_trained
 from rlzoo.checkpoints.weights.search import FoundWeights, find_similar, find_whole
+from rlzoo.checkpoints.weights.settings import settings_text
 from rlzoo.checkpoints.weights.sources import (
     WeightSource,
     code_of,
@@ -163,7 +164,7 @@ def _load_into(
         plan, taken = as_trained(plan, with_sides_of(model, source.model))
         if taken:
             model = plan.build(seed)
-            notes.append(f"It is built as {source.path.name} says, with {_listed(taken)}.")
+            notes.append(f"It is built as {source.path.name} says, with {settings_text(taken)}.")
     found = None if partial else _find(source, model)
     places = found.places if found else [source.key]
     trained = (
@@ -260,7 +261,8 @@ def _overridden(source: WeightSource, model: Model, stated: Collection[str]) -> 
     renaming = renaming_between(trained, model)
     unlike = unlike_settings(trained, model)
     if changed := {key: value for key, value in unlike.items() if key in stated}:
-        return [f"Your options take the place of {_listed(changed)}, which {source.path.name} has."]
+        listed = settings_text(changed)
+        return [f"Your options take the place of {listed}, which {source.path.name} has."]
     gap = renaming and largest_difference(trained, model, renaming)
     if (gap and gap > TOLERANCE) or trained.layout.units != model.layout.units:
         raise RlzooError(
@@ -286,7 +288,3 @@ def _transfer(source: WeightSource, target: nn.Module) -> Transfer:
 def _ask(model: Model, questions: list[Question], normalize: StrPath | None) -> None:
     every = [*model.questions, *questions]
     model.questions = tuple(without("normalize", every) if normalize == NO_STATISTICS else every)
-
-
-def _listed(settings: Mapping[str, Any]) -> str:
-    return shorten(", ".join(f"{key}={value}" for key, value in settings.items()), 300)

@@ -10,6 +10,7 @@ from torch import Tensor
 from rlzoo.checkpoints.counting import statistics
 from rlzoo.contract.groups import lies_in
 from rlzoo.errors import RlzooError, nearest, shorten
+from rlzoo.text import some_of
 from rlzoo.torch_tools.targets import target_networks
 from rlzoo.torch_tools.tensors import Tensors
 from rlzoo.vocabulary import COPY, NETWORK, STORED, last_part, says, without_wrappers, words
@@ -253,7 +254,6 @@ def _mismatch(
         f"{path}{':' if key else ''}{shorten(key)} does not fit {name}, so nothing was loaded."
     ]
     for title, items in lists.items():
-        more = f", and {len(items) - _SHOWN} more" if len(items) > _SHOWN else ""
-        lines += [f"{title}: {', '.join(items[:_SHOWN])}{more}."] if items else []
+        lines += [f"{title}: {some_of(items, _SHOWN)}."] if items else []
     lines.append("Check the spaces and --set, or name a place in it: --weights FILE:KEY")
     return "\n".join([*lines, "To copy what fits and grow the rest, add --partial."])

@@ -1,7 +1,7 @@
 """The constructor arguments that a file of weights, or a config beside it, records."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -71,3 +71,7 @@ def as_stated(value: Any) -> Any:
         x for x in (value if isinstance(value, list) else [value]) if isinstance(x, str | list)
     )
     return value if all(_NAME.fullmatch(str(text)) for text in texts) else UNKNOWN
+
+
+def settings_text(settings: Mapping[str, Any]) -> str:
+    return shorten(", ".join(f"{key}={value}" for key, value in settings.items()), 300)

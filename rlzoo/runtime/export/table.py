@@ -13,7 +13,7 @@ from rlzoo.contract.model import Model, require_model
 from rlzoo.data.columns import Columns, require_data
 from rlzoo.data.reading import read_observations
 from rlzoo.errors import RlzooError, fold
-from rlzoo.files import already_exists, atomic_write, require_writable, user_path
+from rlzoo.files import already_exists, atomic_write, require_suffix, require_writable, user_path
 from rlzoo.guard.scope import guard
 from rlzoo.runtime.drift import Drift
 from rlzoo.runtime.export.c import C
@@ -170,9 +170,7 @@ def _advice(model: Model, written: Written) -> Iterator[str]:
 
 def check_destination(path: Path, options: ExportOptions, force: bool) -> Format:
     """The format, after every refusal that needs no model."""
-    suffix, dtype = path.suffix.lower(), options.dtype
-    if suffix not in FORMATS:
-        raise RlzooError(f"cannot export to {path}: the name must end in {', '.join(FORMATS)}.")
+    suffix, dtype = require_suffix(path, FORMATS, "export"), options.dtype
     if dtype not in (dtypes := FORMATS[suffix].dtypes):
         raise RlzooError(f"{suffix} cannot hold {dtype}. It takes {', '.join(dtypes)}.")
     for flag in dict.fromkeys(flag for known in FORMATS.values() for flag in known.takes):
