@@ -8,6 +8,7 @@ import psutil
 from rlzoo.errors import TooLargeError
 from rlzoo.text import size_text
 
+MAKE_IT_SMALLER = "Make it or its spaces smaller. `rlzoo inspect` works at any size."
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 

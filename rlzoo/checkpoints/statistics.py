@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from rlzoo.catalog.options.inputs import InputOptions
+from rlzoo.catalog.options.types import LEAST_POSITIVE
 from rlzoo.contract.groups import lies_in
 from rlzoo.contract.model import GIVEN_STATISTICS, Model
 from rlzoo.contract.ports import acting_leaves
@@ -76,7 +77,7 @@ class Statistics:
         """The formula, as the options of a zoo encoder."""
         return {
             "normalize_clip": self.clip,
-            "normalize_eps": max(self.eps, 1e-30),
+            "normalize_eps": max(self.eps, LEAST_POSITIVE),
             "normalize_eps_on": self.eps_on,
             "normalize_double": double,
         }

@@ -11,6 +11,8 @@ from rlzoo.spaces.leaves import Leaf, PaddedLeaf, leaves_of
 
 Order = Literal["hwc", "chw"]
 
+#: Scaled or standardised pixels stay far below this, and random raw ones far above.
+RAW_PIXEL = 32
 # Below this, a matrix is more likely a table of features than a picture.
 _SMALLEST_PLAIN_IMAGE = 16
 

@@ -13,7 +13,8 @@ from rlzoo.torch_tools.nested import tensors_in
 
 M = TypeVar("M", bound=nn.Module)
 
-_REGISTERS = frozenset(vars(nn.Module()))
+#: The attributes that every module has.
+MODULE_REGISTERS = frozenset(vars(nn.Module()))
 _DEEPEST_HELPER = 3
 _DEEPEST_SETTINGS = 8
 
@@ -21,7 +22,7 @@ _DEEPEST_SETTINGS = 8
 def attribute_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
     """What one module holds in plain attributes, which no state dict has."""
     for name, value in vars(module).items():
-        if name not in _REGISTERS and isinstance(value, Tensor | list | tuple | dict):
+        if name not in MODULE_REGISTERS and isinstance(value, Tensor | list | tuple | dict):
             yield from tensors_in(value, name).items()
 
 
@@ -90,7 +91,7 @@ def _attribute_dicts(value: object, depth: int = 0) -> Iterator[dict[Any, Any]]:
 def _left_behind(holder: object, depth: int = 0) -> Iterator[Tensor]:
     """The tensors in a module's attributes, and in helpers such as its last distribution."""
     for name, value in vars(holder).items():
-        if name in _REGISTERS and isinstance(holder, nn.Module):
+        if name in MODULE_REGISTERS and isinstance(holder, nn.Module):
             continue
         items = value.values() if isinstance(value, dict) else [value]
         for item in value if isinstance(value, list | tuple) else items:

@@ -16,6 +16,7 @@ from rlzoo.errors import RlzooError
 from rlzoo.graph.declared import Bound
 from rlzoo.graph.nodes import Node, ancestors
 from rlzoo.graph.recorder import VMAP, Recorder
+from rlzoo.memory import MAKE_IT_SMALLER
 from rlzoo.spaces.leaves import assemble, sample_leaf
 from rlzoo.torch_tools.modes import probing, without_validation
 from rlzoo.torch_tools.placement import tensor_on
@@ -23,7 +24,6 @@ from rlzoo.torch_tools.sizes import count_values, packed_parameters, views_among
 from rlzoo.torch_tools.tensors import float_reference
 
 _TOTALS = ("params.total", "macs.total", "memory.weights_bytes")
-MAKE_IT_SMALLER = "Make it or its spaces smaller. `rlzoo inspect` works at any size."
 # About half a minute of a CPU.
 _MOST_MACS, _LEAST_STEPS = 10**12, 32
 

@@ -9,7 +9,7 @@ from rlzoo.analysis.findings import coverage
 from rlzoo.analysis.findings.finding import Fault, fault_at
 from rlzoo.contract.ports import with_role
 from rlzoo.graph.nodes import Node
-from rlzoo.spaces.images import holds_pixels
+from rlzoo.spaces.images import RAW_PIXEL, holds_pixels
 from rlzoo.spaces.leaves import Leaf
 
 #: A call with products or a norm that an input reaches first, and the calls on the way to it.
@@ -18,8 +18,6 @@ Reader = tuple[Node, list[Node]]
 # The last layer of RLlib's default CNN, at 43%, costs 32 times VisionNetwork. A padded 3x3 conv
 # stays below this down to a 3x3 map.
 _MUCH_PADDING = 0.4
-# Scaled or standardised pixels stay far below this, and random raw ones far above.
-_RAW_PIXEL = 32
 _MOST_COLOURS = 4
 
 
@@ -116,7 +114,7 @@ def _map_read_by(node: Node) -> tuple[int, ...]:
 def _keeps_pixels(path: list[Node]) -> bool:
     """Whether the large values are still the pixels', and not those of a leaf joined to them."""
     calls = [node.call for node in path if node.call is not None and node.name != "cat"]
-    return all(call.out.float().abs().max() > _RAW_PIXEL for call in calls)
+    return all(call.out.float().abs().max() > RAW_PIXEL for call in calls)
 
 
 def _other_end_is_channels(given: tuple[int, ...], channels: int, height: int, width: int) -> bool:

@@ -102,7 +102,9 @@ Counts = Annotated[list[Count], Field(max_length=limits.LAYERS), BeforeValidator
 Width = Annotated[Count, Widens()]
 Depth = Annotated[int, Field(ge=1, le=limits.LAYERS)]
 Real = Annotated[float, Field(ge=-1e30, le=1e30)]
-Positive = Annotated[float, Field(ge=1e-30, le=1e30)]
+#: Stands in for an epsilon of 0, which no option takes. It changes no float32 that could be a std.
+LEAST_POSITIVE = 1e-30
+Positive = Annotated[float, Field(ge=LEAST_POSITIVE, le=1e30)]
 Widths = Annotated[list[Width], Field(max_length=limits.LAYERS), BeforeValidator(_listed)]
 Maybe = Annotated[T | None, BeforeValidator(_unset)]
 Word = Annotated[T, BeforeValidator(_word)]

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from rlzoo.custom.calling.holder import is_users, owner
 from rlzoo.errors import RlzooError, first_line, shorten
+from rlzoo.torch_tools.copies import MODULE_REGISTERS
 from rlzoo.torch_tools.private import buffers_of, children_of, version_of
 from rlzoo.vocabulary import LOG_STD, MEAN, NORMALISER, SPREAD, meaning, says
 
@@ -22,7 +23,6 @@ AttributeKey = tuple[str, str]
 #: The options under this prefix set an attribute of the network once it is built.
 SELF = "self."
 
-_REGISTERS = frozenset(vars(nn.Module()))
 _NO_HELPERS = (nn.Module, type, FunctionType, MethodType, ModuleType, gymnasium.Env)
 # Larger tensors and longer lists are replay buffers, to which acting at most appends.
 _LARGEST_KEPT, _LONGEST_KEPT = 1_000_000, 10_000
@@ -45,7 +45,7 @@ def holder_at(network: nn.Module, path: str) -> Any:
 def attributes(network: nn.Module) -> dict[AttributeKey, Any]:
     found: dict[AttributeKey, Any] = {}
     for path, holder in _holders(network):
-        own = {name: value for name, value in vars(holder).items() if name not in _REGISTERS}
+        own = {name: value for name, value in vars(holder).items() if name not in MODULE_REGISTERS}
         own |= dict(holder.named_buffers(recurse=False)) if isinstance(holder, nn.Module) else {}
         found |= {
             (path, n): v for n, v in own.items() if not isinstance(v, nn.Module | nn.Parameter)

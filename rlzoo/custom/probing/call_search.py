@@ -18,10 +18,8 @@ from rlzoo.errors import MissingError, RlzooError
 from rlzoo.graph.calls import operands
 from rlzoo.graph.nodes import Node
 from rlzoo.questions import Question
-from rlzoo.spaces.images import guess_order, holds_pixels
+from rlzoo.spaces.images import RAW_PIXEL, guess_order, holds_pixels
 
-# Scaled or standardised pixels stay far below this, and random raw ones far above.
-_RAW_PIXEL = 32
 _CONVS = ("conv2d", "conv3d")
 #: The option under `call.` that, if true, gives `forward` a batch although it mixes the elements.
 BATCHED = "batched"
@@ -252,7 +250,7 @@ def _reads_raw_pixels(trial: Trial, *layers: str) -> bool:
     parameters = trial.recorder.parameters
     seen = [layer.sources[0] for layer in trial.recorder.called(*layers)]
     first = [x.value for x in seen if OBS in x.origins and parameters.isdisjoint(x.origins)]
-    return any(not x.is_meta and bool(torch.amax(x.abs()) > _RAW_PIXEL) for x in first)
+    return any(not x.is_meta and bool(torch.amax(x.abs()) > RAW_PIXEL) for x in first)
 
 
 def _logging(trial: Trial) -> Trial:

@@ -24,6 +24,7 @@ from rlzoo.errors import RlzooError, TooLargeError, is_interrupt, is_out_of_memo
 from rlzoo.graph.calls import operands
 from rlzoo.graph.nodes import Node
 from rlzoo.graph.size_limits import PassLimit, PassTooLarge
+from rlzoo.memory import MAKE_IT_SMALLER
 from rlzoo.spaces.images import is_image
 from rlzoo.torch_tools.modes import probing
 from rlzoo.torch_tools.nested import tensors_in
@@ -33,7 +34,6 @@ from rlzoo.torch_tools.tensors import Inputs, Tensors, cloned, float_reference
 _BATCH_SIZE = 7
 # Past any limit that code is likely to put on an observation.
 _FAR = 1e4
-_SMALLER = "Make it or its spaces smaller. `rlzoo inspect` works at any size."
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,7 @@ class Prober:
             return self._inputs[batch_size, seed]
         if self.has_values:
             values = batch_size * sum(leaf.size for leaf in self.spaces.leaves)
-            memory.require(32 * values, f"a trial call of {self.name}", _SMALLER, self._room)
+            memory.require(32 * values, f"a trial call of {self.name}", MAKE_IT_SMALLER, self._room)
         inputs = self._sampler.example_inputs(batch_size, 1, seed=seed)
         return self._inputs.setdefault(
             (batch_size, seed), {name: x[:, 0] for name, x in inputs.items()}
@@ -172,7 +172,7 @@ class Prober:
                 yield
         except PassTooLarge:
             raise TooLargeError(
-                f"a trial call of {self.name} does not fit in memory.\n{_SMALLER}"
+                f"a trial call of {self.name} does not fit in memory.\n{MAKE_IT_SMALLER}"
             ) from None
 
     @contextlib.contextmanager
