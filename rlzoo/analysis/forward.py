@@ -196,7 +196,7 @@ def _rows_per_call(model: Model, rows: int) -> int:
     widths = sum(math.prod(port.shape) for port in model.output_ports.values())
     shown = 2 * math.prod(layout.agents) * (layout.logits + layout.means + 1) * _BYTES_TO_SHOW
     memory.require(rows * (16 * widths + shown), f"the result of {rows:,} rows", "Give fewer.")
-    return max(_CHUNK_BYTES // max(costs.pass_bytes(1, 1), 1), 1)
+    return costs.rows_within(_CHUNK_BYTES)
 
 
 def _on_device(model: Model, device: torch.device) -> Model:

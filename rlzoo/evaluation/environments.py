@@ -55,14 +55,14 @@ class EnvPool:
         if self._reuses or self.is_single:
             self._spare.append(env)
         else:
-            _close(env)
+            close_env(env)
 
     def close(self) -> None:
         while self._spare and not self.is_single:
-            _close(self._spare.pop())
+            close_env(self._spare.pop())
 
 
-def _close(env: Any) -> None:
+def close_env(env: Any) -> None:
     # The episode's result stands, whether or not its environment closes.
     with suppress(Exception):
         env.close()

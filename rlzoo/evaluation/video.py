@@ -11,7 +11,7 @@ import os
 import sys
 import tempfile
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ import numpy as np
 from rlzoo.envs.adapters import Env, failing_as
 from rlzoo.envs.recipe import EnvRecipe
 from rlzoo.errors import RlzooError, require_extra
+from rlzoo.evaluation.environments import close_env
 from rlzoo.evaluation.episodes import EpisodeWrapper, Player, Setup
 from rlzoo.files import atomic_write, require_writable
 
@@ -65,7 +66,7 @@ def filmable(recipe: EnvRecipe) -> EnvRecipe:
         env.reset(seed=0)
     _frame(env)
     if rendering is not recipe:
-        _close(env)
+        close_env(env)
     return rendering
 
 
@@ -163,11 +164,6 @@ def _frame(env: Env) -> np.ndarray:
             "render_mode='rgb_array'."
         )
     return frame[..., :3].astype(np.uint8)
-
-
-def _close(env: Any) -> None:
-    with suppress(Exception):
-        env.close()
 
 
 def _panel(frame: np.ndarray, size: int, title: str, left: str, right: str) -> np.ndarray:

@@ -128,6 +128,10 @@ class Step(nn.Module):
     def float_observations(self) -> list[str]:
         return [n for n, p in self.ports.items() if p.role == "obs" and p.dtype.is_floating_point]
 
+    def given_inputs(self) -> list[str]:
+        """The names of all inputs but the reset flag and the hidden state."""
+        return [name for name, port in self.ports.items() if port.role not in ("reset", "state")]
+
     def example(self, batch: int, seed: int = 0) -> Tensors:
         """Random observations, the initial state, every action legal, and no reset or noise."""
         model = self.model

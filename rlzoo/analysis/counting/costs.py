@@ -113,6 +113,10 @@ class Costs:
         """About the most memory that a pass on random inputs takes."""
         return batch * seq * (self.activation_bytes + RANDOM_INPUT_COPIES * self.input_bytes)
 
+    def rows_within(self, size: int) -> int:
+        """How many observations a pass can take in this many bytes; at least one."""
+        return max(size // max(self.pass_bytes(1, 1), 1), 1)
+
     def require_room(self, batch: int, seq: int) -> None:
         """Refuse a pass that cannot fit in memory, before anything is allocated for it."""
         smaller = "Use a smaller --batch or --seq." if batch * seq > 1 else MAKE_IT_SMALLER

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from rlzoo.analysis.counting.costs import Costs
-from rlzoo.analysis.counting.trace import on_meta
+from rlzoo.analysis.counting.trace import has_only_known_layers, on_meta
 from rlzoo.contract.model import Model
 from rlzoo.errors import RlzooError
 from rlzoo.graph.declared import DeclaredLayer
@@ -48,7 +48,7 @@ def output_shapes(costs: Costs, batch: int, seq: int) -> Shapes:
                 limit = PassLimit(2 * SMALL_PASS, calls)
                 return _run(costs.trace.model, batch, seq, limit)
     model = costs.model
-    if all(type(m).__module__.startswith(("rlzoo.", "torch.nn.")) for m in model.modules()):
+    if has_only_known_layers(model):
         return _extended(costs, batch, seq)
     seen: Shapes = {}
     with suppress(PassTooLarge, RlzooError), running(model.name):

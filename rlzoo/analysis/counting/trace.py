@@ -93,8 +93,16 @@ def _trace(model: Model, every_path: bool, size: float) -> Trace:
 
 def _is_built_in(model: Model) -> bool:
     """Whether all of its code is rlzoo's or torch's, in which nothing is scripted."""
-    known = all(type(m).__module__.startswith(("rlzoo.", "torch.nn.")) for m in model.modules())
-    return known and model.recipe is not None and not model.recipe.runs_user_code
+    return (
+        has_only_known_layers(model)
+        and model.recipe is not None
+        and not model.recipe.runs_user_code
+    )
+
+
+def has_only_known_layers(model: Model) -> bool:
+    """Whether each module is of one of rlzoo's or torch's classes."""
+    return all(type(m).__module__.startswith(("rlzoo.", "torch.nn.")) for m in model.modules())
 
 
 def _record(model: Model, every_path: bool, size: float, *, in_scripts: bool) -> Trace:

@@ -71,7 +71,7 @@ def examine(
         model = copied(model, model.name)
         costs = Costs(model)
         costs.require_room(1, 1)
-        rows = min(max(_CHUNK_BYTES // max(costs.pass_bytes(1, 1), 1), 1), _MOST_ROWS)
+        rows = min(costs.rows_within(_CHUNK_BYTES), _MOST_ROWS)
         chunks = stream.chunks(min(rows, _MOST_STEPS) if model.state_ports else rows)
         first, notes = next(chunks), list(model.assumptions)
         if missing := [name for name in model.critic_inputs if name not in first.inputs]:

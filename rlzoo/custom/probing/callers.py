@@ -2,7 +2,6 @@
 
 import ast
 import inspect
-import textwrap
 from collections.abc import Iterator
 
 from rlzoo.custom.calling.call import resolve
@@ -15,7 +14,7 @@ from rlzoo.custom.probing.confirmation import act_alike
 from rlzoo.custom.probing.critics import is_critic_name
 from rlzoo.custom.probing.one_method import read_method
 from rlzoo.custom.probing.prober import Prober, require_ordinary
-from rlzoo.custom.probing.signatures import function_at, parameters_of
+from rlzoo.custom.probing.signatures import function_at, parameters_of, syntax_of_function
 from rlzoo.custom.probing.watching import watched
 from rlzoo.errors import RlzooError
 from rlzoo.vocabulary import LOG_PROB, LOG_STD, SPREAD, UPDATING, meaning, opens_with, says
@@ -89,10 +88,7 @@ def _own_methods(kind: type) -> dict[str, ast.FunctionDef]:
         for name, function in vars(base).items():
             if not inspect.isfunction(function) or opens_with(name, UPDATING):
                 continue
-            try:
-                code = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
-            except (OSError, SyntaxError):
-                continue
+            code = next(iter(syntax_of_function(function).body), None)
             if not isinstance(code, ast.FunctionDef):
                 continue
             returns = any(isinstance(node, ast.Return) and node.value for node in ast.walk(code))

@@ -34,7 +34,7 @@ def policy_of(
 
 def returns_as_read(prober: Prober, reading: Reading, trial: Trial, inputs: Tensors) -> bool:
     """Whether the method, in this trial, returned the reading's deterministic action."""
-    own = {key: node.value for key, node in trial.tensors.items()} | trial.numbers
+    own = trial.returned_values()
     try:
         outputs, _ = policy_of(prober, reading, inputs, dict(trial.state))
     except RlzooError as error:

@@ -62,6 +62,10 @@ class Trial:
         parts = (part for role, found in roles.items() if role in wanted for part in found)
         return [node for part in parts if isinstance(node := self.tensors.get(part, part), Node)]
 
+    def returned_values(self) -> Tensors:
+        """The result's tensors, arrays and numbers, by their dotted position or key."""
+        return {key: node.value for key, node in self.tensors.items()} | self.numbers
+
     def evidence(self) -> list[Tensor]:
         """The tensors that show what the call computed, as a discrete action does not."""
         samples = [node.sources[0] for node in self.recorder.called("multinomial", "argmax")]

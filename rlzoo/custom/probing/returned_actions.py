@@ -75,7 +75,7 @@ def followed_by(first: ActionTransform, later: ActionTransform) -> ActionTransfo
 def _discrete_action(trial: Trial, layout: ActionLayout, keys: list[str]) -> PolicyTensors | None:
     recorder, size = trial.recorder, trial.batch_size * layout.logits
     entries = trial.batch_size * sum(group.count for group in layout.groups)
-    values = {key: node.value for key, node in trial.tensors.items()} | trial.numbers
+    values = trial.returned_values()
     samples = list(recorder.called("multinomial", "bernoulli"))
     whole = [
         key

@@ -155,10 +155,7 @@ def _is_previous(name: str) -> bool:
 
 def returned_names(network: nn.Module, path: str) -> dict[str, str]:
     """The variables in the method's last `return`, by position: {"0": "mean", "1": "log_std"}."""
-    try:
-        tree = ast.parse(textwrap.dedent(inspect.getsource(function_at(network, path))))
-    except (OSError, TypeError, SyntaxError):
-        return {}
+    tree = syntax_of_function(function_at(network, path))
     returns = [node for node in ast.walk(tree) if isinstance(node, ast.Return) and node.value]
     last = max(returns, key=lambda node: node.lineno).value if returns else None
     parts = dict(enumerate(last.elts)) if isinstance(last, ast.Tuple) else {"": last}
@@ -182,6 +179,14 @@ def default_of(network: nn.Module, path: str, name: str) -> Any:
 def function_at(network: nn.Module, path: str) -> Any:
     found = resolve(network, path)
     return found.forward if isinstance(found, nn.Module) else found
+
+
+def syntax_of_function(function: Any) -> ast.Module:
+    """Empty if its source cannot be read."""
+    try:
+        return ast.parse(textwrap.dedent(inspect.getsource(function)))
+    except (OSError, TypeError, SyntaxError):
+        return ast.Module([], [])
 
 
 def _is_number(value: Any) -> bool:

@@ -60,7 +60,7 @@ class Interface:
         def ports(arrays: Arrays, names: list[str]) -> list[CPort]:
             return [self._port(n, arrays[n][0, ...], meanings.get(n, "")) for n in names]
 
-        given = [name for name, port in step.ports.items() if port.role not in ("reset", "state")]
+        given = step.given_inputs()
         after = [pair.after for pair in step.state]
         self.inputs = ports(feeds, given)
         self.outputs = ports(results, [name for name in results if name not in after])

@@ -45,7 +45,7 @@ def record(step: FileStep, run: Runner) -> Recording:
     """Consecutive steps on typical observations, with random masks and noise."""
     probes, rng = Probes(step.model), np.random.default_rng(0)
     as_in_file = narrowed if step.options.without_double else dict
-    given = [name for name, port in step.ports.items() if port.role not in ("reset", "state")]
+    given = step.given_inputs()
 
     def drawn(starts: bool) -> Tensors:
         feeds = step.varied_example(1, int(rng.integers(2**31)))
