@@ -73,7 +73,7 @@ def index(counters: Sequence[str], strides: Sequence[int]) -> str:
     return " + ".join(terms) or "0"
 
 
-def as_numbers(name: str, array: Array, aligned: bool = False) -> str:
+def as_numbers(name: str, array: Array) -> str:
     form, values = _FORMATS.get(array.dtype.name, "%d"), array.ravel().tolist() or [0]
     per_line = 6 if array.dtype.kind == "f" else 16
     rows = (tuple(values[start : start + per_line]) for start in range(0, len(values), per_line))
@@ -81,8 +81,7 @@ def as_numbers(name: str, array: Array, aligned: bool = False) -> str:
     if array.dtype == np.int64 or not np.isfinite(array).all():
         for pattern, spelling in _SPELLINGS.items():
             text = re.sub(pattern, spelling, text)
-    attribute = " __attribute__((aligned(64)))" if aligned else ""
-    return f"static const {c_type(array.dtype)} {name}[{len(values)}]{attribute} = {{\n{text}}};"
+    return f"static const {c_type(array.dtype)} {name}[{len(values)}] = {{\n{text}}};"
 
 
 def as_string(name: str, array: Array) -> str:

@@ -129,7 +129,7 @@ def _names(
 
     Slashes take the place of dots, which would nest the layers and lose the graph's order.
     """
-    paths = [_path(node, owned[node]) for node in nodes]
+    paths = [_path(owned[node]) for node in nodes]
     named = [path[:-1] for path in paths if path]
     shared = len(_shared_start(named)) if len(named) > 1 else 0
     # One word is kept before a bare number.
@@ -143,7 +143,7 @@ def _names(
         yield name if alone else f"{name}#{counts[name]}"
 
 
-def _path(node: ir.Node, weights: list[str]) -> list[str]:
+def _path(weights: list[str]) -> list[str]:
     paths = [_PARTS.split(name.strip("/"))[:-1] for name in weights if "::" not in name]
     return _shared_start([path for path in paths if path])
 

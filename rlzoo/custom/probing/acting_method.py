@@ -60,7 +60,7 @@ def acting_reading(prober: Prober) -> Reading:
     if best.certainty < Certainty.ACTION or "." in chosen.call.path:
         unread += [*filter(_is_unread, readings), *_failed(prober, errors)]
     if unread:
-        chosen = _standing_in(prober, chosen, unread)
+        chosen = _standing_in(chosen, unread)
     elif callers:
         path = chosen.call.path
         fact = f"{' and '.join(callers)} may go on to change the action of {path}"
@@ -137,7 +137,7 @@ def _failed(prober: Prober, errors: dict[str, RlzooError]) -> Iterator[Reading]:
             yield Reading(MethodCall(path), {}, obstacle=str(error).partition("\n")[0])
 
 
-def _standing_in(prober: Prober, chosen: Reading, unread: list[Reading]) -> Reading:
+def _standing_in(chosen: Reading, unread: list[Reading]) -> Reading:
     """Let a method that was read act in place of one that could not be, with a question."""
     # A network's `forward` is the network, so no part of it can be taken for the whole.
     conclusive = [r for r in unread if r.conclusive or r.call.path == "forward"]
