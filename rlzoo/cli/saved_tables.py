@@ -4,14 +4,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from rlzoo.cli.output import Output
-from rlzoo.errors import RlzooError
-from rlzoo.files import atomic_write, require_writable
+from rlzoo.files import atomic_write, require_suffix, require_writable
 from rlzoo.tables import FORMATS, Table
 
 
 def check_destination(path: Path) -> None:
-    if path.suffix.lower() not in FORMATS:
-        raise RlzooError(f"cannot save to {path}: the name must end in {', '.join(FORMATS)}.")
+    require_suffix(path, FORMATS, "save")
     require_writable(path)
 
 

@@ -5,8 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from rlzoo.compression.record import Figures, Shrunk
-from rlzoo.evaluation.plots import COLOURS, STYLE, add_legend, tick_text
-from rlzoo.files import atomic_write
+from rlzoo.evaluation.plots import COLOURS, STYLE, add_legend, save_titled, tick_text
 from rlzoo.text import counted, printable, size_text
 
 
@@ -44,9 +43,6 @@ def save_plot(result: Shrunk, env: str, path: Path) -> None:
         axes.yaxis.set_major_formatter(FuncFormatter(tick_text))
         axes.set(xlabel="flash" if by_flash else "parameters", ylabel="return", axisbelow=True)
         axes.grid(alpha=0.25, linewidth=0.6)
-        axes.set_title(printable(env), fontweight="bold", pad=18)
         subtitle = f"mean and 95% interval of {counted(len(result.seeds), 'episode')}"
-        axes.annotate(subtitle, (0, 1), (0, 5), "axes fraction", "offset points", color="0.4")
         add_legend(axes)
-        with atomic_write(path) as scratch:
-            figure.savefig(scratch, dpi=200)
+        save_titled(axes, env, subtitle, path)

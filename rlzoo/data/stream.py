@@ -11,7 +11,7 @@ from rlzoo.contract.model import Model
 from rlzoo.contract.ports import FEEDBACK, Port, with_role
 from rlzoo.errors import RlzooError
 from rlzoo.torch_tools.placement import tensor_on
-from rlzoo.torch_tools.tensors import Inputs, Tensors, float_reference
+from rlzoo.torch_tools.tensors import Inputs, Tensors, cloned, float_reference
 
 
 def is_recurrent(model: Model) -> bool:
@@ -136,7 +136,7 @@ class Stepper:
         forward: Callable[..., tuple[Inputs, Inputs]] | None = None,
     ) -> Inputs:
         """Call the model, or `forward` in its place, and keep the new hidden state."""
-        outputs, self.state = (forward or self.model)(copies(inputs), self.state, reset)
+        outputs, self.state = (forward or self.model)(cloned(inputs), self.state, reset)
         return outputs
 
     def took(self, action: ByLeaf) -> None:
@@ -149,8 +149,3 @@ class Stepper:
         if port.leaf and port.leaf.categorical:
             return torch.tensor(port.leaf.bounds[0])
         return torch.zeros(port.shape)
-
-
-def copies(inputs: Inputs) -> Tensors:
-    """For a call of a user's network, which may change its inputs in place."""
-    return {name: x.clone() for name, x in inputs.items()}

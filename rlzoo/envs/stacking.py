@@ -14,7 +14,7 @@ from rlzoo import limits
 from rlzoo.envs.adapters import Env
 from rlzoo.errors import RlzooError, choose, shorten
 from rlzoo.spaces.describe import describe
-from rlzoo.spaces.images import holds_pixels
+from rlzoo.spaces.images import is_sb3_channels_first, is_sb3_image
 from rlzoo.spaces.leaves import Leaf, assemble, leaves_of
 from rlzoo.spaces.training_env import Stacking
 
@@ -22,12 +22,8 @@ Library = Literal["gymnasium", "sb3", "rllib"]
 _PADDINGS = {"zero": "zeros", "reset": "copies of the first frame"}
 
 
-def _is_sb3_picture(leaf: Leaf) -> bool:
-    return len(leaf.shape) == 3 and leaf.dtype == np.uint8 and holds_pixels(leaf)
-
-
 def _sb3_axis(leaf: Leaf) -> int:
-    return 0 if _is_sb3_picture(leaf) and leaf.shape[0] == min(leaf.shape) else -1
+    return 0 if is_sb3_channels_first(leaf) else -1
 
 
 @dataclass(frozen=True)
@@ -102,7 +98,7 @@ class _JoinedFrames(gymnasium.Wrapper[Any, Any, Any, Any]):
         assert convention.axis is not None
         self.frames, self.padding = frames, convention.padding
         self.leaves = leaves_of(env.observation_space)
-        pictures = filter(_is_sb3_picture, self.leaves if convention.transposed else [])
+        pictures = filter(is_sb3_image, self.leaves if convention.transposed else [])
         self.turned = [leaf for leaf in pictures if _sb3_axis(leaf) == -1]
         self.axes = {f: 0 if f in self.turned else convention.axis(f) for f in self.leaves}
         self.history = {leaf: deque[Any](maxlen=frames) for leaf in self.leaves}

@@ -67,12 +67,14 @@ def save_plot(
         return_axis.grid(alpha=0.25, linewidth=0.6)
         axes.set_axisbelow(True)
         episodes = counted(max(len(result.episodes) for result in results), "episode")
-        axes.set_title(printable(env), fontweight="bold", pad=18)
-        axes.annotate(
-            shown.format(episodes), (0, 1), (0, 5), "axes fraction", "offset points", color="0.4"
-        )
-        with atomic_write(path) as scratch:
-            figure.savefig(scratch, dpi=200)
+        save_titled(axes, env, shown.format(episodes), path)
+
+
+def save_titled(axes: Any, title: str, subtitle: str, path: Path) -> None:
+    axes.set_title(printable(title), fontweight="bold", pad=18)
+    axes.annotate(subtitle, (0, 1), (0, 5), "axes fraction", "offset points", color="0.4")
+    with atomic_write(path) as scratch:
+        axes.figure.savefig(scratch, dpi=200)
 
 
 def tick_text(value: float, position: int) -> str:

@@ -16,9 +16,9 @@ from rlzoo.build import create_model
 from rlzoo.catalog.options.settings import canonical
 from rlzoo.catalog.options.values import flatten
 from rlzoo.catalog.registry import load_catalog
-from rlzoo.checkpoints.frameworks.sb3.extractors import is_sb3_image
 from rlzoo.errors import RlzooError, choose, require_extra
 from rlzoo.nn.layers.statistics import keeps_statistics
+from rlzoo.spaces.images import is_sb3_image
 from rlzoo.spaces.leaves import Leaf, leaves_of
 
 require_extra("sb3", "rlzoo.interop.sb3", "stable_baselines3")

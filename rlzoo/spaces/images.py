@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import numpy as np
 from gymnasium import Space
 
 from rlzoo.spaces.leaves import Leaf, PaddedLeaf, leaves_of
@@ -76,3 +77,12 @@ def layout_of(shape: Sequence[int], order: Order | None = None) -> ImageLayout:
     if order == "hwc":
         return ImageLayout(order, first, middle, last, frames)
     return ImageLayout(order, middle, last, first, frames)
+
+
+def is_sb3_image(leaf: Leaf) -> bool:
+    return holds_pixels(leaf) and len(leaf.shape) == 3 and leaf.dtype == np.uint8
+
+
+def is_sb3_channels_first(leaf: Leaf) -> bool:
+    """Whether it is an image whose smallest axis, which SB3 takes as the channels, is first."""
+    return is_sb3_image(leaf) and leaf.shape[0] == min(leaf.shape)

@@ -248,7 +248,7 @@ def _needs_a_clip(probe: Probe, model: PlainModel) -> bool:
     layout, transform = model.layout, model.readings[0].transform
     if not layout.means:
         return False
-    low, high = (np.concatenate([b.leaf.bounds[n].ravel() for b in layout.boxes]) for n in (0, 1))
+    low, high = layout.box_bounds()
     for inputs in (probe.inputs, probe.inputs_at(-LARGE), probe.inputs_at(LARGE)):
         outputs = outputs_of(probe.run(inputs))
         distribution = model.distribution(outputs)

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from gymnasium import Space, spaces
 
+from rlzoo.catalog.options.types import LEAST_POSITIVE
 from rlzoo.checkpoints.answers import Answers
 from rlzoo.checkpoints.containers.contents import Contents
 from rlzoo.checkpoints.counting import ParameterCount, count_saved
@@ -111,7 +112,7 @@ def _sensor(weights: LayerReader, prefix: str) -> list[SavedLayer]:
         # Its running_variance is the sum of squares, and has no epsilon.
         steps = own["normalization_steps"]
         variance = own["running_variance"] / steps
-        return [Normaliser(own["running_mean"], variance, 1e-30, clip=5.0, count=steps)]
+        return [Normaliser(own["running_mean"], variance, LEAST_POSITIVE, clip=5.0, count=steps)]
     layers = weights.layers(f"{prefix}.conv_layers", f"{prefix}.dense")
     return activated(with_strides(layers, *_CONVS), "leakyrelu")
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal, TypeVar
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -112,7 +112,6 @@ class PerKey:
 
 
 SavedLayer = Normaliser | Dense | Conv | Recurrent | PerKey
-L = TypeVar("L", bound=SavedLayer)
 
 
 def tensors_of(layers: Sequence[SavedLayer]) -> list[Tensor]:

@@ -1,6 +1,6 @@
 """rlzoo list"""
 
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
@@ -9,14 +9,13 @@ from rlzoo.cli import saved_tables
 from rlzoo.cli.context import Context
 from rlzoo.cli.environment import Environment
 from rlzoo.cli.flags import Save, Spaces, complete_model
-from rlzoo.cli.ranking import LATENCY, Ranker, Ranking
+from rlzoo.cli.ranking import LATENCY, Ranker, Ranking, Row
 from rlzoo.errors import RlzooError, UnfitSpaceError, is_interrupt, nearest, shorten
 
 if TYPE_CHECKING:
     from rlzoo.build import Plan
     from rlzoo.catalog.registry import Entry
 
-Row = dict[str, Any]
 _DESCRIBED = ("name", "family", "summary", "origin", "matches", "obs", "act")
 
 

@@ -1,15 +1,13 @@
 """What `rlzoo list` prints."""
 
 from collections.abc import Iterable
-from typing import Any
 
 from rlzoo.catalog.registry import BUILT_IN
 from rlzoo.cli.output import Cell, Column, Output, bound_text
-from rlzoo.cli.ranking import LATENCY
+from rlzoo.cli.ranking import LATENCY, Row
 from rlzoo.tables import Line, Table
 from rlzoo.text import duration_text
 
-Row = dict[str, Any]
 #: The counts of a row, and what `bounds` calls them.
 _FIGURES = {"params": "params.total", "macs": "macs.total", "inference_macs": "macs.inference"}
 _FIELDS = (

@@ -14,6 +14,7 @@ from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
 from torch import Tensor, nn
 
 from rlzoo.contract.model import Model
+from rlzoo.contract.ports import acting_names
 from rlzoo.interop.sb3_policies.base import ModelPolicy, observation_inputs
 from rlzoo.nn.layers.statistics import BatchLayer
 from rlzoo.torch_tools.copies import copied
@@ -68,7 +69,7 @@ class ActorSide(ModelSide):
     def __init__(self, model: Model, groups: dict[str, list[nn.Parameter]]) -> None:
         super().__init__(model, groups["actor"])
         self.shared = groups["shared"]
-        self.acting = [name for name, port in model.output_ports.items() if port.acting]
+        self.acting = acting_names(model.output_ports)
 
     def distribution(self, obs: PyTorchObs) -> Any:
         # SAC steps the critic between this pass and its backward, which changes those weights.

@@ -9,6 +9,7 @@ from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
 from torch import Tensor
 
 from rlzoo.contract.action_distribution import ActionDistribution
+from rlzoo.contract.ports import acting_names
 from rlzoo.interop.sb3_policies.base import ModelPolicy, observation_inputs
 from rlzoo.torch_tools.tensors import Inputs, Tensors
 
@@ -36,7 +37,7 @@ class OnPolicy(ModelPolicy, ActorCriticPolicy):
             self.optimizer_kwargs = {"eps": 1e-5}
         self.optimizer = self.make_optimizer(self.model.parameters(), lr_schedule)
         self.rollout: deque[Tensors] = deque(maxlen=self.rollout_steps)
-        self.acting = [name for name, port in self.model.output_ports.items() if port.acting]
+        self.acting = acting_names(self.model.output_ports)
 
     def unseen_inputs(self) -> Tensors | None:
         steps = list(self.rollout)

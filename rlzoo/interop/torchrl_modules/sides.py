@@ -9,6 +9,7 @@ from torchrl.envs import ExplorationType, exploration_type
 from torchrl.modules import recurrent_mode
 
 from rlzoo.contract.model import Model
+from rlzoo.contract.ports import acting_names
 from rlzoo.interop.torchrl_modules.network import STEP_NUMBER, Key, ModelRunner
 from rlzoo.interop.torchrl_modules.sequences import first_numbers, is_first
 from rlzoo.torch_tools.tensors import ILLEGAL, Inputs, Tensors, cleared
@@ -25,7 +26,7 @@ class ActorNetwork(ModelRunner):
     def __init__(self, model: Model, keys: Mapping[str, Key]) -> None:
         groups = model.parameter_groups()
         owned = ["actor", "shared", "critic"] if carries_critic(model) else ["actor", "shared"]
-        acting = [name for name, port in model.output_ports.items() if port.acting]
+        acting = acting_names(model.output_ports)
         out_keys: list[Key] = ["action_value"] if acting == ["q"] else [*acting]
         super().__init__(model, [p for group in owned for p in groups[group]], keys, out_keys)
         self.is_distributional = acting == ["q"] and "q_atoms" in model.output_ports

@@ -5,9 +5,7 @@ function that computed each, its name in the `return`, and what it depends on.
 """
 
 import ast
-import inspect
 import sys
-import textwrap
 from dataclasses import dataclass
 from types import CodeType, FrameType
 from typing import Any
@@ -28,7 +26,7 @@ from rlzoo.custom.calling.attributes import attributes
 from rlzoo.custom.calling.interception import Interceptor
 from rlzoo.custom.probing.critics import is_critic_name
 from rlzoo.custom.probing.recording import OBS, RANDOM, TrialRecorder, before_reshaping, same
-from rlzoo.custom.probing.signatures import function_at
+from rlzoo.custom.probing.signatures import function_at, syntax_of_function
 from rlzoo.graph.calls import TorchCall
 from rlzoo.graph.nodes import CallSite, Node, ancestors
 from rlzoo.graph.operations import CONVS, RECURRENT
@@ -287,11 +285,7 @@ def _is_squashed(action: Node) -> bool:
 
 def _returned_names(caller: BatchCaller, method: TrainingMethod, result: Any) -> dict[str, str]:
     """The name of each result by its position, where all `return`s of that length agree on it."""
-    try:
-        source = inspect.getsource(function_at(caller.network, method.name))
-        tree = ast.parse(textwrap.dedent(source))
-    except (OSError, TypeError, SyntaxError):
-        return {}
+    tree = syntax_of_function(function_at(caller.network, method.name))
     keys = [str(n) for n in range(len(result))] if type(result) is tuple else [""]
     returns = [node.value for node in ast.walk(tree) if isinstance(node, ast.Return) and node.value]
     parts = [value.elts if isinstance(value, ast.Tuple) else [value] for value in returns]

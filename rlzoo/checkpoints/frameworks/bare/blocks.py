@@ -32,8 +32,6 @@ class Block:
 
     name: str
     steps: list[Step]
-    #: Whether it is an nn.Sequential that was pickled, and so lists all of its activations.
-    is_pickled: bool = False
 
     @property
     def layers(self) -> list[Dense | Conv]:
@@ -52,7 +50,7 @@ def blocks_of(names: list[str], weights: LayerReader, tree: Any, answers: Answer
         module = module_at(tree, holder)
         if is_sequential(module) or (module and members == [holder]):
             steps = pickled_steps(module, holder, weights)
-            blocks.append(Block(holder, steps, is_sequential(module)))
+            blocks.append(Block(holder, steps))
         elif members == [holder]:
             blocks.append(Block(holder, [step_of(holder, weights.module(holder))]))
         else:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from rlzoo import limits
+from rlzoo.catalog.options.types import LEAST_POSITIVE
 from rlzoo.checkpoints.frameworks.configs import RunConfig
 from rlzoo.checkpoints.policy.layer_reader import LayerReader
 from rlzoo.checkpoints.policy.layers import Conv, Dense, Normaliser, are_equal, tensors_of
@@ -17,7 +18,6 @@ from rlzoo.vocabulary import last_part
 Layers = list[Dense | Conv]
 
 _NATURE_STRIDES = (4, 2, 1)
-_NO_EPSILON = 1e-30
 
 
 def through_encoder(weights: LayerReader, prefix: str, last: Dense, factory: RunConfig) -> Layers:
@@ -60,11 +60,13 @@ def normaliser(scaler: RunConfig, shape: Sequence[int]) -> list[Normaliser]:
         case "none" | "pixel":
             return []
         case "standard":
-            eps = max(float(scaler.get("params.eps", 1e-3)), _NO_EPSILON)
+            eps = max(float(scaler.get("params.eps", 1e-3)), LEAST_POSITIVE)
             return [Normaliser(stated("mean"), stated("std").square(), eps, "std")]
         case "min_max":
             low, high = stated("minimum"), stated("maximum")
-            return [Normaliser((low + high) / 2, ((high - low) / 2).square(), _NO_EPSILON, "std")]
+            return [
+                Normaliser((low + high) / 2, ((high - low) / 2).square(), LEAST_POSITIVE, "std")
+            ]
         case other:
             raise RebuildError(f"its observation scaler is {shorten(other)}, which rlzoo lacks")
 

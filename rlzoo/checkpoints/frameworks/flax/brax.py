@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
+from rlzoo.catalog.options.types import LEAST_POSITIVE
 from rlzoo.checkpoints.answers import Answers, LoadFlags
 from rlzoo.checkpoints.checkpoint import Checkpoint
 from rlzoo.checkpoints.containers.contents import Contents
@@ -29,8 +30,6 @@ _CONFIGS = ("*_network_config.json", "config.json")
 _FACTORY = "network_factory_kwargs"
 _NORMALIZE = "encoder.normalize"
 _TANH_NORMAL = {"head.kind": "squashed", "head.std_form": "softplus", "head.std_floor": 0.001}
-# Brax adds nothing to its std. This is the least that the option takes.
-_NO_EPS = 1e-30
 
 
 def _normaliser_scope(contents: Contents) -> str | None:
@@ -191,7 +190,7 @@ def _normalisers(saved: Tensors) -> dict[str, Normaliser]:
     keys = [name.partition(".")[2] for name in saved if name.partition(".")[0] == "mean"]
     moments = ([saved[f"{x}.{key}" if key else x].float() for x in ("mean", "std")] for key in keys)
     return {
-        key: Normaliser(mean, std.square(), _NO_EPS, "std", count=count)
+        key: Normaliser(mean, std.square(), LEAST_POSITIVE, "std", count=count)
         for key, (mean, std) in zip(keys, moments, strict=True)
     }
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rlzoo.catalog.options.types import LEAST_POSITIVE
 from rlzoo.checkpoints.frameworks.keras.nodes import KerasLayer
 from rlzoo.checkpoints.frameworks.keras.weights import layer_of
 from rlzoo.checkpoints.policy.layers import Conv, Dense, Normaliser, SavedLayer
@@ -28,7 +29,7 @@ _FUNCTIONS = {name: name for name in _SAME_AS_TORCH.split()} | {
     "leaky_relu": "leakyrelu(negative_slope=0.2)",
 }
 _GLOBAL_POOLS = {"GlobalAveragePooling2D": "mean", "GlobalMaxPooling2D": "max"}
-_LEAST_VARIANCE, _NO_EPS = 1e-14, 1e-30
+_LEAST_VARIANCE = 1e-14
 
 
 @dataclass
@@ -218,4 +219,4 @@ def _normaliser(node: KerasLayer, shape: tuple[int, ...]) -> Normaliser:
     if node.config.get("invert") or not on_last_axis or not math.prod(shape or [0]):
         raise _no_place(node)
     mean, variance = (x.float().flatten().expand(shape) for x in moments)
-    return Normaliser(mean, variance.clamp(min=_LEAST_VARIANCE), _NO_EPS)
+    return Normaliser(mean, variance.clamp(min=_LEAST_VARIANCE), LEAST_POSITIVE)

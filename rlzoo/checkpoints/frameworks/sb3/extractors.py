@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import Any, Protocol
 
-import numpy as np
 import torch
 from gymnasium import Space
 from torch import Tensor
@@ -26,8 +25,8 @@ from rlzoo.checkpoints.containers.pickles import PickledName, as_dict
 from rlzoo.checkpoints.translation import Translation, UnclaimedTensors
 from rlzoo.custom.encoder import TORCH_CLASS
 from rlzoo.errors import RebuildError, RlzooError, shorten
-from rlzoo.spaces.images import holds_pixels
-from rlzoo.spaces.leaves import Leaf, leaves_of, size_of
+from rlzoo.spaces.images import is_sb3_channels_first, is_sb3_image
+from rlzoo.spaces.leaves import leaves_of, size_of
 from rlzoo.torch_tools.tensors import Tensors
 
 _STANDARD = {
@@ -58,14 +57,9 @@ class SavedPolicy:
         return as_setting(self.arguments.get(key, default))
 
 
-def is_sb3_image(leaf: Leaf) -> bool:
-    return holds_pixels(leaf) and len(leaf.shape) == 3 and leaf.dtype == np.uint8
-
-
 def images_of_either_layout(space: Space[Any]) -> list[str]:
     """The observation keys that SB3's `predict` takes channels first or last."""
-    images = (leaf for leaf in leaves_of(space) if is_sb3_image(leaf))
-    return [leaf.name or "obs" for leaf in images if leaf.shape[0] == min(leaf.shape)]
+    return [leaf.name or "obs" for leaf in leaves_of(space) if is_sb3_channels_first(leaf)]
 
 
 class Extractor(Protocol):

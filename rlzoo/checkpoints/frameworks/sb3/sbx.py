@@ -17,7 +17,6 @@ from rlzoo.checkpoints.containers.pickled_values import (
 )
 from rlzoo.checkpoints.containers.pickles import PickledName, PickledObject, as_dict
 from rlzoo.checkpoints.frameworks.flax import modules
-from rlzoo.checkpoints.frameworks.sb3.extractors import is_sb3_image
 from rlzoo.checkpoints.policy.layer_reader import LayerReader
 from rlzoo.checkpoints.policy.layers import Conv, Dense, SavedLayer, stacked
 from rlzoo.checkpoints.policy.network import NATURE, Network, log_std_limits, with_strides
@@ -25,6 +24,7 @@ from rlzoo.checkpoints.policy.placement import optional_critic, translate
 from rlzoo.checkpoints.policy.steps import Activation, LayerNorm, Step, as_layers, step_of
 from rlzoo.checkpoints.translation import require_zero_based
 from rlzoo.errors import RebuildError
+from rlzoo.spaces.images import is_sb3_channels_first
 from rlzoo.spaces.leaves import leaves_of
 from rlzoo.torch_tools.tensors import Tensors
 
@@ -89,7 +89,7 @@ def _network(policy: PickledObject, tensors: Tensors, answers: Answers, epsilon:
     if isinstance(answers.obs, spaces.Dict):
         network.reads = list(answers.obs.spaces)
     leaf = leaves_of(answers.obs)[0]
-    is_turnable = not leaf.path and is_sb3_image(leaf) and leaf.shape[0] == min(leaf.shape)
+    is_turnable = not leaf.path and is_sb3_channels_first(leaf)
     network.options["either_layout"] = ["obs"] if is_turnable else []
     return network
 

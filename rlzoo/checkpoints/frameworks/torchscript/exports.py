@@ -13,6 +13,7 @@ from gymnasium import Space, spaces
 from torch import Tensor
 
 from rlzoo.catalog.options.calls import ACTIVATIONS
+from rlzoo.catalog.options.types import LEAST_POSITIVE
 from rlzoo.checkpoints.answers import Answers, LoadFlags, has_other_bounds
 from rlzoo.checkpoints.checkpoint import Checkpoint
 from rlzoo.checkpoints.containers.contents import Contents
@@ -42,8 +43,6 @@ _ACTIVATIONS = {
 _ARGUMENTS = {name.lower(): arguments for name, arguments in ACTIVATIONS.items()}
 _FLATTEN = "flatten"
 _NORM_EPS = 1e-5
-# The zoo's normaliser needs one above zero. This one changes no float32 that could be a std.
-_NO_EPS = 1e-30
 _OWN_EXPORT = (
     "rlzoo cannot read back the TorchScript that it exports, since it runs no code from a file. "
     "The export compared this file with its model. To compare later, use an .onnx or .safetensors "
@@ -212,7 +211,7 @@ def _normaliser(mean: Tensor, divisor: Any) -> Normaliser:
         raise unknown_code_error(
             "normalises by something other than a mean and a std for each entry"
         )
-    return Normaliser(mean, torch.square(std.float()), eps or _NO_EPS, "std")
+    return Normaliser(mean, torch.square(std.float()), eps or LEAST_POSITIVE, "std")
 
 
 def _recurrent(cell: Expression, writes: list[Expression]) -> tuple[Any, Recurrent]:
