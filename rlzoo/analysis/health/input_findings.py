@@ -1,4 +1,4 @@
-"""Where the observations differ from those that a normaliser was trained on."""
+"""Where the observations differ from those that a normaliser was trained on, or from their Box."""
 
 from collections.abc import Iterable, Iterator
 
@@ -8,6 +8,7 @@ from rlzoo.analysis.findings.finding import Fault
 from rlzoo.analysis.health.evidence import Evidence
 from rlzoo.analysis.health.input_fit import InputFit
 from rlzoo.analysis.health.normalisers import FAR
+from rlzoo.analysis.health.policy import entry_name
 from rlzoo.analysis.health.report import Outlier
 from rlzoo.errors import shorten
 from rlzoo.text import some_of
@@ -63,6 +64,18 @@ def inputs_out_of_range(evidence: Evidence) -> Iterator[Fault]:
             f"More than {FAR:g} standard deviations from the mean that {layer or 'the model'} was "
             f"trained with: {some_of(shown, 4)}. Check the order and the units of the entries, and "
             "that they are not normalised twice.",
+        )
+    told, survey = {outlier.name for outlier in outliers}, evidence.survey
+    shares = {
+        entry_name(name, tuple(counts.shape), place): float(counts.flatten()[place]) / survey.seen
+        for name, counts in survey.outside.items()
+        for place in (counts.flatten() >= MOST_FAR * survey.seen).nonzero().flatten().tolist()
+    }
+    if shown := [f"{shorten(name)} in {x:.0%}" for name, x in shares.items() if name not in told]:
+        yield (
+            "",
+            f"Outside the bounds of the policy's observation space: {some_of(shown, 4)} of the "
+            "observations. Check the order and the units of the entries.",
         )
 
 

@@ -18,6 +18,7 @@ from rlzoo.contract.ports import with_role
 from rlzoo.data.agreement import deterministic_action
 from rlzoo.data.stream import Chunk, Stepper, is_recurrent, model_calls
 from rlzoo.errors import RlzooError
+from rlzoo.spaces.leaves import Leaf, PaddedLeaf
 from rlzoo.torch_tools.tensors import Inputs, Tensors, cloned, non_finite
 
 #: How many observations are kept to measure influence, and how many steps to measure recall.
@@ -38,6 +39,8 @@ class Survey:
         self.bad_outputs: Counter[str] = Counter()
         #: For each leaf, which of its entries have ever differed from the first observation.
         self.varying: Tensors = {}
+        #: For each leaf, how often each entry has been well outside the bounds of its Box.
+        self.outside: Tensors = {}
         self._first: Tensors = {}
         # At random, since every n-th step may always meet the same phase of an episode.
         self._picks = np.sort(np.random.default_rng(0).choice(total, min(SAMPLE, total), False))
@@ -85,6 +88,9 @@ class Survey:
             rows = inputs[port.name].flatten(0, 1)
             differs = (rows != self._first.setdefault(port.name, rows[0].clone())).any(0)
             self.varying[port.name] = differs | self.varying.get(port.name, False)
+            if port.leaf and port.leaf.continuous and not isinstance(port.leaf, PaddedLeaf):
+                counts = _well_outside(rows, port.leaf).sum(0)
+                self.outside[port.name] = counts + self.outside.get(port.name, 0)
 
     def _note_changes(self, outputs: Inputs, chunk: Chunk) -> None:
         batch, time = chunk.reset.shape
@@ -131,6 +137,13 @@ class Survey:
             self._sample.append(_rows(steps, (self._picks[start:end] - self.seen).tolist()))
         if self._recurrent and len(self._run) < RUN:
             self._run.append(_rows(SampledSteps(steps.inputs, {}, steps.reset), [0]))
+
+
+def _well_outside(rows: Tensor, leaf: Leaf) -> Tensor:
+    """By over a tenth of the range, since environments overshoot their own bounds a little."""
+    low, high = (torch.tensor(bound, dtype=torch.float32) for bound in leaf.bounds)
+    margin, rows = (high - low) / 10, rows.cpu()
+    return (rows < low - margin) | (rows > high + margin)
 
 
 def _rows(steps: SampledSteps, rows: list[int]) -> SampledSteps:

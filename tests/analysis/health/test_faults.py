@@ -191,6 +191,15 @@ def test_entries_in_the_wrong_order_are_out_of_range(kind):
     assert diagnosis.findings[0].code == "inputs-out-of-range"
 
 
+def test_an_entry_outside_its_bounds_is_named_without_a_normaliser():
+    model = rlzoo.create_model("mlp", "Box(-2,2,(6,))", "3", options={"encoder.hiddens": [16]})
+    sound = X.clamp(-2.1, 2.1)
+    assert not found(model, sound)
+    in_degrees = sound * torch.tensor([1, 1, 57.3, 1, 1, 1])
+    [finding] = (x for x in rlzoo.diagnose(model, in_degrees).findings if "inputs" in x.code)
+    assert f": obs[2] in {(in_degrees[:, 2].abs() > 2.4).sum()}% of the" in finding.message
+
+
 @torch.no_grad()
 def test_each_gate_of_a_written_out_cell_has_a_row():
     class Gated(nn.Module):
