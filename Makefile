@@ -13,11 +13,13 @@ ARGS ?= bench lstm --device cuda
 demo: $(VENV)/.all
 	$(BIN)/rlzoo list
 	$(BIN)/rlzoo inspect vision --obs 84x84x4
-	$(BIN)/rlzoo bench lstm --mode act --threads 1
+	$(BIN)/rlzoo bench lstm --mode act --threads 1 --device cpu
 	$(BIN)/rlzoo eval examples/cartpole.safetensors --env CartPole-v1 --perturb delay=0,1,2,4
 	mkdir -p build/demo
 	$(BIN)/rlzoo shrink examples/cartpole.safetensors --env CartPole-v1 --flash 1KB --rounds 3 \
 		-o build/demo/policy.c --force
+	@echo
+	@echo 'Next: run `. $(BIN)/activate`, and follow docs/guides/train.md.'
 
 # Many tests start rlzoo anew, and would each compile it where Python writes no bytecode.
 test: $(VENV)/.dev oracles

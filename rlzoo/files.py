@@ -105,6 +105,13 @@ def require_writable(path: Path) -> None:
         pass
 
 
+def require_free(path: Path, force: bool) -> None:
+    """As `require_writable`, for a file that only `force` may replace."""
+    if path.exists() and not force:
+        raise already_exists(path)
+    require_writable(path)
+
+
 def require_suffix(path: Path, suffixes: Collection[str], verb: str) -> str:
     """The path's suffix in lower case. Raises "cannot `verb` to ..." if it is none of these."""
     if (suffix := path.suffix.lower()) not in suffixes:

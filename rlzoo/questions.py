@@ -25,6 +25,8 @@ _FLAGS = {
 }
 #: What --normalize takes for a policy that was trained without, or whose caller applies them.
 NO_STATISTICS = "none"
+#: The start of a line that the command line leaves out of an error.
+IN_PYTHON = "In Python: "
 
 
 @dataclass(frozen=True)
@@ -91,7 +93,7 @@ class UnansweredError(RebuildError):
             *(f"  {question}" for question in questions),
         ]
         if keywords := _as_keywords(questions):
-            lines.append(f"In Python: {keywords}")
+            lines.append(IN_PYTHON + keywords)
         super().__init__("\n".join([*lines, *hints]))
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -39,7 +39,9 @@ def crossover(results: Sequence[Result], model: str, mode: str) -> Crossover | N
     return Crossover(_gpu(own), batches, first) if batches else None
 
 
-def conclude(results: Sequence[Result], environment: dict[str, Any]) -> list[str]:
+def conclude(
+    results: Sequence[Result], environment: dict[str, Any], *, chose_devices: bool = False
+) -> list[str]:
     measured = [result for result in results if result.measured]
     sentences: list[str] = []
     compared, ranked = False, {rank.model for rank in ranking(measured)}
@@ -56,13 +58,13 @@ def conclude(results: Sequence[Result], environment: dict[str, Any]) -> list[str
                 sentences.append(f"{model}: for {doing}, {found.gpu} {_verdict(found)}.")
     if measured and not compared and not measured[0].rate_hz:
         gpu, reason = _gpu(measured), environment.get("no_cuda_reason")
-        if reason and not gpu:
-            sentences.append(f"There is no GPU to compare with: {reason}.")
-        else:
+        if gpu or not reason:
             gpu = gpu or "CUDA"
             sentences.append(
                 f"CPU and {gpu} were not both measured; --device cpu,{gpu.lower()} compares them."
             )
+        elif not chose_devices:
+            sentences.append(f"There is no GPU to compare with: {reason}.")
     return [*sentences, *_winner(measured)]
 
 

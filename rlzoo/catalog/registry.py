@@ -2,7 +2,7 @@
 
 import fnmatch
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
@@ -86,8 +86,11 @@ class Catalog:
     def __contains__(self, name: str) -> bool:
         return fold(name) in self._entries
 
-    def get(self, name: str) -> Entry:
-        """The entry of this name, or one made for a `file.py:factory` reference."""
+    def get(self, name: str, files: Iterable[str] = ()) -> Entry:
+        """The entry of this name, or one made for a `file.py:factory` reference.
+
+        The error for an unknown name may also suggest one of `files`.
+        """
         if name in self:
             return self._entries[fold(name)]
         if is_reference(name):
@@ -95,7 +98,7 @@ class Catalog:
             return Entry(name, factory, origin=name.rpartition(":")[0], summary=name)
         if name.endswith(CODE_SUFFIXES):
             raise RlzooError(f"name the factory in that file too: {name}:FACTORY")
-        hint = nearest(fold(name), (entry.name for entry in self))
+        hint = nearest(fold(name), (*files, *(entry.name for entry in self)))
         raise RlzooError(f"unknown model {shorten(name)!r}.{hint} `rlzoo list` shows the models.")
 
     def matching(self, pattern: str | None) -> list[Entry]:
@@ -193,6 +196,10 @@ def _check_options(entry: Entry) -> None:
 
 def is_glob(text: str) -> bool:
     return any(sign in text for sign in "*?[")
+
+
+def is_built_in(path: Path) -> bool:
+    return path.resolve() == _built_in().path
 
 
 @cache

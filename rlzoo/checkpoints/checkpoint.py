@@ -25,7 +25,7 @@ from rlzoo.spaces.describe import describe
 from rlzoo.spaces.images import has_image
 from rlzoo.spaces.leaves import forms_of, holds_just, leaves_of
 from rlzoo.spaces.parse import SpaceLike, read_space
-from rlzoo.spaces.training_env import Stacking, TrainingEnv, TrainingRun
+from rlzoo.spaces.training_env import OTHER_SPACE, Stacking, TrainingEnv, TrainingRun
 from rlzoo.torch_tools.tensors import Tensors
 
 #: The option, and its value, with which a module acts without connectors that rlzoo does not know.
@@ -222,13 +222,9 @@ class Checkpoint:
     def mismatch(
         self, what: str, saved: Space[Any], given: Space[Any], way_out: str | None = None
     ) -> RlzooError:
-        usual = (
-            "Leave the space out, or use the environment with the wrappers that it was trained "
-            "with."
-        )
         return RlzooError(
             f"{self.path} was trained on the {what} {shorten(describe(saved), 100)}, not "
-            f"{shorten(describe(given), 100)}.\n{way_out or usual}"
+            f"{shorten(describe(given), 100)}.\n{way_out or OTHER_SPACE}"
         )
 
     def _take_answers(

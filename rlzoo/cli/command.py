@@ -18,9 +18,11 @@ from rlzoo.cli.output import Output
 from rlzoo.cli.request import Request
 from rlzoo.cli.status import CLOSED_PIPE, FAILED, WRONG_REQUEST, interrupts
 from rlzoo.errors import DriftError, RlzooError, first_line, is_interrupt, is_out_of_memory
+from rlzoo.files import require_writable
 from rlzoo.guard.reports import telling
 from rlzoo.guard.scope import guard
 from rlzoo.progress import working
+from rlzoo.questions import IN_PYTHON
 
 
 def command(function: Callable[..., int | None], title: str) -> Callable[..., None]:
@@ -73,6 +75,10 @@ def _require_files(context: Context, values: dict[str, Any]) -> None:
     missing_files.require_data(values.get("data"))
     if "spaces" in values:
         missing_files.require_code(values["spaces"].env)
+    flags = values | (vars(values["files"]) if "files" in values else {})
+    for given in filter(None, map(flags.get, ("save", "plot", "video"))):
+        for path in given if isinstance(given, list) else [given]:
+            require_writable(path)
 
 
 def _remove_mujoco_log(log: Path) -> None:
@@ -106,7 +112,7 @@ def explain(error: BaseException) -> str:
     from rlzoo.blame import blame
 
     if isinstance(error, RlzooError):
-        return str(error)
+        return "\n".join(x for x in str(error).split("\n") if not x.startswith(IN_PYTHON))
     if is_out_of_memory(error):
         return "out of memory. Use a smaller model, --batch or --seq."
     if isinstance(error, OSError) and error.strerror:

@@ -15,11 +15,13 @@ JOBS = {
 }
 #: A command's own options come first, and then these.
 TOPICS = {
+    "Budget": ("--flash", "--params", "--macs", "--latency", "--keep"),
+    "Episodes": ("--episodes", "--max-steps", "--perturb", "--target-return", "--min-return"),
     "Spaces and environment": ("--obs", "--act", "--env", "--env-arg", "--wrap"),
     "Your observations": ("--data", "--columns"),
     "The model": ("--set", "--weights", "--partial", "--normalize", "--module"),
     "Your own code": ("--call", "--returns", "--factory"),
-    "Output": ("--save", "--plot", "--video", "--markdown", "--json"),
+    "Output": ("--output", "--force", "--save", "--plot", "--video", "--markdown", "--json"),
     "General": ("--config", "--debug", "--help", "-h"),
 }
 EXAMPLES = {

@@ -2,12 +2,18 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
 
 from rlzoo.blame import CODE_SUFFIXES
 from rlzoo.catalog.references import is_reference, require_source
+from rlzoo.errors import RlzooError, nearest
 from rlzoo.files import require_file, user_path
 from rlzoo.hub import is_on_hub
+
+_MOST_SUGGESTIONS = 1000
 
 
 def require_code(reference: str | None) -> None:
@@ -31,4 +37,14 @@ def require_data(data: str | None) -> None:
 def _require_any(name: str, others: Iterable[str]) -> None:
     if is_on_hub(name) or any(os.path.exists(user_path(path)) for path in (name, *others)):  # noqa: PTH110
         return
-    require_file(user_path(name), 0)
+    try:
+        require_file(path := user_path(name), 0)
+    except RlzooError as error:
+        raise RlzooError(f"{error}{nearest(path.name, names_beside(path))}") from error
+
+
+def names_beside(path: Path) -> Iterator[str]:
+    """Those of the same kind in its folder, for a suggestion."""
+    with suppress(OSError, ValueError):
+        names = (x.name for x in path.parent.iterdir() if x.suffix == path.suffix)
+        yield from islice(names, _MOST_SUGGESTIONS)

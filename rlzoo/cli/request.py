@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from rlzoo.blame import CODE_SUFFIXES
 from rlzoo.catalog.references import is_reference, split_key
+from rlzoo.catalog.registry import is_glob
 from rlzoo.cli import missing_files
 from rlzoo.cli.context import Context
 from rlzoo.cli.environment import Environment
@@ -14,7 +15,7 @@ from rlzoo.cli.flags import Source
 from rlzoo.cli.own_options import with_own_options
 from rlzoo.cli.repeats import warn_if_repeated
 from rlzoo.errors import RlzooError
-from rlzoo.files import user_path
+from rlzoo.files import require_free, user_path
 from rlzoo.hub import is_on_hub
 from rlzoo.progress import working
 from rlzoo.questions import NO_STATISTICS, SamplingNote
@@ -59,6 +60,9 @@ class Request:
             missing_files.require_checkpoint(str(source.normalize))
         for reference in (self.name, source.factory):
             missing_files.require_code(reference)
+        # `bench` takes a glob too.
+        if not (self.is_file or is_glob(self.name)):
+            self.context.catalog.get(self.name, missing_files.names_beside(Path(self.name)))
 
     def checkpoint(self) -> "Checkpoint | None":
         """What the file holds, if MODEL is one."""
@@ -186,7 +190,8 @@ class Request:
 
         return TrainingRecord.of(source.weights, source.normalize, source.module)
 
-    def require_not_input(self, output: Path) -> None:
+    def require_output(self, output: Path, force: bool) -> None:
+        """Raise if this file cannot be written, or is one that the model is read from."""
         # FILE[:KEY], where the colon may also be the file's own.
         weights = self.source.weights
         for name in (self.name, *([weights, weights.rpartition(":")[0]] if weights else [])):
@@ -194,6 +199,7 @@ class Request:
                 raise RlzooError(
                     f"{output} is the input, which is never written to. Choose another name."
                 )
+        require_free(output, force)
 
     def _refuse(self, flags: Iterable[str], reason: str) -> None:
         for flag in flags:
@@ -214,6 +220,10 @@ def identity(model: "Model") -> dict[str, str]:
     from rlzoo.spaces.describe import describe
 
     return {"model": model.name, "obs": describe(model.obs_space), "act": describe(model.act_space)}
+
+
+def untrained_note(model: "Model") -> str:
+    return f"the weights of {model.name} are untrained. Name a checkpoint, or add --weights FILE."
 
 
 def warn_of_assumptions(context: Context, model: "Model", *, samples: bool = False) -> None:

@@ -126,6 +126,8 @@ def _draw_sweep(
     if np.diff(values).min() > np.ptp(values) / 14:
         axes.set_xticks(values, [f"{value:g}" for value in values])
     axes.set_xlabel(_AXIS_NAMES[swept])
+    # Without zero on the axis, a loss of a hundredth would look like a collapse.
+    axes.update_datalim([(values[0], 0)])
     add_legend(axes)
     return "mean and 95% interval of {}"
 

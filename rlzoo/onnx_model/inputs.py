@@ -17,6 +17,7 @@ from rlzoo.onnx_model.graph import MOVING, OnnxGraph, Shape, TensorInfo, input_n
 from rlzoo.onnx_model.shapes import ValueShapes
 from rlzoo.spaces.describe import describe
 from rlzoo.spaces.leaves import Leaf, leaves_of
+from rlzoo.spaces.training_env import OTHER_SPACE
 
 # The places of a cell's first states among its inputs, and of the last ones among its outputs.
 _CELL_STATES = {"LSTM": {5: 1, 6: 2}, "GRU": {5: 1}, "RNN": {5: 1}}
@@ -143,8 +144,7 @@ def observed(slots: list[BatchedValue], space: Space[Any]) -> dict[str, Leaf]:
 def misfit(slots: list[BatchedValue], space: Space[Any]) -> RlzooError:
     return RlzooError(
         f"it takes the observation {shorten(describe(observation_space(slots)), 200)}, not "
-        f"{shorten(describe(space), 200)}.\nLeave the space out, or use the environment with the "
-        "wrappers that it was trained with."
+        f"{shorten(describe(space), 200)}.\n{OTHER_SPACE}"
     )
 
 

@@ -20,6 +20,11 @@ _MOST_WIDENING = 2.1
 # As a share of the wider range. Mapping -1..1 onto 0..1 moves the centre by a quarter.
 _MOST_SHIFT = 0.2
 _OWN_WRAPPER = "FILE.py:NAME"
+#: The way out when a policy is given a space that it cannot take.
+OTHER_SPACE = (
+    "Check that the environment and its wrappers are those of its training. If no space and no "
+    "environment is given, it takes its own spaces."
+)
 #: Where an ONNX file's metadata keeps the RobotTasks of its policy, as JSON.
 ROBOT_KEY = "rlzoo.robot"
 #: Where it keeps `stacking` and `presses_fire`.

@@ -76,7 +76,7 @@ def test_list_shows_the_spaces_that_its_figures_are_for(cli):
     assert "Default" not in table and "84x84" not in table
     assert f"| dqn | {8 * 64 + 65 * 64 + 65 * 6:,} |" in table and "(7,), float32); 6." in table
     table = cli("list", "sac", "--env", "CartPole-v1", "--markdown").out
-    assert "These do not fit" in table and "| sac |" not in table
+    assert "These cannot take the spaces" in table and "| sac |" not in table
     row = cli("list", "dqn", "--env", "CartPole-v1", "--json").json["models"][0]
     assert "(4,)" in row["obs"] and (row["act"], row["default_act"]) == ("Discrete(2)", "6")
 

@@ -12,9 +12,11 @@ import torch
 import typer
 from torch import nn
 
+import rlzoo
 from rlzoo.cli.app import app
 from rlzoo.cli.help import EXAMPLES, JOBS
 from rlzoo.cli.output import Column, Output
+from rlzoo.errors import RlzooError
 from rlzoo.progress import working
 from rlzoo.spaces.parse import read_space
 from tests.support import ROOT
@@ -144,6 +146,10 @@ def test_a_note_on_sampling_is_printed_only_by_a_run_that_samples(cli, tmp_path)
         "export mlp --weights gone.pt:actor -o a.onnx",
         "eval mlp --env gone.py:make --normalize none",
         "inspect mlp --gone",
+        "eval gone --env CartPole-v1",
+        "eval mlp --env CartPole-v1 --plot gone/a.png",
+        "export mlp -o gone/a.onnx",
+        "bench mlp --save gone/a.json",
     ],
 )
 def test_a_missing_file_or_a_mistyped_flag_is_reported_without_torch(line, tmp_path):
@@ -156,3 +162,39 @@ def test_a_missing_file_or_a_mistyped_flag_is_reported_without_torch(line, tmp_p
         text=True,
     )
     assert ran.returncode == 2 and "gone" in ran.stderr and "torch" not in ran.stderr
+
+
+def test_a_mistyped_file_or_folder_gets_a_suggestion(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "run").mkdir()
+    (tmp_path / "ppo.zip").touch()
+    assert "Did you mean run?" in cli("eval", "runs", status=2).err
+    assert "Did you mean ppo.zip?" in cli("eval", "pop.zip", status=2).err
+
+
+def test_a_question_names_flags_here_and_keywords_in_python(cli, tmp_path):
+    torch.save(
+        nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2)).state_dict(),
+        path := tmp_path / "q.pt",
+    )
+    error = cli("forward", path, "--act", "2", status=2).err
+    assert "--set encoder.activation=" in error and "Python" not in error
+    with pytest.raises(RlzooError, match="In Python: options="):
+        rlzoo.load(path, None, "2")
+
+
+def test_fit_leaves_the_built_in_catalogue_alone(cli):
+    before = (ROOT / "zoo.toml").read_bytes()
+    flags = ("--params", "1", "--save", ROOT / "zoo.toml")
+    assert "own catalogue" in cli("fit", "mlp", *flags, status=2).err
+    assert (ROOT / "zoo.toml").read_bytes() == before
+
+
+def test_check_explains_a_finding_once(cli):
+    agent = f"{ROOT / 'examples/broken.py'}:Agent"
+    assert cli("check", agent, status=1, columns=1000).out.count("applies softmax") == 1
+
+
+def test_bench_speaks_of_no_gpu_when_the_cpu_was_chosen(cli):
+    run = ("bench", "dqn", "--mode", "forward", "--batch", 1, "--threads", 1, "--seconds", 0.001)
+    assert "GPU" not in cli(*run, "--backend", "eager", "--device", "cpu").out

@@ -13,7 +13,7 @@ from rlzoo.analysis.fit.template import Template
 from rlzoo.catalog.config import Config, parse_config, read_config
 from rlzoo.catalog.options.values import plain, toml_entry
 from rlzoo.catalog.references import anchored, is_reference
-from rlzoo.catalog.registry import Entry, catalog_with
+from rlzoo.catalog.registry import Entry, catalog_with, is_built_in
 from rlzoo.errors import RlzooError, fold, is_interrupt
 from rlzoo.files import appending, require_suffix, require_writable
 
@@ -56,6 +56,8 @@ class NamedEntry:
 def check_destination(path: Path, parents: Sequence[Entry]) -> None:
     """Raise, before any search, if the file cannot take versions of these models."""
     require_suffix(path, [".toml"], "save")
+    if is_built_in(path):
+        raise RlzooError(f"{path} is rlzoo's own catalogue. Keep yours in another folder.")
     require_writable(path)
     if path.exists() and not os.access(path, os.W_OK):
         raise RlzooError(f"cannot write {path}: it is read-only.")

@@ -147,7 +147,7 @@ def run(
             *_inexact(described),
             *ranking.unlike_work(results, described),
         ],
-        conclusions=conclusions.conclude(results, environment),
+        conclusions=conclusions.conclude(results, environment, chose_devices=bool(device)),
         interrupted=interrupted,
     )
     measured = any(result.measured for result in results)

@@ -18,7 +18,7 @@ def run(context: Context, *, model: ModelName, spaces: Spaces, source: Source) -
     built = Request(context, model, source).model(Environment(context, spaces))
     warn_of_assumptions(context, built, samples=True)
 
-    from rlzoo.analysis.checks.table import examine
+    from rlzoo.analysis.checks.table import FINDINGS, examine
     from rlzoo.analysis.checks.training.table import FOUND
     from rlzoo.cli.rendering.summary import show_remarks
     from rlzoo.custom.plain import PlainModel
@@ -35,9 +35,11 @@ def run(context: Context, *, model: ModelName, spaces: Spaces, source: Source) -
     else:
         out.facts(identity(built))
         out.line()
-        rows: list[list[Cell]] = [
-            [(c.status, _STYLES[c.status]), c.name, c.message] for c in checks
-        ]
+        rows: list[list[Cell]] = []
+        for check in checks:
+            is_below = check.name == FINDINGS and check.status == "fail"
+            message = "there is a bug among the findings below" if is_below else check.message
+            rows.append([(check.status, _STYLES[check.status]), check.name, message])
         out.table([Column(""), Column(""), Column("", wraps=True)], rows)
         show_remarks(out, (), findings)
         out.line()

@@ -111,6 +111,8 @@ def run(
         out.json(found.to_dict() | extra | {"notes": notes})
     else:
         show_diff(out, found, origin, returns)
+        if fail_above is not None and not failure:
+            out.heading(f"Passed: the actions differ by at most {fail_above:g}.")
     if failure:
         out.message(failure, "error", "bold red")
     return FAILED if failure else 0

@@ -14,7 +14,7 @@ from rlzoo import limits
 from rlzoo.cli.context import Context
 from rlzoo.cli.environment import Environment
 from rlzoo.cli.flags import MODEL_HELP, Deterministic, Source, Spaces, complete_model
-from rlzoo.cli.request import Request, warn_of_assumptions
+from rlzoo.cli.request import Request, untrained_note, warn_of_assumptions
 from rlzoo.cli.status import FAILED
 from rlzoo.errors import NonFiniteError, RlzooError, is_interrupt
 from rlzoo.files import user_path
@@ -45,7 +45,7 @@ class Files:
         Option(
             metavar="FILE",
             parser=user_path,
-            help="Write each episode as .csv, or the table as .md or .tex.",
+            help="Write each episode as .csv, or the table as .md or .tex. It overwrites.",
         ),
     ] = None
 
@@ -225,7 +225,7 @@ def _policy(
     model.name = request.typed
     model.require_policy()
     if not model.loaded:
-        request.context.out.note(f"The weights of {model.name} are untrained (--seed).")
+        request.context.out.note(untrained_note(model))
     environment.require_playable_by(model)
     assert environment.recipe is not None
     return model, environment.recipe

@@ -10,7 +10,7 @@ from rlzoo.cli.context import Context
 from rlzoo.cli.environment import Environment
 from rlzoo.cli.flags import Data, DataColumns, ModelName, Seed, Source, Spaces, chosen_columns
 from rlzoo.cli.output import Column, Output, shape_text
-from rlzoo.cli.request import Request, identity, warn_of_assumptions
+from rlzoo.cli.request import Request, identity, untrained_note, warn_of_assumptions
 from rlzoo.cli.status import FAILED
 from rlzoo.files import user_path
 from rlzoo.progress import working
@@ -70,6 +70,9 @@ def run(
 ) -> int:
     """Write the deterministic one-step policy, or the weights, as one checked file."""
     chosen = chosen_columns(columns, data)
+    out, request = context.out, Request(context, model, source)
+    request.require_output(output, force)
+
     from rlzoo.cli.rendering.robot import show_robot_tasks
     from rlzoo.data.reading import read_observations
     from rlzoo.envs.rollout import suits
@@ -79,8 +82,6 @@ def run(
     from rlzoo.runtime.playing import played_rows
     from rlzoo.runtime.snapshot import dtype_name
 
-    out, request = context.out, Request(context, model, source)
-    request.require_not_input(output)
     options = ExportOptions(
         dtype_name(dtype), mask, opset, output_names(outputs), new_names(rename), batch, allow_drift
     )
@@ -105,7 +106,7 @@ def run(
     for note in written.notes:
         out.note(f"{note}.")
     if not built.loaded:
-        out.note("the weights are untrained; export a checkpoint, or add --weights FILE.")
+        out.note(untrained_note(built))
     if written.unchecked:
         out.note(f"the file is unchecked: {written.unchecked}.")
     report, status = written.target, 0
@@ -121,8 +122,9 @@ def run(
     if written.forward:
         facts["call"] = written.forward
     if written.header:
+        facts["header"] = str(output.with_name(written.header))
+    if written.header and not report:
         facts |= {
-            "header": str(output.with_name(written.header)),
             "flash": f"{size_text(written.flash_bytes or 0)} of constants, and the code",
             "RAM": f"{size_text(written.ram_bytes or 0)} for each state, and the stack",
         }

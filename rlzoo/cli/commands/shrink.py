@@ -10,7 +10,7 @@ from rlzoo import limits
 from rlzoo.cli.context import Context
 from rlzoo.cli.environment import Environment
 from rlzoo.cli.flags import Data, DataColumns, ModelName, Seed, Source, Spaces, chosen_columns
-from rlzoo.cli.request import Request, warn_of_assumptions
+from rlzoo.cli.request import Request, untrained_note, warn_of_assumptions
 from rlzoo.cli.status import FAILED
 from rlzoo.compression.goal import EPISODES, SECONDS, read_goal
 from rlzoo.errors import RlzooError
@@ -97,7 +97,7 @@ def run(
     chosen = chosen_columns(columns, data)
     out, request = context.out, Request(context, model, source)
     for path in output:
-        request.require_not_input(path)
+        request.require_output(path, force)
 
     from rlzoo.cli.rendering.shrink import shortfall, show_shrunk
     from rlzoo.compression.files import check_destinations
@@ -167,7 +167,7 @@ def _teacher(
     teacher.require_policy()
     warn_of_assumptions(context, teacher)
     if not teacher.loaded:
-        context.out.note(f"The weights of {teacher.name} are untrained (--seed).")
+        context.out.note(untrained_note(teacher))
     if spaces.env is not None:
         environment.require_playable_by(teacher)
     return teacher, environment

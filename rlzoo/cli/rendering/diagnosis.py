@@ -118,7 +118,7 @@ def _inputs(diagnosis: Diagnosis) -> dict[str, str]:
     facts = {
         "leaves": _influences(leaves) if len(leaves) > 1 else "",
         "move it most": _influences(inputs.entries),
-        "not at all": _some([entry.name for entry in inputs.entries if entry.ignored]) or "none",
+        "no effect": _some([entry.name for entry in inputs.entries if entry.ignored]) or "none",
         "never vary": _some([entry.name for entry in inputs.entries if entry.constant]),
         f"past {FAR:g} std": "" if inputs.out_of_range is None else _some(far) or "none",
         "spread": f"{' to '.join(ends)} of that in training" if ends else "",

@@ -93,14 +93,15 @@ def _show_counts(out: Output, diff: Diff) -> None:
     rows = []
     for key, (name, figure) in _COUNTS.items():
         both = getattr(diff, key)
-        cells = [
-            "" if x is None else f"{bound_text(diff.bounds[side], figure)}{x:,}"
-            for side, x in both.items()
-        ]
+        cells = [_count_text(x, bound_text(diff.bounds[side], figure)) for side, x in both.items()]
         exact = all(both.values()) and not any(figure in each for each in diff.bounds.values())
         if any(cells):
             rows.append([name, *cells, f"{both['b'] / both['a']:.3g}" if exact else ""])
     out.table([Column(""), *(Column(header, right=True) for header in ("A", "B", "B / A"))], rows)
+
+
+def _count_text(count: int | None, bound: str) -> str:
+    return "" if count is None else "unknown" if bound and not count else f"{bound}{count:,}"
 
 
 def _actions(actions: ActionDiff, origin: str | None) -> dict[str, str]:

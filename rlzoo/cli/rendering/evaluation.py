@@ -113,7 +113,7 @@ def _cells(report: Report) -> dict[str, list[str]]:
         "length": lambda x: f"{sum(x.lengths) / len(x.lengths):,.0f}",
         "truncated": lambda x: _share(x.truncated),
         "success": lambda x: _share(x.success),
-        "training": lambda x: number(x.training_return),
+        "mean in training": lambda x: number(x.training_return),
     }
     if not steps:
         columns["difference"] = lambda x: number(x.difference.mean, "+") if x.difference else ""

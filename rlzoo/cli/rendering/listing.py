@@ -75,7 +75,11 @@ def model_table(rows: list[Row], read: dict[str, str], unfit: list[Row]) -> Tabl
         bounds = "; ".join(f"{figure} {side}" for figure, side in row["bounds"].items())
         records.append([bounds if key == "bounds" else row[key] for key in fields])
     headers = ["Model", "Family", "Obs; act" if read else "Default obs; act", *figures, "Matches"]
-    notes = [f"These do not fit: {', '.join(row['name'] for row in unfit)}."] if unfit else []
+    notes = (
+        [f"These cannot take the spaces: {', '.join(row['name'] for row in unfit)}."]
+        if unfit
+        else []
+    )
     return Table(headers, figures, lines, fields, records, notes=notes, compared=("Parameters",))
 
 
@@ -86,4 +90,4 @@ def _figure(row: Row, key: str) -> str:
 
 
 def _unfit_text(names: Iterable[str]) -> str:
-    return f"These do not fit, and `rlzoo inspect` says why: {', '.join(names)}."
+    return f"These cannot take the spaces, and `rlzoo inspect` says why: {', '.join(names)}."

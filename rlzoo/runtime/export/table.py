@@ -13,7 +13,12 @@ from rlzoo.contract.model import Model, require_model
 from rlzoo.data.columns import Columns, require_data
 from rlzoo.data.reading import read_observations
 from rlzoo.errors import RlzooError, fold
-from rlzoo.files import already_exists, atomic_write, require_suffix, require_writable, user_path
+from rlzoo.files import (
+    atomic_write,
+    require_free,
+    require_suffix,
+    user_path,
+)
 from rlzoo.guard.scope import guard
 from rlzoo.runtime.drift import Drift
 from rlzoo.runtime.export.c import C
@@ -135,7 +140,7 @@ def write(model: Model, path: Path, options: ExportOptions, force: bool) -> Expo
         written = chosen.write(model, scratch, options)
         size = scratch.stat().st_size
         for other in map(path.with_suffix, chosen.beside):
-            _require_free(other, force)
+            require_free(other, force)
             target = later.enter_context(atomic_write(other, overwrite=force))
             target.write_bytes(scratch.with_name(other.name).read_bytes())
     ports = described(written.inputs), described(written.outputs)
@@ -180,13 +185,7 @@ def check_destination(path: Path, options: ExportOptions, force: bool) -> Format
     if options.allow_drift and dtype == "float32":
         raise RlzooError("--allow-drift has no effect in float32. It is for a lower --dtype.")
     for file in (path, *map(path.with_suffix, FORMATS[suffix].beside)):
-        _require_free(file, force)
+        require_free(file, force)
     if options.target:
         require_tools(f"--target {options.target}", emulator=True)
     return FORMATS[suffix]
-
-
-def _require_free(path: Path, force: bool) -> None:
-    if path.exists() and not force:
-        raise already_exists(path)
-    require_writable(path)
