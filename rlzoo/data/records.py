@@ -1,7 +1,9 @@
 """Logs as nested values, from JSON or from Python, and such values as a table."""
 
 import json
+import re
 from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -67,20 +69,31 @@ def _pandas_columns(values: dict[str, Any]) -> dict[str, list[Any]]:
     if not parts or not all(isinstance(x, dict) and x.keys() == parts[0].keys() for x in parts):
         return {}
     outer, inner = _in_order(values), _in_order(parts[0])
-    if "0" in inner and outer == inner and len(outer) > 1:
+    outer_rank, inner_rank = _likeness_to_rows(outer), _likeness_to_rows(inner)
+    # Where both count from 0, pandas' default is taken unless that would give few rows.
+    if outer_rank == inner_rank > 0 and (outer_rank > 1 or len(inner) <= len(outer)):
         raise RlzooError(
-            "the data numbers its rows and its columns alike, so either may be the steps. Name "
-            "the columns, or save it as a list of rows."
+            "the data numbers both its rows and its columns, so either may be the steps. Name "
+            'the columns, or save it with orient="split".'
         )
-    if "0" in inner:
-        return {name: [values[name][row] for row in inner] for name in outer}
-    return by_key([values[row] for row in outer]) if all(map(str.isdecimal, outer)) else {}
+    if outer_rank > inner_rank:
+        return by_key([values[row] for row in outer])
+    return {name: [values[name][row] for row in inner] for name in outer} if inner_rank else {}
+
+
+def _likeness_to_rows(keys: list[str]) -> int:
+    """0 for names; 1 for a count from 0, as rows and columns have; 2 for other numbers or dates."""
+    if not keys or not all(re.match(r"-?\d", key) for key in keys):
+        return 0
+    return 1 if keys == list(map(str, range(len(keys)))) else 2
 
 
 def _in_order(keys: Collection[str]) -> list[str]:
     """A tool that sorts keys puts row 10 before row 2."""
-    is_sorted = list(keys) == sorted(map(str, range(len(keys))))
-    return sorted(keys, key=int) if is_sorted else list(keys)
+    if list(keys) == sorted(keys):
+        with suppress(ValueError):
+            return sorted(keys, key=float)
+    return list(keys)
 
 
 def depth(value: Any) -> int:

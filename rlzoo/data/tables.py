@@ -22,6 +22,7 @@ _SEPARATORS = "\t;, "
 # Python's objects for the cells take about so many times the bytes of their text.
 _COPIES = 16
 _FLAGS = {"true": "1", "false": "0"}
+_MISSING = ("", "none", "null", "na", "n/a")
 _SUMMARIES = ("total", "sum", "mean", "average", "median", "std", "min", "max")
 _THOUSANDS = re.compile(r"\s*[-+]?[1-9]\d{0,2},\d{3}\s*")
 _SMALLER = "Save fewer rows, or an .npy file, which may have any size."
@@ -221,10 +222,8 @@ def _is_header(row: list[str], below: list[str], counting_from: int = 0) -> bool
 def _is_units(row: list[str], below: list[str]) -> bool:
     """Words over numbers, beside the 1 that stands for no unit and could pass for a value."""
     numbers = {cell.strip() for cell in row if is_number(cell)}
-    pairs = zip(row, below, strict=False)
-    return numbers == {"1"} and any(
-        a.strip() and not is_number(a) and is_number(b) for a, b in pairs
-    )
+    words = (a for a, b in zip(row, below, strict=False) if is_number(b) and not is_number(a))
+    return numbers == {"1"} and any(word.strip().lower() not in _MISSING for word in words)
 
 
 def log_text(path: Path) -> str:

@@ -77,6 +77,17 @@ SAME = {
     "pandas json by row": {n: dict(zip(NAMES, x, strict=True)) for n, x in enumerate(OBS.tolist())},
     "pandas json, split": {"columns": NAMES, "index": list(range(12)), "data": OBS.tolist()},
     "pandas json of an array": {n: dict(enumerate(x)) for n, x in enumerate(OBS.T.tolist())},
+    "pandas json, the end of an array": {
+        n: dict(enumerate(x, 16)) for n, x in enumerate(OBS.T.tolist())
+    },
+    "pandas json by time": {
+        n: dict(zip(TIME.tolist(), x, strict=True))
+        for n, x in zip(NAMES, OBS.T.tolist(), strict=True)
+    },
+    "rows from 1, with sorted keys": {
+        row: dict(zip(NAMES, OBS[int(row) - 1].tolist(), strict=True))
+        for row in sorted(map(str, range(1, 13)))
+    },
     "steps": records(lambda t, row: {"t": t, "volts": 24.0, "observation": row}),
     "nested": {"steps": records(lambda t, row: {"t": t, "imu": {"q": row[:2]}, "dq": row[2:]})},
 }
@@ -85,6 +96,11 @@ SAME = {
 @pytest.mark.parametrize("name", SAME)
 def test_a_log_as_it_was_saved_gives_its_numbers(read, name):
     np.testing.assert_array_equal(read(SAME[name])[0]["obs"], OBS.astype(np.float32))
+
+
+def test_a_first_step_of_ones_beside_a_missing_action_is_no_row_of_units(read):
+    found, _ = read("a,b,c,d,action\n1,1,1,1,None\n0,1,1,1,0\n")
+    assert found["obs"].tolist() == [[1, 1, 1, 1], [0, 1, 1, 1]]
 
 
 def test_json_lines(read):
@@ -162,6 +178,7 @@ def test_what_is_left_out_and_a_clock_that_is_chosen_are_told(read):
         (table([["s", *"1111"], *TIMED]), None, "line 2 seems to hold units"),
         (table([["s", "m", "m/s", "rad", "rad/s"], *TIMED]), None, "line 2: column x holds 'm'"),
         ({n: dict(enumerate(x)) for n, x in enumerate(OBS[:4].tolist())}, None, "either may be"),
+        ({n: dict(enumerate(x)) for n, x in enumerate(OBS.tolist())}, "0..3", "either may be"),
         ({"columns": NAMES, "data": [[1, 2, 3, 4], [1, 2]]}, None, "row 1 of the data"),
         ({"columns": list("xxyz"), "data": OBS.tolist()}, None, "two columns of one name"),
         ("a,b,c,d\n", None, "no rows"),
