@@ -159,3 +159,20 @@ def test_the_plot_joins_points_only_along_one_run(cli, tmp_path, names, joined):
         (tmp_path / "a.svg").read_text("utf-8"),
     )
     assert [1 + part.count("L") for part in line[1].split("M") if "L" in part] == joined
+
+
+def test_an_export_shows_the_statistics_that_its_checkpoint_does(tmp_path):
+    import onnx
+    from stable_baselines3 import PPO
+    from stable_baselines3.common.env_util import make_vec_env
+    from stable_baselines3.common.vec_env import VecNormalize
+
+    envs = VecNormalize(make_vec_env("CartPole-v1"))
+    envs.obs_rms.mean, envs.obs_rms.var = np.full(4, 0.1), np.array([1, 1, 1e-4, 1])
+    PPO("MlpPolicy", envs, policy_kwargs={"net_arch": [8]}).save(tmp_path / "ppo.zip")
+    envs.save(tmp_path / "stats.pkl")
+    model = rlzoo.load(tmp_path / "ppo.zip", normalize=tmp_path / "stats.pkl")
+    rlzoo.export(model, path := tmp_path / "policy.onnx")
+    assert [node.op_type for node in onnx.load(path).graph.node].count("Sub") == 2
+    [far] = rlzoo.diagnose(rlzoo.load(path), X).inputs.out_of_range
+    assert (far.name, far.share) == ("obs[2]", (abs(X[:, 2] - 0.1) > 0.05).mean())

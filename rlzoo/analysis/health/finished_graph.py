@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -43,9 +44,10 @@ class FinishedGraph:
             x = values[name].movedim(1, -1) if layer.kind.startswith("Conv") else values[name]
             uses.append(replace(use, features=x.reshape(-1, x.shape[-1] if x.dim() > 1 else 1)))
         calls = []
-        for name, kind, leaf, mean, scale, scores in self._normalisers:
+        for name, kind, leaf, scale, scores, *means in self._normalisers:
             std = values[scale] if kind == "Div" else 1 / values[scale]
-            calls.append(NormaliserCall(name, (leaf,), values[mean], std, values[scores]))
+            mean = reduce(torch.add, (values[part] for part in means))
+            calls.append(NormaliserCall(name, (leaf,), mean, std, values[scores]))
         return uses, calls
 
     def _find_uses(self) -> Iterator[tuple[LayerCall, Operation, str]]:
@@ -82,10 +84,13 @@ class FinishedGraph:
                 name = step.writes[0]
         return None, name
 
-    def _find_normalisers(self) -> Iterator[tuple[str, str, str, str, str, str]]:
-        """The layer, Div or Mul, the input, and the values of mean, scale and result."""
+    def _find_normalisers(self) -> Iterator[tuple[str, ...]]:
+        """The layer, Div or Mul, the input, and the values of scale, result and mean.
+
+        rlzoo exports a float64 mean as two float32 parts, which are subtracted in turn.
+        """
         raw = {value: name for name, value in self.graph.inputs.items()}
-        centred: dict[str, tuple[str, str]] = {}
+        centred: dict[str, tuple[str, ...]] = {}
         for step in self.graph.operations:
             data = next((name for name in step.reads if name in self.varying), "")
             constant = self._constant_of(step)
@@ -93,8 +98,11 @@ class FinishedGraph:
                 raw[step.writes[0]] = raw[data]
             elif data in raw and step.kind == "Sub" and constant == step.reads[1]:
                 centred[step.writes[0]] = raw[data], constant
+            elif data in centred and step.kind == "Sub" and constant == step.reads[1]:
+                centred[step.writes[0]] = *centred[data], constant
             elif data in centred and step.kind in ("Div", "Mul") and constant:
-                yield step.layer, step.kind, *centred[data], constant, step.writes[0]
+                leaf, *means = centred[data]
+                yield step.layer, step.kind, leaf, constant, step.writes[0], *means
 
     def _constant_of(self, step: Operation) -> str:
         constants = [name for name in step.reads if name not in self.varying]

@@ -10,6 +10,7 @@ from rlzoo.analysis.health.input_fit import InputFit
 from rlzoo.analysis.health.normalisers import FAR
 from rlzoo.analysis.health.policy import entry_name
 from rlzoo.analysis.health.report import Outlier
+from rlzoo.analysis.health.survey import Survey
 from rlzoo.errors import shorten
 from rlzoo.text import some_of
 
@@ -65,17 +66,24 @@ def inputs_out_of_range(evidence: Evidence) -> Iterator[Fault]:
             f"trained with: {some_of(shown, 4)}. Check the order and the units of the entries, and "
             "that they are not normalised twice.",
         )
-    told, survey = {outlier.name for outlier in outliers}, evidence.survey
-    shares = {
-        entry_name(name, tuple(counts.shape), place): float(counts.flatten()[place]) / survey.seen
+    # Statistics say more than bounds, which may then also be those of the normalised values.
+    if evidence.diagnosis.inputs.out_of_range is None:
+        yield from _outside_bounds(evidence.survey)
+
+
+def _outside_bounds(survey: Survey) -> Iterator[Fault]:
+    shown = [
+        f"{shorten(entry_name(name, counts.shape, place))} in {count / survey.seen:.0%} of the "
+        "observations"
         for name, counts in survey.outside.items()
-        for place in (counts.flatten() >= MOST_FAR * survey.seen).nonzero().flatten().tolist()
-    }
-    if shown := [f"{shorten(name)} in {x:.0%}" for name, x in shares.items() if name not in told]:
+        for place, count in enumerate(counts.flatten().tolist())
+        if count >= MOST_FAR * survey.seen
+    ]
+    if shown:
         yield (
             "",
-            f"Outside the bounds of the policy's observation space: {some_of(shown, 4)} of the "
-            "observations. Check the order and the units of the entries.",
+            f"Outside the bounds of the policy's observation space: {some_of(shown, 4)}. Check "
+            "the order and the units of the entries.",
         )
 
 

@@ -1,7 +1,9 @@
 """One pass over all the observations, which keeps sums and a small sample of them."""
 
+import math
 from collections import Counter
 from functools import partial
+from itertools import groupby
 
 import numpy as np
 import torch
@@ -88,7 +90,7 @@ class Survey:
             rows = inputs[port.name].flatten(0, 1)
             differs = (rows != self._first.setdefault(port.name, rows[0].clone())).any(0)
             self.varying[port.name] = differs | self.varying.get(port.name, False)
-            if port.leaf and port.leaf.continuous and not isinstance(port.leaf, PaddedLeaf):
+            if port.leaf and _is_vector(port.leaf):
                 counts = _well_outside(rows, port.leaf).sum(0)
                 self.outside[port.name] = counts + self.outside.get(port.name, 0)
 
@@ -139,11 +141,21 @@ class Survey:
             self._run.append(_rows(SampledSteps(steps.inputs, {}, steps.reset), [0]))
 
 
+def _is_vector(leaf: Leaf) -> bool:
+    return leaf.continuous and len(leaf.shape) <= 1 and not isinstance(leaf, PaddedLeaf)
+
+
 def _well_outside(rows: Tensor, leaf: Leaf) -> Tensor:
     """By over a tenth of the range, since environments overshoot their own bounds a little."""
-    low, high = (torch.tensor(bound, dtype=torch.float32) for bound in leaf.bounds)
-    margin, rows = (high - low) / 10, rows.cpu()
-    return (rows < low - margin) | (rows > high + margin)
+    low, high = leaf.bounds
+    runs = [len(list(run)) for _, run in groupby(zip(low.ravel(), high.ravel(), strict=True))]
+    if math.gcd(*runs) > 1:
+        # SB3 repeats each bound of a stack in place, although its frames follow one another.
+        low, high = low.min(), high.max()
+    least, most = (torch.tensor(bound, dtype=torch.float32) for bound in (low, high))
+    margin, rows = (most - least) / 10 + 1e-3, rows.cpu()
+    # Zeros pad a stack, whatever the bounds.
+    return ((rows < least - margin) | (rows > most + margin)) & (rows != 0)
 
 
 def _rows(steps: SampledSteps, rows: list[int]) -> SampledSteps:

@@ -200,6 +200,19 @@ def test_an_entry_outside_its_bounds_is_named_without_a_normaliser():
     assert f": obs[2] in {(in_degrees[:, 2].abs() > 2.4).sum()}% of the" in finding.message
 
 
+def test_the_bounds_of_sb3s_stack_give_no_finding():
+    from stable_baselines3.common.env_util import make_vec_env
+    from stable_baselines3.common.vec_env import VecFrameStack
+
+    envs = VecFrameStack(make_vec_env("Pendulum-v1", seed=0), 4)
+    envs.reset()
+    rows = [envs.step([[2.0]])[0][0].tolist() for _ in range(100)]
+    assert sum(not envs.observation_space.contains(torch.tensor(x).numpy()) for x in rows) > 50
+    options = {"encoder.hiddens": [16]}
+    model = rlzoo.create_model("mlp", envs.observation_space, "3", options=options)
+    assert ("inputs-out-of-range", "") not in found(model, torch.tensor(rows))
+
+
 @torch.no_grad()
 def test_each_gate_of_a_written_out_cell_has_a_row():
     class Gated(nn.Module):
