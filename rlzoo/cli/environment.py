@@ -64,13 +64,14 @@ class Environment:
         from rlzoo.envs.teams import one_action
 
         notes: list[str] = []
-        recipe = self._recipe(checkpoint or weights, notes)
+        file = checkpoint or weights
+        recipe = self._recipe(file, notes)
         key = repr((recipe.arguments, any(x.name == "atari" for x in recipe.wrappers)))
         if key not in self._bare:
             self._bare[key] = self._outermost[key] = recipe.bare(notes)
             self.context.cleanup.callback(self._close, key)
         self._tell(notes)
-        trained = checkpoint.trained() if checkpoint else None
+        trained = file.trained() if file else None
         env, self.recipe = recipe.fitted(self._bare[key], trained, notes)
         self.wrapped = self._outermost[key] = env
         if obs is None and checkpoint:

@@ -52,3 +52,10 @@ def test_a_student_is_padded_as_its_teacher():
     data = np.random.default_rng(0).normal(size=(200, 9))
     small = rlzoo.shrink(trained("rllib-connector"), data=data, params=50, rounds=1)
     assert small.model.training_env.stacking == "rllib-connector"
+
+
+def test_a_network_is_padded_as_the_file_of_its_weights(cli, tmp_path):
+    rlzoo.save(model := trained("sb3"), path := tmp_path / "policy.safetensors")
+    network = ("mlp(encoder.hiddens=[8])", "--weights", path, "--episodes", 1, "--max-steps", 10)
+    [found] = cli("eval", *network, *STACKED, "--json").json["models"][0]["returns"]
+    assert found == pytest.approx(return_of(model, "zero"), abs=1e-3)

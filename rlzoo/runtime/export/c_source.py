@@ -101,7 +101,6 @@ def _record(step: FileStep, interface: Interface, state: np.dtype[Any]) -> FileR
         agents=next(iter(model.layout.agents), None),
         padding=marks_of(model.obs_space),
         target_return=model.target_return,
-        # Only SB3's policies have that option.
         library=model.training_env.stacking,
         presses_fire=model.training_env.presses_fire,
         robot=model.training_env.run.robot,
