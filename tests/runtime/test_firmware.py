@@ -151,7 +151,7 @@ def test_a_file_that_is_too_large_is_measured_and_fails(cli, tmp_path, monkeypat
 
 def test_missing_tools_are_named_before_the_model_is_read(cli, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
-    export = ("export", "no-such-model", "--target")
+    export = ("export", "mlp(no_such_option=1)", "--target")
     said = cli(*export, "cortex-m4", "-o", tmp_path / "a.c", status=2).err
     assert all(x in said for x in ("gcc-arm-none-eabi", "qemu-system-arm", "libnewlib-arm-none"))
     assert "cortex-m7" in cli(*export, "avr", "-o", tmp_path / "a.c", status=2).err
