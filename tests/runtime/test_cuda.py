@@ -33,6 +33,9 @@ MEMBERS = {
 }
 NO_POLICIES = ("icm", "rnd")
 WITH_DROPOUT = ("act", "decision-transformer", "tdmpc2-1m")
+#: Their gradients are in the thousands, so float32 rounds those that cancel differently on
+#: each processor. They are compared in float64.
+ILL_CONDITIONED = ("efficientzero", "rnd")
 
 
 def small(name):
@@ -85,6 +88,9 @@ def test_a_training_pass_gives_the_gradients_of_the_cpu(name):
         dropped = gradients(copy.deepcopy(model).cuda(), inputs, reset)
         assert all(gradient.isfinite().all() for gradient in dropped.values())
         model.eval()
+    if name in ILL_CONDITIONED:
+        model.double()
+        inputs = {n: x.double() if x.is_floating_point() else x for n, x in inputs.items()}
     with exact_float32():
         got = gradients(copy.deepcopy(model).cuda(), inputs, reset)
     assert got and all(gradient.is_cuda for gradient in got.values())
