@@ -33,9 +33,6 @@ MEMBERS = {
 }
 NO_POLICIES = ("icm", "rnd")
 WITH_DROPOUT = ("act", "decision-transformer", "tdmpc2-1m")
-#: Their gradients are in the thousands, so float32 rounds those that cancel differently on
-#: each processor. They are compared in float64.
-ILL_CONDITIONED = ("efficientzero", "rnd")
 
 
 def small(name):
@@ -88,7 +85,9 @@ def test_a_training_pass_gives_the_gradients_of_the_cpu(name):
         dropped = gradients(copy.deepcopy(model).cuda(), inputs, reset)
         assert all(gradient.isfinite().all() for gradient in dropped.values())
         model.eval()
-    if name in ILL_CONDITIONED:
+    if name == "efficientzero":
+        # Its gradients are in the thousands. Where they cancel, float32 misses the true value by
+        # more than the tolerance, and by another amount on each processor.
         model.double()
         inputs = {n: x.double() if x.is_floating_point() else x for n, x in inputs.items()}
     with exact_float32():
